@@ -1,0 +1,37 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+namespace spdlog {
+class logger;
+}
+
+namespace roundel {
+
+enum class LogLevel : std::uint8_t { trace, debug, info, warning, error, fatal, off };
+
+/// Writes whole lines to standard error, each marked with the rank.
+class Log {
+ public:
+  Log(LogLevel level, int rank);
+
+  bool shows(LogLevel level) const { return level >= level_; }
+
+  template <class... Args>
+  void operator()(LogLevel level, fmt::format_string<Args...> format, Args&&... args) const {
+    if (shows(level)) write(level, fmt::format(format, std::forward<Args>(args)...));
+  }
+
+ private:
+  void write(LogLevel level, std::string_view line) const;
+
+  LogLevel level_;
+  std::shared_ptr<spdlog::logger> logger_;
+};
+
+}  // namespace roundel

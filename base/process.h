@@ -1,0 +1,43 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <string>
+#include <utility>
+
+namespace roundel {
+
+/// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_;
+};
+
+/// Changes in the child of every fork. Unlike getpid, it costs no system call.
+int fork_generation();
+
+/// 128 random bits, in hexadecimal.
+std::string random_token();
+
+/// If this process exits with a failure, it lingers for a moment first. Call it when a peer has
+/// gone, so that the launcher sees that peer's exit status before the ones that it caused.
+void let_peer_exit_first();
+
+/// Names the calling thread and keeps the program's signals away from it.
+void become_helper_thread(const char* name);
+
+}  // namespace roundel

@@ -1,0 +1,209 @@
+#include "base/settings.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <functional>
+#include <optional>
+
+#include "base/errors.h"
+
+namespace roundel {
+namespace {
+
+/// How a setting's text becomes its field.
+struct Parser {
+  std::string accepts;
+  /// Returns the value's one spelling, or nothing if the text is not accepted.
+  std::function<std::optional<std::string>(const std::string& text, Settings& settings)> store;
+};
+
+enum class Scope : std::uint8_t { rank, job, secret };
+
+struct Setting {
+  const char* name;
+  const char* default_value;
+  Parser parser;
+  Scope scope;
+  const char* help;
+};
+
+std::string lowered(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+std::string trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return std::string(text.substr(0, text.find_last_not_of(kSpace) + 1));
+}
+
+using Units = std::map<std::string, double>;
+
+/// A number and one of `units`, if their product is in range.
+std::optional<double> quantity(const std::string& text, const Units& units, double low, double high) {
+  double number = 0;
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  const auto unit = units.find(lowered(trimmed(rest)));
+  if (error != std::errc{} || unit == units.end()) return std::nullopt;
+  number *= unit->second;
+  return number >= low && number <= high ? std::optional(number) : std::nullopt;
+}
+
+Parser whole(std::int64_t Settings::*field, std::string accepts, const Units& units, double low,
+             double high) {
+  return {std::move(accepts), [=](const std::string& text, Settings& settings) {
+            const std::optional<double> value = quantity(text, units, low, high);
+            settings.*field = static_cast<std::int64_t>(value.value_or(0));
+            const bool exact = value == static_cast<double>(settings.*field);
+            return exact ? std::optional(std::to_string(settings.*field)) : std::nullopt;
+          }};
+}
+
+Parser integer(std::int64_t Settings::*field, int low, int high) {
+  return whole(field, fmt::format("an integer from {} to {}", low, high), {{"", 1}}, low, high);
+}
+
+Parser bytes(std::int64_t Settings::*field, int high_gib) {
+  Units units{{"", 1}, {"b", 1}};
+  double scale = 1;
+  for (const std::string prefix : {"k", "m", "g"}) {
+    scale *= 1024;
+    for (const char* ending : {"", "b", "ib"}) units[prefix + ending] = scale;
+  }
+  return whole(field, fmt::format("bytes from 0 to {}G, such as 65536, 64K or 8M", high_gib), units,
+               0, high_gib * scale);
+}
+
+Parser seconds(Seconds Settings::*field, double low) {
+  constexpr double kHigh = 1e6;
+  return {fmt::format("seconds from {} to {}", low, static_cast<int>(kHigh)),
+          [=](const std::string& text, Settings& settings) {
+            const std::optional<double> value = quantity(text, {{"", 1}, {"s", 1}}, low, kHigh);
+            settings.*field = Seconds(value.value_or(0));
+            return value ? std::optional(fmt::to_string(*value)) : std::nullopt;
+          }};
+}
+
+/// `names` are in the order of the enumeration.
+template <class Enum>
+Parser choice(Enum Settings::*field, const std::vector<std::string>& names) {
+  return {fmt::format("one of {}", fmt::join(names, ", ")),
+          [=](const std::string& text, Settings& settings) -> std::optional<std::string> {
+            const auto found = std::find(names.begin(), names.end(), lowered(text));
+            if (found == names.end()) return std::nullopt;
+            settings.*field = static_cast<Enum>(found - names.begin());
+            return *found;
+          }};
+}
+
+Parser text(std::string Settings::*field) {
+  static constexpr std::size_t kLongest = 80;
+  return {fmt::format("text of up to {} bytes", kLongest),
+          [=](const std::string& value, Settings& settings) {
+            settings.*field = value;
+            return value.size() <= kLongest ? std::optional(value) : std::nullopt;
+          }};
+}
+
+std::vector<Setting> table() {
+  constexpr int kMostRanks = 1 << 20;
+  return {
+      {"ROUNDEL_LOG_LEVEL", "warning",
+       choice(&Settings::log_level, {"trace", "debug", "info", "warning", "error", "fatal", "off"}),
+       Scope::rank,
+       "How much to log. info adds a start-up report, debug the selector's table, and trace each "
+       "operation's negotiation, fusion and algorithm."},
+      {"ROUNDEL_TRANSPORT", "auto", choice(&Settings::transport, {"auto", "shm", "mpi"}), Scope::job,
+       "What carries negotiation and CPU data. auto is shared memory for ranks that are all on one "
+       "host, and MPI otherwise."},
+      {"ROUNDEL_ALLREDUCE", "auto", choice(&Settings::allreduce, {"auto", "one_shot", "two_shot"}),
+       Scope::job, "The allreduce algorithm for CPU tensors. All give the same bits."},
+      {"ROUNDEL_FUSION_BYTES", "64M", bytes(&Settings::fusion_bytes, 1), Scope::job,
+       "The most that is fused into one collective, and the size of the GPU's fusion buffer (1M at "
+       "least). 0 turns fusion off."},
+      {"ROUNDEL_BATCH_DELAY_US", "1000", integer(&Settings::batch_delay_us, 0, 1000000), Scope::rank,
+       "The longest that a small asynchronous operation is held so that others can join it, in "
+       "microseconds. Waiting or polling ends the delay."},
+      {"ROUNDEL_CACHE_CAPACITY", "16384", integer(&Settings::cache_capacity, 1, 1 << 24), Scope::job,
+       "How many new tensors a process set learns before it forgets those that did not come back."},
+      {"ROUNDEL_START_TIMEOUT", "300", seconds(&Settings::start_timeout, 0.1), Scope::rank,
+       "How long to wait for the other ranks at start-up, and for NCCL to start."},
+      {"ROUNDEL_GPU_BACKEND", "auto", choice(&Settings::gpu_backend, {"auto", "nccl", "host"}),
+       Scope::job,
+       "What carries CUDA tensors. auto is NCCL, or host memory where NCCL cannot work. With nccl, "
+       "that is an error."},
+      {"ROUNDEL_GPU_ALLREDUCE", "auto",
+       choice(&Settings::gpu_allreduce, {"auto", "flat", "hierarchical", "hierarchical_host"}),
+       Scope::job,
+       "The allreduce algorithm for CUDA tensors on several hosts. Between hosts, hierarchical uses "
+       "NCCL and hierarchical_host uses ROUNDEL_TRANSPORT."},
+      {"ROUNDEL_CHECK_FINITE", "off", choice(&Settings::check_finite, {"off", "warn"}), Scope::rank,
+       "With warn, a NaN or Inf in a reduction of CUDA tensors is logged with the tensor's name."},
+      {"ROUNDEL_STALL_WARNING", "60", seconds(&Settings::stall_warning, 0), Scope::rank,
+       "How long a launched collective may stand still on the GPU before a warning. 0 is for ever."},
+      {"ROUNDEL_STALL_TIMEOUT", "0", seconds(&Settings::stall_timeout, 0), Scope::job,
+       "How long it may stand still before every rank gets an error. 0 is for ever."},
+      {"ROUNDEL_HOST_ID", "", text(&Settings::host_id), Scope::rank,
+       "Ranks with different values count as different hosts, to try a layout on one machine."},
+      {"ROUNDEL_RANK", "0", integer(&Settings::rank, 0, kMostRanks - 1), Scope::rank,
+       "This rank, in a launch without MPI. The launcher sets it."},
+      {"ROUNDEL_SIZE", "1", integer(&Settings::size, 1, kMostRanks), Scope::rank,
+       "The number of ranks in a launch without MPI. The launcher sets it."},
+      {"ROUNDEL_RENDEZVOUS", "", text(&Settings::rendezvous), Scope::rank,
+       "The name of the local socket at which ranks meet without MPI. The launcher sets it."},
+      {"ROUNDEL_SECRET", "", text(&Settings::secret), Scope::secret,
+       "What a rank shows to be let in at that socket. The launcher sets it."},
+  };
+}
+
+std::string given_text(const Setting& setting, const std::map<std::string, std::string>& overrides) {
+  const auto found = overrides.find(setting.name);
+  const char* raw = found != overrides.end() ? found->second.c_str() : std::getenv(setting.name);
+  const std::string value = trimmed(raw != nullptr ? raw : "");
+  return value.empty() ? setting.default_value : value;
+}
+
+std::string shown(const Setting& setting, const std::string& value) {
+  return setting.scope == Scope::secret && !value.empty() ? "(hidden)" : value;
+}
+
+std::string complaint(const Setting& setting, const std::string& value) {
+  return fmt::format("{} is '{}', but it must be {}", setting.name, shown(setting, value),
+                     setting.parser.accepts);
+}
+
+}  // namespace
+
+Settings read_settings(const std::map<std::string, std::string>& overrides) {
+  Settings settings;
+  std::map<std::string, std::string> unknown = overrides;
+  for (const Setting& setting : table()) {
+    const std::string value = given_text(setting, overrides);
+    const std::optional<std::string> stored = setting.parser.store(value, settings);
+    if (!stored) reject("{}", complaint(setting, value));
+    if (setting.scope == Scope::job) settings.shared[setting.name] = *stored;
+    unknown.erase(setting.name);
+  }
+  if (!unknown.empty()) reject("there is no setting called {}", unknown.begin()->first);
+  return settings;
+}
+
+std::vector<SettingInfo> list_settings() {
+  std::vector<SettingInfo> infos;
+  Settings scratch;
+  for (const Setting& setting : table()) {
+    const std::string value = given_text(setting, {});
+    infos.push_back({setting.name, setting.parser.accepts, setting.default_value, setting.help,
+                     shown(setting, value),
+                     setting.parser.store(value, scratch) ? "" : complaint(setting, value)});
+  }
+  return infos;
+}
+
+}  // namespace roundel

@@ -1,0 +1,260 @@
+#include "roundel/c_api.h"
+
+#include <cstdlib>
+#include <future>
+#include <mutex>
+
+#include "roundel/roundel.h"
+
+struct roundel_runtime {
+  std::shared_ptr<roundel::Runtime> runtime;
+};
+
+struct roundel_handle {
+  roundel::Handle handle;
+};
+
+namespace roundel {
+namespace {
+
+static_assert(ROUNDEL_SYSTEM_ERROR == static_cast<int>(ErrorCode::system));
+static_assert(ROUNDEL_COMPLEX128 == static_cast<int>(DType::complex128));
+static_assert(ROUNDEL_RECEIVE == static_cast<int>(Collective::receive));
+
+thread_local std::string last_error;
+std::mutex default_mutex;
+std::shared_ptr<Runtime> default_runtime;
+
+template <class Call>
+roundel_status guarded(Call call) noexcept {
+  try {
+    call();
+    return ROUNDEL_OK;
+  } catch (const Error& error) {
+    last_error = error.what();
+    return static_cast<roundel_status>(error.code());
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return ROUNDEL_SYSTEM_ERROR;
+  }
+}
+
+void require(bool condition, const std::string& complaint) {
+  if (!condition) throw Error(ErrorCode::invalid_argument, complaint);
+}
+
+template <class T>
+T& given(T* pointer, const char* name) {
+  if (pointer == nullptr) throw Error(ErrorCode::invalid_argument, std::string(name) + " is null");
+  return *pointer;
+}
+
+template <class T>
+std::span<const T> array_of(const T* values, std::size_t count, const char* name) {
+  return {count > 0 ? &given(values, name) : nullptr, count};
+}
+
+/// Out of range, it becomes a value that the runtime rejects by name.
+template <class Enum>
+Enum to_enum(int value) {
+  return static_cast<Enum>(value >= 0 && value < 255 ? value : 255);
+}
+
+std::shared_ptr<Runtime> resolve(const roundel_runtime* runtime) {
+  if (runtime != nullptr) return runtime->runtime;
+  const std::scoped_lock lock(default_mutex);
+  if (default_runtime) return default_runtime;
+  throw Error(ErrorCode::not_running, "Roundel has not been initialized; call roundel_init");
+}
+
+Config convert(const roundel_config* config) {
+  if (config == nullptr) return {};
+  require(config->struct_size == sizeof *config, "start a config from ROUNDEL_CONFIG_INIT");
+  Config converted{.mpi_comm = config->mpi_comm};
+  for (const char* const* pair = config->settings; pair != nullptr && *pair != nullptr; pair += 2) {
+    converted.settings[pair[0]] = &given(pair[1], "a setting's value");
+  }
+  return converted;
+}
+
+Tensor convert(const roundel_tensor& tensor) {
+  return {tensor.data, to_enum<DType>(tensor.dtype), Dims(array_of(tensor.shape, tensor.ndim, "shape")),
+          Dims(std::span(tensor.strides, tensor.strides != nullptr ? tensor.ndim : 0)), tensor.device};
+}
+
+Hooks hooks_of(const roundel_request& request) {
+  Hooks hooks;
+  void* data = request.user_data;
+  if (const auto hook = request.input_ready) hooks.input_ready = [=] { return hook(data) != 0; };
+  if (const auto hook = request.allocate_output) {
+    hooks.allocate_output = [=](std::size_t index, DType dtype, const Dims& shape) {
+      return hook(data, index, static_cast<int>(dtype), shape.size(), shape.begin());
+    };
+  }
+  if (const auto hook = request.completed) {
+    hooks.completed = [=](const Error* error) {
+      hook(data, error != nullptr ? static_cast<roundel_status>(error->code()) : ROUNDEL_OK,
+           error != nullptr ? error->what() : "");
+    };
+  }
+  return hooks;
+}
+
+Request convert(const roundel_request& request) {
+  if (request.struct_size != sizeof request) {
+    throw Error(ErrorCode::invalid_argument, "start a request from ROUNDEL_REQUEST_INIT");
+  }
+  const auto splits = array_of(request.splits, request.split_count, "splits");
+  Request converted{.collective = to_enum<Collective>(request.collective),
+                    .name = request.name != nullptr ? request.name : "",
+                    .op = to_enum<ReduceOp>(request.op),
+                    .prescale = request.prescale,
+                    .postscale = request.postscale,
+                    .compression = to_enum<Compression>(request.compression),
+                    .root = request.root,
+                    .splits = {splits.begin(), splits.end()},
+                    .process_set = request.process_set,
+                    .stream = request.stream,
+                    .hooks = hooks_of(request)};
+  const auto inputs = array_of(request.inputs, request.tensor_count, "inputs");
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    Operand& operand = converted.operands.emplace_back(Operand{convert(inputs[index])});
+    if (request.outputs != nullptr) operand.output = convert(request.outputs[index]);
+  }
+  return converted;
+}
+
+roundel_status start(Handle (Runtime::*method)(Request), roundel_runtime* runtime,
+                     const roundel_request* request, roundel_handle** handle) {
+  return guarded([&] {
+    Handle started = (*resolve(runtime).*method)(convert(given(request, "request")));
+    if (handle != nullptr) *handle = new roundel_handle{std::move(started)};
+  });
+}
+
+roundel_status query(int (Runtime::*method)() const, roundel_runtime* runtime, int* result) {
+  return guarded([&] { given(result, "the result") = (*resolve(runtime).*method)(); });
+}
+
+}  // namespace
+}  // namespace roundel
+
+using roundel::given;
+using roundel::guarded;
+using roundel::Runtime;
+
+const char* roundel_version() {
+  static const std::string version = roundel::version();
+  return version.c_str();
+}
+
+const char* roundel_last_error() { return roundel::last_error.c_str(); }
+
+roundel_status roundel_init(const roundel_config* config) {
+  return guarded([&] {
+    const std::scoped_lock lock(roundel::default_mutex);
+    if (roundel::default_runtime) return;
+    roundel::default_runtime = std::make_shared<Runtime>(roundel::convert(config));
+    // Registered after MPI's own handler, so that it runs before it.
+    [[maybe_unused]] static const int registered = std::atexit([] { roundel_shutdown(); });
+  });
+}
+
+roundel_status roundel_shutdown() {
+  return guarded([] {
+    std::unique_lock lock(roundel::default_mutex);
+    const std::shared_ptr<Runtime> runtime = std::move(roundel::default_runtime);
+    lock.unlock();
+    if (runtime) runtime->shutdown();
+  });
+}
+
+roundel_status roundel_runtime_create(const roundel_config* config, roundel_runtime** runtime) {
+  return guarded([&] {
+    roundel_runtime*& result = given(runtime, "runtime");
+    result = new roundel_runtime{std::make_shared<Runtime>(roundel::convert(config))};
+  });
+}
+
+roundel_status roundel_runtime_create_all(int count, roundel_runtime** runtimes) {
+  return guarded([&] {
+    roundel_runtime** results = &given(runtimes, "runtimes");
+    std::vector<std::future<std::shared_ptr<Runtime>>> starting;
+    for (const roundel::Config& config : roundel::thread_configs(count)) {
+      starting.push_back(std::async(std::launch::async, [=] { return std::make_shared<Runtime>(config); }));
+    }
+    std::vector<std::shared_ptr<Runtime>> started(count);
+    for (int rank = 0; rank < count; ++rank) started[rank] = starting[rank].get();
+    for (int rank = 0; rank < count; ++rank) results[rank] = new roundel_runtime{started[rank]};
+  });
+}
+
+void roundel_runtime_destroy(roundel_runtime* runtime) { delete runtime; }
+
+roundel_status roundel_rank(roundel_runtime* runtime, int* rank) {
+  return roundel::query(&Runtime::rank, runtime, rank);
+}
+roundel_status roundel_size(roundel_runtime* runtime, int* size) {
+  return roundel::query(&Runtime::size, runtime, size);
+}
+roundel_status roundel_local_rank(roundel_runtime* runtime, int* rank) {
+  return roundel::query(&Runtime::local_rank, runtime, rank);
+}
+roundel_status roundel_local_size(roundel_runtime* runtime, int* size) {
+  return roundel::query(&Runtime::local_size, runtime, size);
+}
+
+roundel_status roundel_submit(roundel_runtime* runtime, const roundel_request* request, roundel_handle** handle) {
+  return roundel::start(&Runtime::submit, runtime, request, handle);
+}
+roundel_status roundel_run(roundel_runtime* runtime, const roundel_request* request, roundel_handle** handle) {
+  return roundel::start(&Runtime::run, runtime, request, handle);
+}
+roundel_status roundel_wait(roundel_handle* handle) {
+  return guarded([&] { given(handle, "handle").handle.wait(); });
+}
+roundel_status roundel_wait_on_stream(roundel_handle* handle, void* stream) {
+  return guarded([&] { given(handle, "handle").handle.wait(stream); });
+}
+roundel_status roundel_poll(roundel_handle* handle, int* is_complete) {
+  return guarded([&] { given(is_complete, "is_complete") = given(handle, "handle").handle.poll() ? 1 : 0; });
+}
+
+roundel_status roundel_output(roundel_handle* handle, size_t index, roundel_tensor* output) {
+  return guarded([&] {
+    const roundel::Tensor* tensor = given(handle, "handle").handle.output(index);
+    roundel::require(tensor != nullptr, "this rank gets no output from the operation");
+    given(output, "output") = {tensor->data,         static_cast<int>(tensor->dtype),
+                               tensor->device,       tensor->shape.size(),
+                               tensor->shape.begin(), tensor->strides.empty() ? nullptr : tensor->strides.begin()};
+  });
+}
+
+roundel_status roundel_received_splits(roundel_handle* handle, size_t index, const int64_t** splits, size_t* count) {
+  return guarded([&] {
+    const std::span<const std::int64_t> rows = given(handle, "handle").handle.received_splits(index);
+    given(splits, "splits") = rows.data();
+    given(count, "count") = rows.size();
+  });
+}
+
+void roundel_release(roundel_handle* handle) { delete handle; }
+
+roundel_status roundel_join(roundel_runtime* runtime, int device, int* last_rank) {
+  return guarded([&] {
+    const int last = roundel::resolve(runtime)->join(device);
+    if (last_rank != nullptr) *last_rank = last;
+  });
+}
+
+roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* ranks, size_t count, int* id) {
+  return guarded([&] {
+    int& result = given(id, "id");
+    const std::span<const int> members = roundel::array_of(ranks, count, "ranks");
+    result = roundel::resolve(runtime)->add_process_set({members.begin(), members.end()});
+  });
+}
+
+roundel_status roundel_remove_process_set(roundel_runtime* runtime, int id) {
+  return guarded([&] { roundel::resolve(runtime)->remove_process_set(id); });
+}

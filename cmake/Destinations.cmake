@@ -1,0 +1,12 @@
+# In a wheel, the Python package is itself an installation prefix.
+include(GNUInstallDirs)
+if(SKBUILD)
+  set(ROUNDEL_LIB_DIR roundel/lib)
+  set(ROUNDEL_BIN_DIR roundel/bin)
+  set(ROUNDEL_INCLUDE_DIR roundel/include)
+else()
+  set(ROUNDEL_LIB_DIR ${CMAKE_INSTALL_LIBDIR})
+  set(ROUNDEL_BIN_DIR ${CMAKE_INSTALL_BINDIR})
+  set(ROUNDEL_INCLUDE_DIR ${CMAKE_INSTALL_INCLUDEDIR})
+endif()
+file(RELATIVE_PATH ROUNDEL_BIN_TO_LIB /${ROUNDEL_BIN_DIR} /${ROUNDEL_LIB_DIR})

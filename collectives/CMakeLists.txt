@@ -1,0 +1,15 @@
+roundel_layer(collectives BELOW transports SOURCES
+  kernels/kernels.cc messages.cc moves.cc reductions.cc selector.cc sequence.cc
+  cuda/communicator.cc cuda/compatibility.cc cuda/device.cc cuda/flat.cc cuda/gpu.cc cuda/group.cc
+  cuda/hierarchical.cc cuda/launch_order.cc cuda/nccl_startup.cc cuda/packer.cc cuda/roster.cc
+  cuda/staged.cc cuda/tracker.cc cuda/window.cc)
+target_link_libraries(roundel_collectives PRIVATE PkgConfig::hwy)
+# A fused multiply-add rounds differently, and only some instruction sets have it.
+set_source_files_properties(kernels/kernels.cc PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=off
+  COMPILE_DEFINITIONS HWY_DISABLED_TARGETS=HWY_SSSE3
+  SKIP_UNITY_BUILD_INCLUSION ON)
+
+if(ROUNDEL_CUDA)
+  add_subdirectory(cuda/module)
+endif()

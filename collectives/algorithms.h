@@ -1,0 +1,26 @@
+// Collectives on host memory. Each cuts its sequences into windows that fit an outbox, and takes one
+// step of the channel per window. Reductions always run in rank order, so all give the same bits.
+#pragma once
+
+#include "base/settings.h"
+#include "base/task.h"
+#include "collectives/plan.h"
+#include "transports/channel.h"
+
+namespace roundel {
+
+/// Every member publishes a window and reduces all of them: the fewest steps.
+Task<> allreduce_one_shot(Channel& channel, const Plan& plan);
+/// Every member reduces only its own share and publishes the result: the least traffic.
+Task<> allreduce_two_shot(Channel& channel, const Plan& plan);
+Task<> reducescatter(Channel& channel, const Plan& plan);
+Task<> allgather(Channel& channel, const Plan& plan);
+Task<> alltoall(Channel& channel, const Plan& plan);
+
+/// Completes an allreduce whose inputs ended the common parts of the step that has just arrived.
+void reduce_piggybacked(Channel& channel, const Plan& plan);
+
+/// Runs the plan with the algorithm that the selector gives.
+Task<> run_on_host(Channel& channel, const Plan& plan, AllreduceChoice choice);
+
+}  // namespace roundel

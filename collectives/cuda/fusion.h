@@ -1,0 +1,254 @@
+// The fusion kernels' arguments, indexing and arithmetic. All of it also compiles for the host.
+//
+// Packing copies tensors into a buffer, and unpacking copies them back. On the way, values are
+// scaled, cast and checked for being finite. A kernel's thread block handles one tile.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "base/half.h"
+#include "base/scalars.h"
+
+// Kernel arguments are plain arrays, as device code cannot call std::array's members.
+// NOLINTBEGIN(modernize-avoid-c-arrays)
+
+namespace roundel::fusion {
+
+inline constexpr std::uint32_t kThreads = 256;
+inline constexpr std::uint32_t kAccessBytes = 16;
+inline constexpr std::uint32_t kAccessesPerThread = 4;
+inline constexpr std::uint32_t kTileBytes = kThreads * kAccessesPerThread * kAccessBytes;
+inline constexpr std::uint32_t kMostSegments = 168;
+inline constexpr std::uint32_t kMostDimensions = 64;
+
+enum class Direction : std::uint8_t { pack, unpack };
+
+/// What happens to every value of a launch.
+struct Treatment {
+  void* buffer;
+  /// If not null, the byte of each operand that holds a NaN or an Inf is set to 1.
+  std::uint8_t* non_finite;
+  double scale;
+  std::uint64_t fill;    ///< The wire bits that are packed for a null tensor.
+  std::int32_t divisor;  ///< Integers are divided by it when they are unpacked.
+  DType scalar;
+  DType wire;
+  Direction direction;
+};
+
+struct Segment {
+  void* tensor;
+  std::uint32_t offset;  ///< In the buffer, in scalars.
+  std::uint32_t count;
+  std::uint32_t first_tile;
+  std::uint32_t operand;
+};
+
+/// Many contiguous tensors.
+struct Batch {
+  Treatment treatment;
+  std::uint32_t segment_count;
+  std::uint32_t tiles;
+  Segment segments[kMostSegments];
+};
+static_assert(sizeof(Batch) <= 4096, "the most that every GPU takes as a kernel's arguments");
+
+/// A stretch of one strided tensor, with a thread for each scalar.
+struct Strided {
+  Treatment treatment;
+  Segment segment;
+  std::int64_t first;
+  std::uint32_t dimensions;
+  std::int64_t shape[kMostDimensions];
+  std::int64_t strides[kMostDimensions];
+};
+
+/// Converts single values, and remembers whether all were finite.
+template <class Scalar, class Wire, Direction kDirection>
+class Converter {
+ public:
+  static constexpr bool kPacks = kDirection == Direction::pack;
+  using From = std::conditional_t<kPacks, Scalar, Wire>;
+  using To = std::conditional_t<kPacks, Wire, Scalar>;
+
+  ROUNDEL_HOST_DEVICE explicit Converter(const Treatment& treatment)
+      : scale_(static_cast<Factor>(treatment.scale)), divisor_(treatment.divisor) {}
+
+  ROUNDEL_HOST_DEVICE To operator()(From value) {
+    if constexpr (!std::is_integral_v<Scalar>) {
+      const auto wide = static_cast<Factor>(value);
+      finite_ &= wide * 0 == 0;
+      return static_cast<To>(wide * scale_);
+    } else if constexpr (kPacks) {
+      return scale_integer(value, scale_);
+    } else {
+      if (divisor_ != 1) value /= static_cast<Wire>(divisor_);
+      return scale_integer(static_cast<Scalar>(value), scale_);
+    }
+  }
+
+  ROUNDEL_HOST_DEVICE void report(const Treatment& treatment, std::uint32_t operand) const {
+    if (!finite_ && treatment.non_finite != nullptr) treatment.non_finite[operand] = 1;
+  }
+
+ private:
+  using Factor =
+      std::conditional_t<std::is_integral_v<Scalar> || sizeof(Scalar) == 8, double, float>;
+
+  Factor scale_;
+  std::int32_t divisor_;
+  bool finite_ = true;
+};
+
+/// Values that move in one access, or in a few if they are longer than 16 bytes.
+template <class T, std::uint32_t kCount>
+struct alignas(sizeof(T) * kCount < kAccessBytes ? sizeof(T) * kCount : kAccessBytes) Packet {
+  T values[kCount];
+
+  ROUNDEL_HOST_DEVICE static bool fits(const T* address) {
+    return reinterpret_cast<std::uintptr_t>(address) % alignof(Packet) == 0;
+  }
+  ROUNDEL_HOST_DEVICE void load(const T* from, bool aligned) {
+    if (aligned) {
+      *this = *reinterpret_cast<const Packet*>(from);
+      return;
+    }
+    for (std::uint32_t i = 0; i < kCount; ++i) values[i] = from[i];
+  }
+  ROUNDEL_HOST_DEVICE void store(T* to, bool aligned) const {
+    if (aligned) {
+      *reinterpret_cast<Packet*>(to) = *this;
+      return;
+    }
+    for (std::uint32_t i = 0; i < kCount; ++i) to[i] = values[i];
+  }
+};
+
+template <bool kFirst, class A, class B>
+ROUNDEL_HOST_DEVICE auto either(A first, B second) {
+  if constexpr (kFirst) {
+    return first;
+  } else {
+    return second;
+  }
+}
+
+ROUNDEL_HOST_DEVICE Segment segment_of(const Batch& batch, std::uint32_t tile) {
+  std::uint32_t low = 0;
+  for (std::uint32_t high = batch.segment_count; high - low > 1;) {
+    const std::uint32_t middle = (low + high) / 2;
+    if (batch.segments[middle].first_tile <= tile) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return batch.segments[low];
+}
+
+template <class Scalar, class Wire>
+ROUNDEL_HOST_DEVICE void fill_tile(Wire* buffer, std::uint32_t count, std::uint64_t bits,
+                                   std::uint32_t tile, std::uint32_t thread) {
+  constexpr std::uint32_t kPerTile = kTileBytes / sizeof(Scalar);
+  Wire value;
+  memcpy(&value, &bits, sizeof value);
+  const std::uint32_t end = count - (tile * kPerTile) < kPerTile ? count : (tile + 1) * kPerTile;
+  for (std::uint32_t i = (tile * kPerTile) + thread; i < end; i += kThreads) buffer[i] = value;
+}
+
+/// One thread's share of a tile. Packets are aligned on the tensor's side; the scalars before the
+/// first packet and after the last go singly, in the segment's first tile.
+template <class Scalar, class Wire, Direction kDirection>
+ROUNDEL_HOST_DEVICE void move_tile(const Batch& batch, std::uint32_t tile, std::uint32_t thread) {
+  using Convert = Converter<Scalar, Wire, kDirection>;
+  constexpr std::uint32_t kWidth = kAccessBytes / sizeof(Scalar);
+  using In = Packet<typename Convert::From, kWidth>;
+  using Out = Packet<typename Convert::To, kWidth>;
+
+  const Segment segment = segment_of(batch, tile);
+  tile -= segment.first_tile;
+  auto* tensor = static_cast<Scalar*>(segment.tensor);
+  Wire* buffer = static_cast<Wire*>(batch.treatment.buffer) + segment.offset;
+  if (tensor == nullptr) {
+    fill_tile<Scalar>(buffer, segment.count, batch.treatment.fill, tile, thread);
+    return;
+  }
+  const auto* from = either<Convert::kPacks>(tensor, buffer);
+  auto* to = either<Convert::kPacks>(buffer, tensor);
+
+  const std::uint32_t to_boundary = (0 - reinterpret_cast<std::uintptr_t>(tensor)) % kAccessBytes;
+  const std::uint32_t lead = to_boundary / sizeof(Scalar);
+  const std::uint32_t head = lead < segment.count ? lead : segment.count;
+  const std::uint32_t tail = head + ((segment.count - head) / kWidth * kWidth);
+  Convert convert(batch.treatment);
+  if (tile == 0 && thread < head) to[thread] = convert(from[thread]);
+  if (tile == 0 && tail + thread < segment.count) to[tail + thread] = convert(from[tail + thread]);
+
+  const bool from_aligned = Convert::kPacks || In::fits(from + head);
+  const bool to_aligned = !Convert::kPacks || Out::fits(to + head);
+  const std::uint32_t first = head + (((tile * kAccessesPerThread * kThreads) + thread) * kWidth);
+  constexpr std::uint32_t kStride = kThreads * kWidth;
+  // All loads are issued before the first store, to have them in flight together.
+  In inputs[kAccessesPerThread];
+  for (std::uint32_t k = 0; k < kAccessesPerThread; ++k) {
+    if (first + (k * kStride) < tail) inputs[k].load(from + first + (k * kStride), from_aligned);
+  }
+  for (std::uint32_t k = 0; k < kAccessesPerThread; ++k) {
+    if (first + (k * kStride) >= tail) continue;
+    Out output;
+    for (std::uint32_t i = 0; i < kWidth; ++i) output.values[i] = convert(inputs[k].values[i]);
+    output.store(to + first + (k * kStride), to_aligned);
+  }
+  convert.report(batch.treatment, segment.operand);
+}
+
+template <class Scalar, class Wire, Direction kDirection>
+ROUNDEL_HOST_DEVICE void move_scalar(const Strided& job, std::uint32_t index) {
+  if (index >= job.segment.count) return;
+  auto* element = static_cast<Scalar*>(job.segment.tensor);
+  std::int64_t rest = job.first + index;
+  for (std::uint32_t d = job.dimensions; d-- > 0; rest /= job.shape[d]) {
+    element += rest % job.shape[d] * job.strides[d];
+  }
+  Wire* slot = static_cast<Wire*>(job.treatment.buffer) + job.segment.offset + index;
+  using Convert = Converter<Scalar, Wire, kDirection>;
+  Convert convert(job.treatment);
+  *either<Convert::kPacks>(slot, element) = convert(*either<Convert::kPacks>(element, slot));
+  convert.report(job.treatment, job.segment.operand);
+}
+
+template <class ScalarType, class WireType, Direction kWay>
+struct Variant {
+  using Scalar = ScalarType;
+  using Wire = WireType;
+  static constexpr Direction kDirection = kWay;
+};
+
+/// Calls `visit` with the Variant of the kernels that serves a treatment. There are float types as
+/// they are, float32 narrowed, integers widened to 64 bits, and unsigned integers as they are,
+/// which also serve to move any bits unchanged.
+template <class Visit>
+void with_variant(const Treatment& treatment, Visit visit) {
+  with_scalar(treatment.scalar, [&]<class Scalar>(Scalar) {
+    const auto use = [&]<class Wire>(Wire) {
+      if (treatment.direction == Direction::pack) {
+        visit(Variant<Scalar, Wire, Direction::pack>{});
+      } else {
+        visit(Variant<Scalar, Wire, Direction::unpack>{});
+      }
+    };
+    if constexpr (std::is_same_v<Scalar, float>) {
+      if (treatment.wire == DType::float16) return use(Float16{});
+      if (treatment.wire == DType::bfloat16) return use(BFloat16{});
+    } else if constexpr (std::is_unsigned_v<Scalar>) {
+      if (treatment.wire == DType::uint64) return use(std::uint64_t{});
+    }
+    constexpr bool kSigned = std::is_integral_v<Scalar> && std::is_signed_v<Scalar>;
+    return use(std::conditional_t<kSigned, std::int64_t, Scalar>{});
+  });
+}
+
+}  // namespace roundel::fusion
+
+// NOLINTEND(modernize-avoid-c-arrays)

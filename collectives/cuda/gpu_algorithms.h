@@ -1,0 +1,36 @@
+// Collectives on GPU memory. Each enqueues its work on the device's stream and returns; only those
+// that pass through the host have to wait for the device on the way.
+#pragma once
+
+#include <span>
+
+#include "base/task.h"
+#include "collectives/cuda/communicator.h"
+#include "collectives/cuda/device.h"
+#include "collectives/cuda/packer.h"
+#include "transports/channel.h"
+
+namespace roundel {
+
+/// A plan, and what all members have agreed to run it with.
+struct GpuJob {
+  Device& device;
+  const Plan& plan;
+  const Packer& packer;
+  /// Whether every member can use its tensors where they lie.
+  bool in_place;
+  /// The fusion buffer, cut to the size of the members' smallest.
+  std::span<std::byte> buffer;
+};
+
+Task<> run_flat(const GpuJob& job, const Communicator& all);
+
+/// Packs into pinned memory, runs the CPU's algorithm there, and unpacks from it.
+Task<> run_staged(const GpuJob& job, Channel& all);
+
+/// Reduce-scatter within the host, allreduce of each shard between hosts, allgather within the host.
+Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, const Communicator& between);
+/// The same, but shards cross between hosts through pinned memory and a channel.
+Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, Channel& between);
+
+}  // namespace roundel

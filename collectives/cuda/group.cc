@@ -1,0 +1,222 @@
+#include "collectives/cuda/group.h"
+
+#include <algorithm>
+
+#include "collectives/cuda/nccl_startup.h"
+#include "collectives/cuda/roster.h"
+#include "collectives/cuda/window.h"
+#include "collectives/selector.h"
+
+namespace roundel {
+namespace {
+
+constexpr std::int64_t kHuge = std::numeric_limits<std::int64_t>::max();
+
+std::string_view name_of(GpuAllreduceChoice algorithm) {
+  if (algorithm == GpuAllreduceChoice::flat) return "flat NCCL";
+  return algorithm == GpuAllreduceChoice::hierarchical ? "hierarchical" : "hierarchical_host";
+}
+
+}  // namespace
+
+GpuGroup::GpuGroup(Gpu& gpu, Transport& transport, const Settings& settings, const Log& log,
+                   Channel& channel, const ChannelKey& key)
+    : gpu_(gpu),
+      transport_(transport),
+      settings_(settings),
+      log_(log),
+      channel_(channel),
+      key_(key),
+      rank_(transport.topology().rank) {
+  const std::vector<std::vector<int>> hosts = transport.topology().by_host(key.members);
+  const auto differs = [&](const auto& host) { return host.size() != hosts[0].size(); };
+  const bool is_pair = key.tag < ChannelKey::kFirstFreeTag;
+  hosts_.count = static_cast<int>(hosts.size());
+  if (is_pair || std::any_of(hosts.begin(), hosts.end(), differs)) return;
+  hosts_.ranks_each = static_cast<int>(hosts[0].size());
+  hosts_.within = *std::find_if(hosts.begin(), hosts.end(),
+                                [&](const auto& host) { return index_of(host, rank_) >= 0; });
+  for (const auto& host : hosts) hosts_.between.push_back(host[index_of(hosts_.within, rank_)]);
+  std::sort(hosts_.between.begin(), hosts_.between.end());
+}
+
+template <class Step>
+std::optional<Error> GpuGroup::problem_with(Step step) const {
+  try {
+    step();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return on_rank(rank_, error);
+  }
+}
+
+Task<GpuLaunch> GpuGroup::launch(const GpuBatch& batch) {
+  const auto turn = co_await gpu_.launch_order().take_turn(channel_, key_);
+  const std::optional<Error> refusal = co_await prepare(batch);
+  if (refusal) co_return GpuLaunch{nullptr, refusal};
+
+  try {
+    Device& device = gpu_.open_any();
+    for (const Event& ready : batch.inputs_ready) device.api().wait(device.stream(), ready.get());
+    Flight& flight = gpu_.tracker().begin({batch.label, batch.operand_names});
+    flight.communicators = {all_, within_, between_};
+    std::erase(flight.communicators, nullptr);
+    co_await enqueue(batch.plans, flight);
+    gpu_.tracker().end(flight);
+    co_return GpuLaunch{&flight, std::nullopt};
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::peer_lost) throw;
+    gpu_.tracker().check_health(batch.label);
+    fail(error.code(), "launching {} failed on rank {}: {}", batch.label, rank_, error.what());
+  }
+}
+
+Task<std::optional<Error>> GpuGroup::prepare(const GpuBatch& batch) {
+  std::optional<Error> problem = problem_with([&] {
+    gpu_.open_any();
+    gpu_.tracker().check_health(batch.label);
+    if (batch.problem) throw Error(*batch.problem);
+  });
+  if (!started_) {
+    problem = co_await start(problem);
+    if (problem) co_return problem;
+  }
+  if (!problem && (staged_ || between_channel_)) {
+    problem = problem_with([&] { gpu_.open_any().staging(); });
+  }
+
+  const bool is_checked = !batch.operand_names.empty();
+  std::string own;
+  for (const Plan& plan : batch.plans) own += !is_checked && Window::in_place(plan) ? 'y' : 'n';
+  const Agreement agreement = co_await agree(channel_, problem, own);
+  if (agreement.problem) co_return agreement.problem;
+  in_place_.clear();
+  bool needs_buffer = false;
+  for (const Plan& plan : batch.plans) {
+    const auto can = [&](const std::string& member) { return member[in_place_.size()] == 'y'; };
+    in_place_.push_back(std::all_of(agreement.statements.begin(), agreement.statements.end(), can));
+    needs_buffer |= !in_place_.back() || algorithm_for(plan) != GpuAllreduceChoice::flat;
+  }
+  if (needs_buffer && !staged_ && buffer_.empty()) problem = co_await agree_on_buffer();
+  co_return problem;
+}
+
+Task<std::optional<Error>> GpuGroup::agree_on_buffer() {
+  const std::int64_t wanted = std::max(settings_.fusion_bytes, Device::kSmallestBuffer);
+  std::span<std::byte> own;
+  const auto problem = problem_with([&] { own = gpu_.open_any().fusion_buffer(wanted); });
+  Writer size;
+  size.put(own.size());
+  const Agreement agreement = co_await agree(channel_, problem, size.bytes());
+  if (agreement.problem) co_return agreement.problem;
+  buffer_ = own;
+  for (const std::string& statement : agreement.statements) {
+    buffer_ = buffer_.first(std::min(buffer_.size(), Reader(statement).get<std::size_t>()));
+  }
+  if (std::ssize(own) < wanted) {
+    const Device& device = gpu_.open_any();
+    log_(LogLevel::warning,
+         "GPU {} ({}) had no room for a fusion buffer of {} bytes, and has {} free now; all ranks go "
+         "on with one of {} bytes",
+         device.index(), device.info().name, wanted, device.api().free_bytes(), buffer_.size());
+  }
+  co_return std::nullopt;
+}
+
+Task<std::optional<Error>> GpuGroup::start(std::optional<Error> problem) {
+  std::string introduction;
+  if (!problem) {
+    introduction = GpuMember::of_this_rank(gpu_, gpu_.open_any(), transport_.topology()).encode();
+  }
+  const Agreement agreement = co_await agree(channel_, problem, introduction);
+  if (agreement.problem) co_return agreement.problem;
+
+  std::vector<GpuMember> members(agreement.statements.size());
+  std::transform(agreement.statements.begin(), agreement.statements.end(), members.begin(),
+                 GpuMember::decode);
+  const std::optional<std::string> mixed = find_mixed_models(members);
+  if (channel_.rank() == 0) {
+    log_(LogLevel::info, "{}", describe_gpus(members));
+    if (mixed) log_(LogLevel::warning, "{}; the slowest sets the pace", *mixed);
+  }
+
+  std::optional<Error> obstacle;
+  if (settings_.gpu_backend == GpuBackendChoice::host) {
+    staged_ = true;
+  } else if (const std::optional<std::string> known = find_nccl_obstacle(members)) {
+    obstacle.emplace(ErrorCode::device, *known);
+  } else {
+    obstacle = co_await start_communicators();
+    if (obstacle && mixed) obstacle = make_error(ErrorCode::device, "{}. Also, {}", obstacle->what(), *mixed);
+  }
+  if (obstacle) obstacle = fall_back(*obstacle);
+  started_ = !obstacle;
+  co_return obstacle;
+}
+
+Task<std::optional<Error>> GpuGroup::start_communicators() {
+  const GpuAllreduceChoice largest =
+      select_gpu_allreduce(settings_.gpu_allreduce, kHuge, hosts_.count, hosts_.ranks_each);
+  std::vector<std::pair<std::shared_ptr<Communicator>*, std::span<const int>>> wanted;
+  wanted.emplace_back(&all_, key_.members);
+  if (largest != GpuAllreduceChoice::flat) wanted.emplace_back(&within_, hosts_.within);
+  if (largest == GpuAllreduceChoice::hierarchical) wanted.emplace_back(&between_, hosts_.between);
+  for (const auto& entry : wanted) {
+    const NcclStart result =
+        co_await start_nccl(gpu_, channel_, key_, entry.second, settings_.start_timeout);
+    if (result.problem) {
+      all_ = within_ = between_ = nullptr;
+      co_return result.problem;
+    }
+    *entry.first = result.communicator;
+  }
+  if (largest == GpuAllreduceChoice::hierarchical_host) {
+    between_channel_ = transport_.open({key_.tag + 1, hosts_.between});
+  }
+  co_return std::nullopt;
+}
+
+std::optional<Error> GpuGroup::fall_back(const Error& obstacle) {
+  if (settings_.gpu_backend == GpuBackendChoice::nccl) {
+    return make_error(obstacle.code(), "ROUNDEL_GPU_BACKEND is nccl, but {}", obstacle.what());
+  }
+  staged_ = true;
+  if (gpu_.is_first_fallback() && channel_.rank() == 0) {
+    log_(LogLevel::warning, "CUDA tensors go through host memory, which is slower, because {}",
+         obstacle.what());
+  }
+  return std::nullopt;
+}
+
+GpuAllreduceChoice GpuGroup::algorithm_for(const Plan& plan) const {
+  if (plan.pattern != Pattern::allreduce) return GpuAllreduceChoice::flat;
+  return select_gpu_allreduce(settings_.gpu_allreduce, plan.bytes(plan.longest), hosts_.count,
+                              hosts_.ranks_each);
+}
+
+Task<> GpuGroup::enqueue(std::span<const Plan> plans, const Flight& flight) {
+  Device& device = gpu_.open_any();
+  for (std::size_t index = 0; index < plans.size(); ++index) {
+    const Plan& plan = plans[index];
+    if (plan.longest == 0) continue;
+    const Packer packer(device.api(), device.stream(), plan, flight.non_finite,
+                        flight.operand_names.size());
+    const GpuJob job{device, plan, packer, in_place_[index], buffer_};
+    log_(LogLevel::trace, "{}: {} bytes by {}, {}", flight.label, plan.bytes(plan.longest),
+         staged_ ? "host memory" : name_of(algorithm_for(plan)),
+         job.in_place && !staged_ ? "in place" : "packed");
+    co_await run(job);
+  }
+}
+
+Task<> GpuGroup::run(const GpuJob& job) {
+  if (staged_) return run_staged(job, channel_);
+  switch (algorithm_for(job.plan)) {
+    case GpuAllreduceChoice::hierarchical: return allreduce_hierarchical(job, *within_, *between_);
+    case GpuAllreduceChoice::hierarchical_host:
+      return allreduce_hierarchical(job, *within_, *between_channel_);
+    default: return run_flat(job, *all_);
+  }
+}
+
+}  // namespace roundel

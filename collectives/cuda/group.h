@@ -1,0 +1,83 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "collectives/cuda/agreement.h"
+#include "collectives/cuda/gpu.h"
+#include "collectives/cuda/gpu_algorithms.h"
+#include "transports/transport.h"
+
+namespace roundel {
+
+struct GpuBatch {
+  std::span<const Plan> plans;
+  std::string label;
+  /// The name of each operand, if they are to be checked for being finite.
+  std::vector<std::string> operand_names{};
+  /// Recorded behind the kernels that produce the inputs.
+  std::vector<Event> inputs_ready{};
+  /// Why this rank cannot take part, if it cannot.
+  std::optional<Error> problem{};
+};
+
+/// Either the batch on the device, or why no member has launched it.
+struct GpuLaunch {
+  Flight* flight;
+  std::optional<Error> refusal;
+};
+
+/// One process set's GPU work. Its members decide everything together: whether to use NCCL, with
+/// how large a buffer, and whether a batch can be launched at all.
+class GpuGroup {
+ public:
+  GpuGroup(Gpu& gpu, Transport& transport, const Settings& settings, const Log& log,
+           Channel& channel, const ChannelKey& key);
+
+  /// An exception means that only a part may have been launched, which the job cannot survive.
+  Task<GpuLaunch> launch(const GpuBatch& batch);
+
+ private:
+  /// Where this rank stands among the set's hosts.
+  struct Hosts {
+    int count = 1;
+    int ranks_each = 0;  ///< 0 if they differ.
+    std::vector<int> within;
+    std::vector<int> between;
+  };
+
+  template <class Step>
+  std::optional<Error> problem_with(Step step) const;
+  /// Each of these returns the same on every member: why they cannot go on, or nothing.
+  Task<std::optional<Error>> prepare(const GpuBatch& batch);
+  Task<std::optional<Error>> agree_on_buffer();
+  Task<std::optional<Error>> start(std::optional<Error> problem);
+  Task<std::optional<Error>> start_communicators();
+  std::optional<Error> fall_back(const Error& obstacle);
+
+  GpuAllreduceChoice algorithm_for(const Plan& plan) const;
+  Task<> enqueue(std::span<const Plan> plans, const Flight& flight);
+  Task<> run(const GpuJob& job);
+
+  Gpu& gpu_;
+  Transport& transport_;
+  const Settings& settings_;
+  const Log& log_;
+  Channel& channel_;
+  const ChannelKey& key_;
+  int rank_;
+  Hosts hosts_;
+  bool started_ = false;
+  bool staged_ = false;
+  std::span<std::byte> buffer_;
+  /// For each plan of the current batch: whether all members can run it in place.
+  std::vector<bool> in_place_;
+  std::shared_ptr<Communicator> all_;
+  std::shared_ptr<Communicator> within_;
+  std::shared_ptr<Communicator> between_;
+  std::unique_ptr<Channel> between_channel_;
+};
+
+}  // namespace roundel

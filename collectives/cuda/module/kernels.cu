@@ -1,0 +1,74 @@
+#include "collectives/cuda/module/kernels.h"
+
+#include <algorithm>
+
+namespace roundel {
+namespace {
+
+template <class V>
+__global__ void __launch_bounds__(fusion::kThreads) move_tiles(const fusion::Batch batch) {
+  fusion::move_tile<typename V::Scalar, typename V::Wire, V::kDirection>(batch, blockIdx.x, threadIdx.x);
+}
+
+template <class V>
+__global__ void __launch_bounds__(fusion::kThreads) move_strided(const fusion::Strided job) {
+  fusion::move_scalar<typename V::Scalar, typename V::Wire, V::kDirection>(
+      job, blockIdx.x * fusion::kThreads + threadIdx.x);
+}
+
+__global__ void write_mark(volatile std::uint64_t* pinned, std::uint64_t value) { *pinned = value; }
+
+template <class... Args>
+cudaError_t launch(void (*kernel)(Args...), unsigned blocks, unsigned threads, cudaStream_t stream,
+                   Args... args) {
+  void* pointers[] = {&args...};
+  return cudaLaunchKernel(reinterpret_cast<void*>(kernel), blocks, threads, pointers, 0, stream);
+}
+
+}  // namespace
+
+cudaError_t launch_kernel(const fusion::Batch& batch, cudaStream_t stream) {
+  cudaError_t result = cudaSuccess;
+  fusion::with_variant(batch.treatment, [&](auto variant) {
+    result = launch(move_tiles<decltype(variant)>, batch.tiles, fusion::kThreads, stream, batch);
+  });
+  return result;
+}
+
+cudaError_t launch_kernel(const fusion::Strided& job, cudaStream_t stream) {
+  const unsigned blocks = (job.segment.count + fusion::kThreads - 1) / fusion::kThreads;
+  cudaError_t result = cudaSuccess;
+  fusion::with_variant(job.treatment, [&](auto variant) {
+    result = launch(move_strided<decltype(variant)>, blocks, fusion::kThreads, stream, job);
+  });
+  return result;
+}
+
+cudaError_t launch_mark(std::uint64_t* pinned, std::uint64_t value, cudaStream_t stream) {
+  return launch(write_mark, 1, 1, stream, static_cast<volatile std::uint64_t*>(pinned), value);
+}
+
+cudaError_t load_kernels() {
+  cudaFuncAttributes attributes;
+  cudaError_t result = cudaFuncGetAttributes(&attributes, write_mark);
+  const auto load = [&](auto variant) {
+    if (result == cudaSuccess) result = cudaFuncGetAttributes(&attributes, move_tiles<decltype(variant)>);
+    if (result == cudaSuccess) result = cudaFuncGetAttributes(&attributes, move_strided<decltype(variant)>);
+  };
+  fusion::Treatment treatment{};
+  for (int scalar = 0; scalar <= static_cast<int>(DType::uint64); ++scalar) {
+    treatment.scalar = static_cast<DType>(scalar);
+    for (const DType wire : {treatment.scalar, DType::float16, DType::bfloat16, DType::uint64}) {
+      treatment.wire = wire;
+      for (const auto direction : {fusion::Direction::pack, fusion::Direction::unpack}) {
+        treatment.direction = direction;
+        fusion::with_variant(treatment, load);
+      }
+    }
+  }
+  return result;
+}
+
+int oldest_architecture() { return std::min({__CUDA_ARCH_LIST__}) / 10; }
+
+}  // namespace roundel

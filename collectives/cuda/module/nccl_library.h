@@ -1,0 +1,39 @@
+#pragma once
+
+#include <nccl.h>
+
+#include "collectives/cuda/gpu_api.h"
+
+namespace roundel {
+
+/// NCCL's functions, from the copy that the framework has loaded, or else from the system's.
+/// Those that its version lacks are null.
+struct NcclLibrary {
+  /// Throws the reason if there is no NCCL.
+  static const NcclLibrary& get();
+
+  /// Whether a call has taken effect, as opposed to being in progress. Throws if it failed.
+  bool check(ncclResult_t result, const char* call) const;
+  ncclResult_t enqueue(const NcclCall& call, ncclComm_t comm, cudaStream_t stream) const;
+
+  decltype(&ncclGetVersion) get_version;
+  decltype(&ncclGetErrorString) get_error_string;
+  decltype(&ncclGetLastError) get_last_error;
+  decltype(&ncclGetUniqueId) get_unique_id;
+  decltype(&ncclCommInitRankConfig) init_rank_config;
+  decltype(&ncclCommGetAsyncError) get_async_error;
+  decltype(&ncclCommFinalize) finalize;
+  decltype(&ncclCommDestroy) destroy;
+  decltype(&ncclCommAbort) abort;
+  decltype(&ncclGroupStart) group_start;
+  decltype(&ncclGroupEnd) group_end;
+  decltype(&ncclAllReduce) allreduce;
+  decltype(&ncclReduceScatter) reducescatter;
+  decltype(&ncclAllGather) allgather;
+  decltype(&ncclReduce) reduce;
+  decltype(&ncclBroadcast) broadcast;
+  decltype(&ncclSend) send;
+  decltype(&ncclRecv) receive;
+};
+
+}  // namespace roundel

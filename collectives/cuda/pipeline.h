@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "base/task.h"
+#include "collectives/algorithms.h"
+#include "collectives/cuda/device.h"
+#include "collectives/cuda/window.h"
+
+namespace roundel {
+
+inline constexpr int kPipelineSlots = 2;
+
+inline std::span<std::byte> slot_of(std::span<std::byte> memory, std::int64_t chunk) {
+  const std::size_t size = memory.size() / kPipelineSlots / 256 * 256;
+  return memory.subspan(chunk % kPipelineSlots * size, size);
+}
+
+/// Runs chunks through three stages: `down` enqueues the work that brings a chunk to the host,
+/// `on_host` deals with it there, and `up` enqueues its way back. The device brings the next chunk
+/// down while the host works.
+///
+/// Two slots suffice. On the stream, a chunk's way up precedes the way down of the one that takes
+/// its slot, and the host touches a slot only after that.
+template <class Stages>
+Task<> run_pipeline(Device& device, std::int64_t chunks, Stages& stages) {
+  std::array<Event, kPipelineSlots> arrived;
+  for (std::int64_t next = 0; next <= chunks; ++next) {
+    if (next < chunks) {
+      co_await stages.down(next);
+      arrived[next % kPipelineSlots] = device.record(device.stream());
+    }
+    if (next == 0) continue;
+    const std::int64_t chunk = next - 1;
+    GpuEvent event = arrived[chunk % kPipelineSlots].get();
+    co_await poll_until([&device, event] { return device.api().has_happened(event); });
+    co_await stages.on_host(chunk);
+    co_await stages.up(chunk);
+  }
+}
+
+/// Runs `like`'s collective on a window of packed values in host memory.
+inline Task<> run_packed(Channel& channel, const Plan& like, Window window, std::int64_t longest) {
+  Plan plan;
+  plan.reset(like.pattern, channel.size(), like.wire(), like.wire());
+  plan.reduction.op = packed_op(like);
+  plan.longest = longest;
+  for (std::size_t i = 0; i < plan.sends.size(); ++i) {
+    plan.sends[i].append({window.sends[i].memory, window.sends[i].count});
+  }
+  for (std::size_t i = 0; i < plan.receives.size(); ++i) {
+    plan.receives[i].append({window.receives[i].memory, window.receives[i].count});
+  }
+  co_await run_on_host(channel, plan, AllreduceChoice::automatic);
+}
+
+}  // namespace roundel

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "base/settings.h"
+#include "collectives/cuda/communicator.h"
+#include "collectives/cuda/device.h"
+
+namespace roundel {
+
+/// A batch of collectives, from its launch until the device has run it.
+struct Flight {
+  std::string label;
+  /// The name of each operand, if they are checked for being finite.
+  std::vector<std::string> operand_names{};
+  /// Called once: with null when the device has finished, or with what went wrong.
+  std::function<void(const Error*)> landed{};
+  /// They stay open, and are watched for errors, until the work is done.
+  std::vector<std::shared_ptr<Communicator>> communicators{};
+
+  std::uint64_t number = 0;
+  Event done{};
+  /// Pinned flags: one for each operand's input, then one for each result.
+  std::uint8_t* non_finite = nullptr;
+};
+
+/// Follows launched work on the device. The stream writes each batch's number to pinned memory as
+/// it begins and as it ends, which shows whose kernel faulted or stands still.
+class Tracker {
+ public:
+  Tracker(Device& device, const Settings& settings, const Log& log, int rank);
+
+  /// Call these after the stream waits for the inputs, and after the last kernel.
+  Flight& begin(Flight flight);
+  void end(Flight& flight);
+
+  bool busy() const { return !flights_.empty(); }
+  bool is_mid_launch() const { return !flights_.back().done; }
+  /// Lands what has finished, and says whether anything did.
+  bool poll();
+  /// Throws if the device has faulted, and says when it did. `next` was about to be launched.
+  void check_health(const std::string& next) const;
+  /// Throws if the oldest flight cannot finish, or has stood still for too long.
+  void check_flights();
+  void fail_all(const Error& error);
+
+ private:
+  struct Marks {
+    std::uint64_t begun;
+    std::uint64_t ended;
+  };
+
+  Error explain(const Error& fault, const std::string& next) const;
+  void watch_for_stall();
+  void report_non_finite(const Flight& flight) const;
+  std::uint8_t* claim_flags(std::size_t count);
+
+  Device& device_;
+  const Settings& settings_;
+  const Log& log_;
+  int rank_;
+  Marks* marks_;
+  Event probe_;
+  std::uint8_t* flags_ = nullptr;
+  std::size_t next_flag_ = 0;
+  std::deque<Flight> flights_;
+  std::uint64_t launched_ = 0;
+  std::string last_fine_;
+  Clock::time_point last_movement_;
+  bool warned_ = false;
+};
+
+}  // namespace roundel

@@ -1,0 +1,227 @@
+#include "collectives/kernels/kernels.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/scalars.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "collectives/kernels/kernels.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "collectives/kernels/formats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace roundel::HWY_NAMESPACE {
+namespace {
+
+template <ReduceOp kOp, class Vector>
+HWY_INLINE Vector combine_floats(Vector a, Vector b) {
+  if constexpr (kOp == ReduceOp::min) {
+    return hn::IfThenElse(hn::Or(hn::Lt(b, a), hn::IsNaN(b)), b, a);
+  } else if constexpr (kOp == ReduceOp::max) {
+    return hn::IfThenElse(hn::Or(hn::Gt(b, a), hn::IsNaN(b)), b, a);
+  } else if constexpr (kOp == ReduceOp::product) {
+    return hn::Mul(a, b);
+  } else {
+    return hn::Add(a, b);
+  }
+}
+
+template <class Stored, ReduceOp kOp>
+void reduce_floats(const Reduction& reduction, Sources sources, std::size_t count, std::byte* out,
+                   std::byte* copy) {
+  using F = Format<Stored>;
+  const typename F::Tag tag;
+  using Lane = hn::TFromD<typename F::Tag>;
+  const double divisor = reduction.op == ReduceOp::average ? reduction.ranks : 1;
+  const auto before = hn::Set(tag, static_cast<Lane>(reduction.prescale));
+  const auto after = hn::Set(tag, static_cast<Lane>(reduction.postscale / divisor));
+  const std::size_t stride = hn::Lanes(tag) * sizeof(Stored);
+  const std::size_t end = count * sizeof(Stored);
+
+  std::size_t at = 0;
+  for (; at + (2 * stride) <= end; at += 2 * stride) {
+    auto low = hn::Mul(F::load(sources[0] + at), before);
+    auto high = hn::Mul(F::load(sources[0] + at + stride), before);
+    for (const std::byte* source : sources.subspan(1)) {
+      low = combine_floats<kOp>(low, hn::Mul(F::load(source + at), before));
+      high = combine_floats<kOp>(high, hn::Mul(F::load(source + at + stride), before));
+    }
+    low = hn::Mul(low, after);
+    high = hn::Mul(high, after);
+    F::store(low, out + at);
+    F::store(high, out + at + stride);
+    if (copy == nullptr) continue;
+    F::store(low, copy + at);
+    F::store(high, copy + at + stride);
+  }
+  for (; at < end; at += stride) {
+    const std::size_t left = std::min(stride, end - at) / sizeof(Stored);
+    auto total = hn::Mul(load_some<Stored>(sources[0] + at, left), before);
+    for (const std::byte* source : sources.subspan(1)) {
+      total = combine_floats<kOp>(total, hn::Mul(load_some<Stored>(source + at, left), before));
+    }
+    store_some<Stored>(hn::Mul(total, after), out + at, left);
+    if (copy != nullptr) std::memcpy(copy + at, out + at, left * sizeof(Stored));
+  }
+}
+
+template <class Int>
+HWY_INLINE Int load_integer(const std::byte* from, std::size_t index) {
+  Int value;
+  std::memcpy(&value, from + (index * sizeof value), sizeof value);
+  return value;
+}
+
+template <ReduceOp kOp, class Int>
+HWY_INLINE Int combine_integers(Int a, Int b) {
+  using Wrapping = std::common_type_t<std::make_unsigned_t<Int>, unsigned>;
+  if constexpr (kOp == ReduceOp::min) return b < a ? b : a;
+  if constexpr (kOp == ReduceOp::max) return b > a ? b : a;
+  if constexpr (kOp == ReduceOp::product) return static_cast<Int>(Wrapping(a) * Wrapping(b));
+  return static_cast<Int>(Wrapping(a) + Wrapping(b));
+}
+
+/// Rare, so scalar. An average is exact: its sum cannot wrap.
+template <class Int, ReduceOp kOp>
+Int reduce_scaled_integer(const Reduction& reduction, Sources sources, std::size_t index) {
+  Int result = scale_integer(load_integer<Int>(sources[0], index), reduction.prescale);
+  __int128_t total = result;  // NOLINT(bugprone-signed-char-misuse): a number
+  for (const std::byte* source : sources.subspan(1)) {
+    const Int value = scale_integer(load_integer<Int>(source, index), reduction.prescale);
+    result = combine_integers<kOp>(result, value);
+    total += value;
+  }
+  if (reduction.op == ReduceOp::average) result = static_cast<Int>(total / reduction.ranks);
+  return scale_integer(result, reduction.postscale);
+}
+
+/// Plain loops over a block, which the compiler vectorises for each instruction set.
+template <class Int, ReduceOp kOp>
+void reduce_integers(const Reduction& reduction, Sources sources, std::size_t count, std::byte* out,
+                     std::byte* copy) {
+  const bool scaled =
+      reduction.op == ReduceOp::average || reduction.prescale != 1 || reduction.postscale != 1;
+  std::array<Int, 2048 / sizeof(Int)> block;
+  for (std::size_t first = 0; first < count; first += block.size()) {
+    const std::size_t size = std::min(block.size(), count - first);
+    const std::size_t at = first * sizeof(Int);
+    if (scaled) {
+      for (std::size_t i = 0; i < size; ++i) {
+        block[i] = reduce_scaled_integer<Int, kOp>(reduction, sources, first + i);
+      }
+    } else {
+      std::memcpy(block.data(), sources[0] + at, size * sizeof(Int));
+      for (const std::byte* source : sources.subspan(1)) {
+        for (std::size_t i = 0; i < size; ++i) {
+          block[i] = combine_integers<kOp>(block[i], load_integer<Int>(source + at, i));
+        }
+      }
+    }
+    std::memcpy(out + at, block.data(), size * sizeof(Int));
+    if (copy != nullptr) std::memcpy(copy + at, block.data(), size * sizeof(Int));
+  }
+}
+
+using Kernel = void (*)(const Reduction&, Sources, std::size_t, std::byte*, std::byte*);
+
+template <ReduceOp kOp>
+Kernel kernel_for(DType scalar) {
+  return with_scalar(scalar, []<class Stored>(Stored) -> Kernel {
+    if constexpr (std::is_integral_v<Stored>) {
+      return reduce_integers<Stored, kOp>;
+    } else {
+      return reduce_floats<Stored, kOp>;
+    }
+  });
+}
+
+Kernel select_kernel(DType scalar, ReduceOp op) {
+  switch (op) {
+    case ReduceOp::min: return kernel_for<ReduceOp::min>(scalar);
+    case ReduceOp::max: return kernel_for<ReduceOp::max>(scalar);
+    case ReduceOp::product: return kernel_for<ReduceOp::product>(scalar);
+    default: return kernel_for<ReduceOp::sum>(scalar);
+  }
+}
+
+template <class From, class To>
+void convert_floats(const std::byte* from, std::size_t count, std::byte* to) {
+  const std::size_t lanes = hn::Lanes(typename Format<From>::Tag());
+  for (; count >= lanes; count -= lanes, from += lanes * sizeof(From), to += lanes * sizeof(To)) {
+    Format<To>::store(Format<From>::load(from), to);
+  }
+  if (count > 0) store_some<To>(load_some<From>(from, count), to, count);
+}
+
+using Converter = void (*)(const std::byte*, std::size_t, std::byte*);
+
+Converter select_converter(DType from, DType to) {
+  if (from == DType::float16) return convert_floats<Float16, float>;
+  if (from == DType::bfloat16) return convert_floats<BFloat16, float>;
+  return to == DType::float16 ? convert_floats<float, Float16> : convert_floats<float, BFloat16>;
+}
+
+std::int64_t target_in_use() { return HWY_TARGET; }
+
+}  // namespace
+}  // namespace roundel::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+
+#if HWY_ARCH_X86
+#include <xmmintrin.h>
+#endif
+
+namespace roundel {
+namespace {
+
+HWY_EXPORT(select_kernel);
+HWY_EXPORT(select_converter);
+HWY_EXPORT(target_in_use);
+
+/// Any thread may do the arithmetic, so its result must not follow one that flushes denormals.
+class StandardFloatMode {
+#if HWY_ARCH_X86
+ public:
+  StandardFloatMode() {
+    if ((saved_ & kModeBits) != 0) _mm_setcsr(saved_ & ~kModeBits);
+  }
+  StandardFloatMode(const StandardFloatMode&) = delete;
+  StandardFloatMode& operator=(const StandardFloatMode&) = delete;
+  ~StandardFloatMode() {
+    if ((saved_ & kModeBits) != 0) _mm_setcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kModeBits = 0xe040;  // Flush to zero, rounding, denormals are zero
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace
+
+void reduce(DType scalar, const Reduction& reduction, Sources sources, std::int64_t count,
+            std::byte* out, std::byte* copy) {
+  [[maybe_unused]] const StandardFloatMode mode;
+  HWY_DYNAMIC_DISPATCH(select_kernel)(scalar, reduction.op)(reduction, sources, count, out, copy);
+}
+
+void narrow(DType half, const std::byte* floats, std::int64_t count, std::byte* halves) {
+  [[maybe_unused]] const StandardFloatMode mode;
+  HWY_DYNAMIC_DISPATCH(select_converter)(DType::float32, half)(floats, count, halves);
+}
+
+void widen(DType half, const std::byte* halves, std::int64_t count, std::byte* floats) {
+  HWY_DYNAMIC_DISPATCH(select_converter)(half, DType::float32)(halves, count, floats);
+}
+
+std::string_view kernel_target() { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(target_in_use)()); }
+
+}  // namespace roundel
+
+#endif

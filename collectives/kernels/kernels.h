@@ -1,0 +1,35 @@
+// The arithmetic of CPU collectives, in the best instruction set that the machine has.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "roundel/request.h"
+
+namespace roundel {
+
+struct Reduction {
+  ReduceOp op = ReduceOp::sum;
+  double prescale = 1.0;
+  double postscale = 1.0;
+  /// What an average divides by. Joined ranks count, though they are not among the sources.
+  int ranks = 1;
+};
+
+using Sources = std::span<const std::byte* const>;
+
+/// Reduces `count` scalars of the sources, strictly in their order, into `out` and, unless it is
+/// null, into `copy`. Either may be one of the sources. An element's result depends on nothing but
+/// its inputs: not on its position, alignment, or the instruction set.
+void reduce(DType scalar, const Reduction& reduction, Sources sources, std::int64_t count,
+            std::byte* out, std::byte* copy = nullptr);
+
+/// Between float32 and `half`, which is float16 or bfloat16.
+void narrow(DType half, const std::byte* floats, std::int64_t count, std::byte* halves);
+void widen(DType half, const std::byte* halves, std::int64_t count, std::byte* floats);
+
+std::string_view kernel_target();
+
+}  // namespace roundel

@@ -1,0 +1,137 @@
+#include <array>
+#include <memory_resource>
+
+#include "collectives/algorithms.h"
+#include "collectives/windows.h"
+
+namespace roundel {
+namespace {
+
+/// Reduces what arrived in a step into a plan's output.
+class Reducer {
+ public:
+  Reducer(Channel& channel, const Plan& plan) : channel_(channel), plan_(plan) {
+    inputs_.reserve(channel.size());
+    sources_.reserve(channel.size());
+  }
+
+  /// Each member's input is the end of its common part.
+  void from_commons(std::int64_t start, std::int64_t count) {
+    collect([&](const Parcel& parcel) { return parcel.common.last(plan_.bytes(count)).data(); });
+    run(start, count, nullptr, channel_.outbox(), nullptr);
+  }
+
+  /// The others' inputs are in their lanes, and this rank's is still in its tensors. `scratch` has
+  /// room for a lane. The result also goes to `copy`, unless that is null.
+  void from_lanes(const Sequence& own, std::int64_t start, std::int64_t count, std::byte* scratch,
+                  std::byte* copy) {
+    collect([](const Parcel& parcel) { return parcel.lane; });
+    run(start, count, &own, scratch, copy);
+  }
+
+ private:
+  struct Input {
+    int member;
+    const std::byte* data;
+  };
+
+  template <class Locate>
+  void collect(Locate locate) {
+    inputs_.clear();
+    for (int member = 0; member < channel_.size(); ++member) {
+      if (index_of(plan_.absent, member) < 0) {
+        inputs_.push_back({member, locate(channel_.parcel(member))});
+      }
+    }
+  }
+
+  void run(std::int64_t start, std::int64_t count, const Sequence* own, std::byte* scratch,
+           std::byte* copy) {
+    const Sequence& output = plan_.receives[0];
+    output.for_each(start, count, [&](const Piece& piece, std::int64_t at, std::int64_t length) {
+      const std::int64_t skip = plan_.bytes(at - start);
+      sources_.clear();
+      for (const auto [member, data] : inputs_) {
+        const bool is_local = own != nullptr && member == channel_.rank();
+        sources_.push_back(is_local ? view_of(*own, at, length, scratch) : data + skip);
+      }
+      std::byte* direct = output.address(piece, at);
+      reduce(plan_.wire(), plan_.reduction, sources_, length, direct != nullptr ? direct : scratch,
+             copy != nullptr ? copy + skip : nullptr);
+      if (direct == nullptr) output.write(at, length, scratch);
+    });
+  }
+
+  Channel& channel_;
+  const Plan& plan_;
+  // A small allreduce cannot afford the heap.
+  std::array<std::byte, 256> local_;
+  std::pmr::monotonic_buffer_resource arena_{local_.data(), local_.size()};
+  std::pmr::vector<Input> inputs_{&arena_};
+  std::pmr::vector<const std::byte*> sources_{&arena_};
+};
+
+}  // namespace
+
+void reduce_piggybacked(Channel& channel, const Plan& plan) {
+  Reducer(channel, plan).from_commons(0, plan.longest);
+}
+
+Task<> allreduce_one_shot(Channel& channel, const Plan& plan) {
+  Reducer reducer(channel, plan);
+  const std::int64_t window = window_size(channel, plan, 1, plan.longest);
+  for (std::int64_t start = 0; start < plan.longest; start += window) {
+    const std::int64_t count = plan.sends[0].available(start, window);
+    plan.sends[0].read(start, count, channel.outbox());
+    co_await channel.step(plan.bytes(count));
+    reducer.from_commons(start, count);
+  }
+}
+
+// A step carries the result of the previous window as its common part, and the inputs of the next
+// in its lanes. So the two phases share their steps.
+Task<> allreduce_two_shot(Channel& channel, const Plan& plan) {
+  Reducer reducer(channel, plan);
+  const Sequence& input = plan.sends[0];
+  const int members = channel.size();
+  const int self = channel.rank();
+  const std::int64_t share = round_up(ceil_div(plan.longest, members), scalars_per_line(plan));
+  const std::int64_t window = window_size(channel, plan, members + 1, share);
+  const std::int64_t lane = plan.bytes(window);
+  const auto start_of = [&](int member, std::int64_t done) { return (member * share) + done; };
+  const auto count_of = [&](int member, std::int64_t done) {
+    return input.available(start_of(member, done), std::min(window, share - done));
+  };
+
+  for (std::int64_t done = 0; done < share + window; done += window) {
+    const bool has_result = done > 0;
+    const bool has_inputs = done < share;
+    std::byte* lanes = channel.outbox() + (has_result ? lane : 0);
+    for (int member = 0; has_inputs && member < members; ++member) {
+      if (member == self) continue;
+      input.read(start_of(member, done), count_of(member, done), lanes + (member * lane));
+    }
+    co_await channel.step(has_result ? lane : 0, has_inputs ? lane : 0);
+    for (int member = 0; has_result && member < members; ++member) {
+      if (member == self) continue;
+      plan.receives[0].write(start_of(member, done - window), count_of(member, done - window),
+                             channel.parcel(member).common.data());
+    }
+    if (has_inputs) {
+      reducer.from_lanes(input, start_of(self, done), count_of(self, done),
+                         channel.outbox() + ((1 + self) * lane), channel.outbox());
+    }
+  }
+}
+
+Task<> reducescatter(Channel& channel, const Plan& plan) {
+  Reducer reducer(channel, plan);
+  Lanes lanes(channel, plan);
+  const Sequence& own = plan.sends[channel.rank()];
+  for (std::int64_t start = 0; start < plan.longest; start += lanes.window()) {
+    co_await lanes.step(start);
+    reducer.from_lanes(own, start, own.available(start, lanes.window()), channel.outbox(), nullptr);
+  }
+}
+
+}  // namespace roundel

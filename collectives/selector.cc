@@ -1,0 +1,82 @@
+#include "collectives/selector.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <limits>
+
+#include "collectives/algorithms.h"
+
+namespace roundel {
+namespace {
+
+struct OneShotRule {
+  int most_ranks;
+  std::int64_t most_bytes;
+};
+
+/// One shot reads (ranks - 1) times the message from other cores, and two shots less than twice.
+constexpr std::array<OneShotRule, 3> kOneShot{{
+    {2, 64 << 10},
+    {8, 8 << 10},
+    {std::numeric_limits<int>::max(), 1 << 10},
+}};
+
+// A flat ring puts 2(n - 1)/n of the message on each host's link, and three stages put
+// 2(hosts - 1)/hosts. That saving shrinks with more hosts, and small messages feel the launches.
+constexpr int kHierarchicalMostHosts = 4;
+constexpr std::int64_t kHierarchicalLeastBytes = 16 << 20;
+
+bool takes_one_shot(const Plan& plan, AllreduceChoice wish, int ranks) {
+  return select_allreduce(wish, plan.bytes(plan.longest), ranks) == AllreduceChoice::one_shot;
+}
+
+}  // namespace
+
+AllreduceChoice select_allreduce(AllreduceChoice wish, std::int64_t bytes, int ranks) {
+  if (wish != AllreduceChoice::automatic) return wish;
+  const auto* rule = kOneShot.begin();
+  while (ranks > rule->most_ranks) ++rule;
+  return bytes <= rule->most_bytes ? AllreduceChoice::one_shot : AllreduceChoice::two_shot;
+}
+
+GpuAllreduceChoice select_gpu_allreduce(GpuAllreduceChoice wish, std::int64_t bytes, int hosts,
+                                        int ranks_per_host) {
+  if (hosts == 1 || ranks_per_host == 0) return GpuAllreduceChoice::flat;
+  if (wish != GpuAllreduceChoice::automatic) return wish;
+  const bool pays =
+      ranks_per_host > 1 && hosts <= kHierarchicalMostHosts && bytes >= kHierarchicalLeastBytes;
+  return pays ? GpuAllreduceChoice::hierarchical : GpuAllreduceChoice::flat;
+}
+
+Task<> run_on_host(Channel& channel, const Plan& plan, AllreduceChoice choice) {
+  switch (plan.pattern) {
+    case Pattern::reducescatter: return reducescatter(channel, plan);
+    case Pattern::allgather: return allgather(channel, plan);
+    case Pattern::alltoall: return alltoall(channel, plan);
+    case Pattern::allreduce: break;
+  }
+  return takes_one_shot(plan, choice, channel.size()) ? allreduce_one_shot(channel, plan)
+                                                      : allreduce_two_shot(channel, plan);
+}
+
+std::string_view host_algorithm_name(const Plan& plan, AllreduceChoice wish, int ranks) {
+  if (plan.pattern != Pattern::allreduce) return "direct";
+  return takes_one_shot(plan, wish, ranks) ? "one_shot" : "two_shot";
+}
+
+std::string selector_table() {
+  std::string table = "allreduce algorithms, the first rule that fits:";
+  for (const OneShotRule& rule : kOneShot) {
+    const bool any = &rule == &kOneShot.back();
+    table += fmt::format("\n  cpu  {} ranks, up to {} bytes: one_shot",
+                         any ? "more" : fmt::format("up to {}", rule.most_ranks), rule.most_bytes);
+  }
+  return table + fmt::format(
+                     "\n  cpu  the rest: two_shot"
+                     "\n  gpu  2 to {} equal hosts of several ranks, from {} bytes: hierarchical"
+                     "\n  gpu  the rest: flat",
+                     kHierarchicalMostHosts, kHierarchicalLeastBytes);
+}
+
+}  // namespace roundel

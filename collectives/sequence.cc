@@ -1,0 +1,76 @@
+#include "collectives/sequence.h"
+
+#include <array>
+#include <cstring>
+
+#include "collectives/kernels/kernels.h"
+
+namespace roundel {
+namespace {
+
+/// Scalars that are cast at a time, on their way between a tensor and a narrower wire.
+constexpr std::int64_t kCastBlock = 1024;
+using CastBuffer = std::array<std::byte, kCastBlock * sizeof(float)>;
+
+void load(const Piece& piece, DType scalar, std::int64_t skip, std::int64_t count, std::byte* to) {
+  if (piece.layout) {
+    piece.layout->gather(piece.data, piece.first + skip, count, to);
+  } else if (const std::byte* from = piece.data + (skip * size_of(scalar)); from != to) {
+    std::memcpy(to, from, count * size_of(scalar));
+  }
+}
+
+void store(const Piece& piece, DType scalar, std::int64_t skip, std::int64_t count,
+           const std::byte* from) {
+  if (piece.layout) {
+    piece.layout->scatter(piece.data, piece.first + skip, count, from);
+  } else {
+    std::memcpy(piece.data + (skip * size_of(scalar)), from, count * size_of(scalar));
+  }
+}
+
+}  // namespace
+
+std::byte* Sequence::address(std::int64_t start, std::int64_t count) const {
+  const auto piece = find(start);
+  const bool within = piece != pieces_.end() && start + count <= piece->start + piece->count;
+  return within ? address(*piece, start) : nullptr;
+}
+
+void Sequence::read(std::int64_t start, std::int64_t count, std::byte* to) const {
+  for_each(start, count, [&](const Piece& piece, std::int64_t position, std::int64_t length) {
+    if (piece.data == nullptr) return;
+    std::byte* target = to + bytes(position - start);
+    const std::int64_t skip = position - piece.start;
+    if (scalar_ == wire_) {
+      load(piece, scalar_, skip, length, target);
+      return;
+    }
+    CastBuffer floats;
+    for (std::int64_t done = 0; done < length; done += kCastBlock) {
+      const std::int64_t size = std::min(kCastBlock, length - done);
+      load(piece, scalar_, skip + done, size, floats.data());
+      narrow(wire_, floats.data(), size, target + bytes(done));
+    }
+  });
+}
+
+void Sequence::write(std::int64_t start, std::int64_t count, const std::byte* from) const {
+  for_each(start, count, [&](const Piece& piece, std::int64_t position, std::int64_t length) {
+    if (piece.data == nullptr) return;
+    const std::byte* source = from + bytes(position - start);
+    const std::int64_t skip = position - piece.start;
+    if (scalar_ == wire_) {
+      store(piece, scalar_, skip, length, source);
+      return;
+    }
+    CastBuffer floats;
+    for (std::int64_t done = 0; done < length; done += kCastBlock) {
+      const std::int64_t size = std::min(kCastBlock, length - done);
+      widen(wire_, source + bytes(done), size, floats.data());
+      store(piece, scalar_, skip + done, size, floats.data());
+    }
+  });
+}
+
+}  // namespace roundel

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/layout.h"
+
+namespace roundel {
+
+/// Consecutive scalars, in logical order, of one tensor.
+struct Piece {
+  /// The first scalar, or for a strided tensor its base. Null if this rank has no such tensor:
+  /// reading then yields nothing of use, and what is written is dropped.
+  std::byte* data = nullptr;
+  std::int64_t count = 0;
+  std::shared_ptr<const StridedLayout> layout{};  ///< Null if the scalars are contiguous.
+  std::int64_t first = 0;                         ///< The first scalar's index in `layout`.
+  std::uint32_t operand = 0;                      ///< Which of a batch's operands, for messages.
+  std::int64_t start = 0;                         ///< Its position in the sequence.
+};
+
+/// Pieces of tensors, laid end to end in name only. This is how tensors are fused without a fusion
+/// buffer: an algorithm reads or writes the stretch that it needs, straight from or to the tensors.
+///
+/// Positions and counts are in scalars. What is read or written has the wire type.
+class Sequence {
+ public:
+  /// Empties it, but keeps its memory.
+  void reset(DType scalar, DType wire) {
+    pieces_.clear();
+    size_ = 0;
+    scalar_ = scalar;
+    wire_ = wire;
+  }
+  /// Leaves a gap before the piece if `alignment` asks for one.
+  void append(Piece piece, std::int64_t alignment = 1) {
+    if (piece.count == 0) return;
+    piece.start = alignment == 1 ? size_ : round_up(size_, alignment);
+    size_ = checked_add(piece.start, piece.count);
+    pieces_.push_back(std::move(piece));
+  }
+
+  std::int64_t size() const { return size_; }
+  /// How many of the `limit` positions from `start` exist.
+  std::int64_t available(std::int64_t start, std::int64_t limit) const {
+    return std::clamp<std::int64_t>(size_ - start, 0, limit);
+  }
+  DType scalar() const { return scalar_; }
+  DType wire() const { return wire_; }
+  std::int64_t bytes(std::int64_t count) const {
+    return count * static_cast<std::int64_t>(size_of(wire_));
+  }
+  std::span<const Piece> pieces() const { return pieces_; }
+
+  /// Calls `visit(piece, position, count)` for each piece's part of a stretch.
+  template <class Visit>
+  void for_each(std::int64_t start, std::int64_t count, Visit visit) const {
+    const std::int64_t end = start + count;
+    for (auto piece = find(start); count > 0 && piece != pieces_.end() && piece->start < end; ++piece) {
+      const std::int64_t from = std::max(start, piece->start);
+      visit(*piece, from, std::min(end, piece->start + piece->count) - from);
+    }
+  }
+
+  /// Where a position lies in memory, if the piece can be used as it is there. Otherwise null.
+  std::byte* address(const Piece& piece, std::int64_t position) const {
+    const bool usable = piece.data != nullptr && !piece.layout && scalar_ == wire_;
+    return usable ? piece.data + bytes(position - piece.start) : nullptr;
+  }
+  /// The same for a stretch, which must also lie within one piece.
+  std::byte* address(std::int64_t start, std::int64_t count) const;
+
+  /// For host memory only.
+  void read(std::int64_t start, std::int64_t count, std::byte* to) const;
+  void write(std::int64_t start, std::int64_t count, const std::byte* from) const;
+
+ private:
+  /// The first piece that ends after `position`.
+  std::vector<Piece>::const_iterator find(std::int64_t position) const {
+    return std::partition_point(pieces_.begin(), pieces_.end(), [&](const Piece& piece) {
+      return piece.start + piece.count <= position;
+    });
+  }
+
+  std::vector<Piece> pieces_;
+  std::int64_t size_ = 0;
+  DType scalar_ = DType::uint8;
+  DType wire_ = DType::uint8;
+};
+
+}  // namespace roundel

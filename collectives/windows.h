@@ -1,0 +1,58 @@
+// How the algorithms cut sequences to fit an outbox.
+#pragma once
+
+#include <vector>
+
+#include "collectives/plan.h"
+#include "transports/channel.h"
+
+namespace roundel {
+
+inline std::int64_t scalars_per_line(const Plan& plan) { return 64 / plan.bytes(1); }
+
+/// Scalars per step, in whole cache lines, when `parts` windows share an outbox and each has
+/// `total` scalars to carry.
+inline std::int64_t window_size(const Channel& channel, const Plan& plan, int parts,
+                                std::int64_t total) {
+  const std::int64_t lines = std::min(channel.capacity() / parts / 64, ceil_div(plan.bytes(total), 64));
+  return std::max<std::int64_t>(lines, 1) * scalars_per_line(plan);
+}
+
+/// A stretch as contiguous memory: the tensor's own where possible, or else a copy in `scratch`.
+inline const std::byte* view_of(const Sequence& sequence, std::int64_t start, std::int64_t count,
+                                std::byte* scratch) {
+  if (const std::byte* direct = sequence.address(start, count)) return direct;
+  sequence.read(start, count, scratch);
+  return scratch;
+}
+
+/// The sending half of a plan that has a sequence for each member.
+class Lanes {
+ public:
+  Lanes(Channel& channel, const Plan& plan)
+      : channel_(channel),
+        plan_(plan),
+        window_(window_size(channel, plan, channel.size(), plan.longest)),
+        used_(channel.size()) {}
+
+  std::int64_t window() const { return window_; }
+
+  /// Sends every other member its window from `start`.
+  auto step(std::int64_t start) {
+    for (int member = 0; member < channel_.size(); ++member) {
+      if (member == channel_.rank()) continue;
+      const std::int64_t count = plan_.sends[member].available(start, window_);
+      plan_.sends[member].read(start, count, channel_.outbox() + plan_.bytes(member * window_));
+      used_[member] = plan_.bytes(count);
+    }
+    return channel_.step(0, plan_.bytes(window_), used_);
+  }
+
+ private:
+  Channel& channel_;
+  const Plan& plan_;
+  std::int64_t window_;
+  std::vector<std::int64_t> used_;
+};
+
+}  // namespace roundel

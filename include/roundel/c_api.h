@@ -1,0 +1,151 @@
+/* Roundel's C interface. It mirrors the C++ one, whose headers say what each part means.
+ *
+ * A function that returns roundel_status gives ROUNDEL_OK or an error code; roundel_last_error()
+ * then has the message. A null runtime stands for the default one, which roundel_init starts. */
+#ifndef ROUNDEL_C_API_H
+#define ROUNDEL_C_API_H
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#include "roundel/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+  ROUNDEL_OK,
+  ROUNDEL_INVALID_ARGUMENT,
+  ROUNDEL_MISMATCH,
+  ROUNDEL_PEER_LOST,
+  ROUNDEL_NOT_RUNNING,
+  ROUNDEL_UNSUPPORTED,
+  ROUNDEL_OUT_OF_MEMORY,
+  ROUNDEL_DEVICE_ERROR,
+  ROUNDEL_SYSTEM_ERROR
+} roundel_status;
+
+enum {
+  ROUNDEL_FLOAT32,
+  ROUNDEL_FLOAT64,
+  ROUNDEL_FLOAT16,
+  ROUNDEL_BFLOAT16,
+  ROUNDEL_INT8,
+  ROUNDEL_INT16,
+  ROUNDEL_INT32,
+  ROUNDEL_INT64,
+  ROUNDEL_UINT8,
+  ROUNDEL_UINT16,
+  ROUNDEL_UINT32,
+  ROUNDEL_UINT64,
+  ROUNDEL_BOOL,
+  ROUNDEL_COMPLEX64,
+  ROUNDEL_COMPLEX128
+};
+
+enum {
+  ROUNDEL_ALLREDUCE,
+  ROUNDEL_ALLGATHER,
+  ROUNDEL_BROADCAST,
+  ROUNDEL_ALLTOALL,
+  ROUNDEL_REDUCESCATTER,
+  ROUNDEL_BARRIER,
+  ROUNDEL_REDUCE,
+  ROUNDEL_GATHER,
+  ROUNDEL_SCATTER,
+  ROUNDEL_SEND,
+  ROUNDEL_RECEIVE
+};
+
+enum { ROUNDEL_AVERAGE = 0, ROUNDEL_SUM = 1, ROUNDEL_MIN = 3, ROUNDEL_MAX = 4, ROUNDEL_PRODUCT = 5 };
+enum { ROUNDEL_COMPRESSION_NONE, ROUNDEL_COMPRESSION_FP16, ROUNDEL_COMPRESSION_BF16 };
+enum { ROUNDEL_CPU = -1, ROUNDEL_WORLD = 0 };
+
+typedef struct roundel_runtime roundel_runtime;
+typedef struct roundel_handle roundel_handle;
+
+typedef struct {
+  void* data;
+  int dtype;
+  int device; /* ROUNDEL_CPU, or the index of a CUDA device */
+  size_t ndim;
+  const int64_t* shape;
+  const int64_t* strides; /* In elements. Null means row-major and dense. */
+} roundel_tensor;
+
+/* Start from ROUNDEL_CONFIG_INIT and ROUNDEL_REQUEST_INIT. They fill in struct_size, which lets
+ * later releases add fields. */
+typedef struct {
+  size_t struct_size;
+  const char* const* settings; /* Names and values in turn, ended by a null; or null. */
+  const void* mpi_comm;        /* Points to an MPI_Comm, or is null. */
+} roundel_config;
+#define ROUNDEL_CONFIG_INIT {sizeof(roundel_config), NULL, NULL}
+
+/* The request and its arrays are copied. The tensors' memory must last until it is complete. */
+typedef struct {
+  size_t struct_size;
+  double prescale;
+  double postscale;
+  int collective;
+  int op;
+  int compression;
+  int root;
+  int process_set;
+  const char* name;
+  size_t tensor_count;
+  const roundel_tensor* inputs;
+  const roundel_tensor* outputs; /* May be `inputs`. If null, the outputs are allocated. */
+  size_t split_count;
+  const int64_t* splits;
+  void* stream;
+  void* user_data; /* Passed to the hooks, each of which may be null. */
+  int (*input_ready)(void* user_data);
+  void* (*allocate_output)(void* user_data, size_t index, int dtype, size_t ndim, const int64_t* shape);
+  void (*completed)(void* user_data, roundel_status status, const char* message);
+} roundel_request;
+#define ROUNDEL_REQUEST_INIT \
+  {sizeof(roundel_request), 1.0, 1.0, 0, 0, 0, 0, 0, NULL, 0, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL}
+
+ROUNDEL_API const char* roundel_version(void);
+/* The message of this thread's last failed call. */
+ROUNDEL_API const char* roundel_last_error(void);
+
+/* The default runtime. Starting it twice is harmless, and it shuts down when the process exits. */
+ROUNDEL_API roundel_status roundel_init(const roundel_config* config);
+ROUNDEL_API roundel_status roundel_shutdown(void);
+
+/* Further runtimes, such as one for each thread. `config` may be null. */
+ROUNDEL_API roundel_status roundel_runtime_create(const roundel_config* config, roundel_runtime** runtime);
+/* Makes a whole job in this process: one runtime for each of `count` threads to use. */
+ROUNDEL_API roundel_status roundel_runtime_create_all(int count, roundel_runtime** runtimes);
+ROUNDEL_API void roundel_runtime_destroy(roundel_runtime* runtime);
+
+ROUNDEL_API roundel_status roundel_rank(roundel_runtime* runtime, int* rank);
+ROUNDEL_API roundel_status roundel_size(roundel_runtime* runtime, int* size);
+ROUNDEL_API roundel_status roundel_local_rank(roundel_runtime* runtime, int* rank);
+ROUNDEL_API roundel_status roundel_local_size(roundel_runtime* runtime, int* size);
+
+/* Both give a handle to release, unless `handle` is null. */
+ROUNDEL_API roundel_status roundel_submit(roundel_runtime* runtime, const roundel_request* request, roundel_handle** handle);
+ROUNDEL_API roundel_status roundel_run(roundel_runtime* runtime, const roundel_request* request, roundel_handle** handle);
+ROUNDEL_API roundel_status roundel_wait(roundel_handle* handle);
+ROUNDEL_API roundel_status roundel_wait_on_stream(roundel_handle* handle, void* stream);
+ROUNDEL_API roundel_status roundel_poll(roundel_handle* handle, int* is_complete);
+/* What these two point to lasts until the handle is released. */
+ROUNDEL_API roundel_status roundel_output(roundel_handle* handle, size_t index, roundel_tensor* output);
+ROUNDEL_API roundel_status roundel_received_splits(roundel_handle* handle, size_t index, const int64_t** splits, size_t* count);
+ROUNDEL_API void roundel_release(roundel_handle* handle);
+
+ROUNDEL_API roundel_status roundel_join(roundel_runtime* runtime, int device, int* last_rank);
+ROUNDEL_API roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* ranks, size_t count, int* id);
+ROUNDEL_API roundel_status roundel_remove_process_set(roundel_runtime* runtime, int id);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, performance-enum-size) */
+
+#endif

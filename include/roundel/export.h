@@ -1,0 +1,3 @@
+#pragma once
+
+#define ROUNDEL_API __attribute__((visibility("default")))

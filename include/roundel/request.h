@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "roundel/error.h"
+#include "roundel/tensor.h"
+
+namespace roundel {
+
+/// A "row" is one index of a tensor's first dimension.
+enum class Collective : std::uint8_t {
+  allreduce,      ///< Every rank gets the reduction of all inputs.
+  allgather,      ///< Every rank gets all ranks' rows, in rank order. Row counts may differ.
+  broadcast,      ///< Every rank gets the root's input.
+  alltoall,       ///< Member i gets `splits[i]` rows from each rank.
+  reducescatter,  ///< Each rank gets a share of the reduction's rows; low ranks get the odd ones.
+  barrier,        ///< Completes once every rank has submitted it. It has no operands.
+  reduce,         ///< An allreduce whose result only the root gets.
+  gather,         ///< An allgather whose result only the root gets.
+  scatter,        ///< Deals the root's rows. Elsewhere the input only shows what a row is like.
+  send,           ///< Gives the input to rank `root`.
+  receive,        ///< Takes what rank `root` sends, which must look like the input.
+};
+
+/// The values are Horovod's, in which 2 is Adasum.
+enum class ReduceOp : std::uint8_t { average = 0, sum = 1, min = 3, max = 4, product = 5 };
+
+/// The type in which float32 tensors travel during a reduction. Other tensors are unaffected.
+enum class Compression : std::uint8_t { none, fp16, bf16 };
+
+struct Operand {
+  Tensor input;
+  /// Left empty, it comes from `Hooks::allocate_output`, or else from the runtime.
+  std::optional<Tensor> output{};
+};
+
+inline Operand in_place(const Tensor& tensor) { return {tensor, tensor}; }
+
+/// How a framework plugs in. A hook runs on whichever thread is advancing operations, so it should
+/// be quick. It may submit requests, but not wait for them.
+struct Hooks {
+  /// Polled until it returns true. Inputs are not read before that.
+  std::function<bool()> input_ready{};
+  /// Returns dense memory, on the input's device, for the output of operand `index`.
+  std::function<void*(std::size_t index, DType dtype, const Dims& shape)> allocate_output{};
+  /// Called once, when the outputs are written (`error` is null) or the operation has failed.
+  std::function<void(const Error* error)> completed{};
+};
+
+/// The process set of all ranks.
+inline constexpr int kWorld = 0;
+
+struct Request {
+  Collective collective = Collective::allreduce;
+  /// Several operands make a group, which is matched and completed as one.
+  std::vector<Operand> operands{};
+  /// Requests match across ranks by name. Unnamed ones match by order within their process set.
+  std::string name{};
+  ReduceOp op = ReduceOp::average;
+  double prescale = 1.0;
+  double postscale = 1.0;
+  Compression compression = Compression::none;
+  /// The root, or the other end of a send or receive. Always a rank of the whole job.
+  int root = 0;
+  /// Rows for each member, in an alltoall or scatter. Empty means an even share.
+  std::vector<std::int64_t> splits{};
+  int process_set = kWorld;
+  /// For CUDA tensors: the `cudaStream_t` on which the inputs are produced.
+  void* stream = nullptr;
+  Hooks hooks{};
+  /// Held until nothing, a GPU included, uses the tensors. Like the hooks, it is destroyed inside
+  /// one of the program's own calls, never on the coordinator's thread.
+  std::shared_ptr<void> keep_alive{};
+};
+
+}  // namespace roundel

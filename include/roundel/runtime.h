@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "roundel/export.h"
+#include "roundel/request.h"
+
+namespace roundel {
+
+class Coordinator;
+struct Operation;
+
+struct Config {
+  /// Values that take the place of environment variables, such as {"ROUNDEL_TRANSPORT", "mpi"}.
+  std::map<std::string, std::string> settings{};
+  /// Points to the `MPI_Comm` to run on. The runtime duplicates it.
+  const void* mpi_comm = nullptr;
+  /// The ranks of `MPI_COMM_WORLD` to run on, if not all. Only they construct a runtime.
+  std::vector<int> mpi_ranks{};
+  /// Called about ten times a second by a thread that is blocked in the runtime. It abandons the
+  /// wait by throwing; the operation stays in flight.
+  std::function<void()> check_interrupt{};
+};
+
+/// Configurations for a job whose ranks are threads: each thread builds a `Runtime` from its own.
+ROUNDEL_API std::vector<Config> thread_configs(int ranks);
+
+/// A submitted request. Dropping the handle does not cancel it.
+class ROUNDEL_API Handle {
+ public:
+  /// Blocks until the outputs can be used, or throws the operation's error. With CUDA tensors it
+  /// returns after the launch, having made the request's stream wait for the result.
+  void wait() const;
+  /// The same for a consumer on another `cudaStream_t`.
+  void wait(void* stream) const;
+  /// Whether the operation is over, on the device too. `wait` then tells how it went.
+  bool poll() const;
+
+  /// After `wait`: the output of an operand, or null if this rank gets none. Memory that the
+  /// runtime allocated lasts as long as a copy of this handle.
+  const Tensor* output(std::size_t index = 0) const;
+  /// After `wait`: the rows that came from each member in an allgather, alltoall, gather or scatter.
+  std::span<const std::int64_t> received_splits(std::size_t index = 0) const;
+
+ private:
+  friend class Runtime;
+  Handle(std::shared_ptr<Coordinator> coordinator, std::shared_ptr<Operation> operation);
+
+  std::shared_ptr<Coordinator> coordinator_;
+  std::shared_ptr<Operation> operation_;
+};
+
+/// One rank of a job. Any thread may call any method.
+class ROUNDEL_API Runtime {
+ public:
+  /// Meets the job's other ranks. With no launcher, the job has one rank.
+  explicit Runtime(const Config& config = {});
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime();
+
+  int rank() const;
+  int size() const;
+  /// This rank's place among the ranks of its host.
+  int local_rank() const;
+  int local_size() const;
+  /// This rank's place among the ranks that have its local rank.
+  int cross_rank() const;
+  int cross_size() const;
+  /// Whether all hosts have the same number of ranks.
+  bool is_homogeneous() const;
+  /// Whether the ranks met through MPI.
+  bool uses_mpi() const;
+
+  /// Starts a request in the background.
+  Handle submit(Request request);
+  /// Like `submit` and `wait`, but the calling thread does the work, which saves a wake-up.
+  Handle run(Request request);
+
+  /// Declares that this rank is out of data, and stands in for it in the others' reductions and
+  /// gathers until all have joined. Returns the rank that joined last. `device` is the GPU to use
+  /// for that, if this rank has not used one yet.
+  int join(int device = kCpu);
+
+  /// Returns the id of a new process set. Every rank of the job calls it, with the same ranks.
+  int add_process_set(std::vector<int> ranks);
+  /// Every rank of the job calls it. Operations that not all members had submitted fail.
+  void remove_process_set(int id);
+
+  /// Leaves the job, without waiting for ranks that are still at work. The destructor does the same.
+  void shutdown();
+
+ protected:
+  /// For Roundel's own tests, which assemble a rank from simulated parts.
+  explicit Runtime(std::shared_ptr<Coordinator> coordinator);
+
+ private:
+  std::shared_ptr<Coordinator> coordinator_;
+};
+
+}  // namespace roundel

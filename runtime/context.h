@@ -1,0 +1,20 @@
+#pragma once
+
+#include "base/log.h"
+#include "base/settings.h"
+#include "collectives/cuda/gpu.h"
+#include "runtime/registry.h"
+#include "transports/transport.h"
+
+namespace roundel {
+
+/// The parts of a rank that all of its process sets share.
+struct Context {
+  const Settings& settings;
+  const Log& log;
+  Transport& transport;
+  Gpu& gpu;
+  Registry& registry;
+};
+
+}  // namespace roundel

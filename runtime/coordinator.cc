@@ -1,0 +1,156 @@
+#include "runtime/coordinator.h"
+
+#include "base/errors.h"
+#include "base/process.h"
+#include "collectives/kernels/kernels.h"
+#include "collectives/selector.h"
+#include "runtime/validation.h"
+
+namespace roundel {
+namespace {
+
+void report_start(const Context& context) {
+  const Topology& topology = context.transport.topology();
+  if (topology.rank != 0) return;
+  const std::vector<int> everyone = topology.everyone();
+  context.log(LogLevel::info, "Roundel {}: ranks {}, hosts {}, launch {}, transport {}, kernels {}",
+              ROUNDEL_VERSION, topology.size(), topology.by_host(everyone).size(),
+              context.transport.uses_mpi() ? "mpi" : "local",
+              context.transport.medium({.members = everyone}), kernel_target());
+  context.log(LogLevel::debug, "{}", selector_table());
+}
+
+}  // namespace
+
+Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
+                         GpuDriver* gpu_driver)
+    : fork_generation_(fork_generation()),
+      settings_(std::move(settings)),
+      transport_(bootstrap, settings_, patience),
+      log_(settings_.log_level, transport_.topology().rank),
+      gpu_(gpu_driver, settings_, transport_.topology(), log_),
+      registry_([this] { scheduler_.notify_waiters(); }),
+      context_{settings_, log_, transport_, gpu_, registry_},
+      engine_(context_),
+      sets_(context_, engine_),
+      world_(sets_.team(kWorld)),
+      scheduler_(engine_, context_, patience.check_interrupt) {
+  report_start(context_);
+}
+
+Coordinator::~Coordinator() { shut_down(); }
+
+bool Coordinator::is_in_own_process() const { return fork_generation_ == fork_generation(); }
+
+void Coordinator::check_process() const {
+  if (!is_in_own_process()) {
+    fail(ErrorCode::not_running, "this process was forked from a rank; only the rank itself can use Roundel");
+  }
+}
+
+std::shared_ptr<Operation> Coordinator::submit(Request request, bool will_wait) {
+  check_process();
+  const auto operation = std::make_shared<Operation>(std::move(request), Control::none);
+  Request& own = operation->request;
+  std::shared_ptr<Team> other = own.process_set != kWorld ? sets_.team(own.process_set) : nullptr;
+  const int rank = transport_.topology().rank;
+  operation->bytes = validate(own, (other ? other : world_)->members(), rank);
+  if (own.collective == Collective::send) other = sets_.pair(rank, own.root);
+  if (own.collective == Collective::receive) other = sets_.pair(own.root, rank);
+
+  if (operation->on_gpu()) {
+    operation->consumer = own.stream;
+    try {
+      operation->inputs_ready = gpu_.inputs_ready(own.operands[0].input.device, own.stream);
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::invalid_argument) throw;
+      operation->error = error;  // It is still announced, so that all ranks learn of it.
+    }
+  }
+  // A program that goes by hooks alone never waits, so its operations are collected here.
+  if (own.hooks.completed) collect();
+  enqueue(operation, other ? *other : *world_, will_wait);
+  return operation;
+}
+
+void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait) {
+  registry_.admit(operation);
+  const SubmissionQueue::Outcome outcome = team.queue().push(*operation, will_wait);
+  if (outcome == SubmissionQueue::Outcome::closed) {
+    Operation* const refused = operation.get();
+    registry_.finish({&refused, 1}, nullptr);
+  } else if (outcome == SubmissionQueue::Outcome::due_sooner && !will_wait) {
+    scheduler_.wake();
+  }
+}
+
+void Coordinator::wait(Operation& operation, GpuStream consumer) {
+  check_process();
+  scheduler_.wait(operation);
+  collect();
+  if (operation.stage == Stage::failed) throw Error(operation.error.value());
+  if (operation.done) {
+    operation.consumer = consumer;
+    gpu_.open_any().api().wait(consumer, operation.done.get());
+  }
+}
+
+bool Coordinator::poll(const Operation& operation) {
+  check_process();
+  const Stage stage = operation.stage;
+  if (stage == Stage::pending) {
+    for (const auto& team : sets_.own_teams(true)) {
+      if (team->queue().flush()) scheduler_.wake();
+    }
+  }
+  collect();
+  return stage >= Stage::succeeded;
+}
+
+void Coordinator::collect() {
+  if (!scheduler_.holds_engine()) registry_.collect();
+}
+
+std::shared_ptr<Operation> Coordinator::submit_control(Control control, Team& team,
+                                                       std::span<const int> ranks) {
+  // Named, so that they leave the order of the program's unnamed operations alone.
+  const auto operation = std::make_shared<Operation>(
+      Request{.collective = Collective::barrier, .name = "roundel.control", .splits = {ranks.begin(), ranks.end()}},
+      control);
+  enqueue(operation, team, true);
+  return operation;
+}
+
+// Each set has a join of its own, so none takes this rank for absent once it is back at work.
+int Coordinator::join(int device) {
+  check_process();
+  if (device != kCpu) gpu_.open(device);
+  const std::scoped_lock lock(control_mutex_);
+  std::vector<std::shared_ptr<Operation>> joins;
+  for (const auto& team : sets_.own_teams()) joins.push_back(submit_control(Control::join, *team));
+  for (const auto& join : joins) wait(*join, nullptr);
+  return joins[0]->last_joined;
+}
+
+int Coordinator::add_process_set(std::vector<int> ranks) {
+  check_process();
+  const std::scoped_lock lock(control_mutex_);
+  ranks = sets_.check_new(std::move(ranks));
+  wait(*submit_control(Control::add_set, *world_, ranks), nullptr);
+  return sets_.add(std::move(ranks));
+}
+
+void Coordinator::remove_process_set(int id) {
+  check_process();
+  const std::scoped_lock lock(control_mutex_);
+  wait(*submit_control(Control::remove_set, *world_, sets_.check_removable(id)), nullptr);
+  // The team closes in its own order, after whatever its members had submitted.
+  if (const auto team = sets_.remove(id)) wait(*submit_control(Control::close, *team), nullptr);
+}
+
+void Coordinator::shut_down() {
+  scheduler_.stop();
+  registry_.collect();
+}
+
+}  // namespace roundel

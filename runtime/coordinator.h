@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "roundel/runtime.h"
+#include "runtime/process_sets.h"
+#include "runtime/scheduler.h"
+
+namespace roundel {
+
+/// One rank of a job: owns all its parts, and is the way in for the program's threads.
+class Coordinator {
+ public:
+  /// A null `gpu_driver` means the CUDA module.
+  Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
+              GpuDriver* gpu_driver = nullptr);
+  ~Coordinator();
+
+  const Transport& transport() const { return transport_; }
+  /// False in a forked child, which must not touch anything here.
+  bool is_in_own_process() const;
+
+  /// `will_wait` promises that `wait` follows at once.
+  std::shared_ptr<Operation> submit(Request request, bool will_wait);
+  /// For a CUDA operation, orders `consumer` behind it. Throws the operation's error.
+  void wait(Operation& operation, GpuStream consumer);
+  bool poll(const Operation& operation);
+
+  int join(int device);
+  int add_process_set(std::vector<int> ranks);
+  void remove_process_set(int id);
+  void shut_down();
+
+ private:
+  void check_process() const;
+  void enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait);
+  std::shared_ptr<Operation> submit_control(Control control, Team& team, std::span<const int> ranks = {});
+  void collect();
+
+  int fork_generation_;
+  Settings settings_;
+  Transport transport_;
+  Log log_;
+  Gpu gpu_;
+  Registry registry_;
+  Context context_;
+  Engine engine_;
+  ProcessSets sets_;
+  std::shared_ptr<Team> world_;
+  /// Joins, and changes to the process sets, happen one at a time.
+  std::mutex control_mutex_;
+  Scheduler scheduler_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,150 @@
+#include "runtime/engine.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "base/errors.h"
+#include "base/process.h"
+
+namespace roundel {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// What is polled is looked at again after a quarter of the time that it has taken so far.
+constexpr Clock::duration kShortestPoll = 20us;
+constexpr Clock::duration kLongestPoll = 2ms;
+
+void relax_cpu() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+void Engine::adopt(std::shared_ptr<Team> team) {
+  const std::scoped_lock lock(arrivals_mutex_);
+  if (ended_by_) {
+    team->end(*ended_by_);
+    return;
+  }
+  arrivals_.push_back(std::move(team));
+  has_arrivals_ = true;
+}
+
+void Engine::take_arrivals() {
+  if (!has_arrivals_) return;
+  const std::scoped_lock lock(arrivals_mutex_);
+  teams_.insert(teams_.end(), arrivals_.begin(), arrivals_.end());
+  arrivals_.clear();
+  has_arrivals_ = false;
+}
+
+bool Engine::advance() {
+  take_arrivals();
+  bool moved = context_.gpu.poll();
+  // By index, because an abort empties the list.
+  for (std::size_t index = 0; index < teams_.size(); ++index) {
+    Team& team = *teams_[index];
+    try {
+      if (!team.advance()) continue;
+      if (team.is_closed()) team.end({ErrorCode::invalid_argument, "the process set has been removed"});
+    } catch (...) {
+      handle_failure(team, current_error());
+    }
+    moved = true;
+  }
+  if (moved) {
+    idle_since_.reset();
+    std::erase_if(teams_, [](const auto& team) { return team->has_ended(); });
+  }
+  return moved;
+}
+
+bool Engine::linger(int idle_polls, Persistence persistence) {
+  if (idle_polls < persistence.spins && !idle_since_) {
+    relax_cpu();
+    return true;
+  }
+  const Clock::time_point now = Clock::now();
+  if (!idle_since_) idle_since_ = now;
+  const auto awaits = [](const auto& team) { return team->awaits_peers(); };
+  if (now - *idle_since_ >= persistence.yielding || std::none_of(teams_.begin(), teams_.end(), awaits)) {
+    return false;
+  }
+  std::this_thread::yield();
+  return true;
+}
+
+bool Engine::check() {
+  if (ended_by_) return false;
+  try {
+    context_.transport.check_peers();
+    context_.gpu.check();
+    return false;
+  } catch (...) {
+    abort(current_error());
+    return true;
+  }
+}
+
+Clock::duration Engine::longest_nap() const {
+  const Clock::time_point now = Clock::now();
+  Clock::time_point wake = now + kLongestSleep;
+  bool polls = context_.gpu.busy();
+  for (const auto& team : teams_) {
+    wake = std::min(wake, std::max(now, team->next_due()));
+    polls |= team->needs_polling() || (team->awaits_peers() && context_.transport.needs_polling());
+  }
+  if (!polls) return wake - now;
+  return std::min(wake - now, std::clamp((now - idle_since_.value_or(now)) / 4, kShortestPoll, kLongestPoll));
+}
+
+void Engine::flush() {
+  take_arrivals();
+  for (const auto& team : teams_) team->queue().flush();
+}
+
+// A peer's clean exit ends only the teams that need it. After anything else, nothing can go on.
+void Engine::handle_failure(Team& team, const Error& error) {
+  if (error.code() != ErrorCode::peer_lost || context_.gpu.is_mid_launch()) {
+    abort(error);
+  } else if (!check()) {
+    let_peer_exit_first();
+    team.end(error);
+  }
+}
+
+void Engine::abort(const Error& error) {
+  if (error.code() == ErrorCode::peer_lost) let_peer_exit_first();
+  // With work on the GPU, there may be nobody waiting who would see the error.
+  context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
+  context_.transport.leave(error);
+  end_teams(error);
+  context_.gpu.close(&error);
+}
+
+void Engine::shut_down() {
+  if (ended_by_) return;
+  if (context_.gpu.busy()) {
+    abort({ErrorCode::not_running, "Roundel was shut down while a collective was on the GPU"});
+    return;
+  }
+  context_.transport.leave(std::nullopt);
+  end_teams({ErrorCode::not_running, "Roundel has been shut down"});
+  context_.gpu.close(nullptr);
+}
+
+void Engine::end_teams(const Error& error) {
+  {
+    const std::scoped_lock lock(arrivals_mutex_);
+    ended_by_ = error;
+  }
+  take_arrivals();
+  for (const auto& team : std::exchange(teams_, {})) team->end(error);
+}
+
+}  // namespace roundel

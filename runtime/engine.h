@@ -1,0 +1,77 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "runtime/team.h"
+
+namespace roundel {
+
+/// Advances all of a rank's teams. It has no thread: whoever holds it does everyone's work.
+class Engine {
+ public:
+  /// A sleep that is safe to take after letting go of the engine.
+  struct Nap {
+    std::uint32_t ticket;
+    Clock::duration longest;
+  };
+
+  /// How long a thread that waits for peers keeps its core.
+  struct Persistence {
+    int spins;
+    std::chrono::microseconds yielding;
+  };
+
+  explicit Engine(const Context& context) : context_(context) {}
+
+  /// Any thread may call these two.
+  void adopt(std::shared_ptr<Team> team);
+  void sleep(const Nap& nap) const { context_.transport.doorbell().sleep(nap.ticket, nap.longest); }
+
+  /// Works until `is_done()`, or returns a nap when there is nothing to do for now.
+  template <class Condition>
+  std::optional<Nap> work(Condition is_done, Persistence persistence) {
+    for (int idle_polls = 0; !is_done(); ++idle_polls) {
+      if (advance()) {
+        idle_polls = -1;
+      } else if (!linger(idle_polls, persistence)) {
+        const std::uint32_t ticket = context_.transport.doorbell().arm();
+        if (!advance() && !check() && !is_done()) return Nap{ticket, longest_nap()};
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// Makes every queued operation due.
+  void flush();
+  /// Since when nothing has moved, if it has not.
+  std::optional<Clock::time_point> idle_since() const { return idle_since_; }
+  /// Leaves the job cleanly. What is unfinished fails.
+  void shut_down();
+
+ private:
+  bool advance();
+  void take_arrivals();
+  /// Waits a moment on the CPU, or returns false if it is time to sleep.
+  bool linger(int idle_polls, Persistence persistence);
+  /// Looks for lost peers and faults, and says whether it found one.
+  bool check();
+  Clock::duration longest_nap() const;
+  void handle_failure(Team& team, const Error& error);
+  void abort(const Error& error);
+  void end_teams(const Error& error);
+
+  const Context& context_;
+  std::vector<std::shared_ptr<Team>> teams_;
+  std::optional<Clock::time_point> idle_since_;
+  std::optional<Error> ended_by_;
+
+  std::mutex arrivals_mutex_;
+  std::vector<std::shared_ptr<Team>> arrivals_;
+  std::atomic<bool> has_arrivals_ = false;
+};
+
+}  // namespace roundel

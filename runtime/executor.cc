@@ -1,0 +1,153 @@
+#include "runtime/executor.h"
+
+#include "base/dtype.h"
+#include "collectives/algorithms.h"
+#include "collectives/selector.h"
+#include "runtime/validation.h"
+
+namespace roundel {
+namespace {
+
+std::int64_t bytes_of(const Signature& signature) {
+  std::int64_t bytes = 0;
+  for (const Form& form : signature.forms) bytes += byte_count(form.dtype, form.shape);
+  return bytes;
+}
+
+bool is_fusable(const Match& match) {
+  const Collective collective = match.signature->collective;
+  return match.refusal.empty() && collective != Collective::barrier && !has_free_rows(collective);
+}
+
+bool are_alike(const Match& first, const Match& second) {
+  const auto key = [](const Match& match) {
+    const Signature& s = *match.signature;
+    return std::tie(s.collective, s.op, s.prescale, s.postscale, s.compression, s.on_gpu, s.root,
+                    match.absent);
+  };
+  return key(first) == key(second);
+}
+
+std::string label_of(std::span<const Match> batch) {
+  const std::string first = batch[0].signature->label();
+  return batch.size() == 1 ? first : fmt::format("{} (fused with {} more)", first, batch.size() - 1);
+}
+
+std::vector<std::string> operand_names(std::span<const Match> batch) {
+  std::vector<std::string> names;
+  for (const Match& match : batch) {
+    const std::size_t count = match.signature->forms.size();
+    for (std::size_t index = 0; index < count; ++index) {
+      const std::string label = match.signature->label();
+      names.push_back(count == 1 ? label : fmt::format("tensor {} of {}", index, label));
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+Task<> Executor::run(std::span<Match> ready) {
+  while (!ready.empty()) {
+    const std::span<Match> batch = ready.first(batch_size(ready));
+    ready = ready.subspan(batch.size());
+    const Signature& signature = *batch[0].signature;
+    if (!batch[0].refusal.empty()) {
+      const Error refusal(ErrorCode::mismatch, batch[0].refusal);
+      context_.registry.finish(take(batch), &refusal);
+      continue;
+    }
+
+    std::vector<std::string> row_counts;
+    if (has_free_rows(signature.collective)) {
+      row_counts = co_await allgather_messages(channel_, planner_.row_counts(batch[0]));
+    }
+    const std::span<const Plan> plans = planner_.plan(batch, row_counts);
+    if (signature.on_gpu) {
+      co_await run_on_gpu(batch, plans);
+      continue;
+    }
+    const AllreduceChoice wish = context_.settings.allreduce;
+    for (const Plan& plan : plans) {
+      if (context_.log.shows(LogLevel::trace)) {
+        context_.log(LogLevel::trace, "{}: {} bytes of {} by {} over {}", label_of(batch),
+                     plan.bytes(plan.longest), name_of(plan.wire()),
+                     host_algorithm_name(plan, wish, channel_.size()), context_.transport.medium(key_));
+      }
+      co_await run_on_host(channel_, plan, wish);
+    }
+    context_.registry.finish(take(batch), nullptr);
+  }
+}
+
+// Only neighbours are fused, so operations still take effect in the order in which they got ready.
+std::size_t Executor::batch_size(std::span<const Match> ready) const {
+  if (ready.size() == 1 || !is_fusable(ready[0])) return 1;
+  std::int64_t bytes = bytes_of(*ready[0].signature);
+  std::size_t size = 1;
+  for (; size < ready.size() && is_fusable(ready[size]) && are_alike(ready[0], ready[size]); ++size) {
+    bytes += bytes_of(*ready[size].signature);
+    if (bytes >= context_.settings.fusion_bytes) break;
+  }
+  return size;
+}
+
+Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans) {
+  if (!gpu_group_) {
+    gpu_group_ = std::make_unique<GpuGroup>(context_.gpu, context_.transport, context_.settings,
+                                            context_.log, channel_, key_);
+  }
+  GpuBatch work{.plans = plans, .label = label_of(batch)};
+  if (context_.settings.check_finite != FiniteCheck::off && plans[0].reduces()) {
+    work.operand_names = operand_names(batch);
+  }
+  for (const Match& match : batch) {
+    if (match.local == nullptr) continue;
+    if (!work.problem) work.problem = match.local->error;
+    // Every rank is about to get the same error, which then takes this one's place.
+    match.local->error.reset();
+    work.inputs_ready.push_back(std::move(match.local->inputs_ready));
+  }
+
+  const GpuLaunch launch = co_await gpu_group_->launch(work);
+  const std::span<Operation* const> operations = take(batch);
+  if (launch.refusal) {
+    context_.registry.finish(operations, &*launch.refusal);
+    co_return;
+  }
+  for (Operation* operation : operations) operation->done = launch.flight->done;
+  launch.flight->landed = [&registry = context_.registry, operations = taken_](const Error* error) {
+    registry.finish(operations, error);
+  };
+  context_.registry.mark_launched(operations);
+}
+
+bool Executor::can_piggyback(const Operation& operation) const {
+  const Request& request = operation.request;
+  return request.collective == Collective::allreduce && request.operands.size() == 1 &&
+         !operation.on_gpu() && request.compression == Compression::none &&
+         is_contiguous(request.operands[0].input) && operation.bytes <= channel_.capacity() / 2 &&
+         select_allreduce(context_.settings.allreduce, operation.bytes, channel_.size()) ==
+             AllreduceChoice::one_shot;
+}
+
+void Executor::run_piggybacked(Match& match) {
+  const std::span batch(&match, 1);
+  const Plan& plan = planner_.plan(batch, {})[0];
+  if (context_.log.shows(LogLevel::trace)) {
+    context_.log(LogLevel::trace, "{}: {} bytes of {} by one_shot, with the negotiation", label_of(batch),
+                 plan.bytes(plan.longest), name_of(plan.wire()));
+  }
+  reduce_piggybacked(channel_, plan);
+  context_.registry.finish(take(batch), nullptr);
+}
+
+std::span<Operation* const> Executor::take(std::span<Match> batch) {
+  taken_.clear();
+  for (Match& match : batch) {
+    if (match.local != nullptr) taken_.push_back(std::exchange(match.local, nullptr));
+  }
+  return taken_;
+}
+
+}  // namespace roundel

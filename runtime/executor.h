@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "collectives/cuda/group.h"
+#include "runtime/planner.h"
+
+namespace roundel {
+
+/// Fuses and runs the operations that a process set has found ready.
+class Executor {
+ public:
+  Executor(const Context& context, const ChannelKey& key, Channel& channel)
+      : context_(context), key_(key), channel_(channel), planner_(context, key.members) {}
+
+  /// Clears each match's `local` as it hands that operation on, so an abort can tell what is left.
+  Task<> run(std::span<Match> ready);
+
+  /// Whether an operation is small and simple enough to ride with its announcement.
+  bool can_piggyback(const Operation& operation) const;
+  /// Completes an allreduce whose inputs came with the step that has just arrived.
+  void run_piggybacked(Match& match);
+
+ private:
+  std::size_t batch_size(std::span<const Match> ready) const;
+  Task<> run_on_gpu(std::span<Match> batch, std::span<const Plan> plans);
+  /// Moves the batch's local operations into `taken_`.
+  std::span<Operation* const> take(std::span<Match> batch);
+
+  const Context& context_;
+  const ChannelKey& key_;
+  Channel& channel_;
+  Planner planner_;
+  std::unique_ptr<GpuGroup> gpu_group_;
+  std::vector<Operation*> taken_;
+};
+
+}  // namespace roundel

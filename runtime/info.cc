@@ -1,0 +1,45 @@
+#include "roundel/info.h"
+
+#include "base/errors.h"
+#include "base/module.h"
+#include "base/settings.h"
+#include "collectives/cuda/compatibility.h"
+#include "collectives/kernels/kernels.h"
+#include "transports/mpi/module.h"
+
+namespace roundel {
+namespace {
+
+template <class Describe>
+BackendInfo probe(const std::string& name, Describe describe) {
+  try {
+    return {name, true, true, describe()};
+  } catch (const Error& error) {
+    return {name, module_is_built(name), false, error.what()};
+  }
+}
+
+std::string describe_cuda() {
+  GpuDriver& driver = load_gpu_driver();
+  const GpuVersions versions = driver.versions();
+  check_driver(versions);
+  const int count = driver.device_count();
+  if (count == 0) fail(ErrorCode::device, "no GPU is visible");
+  return fmt::format("built with CUDA {} for sm_{} and up; driver for CUDA {}; GPUs: {}",
+                     cuda_version_text(versions.runtime), versions.oldest_architecture,
+                     cuda_version_text(versions.driver), count);
+}
+
+}  // namespace
+
+std::string version() { return ROUNDEL_VERSION; }
+std::string cpu_target() { return std::string(kernel_target()); }
+std::vector<SettingInfo> describe_settings() { return list_settings(); }
+
+std::vector<BackendInfo> describe_backends() {
+  return {{"shm", true, true, "built in"},
+          probe("mpi", [] { return load_mpi_module().library_version(); }),
+          probe("cuda", describe_cuda)};
+}
+
+}  // namespace roundel

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "collectives/cuda/device.h"
+#include "roundel/request.h"
+
+namespace roundel {
+
+/// What a barrier does besides lining the ranks up.
+enum class Control : std::uint8_t { none, join, add_set, remove_set, close };
+
+enum class Stage : std::uint8_t {
+  pending,
+  launched,  ///< On the GPU's stream: a consumer can be ordered behind it.
+  succeeded,
+  failed,
+};
+
+/// A request in flight. Until `stage` moves on, only the thread that advances operations writes it.
+struct Operation {
+  Operation(Request submitted, Control purpose) : request(std::move(submitted)), control(purpose) {}
+
+  bool on_gpu() const { return !request.operands.empty() && request.operands[0].input.device != kCpu; }
+
+  Request request;
+  Control control;
+  std::int64_t bytes = 0;
+  std::atomic<Stage> stage = Stage::pending;
+  /// Set early, it is a problem that the other ranks still have to be told of.
+  std::optional<Error> error;
+
+  /// By operand, then by member.
+  std::vector<std::vector<std::int64_t>> received_splits;
+  int last_joined = 0;
+
+  /// Both belong to the registry.
+  std::shared_ptr<Operation> self;
+  bool holds_name = false;
+
+  Event inputs_ready;
+  Event done;
+  /// Where the outputs were last waited for, and so where their memory may be freed.
+  std::atomic<GpuStream> consumer = nullptr;
+  /// Outputs that the runtime allocated. Last, since their deleters read `consumer`.
+  std::vector<std::shared_ptr<void>> memory;
+};
+
+}  // namespace roundel

@@ -1,0 +1,228 @@
+#include "runtime/planner.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/dtype.h"
+#include "base/errors.h"
+#include "collectives/cuda/packer.h"
+#include "runtime/outputs.h"
+#include "runtime/validation.h"
+
+namespace roundel {
+namespace {
+
+/// From here on, packing and unpacking a tensor takes longer than a launch of its own.
+constexpr std::int64_t kGpuAloneBytes = 16 << 20;
+
+/// Bools are reduced as bytes.
+ReduceOp op_for(DType dtype, ReduceOp op) {
+  if (dtype != DType::boolean) return op;
+  return op == ReduceOp::sum || op == ReduceOp::max ? ReduceOp::max : ReduceOp::min;
+}
+
+bool is_gather(Collective collective) {
+  return collective == Collective::allgather || collective == Collective::gather;
+}
+
+}  // namespace
+
+struct Planner::Item {
+  const Signature& signature() const { return *match.signature; }
+  const Form& form() const { return signature().forms[index]; }
+  const Tensor* input() const {
+    return match.local != nullptr ? &match.local->request.operands[index].input : nullptr;
+  }
+  /// The scalars in the dimensions from `first` on.
+  std::int64_t scalars(std::size_t first = 0) const {
+    return element_count(form().shape, first) * scalars_per_element(form().dtype);
+  }
+
+  Piece piece(const Tensor* tensor, std::int64_t first, std::int64_t count) const {
+    Piece piece{.count = count, .operand = number};
+    if (tensor == nullptr || count == 0) return piece;
+    piece.data = static_cast<std::byte*>(tensor->data);
+    const bool in_memory_order = match.same_layout && !form().permutation.empty();
+    if (in_memory_order || is_contiguous(*tensor)) {
+      piece.data += first * size_of(scalar_type(tensor->dtype));
+    } else {
+      piece.layout = std::make_shared<StridedLayout>(*tensor);
+      piece.first = first;
+    }
+    return piece;
+  }
+  Piece whole(const Tensor* tensor) const { return piece(tensor, 0, scalars()); }
+
+  const Match& match;
+  std::size_t index;
+  std::uint32_t number;  ///< In the whole batch.
+};
+
+Planner::Planner(const Context& context, std::span<const int> members)
+    : context_(context), members_(members), self_(index_of(members, context.transport.topology().rank)) {}
+
+// For each operand, the rows that go to each member.
+std::string Planner::row_counts(const Match& match) const {
+  const Signature& signature = *match.signature;
+  Writer writer;
+  for (std::size_t index = 0; index < signature.forms.size(); ++index) {
+    const bool sends = match.local != nullptr &&
+                       (signature.collective != Collective::scatter || signature.root == members_[self_]);
+    const std::int64_t rows = sends ? match.local->request.operands[index].input.shape[0] : 0;
+    if (is_gather(signature.collective)) {
+      writer.put(rows);
+      continue;
+    }
+    const bool has_splits = sends && !match.local->request.splits.empty();
+    for (int member = 0; member < size(); ++member) {
+      writer.put(has_splits ? match.local->request.splits[member] : even_share(rows, member, size()));
+    }
+  }
+  return writer.bytes();
+}
+
+std::span<const Plan> Planner::plan(std::span<const Match> batch,
+                                    std::span<const std::string> all_row_counts) {
+  used_ = 0;
+  shared_.clear();
+  std::uint32_t number = 0;
+  for (const Match& match : batch) {
+    for (std::size_t index = 0; index < match.signature->forms.size(); ++index) {
+      const Item item{match, index, number++};
+      switch (match.signature->collective) {
+        case Collective::allreduce:
+        case Collective::reduce: add_allreduce(item); break;
+        case Collective::broadcast: add_broadcast(item); break;
+        case Collective::send: add_transfer(item); break;
+        case Collective::reducescatter: add_reducescatter(item); break;
+        default: add_rows(item, all_row_counts); break;
+      }
+    }
+  }
+  return std::span(plans_).first(used_);
+}
+
+Plan& Planner::plan_for(const Item& item, Pattern pattern) {
+  const Signature& signature = item.signature();
+  const DType dtype = item.form().dtype;
+  const DType scalar = dtype == DType::boolean ? DType::uint8 : scalar_type(dtype);
+  const Reduction reduction{op_for(dtype, signature.op), signature.prescale, signature.postscale, size()};
+  const bool is_alone = signature.on_gpu && is_elementwise(signature.collective) &&
+                        byte_count(dtype, item.form().shape) >= kGpuAloneBytes;
+  for (const std::size_t index : shared_) {
+    Plan& plan = plans_[index];
+    if (!is_alone && plan.scalar() == scalar && plan.reduction.op == reduction.op) return plan;
+  }
+
+  if (!is_alone) shared_.push_back(used_);
+  if (used_ == plans_.size()) plans_.emplace_back();
+  Plan& plan = plans_[used_++];
+  const bool widens = signature.on_gpu && reduces(signature.collective);
+  plan.reset(pattern, size(), scalar,
+             widens ? gpu_wire_type(scalar, reduction, signature.compression)
+                    : wire_type(scalar, signature.compression));
+  plan.reduction = reduction;
+  plan.absent = item.match.absent;
+  return plan;
+}
+
+const Tensor* Planner::output_of(const Item& item, const Dims& shape) const {
+  if (item.match.local == nullptr) return nullptr;
+  return provide_output(*item.match.local, item.signature(), item.index, shape, context_.gpu);
+}
+
+void Planner::add_allreduce(const Item& item) {
+  Plan& plan = plan_for(item, Pattern::allreduce);
+  const Signature& signature = item.signature();
+  const bool gets_result = signature.collective != Collective::reduce || signature.root == members_[self_];
+  // The fusion kernels are fastest when each tensor starts on a boundary of the buffer.
+  const std::int64_t alignment = signature.on_gpu ? fusion::kAccessBytes : 1;
+  plan.sends[0].append(item.whole(item.input()), alignment);
+  plan.receives[0].append(item.whole(gets_result ? output_of(item, item.form().shape) : nullptr), alignment);
+  plan.longest = plan.sends[0].size();
+}
+
+void Planner::add_broadcast(const Item& item) {
+  Plan& plan = plan_for(item, Pattern::allgather);
+  const int root = index_of(members_, item.signature().root);
+  if (root == self_) plan.sends[0].append(item.whole(item.input()));
+  plan.receives[root].append(item.whole(output_of(item, item.form().shape)));
+  plan.longest += item.scalars();
+}
+
+void Planner::add_transfer(const Item& item) {
+  Plan& plan = plan_for(item, Pattern::alltoall);
+  const int peer = 1 - self_;
+  if (item.signature().root == members_[self_]) {
+    plan.sends[peer].append(item.whole(item.input()));
+  } else {
+    plan.receives[peer].append(item.whole(output_of(item, item.form().shape)));
+  }
+  plan.longest += item.scalars();
+}
+
+void Planner::add_reducescatter(const Item& item) {
+  Plan& plan = plan_for(item, Pattern::reducescatter);
+  Dims shape = item.form().shape;
+  const std::int64_t rows = shape[0];
+  const std::int64_t row = item.scalars(1);
+  std::int64_t first = 0;
+  for (int member = 0; member < size(); ++member) {
+    const std::int64_t count = even_share(rows, member, size()) * row;
+    plan.sends[member].append(item.piece(item.input(), first, count));
+    first += count;
+  }
+  shape[0] = even_share(rows, self_, size());
+  plan.receives[0].append(item.piece(output_of(item, shape), 0, shape[0] * row));
+  plan.longest = plan.sends[0].size();
+}
+
+void Planner::add_rows(const Item& item, std::span<const std::string> all_row_counts) {
+  const Collective collective = item.signature().collective;
+  const int root = index_of(members_, item.signature().root);
+  const auto rows_sent = [&](int from, int to) {
+    std::int64_t rows = 0;
+    if (collective == Collective::gather && to != root) return rows;
+    const std::size_t position = is_gather(collective) ? item.index : (item.index * size()) + to;
+    std::memcpy(&rows, &all_row_counts[from].at(position * sizeof rows), sizeof rows);
+    return rows;
+  };
+  const bool is_shared = collective == Collective::allgather;
+  Plan& plan = plan_for(item, is_shared ? Pattern::allgather : Pattern::alltoall);
+  const std::int64_t row = item.scalars(1);
+
+  Dims shape = item.form().shape;
+  shape[0] = 0;
+  std::vector<std::int64_t> received(size());
+  std::int64_t most_rows = 0;
+  std::int64_t first = 0;
+  bool keeps_places = true;
+  for (int member = 0; member < size(); ++member) {
+    received[member] = rows_sent(member, self_);
+    shape[0] = checked_add(shape[0], received[member]);
+    for (int to = 0; to < std::ssize(plan.sends); ++to) most_rows = std::max(most_rows, rows_sent(member, to));
+    if (member >= std::ssize(plan.sends)) continue;
+    const std::int64_t count = rows_sent(self_, member) * row;
+    plan.sends[member].append(item.piece(item.input(), first, count));
+    first += count;
+    keeps_places = keeps_places && rows_sent(self_, member) == received[member];
+  }
+  // An upper bound if several operands share the plan, which at worst costs empty steps.
+  plan.longest = checked_add(plan.longest, checked_multiply(most_rows, row));
+
+  const Tensor* output = collective != Collective::gather || root == self_ ? output_of(item, shape) : nullptr;
+  if (collective == Collective::alltoall && output != nullptr && first > 0 && !keeps_places &&
+      output->data == item.input()->data) {
+    item.match.local->error = make_error(ErrorCode::invalid_argument,
+        "{}: in place, it must receive from each rank as many rows as it sends it", item.signature().label());
+    output = nullptr;
+  }
+  first = 0;
+  for (int member = 0; member < size(); ++member) {
+    plan.receives[member].append(item.piece(output, first, received[member] * row));
+    first += received[member] * row;
+  }
+  if (item.match.local != nullptr) item.match.local->received_splits.push_back(std::move(received));
+}
+
+}  // namespace roundel

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "collectives/plan.h"
+#include "runtime/context.h"
+#include "runtime/match.h"
+
+namespace roundel {
+
+/// Turns a batch of matched operations into plans: one for each type of scalar, and on a GPU one
+/// more for each tensor that is large enough to be reduced where it lies. All members get plans of
+/// the same outline. It also provides the outputs.
+class Planner {
+ public:
+  Planner(const Context& context, std::span<const int> members);
+
+  /// Where members may differ in their rows: what this one tells the others before they plan.
+  std::string row_counts(const Match& match) const;
+  /// `all_row_counts` holds every member's, or nothing. The plans last until the next call.
+  std::span<const Plan> plan(std::span<const Match> batch, std::span<const std::string> all_row_counts);
+
+ private:
+  /// One operand of one match.
+  struct Item;
+
+  int size() const { return static_cast<int>(members_.size()); }
+  Plan& plan_for(const Item& item, Pattern pattern);
+  const Tensor* output_of(const Item& item, const Dims& shape) const;
+  void add_allreduce(const Item& item);
+  void add_broadcast(const Item& item);
+  void add_transfer(const Item& item);
+  void add_reducescatter(const Item& item);
+  void add_rows(const Item& item, std::span<const std::string> all_row_counts);
+
+  const Context& context_;
+  std::span<const int> members_;
+  int self_;
+  std::vector<Plan> plans_;
+  std::size_t used_ = 0;
+  /// The plans that may take more tensors.
+  std::vector<std::size_t> shared_;
+};
+
+}  // namespace roundel

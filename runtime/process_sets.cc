@@ -1,0 +1,105 @@
+#include "runtime/process_sets.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/errors.h"
+
+namespace roundel {
+namespace {
+
+/// Each set has two tags: one for itself, and one for the stage between its hosts.
+int tag_of(int id) { return ChannelKey::kFirstFreeTag + (2 * id); }
+
+}  // namespace
+
+ProcessSets::ProcessSets(const Context& context, Engine& engine) : context_(context), engine_(engine) {
+  add(context.transport.topology().everyone());
+}
+
+const ProcessSets::Set& ProcessSets::find(int id) const {
+  const auto found = sets_.find(id);
+  if (found == sets_.end()) reject("there is no process set {}; it was never added, or has been removed", id);
+  return found->second;
+}
+
+std::shared_ptr<Team> ProcessSets::start_team(ChannelKey key) {
+  auto team = std::make_shared<Team>(context_, std::move(key));
+  engine_.adopt(team);
+  return team;
+}
+
+std::shared_ptr<Team> ProcessSets::team(int id) {
+  const std::scoped_lock lock(mutex_);
+  const Set& set = find(id);
+  if (!set.team) {
+    reject("rank {} is not in the process set of ranks [{}]", context_.transport.topology().rank,
+           fmt::join(set.ranks, ", "));
+  }
+  return set.team;
+}
+
+std::shared_ptr<Team> ProcessSets::pair(int sender, int receiver) {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Team>& team = pairs_[{sender, receiver}];
+  if (!team) {
+    team = start_team({sender < receiver ? ChannelKey::kPairUp : ChannelKey::kPairDown,
+                       {std::min(sender, receiver), std::max(sender, receiver)}});
+  }
+  return team;
+}
+
+std::vector<std::shared_ptr<Team>> ProcessSets::own_teams(bool with_pairs) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<Team>> teams;
+  for (const auto& [id, set] : sets_) {
+    if (set.team) teams.push_back(set.team);
+  }
+  for (const auto& [ranks, team] : pairs_) {
+    if (with_pairs) teams.push_back(team);
+  }
+  return teams;
+}
+
+std::vector<int> ProcessSets::check_new(std::vector<int> ranks) {
+  std::sort(ranks.begin(), ranks.end());
+  const int size = context_.transport.topology().size();
+  if (ranks.empty()) reject("a process set needs at least one rank");
+  if (ranks.front() < 0 || ranks.back() >= size) {
+    reject("rank {} is not among the job's {} ranks", ranks.front() < 0 ? ranks.front() : ranks.back(), size);
+  }
+  if (const auto twice = std::adjacent_find(ranks.begin(), ranks.end()); twice != ranks.end()) {
+    reject("rank {} is listed twice in the process set", *twice);
+  }
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, set] : sets_) {
+    if (set.ranks == ranks) reject("process set {} already has the ranks [{}]", id, fmt::join(ranks, ", "));
+  }
+  if (tag_of(next_id_ + 1) > ChannelKey::kTagLimit) {
+    fail(ErrorCode::unsupported, "a job can add {} process sets in its life", next_id_ - 1);
+  }
+  return ranks;
+}
+
+std::vector<int> ProcessSets::check_removable(int id) {
+  if (id == kWorld) reject("the process set of all ranks cannot be removed");
+  const std::scoped_lock lock(mutex_);
+  return find(id).ranks;
+}
+
+int ProcessSets::add(std::vector<int> ranks) {
+  const std::scoped_lock lock(mutex_);
+  const int id = next_id_++;
+  const bool is_member = index_of(ranks, context_.transport.topology().rank) >= 0;
+  sets_[id] = {ranks, is_member ? start_team({tag_of(id), ranks}) : nullptr};
+  return id;
+}
+
+std::shared_ptr<Team> ProcessSets::remove(int id) {
+  const std::scoped_lock lock(mutex_);
+  return sets_.extract(id).mapped().team;
+}
+
+}  // namespace roundel

@@ -1,0 +1,98 @@
+#include "runtime/registry.h"
+
+#include "base/dtype.h"
+#include "base/errors.h"
+
+namespace roundel {
+namespace {
+
+void call_completed_hook(const Operation& operation, std::optional<Error>& error) {
+  try {
+    operation.request.hooks.completed(error ? &*error : nullptr);
+  } catch (...) {
+    const Error thrown = current_error();
+    if (!error) error = make_error(thrown.code(), "the completed hook threw: {}", thrown.what());
+  }
+}
+
+}  // namespace
+
+std::size_t Registry::NameHash::operator()(const Operation* operation) const {
+  return std::hash<std::string>()(operation->request.name);
+}
+
+bool Registry::SameName::operator()(const Operation* a, const Operation* b) const {
+  const Request& x = a->request;
+  const Request& y = b->request;
+  const bool is_pairwise = x.collective >= Collective::send;
+  return x.name == y.name && x.collective == y.collective && x.process_set == y.process_set &&
+         (!is_pairwise || x.root == y.root);
+}
+
+void Registry::admit(const std::shared_ptr<Operation>& operation) {
+  const Request& request = operation->request;
+  if (!request.name.empty() && operation->control == Control::none) {
+    const std::scoped_lock lock(mutex_);
+    if (!names_.insert(operation.get()).second) {
+      reject("{} '{}' is already in flight; wait for it before using its name again",
+             name_of(request.collective), request.name);
+    }
+    operation->holds_name = true;
+  }
+  operation->self = operation;
+  ++unfinished_;
+}
+
+void Registry::free_name(Operation& operation) {
+  if (std::exchange(operation.holds_name, false)) names_.erase(&operation);
+}
+
+void Registry::mark_launched(std::span<Operation* const> operations) {
+  {
+    const std::scoped_lock lock(mutex_);
+    has_garbage_ = true;
+    for (Operation* operation : operations) {
+      completed_names_.push_back(operation);
+      operation->stage.store(Stage::launched, std::memory_order_release);
+    }
+  }
+  changed_();
+}
+
+void Registry::finish(std::span<Operation* const> operations, const Error* error) {
+  for (Operation* operation : operations) {
+    if (error != nullptr && !operation->error) operation->error = *error;
+    if (!operation->request.hooks.completed) continue;
+    {
+      // The hook tells the program that the operation is complete, and may submit the next.
+      const std::scoped_lock lock(mutex_);
+      free_name(*operation);
+    }
+    call_completed_hook(*operation, operation->error);
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    has_garbage_.store(true, std::memory_order_relaxed);
+    unfinished_ -= static_cast<int>(operations.size());
+    for (Operation* operation : operations) {
+      finished_.push_back(std::move(operation->self));
+      operation->stage.store(operation->error ? Stage::failed : Stage::succeeded,
+                             std::memory_order_release);
+    }
+  }
+  changed_();
+}
+
+void Registry::collect() {
+  if (!has_garbage_) return;
+  // Destroyed after the lock is released: a deleter may take a lock of its own, such as the GIL.
+  std::vector<std::shared_ptr<Operation>> garbage;
+  const std::scoped_lock lock(mutex_);
+  for (Operation* operation : completed_names_) free_name(*operation);
+  for (const auto& operation : finished_) free_name(*operation);
+  completed_names_.clear();
+  garbage.swap(finished_);
+  has_garbage_.store(false, std::memory_order_release);
+}
+
+}  // namespace roundel

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <unordered_set>
+#include <vector>
+
+#include "runtime/operation.h"
+
+namespace roundel {
+
+/// Owns the operations in flight, and their names. The rest of the runtime refers to them by plain
+/// pointer, so that only `collect`, on a thread of the program, can destroy a framework's objects.
+class Registry {
+ public:
+  /// `changed` is called after operations have moved to another stage.
+  explicit Registry(std::function<void()> changed) : changed_(std::move(changed)) {}
+
+  /// Rejects a name that is in flight.
+  void admit(const std::shared_ptr<Operation>& operation);
+  void mark_launched(std::span<Operation* const> operations);
+  /// Ends them, with `error` unless it is null or they have their own. They may be gone afterwards.
+  void finish(std::span<Operation* const> operations, const Error* error);
+  /// Frees the names of operations that are complete, and lets go of those that are finished.
+  /// Names are freed no sooner, so that using one twice is an error however fast the first use is.
+  void collect();
+
+  /// Operations that have not finished, on the device too.
+  int unfinished() const { return unfinished_; }
+
+ private:
+  struct NameHash {
+    std::size_t operator()(const Operation* operation) const;
+  };
+  struct SameName {
+    bool operator()(const Operation* a, const Operation* b) const;
+  };
+
+  void free_name(Operation& operation);
+
+  std::function<void()> changed_;
+  std::mutex mutex_;
+  std::unordered_set<const Operation*, NameHash, SameName> names_;
+  std::vector<Operation*> completed_names_;
+  std::vector<std::shared_ptr<Operation>> finished_;
+  std::atomic<bool> has_garbage_ = false;
+  std::atomic<int> unfinished_ = 0;
+};
+
+}  // namespace roundel

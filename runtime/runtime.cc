@@ -1,0 +1,111 @@
+#include "roundel/runtime.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/process.h"
+#include "runtime/coordinator.h"
+#include "transports/launch.h"
+
+namespace roundel {
+namespace {
+
+std::shared_ptr<Coordinator> start(const Config& config) {
+  Settings settings = read_settings(config.settings);
+  const Patience patience{after(settings.start_timeout), config.check_interrupt};
+  const std::unique_ptr<Bootstrap> bootstrap = detect_launch(config, settings, patience);
+  // In a forked child its threads do not exist, and its memory is the parent's business.
+  return {new Coordinator(*bootstrap, std::move(settings), patience), [](Coordinator* coordinator) {
+            if (coordinator->is_in_own_process()) delete coordinator;
+          }};
+}
+
+const Topology& topology_of(const std::shared_ptr<Coordinator>& coordinator) {
+  return coordinator->transport().topology();
+}
+
+void check_readable(const Operation& operation, std::size_t index) {
+  if (operation.stage == Stage::pending) reject("the operation is not complete; wait for it first");
+  if (index >= operation.request.operands.size()) {
+    reject("there is no operand {} among {}", index, operation.request.operands.size());
+  }
+}
+
+}  // namespace
+
+std::vector<Config> thread_configs(int ranks) {
+  if (ranks < 1) reject("a job needs at least one rank, not {}", ranks);
+  const std::string name = random_token();
+  const std::string secret = random_token();
+  std::vector<Config> configs(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    configs[rank].settings = {{"ROUNDEL_RANK", std::to_string(rank)},
+                              {"ROUNDEL_SIZE", std::to_string(ranks)},
+                              {"ROUNDEL_RENDEZVOUS", name},
+                              {"ROUNDEL_SECRET", secret}};
+  }
+  return configs;
+}
+
+Handle::Handle(std::shared_ptr<Coordinator> coordinator, std::shared_ptr<Operation> operation)
+    : coordinator_(std::move(coordinator)), operation_(std::move(operation)) {}
+
+void Handle::wait() const { wait(operation_->request.stream); }
+void Handle::wait(void* stream) const { coordinator_->wait(*operation_, stream); }
+bool Handle::poll() const { return coordinator_->poll(*operation_); }
+
+const Tensor* Handle::output(std::size_t index) const {
+  check_readable(*operation_, index);
+  const std::optional<Tensor>& output = operation_->request.operands[index].output;
+  return output ? &*output : nullptr;
+}
+
+std::span<const std::int64_t> Handle::received_splits(std::size_t index) const {
+  check_readable(*operation_, index);
+  if (index >= operation_->received_splits.size()) return {};
+  return operation_->received_splits[index];
+}
+
+Runtime::Runtime(const Config& config) : coordinator_(start(config)) {}
+Runtime::Runtime(std::shared_ptr<Coordinator> coordinator) : coordinator_(std::move(coordinator)) {}
+Runtime::~Runtime() { shutdown(); }
+
+int Runtime::rank() const { return topology_of(coordinator_).rank; }
+int Runtime::size() const { return topology_of(coordinator_).size(); }
+int Runtime::local_rank() const { return topology_of(coordinator_).self().local_rank; }
+int Runtime::local_size() const {
+  return static_cast<int>(topology_of(coordinator_).sharing(&Peer::host).size());
+}
+int Runtime::cross_rank() const {
+  return index_of(topology_of(coordinator_).sharing(&Peer::local_rank), rank());
+}
+int Runtime::cross_size() const {
+  return static_cast<int>(topology_of(coordinator_).sharing(&Peer::local_rank).size());
+}
+bool Runtime::is_homogeneous() const {
+  const Topology& topology = topology_of(coordinator_);
+  const auto hosts = topology.by_host(topology.everyone());
+  return std::all_of(hosts.begin(), hosts.end(),
+                     [&](const auto& host) { return host.size() == hosts[0].size(); });
+}
+bool Runtime::uses_mpi() const { return coordinator_->transport().uses_mpi(); }
+
+Handle Runtime::submit(Request request) {
+  return {coordinator_, coordinator_->submit(std::move(request), false)};
+}
+
+Handle Runtime::run(Request request) {
+  Handle handle(coordinator_, coordinator_->submit(std::move(request), true));
+  handle.wait();
+  return handle;
+}
+
+int Runtime::join(int device) { return coordinator_->join(device); }
+int Runtime::add_process_set(std::vector<int> ranks) { return coordinator_->add_process_set(std::move(ranks)); }
+void Runtime::remove_process_set(int id) { coordinator_->remove_process_set(id); }
+
+void Runtime::shutdown() {
+  if (coordinator_->is_in_own_process()) coordinator_->shut_down();
+}
+
+}  // namespace roundel

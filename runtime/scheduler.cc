@@ -1,0 +1,150 @@
+#include "runtime/scheduler.h"
+
+#include "base/errors.h"
+#include "base/process.h"
+
+namespace roundel {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A waiter has nothing better to do, and waking from a sleep takes tens of microseconds.
+constexpr Engine::Persistence kWaiterWithOwnCore{.spins = 256, .yielding = 1000us};
+constexpr Engine::Persistence kWaiterOnSharedCore{.spins = 0, .yielding = 1000us};
+/// The background thread takes its core from the program's computation.
+constexpr Engine::Persistence kBackground{.spins = 256, .yielding = 50us};
+
+/// At shutdown: how long operations may stand still before they are given up.
+constexpr Seconds kShutdownGrace{1};
+constexpr Seconds kShutdownGraceOnGpu{30};
+
+}  // namespace
+
+Scheduler::Scheduler(Engine& engine, const Context& context, std::function<void()> check_interrupt)
+    : engine_(engine),
+      context_(context),
+      check_interrupt_(std::move(check_interrupt)),
+      waiter_persistence_(context.transport.topology().crowded ? kWaiterOnSharedCore : kWaiterWithOwnCore),
+      background_([this] { run_in_background(); }) {}
+
+template <class Work>
+auto Scheduler::drive(Lock& lock, Work work) {
+  driver_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  lock.unlock();
+  const std::optional<Engine::Nap> nap = work();
+  lock.lock();
+  driver_.store({}, std::memory_order_relaxed);
+  engine_released_.notify_all();
+  return nap;
+}
+
+template <class Condition>
+void Scheduler::work_until(Condition is_done, const std::function<void()>& check_interrupt) {
+  Lock lock(mutex_);
+  waiters_.store(waiters_ + 1, std::memory_order_relaxed);
+  const auto leave = [&] {
+    waiters_.store(waiters_ - 1, std::memory_order_relaxed);
+    if (context_.registry.unfinished() > 0 || waiters_ > 0) wake_locked();
+  };
+  std::optional<Clock::time_point> next_check;
+  while (!is_done()) {
+    std::optional<Engine::Nap> nap;
+    if (is_driven()) {
+      engine_released_.wait_for(lock, kLongestSleep);
+    } else {
+      nap = drive(lock, [&] {
+        engine_.flush();
+        return engine_.work(is_done, waiter_persistence_);
+      });
+      if (!nap) break;
+    }
+    lock.unlock();
+    if (nap) engine_.sleep(*nap);
+    try {
+      if (!next_check) next_check = after(kLongestSleep / 2);
+      if (check_interrupt && Clock::now() >= *next_check) {
+        next_check.reset();
+        check_interrupt();
+      }
+    } catch (...) {
+      lock.lock();
+      leave();
+      throw;
+    }
+    lock.lock();
+  }
+  leave();
+}
+
+void Scheduler::wait(const Operation& operation) {
+  const auto is_done = [&] { return operation.stage.load(std::memory_order_acquire) != Stage::pending; };
+  if (is_done()) return;
+  if (holds_engine()) reject("a hook cannot wait for an operation");
+  work_until(is_done, check_interrupt_);
+}
+
+void Scheduler::wake() {
+  const std::scoped_lock lock(mutex_);
+  wake_locked();
+}
+
+void Scheduler::wake_locked() {
+  if (waiters_ == 0) has_work_.notify_one();
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  context_.transport.doorbell().ring();
+}
+
+// The background thread gives way to any waiter, so only a second waiter needs telling.
+void Scheduler::notify_waiters() {
+  if (waiters_ <= 1) return;
+  const std::scoped_lock lock(mutex_);
+  engine_released_.notify_all();
+  wake_locked();
+}
+
+void Scheduler::run_in_background() {
+  become_helper_thread("roundel");
+  const auto should_rest = [this] { return stopping_ || waiters_ > 0 || context_.registry.unfinished() == 0; };
+  Lock lock(mutex_);
+  while (true) {
+    has_work_.wait(lock, [&] { return stopping_ || !should_rest(); });
+    if (stopping_) return;
+    if (const auto nap = drive(lock, [&] { return engine_.work(should_rest, kBackground); })) {
+      lock.unlock();
+      engine_.sleep(*nap);
+      lock.lock();
+    }
+  }
+}
+
+void Scheduler::stop() {
+  if (holds_engine()) reject("a hook cannot shut Roundel down");
+  std::call_once(stopped_, [this] {
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+      has_work_.notify_one();
+      wake_locked();
+    }
+    background_.join();
+    // The others may be waiting for operations that nobody here has waited for.
+    const Clock::time_point asked = Clock::now();
+    const auto is_settled = [&] {
+      if (context_.registry.unfinished() == 0) return true;
+      if (!holds_engine()) return false;  // The rest may only be asked of the engine's holder.
+      const Clock::time_point now = Clock::now();
+      const Seconds idle = now - std::max(asked, engine_.idle_since().value_or(now));
+      return idle > (context_.gpu.busy() ? kShutdownGraceOnGpu : kShutdownGrace);
+    };
+    work_until(is_settled, nullptr);
+    Lock lock(mutex_);
+    engine_released_.wait(lock, [this] { return !is_driven(); });
+    drive(lock, [this] {
+      engine_.shut_down();
+      return std::nullopt;
+    });
+    wake_locked();
+  });
+}
+
+}  // namespace roundel

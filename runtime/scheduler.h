@@ -1,0 +1,63 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "runtime/engine.h"
+
+namespace roundel {
+
+/// Decides which thread runs the engine. A thread that waits for an operation does, as it would
+/// otherwise only be woken later. When none does, the background thread gives asynchronous
+/// operations their overlap with computation. Nobody holds the engine while asleep.
+class Scheduler {
+ public:
+  Scheduler(Engine& engine, const Context& context, std::function<void()> check_interrupt);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+  ~Scheduler() { stop(); }
+
+  /// Returns once the operation is past `Stage::pending`.
+  void wait(const Operation& operation);
+  /// There is new work that no thread may be about to do.
+  void wake();
+  /// Operations have moved on, which another thread may be waiting for.
+  void notify_waiters();
+  /// True for the program's code only while it runs in a hook.
+  bool holds_engine() const { return driver_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
+
+  /// Gives open operations a moment to finish, then shuts the engine down.
+  void stop();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  template <class Condition>
+  void work_until(Condition is_done, const std::function<void()>& check_interrupt);
+  /// Holds the engine while `work` runs, without the lock.
+  template <class Work>
+  auto drive(Lock& lock, Work work);
+  void run_in_background();
+  void wake_locked();
+  bool is_driven() const { return driver_.load(std::memory_order_relaxed) != std::thread::id(); }
+
+  Engine& engine_;
+  const Context& context_;
+  std::function<void()> check_interrupt_;
+  Engine::Persistence waiter_persistence_;
+
+  std::mutex mutex_;
+  std::condition_variable engine_released_;
+  std::condition_variable has_work_;
+  /// Written under the mutex.
+  std::atomic<std::thread::id> driver_;
+  std::atomic<int> waiters_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::once_flag stopped_;
+  std::thread background_;
+};
+
+}  // namespace roundel

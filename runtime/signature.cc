@@ -1,0 +1,138 @@
+#include "runtime/signature.h"
+
+#include <fmt/format.h>
+
+#include "base/dtype.h"
+#include "base/layout.h"
+#include "runtime/validation.h"
+
+namespace roundel {
+namespace {
+
+/// It has no padding, so equal operations give equal bytes.
+struct Head {
+  double prescale;
+  double postscale;
+  std::int32_t root;
+  std::uint32_t operands;
+  Collective collective;
+  Control control;
+  ReduceOp op;
+  Compression compression;
+  std::uint32_t on_gpu;
+};
+static_assert(sizeof(Head) == 32);
+
+void put_dims(Writer& writer, std::span<const std::int64_t> dims) {
+  writer.put_text({reinterpret_cast<const char*>(dims.data()), dims.size_bytes()});
+}
+
+Dims get_dims(Reader& reader) {
+  Dims dims;
+  for (Reader values(reader.get_text()); !values.done();) dims.push_back(values.get<std::int64_t>());
+  return dims;
+}
+
+Dims shared_permutation(const Operand& operand) {
+  Dims permutation = dense_permutation(operand.input);
+  if (permutation.empty() || !operand.output) return {};
+  return permutation == dense_permutation(*operand.output) ? permutation : Dims{};
+}
+
+std::string_view action_of(const Signature& signature) {
+  switch (signature.control) {
+    case Control::join: return "join";
+    case Control::add_set: return "add_process_set";
+    case Control::remove_set:
+    case Control::close: return "remove_process_set";
+    case Control::none: break;
+  }
+  return name_of(signature.collective);
+}
+
+std::string shape_text(const Dims& shape) {
+  std::string text = to_string(shape);
+  return !shape.empty() && shape[0] < 0 ? text.replace(1, 2, "any") : text;
+}
+
+}  // namespace
+
+void Signature::encode(const Operation& operation, int rank, Writer& writer) {
+  const Request& request = operation.request;
+  Head head{request.prescale,   request.postscale,
+            request.root,       static_cast<std::uint32_t>(request.operands.size()),
+            request.collective, operation.control,
+            request.op,         request.compression,
+            operation.on_gpu() ? 1U : 0U};
+  if (request.collective == Collective::send) head.root = rank;
+  if (request.collective == Collective::receive) head.collective = Collective::send;
+  writer.put(head).put_text(request.name);
+  if (operation.control != Control::none) put_dims(writer, request.splits);
+  for (const Operand& operand : request.operands) {
+    writer.put(operand.input.dtype);
+    if (has_free_rows(request.collective)) {
+      Dims shape = operand.input.shape;
+      shape[0] = -1;
+      put_dims(writer, shape);
+    } else {
+      put_dims(writer, operand.input.shape);
+    }
+    put_dims(writer, is_elementwise(request.collective) ? shared_permutation(operand) : Dims{});
+  }
+}
+
+Signature Signature::decode(std::string_view bytes) {
+  Reader reader(bytes);
+  const auto head = reader.get<Head>();
+  Signature signature{.name = std::string(reader.get_text()),
+                      .collective = head.collective,
+                      .control = head.control,
+                      .op = head.op,
+                      .compression = head.compression,
+                      .on_gpu = head.on_gpu != 0,
+                      .root = head.root,
+                      .prescale = head.prescale,
+                      .postscale = head.postscale,
+                      .ranks = head.control != Control::none ? get_dims(reader) : Dims{},
+                      .forms = {}};
+  for (std::uint32_t i = 0; i < head.operands; ++i) {
+    signature.forms.push_back({reader.get<DType>(), get_dims(reader), get_dims(reader)});
+  }
+  return signature;
+}
+
+std::string Signature::label() const {
+  if (control != Control::none) return std::string(action_of(*this));
+  if (!name.empty()) return fmt::format("{} '{}'", name_of(collective), name);
+  if (forms.empty()) return "a barrier";
+  return fmt::format("an unnamed {} of {} {}", name_of(collective), name_of(forms[0].dtype),
+                     shape_text(forms[0].shape));
+}
+
+std::optional<std::string> find_disagreement(const Signature& a, int rank_a, const Signature& b,
+                                             int rank_b) {
+  std::optional<std::string> found;
+  const auto compare = [&](std::string_view what, const auto& x, const auto& y) {
+    if (found || x == y) return;
+    found = fmt::format("ranks disagree on {}: {} is {} on rank {}, but {} on rank {}", a.label(),
+                        what, x, rank_a, y, rank_b);
+  };
+  compare("the operation", action_of(a), action_of(b));
+  compare("the list of ranks", to_string(a.ranks), to_string(b.ranks));
+  compare("the reduce op", name_of(a.op), name_of(b.op));
+  compare("the root", a.root, b.root);
+  compare("the prescale factor", a.prescale, b.prescale);
+  compare("the postscale factor", a.postscale, b.postscale);
+  compare("the compression", name_of(a.compression), name_of(b.compression));
+  const auto device = [](const Signature& s) { return std::string_view(s.on_gpu ? "cuda" : "cpu"); };
+  compare("the device", device(a), device(b));
+  compare("the number of tensors", a.forms.size(), b.forms.size());
+  for (std::size_t i = 0; i < a.forms.size() && !found; ++i) {
+    const std::string of = a.forms.size() > 1 ? fmt::format(" of tensor {}", i) : "";
+    compare("the dtype" + of, name_of(a.forms[i].dtype), name_of(b.forms[i].dtype));
+    compare("the shape" + of, shape_text(a.forms[i].shape), shape_text(b.forms[i].shape));
+  }
+  return found;
+}
+
+}  // namespace roundel

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/wire.h"
+#include "runtime/operation.h"
+
+namespace roundel {
+
+/// What ranks must agree on about an operand.
+struct Form {
+  DType dtype = DType::float32;
+  /// Where ranks may differ in their rows, the first dimension is -1.
+  Dims shape;
+  /// See `dense_permutation`. Ranks may differ in it; if they do not, memory order can be used.
+  Dims permutation;
+};
+
+/// What ranks must agree on about an operation: enough for a joined rank to stand in for it.
+struct Signature {
+  /// A send and its receive are both written as the send.
+  static void encode(const Operation& operation, int rank, Writer& writer);
+  static Signature decode(std::string_view bytes);
+
+  /// Such as "allreduce 'fc.weight'".
+  std::string label() const;
+
+  std::string name;
+  Collective collective = Collective::barrier;
+  Control control = Control::none;
+  ReduceOp op = ReduceOp::sum;
+  Compression compression = Compression::none;
+  bool on_gpu = false;
+  int root = 0;
+  double prescale = 1;
+  double postscale = 1;
+  /// The ranks of a process set that is added or removed.
+  Dims ranks;
+  std::vector<Form> forms;
+};
+
+/// Says how two ranks' signatures differ, if they do in anything that matters.
+std::optional<std::string> find_disagreement(const Signature& a, int rank_a, const Signature& b, int rank_b);
+
+}  // namespace roundel

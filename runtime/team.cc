@@ -1,0 +1,174 @@
+#include "runtime/team.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/errors.h"
+#include "collectives/messages.h"
+
+namespace roundel {
+namespace {
+
+/// Opens a member's parcel in a round. Its announcements follow, and the input of a small allreduce
+/// may end the parcel.
+struct RoundHeader {
+  std::uint32_t announcement_bytes : 30;
+  std::uint32_t has_payload : 1;
+  /// The announcements do not fit, and follow in further steps.
+  std::uint32_t is_oversized : 1;
+};
+
+RoundHeader header_of(const Channel& channel, int member) {
+  RoundHeader header{};
+  std::memcpy(&header, channel.parcel(member).common.data(), sizeof header);
+  return header;
+}
+
+/// An exception ends the job, since the other ranks would wait for this input for ever.
+bool is_input_ready(const Operation& operation) {
+  try {
+    return !operation.request.hooks.input_ready || operation.request.hooks.input_ready();
+  } catch (...) {
+    const Error thrown = current_error();
+    fail(thrown.code(), "the input_ready hook of '{}' threw: {}", operation.request.name, thrown.what());
+  }
+}
+
+}  // namespace
+
+Team::Team(const Context& context, ChannelKey key)
+    : context_(context),
+      key_(std::move(key)),
+      queue_(std::chrono::microseconds(context.settings.batch_delay_us)),
+      ledger_(key_.members, index_of(key_.members, context.transport.topology().rank),
+              context.settings.cache_capacity) {
+  strand_.emplace(run());
+}
+
+Task<> Team::run() {
+  channel_ = context_.transport.open(key_);
+  executor_ = std::make_unique<Executor>(context_, key_, *channel_);
+  while (!is_closed_) {
+    is_in_round_ = false;
+    co_await until([this] { return should_start_round(); });
+    is_in_round_ = true;
+    co_await channel_->step(write_announcements());
+
+    bool all_have_payloads = true;
+    bool any_is_oversized = false;
+    for (int member = 0; member < channel_->size(); ++member) {
+      const RoundHeader header = header_of(*channel_, member);
+      all_have_payloads &= header.has_payload != 0;
+      any_is_oversized |= header.is_oversized != 0;
+    }
+    std::vector<std::string> oversized;
+    if (any_is_oversized) oversized = co_await allgather_messages(*channel_, announcements_.bytes());
+    const std::uint64_t first_new = ledger_.next_number();
+    enter_announcements(oversized);
+
+    // With one announcement each, a match that is both new and ready is the one that all announced.
+    if (all_have_payloads && ready_.size() == 1 && ready_[0].number == first_new &&
+        ready_[0].announcers == channel_->size() && ready_[0].refusal.empty()) {
+      executor_->run_piggybacked(ready_[0]);
+    } else {
+      co_await executor_->run(ready_);
+    }
+    is_closed_ = std::any_of(ready_.begin(), ready_.end(), [](const Match& match) {
+      return match.signature->control == Control::close && match.refusal.empty();
+    });
+    ready_.clear();
+  }
+}
+
+bool Team::should_start_round() {
+  const bool is_due = queue_.is_due();
+  const bool is_called = !is_due && ledger_.has_own() && channel_->anyone_posted();
+  if (is_due || is_called) queue_.take(held_);
+  if (!held_.empty()) admit_ready_inputs();
+  return is_called || !announcing_.empty() ||
+         (is_due && ledger_.has_own() && channel_->anyone_posted());
+}
+
+// Only a named operation may pass one whose input is late: the others match by their order.
+void Team::admit_ready_inputs() {
+  bool is_one_late = false;
+  for (Operation*& operation : held_) {
+    const bool may_pass = !operation->request.name.empty() && operation->control == Control::none;
+    if ((!is_one_late || may_pass) && is_input_ready(*operation)) {
+      announcing_.push_back(std::exchange(operation, nullptr));
+    } else {
+      is_one_late = true;
+    }
+  }
+  std::erase(held_, nullptr);
+}
+
+std::int64_t Team::write_announcements() {
+  announcements_.clear();
+  ledger_.announce(announcing_, announcements_);
+  const std::string& bytes = announcements_.bytes();
+  std::byte* outbox = channel_->outbox();
+  RoundHeader header{};
+  std::int64_t size = sizeof header;
+  header.is_oversized = size + std::ssize(bytes) > channel_->capacity() / 4 ? 1 : 0;
+  if (header.is_oversized == 0) {
+    header.announcement_bytes = bytes.copy(reinterpret_cast<char*>(outbox + size), bytes.size());
+    size += std::ssize(bytes);
+    if (announcing_.size() == 1 && executor_->can_piggyback(*announcing_[0])) {
+      const Operation& operation = *announcing_[0];
+      header.has_payload = 1;
+      size = round_up(size, operation.bytes < 64 ? 8 : 64);
+      const auto* input = static_cast<const std::byte*>(operation.request.operands[0].input.data);
+      std::copy_n(input, operation.bytes, outbox + size);
+      size += operation.bytes;
+    }
+  }
+  std::memcpy(outbox, &header, sizeof header);
+  return size;
+}
+
+void Team::enter_announcements(std::span<const std::string> oversized) {
+  for (int member = 0; member < channel_->size(); ++member) {
+    if (!oversized.empty()) {
+      ledger_.enter(member, oversized[member], announcing_, ready_);
+      continue;
+    }
+    const auto* text = reinterpret_cast<const char*>(channel_->parcel(member).common.data());
+    ledger_.enter(member, {text + sizeof(RoundHeader), header_of(*channel_, member).announcement_bytes},
+                  announcing_, ready_);
+  }
+  if (context_.log.shows(LogLevel::trace)) trace_round();
+  announcing_.clear();
+}
+
+void Team::trace_round() const {
+  context_.log(LogLevel::trace, "negotiation among ranks [{}]: announced {} in {} bytes, {} ready",
+               fmt::join(key_.members, ", "), announcing_.size(), announcements_.bytes().size(),
+               ready_.size());
+  for (const Match& match : ready_) {
+    context_.log(LogLevel::trace, "{} is {}", match.signature->label(),
+                 match.refusal.empty() ? "ready on all ranks" : "refused");
+  }
+}
+
+void Team::end(const Error& error) {
+  queue_.close(error);
+  strand_.reset();
+  executor_.reset();
+  channel_.reset();
+  is_in_round_ = false;
+  std::vector<Operation*> left = ledger_.withdraw_own();
+  for (const Match& match : std::exchange(ready_, {})) left.push_back(match.local);
+  for (auto* list : {&announcing_, &held_}) {
+    left.insert(left.end(), list->begin(), list->end());
+    list->clear();
+  }
+  queue_.take(left);
+  std::erase(left, nullptr);
+  context_.registry.finish(left, &error);
+}
+
+}  // namespace roundel

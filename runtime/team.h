@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "runtime/executor.h"
+#include "runtime/ledger.h"
+#include "runtime/submission_queue.h"
+
+namespace roundel {
+
+/// Ranks that negotiate and run operations together: a process set, or a sender and its receiver.
+///
+/// A team works in rounds. In each, all members exchange what they have submitted since the last,
+/// and then run whatever has become ready. A member that has no operation open stays out until it
+/// has one, because nothing can get ready without it. So a busy rank is never interrupted.
+///
+/// Teams never block, and each has its own channel, so overlapping ones cannot hold each other up.
+class Team {
+ public:
+  Team(const Context& context, ChannelKey key);
+
+  const std::vector<int>& members() const { return key_.members; }
+  /// The one part that any thread may use.
+  SubmissionQueue& queue() { return queue_; }
+
+  /// Gets as far as it can, and says whether that was anywhere.
+  bool advance() { return strand_ && strand_->advance(); }
+  /// Fails every operation that the team has or will be given, and closes its channel.
+  void end(const Error& error);
+  /// Whether its process set has been removed.
+  bool is_closed() const { return is_closed_; }
+  bool has_ended() const { return !strand_; }
+
+  bool awaits_peers() const { return is_in_round_ || ledger_.has_own(); }
+  bool needs_polling() const { return !held_.empty() || (strand_ && strand_->polled()); }
+  /// When it has something to do even if nothing happens.
+  Clock::time_point next_due() const { return is_in_round_ ? SubmissionQueue::kNever : queue_.due(); }
+
+ private:
+  Task<> run();
+  bool should_start_round();
+  void admit_ready_inputs();
+  std::int64_t write_announcements();
+  void enter_announcements(std::span<const std::string> oversized);
+  void trace_round() const;
+
+  const Context& context_;
+  ChannelKey key_;
+  SubmissionQueue queue_;
+  Ledger ledger_;
+  /// An operation moves from the queue through these three, with the ledger before the last.
+  std::vector<Operation*> held_;
+  std::vector<Operation*> announcing_;
+  std::vector<Match> ready_;
+  Writer announcements_;
+  bool is_in_round_ = false;
+  bool is_closed_ = false;
+  std::unique_ptr<Channel> channel_;
+  std::unique_ptr<Executor> executor_;
+  std::optional<Strand> strand_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,157 @@
+#include "runtime/validation.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "base/dtype.h"
+#include "base/errors.h"
+#include "base/layout.h"
+#include "transports/channel.h"
+
+namespace roundel {
+namespace {
+
+constexpr std::size_t kLongestName = 4096;
+constexpr std::size_t kMostDimensions = 63;
+
+std::int64_t validate_tensor(const Tensor& tensor) {
+  if (name_of(tensor.dtype).empty()) reject("{} is not a dtype", static_cast<int>(tensor.dtype));
+  if (tensor.shape.size() > kMostDimensions) {
+    reject("the tensor has {} dimensions; the limit is {}", tensor.shape.size(), kMostDimensions);
+  }
+  if (std::any_of(tensor.shape.begin(), tensor.shape.end(), [](auto size) { return size < 0; })) {
+    reject("the shape {} has a negative size", to_string(tensor.shape));
+  }
+  if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
+    reject("the strides {} do not fit the shape {}", to_string(tensor.strides), to_string(tensor.shape));
+  }
+  if (tensor.device < kCpu) reject("{} is not a device", tensor.device);
+  const std::int64_t bytes = byte_count(tensor.dtype, tensor.shape);
+  if (bytes > 0 && tensor.data == nullptr) reject("the tensor's data is null");
+  if (tensor.device != kCpu &&
+      reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(scalar_type(tensor.dtype)) != 0) {
+    reject("the CUDA tensor is not aligned to its elements");
+  }
+  return bytes;
+}
+
+void validate_output(const Request& request, const Tensor& input, const Tensor& output,
+                     std::span<const int> members, int rank) {
+  const bool is_empty = validate_tensor(output) == 0;
+  if (output.dtype != input.dtype) {
+    reject("the output is {}, but the input is {}", name_of(output.dtype), name_of(input.dtype));
+  }
+  if (output.device != input.device) reject("the output is on another device than the input");
+  for (std::size_t d = 0; d < output.strides.size() && !is_empty; ++d) {
+    if (output.strides[d] == 0 && output.shape[d] > 1) {
+      reject("the output's elements share memory, as those of an expanded tensor do");
+    }
+  }
+  if (has_free_rows(request.collective)) return;  // Its shape is known only once the ranks meet.
+  Dims expected = input.shape;
+  if (request.collective == Collective::reducescatter) {
+    expected[0] = even_share(expected[0], index_of(members, rank), static_cast<int>(members.size()));
+  }
+  if (output.shape != expected) {
+    reject("the output's shape is {}, but must be {}", to_string(output.shape), to_string(expected));
+  }
+}
+
+void validate_arithmetic(const Request& request, DType dtype) {
+  if (is_complex(dtype) && request.op != ReduceOp::sum && request.op != ReduceOp::average) {
+    reject("complex tensors can be summed or averaged, but have no {}", name_of(request.op));
+  }
+  const bool scales = request.op == ReduceOp::average || request.prescale != 1 || request.postscale != 1;
+  if (dtype == DType::boolean && scales) {
+    reject("bool tensors cannot be averaged or scaled; sum and max are 'or', product and min 'and'");
+  }
+}
+
+void validate_splits(const Request& request, std::int64_t rows, std::int64_t members) {
+  if (request.splits.empty()) {
+    if (request.collective == Collective::alltoall && rows % members != 0) {
+      reject("{} rows do not divide among {} ranks; give splits", rows, members);
+    }
+    return;
+  }
+  if (std::ssize(request.splits) != members) {
+    reject("there are {} splits for {} ranks", request.splits.size(), members);
+  }
+  std::int64_t total = 0;
+  for (const std::int64_t split : request.splits) {
+    if (split < 0) reject("the split {} is negative", split);
+    total = checked_add(total, split);
+  }
+  if (total > rows) reject("the splits add up to {} rows, but the tensor has {}", total, rows);
+}
+
+void validate_options(Request& request, std::span<const int> members, int rank) {
+  if (!reduces(request.collective)) {
+    request.op = ReduceOp::sum;
+    request.prescale = request.postscale = 1;
+    request.compression = Compression::none;
+  }
+  if (name_of(request.op).empty()) reject("{} is not a reduce op", static_cast<int>(request.op));
+  if (name_of(request.compression).empty()) reject("the compression is not one of Roundel's");
+  if (!std::isfinite(request.prescale) || !std::isfinite(request.postscale)) {
+    reject("the scale factors {} and {} must be finite", request.prescale, request.postscale);
+  }
+  if (!has_root(request.collective)) {
+    request.root = 0;
+  } else if (index_of(members, request.root) < 0) {
+    reject("the {}, rank {}, is not among the process set's ranks [{}]",
+           is_pairwise(request.collective) ? "peer" : "root", request.root, fmt::join(members, ", "));
+  } else if (is_pairwise(request.collective) && request.root == rank) {
+    reject("rank {} cannot be its own peer", rank);
+  }
+}
+
+std::int64_t validate_operands(const Request& request, std::span<const int> members, int rank) {
+  const Collective collective = request.collective;
+  if (request.operands.empty() != (collective == Collective::barrier)) {
+    reject("it takes {} tensors", request.operands.empty() ? "one or more" : "no");
+  }
+  const bool deals = collective == Collective::alltoall ||
+                     (collective == Collective::scatter && request.root == rank);
+  std::int64_t bytes = 0;
+  for (const auto& [input, output] : request.operands) {
+    bytes = checked_add(bytes, validate_tensor(input));
+    if (input.device != request.operands[0].input.device) {
+      fail(ErrorCode::unsupported, "the tensors of a group must all be on one device");
+    }
+    if (!is_elementwise(collective) && input.shape.empty() && collective != Collective::allgather &&
+        collective != Collective::gather) {
+      reject("the tensor has no dimension to split");
+    }
+    if (reduces(collective)) validate_arithmetic(request, input.dtype);
+    if (deals) validate_splits(request, input.shape[0], std::ssize(members));
+    if (output) validate_output(request, input, *output, members, rank);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+std::int64_t validate(Request& request, std::span<const int> members, int rank) {
+  const std::string_view collective = name_of(request.collective);
+  if (collective.empty()) reject("{} is not a collective", static_cast<int>(request.collective));
+  if (request.name.size() > kLongestName) {
+    reject("a name has {} bytes; the limit is {}", request.name.size(), kLongestName);
+  }
+  try {
+    validate_options(request, members, rank);
+    const std::int64_t bytes = validate_operands(request, members, rank);
+    for (Operand& operand : request.operands) {
+      // A scalar is gathered as one row.
+      if (operand.input.shape.empty() && has_free_rows(request.collective)) operand.input.shape = {1};
+    }
+    return bytes;
+  } catch (const Error& error) {
+    if (request.name.empty()) fail(error.code(), "{}: {}", collective, error.what());
+    fail(error.code(), "{} '{}': {}", collective, request.name, error.what());
+  }
+}
+
+}  // namespace roundel

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <span>
+
+#include "roundel/request.h"
+
+namespace roundel {
+
+constexpr bool reduces(Collective collective) {
+  return collective == Collective::allreduce || collective == Collective::reducescatter ||
+         collective == Collective::reduce;
+}
+
+constexpr bool is_pairwise(Collective collective) { return collective >= Collective::send; }
+
+constexpr bool has_root(Collective collective) {
+  return collective == Collective::broadcast || collective >= Collective::reduce;
+}
+
+/// Whether ranks may differ in their inputs' first dimension.
+constexpr bool has_free_rows(Collective collective) {
+  return collective == Collective::allgather || collective == Collective::alltoall ||
+         collective == Collective::gather || collective == Collective::scatter;
+}
+
+/// Whether an output has its input's shape, and each element only depends on the same one.
+constexpr bool is_elementwise(Collective collective) {
+  return !has_free_rows(collective) && collective != Collective::reducescatter;
+}
+
+/// How many of `rows` go to `member` in an even share. Low members get the odd ones.
+constexpr std::int64_t even_share(std::int64_t rows, int member, int members) {
+  return (rows / members) + (member < rows % members ? 1 : 0);
+}
+
+/// Rejects what is wrong with a request by itself, and resets the fields that its collective
+/// ignores. Returns its inputs' size in bytes.
+std::int64_t validate(Request& request, std::span<const int> members, int rank);
+
+}  // namespace roundel

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <array>
+#include <string_view>
+
+#include "base/errors.h"
+
+namespace roundel {
+
+inline void check_mpi(int result, std::string_view call) {
+  if (result == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(result, text.data(), &length);
+  fail(ErrorCode::system, "{} failed: {}", call, text.data());
+}
+
+inline bool is_complete(MPI_Request& request) {
+  int complete = 0;
+  check_mpi(MPI_Test(&request, &complete, MPI_STATUS_IGNORE), "MPI_Test");
+  return complete != 0;
+}
+
+inline bool mpi_has_ended() {
+  int ended = 0;
+  MPI_Finalized(&ended);
+  return ended != 0;
+}
+
+}  // namespace roundel

@@ -1,0 +1,91 @@
+#include "transports/mpi/session.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <thread>
+
+#include "transports/mpi/calls.h"
+
+namespace roundel {
+namespace {
+
+/// Open MPI's plug-ins may expect its symbols to be global, which a module's are not.
+void expose_mpi_symbols() {
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(&PMPI_Init), &library) != 0) {
+    dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+  }
+}
+
+}  // namespace
+
+class MpiSession::Lease final : public Link {
+ public:
+  explicit Lease(MPI_Comm comm) : link_(std::make_unique<MpiLink>(comm)) {}
+  ~Lease() override { instance().retire(std::move(link_)); }
+
+  void send(int peer, int tag, std::span<const std::byte> bytes,
+            std::shared_ptr<const void> owner) override {
+    if (!instance().lost_peer_) link_->send(peer, tag, bytes, std::move(owner));
+  }
+  bool receive(int peer, int tag, std::vector<std::byte>& into) override {
+    return link_->receive(peer, tag, into);
+  }
+  void progress() override { link_->progress(); }
+
+ private:
+  std::unique_ptr<MpiLink> link_;
+};
+
+MpiSession& MpiSession::instance() {
+  static auto* const session = new MpiSession;  // Exit handlers still need it.
+  return *session;
+}
+
+void MpiSession::start() {
+  const std::scoped_lock lock(mutex_);
+  if (mpi_has_ended()) {
+    fail(ErrorCode::unsupported, "the program has finalized MPI, which cannot start again");
+  }
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started != 0) return;
+  expose_mpi_symbols();
+  int provided = 0;
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+  owner_pid_ = getpid();
+  on_exit([](int status, void* /*unused*/) { instance().end(status); }, nullptr);
+}
+
+std::unique_ptr<Link> MpiSession::adopt(MPI_Comm comm) {
+  drain_retired();
+  return std::make_unique<Lease>(comm);
+}
+
+void MpiSession::retire(std::unique_ptr<MpiLink> link) {
+  try {
+    if (!lost_peer_) link->close();
+  } catch (const Error&) {
+    lost_peer_ = true;  // MPI is broken, so leave it alone from now on.
+  }
+  const std::scoped_lock lock(mutex_);
+  retired_.push_back(std::move(link));
+}
+
+bool MpiSession::drain_retired() {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(retired_, [](const auto& link) { return link->drain(); });
+  return retired_.empty();
+}
+
+void MpiSession::end(int exit_status) {
+  if (getpid() != owner_pid_ || mpi_has_ended()) return;
+  // MPI_Finalize waits for every rank. Without it, mpirun ends the job and reports this status.
+  if (exit_status != 0 || lost_peer_) return;
+  while (!drain_retired()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  MPI_Finalize();
+}
+
+}  // namespace roundel

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "transports/mpi/mpi_link.h"
+
+namespace roundel {
+
+/// MPI's life in this process. It starts once, and outlives every runtime.
+class MpiSession {
+ public:
+  static MpiSession& instance();
+
+  /// Starts MPI unless the program has. If this call starts it, the process's exit ends it.
+  void start();
+  /// Wraps a link so that destroying it neither waits for peers nor frees what MPI still holds.
+  std::unique_ptr<Link> adopt(MPI_Comm comm);
+  void note_lost_peer() { lost_peer_ = true; }
+
+ private:
+  class Lease;
+
+  void retire(std::unique_ptr<MpiLink> link);
+  /// Returns whether no retired link is left.
+  bool drain_retired();
+  void end(int exit_status);
+
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<MpiLink>> retired_;
+  std::atomic<bool> lost_peer_ = false;
+  int owner_pid_ = 0;
+};
+
+}  // namespace roundel

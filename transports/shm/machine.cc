@@ -1,0 +1,90 @@
+#include "transports/shm/machine.h"
+
+#include <sys/resource.h>
+
+#include "transports/departure.h"
+#include "transports/local_group.h"
+
+namespace roundel {
+namespace {
+
+constexpr std::int64_t kMostRanks = 1024;
+constexpr std::int64_t kPlaceBytes = std::int64_t{1} << 32;
+
+/// Pairs come first, by sender and receiver. Other channels follow, by tag and first member.
+std::int64_t place_of(std::int64_t row, std::int64_t column, std::int64_t ranks) {
+  return (1 + (row * ranks) + column) * kPlaceBytes;
+}
+
+Descriptor create_file(std::int64_t ranks) {
+  const std::int64_t size = place_of(ranks + ChannelKey::kTagLimit, 0, ranks);
+  rlimit limit{};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  if (limit.rlim_cur < static_cast<rlim_t>(size)) {
+    fail(ErrorCode::system,
+         "shared memory is a large sparse file, which the limit on file sizes forbids; lift it with "
+         "`ulimit -f unlimited`");
+  }
+  Descriptor file(check_system(memfd_create("roundel", MFD_CLOEXEC), "create shared memory"));
+  check_system(ftruncate(file.get(), size), "size shared memory");
+  return file;
+}
+
+}  // namespace
+
+Machine::Machine(const Topology& topology, const Patience& patience)
+    : topology_(topology), ranks_(topology.sharing(&Peer::machine)) {
+  const int count = static_cast<int>(ranks_.size());
+  if (count > kMostRanks) {
+    fail(ErrorCode::unsupported, "{} ranks on one machine; the limit is {}", count, kMostRanks);
+  }
+  LocalGroup group(topology.job_id, topology.secret, index_of(ranks_, topology.rank), count, patience);
+  file_ = group.share(group.rank() == 0 ? create_file(count) : Descriptor());
+  presences_ = std::make_unique<Mapping>(file_, 0, count * sizeof(Presence));
+  lifeline_ = std::make_unique<Lifeline>(presence(topology.rank).lifeline);
+  group.allgather("");  // Nobody tests a lifeline before it is held.
+}
+
+bool Machine::holds(std::span<const int> ranks) const {
+  return std::includes(ranks_.begin(), ranks_.end(), ranks.begin(), ranks.end());
+}
+
+Presence& Machine::presence(int rank) const {
+  return presences_->at<Presence>(0)[index_of(ranks_, rank)];
+}
+
+Mapping Machine::map_channel(const ChannelKey& key, std::int64_t size) const {
+  const std::int64_t count = std::ssize(ranks_);
+  const int first = index_of(ranks_, key.members.front());
+  const int last = index_of(ranks_, key.members.back());
+  if (key.tag == ChannelKey::kPairUp) return {file_, place_of(first, last, count), size};
+  if (key.tag == ChannelKey::kPairDown) return {file_, place_of(last, first, count), size};
+  return {file_, place_of(count + key.tag, first, count), size};
+}
+
+void Machine::check_failures() const {
+  for (const int rank : ranks_) {
+    const Presence& peer = presence(rank);
+    if (peer.departed && peer.reason[0] != '\0') {
+      throw departure_error(topology_, rank, peer.reason.data());
+    }
+  }
+}
+
+std::optional<int> Machine::find_dead() const {
+  for (const int rank : ranks_) {
+    Presence& peer = presence(rank);
+    // In this order, since a rank that leaves says so before it lets go of its lifeline.
+    if (rank != topology_.rank && Lifeline::is_cut(peer.lifeline) && !peer.departed) return rank;
+  }
+  return std::nullopt;
+}
+
+void Machine::leave(std::string_view reason) const {
+  Presence& own = presence(topology_.rank);
+  reason.copy(own.reason.data(), own.reason.size() - 1);
+  own.departed = true;
+  for (const int rank : ranks_) presence(rank).doorbell.ring();
+}
+
+}  // namespace roundel

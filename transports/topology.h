@@ -1,0 +1,46 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/settings.h"
+#include "transports/bootstrap.h"
+
+namespace roundel {
+
+struct Peer {
+  std::string hostname;
+  int pid = 0;
+  /// Ranks of one machine can share memory. Machines and hosts are numbered by their first rank.
+  int machine = 0;
+  /// The same grouping as `machine`, unless ROUNDEL_HOST_ID divides it.
+  int host = 0;
+  int local_rank = 0;
+};
+
+/// Who is where.
+struct Topology {
+  /// Exchanges every rank's whereabouts, and checks that they agree on version and settings.
+  Topology(Bootstrap& bootstrap, const Settings& settings);
+
+  int size() const { return static_cast<int>(peers.size()); }
+  const Peer& self() const { return peers[rank]; }
+  std::vector<int> everyone() const;
+  /// The ranks that share the given property with this one.
+  std::vector<int> sharing(int Peer::*property) const;
+  /// `members`, grouped by host.
+  std::vector<std::vector<int>> by_host(std::span<const int> members) const;
+  /// Such as "rank 3 (node2, pid 4711)".
+  std::string describe(int peer) const;
+
+  int rank;
+  std::vector<Peer> peers;
+  /// Whether this machine's ranks outnumber the cores that they may use.
+  bool crowded = false;
+  /// Random, and known only to the job.
+  std::string job_id;
+  std::string secret;
+};
+
+}  // namespace roundel
