@@ -14,8 +14,9 @@ std::string_view pick(Enum value, std::initializer_list<std::string_view> names)
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  return pick(dtype, {"float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64",
-                      "uint8", "uint16", "uint32", "uint64", "bool", "complex64", "complex128"});
+  return pick(dtype,
+              {"float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64",
+               "uint8", "uint16", "uint32", "uint64", "bool", "complex64", "complex128"});
 }
 
 std::string_view name_of(ReduceOp op) {

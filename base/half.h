@@ -60,7 +60,8 @@ struct Float16 {
   ROUNDEL_HOST_DEVICE explicit operator float() const {
     const std::uint32_t magnitude = bits & 0x7fffU;
     std::uint32_t wide = (magnitude << 13) + (magnitude >= 0x7c00U ? 0x70000000U : 0x38000000U);
-    if (magnitude < 0x400U) wide = same_bits<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+    if (magnitude < 0x400U)
+      wide = same_bits<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
     return same_bits<float>(wide | ((bits & 0x8000U) << 16));
   }
 #endif

@@ -33,7 +33,8 @@ struct StridedLayout {
 
   /// Copy `count` scalars, from the `first` in logical order, out of or into the tensor at `base`.
   void gather(const std::byte* base, std::int64_t first, std::int64_t count, std::byte* to) const;
-  void scatter(std::byte* base, std::int64_t first, std::int64_t count, const std::byte* from) const;
+  void scatter(std::byte* base, std::int64_t first, std::int64_t count,
+               const std::byte* from) const;
 
   DType scalar;
   Dims shape;

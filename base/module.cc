@@ -33,8 +33,10 @@ void* module_entry(const std::string& name) {
          name);
   }
   void* library = dlopen(path_of(name).c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = library != nullptr ? dlsym(library, ("roundel_" + name + "_module").c_str()) : nullptr;
-  if (entry == nullptr) fail(ErrorCode::unsupported, "cannot load the {} module: {}", name, dlerror());
+  void* entry =
+      library != nullptr ? dlsym(library, ("roundel_" + name + "_module").c_str()) : nullptr;
+  if (entry == nullptr)
+    fail(ErrorCode::unsupported, "cannot load the {} module: {}", name, dlerror());
   return entry;
 }
 

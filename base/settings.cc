@@ -46,7 +46,8 @@ std::string trimmed(std::string_view text) {
 using Units = std::map<std::string, double>;
 
 /// A number and one of `units`, if their product is in range.
-std::optional<double> quantity(const std::string& text, const Units& units, double low, double high) {
+std::optional<double> quantity(const std::string& text, const Units& units, double low,
+                               double high) {
   double number = 0;
   const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   const auto unit = units.find(lowered(trimmed(rest)));
@@ -55,7 +56,7 @@ std::optional<double> quantity(const std::string& text, const Units& units, doub
   return number >= low && number <= high ? std::optional(number) : std::nullopt;
 }
 
-Parser whole(std::int64_t Settings::*field, std::string accepts, const Units& units, double low,
+Parser whole(std::int64_t Settings::* field, std::string accepts, const Units& units, double low,
              double high) {
   return {std::move(accepts), [=](const std::string& text, Settings& settings) {
             const std::optional<double> value = quantity(text, units, low, high);
@@ -65,11 +66,11 @@ Parser whole(std::int64_t Settings::*field, std::string accepts, const Units& un
           }};
 }
 
-Parser integer(std::int64_t Settings::*field, int low, int high) {
+Parser integer(std::int64_t Settings::* field, int low, int high) {
   return whole(field, fmt::format("an integer from {} to {}", low, high), {{"", 1}}, low, high);
 }
 
-Parser bytes(std::int64_t Settings::*field, int high_gib) {
+Parser bytes(std::int64_t Settings::* field, int high_gib) {
   Units units{{"", 1}, {"b", 1}};
   double scale = 1;
   for (const std::string prefix : {"k", "m", "g"}) {
@@ -80,7 +81,7 @@ Parser bytes(std::int64_t Settings::*field, int high_gib) {
                0, high_gib * scale);
 }
 
-Parser seconds(Seconds Settings::*field, double low) {
+Parser seconds(Seconds Settings::* field, double low) {
   constexpr double kHigh = 1e6;
   return {fmt::format("seconds from {} to {}", low, static_cast<int>(kHigh)),
           [=](const std::string& text, Settings& settings) {
@@ -92,7 +93,7 @@ Parser seconds(Seconds Settings::*field, double low) {
 
 /// `names` are in the order of the enumeration.
 template <class Enum>
-Parser choice(Enum Settings::*field, const std::vector<std::string>& names) {
+Parser choice(Enum Settings::* field, const std::vector<std::string>& names) {
   return {fmt::format("one of {}", fmt::join(names, ", ")),
           [=](const std::string& text, Settings& settings) -> std::optional<std::string> {
             const auto found = std::find(names.begin(), names.end(), lowered(text));
@@ -102,7 +103,7 @@ Parser choice(Enum Settings::*field, const std::vector<std::string>& names) {
           }};
 }
 
-Parser text(std::string Settings::*field) {
+Parser text(std::string Settings::* field) {
   static constexpr std::size_t kLongest = 80;
   return {fmt::format("text of up to {} bytes", kLongest),
           [=](const std::string& value, Settings& settings) {
@@ -119,7 +120,8 @@ std::vector<Setting> table() {
        Scope::rank,
        "How much to log. info adds a start-up report, debug the selector's table, and trace each "
        "operation's negotiation, fusion and algorithm."},
-      {"ROUNDEL_TRANSPORT", "auto", choice(&Settings::transport, {"auto", "shm", "mpi"}), Scope::job,
+      {"ROUNDEL_TRANSPORT", "auto", choice(&Settings::transport, {"auto", "shm", "mpi"}),
+       Scope::job,
        "What carries negotiation and CPU data. auto is shared memory for ranks that are all on one "
        "host, and MPI otherwise."},
       {"ROUNDEL_ALLREDUCE", "auto", choice(&Settings::allreduce, {"auto", "one_shot", "two_shot"}),
@@ -127,10 +129,12 @@ std::vector<Setting> table() {
       {"ROUNDEL_FUSION_BYTES", "64M", bytes(&Settings::fusion_bytes, 1), Scope::job,
        "The most that is fused into one collective, and the size of the GPU's fusion buffer (1M at "
        "least). 0 turns fusion off."},
-      {"ROUNDEL_BATCH_DELAY_US", "1000", integer(&Settings::batch_delay_us, 0, 1000000), Scope::rank,
+      {"ROUNDEL_BATCH_DELAY_US", "1000", integer(&Settings::batch_delay_us, 0, 1000000),
+       Scope::rank,
        "The longest that a small asynchronous operation is held so that others can join it, in "
        "microseconds. Waiting or polling ends the delay."},
-      {"ROUNDEL_CACHE_CAPACITY", "16384", integer(&Settings::cache_capacity, 1, 1 << 24), Scope::job,
+      {"ROUNDEL_CACHE_CAPACITY", "16384", integer(&Settings::cache_capacity, 1, 1 << 24),
+       Scope::job,
        "How many new tensors a process set learns before it forgets those that did not come back."},
       {"ROUNDEL_START_TIMEOUT", "300", seconds(&Settings::start_timeout, 0.1), Scope::rank,
        "How long to wait for the other ranks at start-up, and for NCCL to start."},
@@ -141,12 +145,14 @@ std::vector<Setting> table() {
       {"ROUNDEL_GPU_ALLREDUCE", "auto",
        choice(&Settings::gpu_allreduce, {"auto", "flat", "hierarchical", "hierarchical_host"}),
        Scope::job,
-       "The allreduce algorithm for CUDA tensors on several hosts. Between hosts, hierarchical uses "
+       "The allreduce algorithm for CUDA tensors on several hosts. Between hosts, hierarchical "
+       "uses "
        "NCCL and hierarchical_host uses ROUNDEL_TRANSPORT."},
       {"ROUNDEL_CHECK_FINITE", "off", choice(&Settings::check_finite, {"off", "warn"}), Scope::rank,
        "With warn, a NaN or Inf in a reduction of CUDA tensors is logged with the tensor's name."},
       {"ROUNDEL_STALL_WARNING", "60", seconds(&Settings::stall_warning, 0), Scope::rank,
-       "How long a launched collective may stand still on the GPU before a warning. 0 is for ever."},
+       "How long a launched collective may stand still on the GPU before a warning. 0 is for "
+       "ever."},
       {"ROUNDEL_STALL_TIMEOUT", "0", seconds(&Settings::stall_timeout, 0), Scope::job,
        "How long it may stand still before every rank gets an error. 0 is for ever."},
       {"ROUNDEL_HOST_ID", "", text(&Settings::host_id), Scope::rank,
@@ -162,7 +168,8 @@ std::vector<Setting> table() {
   };
 }
 
-std::string given_text(const Setting& setting, const std::map<std::string, std::string>& overrides) {
+std::string given_text(const Setting& setting,
+                       const std::map<std::string, std::string>& overrides) {
   const auto found = overrides.find(setting.name);
   const char* raw = found != overrides.end() ? found->second.c_str() : std::getenv(setting.name);
   const std::string value = trimmed(raw != nullptr ? raw : "");

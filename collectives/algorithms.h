@@ -1,5 +1,6 @@
-// Collectives on host memory. Each cuts its sequences into windows that fit an outbox, and takes one
-// step of the channel per window. Reductions always run in rank order, so all give the same bits.
+// Collectives on host memory. Each cuts its sequences into windows that fit an outbox, and takes
+// one step of the channel per window. Reductions always run in rank order, so all give the same
+// bits.
 #pragma once
 
 #include "base/settings.h"

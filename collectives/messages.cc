@@ -10,7 +10,8 @@ Task<std::vector<std::string>> allgather_messages(Channel& channel, std::string 
   std::vector<std::string> messages(channel.size());
   bool more = true;
   for (std::size_t sent = 0; more;) {
-    const std::size_t size = message.copy(reinterpret_cast<char*>(channel.outbox()), capacity, sent);
+    const std::size_t size =
+        message.copy(reinterpret_cast<char*>(channel.outbox()), capacity, sent);
     sent += size;
     co_await channel.step(static_cast<std::int64_t>(size));
     more = false;

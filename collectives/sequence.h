@@ -60,7 +60,8 @@ class Sequence {
   template <class Visit>
   void for_each(std::int64_t start, std::int64_t count, Visit visit) const {
     const std::int64_t end = start + count;
-    for (auto piece = find(start); count > 0 && piece != pieces_.end() && piece->start < end; ++piece) {
+    for (auto piece = find(start); count > 0 && piece != pieces_.end() && piece->start < end;
+         ++piece) {
       const std::int64_t from = std::max(start, piece->start);
       visit(*piece, from, std::min(end, piece->start + piece->count) - from);
     }

@@ -14,7 +14,8 @@ inline std::int64_t scalars_per_line(const Plan& plan) { return 64 / plan.bytes(
 /// `total` scalars to carry.
 inline std::int64_t window_size(const Channel& channel, const Plan& plan, int parts,
                                 std::int64_t total) {
-  const std::int64_t lines = std::min(channel.capacity() / parts / 64, ceil_div(plan.bytes(total), 64));
+  const std::int64_t lines =
+      std::min(channel.capacity() / parts / 64, ceil_div(plan.bytes(total), 64));
   return std::max<std::int64_t>(lines, 1) * scalars_per_line(plan);
 }
 

@@ -44,7 +44,8 @@ bool Coordinator::is_in_own_process() const { return fork_generation_ == fork_ge
 
 void Coordinator::check_process() const {
   if (!is_in_own_process()) {
-    fail(ErrorCode::not_running, "this process was forked from a rank; only the rank itself can use Roundel");
+    fail(ErrorCode::not_running,
+         "this process was forked from a rank; only the rank itself can use Roundel");
   }
 }
 
@@ -59,7 +60,6 @@ std::shared_ptr<Operation> Coordinator::submit(Request request, bool will_wait) 
   if (own.collective == Collective::receive) other = sets_.pair(own.root, rank);
 
   if (operation->on_gpu()) {
-    operation->consumer = own.stream;
     try {
       operation->inputs_ready = gpu_.inputs_ready(own.operands[0].input.device, own.stream);
     } catch (const Error& error) {
@@ -90,7 +90,7 @@ void Coordinator::wait(Operation& operation, GpuStream consumer) {
   collect();
   if (operation.stage == Stage::failed) throw Error(operation.error.value());
   if (operation.done) {
-    operation.consumer = consumer;
+    if (operation.consumer) *operation.consumer = consumer;
     gpu_.open_any().api().wait(consumer, operation.done.get());
   }
 }
@@ -114,9 +114,11 @@ void Coordinator::collect() {
 std::shared_ptr<Operation> Coordinator::submit_control(Control control, Team& team,
                                                        std::span<const int> ranks) {
   // Named, so that they leave the order of the program's unnamed operations alone.
-  const auto operation = std::make_shared<Operation>(
-      Request{.collective = Collective::barrier, .name = "roundel.control", .splits = {ranks.begin(), ranks.end()}},
-      control);
+  const auto operation =
+      std::make_shared<Operation>(Request{.collective = Collective::barrier,
+                                          .name = "roundel.control",
+                                          .splits = {ranks.begin(), ranks.end()}},
+                                  control);
   enqueue(operation, team, true);
   return operation;
 }

@@ -35,7 +35,8 @@ class Coordinator {
  private:
   void check_process() const;
   void enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait);
-  std::shared_ptr<Operation> submit_control(Control control, Team& team, std::span<const int> ranks = {});
+  std::shared_ptr<Operation> submit_control(Control control, Team& team,
+                                            std::span<const int> ranks = {});
   void collect();
 
   int fork_generation_;

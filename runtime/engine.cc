@@ -51,7 +51,8 @@ bool Engine::advance() {
     Team& team = *teams_[index];
     try {
       if (!team.advance()) continue;
-      if (team.is_closed()) team.end({ErrorCode::invalid_argument, "the process set has been removed"});
+      if (team.is_closed())
+        team.end({ErrorCode::invalid_argument, "the process set has been removed"});
     } catch (...) {
       handle_failure(team, current_error());
     }
@@ -72,7 +73,8 @@ bool Engine::linger(int idle_polls, Persistence persistence) {
   const Clock::time_point now = Clock::now();
   if (!idle_since_) idle_since_ = now;
   const auto awaits = [](const auto& team) { return team->awaits_peers(); };
-  if (now - *idle_since_ >= persistence.yielding || std::none_of(teams_.begin(), teams_.end(), awaits)) {
+  if (now - *idle_since_ >= persistence.yielding ||
+      std::none_of(teams_.begin(), teams_.end(), awaits)) {
     return false;
   }
   std::this_thread::yield();
@@ -100,7 +102,8 @@ Clock::duration Engine::longest_nap() const {
     polls |= team->needs_polling() || (team->awaits_peers() && context_.transport.needs_polling());
   }
   if (!polls) return wake - now;
-  return std::min(wake - now, std::clamp((now - idle_since_.value_or(now)) / 4, kShortestPoll, kLongestPoll));
+  return std::min(wake - now,
+                  std::clamp((now - idle_since_.value_or(now)) / 4, kShortestPoll, kLongestPoll));
 }
 
 void Engine::flush() {

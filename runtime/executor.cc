@@ -30,7 +30,8 @@ bool are_alike(const Match& first, const Match& second) {
 
 std::string label_of(std::span<const Match> batch) {
   const std::string first = batch[0].signature->label();
-  return batch.size() == 1 ? first : fmt::format("{} (fused with {} more)", first, batch.size() - 1);
+  return batch.size() == 1 ? first
+                           : fmt::format("{} (fused with {} more)", first, batch.size() - 1);
 }
 
 std::vector<std::string> operand_names(std::span<const Match> batch) {
@@ -72,7 +73,8 @@ Task<> Executor::run(std::span<Match> ready) {
       if (context_.log.shows(LogLevel::trace)) {
         context_.log(LogLevel::trace, "{}: {} bytes of {} by {} over {}", label_of(batch),
                      plan.bytes(plan.longest), name_of(plan.wire()),
-                     host_algorithm_name(plan, wish, channel_.size()), context_.transport.medium(key_));
+                     host_algorithm_name(plan, wish, channel_.size()),
+                     context_.transport.medium(key_));
       }
       co_await run_on_host(channel_, plan, wish);
     }
@@ -85,7 +87,8 @@ std::size_t Executor::batch_size(std::span<const Match> ready) const {
   if (ready.size() == 1 || !is_fusable(ready[0])) return 1;
   std::int64_t bytes = bytes_of(*ready[0].signature);
   std::size_t size = 1;
-  for (; size < ready.size() && is_fusable(ready[size]) && are_alike(ready[0], ready[size]); ++size) {
+  for (; size < ready.size() && is_fusable(ready[size]) && are_alike(ready[0], ready[size]);
+       ++size) {
     bytes += bytes_of(*ready[size].signature);
     if (bytes >= context_.settings.fusion_bytes) break;
   }
@@ -135,8 +138,8 @@ void Executor::run_piggybacked(Match& match) {
   const std::span batch(&match, 1);
   const Plan& plan = planner_.plan(batch, {})[0];
   if (context_.log.shows(LogLevel::trace)) {
-    context_.log(LogLevel::trace, "{}: {} bytes of {} by one_shot, with the negotiation", label_of(batch),
-                 plan.bytes(plan.longest), name_of(plan.wire()));
+    context_.log(LogLevel::trace, "{}: {} bytes of {} by one_shot, with the negotiation",
+                 label_of(batch), plan.bytes(plan.longest), name_of(plan.wire()));
   }
   reduce_piggybacked(channel_, plan);
   context_.registry.finish(take(batch), nullptr);

@@ -66,7 +66,8 @@ void Ledger::enter_one(int member, const SignatureCache::Entry& entry, Operation
   const std::uint64_t use = std::max(queue.uses_by_member[member], queue.begin);
   queue.uses_by_member[member] = use + 1;
   if (use == queue.end) {
-    queue.matches.push_back({.signature = &entry.signature, .first_member = member, .number = next_number_++});
+    queue.matches.push_back(
+        {.signature = &entry.signature, .first_member = member, .number = next_number_++});
     ++queue.end;
   }
   Match& match = queue.at(use);
@@ -79,9 +80,9 @@ void Ledger::enter_one(int member, const SignatureCache::Entry& entry, Operation
 void Ledger::compare(Match& match, int member, const Signature& signature) const {
   match.same_layout = false;
   if (!match.refusal.empty()) return;
-  match.refusal = find_disagreement(*match.signature, members_[match.first_member], signature,
-                                    members_[member])
-                      .value_or("");
+  match.refusal =
+      find_disagreement(*match.signature, members_[match.first_member], signature, members_[member])
+          .value_or("");
 }
 
 void Ledger::release(NameQueue& queue, std::vector<Match>& ready) {

@@ -33,7 +33,8 @@ class Ledger {
  private:
   void enter_one(int member, const SignatureCache::Entry& entry, Operation* local,
                  std::vector<Match>& ready);
-  void enter_join(int member, const Signature& signature, Operation* local, std::vector<Match>& ready);
+  void enter_join(int member, const Signature& signature, Operation* local,
+                  std::vector<Match>& ready);
   void compare(Match& match, int member, const Signature& signature) const;
   /// Moves the matches that have become ready from the front of a queue.
   void release(NameQueue& queue, std::vector<Match>& ready);

@@ -24,7 +24,9 @@ enum class Stage : std::uint8_t {
 struct Operation {
   Operation(Request submitted, Control purpose) : request(std::move(submitted)), control(purpose) {}
 
-  bool on_gpu() const { return !request.operands.empty() && request.operands[0].input.device != kCpu; }
+  bool on_gpu() const {
+    return !request.operands.empty() && request.operands[0].input.device != kCpu;
+  }
 
   Request request;
   Control control;
@@ -43,10 +45,10 @@ struct Operation {
 
   Event inputs_ready;
   Event done;
-  /// Where the outputs were last waited for, and so where their memory may be freed.
-  std::atomic<GpuStream> consumer = nullptr;
-  /// Outputs that the runtime allocated. Last, since their deleters read `consumer`.
+  /// The outputs that the runtime allocated, by operand.
   std::vector<std::shared_ptr<void>> memory;
+  /// For such memory on a GPU: the stream that last waited for it, behind which it is freed.
+  std::shared_ptr<std::atomic<GpuStream>> consumer;
 };
 
 }  // namespace roundel

@@ -22,11 +22,11 @@ std::shared_ptr<void> allocate_on_host(std::int64_t bytes) {
   return {memory, std::free};
 }
 
-std::shared_ptr<void> allocate_on_gpu(std::int64_t bytes, Device& device, const Operation& owner) {
+std::shared_ptr<void> allocate_on_gpu(std::int64_t bytes, Device& device, Operation& owner) {
+  if (!owner.consumer) owner.consumer = std::make_shared<std::atomic<GpuStream>>(device.stream());
   return {device.allocate(bytes, "an output"),
-          [device = device.shared_from_this(), &owner](void* memory) {
-            const bool was_launched = owner.done != nullptr;
-            device->api().release(memory, was_launched ? owner.consumer.load() : device->stream());
+          [device = device.shared_from_this(), consumer = owner.consumer](void* memory) {
+            device->api().release(memory, *consumer);
           }};
 }
 
@@ -40,9 +40,11 @@ void* allocate(Operation& operation, std::size_t index, const Dims& shape, Gpu& 
   }
   // Even an empty output gets an address, as some frameworks insist on one.
   const std::int64_t size = std::max<std::int64_t>(bytes, 1);
-  operation.memory.push_back(input.device == kCpu ? allocate_on_host(size)
-                                                  : allocate_on_gpu(size, gpu.open(input.device), operation));
-  return operation.memory.back().get();
+  operation.memory.resize(operation.request.operands.size());
+  operation.memory[index] = input.device == kCpu
+                                ? allocate_on_host(size)
+                                : allocate_on_gpu(size, gpu.open(input.device), operation);
+  return operation.memory[index].get();
 }
 
 }  // namespace
@@ -54,12 +56,14 @@ const Tensor* provide_output(Operation& operation, const Signature& signature, s
     if (!output) {
       output = Tensor{allocate(operation, index, shape, gpu), input.dtype, shape, {}, input.device};
     } else if (output->shape != shape) {
-      reject("the output's shape is {}, but must be {}", to_string(output->shape), to_string(shape));
+      reject("the output's shape is {}, but must be {}", to_string(output->shape),
+             to_string(shape));
     }
     return &*output;
   } catch (...) {
     const Error error = current_error();
-    if (!operation.error) operation.error = make_error(error.code(), "{}: {}", signature.label(), error.what());
+    if (!operation.error)
+      operation.error = make_error(error.code(), "{}: {}", signature.label(), error.what());
     return nullptr;
   }
 }

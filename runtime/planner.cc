@@ -59,15 +59,17 @@ struct Planner::Item {
 };
 
 Planner::Planner(const Context& context, std::span<const int> members)
-    : context_(context), members_(members), self_(index_of(members, context.transport.topology().rank)) {}
+    : context_(context),
+      members_(members),
+      self_(index_of(members, context.transport.topology().rank)) {}
 
 // For each operand, the rows that go to each member.
 std::string Planner::row_counts(const Match& match) const {
   const Signature& signature = *match.signature;
   Writer writer;
   for (std::size_t index = 0; index < signature.forms.size(); ++index) {
-    const bool sends = match.local != nullptr &&
-                       (signature.collective != Collective::scatter || signature.root == members_[self_]);
+    const bool sends = match.local != nullptr && (signature.collective != Collective::scatter ||
+                                                  signature.root == members_[self_]);
     const std::int64_t rows = sends ? match.local->request.operands[index].input.shape[0] : 0;
     if (is_gather(signature.collective)) {
       writer.put(rows);
@@ -75,7 +77,8 @@ std::string Planner::row_counts(const Match& match) const {
     }
     const bool has_splits = sends && !match.local->request.splits.empty();
     for (int member = 0; member < size(); ++member) {
-      writer.put(has_splits ? match.local->request.splits[member] : even_share(rows, member, size()));
+      writer.put(has_splits ? match.local->request.splits[member]
+                            : even_share(rows, member, size()));
     }
   }
   return writer.bytes();
@@ -106,7 +109,8 @@ Plan& Planner::plan_for(const Item& item, Pattern pattern) {
   const Signature& signature = item.signature();
   const DType dtype = item.form().dtype;
   const DType scalar = dtype == DType::boolean ? DType::uint8 : scalar_type(dtype);
-  const Reduction reduction{op_for(dtype, signature.op), signature.prescale, signature.postscale, size()};
+  const Reduction reduction{op_for(dtype, signature.op), signature.prescale, signature.postscale,
+                            size()};
   const bool is_alone = signature.on_gpu && is_elementwise(signature.collective) &&
                         byte_count(dtype, item.form().shape) >= kGpuAloneBytes;
   for (const std::size_t index : shared_) {
@@ -134,11 +138,13 @@ const Tensor* Planner::output_of(const Item& item, const Dims& shape) const {
 void Planner::add_allreduce(const Item& item) {
   Plan& plan = plan_for(item, Pattern::allreduce);
   const Signature& signature = item.signature();
-  const bool gets_result = signature.collective != Collective::reduce || signature.root == members_[self_];
+  const bool gets_result =
+      signature.collective != Collective::reduce || signature.root == members_[self_];
   // The fusion kernels are fastest when each tensor starts on a boundary of the buffer.
   const std::int64_t alignment = signature.on_gpu ? fusion::kAccessBytes : 1;
   plan.sends[0].append(item.whole(item.input()), alignment);
-  plan.receives[0].append(item.whole(gets_result ? output_of(item, item.form().shape) : nullptr), alignment);
+  plan.receives[0].append(item.whole(gets_result ? output_of(item, item.form().shape) : nullptr),
+                          alignment);
   plan.longest = plan.sends[0].size();
 }
 
@@ -200,7 +206,8 @@ void Planner::add_rows(const Item& item, std::span<const std::string> all_row_co
   for (int member = 0; member < size(); ++member) {
     received[member] = rows_sent(member, self_);
     shape[0] = checked_add(shape[0], received[member]);
-    for (int to = 0; to < std::ssize(plan.sends); ++to) most_rows = std::max(most_rows, rows_sent(member, to));
+    for (int to = 0; to < std::ssize(plan.sends); ++to)
+      most_rows = std::max(most_rows, rows_sent(member, to));
     if (member >= std::ssize(plan.sends)) continue;
     const std::int64_t count = rows_sent(self_, member) * row;
     plan.sends[member].append(item.piece(item.input(), first, count));
@@ -210,11 +217,14 @@ void Planner::add_rows(const Item& item, std::span<const std::string> all_row_co
   // An upper bound if several operands share the plan, which at worst costs empty steps.
   plan.longest = checked_add(plan.longest, checked_multiply(most_rows, row));
 
-  const Tensor* output = collective != Collective::gather || root == self_ ? output_of(item, shape) : nullptr;
+  const Tensor* output =
+      collective != Collective::gather || root == self_ ? output_of(item, shape) : nullptr;
   if (collective == Collective::alltoall && output != nullptr && first > 0 && !keeps_places &&
       output->data == item.input()->data) {
-    item.match.local->error = make_error(ErrorCode::invalid_argument,
-        "{}: in place, it must receive from each rank as many rows as it sends it", item.signature().label());
+    item.match.local->error =
+        make_error(ErrorCode::invalid_argument,
+                   "{}: in place, it must receive from each rank as many rows as it sends it",
+                   item.signature().label());
     output = nullptr;
   }
   first = 0;

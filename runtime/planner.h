@@ -20,7 +20,8 @@ class Planner {
   /// Where members may differ in their rows: what this one tells the others before they plan.
   std::string row_counts(const Match& match) const;
   /// `all_row_counts` holds every member's, or nothing. The plans last until the next call.
-  std::span<const Plan> plan(std::span<const Match> batch, std::span<const std::string> all_row_counts);
+  std::span<const Plan> plan(std::span<const Match> batch,
+                             std::span<const std::string> all_row_counts);
 
  private:
   /// One operand of one match.

@@ -15,13 +15,15 @@ int tag_of(int id) { return ChannelKey::kFirstFreeTag + (2 * id); }
 
 }  // namespace
 
-ProcessSets::ProcessSets(const Context& context, Engine& engine) : context_(context), engine_(engine) {
+ProcessSets::ProcessSets(const Context& context, Engine& engine)
+    : context_(context), engine_(engine) {
   add(context.transport.topology().everyone());
 }
 
 const ProcessSets::Set& ProcessSets::find(int id) const {
   const auto found = sets_.find(id);
-  if (found == sets_.end()) reject("there is no process set {}; it was never added, or has been removed", id);
+  if (found == sets_.end())
+    reject("there is no process set {}; it was never added, or has been removed", id);
   return found->second;
 }
 
@@ -68,14 +70,16 @@ std::vector<int> ProcessSets::check_new(std::vector<int> ranks) {
   const int size = context_.transport.topology().size();
   if (ranks.empty()) reject("a process set needs at least one rank");
   if (ranks.front() < 0 || ranks.back() >= size) {
-    reject("rank {} is not among the job's {} ranks", ranks.front() < 0 ? ranks.front() : ranks.back(), size);
+    reject("rank {} is not among the job's {} ranks",
+           ranks.front() < 0 ? ranks.front() : ranks.back(), size);
   }
   if (const auto twice = std::adjacent_find(ranks.begin(), ranks.end()); twice != ranks.end()) {
     reject("rank {} is listed twice in the process set", *twice);
   }
   const std::scoped_lock lock(mutex_);
   for (const auto& [id, set] : sets_) {
-    if (set.ranks == ranks) reject("process set {} already has the ranks [{}]", id, fmt::join(ranks, ", "));
+    if (set.ranks == ranks)
+      reject("process set {} already has the ranks [{}]", id, fmt::join(ranks, ", "));
   }
   if (tag_of(next_id_ + 1) > ChannelKey::kTagLimit) {
     fail(ErrorCode::unsupported, "a job can add {} process sets in its life", next_id_ - 1);

@@ -60,6 +60,11 @@ const Tensor* Handle::output(std::size_t index) const {
   return output ? &*output : nullptr;
 }
 
+std::shared_ptr<void> Handle::output_memory(std::size_t index) const {
+  check_readable(*operation_, index);
+  return index < operation_->memory.size() ? operation_->memory[index] : nullptr;
+}
+
 std::span<const std::int64_t> Handle::received_splits(std::size_t index) const {
   check_readable(*operation_, index);
   if (index >= operation_->received_splits.size()) return {};
@@ -101,7 +106,9 @@ Handle Runtime::run(Request request) {
 }
 
 int Runtime::join(int device) { return coordinator_->join(device); }
-int Runtime::add_process_set(std::vector<int> ranks) { return coordinator_->add_process_set(std::move(ranks)); }
+int Runtime::add_process_set(std::vector<int> ranks) {
+  return coordinator_->add_process_set(std::move(ranks));
+}
 void Runtime::remove_process_set(int id) { coordinator_->remove_process_set(id); }
 
 void Runtime::shutdown() {

@@ -24,7 +24,8 @@ Scheduler::Scheduler(Engine& engine, const Context& context, std::function<void(
     : engine_(engine),
       context_(context),
       check_interrupt_(std::move(check_interrupt)),
-      waiter_persistence_(context.transport.topology().crowded ? kWaiterOnSharedCore : kWaiterWithOwnCore),
+      waiter_persistence_(context.transport.topology().crowded ? kWaiterOnSharedCore
+                                                               : kWaiterWithOwnCore),
       background_([this] { run_in_background(); }) {}
 
 template <class Work>
@@ -77,7 +78,9 @@ void Scheduler::work_until(Condition is_done, const std::function<void()>& check
 }
 
 void Scheduler::wait(const Operation& operation) {
-  const auto is_done = [&] { return operation.stage.load(std::memory_order_acquire) != Stage::pending; };
+  const auto is_done = [&] {
+    return operation.stage.load(std::memory_order_acquire) != Stage::pending;
+  };
   if (is_done()) return;
   if (holds_engine()) reject("a hook cannot wait for an operation");
   work_until(is_done, check_interrupt_);
@@ -104,7 +107,9 @@ void Scheduler::notify_waiters() {
 
 void Scheduler::run_in_background() {
   become_helper_thread("roundel");
-  const auto should_rest = [this] { return stopping_ || waiters_ > 0 || context_.registry.unfinished() == 0; };
+  const auto should_rest = [this] {
+    return stopping_ || waiters_ > 0 || context_.registry.unfinished() == 0;
+  };
   Lock lock(mutex_);
   while (true) {
     has_work_.wait(lock, [&] { return stopping_ || !should_rest(); });

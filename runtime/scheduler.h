@@ -27,7 +27,9 @@ class Scheduler {
   /// Operations have moved on, which another thread may be waiting for.
   void notify_waiters();
   /// True for the program's code only while it runs in a hook.
-  bool holds_engine() const { return driver_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
+  bool holds_engine() const {
+    return driver_.load(std::memory_order_relaxed) == std::this_thread::get_id();
+  }
 
   /// Gives open operations a moment to finish, then shuts the engine down.
   void stop();

@@ -29,7 +29,8 @@ void put_dims(Writer& writer, std::span<const std::int64_t> dims) {
 
 Dims get_dims(Reader& reader) {
   Dims dims;
-  for (Reader values(reader.get_text()); !values.done();) dims.push_back(values.get<std::int64_t>());
+  for (Reader values(reader.get_text()); !values.done();)
+    dims.push_back(values.get<std::int64_t>());
   return dims;
 }
 
@@ -59,10 +60,14 @@ std::string shape_text(const Dims& shape) {
 
 void Signature::encode(const Operation& operation, int rank, Writer& writer) {
   const Request& request = operation.request;
-  Head head{request.prescale,   request.postscale,
-            request.root,       static_cast<std::uint32_t>(request.operands.size()),
-            request.collective, operation.control,
-            request.op,         request.compression,
+  Head head{request.prescale,
+            request.postscale,
+            request.root,
+            static_cast<std::uint32_t>(request.operands.size()),
+            request.collective,
+            operation.control,
+            request.op,
+            request.compression,
             operation.on_gpu() ? 1U : 0U};
   if (request.collective == Collective::send) head.root = rank;
   if (request.collective == Collective::receive) head.collective = Collective::send;
@@ -124,7 +129,9 @@ std::optional<std::string> find_disagreement(const Signature& a, int rank_a, con
   compare("the prescale factor", a.prescale, b.prescale);
   compare("the postscale factor", a.postscale, b.postscale);
   compare("the compression", name_of(a.compression), name_of(b.compression));
-  const auto device = [](const Signature& s) { return std::string_view(s.on_gpu ? "cuda" : "cpu"); };
+  const auto device = [](const Signature& s) {
+    return std::string_view(s.on_gpu ? "cuda" : "cpu");
+  };
   compare("the device", device(a), device(b));
   compare("the number of tensors", a.forms.size(), b.forms.size());
   for (std::size_t i = 0; i < a.forms.size() && !found; ++i) {

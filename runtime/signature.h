@@ -43,6 +43,7 @@ struct Signature {
 };
 
 /// Says how two ranks' signatures differ, if they do in anything that matters.
-std::optional<std::string> find_disagreement(const Signature& a, int rank_a, const Signature& b, int rank_b);
+std::optional<std::string> find_disagreement(const Signature& a, int rank_a, const Signature& b,
+                                             int rank_b);
 
 }  // namespace roundel

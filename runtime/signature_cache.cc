@@ -29,7 +29,8 @@ SignatureCache::Entry& SignatureCache::learn(std::string_view encoded) {
 void SignatureCache::sweep() {
   if (entries_.size() < sweep_at_) return;
   ids_.clear();
-  std::erase_if(entries_, [](const auto& entry) { return !entry->came_back && entry->queue->empty(); });
+  std::erase_if(entries_,
+                [](const auto& entry) { return !entry->came_back && entry->queue->empty(); });
   std::erase_if(queues_, [](const auto& named) { return named.second.use_count() == 1; });
   for (const auto& entry : entries_) {
     entry->came_back = false;

@@ -33,7 +33,8 @@ bool is_input_ready(const Operation& operation) {
     return !operation.request.hooks.input_ready || operation.request.hooks.input_ready();
   } catch (...) {
     const Error thrown = current_error();
-    fail(thrown.code(), "the input_ready hook of '{}' threw: {}", operation.request.name, thrown.what());
+    fail(thrown.code(), "the input_ready hook of '{}' threw: {}", operation.request.name,
+         thrown.what());
   }
 }
 
@@ -65,7 +66,8 @@ Task<> Team::run() {
       any_is_oversized |= header.is_oversized != 0;
     }
     std::vector<std::string> oversized;
-    if (any_is_oversized) oversized = co_await allgather_messages(*channel_, announcements_.bytes());
+    if (any_is_oversized)
+      oversized = co_await allgather_messages(*channel_, announcements_.bytes());
     const std::uint64_t first_new = ledger_.next_number();
     enter_announcements(oversized);
 
@@ -137,7 +139,8 @@ void Team::enter_announcements(std::span<const std::string> oversized) {
       continue;
     }
     const auto* text = reinterpret_cast<const char*>(channel_->parcel(member).common.data());
-    ledger_.enter(member, {text + sizeof(RoundHeader), header_of(*channel_, member).announcement_bytes},
+    ledger_.enter(member,
+                  {text + sizeof(RoundHeader), header_of(*channel_, member).announcement_bytes},
                   announcing_, ready_);
   }
   if (context_.log.shows(LogLevel::trace)) trace_round();

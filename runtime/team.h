@@ -36,7 +36,9 @@ class Team {
   bool awaits_peers() const { return is_in_round_ || ledger_.has_own(); }
   bool needs_polling() const { return !held_.empty() || (strand_ && strand_->polled()); }
   /// When it has something to do even if nothing happens.
-  Clock::time_point next_due() const { return is_in_round_ ? SubmissionQueue::kNever : queue_.due(); }
+  Clock::time_point next_due() const {
+    return is_in_round_ ? SubmissionQueue::kNever : queue_.due();
+  }
 
  private:
   Task<> run();

@@ -25,7 +25,8 @@ std::int64_t validate_tensor(const Tensor& tensor) {
     reject("the shape {} has a negative size", to_string(tensor.shape));
   }
   if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
-    reject("the strides {} do not fit the shape {}", to_string(tensor.strides), to_string(tensor.shape));
+    reject("the strides {} do not fit the shape {}", to_string(tensor.strides),
+           to_string(tensor.shape));
   }
   if (tensor.device < kCpu) reject("{} is not a device", tensor.device);
   const std::int64_t bytes = byte_count(tensor.dtype, tensor.shape);
@@ -52,10 +53,12 @@ void validate_output(const Request& request, const Tensor& input, const Tensor& 
   if (has_free_rows(request.collective)) return;  // Its shape is known only once the ranks meet.
   Dims expected = input.shape;
   if (request.collective == Collective::reducescatter) {
-    expected[0] = even_share(expected[0], index_of(members, rank), static_cast<int>(members.size()));
+    expected[0] =
+        even_share(expected[0], index_of(members, rank), static_cast<int>(members.size()));
   }
   if (output.shape != expected) {
-    reject("the output's shape is {}, but must be {}", to_string(output.shape), to_string(expected));
+    reject("the output's shape is {}, but must be {}", to_string(output.shape),
+           to_string(expected));
   }
 }
 
@@ -63,9 +66,11 @@ void validate_arithmetic(const Request& request, DType dtype) {
   if (is_complex(dtype) && request.op != ReduceOp::sum && request.op != ReduceOp::average) {
     reject("complex tensors can be summed or averaged, but have no {}", name_of(request.op));
   }
-  const bool scales = request.op == ReduceOp::average || request.prescale != 1 || request.postscale != 1;
+  const bool scales =
+      request.op == ReduceOp::average || request.prescale != 1 || request.postscale != 1;
   if (dtype == DType::boolean && scales) {
-    reject("bool tensors cannot be averaged or scaled; sum and max are 'or', product and min 'and'");
+    reject(
+        "bool tensors cannot be averaged or scaled; sum and max are 'or', product and min 'and'");
   }
 }
 
@@ -102,7 +107,8 @@ void validate_options(Request& request, std::span<const int> members, int rank) 
     request.root = 0;
   } else if (index_of(members, request.root) < 0) {
     reject("the {}, rank {}, is not among the process set's ranks [{}]",
-           is_pairwise(request.collective) ? "peer" : "root", request.root, fmt::join(members, ", "));
+           is_pairwise(request.collective) ? "peer" : "root", request.root,
+           fmt::join(members, ", "));
   } else if (is_pairwise(request.collective) && request.root == rank) {
     reject("rank {} cannot be its own peer", rank);
   }
@@ -145,7 +151,8 @@ std::int64_t validate(Request& request, std::span<const int> members, int rank) 
     const std::int64_t bytes = validate_operands(request, members, rank);
     for (Operand& operand : request.operands) {
       // A scalar is gathered as one row.
-      if (operand.input.shape.empty() && has_free_rows(request.collective)) operand.input.shape = {1};
+      if (operand.input.shape.empty() && has_free_rows(request.collective))
+        operand.input.shape = {1};
     }
     return bytes;
   } catch (const Error& error) {

@@ -25,7 +25,8 @@ const char* mpi_size_variable() {
 
 }  // namespace
 
-std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& settings, const Patience& patience) {
+std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& settings,
+                                         const Patience& patience) {
   const bool handed_mpi = config.mpi_comm != nullptr || !config.mpi_ranks.empty();
   if (!settings.rendezvous.empty() && !handed_mpi) {
     if (settings.rank >= settings.size) {
@@ -33,7 +34,7 @@ std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& s
     }
     if (settings.secret.empty()) reject("ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SECRET is not");
     return std::make_unique<LocalGroup>(settings.rendezvous, settings.secret, settings.rank,
-                                         settings.size, patience);
+                                        settings.size, patience);
   }
 
   const char* variable = mpi_size_variable();

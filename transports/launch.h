@@ -10,6 +10,7 @@
 namespace roundel {
 
 /// Works out how this process was started, and meets the other ranks that way.
-std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& settings, const Patience& patience);
+std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& settings,
+                                         const Patience& patience);
 
 }  // namespace roundel

@@ -109,7 +109,8 @@ void LocalGroup::give_up_on(int member) const {
     fail(ErrorCode::peer_lost, "local rank {} did not answer within ROUNDEL_START_TIMEOUT", member);
   }
   fail(ErrorCode::peer_lost,
-       "local rank {} hung up during start-up: it failed, or it has another ROUNDEL_SECRET", member);
+       "local rank {} hung up during start-up: it failed, or it has another ROUNDEL_SECRET",
+       member);
 }
 
 }  // namespace roundel

@@ -19,7 +19,8 @@ using Bytes = std::vector<std::byte>;
 class Messenger::MessageChannel final : public Channel {
  public:
   MessageChannel(Messenger& messenger, const ChannelKey& key)
-      : Channel(index_of(key.members, messenger.topology_.rank), static_cast<int>(key.members.size())),
+      : Channel(index_of(key.members, messenger.topology_.rank),
+                static_cast<int>(key.members.size())),
         messenger_(messenger),
         link_(*messenger.link_),
         key_(key),

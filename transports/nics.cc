@@ -23,7 +23,8 @@ std::vector<std::string> ports_of(hwloc_obj_t device) {
   constexpr std::string_view kActive = "4";  // IBV_PORT_ACTIVE
   std::vector<std::string> ports;
   for (int port = 1;; ++port) {
-    const char* state = hwloc_obj_get_info_by_name(device, fmt::format("Port{}State", port).c_str());
+    const char* state =
+        hwloc_obj_get_info_by_name(device, fmt::format("Port{}State", port).c_str());
     if (state == nullptr) return ports;
     ports.push_back(fmt::format("port {} {}", port, state == kActive ? "active" : "down"));
   }

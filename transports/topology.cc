@@ -20,7 +20,7 @@ namespace {
 std::string machine_identity() {
   std::string boot_id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
-  struct stat network {};
+  struct stat network{};
   stat("/proc/self/ns/net", &network);
   return fmt::format("{}/{}", boot_id, network.st_ino);
 }
@@ -44,8 +44,9 @@ void expect_same(std::vector<Reader>& readers, std::string_view what) {
   const std::string_view first = readers[0].get_text();
   for (std::size_t rank = 1; rank < readers.size(); ++rank) {
     if (const std::string_view value = readers[rank].get_text(); value != first) {
-      fail(ErrorCode::mismatch, "{} must be the same on all ranks, but is {} on rank 0 and {} on rank {}",
-           what, first, value, rank);
+      fail(ErrorCode::mismatch,
+           "{} must be the same on all ranks, but is {} on rank 0 and {} on rank {}", what, first,
+           value, rank);
     }
   }
 }
@@ -70,7 +71,8 @@ Topology::Topology(Bootstrap& bootstrap, const Settings& settings) : rank(bootst
     const auto cores = reader.get<cpu_set_t>();
     const std::string machine(reader.get_text());
     peer.machine = machines.try_emplace(machine, size()).first->second;
-    peer.host = hosts.try_emplace(machine + "/" + std::string(reader.get_text()), size()).first->second;
+    peer.host =
+        hosts.try_emplace(machine + "/" + std::string(reader.get_text()), size()).first->second;
     peer.local_rank = host_sizes[peer.host]++;
     cpu_set_t& pooled = machine_cores[peer.machine];
     CPU_OR(&pooled, &pooled, &cores);
@@ -85,7 +87,7 @@ std::vector<int> Topology::everyone() const {
   return ranks;
 }
 
-std::vector<int> Topology::sharing(int Peer::*property) const {
+std::vector<int> Topology::sharing(int Peer::* property) const {
   std::vector<int> ranks = everyone();
   std::erase_if(ranks, [&](int peer) { return peers[peer].*property != self().*property; });
   return ranks;

@@ -28,7 +28,7 @@ struct Topology {
   const Peer& self() const { return peers[rank]; }
   std::vector<int> everyone() const;
   /// The ranks that share the given property with this one.
-  std::vector<int> sharing(int Peer::*property) const;
+  std::vector<int> sharing(int Peer::* property) const;
   /// `members`, grouped by host.
   std::vector<std::vector<int>> by_host(std::span<const int> members) const;
   /// Such as "rank 3 (node2, pid 4711)".

@@ -40,7 +40,8 @@ void Transport::check_peers() {
 void Transport::leave(const std::optional<Error>& cause) {
   std::string reason;
   // A lost peer is passed on as it is, so that every rank names the first cause.
-  if (cause && cause->code() != ErrorCode::peer_lost) reason = topology_.describe(topology_.rank) + " failed: ";
+  if (cause && cause->code() != ErrorCode::peer_lost)
+    reason = topology_.describe(topology_.rank) + " failed: ";
   if (cause) reason += cause->what();
   machine_.leave(reason);
   try {

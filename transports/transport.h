@@ -24,7 +24,9 @@ class Transport {
 
   std::unique_ptr<Channel> open(const ChannelKey& key);
   /// "shm" or "mpi".
-  std::string_view medium(const ChannelKey& key) const { return shares_memory(key) ? "shm" : "mpi"; }
+  std::string_view medium(const ChannelKey& key) const {
+    return shares_memory(key) ? "shm" : "mpi";
+  }
   /// Whether messages can arrive without ringing the doorbell.
   bool needs_polling() const { return messenger_.has_value(); }
 

@@ -78,8 +78,9 @@ Config convert(const roundel_config* config) {
 }
 
 Tensor convert(const roundel_tensor& tensor) {
-  return {tensor.data, to_enum<DType>(tensor.dtype), Dims(array_of(tensor.shape, tensor.ndim, "shape")),
-          Dims(std::span(tensor.strides, tensor.strides != nullptr ? tensor.ndim : 0)), tensor.device};
+  return {
+      tensor.data, to_enum<DType>(tensor.dtype), Dims(array_of(tensor.shape, tensor.ndim, "shape")),
+      Dims(std::span(tensor.strides, tensor.strides != nullptr ? tensor.ndim : 0)), tensor.device};
 }
 
 Hooks hooks_of(const roundel_request& request) {
@@ -181,7 +182,8 @@ roundel_status roundel_runtime_create_all(int count, roundel_runtime** runtimes)
     roundel_runtime** results = &given(runtimes, "runtimes");
     std::vector<std::future<std::shared_ptr<Runtime>>> starting;
     for (const roundel::Config& config : roundel::thread_configs(count)) {
-      starting.push_back(std::async(std::launch::async, [=] { return std::make_shared<Runtime>(config); }));
+      starting.push_back(
+          std::async(std::launch::async, [=] { return std::make_shared<Runtime>(config); }));
     }
     std::vector<std::shared_ptr<Runtime>> started(count);
     for (int rank = 0; rank < count; ++rank) started[rank] = starting[rank].get();
@@ -204,10 +206,12 @@ roundel_status roundel_local_size(roundel_runtime* runtime, int* size) {
   return roundel::query(&Runtime::local_size, runtime, size);
 }
 
-roundel_status roundel_submit(roundel_runtime* runtime, const roundel_request* request, roundel_handle** handle) {
+roundel_status roundel_submit(roundel_runtime* runtime, const roundel_request* request,
+                              roundel_handle** handle) {
   return roundel::start(&Runtime::submit, runtime, request, handle);
 }
-roundel_status roundel_run(roundel_runtime* runtime, const roundel_request* request, roundel_handle** handle) {
+roundel_status roundel_run(roundel_runtime* runtime, const roundel_request* request,
+                           roundel_handle** handle) {
   return roundel::start(&Runtime::run, runtime, request, handle);
 }
 roundel_status roundel_wait(roundel_handle* handle) {
@@ -217,22 +221,26 @@ roundel_status roundel_wait_on_stream(roundel_handle* handle, void* stream) {
   return guarded([&] { given(handle, "handle").handle.wait(stream); });
 }
 roundel_status roundel_poll(roundel_handle* handle, int* is_complete) {
-  return guarded([&] { given(is_complete, "is_complete") = given(handle, "handle").handle.poll() ? 1 : 0; });
+  return guarded(
+      [&] { given(is_complete, "is_complete") = given(handle, "handle").handle.poll() ? 1 : 0; });
 }
 
 roundel_status roundel_output(roundel_handle* handle, size_t index, roundel_tensor* output) {
   return guarded([&] {
     const roundel::Tensor* tensor = given(handle, "handle").handle.output(index);
     roundel::require(tensor != nullptr, "this rank gets no output from the operation");
-    given(output, "output") = {tensor->data,         static_cast<int>(tensor->dtype),
-                               tensor->device,       tensor->shape.size(),
-                               tensor->shape.begin(), tensor->strides.empty() ? nullptr : tensor->strides.begin()};
+    given(output, "output") = {
+        tensor->data,          static_cast<int>(tensor->dtype),
+        tensor->device,        tensor->shape.size(),
+        tensor->shape.begin(), tensor->strides.empty() ? nullptr : tensor->strides.begin()};
   });
 }
 
-roundel_status roundel_received_splits(roundel_handle* handle, size_t index, const int64_t** splits, size_t* count) {
+roundel_status roundel_received_splits(roundel_handle* handle, size_t index, const int64_t** splits,
+                                       size_t* count) {
   return guarded([&] {
-    const std::span<const std::int64_t> rows = given(handle, "handle").handle.received_splits(index);
+    const std::span<const std::int64_t> rows =
+        given(handle, "handle").handle.received_splits(index);
     given(splits, "splits") = rows.data();
     given(count, "count") = rows.size();
   });
@@ -247,7 +255,8 @@ roundel_status roundel_join(roundel_runtime* runtime, int device, int* last_rank
   });
 }
 
-roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* ranks, size_t count, int* id) {
+roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* ranks, size_t count,
+                                       int* id) {
   return guarded([&] {
     int& result = given(id, "id");
     const std::span<const int> members = roundel::array_of(ranks, count, "ranks");

@@ -18,7 +18,8 @@ struct Agreement {
 };
 
 /// Shares each member's statement, or its problem, with all.
-inline Task<Agreement> agree(Channel& channel, std::optional<Error> problem, std::string statement) {
+inline Task<Agreement> agree(Channel& channel, std::optional<Error> problem,
+                             std::string statement) {
   Writer writer;
   writer.put_text(problem ? problem->what() : "").put(problem ? problem->code() : ErrorCode{});
   writer.put_text(statement);

@@ -52,7 +52,8 @@ std::shared_ptr<Communicator> Communicators::open(std::shared_ptr<GpuApi> api, c
 
 void Communicators::close_unused() {
   for (auto& communicator : open_) {
-    if (communicator.use_count() == 1) closing_.push_back(std::exchange(communicator, {})->close(true));
+    if (communicator.use_count() == 1)
+      closing_.push_back(std::exchange(communicator, {})->close(true));
   }
   std::erase(open_, nullptr);
   std::erase_if(closing_, [](const auto& closed) {

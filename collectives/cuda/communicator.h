@@ -31,7 +31,9 @@ class Communicator {
     api_->nccl_enqueue(comm_, calls, stream);
     return poll_until([this] { return is_idle(); });
   }
-  auto enqueue(NcclCall call, GpuStream stream) const { return enqueue(std::span(&call, 1), stream); }
+  auto enqueue(NcclCall call, GpuStream stream) const {
+    return enqueue(std::span(&call, 1), stream);
+  }
 
   /// Closing can block, so a thread of its own does it. `gently` first lets the last sends reach
   /// the peers; otherwise running kernels are made to quit.
@@ -47,7 +49,8 @@ class Communicator {
 /// All of a rank's communicators. It closes each once nothing else refers to it.
 class Communicators {
  public:
-  std::shared_ptr<Communicator> open(std::shared_ptr<GpuApi> api, const NcclId& id, int rank, int size);
+  std::shared_ptr<Communicator> open(std::shared_ptr<GpuApi> api, const NcclId& id, int rank,
+                                     int size);
   void close_unused();
   /// Aborts one that failed to start.
   void discard(const std::shared_ptr<Communicator>& communicator);

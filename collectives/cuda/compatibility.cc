@@ -28,11 +28,12 @@ std::shared_ptr<GpuApi> open_checked(GpuDriver& driver, int device) {
   }
   std::shared_ptr<GpuApi> api = driver.open(device);
   if (const GpuInfo info = api->info(); info.architecture < versions.oldest_architecture) {
-    fail(ErrorCode::device,
-         "GPU {} ({}) is sm_{}, but this build of Roundel, made with CUDA {}, needs sm_{} or newer; "
-         "CUDA 12 builds for sm_60 and up",
-         device, info.name, info.architecture, cuda_version_text(versions.runtime),
-         versions.oldest_architecture);
+    fail(
+        ErrorCode::device,
+        "GPU {} ({}) is sm_{}, but this build of Roundel, made with CUDA {}, needs sm_{} or newer; "
+        "CUDA 12 builds for sm_60 and up",
+        device, info.name, info.architecture, cuda_version_text(versions.runtime),
+        versions.oldest_architecture);
   }
   return api;
 }

@@ -28,8 +28,10 @@ Task<> run_flat(const GpuJob& job, const Communicator& all);
 /// Packs into pinned memory, runs the CPU's algorithm there, and unpacks from it.
 Task<> run_staged(const GpuJob& job, Channel& all);
 
-/// Reduce-scatter within the host, allreduce of each shard between hosts, allgather within the host.
-Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, const Communicator& between);
+/// Reduce-scatter within the host, allreduce of each shard between hosts, allgather within the
+/// host.
+Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within,
+                              const Communicator& between);
 /// The same, but shards cross between hosts through pinned memory and a channel.
 Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, Channel& between);
 

@@ -116,7 +116,8 @@ Task<std::optional<Error>> GpuGroup::agree_on_buffer() {
   if (std::ssize(own) < wanted) {
     const Device& device = gpu_.open_any();
     log_(LogLevel::warning,
-         "GPU {} ({}) had no room for a fusion buffer of {} bytes, and has {} free now; all ranks go "
+         "GPU {} ({}) had no room for a fusion buffer of {} bytes, and has {} free now; all ranks "
+         "go "
          "on with one of {} bytes",
          device.index(), device.info().name, wanted, device.api().free_bytes(), buffer_.size());
   }
@@ -147,7 +148,8 @@ Task<std::optional<Error>> GpuGroup::start(std::optional<Error> problem) {
     obstacle.emplace(ErrorCode::device, *known);
   } else {
     obstacle = co_await start_communicators();
-    if (obstacle && mixed) obstacle = make_error(ErrorCode::device, "{}. Also, {}", obstacle->what(), *mixed);
+    if (obstacle && mixed)
+      obstacle = make_error(ErrorCode::device, "{}. Also, {}", obstacle->what(), *mixed);
   }
   if (obstacle) obstacle = fall_back(*obstacle);
   started_ = !obstacle;

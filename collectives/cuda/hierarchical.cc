@@ -58,7 +58,8 @@ class WithinHost {
 
  private:
   Window window(std::int64_t chunk) const {
-    return Window::in_buffer(job_.plan, chunk * length_, length_, slot_of(job_.buffer, chunk).data());
+    return Window::in_buffer(job_.plan, chunk * length_, length_,
+                             slot_of(job_.buffer, chunk).data());
   }
 
   /// Null if the stretch has to go through the buffer.
@@ -87,7 +88,9 @@ struct ThroughHost {
     job.device.api().copy(memory, pinned(chunk), job.plan.bytes(count), job.device.stream());
     return host.allgather(chunk);
   }
-  std::byte* pinned(std::int64_t chunk) const { return slot_of(job.device.staging(), chunk).data(); }
+  std::byte* pinned(std::int64_t chunk) const {
+    return slot_of(job.device.staging(), chunk).data();
+  }
 
   const GpuJob& job;
   const WithinHost& host;

@@ -14,7 +14,8 @@ namespace roundel {
 /// {0,1}, {1,2} and {0,2} could each wait on a stream for the next, in a circle.
 ///
 /// This is Skeen's algorithm. Members propose their logical clocks and adopt the highest. A launch
-/// goes ahead when no other, agreed or only proposed, has an earlier stamp. Non-members take no part.
+/// goes ahead when no other, agreed or only proposed, has an earlier stamp. Non-members take no
+/// part.
 class LaunchOrder {
  public:
   class Turn;

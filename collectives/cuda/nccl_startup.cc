@@ -14,7 +14,10 @@ constexpr Seconds kStragglerTime{10};
 class Attempt {
  public:
   Attempt(Channel& channel, const Communicator& communicator, Seconds timeout, bool is_whole)
-      : channel_(channel), communicator_(communicator), deadline_(after(timeout)), is_whole_(is_whole) {}
+      : channel_(channel),
+        communicator_(communicator),
+        deadline_(after(timeout)),
+        is_whole_(is_whole) {}
 
   auto settle() {
     return poll_until([this] { return is_over(); });
@@ -30,7 +33,8 @@ class Attempt {
       error_ = error;
       return true;
     }
-    if (channel_.anyone_posted() && is_whole_) deadline_ = std::min(deadline_, after(kStragglerTime));
+    if (channel_.anyone_posted() && is_whole_)
+      deadline_ = std::min(deadline_, after(kStragglerTime));
     timed_out_ = Clock::now() >= deadline_;
     return timed_out_;
   }
@@ -44,8 +48,8 @@ class Attempt {
 };
 
 Error explain(const Error& error, int rank, const Device& device) {
-  return make_error(ErrorCode::device, "NCCL could not start on rank {}: {}. {}", rank, error.what(),
-                    describe_nccl_network(device.info(), error.what()));
+  return make_error(ErrorCode::device, "NCCL could not start on rank {}: {}. {}", rank,
+                    error.what(), describe_nccl_network(device.info(), error.what()));
 }
 
 }  // namespace
@@ -90,8 +94,9 @@ Task<NcclStart> start_nccl(Gpu& gpu, Channel& channel, const ChannelKey& key,
   Agreement verdict = co_await agree(channel, problem, std::string(timed_out ? 1 : 0, '!'));
   for (int member = 0; member < channel.size() && !verdict.problem; ++member) {
     if (verdict.statements[member].empty()) continue;
-    verdict.problem = explain(Error(ErrorCode::device, "it was not done within ROUNDEL_START_TIMEOUT"),
-                              key.members[member], device);
+    verdict.problem =
+        explain(Error(ErrorCode::device, "it was not done within ROUNDEL_START_TIMEOUT"),
+                key.members[member], device);
   }
   if (!verdict.problem) co_return NcclStart{communicator, std::nullopt};
   gpu.communicators().discard(communicator);

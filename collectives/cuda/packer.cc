@@ -35,7 +35,8 @@ std::uint64_t identity_bits(DType wire, ReduceOp op) {
 
 fusion::Strided strided_job(const fusion::Treatment& treatment, const fusion::Segment& segment,
                             const StridedLayout& layout, std::int64_t first) {
-  fusion::Strided job{treatment, segment, first, static_cast<std::uint32_t>(layout.shape.size()), {}, {}};
+  fusion::Strided job{treatment, segment, first, static_cast<std::uint32_t>(layout.shape.size()),
+                      {},        {}};
   std::copy(layout.shape.begin(), layout.shape.end(), job.shape);
   std::copy(layout.strides.begin(), layout.strides.end(), job.strides);
   return job;
@@ -90,7 +91,8 @@ void Packer::move(fusion::Treatment treatment, std::span<const Stretch> stretche
     batch.segment_count = batch.tiles = 0;
   };
   for (const Stretch& stretch : stretches) {
-    const std::int64_t shift = ((stretch.memory - buffer) / stretch.sequence->bytes(1)) - stretch.start;
+    const std::int64_t shift =
+        ((stretch.memory - buffer) / stretch.sequence->bytes(1)) - stretch.start;
     const auto add = [&](const Piece& piece, std::int64_t position, std::int64_t count) {
       if (piece.data == nullptr && treatment.direction == fusion::Direction::unpack) return;
       const std::int64_t skip = position - piece.start;

@@ -23,7 +23,8 @@ std::string list_nics(const std::vector<Nic>& nics, bool rdma) {
   std::vector<std::string> names;
   for (const Nic& nic : nics) {
     if (nic.is_rdma != rdma) continue;
-    names.push_back(rdma ? fmt::format("{} {}", nic.name, fmt::join(nic.ports, " and ")) : nic.name);
+    names.push_back(rdma ? fmt::format("{} {}", nic.name, fmt::join(nic.ports, " and "))
+                         : nic.name);
   }
   return names.empty() ? "none" : fmt::to_string(fmt::join(names, ", "));
 }
@@ -56,7 +57,8 @@ GpuMember GpuMember::of_this_rank(Gpu& gpu, Device& device, const Topology& topo
 std::string GpuMember::encode() const {
   Writer writer;
   writer.put(rank).put(device).put(info.architecture).put(versions).put(nccl_version);
-  for (const auto* text : {&info.name, &info.uuid, &info.pci_bus_id, &nccl_problem, &nccl_host, &nearest_nic}) {
+  for (const auto* text :
+       {&info.name, &info.uuid, &info.pci_bus_id, &nccl_problem, &nccl_host, &nearest_nic}) {
     writer.put_text(*text);
   }
   return writer.bytes();
@@ -68,7 +70,8 @@ GpuMember GpuMember::decode(const std::string& bytes) {
   for (int* number : {&m.rank, &m.device, &m.info.architecture}) *number = reader.get<int>();
   m.versions = reader.get<GpuVersions>();
   m.nccl_version = reader.get<int>();
-  for (auto* text : {&m.info.name, &m.info.uuid, &m.info.pci_bus_id, &m.nccl_problem, &m.nccl_host, &m.nearest_nic}) {
+  for (auto* text : {&m.info.name, &m.info.uuid, &m.info.pci_bus_id, &m.nccl_problem, &m.nccl_host,
+                     &m.nearest_nic}) {
     *text = reader.get_text();
   }
   return m;
@@ -89,7 +92,8 @@ std::optional<std::string> find_nccl_obstacle(std::span<const GpuMember> members
       return fmt::format("rank {} has NCCL {}, but rank {} has NCCL {}", members[0].rank,
                          nccl_version_text(members[0].nccl_version), member.rank, version);
     }
-    const auto [user, is_alone] = users.try_emplace(member.info.uuid + member.nccl_host, member.rank);
+    const auto [user, is_alone] =
+        users.try_emplace(member.info.uuid + member.nccl_host, member.rank);
     if (!is_alone) {
       return fmt::format("ranks {} and {} share GPU {} ({}), which NCCL refuses", user->second,
                          member.rank, member.device, member.info.name);
@@ -102,9 +106,10 @@ std::optional<std::string> find_mixed_models(std::span<const GpuMember> members)
   const GpuMember& first = members[0];
   for (const GpuMember& member : members) {
     if (member.info.name == first.info.name) continue;
-    return fmt::format("the GPU models are mixed: rank {} has {} (sm_{}) and rank {} has {} (sm_{})",
-                       first.rank, first.info.name, first.info.architecture, member.rank,
-                       member.info.name, member.info.architecture);
+    return fmt::format(
+        "the GPU models are mixed: rank {} has {} (sm_{}) and rank {} has {} (sm_{})", first.rank,
+        first.info.name, first.info.architecture, member.rank, member.info.name,
+        member.info.architecture);
   }
   return std::nullopt;
 }
@@ -114,29 +119,35 @@ std::string describe_gpus(std::span<const GpuMember> members) {
   std::string report = "GPUs:";
   for (const GpuMember& m : members.first(std::min(members.size(), kMostRows))) {
     report += fmt::format(
-        "\n  rank {}: GPU {}, {}, sm_{}, {}, nearest NIC {}; driver for CUDA {}, built with CUDA {}, "
+        "\n  rank {}: GPU {}, {}, sm_{}, {}, nearest NIC {}; driver for CUDA {}, built with CUDA "
+        "{}, "
         "NCCL {}",
         m.rank, m.device, m.info.name, m.info.architecture, m.info.pci_bus_id, m.nearest_nic,
         cuda_version_text(m.versions.driver), cuda_version_text(m.versions.runtime),
         m.nccl_version != 0 ? nccl_version_text(m.nccl_version) : "missing");
   }
-  if (members.size() > kMostRows) report += fmt::format("\n  and {} more", members.size() - kMostRows);
+  if (members.size() > kMostRows)
+    report += fmt::format("\n  and {} more", members.size() - kMostRows);
   return report;
 }
 
 std::string describe_nccl_network(const GpuInfo& gpu, std::string_view nccl_error) {
   const std::vector<Nic> nics = nics_by_distance(gpu.pci_bus_id);
-  const auto mentions = [&](std::string_view word) { return nccl_error.find(word) != std::string_view::npos; };
-  const bool blames_rdma = mentions("gid") || mentions("GID") || mentions("ibv_") || mentions("NET/IB");
+  const auto mentions = [&](std::string_view word) {
+    return nccl_error.find(word) != std::string_view::npos;
+  };
+  const bool blames_rdma =
+      mentions("gid") || mentions("GID") || mentions("ibv_") || mentions("NET/IB");
   return fmt::format(
       "Interfaces, nearest first: {} ({}). RDMA ports, nearest first: {} ({}, {}). GPUDirect RDMA "
       "is {}. {}; NCCL_DEBUG=INFO shows more",
       list_nics(nics, false), variable("NCCL_SOCKET_IFNAME", "NCCL chooses"), list_nics(nics, true),
       variable("NCCL_IB_HCA", "NCCL chooses"), variable("NCCL_IB_GID_INDEX", "automatic GID"),
       gpudirect_status(gpu),
-      blames_rdma ? "Set NCCL_IB_GID_INDEX to a RoCE v2 entry of the port, or NCCL_IB_HCA to a port "
-                    "that works, or use sockets with NCCL_IB_DISABLE=1"
-                  : "Set NCCL_SOCKET_IFNAME to an interface that reaches all hosts");
+      blames_rdma
+          ? "Set NCCL_IB_GID_INDEX to a RoCE v2 entry of the port, or NCCL_IB_HCA to a port "
+            "that works, or use sockets with NCCL_IB_DISABLE=1"
+          : "Set NCCL_SOCKET_IFNAME to an interface that reaches all hosts");
 }
 
 }  // namespace roundel

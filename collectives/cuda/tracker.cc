@@ -42,7 +42,8 @@ void Tracker::end(Flight& flight) {
 
 std::uint8_t* Tracker::claim_flags(std::size_t count) {
   if (count == 0 || count > kFlagRing) return nullptr;
-  if (flags_ == nullptr) flags_ = reinterpret_cast<std::uint8_t*>(device_.allocate_pinned(kFlagRing));
+  if (flags_ == nullptr)
+    flags_ = reinterpret_cast<std::uint8_t*>(device_.allocate_pinned(kFlagRing));
   if (next_flag_ + count > kFlagRing) next_flag_ = 0;
   std::uint8_t* flags = flags_ + std::exchange(next_flag_, next_flag_ + count);
   std::memset(flags, 0, count);
@@ -81,7 +82,8 @@ void Tracker::check_flights() {
   try {
     for (const auto& communicator : oldest.communicators) communicator->is_idle();
   } catch (const Error& error) {
-    fail(ErrorCode::device, "NCCL failed on rank {} during {}: {}", rank_, oldest.label, error.what());
+    fail(ErrorCode::device, "NCCL failed on rank {} during {}: {}", rank_, oldest.label,
+         error.what());
   }
   watch_for_stall();
 }
@@ -131,7 +133,8 @@ void Tracker::report_non_finite(const Flight& flight) const {
   const std::uint8_t* flags = flight.non_finite;
   const std::size_t first = std::find(flags, flags + (2 * operands), 1) - flags;
   if (first < operands) {
-    log_(LogLevel::warning, "this rank's input to {} holds a NaN or Inf", flight.operand_names[first]);
+    log_(LogLevel::warning, "this rank's input to {} holds a NaN or Inf",
+         flight.operand_names[first]);
   } else if (first < 2 * operands) {
     log_(LogLevel::warning,
          "the result of {} holds a NaN or Inf, from another rank's input or from an overflow",

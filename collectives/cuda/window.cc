@@ -14,7 +14,8 @@ std::optional<Stretches> where_they_lie(const std::vector<Sequence>& sequences) 
     std::byte* memory = sequence.address(0, sequence.size());
     if (memory == nullptr && sequence.size() > 0) return std::nullopt;
     if (!stretches.empty()) {
-      adjacent = adjacent && memory == stretches.back().memory + sequence.bytes(stretches.back().count);
+      adjacent =
+          adjacent && memory == stretches.back().memory + sequence.bytes(stretches.back().count);
     }
     stretches.push_back({&sequence, 0, sequence.size(), memory});
   }
@@ -29,7 +30,8 @@ std::optional<Window> Window::in_place(const Plan& plan) {
   std::optional<Stretches> receives = where_they_lie(plan.receives);
   if (!sends || !receives) return std::nullopt;
   // NCCL's sends and receives run at once, so they cannot share memory.
-  for (std::size_t member = 0; plan.pattern == Pattern::alltoall && member < sends->size(); ++member) {
+  for (std::size_t member = 0; plan.pattern == Pattern::alltoall && member < sends->size();
+       ++member) {
     const Packer::Stretch& sent = (*sends)[member];
     if (sent.count > 0 && sent.memory == (*receives)[member].memory) return std::nullopt;
   }
@@ -43,7 +45,8 @@ std::int64_t Window::capacity(const Plan& plan, std::int64_t bytes) {
   return bytes / parts / plan.bytes(1) / kAlignment * kAlignment;
 }
 
-Window Window::in_buffer(const Plan& plan, std::int64_t start, std::int64_t length, std::byte* buffer) {
+Window Window::in_buffer(const Plan& plan, std::int64_t start, std::int64_t length,
+                         std::byte* buffer) {
   length = std::min(length, plan.longest - start);
   const auto lay_out = [&](const std::vector<Sequence>& sequences, std::byte* memory) {
     Stretches stretches;
@@ -53,7 +56,8 @@ Window Window::in_buffer(const Plan& plan, std::int64_t start, std::int64_t leng
     }
     return stretches;
   };
-  const std::int64_t sent = round_up(plan.bytes(length) * std::ssize(plan.sends), fusion::kAccessBytes);
+  const std::int64_t sent =
+      round_up(plan.bytes(length) * std::ssize(plan.sends), fusion::kAccessBytes);
   const std::int64_t receives_at = plan.pattern == Pattern::allreduce ? 0 : sent;
   return {lay_out(plan.sends, buffer), lay_out(plan.receives, buffer + receives_at)};
 }

@@ -15,7 +15,8 @@ struct Window {
   /// The most scalars of each sequence that fit into a buffer of `bytes` together.
   static std::int64_t capacity(const Plan& plan, std::int64_t bytes);
   /// Up to `length` scalars of each sequence from `start`, laid out in `buffer`.
-  static Window in_buffer(const Plan& plan, std::int64_t start, std::int64_t length, std::byte* buffer);
+  static Window in_buffer(const Plan& plan, std::int64_t start, std::int64_t length,
+                          std::byte* buffer);
 
   std::vector<Packer::Stretch> sends;
   std::vector<Packer::Stretch> receives;

@@ -59,7 +59,13 @@ enum {
   ROUNDEL_RECEIVE
 };
 
-enum { ROUNDEL_AVERAGE = 0, ROUNDEL_SUM = 1, ROUNDEL_MIN = 3, ROUNDEL_MAX = 4, ROUNDEL_PRODUCT = 5 };
+enum {
+  ROUNDEL_AVERAGE = 0,
+  ROUNDEL_SUM = 1,
+  ROUNDEL_MIN = 3,
+  ROUNDEL_MAX = 4,
+  ROUNDEL_PRODUCT = 5
+};
 enum { ROUNDEL_COMPRESSION_NONE, ROUNDEL_COMPRESSION_FP16, ROUNDEL_COMPRESSION_BF16 };
 enum { ROUNDEL_CPU = -1, ROUNDEL_WORLD = 0 };
 
@@ -103,11 +109,30 @@ typedef struct {
   void* stream;
   void* user_data; /* Passed to the hooks, each of which may be null. */
   int (*input_ready)(void* user_data);
-  void* (*allocate_output)(void* user_data, size_t index, int dtype, size_t ndim, const int64_t* shape);
+  void* (*allocate_output)(void* user_data, size_t index, int dtype, size_t ndim,
+                           const int64_t* shape);
   void (*completed)(void* user_data, roundel_status status, const char* message);
 } roundel_request;
 #define ROUNDEL_REQUEST_INIT \
-  {sizeof(roundel_request), 1.0, 1.0, 0, 0, 0, 0, 0, NULL, 0, NULL, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL}
+  {sizeof(roundel_request),  \
+   1.0,                      \
+   1.0,                      \
+   0,                        \
+   0,                        \
+   0,                        \
+   0,                        \
+   0,                        \
+   NULL,                     \
+   0,                        \
+   NULL,                     \
+   NULL,                     \
+   0,                        \
+   NULL,                     \
+   NULL,                     \
+   NULL,                     \
+   NULL,                     \
+   NULL,                     \
+   NULL}
 
 ROUNDEL_API const char* roundel_version(void);
 /* The message of this thread's last failed call. */
@@ -118,7 +143,8 @@ ROUNDEL_API roundel_status roundel_init(const roundel_config* config);
 ROUNDEL_API roundel_status roundel_shutdown(void);
 
 /* Further runtimes, such as one for each thread. `config` may be null. */
-ROUNDEL_API roundel_status roundel_runtime_create(const roundel_config* config, roundel_runtime** runtime);
+ROUNDEL_API roundel_status roundel_runtime_create(const roundel_config* config,
+                                                  roundel_runtime** runtime);
 /* Makes a whole job in this process: one runtime for each of `count` threads to use. */
 ROUNDEL_API roundel_status roundel_runtime_create_all(int count, roundel_runtime** runtimes);
 ROUNDEL_API void roundel_runtime_destroy(roundel_runtime* runtime);
@@ -129,18 +155,23 @@ ROUNDEL_API roundel_status roundel_local_rank(roundel_runtime* runtime, int* ran
 ROUNDEL_API roundel_status roundel_local_size(roundel_runtime* runtime, int* size);
 
 /* Both give a handle to release, unless `handle` is null. */
-ROUNDEL_API roundel_status roundel_submit(roundel_runtime* runtime, const roundel_request* request, roundel_handle** handle);
-ROUNDEL_API roundel_status roundel_run(roundel_runtime* runtime, const roundel_request* request, roundel_handle** handle);
+ROUNDEL_API roundel_status roundel_submit(roundel_runtime* runtime, const roundel_request* request,
+                                          roundel_handle** handle);
+ROUNDEL_API roundel_status roundel_run(roundel_runtime* runtime, const roundel_request* request,
+                                       roundel_handle** handle);
 ROUNDEL_API roundel_status roundel_wait(roundel_handle* handle);
 ROUNDEL_API roundel_status roundel_wait_on_stream(roundel_handle* handle, void* stream);
 ROUNDEL_API roundel_status roundel_poll(roundel_handle* handle, int* is_complete);
 /* What these two point to lasts until the handle is released. */
-ROUNDEL_API roundel_status roundel_output(roundel_handle* handle, size_t index, roundel_tensor* output);
-ROUNDEL_API roundel_status roundel_received_splits(roundel_handle* handle, size_t index, const int64_t** splits, size_t* count);
+ROUNDEL_API roundel_status roundel_output(roundel_handle* handle, size_t index,
+                                          roundel_tensor* output);
+ROUNDEL_API roundel_status roundel_received_splits(roundel_handle* handle, size_t index,
+                                                   const int64_t** splits, size_t* count);
 ROUNDEL_API void roundel_release(roundel_handle* handle);
 
 ROUNDEL_API roundel_status roundel_join(roundel_runtime* runtime, int device, int* last_rank);
-ROUNDEL_API roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* ranks, size_t count, int* id);
+ROUNDEL_API roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* ranks,
+                                                   size_t count, int* id);
 ROUNDEL_API roundel_status roundel_remove_process_set(roundel_runtime* runtime, int id);
 
 #ifdef __cplusplus

@@ -42,10 +42,13 @@ class ROUNDEL_API Handle {
   /// Whether the operation is over, on the device too. `wait` then tells how it went.
   bool poll() const;
 
-  /// After `wait`: the output of an operand, or null if this rank gets none. Memory that the
-  /// runtime allocated lasts as long as a copy of this handle.
+  /// After `wait`: the output of an operand, or null if this rank gets none.
   const Tensor* output(std::size_t index = 0) const;
-  /// After `wait`: the rows that came from each member in an allgather, alltoall, gather or scatter.
+  /// Shares the ownership of an output that the runtime allocated, which otherwise ends with the
+  /// last copy of this handle. GPU memory is freed in the order of the stream that waited for it.
+  std::shared_ptr<void> output_memory(std::size_t index = 0) const;
+  /// After `wait`: the rows that came from each member in an allgather, alltoall, gather or
+  /// scatter.
   std::span<const std::int64_t> received_splits(std::size_t index = 0) const;
 
  private:
@@ -93,7 +96,8 @@ class ROUNDEL_API Runtime {
   /// Every rank of the job calls it. Operations that not all members had submitted fail.
   void remove_process_set(int id);
 
-  /// Leaves the job, without waiting for ranks that are still at work. The destructor does the same.
+  /// Leaves the job, without waiting for ranks that are still at work. The destructor does the
+  /// same.
   void shutdown();
 
  protected:

@@ -73,7 +73,8 @@ class MpiBootstrap final : public Bootstrap {
   std::vector<std::string> allgather(const std::string& message) override {
     const int length = static_cast<int>(message.size());
     std::vector<int> lengths(size_);
-    check_mpi(MPI_Allgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, comm_), "MPI_Allgather");
+    check_mpi(MPI_Allgather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, comm_),
+              "MPI_Allgather");
     std::vector<int> starts(size_ + 1);
     std::partial_sum(lengths.begin(), lengths.end(), starts.begin() + 1);
     std::string all(starts.back(), '\0');
@@ -81,7 +82,8 @@ class MpiBootstrap final : public Bootstrap {
                              starts.data(), MPI_BYTE, comm_),
               "MPI_Allgatherv");
     std::vector<std::string> messages(size_);
-    for (int rank = 0; rank < size_; ++rank) messages[rank] = all.substr(starts[rank], lengths[rank]);
+    for (int rank = 0; rank < size_; ++rank)
+      messages[rank] = all.substr(starts[rank], lengths[rank]);
     return messages;
   }
 

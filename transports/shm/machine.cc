@@ -21,9 +21,10 @@ Descriptor create_file(std::int64_t ranks) {
   rlimit limit{};
   getrlimit(RLIMIT_FSIZE, &limit);
   if (limit.rlim_cur < static_cast<rlim_t>(size)) {
-    fail(ErrorCode::system,
-         "shared memory is a large sparse file, which the limit on file sizes forbids; lift it with "
-         "`ulimit -f unlimited`");
+    fail(
+        ErrorCode::system,
+        "shared memory is a large sparse file, which the limit on file sizes forbids; lift it with "
+        "`ulimit -f unlimited`");
   }
   Descriptor file(check_system(memfd_create("roundel", MFD_CLOEXEC), "create shared memory"));
   check_system(ftruncate(file.get(), size), "size shared memory");
@@ -38,7 +39,8 @@ Machine::Machine(const Topology& topology, const Patience& patience)
   if (count > kMostRanks) {
     fail(ErrorCode::unsupported, "{} ranks on one machine; the limit is {}", count, kMostRanks);
   }
-  LocalGroup group(topology.job_id, topology.secret, index_of(ranks_, topology.rank), count, patience);
+  LocalGroup group(topology.job_id, topology.secret, index_of(ranks_, topology.rank), count,
+                   patience);
   file_ = group.share(group.rank() == 0 ? create_file(count) : Descriptor());
   presences_ = std::make_unique<Mapping>(file_, 0, count * sizeof(Presence));
   lifeline_ = std::make_unique<Lifeline>(presence(topology.rank).lifeline);

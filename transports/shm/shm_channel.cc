@@ -25,7 +25,8 @@ struct alignas(128) Notice {
 class ShmChannel final : public Channel {
  public:
   ShmChannel(const Machine& machine, const ChannelKey& key)
-      : Channel(index_of(key.members, machine.topology().rank), static_cast<int>(key.members.size())),
+      : Channel(index_of(key.members, machine.topology().rank),
+                static_cast<int>(key.members.size())),
         topology_(machine.topology()),
         members_(key.members),
         outboxes_start_(round_up((1 + (2L * size())) * std::int64_t{sizeof(Notice)}, 4096)),

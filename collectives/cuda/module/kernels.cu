@@ -7,7 +7,8 @@ namespace {
 
 template <class V>
 __global__ void __launch_bounds__(fusion::kThreads) move_tiles(const fusion::Batch batch) {
-  fusion::move_tile<typename V::Scalar, typename V::Wire, V::kDirection>(batch, blockIdx.x, threadIdx.x);
+  fusion::move_tile<typename V::Scalar, typename V::Wire, V::kDirection>(batch, blockIdx.x,
+                                                                         threadIdx.x);
 }
 
 template <class V>
@@ -52,8 +53,10 @@ cudaError_t load_kernels() {
   cudaFuncAttributes attributes;
   cudaError_t result = cudaFuncGetAttributes(&attributes, write_mark);
   const auto load = [&](auto variant) {
-    if (result == cudaSuccess) result = cudaFuncGetAttributes(&attributes, move_tiles<decltype(variant)>);
-    if (result == cudaSuccess) result = cudaFuncGetAttributes(&attributes, move_strided<decltype(variant)>);
+    if (result == cudaSuccess)
+      result = cudaFuncGetAttributes(&attributes, move_tiles<decltype(variant)>);
+    if (result == cudaSuccess)
+      result = cudaFuncGetAttributes(&attributes, move_strided<decltype(variant)>);
   };
   fusion::Treatment treatment{};
   for (int scalar = 0; scalar <= static_cast<int>(DType::uint64); ++scalar) {

@@ -83,7 +83,9 @@ class Cuda final : public GpuApi {
     CUDA_CALL(cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
     return event;
   }
-  void destroy_event(GpuEvent event) noexcept override { scope(), cudaEventDestroy(as_event(event)); }
+  void destroy_event(GpuEvent event) noexcept override {
+    scope(), cudaEventDestroy(as_event(event));
+  }
   void record(GpuEvent event, GpuStream stream) override {
     CUDA_CALL(cudaEventRecord, as_event(event), as_stream(stream));
   }

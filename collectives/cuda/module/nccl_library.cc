@@ -78,12 +78,14 @@ bool NcclLibrary::check(ncclResult_t result, const char* call) const {
        last.empty() ? "none" : last);
 }
 
-ncclResult_t NcclLibrary::enqueue(const NcclCall& call, ncclComm_t comm, cudaStream_t stream) const {
+ncclResult_t NcclLibrary::enqueue(const NcclCall& call, ncclComm_t comm,
+                                  cudaStream_t stream) const {
   const auto& [kind, from, to, count, dtype, op, peer] = call;
   const ncclDataType_t type = nccl_type(dtype);
   using Kind = NcclCall::Kind;
   switch (kind) {
-    case Kind::reducescatter: return reducescatter(from, to, count, type, nccl_op(op), comm, stream);
+    case Kind::reducescatter:
+      return reducescatter(from, to, count, type, nccl_op(op), comm, stream);
     case Kind::allgather: return allgather(from, to, count, type, comm, stream);
     case Kind::reduce: return reduce(from, to, count, type, nccl_op(op), peer, comm, stream);
     case Kind::broadcast: return broadcast(from, to, count, type, peer, comm, stream);

@@ -1,0 +1,153 @@
+// roundel._core. It is private: the package's Python modules are the interface.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "operations.h"
+#include "tensors.h"
+
+namespace roundel::python {
+namespace {
+
+/// Never destroyed by C++: it holds Python objects, and `shutdown` runs while there is a Python.
+auto& default_session = *new std::shared_ptr<Session>;
+PyObject* internal_error = nullptr;
+
+/// A copy, so that another thread's shutdown cannot pull it away from under a wait.
+std::shared_ptr<Session> session() {
+  if (!default_session)
+    throw nb::value_error("Roundel has not been initialized; call init() first");
+  return default_session;
+}
+
+template <class Call>
+auto without_gil(Call call) {
+  const std::shared_ptr<Runtime> runtime = session()->runtime();
+  const nb::gil_scoped_release release;
+  return call(*runtime);
+}
+
+void check_signals() {
+  const nb::gil_scoped_acquire acquire;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+void init(nb::handle comm_address, std::vector<int> ranks) {
+  const Config config{.mpi_comm = PyLong_AsVoidPtr(comm_address.ptr()),
+                      .mpi_ranks = std::move(ranks),
+                      .check_interrupt = check_signals};
+  std::shared_ptr<Runtime> runtime;
+  {
+    const nb::gil_scoped_release release;
+    runtime = std::make_shared<Runtime>(config);
+  }
+  default_session = std::make_shared<Session>(std::move(runtime));
+}
+
+void shutdown() {
+  const std::shared_ptr<Session> ending = std::move(default_session);
+  const nb::gil_scoped_release release;
+  if (ending) ending->runtime()->shutdown();
+}
+
+nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::handle result,
+                  bool waits, std::optional<std::string_view> name, int process_set, int op,
+                  double prescale, double postscale, int compression, int root, nb::handle splits) {
+  if (op < 0 || op > static_cast<int>(ReduceOp::product)) {
+    throw nb::value_error((std::to_string(op) + " is not a reduce op").c_str());
+  }
+  return session()->submit(
+      {.collective = static_cast<Collective>(collective),
+       .name = std::string(name.value_or("")),
+       .op = static_cast<ReduceOp>(op),
+       .prescale = prescale,
+       .postscale = postscale,
+       .compression = static_cast<Compression>(compression),
+       .root = root,
+       .splits = splits.is_none() ? std::vector<std::int64_t>()
+                                  : nb::cast<std::vector<std::int64_t>>(splits),
+       .process_set = process_set},
+      inputs, outputs, result, waits);
+}
+
+void translate(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const bool is_callers = error.code() == ErrorCode::invalid_argument;
+    PyErr_SetString(is_callers ? PyExc_ValueError : internal_error, error.what());
+  }
+}
+
+void define_lifecycle(nb::module_& module) {
+  module.def("init", init);
+  module.def("shutdown", shutdown);
+  module.def("is_initialized", [] { return default_session != nullptr; });
+  module.def("rank", [] { return session()->runtime()->rank(); });
+  module.def("size", [] { return session()->runtime()->size(); });
+  module.def("local_rank", [] { return session()->runtime()->local_rank(); });
+  module.def("local_size", [] { return session()->runtime()->local_size(); });
+  module.def("cross_rank", [] { return session()->runtime()->cross_rank(); });
+  module.def("cross_size", [] { return session()->runtime()->cross_size(); });
+  module.def("is_homogeneous", [] { return session()->runtime()->is_homogeneous(); });
+  module.def("uses_mpi", [] { return session()->runtime()->uses_mpi(); });
+}
+
+void define_operations(nb::module_& module) {
+  module.def("register_torch", register_torch);
+  module.def("submit", submit, nb::arg("collective"), nb::arg("inputs").none(),
+             nb::arg("outputs").none(), nb::arg("result").none(), nb::arg("waits"),
+             nb::arg("name").none(), nb::arg("process_set"), nb::arg("op") = 1,
+             nb::arg("prescale") = 1.0, nb::arg("postscale") = 1.0, nb::arg("compression") = 0,
+             nb::arg("root") = 0, nb::arg("splits") = nb::none());
+  module.def(
+      "synchronize", [](std::int64_t handle) { return session()->synchronize(handle); },
+      nb::arg("handle"),
+      "Wait for an asynchronous operation and return its output, or None for an unknown handle.");
+  module.def(
+      "poll", [](std::int64_t handle) { return session()->poll(handle); }, nb::arg("handle"),
+      "Whether an asynchronous operation is over, so that synchronize() returns at once.");
+  module.def("join",
+             [](int device) { return without_gil([&](Runtime& r) { return r.join(device); }); });
+  module.def("add_process_set", [](const std::vector<int>& ranks) {
+    return without_gil([&](Runtime& r) { return r.add_process_set(ranks); });
+  });
+  module.def("remove_process_set",
+             [](int id) { without_gil([&](Runtime& r) { r.remove_process_set(id); }); });
+}
+
+void define_info(nb::module_& module) {
+  module.def("version", version);
+  module.def("cpu_target", cpu_target);
+  nb::class_<SettingInfo>(module, "SettingInfo")
+      .def_ro("name", &SettingInfo::name)
+      .def_ro("accepts", &SettingInfo::accepts)
+      .def_ro("default_value", &SettingInfo::default_value)
+      .def_ro("help", &SettingInfo::help)
+      .def_ro("value", &SettingInfo::value)
+      .def_ro("problem", &SettingInfo::problem);
+  nb::class_<BackendInfo>(module, "BackendInfo")
+      .def_ro("name", &BackendInfo::name)
+      .def_ro("built", &BackendInfo::built)
+      .def_ro("available", &BackendInfo::available)
+      .def_ro("detail", &BackendInfo::detail);
+  module.def("settings", describe_settings);
+  module.def("backends", describe_backends);
+}
+
+}  // namespace
+}  // namespace roundel::python
+
+NB_MODULE(_core, module) {
+  namespace python = roundel::python;
+  python::internal_error = PyErr_NewExceptionWithDoc(
+      "roundel.RoundelInternalError", "Ranks disagree, a peer is lost, or a backend has failed.",
+      PyExc_RuntimeError, nullptr);
+  module.attr("RoundelInternalError") = nanobind::handle(python::internal_error);
+  nanobind::register_exception_translator(python::translate);
+  python::define_lifecycle(module);
+  python::define_operations(module);
+  python::define_info(module);
+}

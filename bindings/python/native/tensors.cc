@@ -1,0 +1,138 @@
+#include "tensors.h"
+
+#include <nanobind/ndarray.h>
+
+#include <array>
+#include <string>
+
+#include "exchange_api.h"
+
+namespace roundel::python {
+namespace {
+
+/// It keeps its references for the life of the process.
+struct Torch {
+  nb::handle tensor_type;
+  nb::handle to_dlpack;
+  nb::handle current_stream;
+  const ExchangeApi* exchange = nullptr;
+} torch;
+
+/// DLPack's type code for each DType, in order.
+constexpr std::array<std::uint8_t, 15> kTypeCodes{
+    kDLFloat, kDLFloat, kDLFloat, kDLBfloat, kDLInt,        kDLInt,     kDLInt,    kDLInt,
+    kDLUInt,  kDLUInt,  kDLUInt,  kDLUInt,   kBoolTypeCode, kDLComplex, kDLComplex};
+
+[[noreturn]] void refuse(nb::handle object, const std::string& why) {
+  const std::string type = nb::type_name(object.type()).c_str();
+  throw nb::value_error(("cannot use this " + type + ": " + why).c_str());
+}
+
+Tensor view_of(nb::handle object, const DLTensor& source) {
+  std::size_t dtype = 0;
+  while (dtype < kTypeCodes.size() &&
+         (kTypeCodes[dtype] != source.dtype.code ||
+          8 * size_of(static_cast<DType>(dtype)) != source.dtype.bits)) {
+    ++dtype;
+  }
+  if (dtype == kTypeCodes.size() || source.dtype.lanes != 1) {
+    refuse(object, std::string("its dtype, ") + nb::str(object.attr("dtype")).c_str() +
+                       ", is not supported");
+  }
+  const DLDeviceType place = source.device.device_type;
+  if (place != kDLCPU && place != kDLCUDAHost && place != kDLCUDA) {
+    refuse(object, "it is neither on the CPU nor on a CUDA device");
+  }
+  const auto rank = static_cast<std::size_t>(source.ndim);
+  return {static_cast<std::byte*>(source.data) + source.byte_offset, static_cast<DType>(dtype),
+          Dims(std::span(source.shape, rank)),
+          Dims(std::span(source.strides, source.strides != nullptr ? rank : 0)),
+          place == kDLCUDA ? source.device.device_id : kCpu};
+}
+
+template <class Array>
+Imported import_array(nb::handle object, nb::handle source) {
+  auto array = std::make_shared<Array>();
+  if (!nb::try_cast(source, *array, false)) {
+    refuse(object, Array::ReadOnly ? "it must be a tensor or an array of numbers"
+                                   : "it must be a tensor or a writable array of numbers");
+  }
+  const auto [code, bits, lanes] = array->dtype();
+  const DLTensor view{const_cast<void*>(static_cast<const void*>(array->data())),
+                      {static_cast<DLDeviceType>(array->device_type()), array->device_id()},
+                      static_cast<int>(array->ndim()),
+                      {code, bits, lanes},
+                      const_cast<std::int64_t*>(array->shape_ptr()),
+                      const_cast<std::int64_t*>(array->stride_ptr()),
+                      0};
+  return {view_of(object, view), array};
+}
+
+Imported import_torch_tensor(nb::handle object) {
+  try {
+    if (torch.exchange == nullptr)
+      return import_array<nb::ndarray<>>(object, torch.to_dlpack(object));
+    VersionedTensor* exported = nullptr;
+    if (torch.exchange->export_owning(object.ptr(), &exported) != 0) throw nb::python_error();
+    std::shared_ptr<void> owner(exported, exported->deleter);
+    return {view_of(object, exported->tensor), std::move(owner)};
+  } catch (const nb::python_error& error) {
+    if (nb::cast<bool>(object.attr("is_sparse"))) refuse(object, "it is sparse");
+    const std::string text = nb::str(error.value()).c_str();
+    refuse(object, text.substr(0, text.find('\n')));
+  }
+}
+
+}  // namespace
+
+void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle current_stream) {
+  torch = {tensor_type.inc_ref(), to_dlpack.inc_ref(), current_stream.inc_ref()};
+  const nb::object table = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  constexpr const char* kName = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(table.ptr(), kName) == 0) return;
+  const auto* exchange = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(table.ptr(), kName));
+  if (exchange->major_version == 1) torch.exchange = exchange;
+}
+
+bool is_torch_tensor(nb::handle object) {
+  return torch.tensor_type.is_valid() &&
+         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr()));
+}
+
+Imported import_tensor(nb::handle object, bool is_written) {
+  if (!is_torch_tensor(object)) {
+    Imported array = is_written ? import_array<nb::ndarray<>>(object, object)
+                                : import_array<nb::ndarray<nb::ro>>(object, object);
+    if (array.tensor.device != kCpu) refuse(object, "on a GPU, it must be a torch.Tensor");
+    return array;
+  }
+  Imported tensor = import_torch_tensor(object);
+  if (tensor.tensor.dtype >= DType::complex64 && nb::cast<bool>(object.attr("is_conj")())) {
+    refuse(object, "it is a lazily conjugated view; call resolve_conj() first");
+  }
+  return tensor;
+}
+
+void* current_stream(int device) {
+  if (torch.exchange == nullptr) {
+    return PyLong_AsVoidPtr(torch.current_stream(device).attr("cuda_stream").ptr());
+  }
+  void* stream = nullptr;
+  if (torch.exchange->current_stream(kDLCUDA, device, &stream) != 0) throw nb::python_error();
+  return stream;
+}
+
+nb::object export_tensor(const Tensor& tensor, std::shared_ptr<void> owner, bool as_torch) {
+  const nb::capsule keeper(new std::shared_ptr<void>(std::move(owner)), [](void* kept) noexcept {
+    delete static_cast<std::shared_ptr<void>*>(kept);
+  });
+  const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  const nb::dlpack::dtype dtype{kTypeCodes[static_cast<std::size_t>(tensor.dtype)],
+                                static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1};
+  const nb::ndarray<> array(tensor.data, shape.size(), shape.data(), keeper, nullptr, dtype,
+                            tensor.device == kCpu ? kDLCPU : kDLCUDA, std::max(tensor.device, 0));
+  return as_torch ? nb::cast(nb::ndarray<nb::pytorch>(array))
+                  : nb::cast(nb::ndarray<nb::numpy>(array));
+}
+
+}  // namespace roundel::python

@@ -1,0 +1,30 @@
+// How tensors cross between Python and the runtime, with no framework linked.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+#include "roundel/tensor.h"
+
+namespace roundel::python {
+
+namespace nb = nanobind;
+
+/// A view of a Python object's memory, and what keeps that memory.
+struct Imported {
+  Tensor tensor;
+  std::shared_ptr<void> owner;
+};
+
+/// Tells about PyTorch. The two functions serve releases that lack DLPack's exchange table.
+void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle current_stream);
+bool is_torch_tensor(nb::handle object);
+
+Imported import_tensor(nb::handle object, bool is_written);
+/// The calling thread's current CUDA stream, according to PyTorch.
+void* current_stream(int device);
+/// A torch tensor or a NumPy array on memory that `owner` keeps.
+nb::object export_tensor(const Tensor& tensor, std::shared_ptr<void> owner, bool as_torch);
+
+}  // namespace roundel::python

@@ -1,0 +1,3 @@
+from roundel_launcher.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,25 @@
+"""The values of the C++ enumerations."""
+
+from typing import Final
+
+(
+    ALLREDUCE,
+    ALLGATHER,
+    BROADCAST,
+    ALLTOALL,
+    REDUCESCATTER,
+    BARRIER,
+    REDUCE,
+    GATHER,
+    SCATTER,
+    SEND,
+    RECEIVE,
+) = range(11)
+
+Average: Final = 0
+Sum: Final = 1
+Min: Final = 3
+Max: Final = 4
+Product: Final = 5
+
+UNCOMPRESSED, FP16, BF16 = range(3)

@@ -1,0 +1,379 @@
+"""Collectives that return new tensors. `_async` forms return a handle for `synchronize`."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from roundel import _codes as codes
+from roundel._codes import Average
+from roundel._core import submit
+from roundel._framework import Framework, resolve_op
+from roundel._process_sets import ProcessSet
+from roundel._process_sets import global_process_set as everyone
+
+T = TypeVar("T")
+
+
+class Collectives(Framework[T]):
+    """A framework's module exports these as bound methods."""
+
+    def allreduce(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> T:
+        """The reduction of all ranks' tensors."""
+        result: T = self.elementwise(
+            codes.ALLREDUCE,
+            tensor,
+            True,
+            name,
+            process_set,
+            resolve_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+        return result
+
+    def allreduce_async(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        """Start `allreduce`."""
+        handle: int = self.elementwise(
+            codes.ALLREDUCE,
+            tensor,
+            False,
+            name,
+            process_set,
+            resolve_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+        return handle
+
+    def grouped_allreduce(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> tuple[T, ...]:
+        """`allreduce` for tensors that are matched and completed together."""
+        result: tuple[T, ...] = self.elementwise(
+            codes.ALLREDUCE,
+            tuple(tensors),
+            True,
+            name,
+            process_set,
+            resolve_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+        return result
+
+    def grouped_allreduce_async(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        """Start `grouped_allreduce`."""
+        handle: int = self.elementwise(
+            codes.ALLREDUCE,
+            tuple(tensors),
+            False,
+            name,
+            process_set,
+            resolve_op(average, op),
+            prescale_factor,
+            postscale_factor,
+        )
+        return handle
+
+    def allgather(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> T:
+        """All ranks' rows, in rank order. Their numbers may differ."""
+        result: T = self.by_rows(codes.ALLGATHER, tensor, True, name, process_set)
+        return result
+
+    def allgather_async(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> int:
+        """Start `allgather`."""
+        handle: int = self.by_rows(codes.ALLGATHER, tensor, False, name, process_set)
+        return handle
+
+    def grouped_allgather(
+        self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
+    ) -> tuple[T, ...]:
+        """`allgather` for tensors that are matched and completed together."""
+        result: tuple[T, ...] = self.by_rows(
+            codes.ALLGATHER, tuple(tensors), True, name, process_set
+        )
+        return result
+
+    def grouped_allgather_async(
+        self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
+    ) -> int:
+        """Start `grouped_allgather`."""
+        handle: int = self.by_rows(codes.ALLGATHER, tuple(tensors), False, name, process_set)
+        return handle
+
+    def reducescatter(
+        self,
+        tensor: T,
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """This rank's share of the reduction's rows. Low ranks get the odd ones."""
+        result: T = self.elementwise(
+            codes.REDUCESCATTER,
+            tensor,
+            True,
+            name,
+            process_set,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
+        return result
+
+    def reducescatter_async(
+        self,
+        tensor: T,
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """Start `reducescatter`."""
+        handle: int = self.elementwise(
+            codes.REDUCESCATTER,
+            tensor,
+            False,
+            name,
+            process_set,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
+        return handle
+
+    def grouped_reducescatter(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> tuple[T, ...]:
+        """`reducescatter` for tensors that are matched and completed together."""
+        result: tuple[T, ...] = self.elementwise(
+            codes.REDUCESCATTER,
+            tuple(tensors),
+            True,
+            name,
+            process_set,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
+        return result
+
+    def grouped_reducescatter_async(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        """Start `grouped_reducescatter`."""
+        handle: int = self.elementwise(
+            codes.REDUCESCATTER,
+            tuple(tensors),
+            False,
+            name,
+            process_set,
+            op,
+            prescale_factor,
+            postscale_factor,
+        )
+        return handle
+
+    def broadcast(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> T:
+        """A copy of the root's tensor."""
+        result: T = self.elementwise(
+            codes.BROADCAST, tensor, True, name, process_set, root=root_rank
+        )
+        return result
+
+    def broadcast_async(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> int:
+        """Start `broadcast`."""
+        handle: int = self.elementwise(
+            codes.BROADCAST, tensor, False, name, process_set, root=root_rank
+        )
+        return handle
+
+    def alltoall(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+    ) -> Any:
+        """Send `splits[i]` rows to member i. With splits, also return how many came from each."""
+        result: Any = self.by_rows(
+            codes.ALLTOALL,
+            tensor,
+            True,
+            name,
+            process_set,
+            splits=splits,
+            with_splits=splits is not None,
+        )
+        return result
+
+    def alltoall_async(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        """Start `alltoall`. Its value always includes the received splits."""
+        handle: int = self.by_rows(
+            codes.ALLTOALL, tensor, False, name, process_set, splits=splits, with_splits=True
+        )
+        return handle
+
+    def reduce(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        op: int = Average,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> T | None:
+        """The reduction on the root, and None elsewhere."""
+        result: T | None = self.elementwise(
+            codes.REDUCE,
+            tensor,
+            True,
+            name,
+            process_set,
+            op,
+            prescale_factor,
+            postscale_factor,
+            root=root_rank,
+        )
+        return result
+
+    def reduce_async(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        op: int = Average,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        """Start `reduce`."""
+        handle: int = self.elementwise(
+            codes.REDUCE,
+            tensor,
+            False,
+            name,
+            process_set,
+            op,
+            prescale_factor,
+            postscale_factor,
+            root=root_rank,
+        )
+        return handle
+
+    def gather(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> T | None:
+        """All ranks' rows on the root, and None elsewhere."""
+        result: T | None = self.by_rows(codes.GATHER, tensor, True, name, process_set, root_rank)
+        return result
+
+    def gather_async(
+        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    ) -> int:
+        """Start `gather`."""
+        handle: int = self.by_rows(codes.GATHER, tensor, False, name, process_set, root_rank)
+        return handle
+
+    def scatter(
+        self,
+        tensor: T,
+        root_rank: int,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+    ) -> T:
+        """This rank's share of the root's rows. Other ranks pass a tensor with rows like them."""
+        result: T = self.by_rows(codes.SCATTER, tensor, True, name, process_set, root_rank, splits)
+        return result
+
+    def scatter_async(
+        self,
+        tensor: T,
+        root_rank: int,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+    ) -> int:
+        """Start `scatter`."""
+        handle: int = self.by_rows(
+            codes.SCATTER, tensor, False, name, process_set, root_rank, splits
+        )
+        return handle
+
+    def send(self, tensor: T, destination_rank: int, name: str | None = None) -> None:
+        """Give the tensor to a rank, which must `receive` it."""
+        self._send(tensor, destination_rank, name, True)
+
+    def send_async(self, tensor: T, destination_rank: int, name: str | None = None) -> int:
+        """Start `send`."""
+        handle: int = self._send(tensor, destination_rank, name, False)
+        return handle
+
+    def _send(self, tensor: T, peer: int, name: str | None, waits: bool) -> Any:
+        return submit(
+            codes.SEND, self.readable(tensor), None, lambda *_: None, waits, name, 0, root=peer
+        )

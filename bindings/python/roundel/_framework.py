@@ -1,0 +1,138 @@
+"""What the collectives of all frameworks have in common."""
+
+import operator
+import warnings
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+from roundel import _codes as codes
+from roundel import _core
+from roundel._codes import UNCOMPRESSED, Average, Sum
+from roundel._core import submit
+from roundel._process_sets import ProcessSet, id_of, place_in
+
+T = TypeVar("T")
+
+
+def resolve_op(average: bool | None, op: int | None) -> int:
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("give either op or average, not both")
+    warnings.warn("average is deprecated; pass op instead", DeprecationWarning, stacklevel=3)
+    return Average if average else Sum
+
+
+def split_list(splits: Any) -> list[int] | None:
+    if splits is None:
+        return None
+    try:
+        rows = [
+            operator.index(s) for s in (splits.tolist() if hasattr(splits, "tolist") else splits)
+        ]
+    except TypeError:
+        raise ValueError(f"splits must be a flat list of integers, not {splits!r}") from None
+    if not rows or max(map(abs, rows)) >= 2**63:
+        raise ValueError(f"splits must hold a row count for each rank, not {rows}")
+    return rows
+
+
+def _each(function: Any, tensors: Any) -> Any:
+    return tuple(map(function, tensors)) if isinstance(tensors, tuple) else function(tensors)
+
+
+class Framework(ABC, Generic[T]):
+    """Submits collectives. A subclass says how to make its framework's tensors."""
+
+    @abstractmethod
+    def readable(self, tensor: T) -> T:
+        """The tensor in a form whose memory holds its values."""
+
+    @abstractmethod
+    def empty(self, like: T, rows: int | None = None) -> T:
+        """A new tensor like another, with its memory layout or with another number of rows."""
+
+    @abstractmethod
+    def adopt(self, output: T) -> T:
+        """Make the framework's own tensor of one on the runtime's memory."""
+
+    @abstractmethod
+    def row_counts(self, counts: list[int]) -> T:
+        """The received splits, as a tensor."""
+
+    def elementwise(
+        self,
+        collective: int,
+        tensors: Any,
+        waits: bool,
+        name: str | None,
+        process_set: ProcessSet,
+        op: int = Sum,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        compression: int = UNCOMPRESSED,
+        root: int = 0,
+    ) -> Any:
+        """Run a collective out of place, on one tensor or on a tuple of them."""
+        inputs = _each(self.readable, tensors)
+        outputs = _each(
+            self._share(process_set) if collective == codes.REDUCESCATTER else self.empty, inputs
+        )
+        result = None if collective == codes.REDUCE and root != _core.rank() else outputs
+        return submit(
+            collective,
+            inputs,
+            outputs,
+            result,
+            waits,
+            name,
+            id_of(process_set),
+            op,
+            prescale,
+            postscale,
+            compression,
+            root,
+        )
+
+    def _share(self, process_set: ProcessSet) -> Any:
+        rank, size = place_in(process_set)
+
+        def allocate(tensor: Any) -> T:
+            if not tensor.shape:
+                return self.empty(tensor)  # The runtime says what is wrong with it.
+            rows, odd = divmod(tensor.shape[0], size)
+            return self.empty(tensor, rows + (rank < odd))
+
+        return allocate
+
+    def by_rows(
+        self,
+        collective: int,
+        tensors: Any,
+        waits: bool,
+        name: str | None,
+        process_set: ProcessSet,
+        root: int = 0,
+        splits: Any = None,
+        with_splits: bool = False,
+    ) -> Any:
+        """Run a collective whose output's size is known only once the ranks have met."""
+        is_group = isinstance(tensors, tuple)
+
+        def result(outputs: list[T | None], received: list[list[int]]) -> Any:
+            adopted = tuple(None if output is None else self.adopt(output) for output in outputs)
+            if is_group:
+                return (adopted, received) if with_splits else adopted
+            return (adopted[0], self.row_counts(received[0])) if with_splits else adopted[0]
+
+        return submit(
+            collective,
+            _each(self.readable, tensors),
+            None,
+            result,
+            waits,
+            name,
+            id_of(process_set),
+            root=root,
+            splits=split_list(splits),
+        )

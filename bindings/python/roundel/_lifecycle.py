@@ -1,0 +1,96 @@
+"""Starting and stopping the default runtime, and asking where this rank stands."""
+
+import atexit
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from roundel import _core, _process_sets
+from roundel._objects import allgather_object
+from roundel._process_sets import ProcessSet, add_process_set, global_process_set
+
+_starting = threading.Lock()
+
+
+def init(
+    comm: Sequence[int] | Any = None, process_sets: Sequence[ProcessSet] | str | None = None
+) -> None:
+    """Meet the job's other ranks. Calling it again is harmless.
+
+    `comm` is an mpi4py communicator or a list of world ranks to run on. `process_sets` are
+    registered at once; more can always be added, so "dynamic" changes nothing.
+    """
+    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
+        raise ValueError(f"process_sets is {process_sets!r}, but must be a list or 'dynamic'")
+    with _starting:
+        if _core.is_initialized():
+            return
+        try:
+            _core.init(*_where_to_run(comm))
+        except _core.RoundelInternalError as error:
+            raise ValueError(f"Roundel could not start: {error}") from None
+        atexit.register(shutdown)
+        global_process_set.ranks = list(range(_core.size()))
+        try:
+            if not isinstance(process_sets, str):
+                _register(process_sets or ())
+        except ValueError:
+            shutdown()
+            raise
+
+
+def _where_to_run(comm: Any) -> tuple[int, list[int]]:
+    if hasattr(comm, "Get_group"):
+        from mpi4py import MPI
+
+        return MPI._addressof(comm), []
+    return 0, [] if comm is None else list(comm)
+
+
+def _register(process_sets: Sequence[ProcessSet]) -> None:
+    for process_set in process_sets:
+        if process_set.mpi_comm is None:
+            add_process_set(process_set)
+            continue
+        # After a split, the ranks hold different communicators. Each becomes a set.
+        comm = process_set.mpi_comm
+        process_set.ranks = sorted(comm.allgather(_core.rank())) if comm else []
+        for ranks in sorted({tuple(ranks) for ranks in allgather_object(process_set.ranks)}):
+            if list(ranks) == global_process_set.ranks:
+                process_set.process_set_id = 0
+            elif ranks:
+                add_process_set(process_set if list(ranks) == process_set.ranks else ranks)
+
+
+def shutdown() -> None:
+    """Leave the job. It also happens at exit, and `init` may be called again."""
+    atexit.unregister(shutdown)
+    _core.shutdown()
+    _process_sets.forget_all()
+
+
+def mpi_enabled() -> bool:
+    """Whether the ranks met through MPI."""
+    return _core.is_initialized() and _core.uses_mpi()
+
+
+def _is_built(name: str) -> bool:
+    return any(backend.name == name and backend.built for backend in _core.backends())
+
+
+def mpi_built() -> bool:
+    """Whether this installation has the MPI module."""
+    return _is_built("mpi")
+
+
+def cuda_built() -> bool:
+    """Whether this installation has the CUDA module."""
+    return _is_built("cuda")
+
+
+def join(device: int = -1) -> int:
+    """Stand in for this rank in the others' reductions until all have joined.
+
+    Returns the rank that joined last. `device` is the GPU to use, if this rank has used none yet.
+    """
+    return _core.join(device)

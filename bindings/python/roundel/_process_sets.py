@@ -1,0 +1,80 @@
+"""Process sets: groups of ranks that run collectives among themselves."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from roundel import _core
+
+
+class ProcessSet:
+    """A list of ranks, or the ranks of an mpi4py communicator. Register it before use."""
+
+    def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
+        self.process_set_id: int | None = None
+        self.mpi_comm: Any = ranks_or_comm if hasattr(ranks_or_comm, "Get_group") else None
+        self.ranks: list[int] | None = None
+        if self.mpi_comm is None:
+            self.ranks = sorted(map(operator.index, ranks_or_comm))
+
+    def size(self) -> int | None:
+        """The number of ranks, or None while it is not registered."""
+        return None if self.process_set_id is None else len(self.ranks or ())
+
+    def rank(self) -> int | None:
+        """This rank's place in the set, or None while it is not registered."""
+        return None if self.process_set_id is None else place_in(self)[0]
+
+    def included(self) -> bool | None:
+        """Whether this rank is a member, or None while the ranks are unknown."""
+        return None if self.ranks is None else _core.rank() in self.ranks
+
+    def __repr__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
+
+
+global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
+
+_registered: list[ProcessSet] = []
+
+
+def id_of(process_set: ProcessSet) -> int:
+    if process_set.process_set_id is None:
+        raise ValueError(f"{process_set} is not registered; pass it to init or add_process_set")
+    return process_set.process_set_id
+
+
+def place_in(process_set: ProcessSet) -> tuple[int, int]:
+    """This rank's index in a registered set, and the set's size."""
+    id_of(process_set)
+    rank, ranks = _core.rank(), process_set.ranks or []
+    if rank not in ranks:
+        raise ValueError(f"rank {rank} is not in the process set of ranks {ranks}")
+    return ranks.index(rank), len(ranks)
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Register a set. Every rank of the job calls this, members or not."""
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    if process_set.ranks is None:
+        raise NotImplementedError("a set made from a communicator can only be passed to init")
+    process_set.process_set_id = _core.add_process_set(process_set.ranks)
+    _registered.append(process_set)
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Unregister a set, on every rank. False for the global set or one that is not registered."""
+    if not process_set.process_set_id:
+        return False
+    _core.remove_process_set(process_set.process_set_id)
+    process_set.process_set_id = None
+    _registered.remove(process_set)
+    return True
+
+
+def forget_all() -> None:
+    while _registered:
+        _registered.pop().process_set_id = None

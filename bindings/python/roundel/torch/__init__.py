@@ -1,0 +1,33 @@
+"""Roundel for PyTorch: `import roundel.torch as hvd`."""
+
+from roundel._common import *  # noqa: F403
+from roundel._core import RoundelInternalError as _InternalError
+from roundel.torch._autograd import allgather as allgather
+from roundel.torch._autograd import allreduce as allreduce
+from roundel.torch._autograd import alltoall as alltoall
+from roundel.torch._autograd import broadcast as broadcast
+from roundel.torch._autograd import grouped_allgather as grouped_allgather
+from roundel.torch._autograd import grouped_allreduce as grouped_allreduce
+from roundel.torch._autograd import grouped_reducescatter as grouped_reducescatter
+from roundel.torch._autograd import reducescatter as reducescatter
+from roundel.torch._tensors import collectives as _torch
+from roundel.torch.compression import Compression as Compression
+
+HorovodInternalError = _InternalError
+
+allgather_async = _torch.allgather_async
+allreduce_async = _torch.allreduce_async
+alltoall_async = _torch.alltoall_async
+broadcast_async = _torch.broadcast_async
+gather = _torch.gather
+gather_async = _torch.gather_async
+grouped_allgather_async = _torch.grouped_allgather_async
+grouped_allreduce_async = _torch.grouped_allreduce_async
+grouped_reducescatter_async = _torch.grouped_reducescatter_async
+reduce = _torch.reduce
+reduce_async = _torch.reduce_async
+reducescatter_async = _torch.reducescatter_async
+scatter = _torch.scatter
+scatter_async = _torch.scatter_async
+send = _torch.send
+send_async = _torch.send_async

@@ -1,0 +1,210 @@
+"""The blocking, out-of-place collectives, through which gradients flow.
+
+The gradients are Horovod's. They assume that each rank's loss stands for the mean of all ranks'.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel import _codes as codes
+from roundel import _core
+from roundel._codes import Average, Sum
+from roundel._framework import resolve_op, split_list
+from roundel._process_sets import ProcessSet, place_in
+from roundel._process_sets import global_process_set as everyone
+from roundel.torch._tensors import collectives
+from roundel.torch.compression import Compression, _native_code
+
+Tensors = tuple[Tensor, ...]
+Step = Callable[[Tensors], Sequence[Tensor]]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Step, backward: Step, *tensors: Tensor) -> Tensors:
+        ctx.backward_step = backward
+        return tuple(forward(tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.backward_step(gradients)
+
+
+def _apply(forward: Step, backward: Step, tensors: Tensors) -> Sequence[Tensor]:
+    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
+        outputs: Tensors = _Differentiable.apply(forward, backward, *tensors)  # type: ignore[no-untyped-call]
+        return outputs
+    return forward(tensors)
+
+
+def _gradient_name(name: str | None) -> str | None:
+    return f"{name}.grad" if name else None
+
+
+def _reduce(
+    collective: int, tensors: Tensors, backward: Step, compression: Any, *arguments: Any
+) -> list[Tensor]:
+    code = _native_code(compression, *tensors)
+
+    def forward(inputs: Tensors) -> Any:
+        return collectives.elementwise(collective, inputs, True, *arguments, compression=code or 0)
+
+    if code is not None:
+        return list(_apply(forward, backward, tensors))
+    compressed = [compression.compress(tensor) for tensor in tensors]
+    outputs = _apply(forward, backward, tuple(tensor for tensor, _ in compressed))
+    return [
+        compression.decompress(out, ctx) for out, (_, ctx) in zip(outputs, compressed, strict=True)
+    ]
+
+
+def grouped_allreduce(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = everyone,
+) -> list[Tensor]:
+    """`allreduce` for tensors that are matched and completed together."""
+    arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
+
+    def backward(gradients: Tensors) -> list[Tensor]:
+        return grouped_allreduce(
+            gradients, None, _gradient_name(name), Compression.none, *arithmetic, process_set
+        )
+
+    return _reduce(
+        codes.ALLREDUCE, tuple(tensors), backward, compression, name, process_set, *arithmetic
+    )
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = everyone,
+) -> Tensor:
+    """The reduction of all ranks' tensors: their average, unless `op` says otherwise."""
+    op = resolve_op(average, op)
+    return grouped_allreduce(
+        (tensor,), None, name, compression, op, prescale_factor, postscale_factor, process_set
+    )[0]
+
+
+def grouped_reducescatter(
+    tensors: Iterable[Tensor],
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = everyone,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    """`reducescatter` for tensors that are matched and completed together."""
+
+    def backward(gradients: Tensors) -> Tensors:
+        scale = prescale_factor * postscale_factor * (place_in(process_set)[1] if op == Sum else 1)
+        return grouped_allgather([g * scale for g in gradients], _gradient_name(name), process_set)
+
+    arguments = name, process_set, op, prescale_factor, postscale_factor
+    return _reduce(codes.REDUCESCATTER, tuple(tensors), backward, compression, *arguments)
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = everyone,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """This rank's share of the reduction's rows. Low ranks get the odd ones."""
+    return grouped_reducescatter(
+        (tensor,), name, compression, op, process_set, prescale_factor, postscale_factor
+    )[0]
+
+
+def grouped_allgather(
+    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = everyone
+) -> Tensors:
+    """`allgather` for tensors that are matched and completed together."""
+    own_rows: list[tuple[slice, torch.Size]] = []
+
+    def forward(inputs: Tensors) -> Tensors:
+        outputs, splits = collectives.by_rows(
+            codes.ALLGATHER, inputs, True, name, process_set, with_splits=True
+        )
+        rank = place_in(process_set)[0]
+        for tensor, rows in zip(inputs, splits, strict=True):
+            own_rows.append((slice(sum(rows[:rank]), sum(rows[: rank + 1])), tensor.shape))
+        return tuple(outputs)
+
+    def backward(gradients: Tensors) -> list[Tensor]:
+        means = grouped_allreduce(gradients, name=_gradient_name(name), process_set=process_set)
+        return [
+            mean[rows].reshape(shape) for mean, (rows, shape) in zip(means, own_rows, strict=True)
+        ]
+
+    return tuple(_apply(forward, backward, tuple(tensors)))
+
+
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = everyone
+) -> Tensor:
+    """All ranks' rows, in rank order. Their numbers may differ."""
+    return grouped_allgather((tensor,), name, process_set)[0]
+
+
+def broadcast(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+) -> Tensor:
+    """A copy of the root's tensor."""
+
+    def forward(inputs: Tensors) -> Tensors:
+        return (collectives.broadcast(inputs[0], root_rank, name, process_set),)
+
+    def backward(gradients: Tensors) -> Tensors:
+        mean = allreduce(gradients[0], name=_gradient_name(name), process_set=process_set)
+        return (mean if _core.rank() == root_rank else torch.zeros_like(mean),)
+
+    return _apply(forward, backward, (tensor,))[0]
+
+
+def alltoall(
+    tensor: Tensor, splits: Any = None, name: str | None = None, process_set: ProcessSet = everyone
+) -> Any:
+    """Send `splits[i]` rows to member i. With splits, also return how many came from each."""
+    sent = split_list(splits)
+    received: list[Tensor] = []
+    shapes: list[torch.Size] = []
+
+    def forward(inputs: Tensors) -> Tensors:
+        output, rows = collectives.by_rows(
+            codes.ALLTOALL, inputs[0], True, name, process_set, splits=sent, with_splits=True
+        )
+        received.append(rows)
+        shapes.append(inputs[0].shape)
+        return (output,)
+
+    def backward(gradients: Tensors) -> Tensors:
+        returned = alltoall(gradients[0], received[0], _gradient_name(name), process_set)[0]
+        unsent = shapes[0][0] - len(returned)
+        return (
+            torch.cat([returned, returned.new_zeros(unsent, *shapes[0][1:])])
+            if unsent
+            else returned,
+        )
+
+    output = _apply(forward, backward, (tensor,))[0]
+    return output if splits is None else (output, received[0])

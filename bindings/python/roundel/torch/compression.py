@@ -1,0 +1,85 @@
+"""Ways to make gradients smaller on their way between ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel import _codes
+
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+
+
+class Compressor:
+    """The interface. What `compress` returns is reduced, and then given to `decompress`."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        raise NotImplementedError
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class NoneCompressor(Compressor):
+    """Leaves tensors as they are."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        return tensor
+
+
+def _narrow(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, torch.dtype]:
+    is_wide = tensor.is_floating_point() and tensor.element_size() > 2
+    return tensor.to(dtype) if is_wide else tensor, tensor.dtype
+
+
+class _CastCompressor(Compressor):
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        return tensor.to(ctx)
+
+
+class FP16Compressor(_CastCompressor):
+    """Sends wider floats as float16."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        return _narrow(tensor, torch.float16)
+
+
+class BF16Compressor(_CastCompressor):
+    """Sends wider floats as bfloat16."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        return _narrow(tensor, torch.bfloat16)
+
+
+class Compression:
+    """The compressors that come with Roundel."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor
+
+
+_BUILT_IN = {
+    NoneCompressor: _codes.UNCOMPRESSED,
+    FP16Compressor: _codes.FP16,
+    BF16Compressor: _codes.BF16,
+}
+
+
+def _native_code(compressor: Any, *tensors: Tensor) -> int | None:
+    """How the runtime can do a compressor's work on its own passes, or None if it cannot."""
+    if compressor is NoneCompressor:
+        return _codes.UNCOMPRESSED
+    if not isinstance(compressor, type) or any(t.dtype == torch.float64 for t in tensors):
+        return None
+    return _BUILT_IN.get(compressor)

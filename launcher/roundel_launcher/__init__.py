@@ -1,0 +1,1 @@
+"""The `roundel` command. Its modules are private."""

@@ -1,0 +1,26 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from roundel import __version__
+from roundel_launcher import info, run
+from roundel_launcher.job import LaunchError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="roundel", description="Data-parallel training.")
+    parser.add_argument("-v", "--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run.define(
+        commands.add_parser("run", help="start a program on several ranks", allow_abbrev=False)
+    )
+    info.define(commands.add_parser("info", help="show the version, backends and settings"))
+    options = parser.parse_args(arguments)
+    try:
+        status: int = options.handler(options)
+    except LaunchError as error:
+        print(f"roundel: {error}", file=sys.stderr)
+        return error.status
+    return status

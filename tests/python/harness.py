@@ -1,0 +1,163 @@
+"""Runs tests on real ranks. Every run has a time limit."""
+
+import contextlib
+import functools
+import inspect
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import cloudpickle
+import psutil
+import pytest
+
+from roundel_launcher import mpirun
+
+HERE = Path(__file__).resolve().parent
+ROUNDEL = [sys.executable, "-m", "roundel"]
+HAS_MPI = mpirun.is_usable()
+needs_mpi = pytest.mark.skipif(not HAS_MPI, reason="Open MPI or Roundel's MPI module is missing")
+
+
+def end_tree(process):
+    """Kill a process that a test started, with all its descendants."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    process.kill()
+    process.wait()
+
+
+def run_command(command, *, env=None, timeout=120, **options):
+    """Run to the end, and return the CompletedProcess with its text."""
+    command = [str(word) for word in command]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    environment = os.environ | (env or {})
+    with subprocess.Popen(command, env=environment, text=True, **pipes | options) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            end_tree(process)
+            pytest.fail(f"{command} took over {timeout} s:\n{process.communicate()}")
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def run_script(ranks, source, *flags, **options):
+    """Run Python source as a job of its own, for tests that end or break their ranks."""
+    script = inspect.cleandoc(source)
+    return run_command(
+        [*ROUNDEL, "run", "-np", ranks, *flags, sys.executable, "-c", script], **options
+    )
+
+
+class Pool:
+    """A job whose ranks stay up between tests, since importing PyTorch takes seconds."""
+
+    def __init__(self, ranks, env):
+        self.folder = tempfile.TemporaryDirectory()
+        self.log = Path(self.folder.name, "log")
+        address = str(Path(self.folder.name, "socket"))
+        self.connections = [None] * ranks
+        with socket.socket(socket.AF_UNIX) as listener, self.log.open("w") as log:
+            listener.bind(address)
+            listener.listen(ranks)
+            listener.settimeout(120)
+            command = [
+                *ROUNDEL,
+                "run",
+                "-np",
+                str(ranks),
+                sys.executable,
+                HERE / "worker.py",
+                address,
+            ]
+            self.process = subprocess.Popen(
+                command, env=os.environ | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+            try:
+                for _ in range(ranks):
+                    connection = Connection(listener.accept()[0].detach())
+                    self.connections[connection.recv()] = connection
+            except OSError:
+                end_tree(self.process)
+                pytest.fail(f"the ranks did not start:\n{self.log.read_text()}")
+
+    def run(self, function, settings, timeout):
+        """Return each rank's traceback, if it has one."""
+        for connection in self.connections:
+            connection.send((sys.path, settings, cloudpickle.dumps(function)))
+        problems = dict.fromkeys(self.connections, f"no answer within {timeout} s")
+        waiting, deadline = set(self.connections), time.monotonic() + timeout
+        while waiting and (answered := wait(waiting, deadline - time.monotonic())):
+            for connection in answered:
+                waiting.remove(connection)
+                try:
+                    problems[connection] = connection.recv()
+                except (EOFError, OSError):
+                    problems[connection] = "the process died"
+        return [f"rank {rank}: {text}" for rank, text in enumerate(problems.values()) if text]
+
+    def close(self, patience=20):
+        for connection in self.connections:
+            connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience)
+        end_tree(self.process)
+        self.folder.cleanup()
+
+
+_pools = {}
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def run_on_ranks(ranks, function, *, settings=None, env=None, timeout=90):
+    """Call `function()` on each rank, between `init` and `shutdown`, and return what they printed.
+
+    `settings` are variables for this call alone, in which "{rank}" stands for the rank. `env` is
+    for the processes, so each distinct one costs a new pool.
+    """
+    key = (ranks, *sorted((env or {}).items()))
+    if key not in _pools:
+        _pools[key] = Pool(ranks, env or {})
+    pool = _pools[key]
+    start = pool.log.stat().st_size
+    problems = pool.run(function, settings or {}, timeout)
+    output = pool.log.read_bytes()[start:].decode(errors="replace")
+    if problems:
+        _pools.pop(key).close(patience=0)
+        pytest.fail("\n".join([*problems, output]), pytrace=False)
+    return output
+
+
+def on_ranks(*sizes, transports=("shm", "mpi"), settings=None, **options):
+    """Make a test's body run on every rank of jobs of the given sizes, over each transport."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(_ranks, _transport, **arguments):
+            chosen = {"ROUNDEL_TRANSPORT": _transport} | (settings or {})
+            run_on_ranks(_ranks, functools.partial(body, **arguments), settings=chosen, **options)
+
+        names = ["_ranks", "_transport", *inspect.signature(body).parameters]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        cases = [
+            pytest.param(
+                size, name, id=f"{size}-{name}", marks=[needs_mpi] if name == "mpi" else []
+            )
+            for size in sizes
+            for name in transports
+        ]
+        return pytest.mark.parametrize(("_ranks", "_transport"), cases)(test)
+
+    return decorate
