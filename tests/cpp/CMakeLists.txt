@@ -1,0 +1,17 @@
+find_package(Catch2 REQUIRED)
+
+add_library(roundel_test_support OBJECT support/job.cc support/main.cc)
+set_source_files_properties(support/main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_include_directories(roundel_test_support PUBLIC .)
+target_link_libraries(roundel_test_support PUBLIC roundel_runtime Catch2::Catch2)
+# Tests take longer to optimise than to run.
+target_compile_options(roundel_test_support PUBLIC -O0)
+
+# Each folder here is one test program, made of all its sources.
+foreach(suite IN ITEMS core gpu)
+  file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cc)
+  add_executable(test_${suite} ${sources})
+  target_link_libraries(test_${suite} PRIVATE roundel_test_support PkgConfig::hwy)
+  add_test(NAME ${suite} COMMAND test_${suite})
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 600)
+endforeach()

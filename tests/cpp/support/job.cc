@@ -1,0 +1,105 @@
+#include "support/job.h"
+
+#include <fmt/core.h>
+
+#include <cstdlib>
+#include <future>
+
+#include "runtime/coordinator.h"
+#include "support/catch.h"
+#include "transports/local_group.h"
+
+namespace roundel::test {
+namespace {
+
+constexpr Seconds kTimeLimit{120};
+
+class TestBootstrap final : public Bootstrap {
+ public:
+  TestBootstrap(const JobOptions& options, const Settings& settings, const Patience& patience)
+      : options_(options),
+        group_(settings.rendezvous, settings.secret, static_cast<int>(settings.rank), options.ranks,
+               patience) {}
+
+  int rank() const override { return group_.rank(); }
+  int size() const override { return group_.size(); }
+  std::vector<std::string> allgather(const std::string& message) override {
+    return group_.allgather(message);
+  }
+  std::unique_ptr<Link> open_link() override { return options_.link(rank()); }
+
+ private:
+  const JobOptions& options_;
+  LocalGroup group_;
+};
+
+class AssembledRuntime : public Runtime {
+ public:
+  explicit AssembledRuntime(std::shared_ptr<Coordinator> coordinator)
+      : Runtime(std::move(coordinator)) {}
+};
+
+std::shared_ptr<Coordinator> assemble(const JobOptions& options, SettingValues values, int rank) {
+  if (options.rank_settings) values.merge(options.rank_settings(rank));
+  values.insert(options.settings.begin(), options.settings.end());
+  values.emplace("ROUNDEL_TRANSPORT", options.link ? "mpi" : "shm");
+  const Settings settings = read_settings(values);
+  const Patience patience{after(kTimeLimit), nullptr};
+  TestBootstrap bootstrap(options, settings, patience);
+  return std::make_shared<Coordinator>(bootstrap, settings, patience,
+                                       options.gpu ? options.gpu(rank) : nullptr);
+}
+
+}  // namespace
+
+void run_job(const JobOptions& options, const std::function<void(Runtime&)>& body) {
+  const std::vector<Config> configs = thread_configs(options.ranks);
+  std::vector<std::future<std::string>> ranks;
+  ranks.reserve(options.ranks);
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    ranks.push_back(std::async(std::launch::async, [&, rank]() -> std::string {
+      try {
+        AssembledRuntime runtime(assemble(options, configs[rank].settings, rank));
+        body(runtime);
+        return "";
+      } catch (const std::exception& error) {
+        return fmt::format("rank {}: {}\n", rank, error.what());
+      }
+    }));
+  }
+  const auto deadline = after(kTimeLimit);
+  std::string failures;
+  for (auto& rank : ranks) {
+    if (rank.wait_until(deadline) != std::future_status::ready) {
+      fmt::print(stderr, "{}a job of {} ranks hangs\n", failures, options.ranks);
+      std::abort();
+    }
+    failures += rank.get();
+  }
+  INFO(failures);
+  REQUIRE(failures.empty());
+}
+
+void expect(bool holds, const char* condition, const char* file, int line) {
+  if (!holds) throw std::logic_error(fmt::format("{}:{}: expected {}", file, line, condition));
+}
+
+void expect_error(ErrorCode code, std::initializer_list<std::string_view> phrases,
+                  const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    const std::string_view message = error.what();
+    for (const std::string_view phrase : phrases) {
+      if (message.find(phrase) != std::string_view::npos) continue;
+      throw std::logic_error(fmt::format("expected \"{}\" in: {}", phrase, message));
+    }
+    if (error.code() == code) return;
+    throw std::logic_error(fmt::format("error code {} instead of {}: {}",
+                                       static_cast<int>(error.code()), static_cast<int>(code),
+                                       message));
+  }
+  throw std::logic_error("expected an error");
+}
+
+}  // namespace roundel::test
