@@ -10,6 +10,10 @@ from roundel.torch._autograd import grouped_allgather as grouped_allgather
 from roundel.torch._autograd import grouped_allreduce as grouped_allreduce
 from roundel.torch._autograd import grouped_reducescatter as grouped_reducescatter
 from roundel.torch._autograd import reducescatter as reducescatter
+from roundel.torch._optimizer import DistributedOptimizer as DistributedOptimizer
+from roundel.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
+from roundel.torch._state import broadcast_optimizer_state as broadcast_optimizer_state
+from roundel.torch._state import broadcast_parameters as broadcast_parameters
 from roundel.torch._tensors import collectives as _torch
 from roundel.torch.compression import Compression as Compression
 

@@ -1,0 +1,99 @@
+"""What ties one optimizer's parameters to the job, for as long as the optimizer lives."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel import _core
+from roundel._process_sets import id_of
+from roundel.torch import _hooks
+from roundel.torch._policy import Policy
+from roundel.torch._slot import Slot
+from roundel.torch._state import drop_unused_placeholders, forget_placeholders
+
+
+class Link:
+    def __init__(self, policy: Policy, names: dict[Tensor, str]) -> None:
+        self.policy = policy
+        policy.count()
+        self._names = names
+        self._reducer = _hooks.reducer_of(policy.process_set)
+        self._number = self._reducer.optimizer_count
+        self._reducer.optimizer_count += 1
+        # An ordered set of the attached parameters' ids.
+        self._ids: dict[int, None] = {}
+        weakref.finalize(self, _hooks.release, self._ids).atexit = False
+
+    def adopt(self, param_groups: list[dict[str, Any]]) -> None:
+        """Attach the parameters that are new."""
+        ids = self._ids
+        for number, group in enumerate(param_groups):
+            for index, parameter in enumerate(group["params"]):
+                if id(parameter) not in ids and _can_have_gradient(parameter):
+                    name = self._names.setdefault(parameter, f"allreduce.noname.{number}.{index}")
+                    label = f"optimizer{self._number}.{name}"
+                    _hooks.attach(parameter, label, self.policy, self._reducer)
+                    ids[id(parameter)] = None
+
+    def group(self, groups: list[list[Tensor]]) -> None:
+        for group in groups:
+            slots = _hooks.slots_of(id(p) for p in group if id(p) in self._ids and p.requires_grad)
+            for slot in slots:
+                slot.group = slots
+
+    def _slots(self) -> list[Slot]:
+        return _hooks.slots_of(self._ids)
+
+    def policies(self) -> set[Policy]:
+        """Its own, and those of later optimizers that share its parameters."""
+        return {slot.policy for slot in self._slots()}
+
+    def synchronize(self, param_groups: list[dict[str, Any]], has_loss: bool = False) -> bool:
+        """Finish the gradients. Returns whether there is a loss to reduce on every rank."""
+        _core.rank()  # Both raise, where the rank would otherwise train on alone.
+        id_of(self.policy.process_set)
+        self.adopt(param_groups)
+        reducer, slots = self._reducer, self._slots()
+        reducer.refresh()
+        drop_unused_placeholders(slot.parameter for slot in slots if self._is_untouched(slot))
+        if reducer.is_active:
+            has_loss = reducer.synchronize(self._number, slots, has_loss)
+            self.policy.count(passes=-self.policy.passes)
+            return has_loss
+        if self.policy.sparse_as_dense:
+            for slot in slots:
+                if slot.parameter.grad is not None:
+                    slot.parameter.grad = slot.parameter.grad.to_dense()
+        return False
+
+    def _is_untouched(self, slot: Slot) -> bool:
+        return not (slot.flights or slot in self._reducer.unsent or slot.holds_result())
+
+    def mark_used(self) -> None:
+        slots = self._slots()
+        for slot in slots:
+            slot.mark_used()
+        forget_placeholders(slot.parameter for slot in slots)
+        self._restart()
+
+    def discard(self) -> None:
+        """Take the tensors in flight out of the way of `zero_grad`."""
+        self._reducer.refresh()
+        for slot in self._reducer.flying:
+            if id(slot.parameter) in self._ids and slot.has_wanted_flight():
+                latest = next(reversed(slot.flights.values())).tensor
+                slot.discard()
+                slot.parameter.grad = torch.zeros_like(latest)
+        self._restart()
+
+    def _restart(self) -> None:
+        for policy in self.policies():
+            policy.restart()
+
+
+def _can_have_gradient(parameter: Tensor) -> bool:
+    if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
+        return False
+    return parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())

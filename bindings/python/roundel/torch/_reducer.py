@@ -1,0 +1,180 @@
+"""Brings the gradients of all optimizers on one process set to the same values on its ranks.
+
+Ranks start flights on their own, as their gradients appear. A *round* closes them: the ranks vote
+on what they sent, each stands in for the flights it lacks, and all flights land. A backward pass
+holds one round. `synchronize` holds rounds until every rank is in it, and so stands in for passes
+that this rank skipped. The optimizers share rounds, because the ranks need not agree on which of
+them a backward pass reached.
+"""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from roundel import _core
+from roundel._codes import Sum
+from roundel._process_sets import ProcessSet, global_process_set
+from roundel.torch._ballot import (
+    IN_BACKWARD,
+    IN_COPY,
+    Ballot,
+    check_same_optimizer,
+    extend_roster,
+    vote,
+)
+from roundel.torch._policy import Policy, wait
+from roundel.torch._slot import Leg, Slot
+
+
+class Reducer:
+    def __init__(self, process_set: ProcessSet) -> None:
+        self.process_set = process_set
+        self.optimizer_count = 0
+        # False where there is nobody to reduce with.
+        self.is_active = False
+        # A sum that is reduced again must come from one rank only: the leader.
+        self.is_leader = False
+        # The policies of the gradients that the running backward pass has added to.
+        self.reached: set[Policy] = set()
+        # Dictionaries serve as ordered sets. An unsent slot's `.grad` has a local contribution.
+        self.unsent: dict[Slot, None] = {}
+        self.flying: dict[Slot, None] = {}
+        self._slots: list[Slot] = []
+        self._numbers: dict[Slot, int] = {}
+        self._roster = 0
+        # Passes since the last round that sent and did not wait. Their flights must not be mixed,
+        # since the program may clear one pass's gradients and keep the next one's.
+        self._wave = 0
+        # For gradients that some ranks took only in `synchronize`: a rank that had them earlier.
+        self._sources: dict[Slot, int] = {}
+        self._copying = Policy(process_set, Sum)
+        self._session: object = None
+
+    def add(self, slot: Slot) -> None:
+        self._numbers[slot] = len(self._slots)
+        self._slots.append(slot)
+        self._roster = extend_roster(self._roster, slot.name)
+
+    def refresh(self) -> None:
+        """Catch up with `init`, `shutdown` and changes to the process set."""
+        is_usable = _core.is_initialized() and self.process_set.process_set_id is not None
+        # Every init makes a new list.
+        session = global_process_set.ranks if is_usable else None
+        if session is self._session:
+            return
+        self._session = session
+        for slot in self.flying:
+            slot.flights, slot.shown = {}, None
+        self.flying, self._sources, self._wave = {}, {}, 0
+        ranks = self.process_set.ranks or []
+        self.is_active = is_usable and len(ranks) > 1 and _core.rank() in ranks
+        self.is_leader = self.is_active and _core.rank() == ranks[0]
+
+    def send(self, slot: Slot) -> None:
+        self.unsent.pop(slot, None)
+        if slot.send(self._wave, slot.policy):
+            self.flying[slot] = None
+
+    def end_backward(self, completed: bool) -> None:
+        reached, self.reached = self.reached, set()
+        due = {policy for policy in reached if policy.is_due}
+        if completed:
+            for policy in reached:
+                policy.count(passes=1)
+            for slot in [s for s in self.unsent if s.policy in due and not s.has_wanted_flight()]:
+                self.send(slot)
+            if any(policy.waits_in_backward for policy in due):
+                self._round(IN_BACKWARD)
+                return
+        self._wave += bool(due)
+        for slot in self.flying:
+            slot.show()
+
+    def synchronize(self, optimizer: int, slots: Iterable[Slot], has_loss: bool) -> bool:
+        """Reduce what is left of the slots' gradients. Returns whether all ranks have a loss."""
+        for slot in self.flying:
+            slot.hide()
+        for slot in slots:
+            if (slot in self.unsent or slot.was_assigned()) and slot in self._numbers:
+                self.send(slot)
+        ballots = self._round(optimizer, has_loss)
+        while ballots and any(ballot.place == IN_BACKWARD for ballot in ballots.values()):
+            ballots = self._round(optimizer, has_loss)
+        if self._sources:
+            self._copy_from_sources()
+        if ballots is None:
+            return has_loss
+        check_same_optimizer(ballots)
+        return all(ballot.has_loss for ballot in ballots.values())
+
+    def _copy_from_sources(self) -> None:
+        """Repeat on the ranks that skipped a pass what the others did after it, like clipping."""
+        sources, self._sources = self._sources, {}
+        for slot, source in sources.items():
+            if source != _core.rank():
+                slot.parameter.grad = None
+            elif slot.send(0, self._copying):
+                self.flying[slot] = None
+            self.unsent.pop(slot, None)
+        self._round(IN_COPY)
+
+    def _round(self, place: int, has_loss: bool = False) -> dict[int, Ballot] | None:
+        for slot in self.flying:
+            slot.hide()
+        for slot in [slot for slot in self.unsent if slot.flights]:
+            self.send(slot)
+        flights = sorted(
+            (self._numbers[slot], leg, flight.is_wanted)
+            for slot in self.flying
+            for leg, flight in slot.flights.items()
+        )
+        ballots = vote(Ballot(place, has_loss, self._roster, flights), self.process_set)
+        if ballots is not None:
+            self._stand_in(ballots, place)
+        self._land()
+        return ballots
+
+    def _stand_in(self, ballots: dict[int, Ballot], place: int) -> None:
+        wanted: dict[tuple[int, Leg], bool] = {}
+        for ballot in ballots.values():
+            for number, leg, is_wanted in ballot.flights:
+                wanted[number, leg] = is_wanted or wanted.get((number, leg), False)
+        ahead = [rank for rank, ballot in ballots.items() if ballot.place == IN_BACKWARD]
+        for (number, leg), is_wanted in sorted(wanted.items()):
+            slot = self._slots[number]
+            if leg not in slot.flights:
+                if is_wanted:
+                    self._prepare_share(slot)
+                slot.stand_in(leg, self._copying if place == IN_COPY else slot.policy, is_wanted)
+                self.flying[slot] = None
+            slot.flights[leg].is_wanted = is_wanted
+            if is_wanted and 0 < len(ahead) < len(ballots):
+                self._sources[slot] = ahead[0]
+
+    def _prepare_share(self, slot: Slot) -> None:
+        if slot in self.unsent:
+            del self.unsent[slot]
+        elif slot.policy.op == Sum and not self.is_leader and slot.holds_result():
+            slot.parameter.grad = None
+
+    def _land(self) -> None:
+        """Wait for every flight, even after an error, so that their names can be used again."""
+        problem = None
+        for slot in list(self.flying):
+            results: list[Tensor] = []
+            for leg in sorted(slot.flights):
+                flight = slot.flights[leg]
+                try:
+                    result = wait(flight.pending)
+                except _core.RoundelInternalError as error:
+                    problem = problem or error
+                else:
+                    if flight.is_wanted:
+                        results.append(result)
+            slot.flights = {}
+            del self.flying[slot]
+            if results:
+                slot.land(results)
+        self._wave = 0
+        if problem is not None:
+            raise problem

@@ -1,0 +1,178 @@
+"""Gives every rank the root's weights and optimizer state."""
+
+import hashlib
+import io
+import itertools
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from roundel import _core
+from roundel._in_place import broadcast_async_
+from roundel._objects import allgather_object, broadcast_object
+from roundel.torch._sparse import sparse_zeros
+
+# The zero gradients that `broadcast_optimizer_state` has made, until a step has used them.
+_placeholders: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
+    """Overwrite tensors with the root's: a `state_dict()`, tensors, or (name, tensor) pairs."""
+    if isinstance(params, Mapping):
+        # A module's extra state can be any object, and cannot be overwritten in place.
+        pairs = [(key, params[key]) for key in sorted(params) if isinstance(params[key], Tensor)]
+    elif isinstance(params, Iterable) and not isinstance(params, Tensor | str):
+        pairs = [item if isinstance(item, tuple) else (None, item) for item in params]
+    else:
+        raise ValueError(f"params must be a state_dict or a list, not {type(params).__name__}")
+    for pair in pairs:
+        if len(pair) != 2 or not isinstance(pair[1], Tensor):
+            raise ValueError(
+                f"params must hold tensors or (name, tensor) pairs, not {type(pair[-1]).__name__}"
+            )
+    _check_same([str(name) for name, _ in pairs], "the tensors in broadcast_parameters")
+    labels = (
+        f"parameter.{index}.{name or ''}".rstrip(".") for index, (name, _) in enumerate(pairs)
+    )
+    _broadcast_all(zip(labels, (tensor for _, tensor in pairs), strict=True), root_rank)
+
+
+def _check_same(own: list[str], what: str) -> None:
+    """An operation that some ranks lack would wait for ever."""
+    if len(set(allgather_object(hashlib.sha256(repr(own).encode()).digest(), "state.check"))) == 1:
+        return
+    first, *others = allgather_object(own, "state.names")
+    for rank, names in enumerate(others, 1):
+        for left, right in itertools.zip_longest(first or (), names or (), fillvalue="nothing"):
+            if left != right:
+                raise _core.RoundelInternalError(
+                    f"ranks disagree on {what}: rank 0 has {left} where rank {rank} has {right}"
+                )
+
+
+def _broadcast_all(tensors: Iterable[tuple[str, Tensor]], root_rank: int) -> None:
+    handles = [broadcast_async_(tensor.detach(), root_rank, name) for name, tensor in tensors]
+    problem = None
+    for handle in handles:
+        try:
+            _core.synchronize(handle)
+        except _core.RoundelInternalError as error:
+            problem = problem or error
+    if problem is not None:
+        raise problem
+
+
+def broadcast_optimizer_state(
+    optimizer: Optimizer, root_rank: int, model: nn.Module | None = None
+) -> None:
+    """Give every rank the root's optimizer state and options. The others need not have any yet.
+
+    If the root has no state either, trainable parameters get zero gradients, which are sparse for
+    `model`'s sparse embeddings.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    groups = [group["params"] for group in optimizer.param_groups]
+    sizes = [f"a group of {len(group)} parameters" for group in groups]
+    _check_same(sizes, "the optimizer in broadcast_optimizer_state")
+    parameters = [parameter for group in groups for parameter in group]
+    devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
+
+    is_root = _core.rank() == root_rank
+    outline = _Outline(optimizer, devices) if is_root else None
+    outline = broadcast_object(outline, root_rank, "optimizer.state")
+    state, tensors = (None, outline.tensors) if is_root else outline.fill(devices)
+    _broadcast_all(((f"optimizer.state.{i}", t) for i, t in enumerate(tensors)), root_rank)
+    if state is not None:
+        optimizer.load_state_dict(state)
+    if not optimizer.state:
+        _add_placeholders(parameters, model, isinstance(optimizer, torch.optim.SparseAdam))
+
+
+class _Outline:
+    """An optimizer's state without the contents of its dense tensors, which are sent in place."""
+
+    def __init__(self, optimizer: Optimizer, devices: list[torch.device]) -> None:
+        self.tensors: list[Tensor] = []
+        self._optimizer, self._devices = optimizer, devices
+        self._pickled = b""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Done here, so that state that cannot be pickled is an error on every rank.
+        numbers: dict[int, int] = {}
+
+        def describe(item: Any) -> Any:
+            if not isinstance(item, Tensor):
+                return None
+            # A GPU is named by its place among the parameters' GPUs, which differ by rank.
+            place = self._devices.index(item.device) if item.device in self._devices else None
+            if item.layout != torch.strided or (place is None and not item.is_cpu):
+                return None if item.is_cpu else (None, place, item.cpu())
+            if id(item) not in numbers:
+                numbers[id(item)] = len(self.tensors)
+                self.tensors.append(item)
+            strides = torch.empty_like(item, device="meta").stride()
+            return numbers[id(item)], place, (tuple(item.shape), strides, item.dtype)
+
+        file = io.BytesIO()
+        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": staticmethod(describe)})
+        pickler(file).dump(self._optimizer.state_dict())
+        return {"_pickled": file.getvalue()}
+
+    def fill(self, devices: list[torch.device]) -> tuple[Any, list[Tensor]]:
+        """The state, and the empty tensors in it."""
+        tensors: dict[int, Tensor] = {}
+
+        def make(description: Any) -> Any:
+            number, place, details = description
+            device = devices[place] if place is not None and place < len(devices) else "cpu"
+            if number is None:
+                return details.to(device)
+            if number not in tensors:
+                shape, strides, dtype = details
+                tensors[number] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            return tensors[number]
+
+        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(make)})
+        state = unpickler(io.BytesIO(self._pickled)).load()
+        return state, [tensors[number] for number in sorted(tensors)]
+
+
+def _add_placeholders(parameters: list[Tensor], model: nn.Module | None, all_sparse: bool) -> None:
+    sparse = {
+        id(module.weight)
+        for module in (model.modules() if model is not None else ())
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    }
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.grad is None:
+            if all_sparse or id(parameter) in sparse:
+                parameter.grad = sparse_zeros(parameter, 1, parameter.device)
+            else:
+                parameter.grad = torch.zeros_like(parameter)
+            _placeholders[parameter.grad] = True
+
+
+def drop_unused_placeholders(parameters: Iterable[Tensor]) -> None:
+    """Keep a placeholder from bringing weight decay to a parameter that nothing has used."""
+    if not _placeholders:
+        return
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None or gradient not in _placeholders:
+            continue
+        if not (gradient._nnz() if gradient.is_sparse else gradient.any()):
+            parameter.grad = None
+
+
+def forget_placeholders(parameters: Iterable[Tensor]) -> None:
+    if _placeholders:
+        for parameter in parameters:
+            if parameter.grad is not None:
+                _placeholders.pop(parameter.grad, None)
