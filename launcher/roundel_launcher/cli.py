@@ -1,6 +1,8 @@
 """The command line."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +22,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         status: int = options.handler(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has seen enough. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except LaunchError as error:
         print(f"roundel: {error}", file=sys.stderr)
         return error.status

@@ -27,7 +27,10 @@ def define(parser: argparse.ArgumentParser) -> None:
     for setting in _core.settings():
         if setting.name not in IDENTITY_VARIABLES:
             flag = "--" + setting.name.removeprefix("ROUNDEL_").lower().replace("_", "-")
-            text = f"{setting.help} It is {setting.accepts} (default: {setting.default_value or 'none'})."
+            default = setting.default_value or "none"
+            text = f"{setting.help} It is {setting.accepts} (default: {default}).".replace(
+                "%", "%%"
+            )
             settings.add_argument(flag, dest=setting.name, metavar="VALUE", help=text)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     parser.set_defaults(handler=_run)
@@ -42,9 +45,11 @@ def _run(options: argparse.Namespace) -> int:
     if shutil.which(command[0]) is None:
         raise LaunchError(f"cannot run {command[0]!r}: no such executable", 127)
     job = Job(options.num_proc, command, _environment(options))
-    if options.no_mpi or not mpirun.is_usable():
-        return local.launch(job)
-    mpirun.launch(job)
+    launch = local.launch if options.no_mpi or not mpirun.is_usable() else mpirun.launch
+    try:
+        return launch(job)
+    except OSError as error:
+        raise LaunchError(f"cannot start {command[0]!r}: {error}", 126) from None
 
 
 def _environment(options: argparse.Namespace) -> dict[str, str]:

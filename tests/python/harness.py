@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -22,6 +23,12 @@ HERE = Path(__file__).resolve().parent
 ROUNDEL = [sys.executable, "-m", "roundel"]
 HAS_MPI = mpirun.is_usable()
 needs_mpi = pytest.mark.skipif(not HAS_MPI, reason="Open MPI or Roundel's MPI module is missing")
+
+# The flags of `roundel run` for each way to start ranks.
+each_launch = pytest.mark.parametrize(
+    "launch",
+    [pytest.param([], id="mpirun", marks=needs_mpi), pytest.param(["--no-mpi"], id="no-mpi")],
+)
 
 
 def end_tree(process):
@@ -54,6 +61,28 @@ def run_script(ranks, source, *flags, **options):
     return run_command(
         [*ROUNDEL, "run", "-np", ranks, *flags, sys.executable, "-c", script], **options
     )
+
+
+@contextlib.contextmanager
+def started_script(ranks, source, *flags, env=None, timeout=60, **options):
+    """Like `run_script`, but give the running launcher. It is killed if it outlasts `timeout`."""
+    script = inspect.cleandoc(source)
+    command = [*ROUNDEL, "run", "-np", str(ranks), *flags, sys.executable, "-c", script]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    environment = os.environ | (env or {})
+    with subprocess.Popen(command, env=environment, text=True, **pipes | options) as process:
+        watchdog = threading.Timer(timeout, end_tree, [process])
+        watchdog.start()
+        try:
+            yield process
+        finally:
+            watchdog.cancel()
+            if process.poll() is None:
+                end_tree(process)
+
+
+def assert_succeeded(result):
+    assert result.returncode == 0, f"status {result.returncode}:\n{result.stdout}{result.stderr}"
 
 
 class Pool:

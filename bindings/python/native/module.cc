@@ -76,6 +76,8 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
+    // After Ctrl-C, a peer may leave before this rank's wait has looked for signals.
+    if (error.code() == ErrorCode::peer_lost && PyErr_CheckSignals() != 0) return;
     const bool is_callers = error.code() == ErrorCode::invalid_argument;
     PyErr_SetString(is_callers ? PyExc_ValueError : internal_error, error.what());
   }

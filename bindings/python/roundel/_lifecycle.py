@@ -1,7 +1,9 @@
 """Starting and stopping the default runtime, and asking where this rank stands."""
 
 import atexit
+import sys
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +31,9 @@ def init(
             _core.init(*_where_to_run(comm))
         except _core.RoundelInternalError as error:
             raise ValueError(f"Roundel could not start: {error}") from None
+        if _core.size() > 1:
+            atexit.unregister(_let_the_cause_exit_first)
+            atexit.register(_let_the_cause_exit_first)
         atexit.register(shutdown)
         global_process_set.ranks = list(range(_core.size()))
         try:
@@ -37,6 +42,12 @@ def init(
         except ValueError:
             shutdown()
             raise
+
+
+def _let_the_cause_exit_first() -> None:
+    """Launchers report the first rank to exit, which must not be one that only lost a peer."""
+    if isinstance(getattr(sys, "last_value", None), _core.RoundelInternalError):
+        time.sleep(1)
 
 
 def _where_to_run(comm: Any) -> tuple[int, list[int]]:
