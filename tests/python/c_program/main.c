@@ -1,0 +1,160 @@
+/* Exercises the C ABI from C, on two or more ranks. */
+#include <roundel/c_api.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CHECK(condition) check((condition), #condition, __LINE__)
+#define OK(call) CHECK((call) == ROUNDEL_OK)
+
+static int rank;
+static int size;
+
+static void check(int holds, const char* text, int line) {
+  if (holds) return;
+  fprintf(stderr, "line %d: %s; last error: %s\n", line, text, roundel_last_error());
+  exit(1);
+}
+
+static roundel_request request_for(int collective, const roundel_tensor* input,
+                                   const roundel_tensor* output) {
+  roundel_request request = ROUNDEL_REQUEST_INIT;
+  request.collective = collective;
+  request.op = ROUNDEL_SUM;
+  request.tensor_count = 1;
+  request.inputs = input;
+  request.outputs = output;
+  return request;
+}
+
+static void strided_allreduce(void) {
+  int32_t values[3] = {1, -7, 10};
+  const int64_t shape = 2, stride = -2;
+  const roundel_tensor ends = {&values[2], ROUNDEL_INT32, ROUNDEL_CPU, 1, &shape, &stride};
+  const roundel_request request = request_for(ROUNDEL_ALLREDUCE, &ends, &ends);
+  OK(roundel_run(NULL, &request, NULL));
+  CHECK(values[0] == size && values[1] == -7 && values[2] == 10 * size);
+}
+
+static void uneven_allgather(void) {
+  int32_t values[2] = {rank, rank};
+  const int64_t rows = rank == 0 ? 2 : 1;
+  const roundel_tensor input = {values, ROUNDEL_INT32, ROUNDEL_CPU, 1, &rows, NULL};
+  const roundel_request request = request_for(ROUNDEL_ALLGATHER, &input, NULL);
+  roundel_handle* handle = NULL;
+  roundel_tensor output;
+  const int64_t* splits = NULL;
+  size_t count = 0;
+  int is_complete = 0;
+  OK(roundel_submit(NULL, &request, &handle));
+  while (!is_complete) OK(roundel_poll(handle, &is_complete));
+  OK(roundel_wait(handle));
+  OK(roundel_output(handle, 0, &output));
+  CHECK(output.shape[0] == size + 1 && ((int32_t*)output.data)[size] == size - 1);
+  OK(roundel_received_splits(handle, 0, &splits, &count));
+  CHECK(count == (size_t)size && splits[0] == 2 && splits[1] == 1);
+  CHECK(roundel_output(handle, 1, &output) == ROUNDEL_INVALID_ARGUMENT);
+  roundel_release(handle);
+}
+
+typedef struct {
+  int polls;
+  int completions;
+  double input;
+  double output;
+} hook_state;
+
+static int input_ready(void* data) {
+  hook_state* state = data;
+  if (++state->polls == 3) state->input = 1.5;
+  return state->polls >= 3;
+}
+
+static void* allocate_output(void* data, size_t index, int dtype, size_t ndim,
+                             const int64_t* shape) {
+  (void)shape;
+  CHECK(index == 0 && dtype == ROUNDEL_FLOAT64 && ndim == 0);
+  return &((hook_state*)data)->output;
+}
+
+static void completed(void* data, roundel_status status, const char* message) {
+  CHECK(status == ROUNDEL_OK && message[0] == '\0');
+  ++((hook_state*)data)->completions;
+}
+
+static void hooks(void) {
+  hook_state state = {0, 0, 0, 0};
+  const roundel_tensor input = {&state.input, ROUNDEL_FLOAT64, ROUNDEL_CPU, 0, NULL, NULL};
+  roundel_request request = request_for(ROUNDEL_ALLREDUCE, &input, NULL);
+  request.user_data = &state;
+  request.input_ready = input_ready;
+  request.allocate_output = allocate_output;
+  request.completed = completed;
+  OK(roundel_run(NULL, &request, NULL));
+  CHECK(state.output == 1.5 * size && state.completions == 1);
+}
+
+static void errors(void) {
+  int64_t value = 0;
+  roundel_tensor tensor = {&value, ROUNDEL_INT64, ROUNDEL_CPU, 0, NULL, NULL};
+  roundel_request request = request_for(ROUNDEL_BROADCAST, &tensor, &tensor);
+  request.name = "contested";
+  request.root = rank;
+  CHECK(roundel_run(NULL, &request, NULL) == ROUNDEL_MISMATCH);
+  CHECK(strstr(roundel_last_error(), "contested") != NULL);
+  tensor.dtype = 99;
+  CHECK(roundel_run(NULL, &request, NULL) == ROUNDEL_INVALID_ARGUMENT);
+  request.struct_size = 0;
+  CHECK(roundel_run(NULL, &request, NULL) == ROUNDEL_INVALID_ARGUMENT);
+  CHECK(roundel_run(NULL, NULL, NULL) == ROUNDEL_INVALID_ARGUMENT);
+  CHECK(roundel_wait(NULL) == ROUNDEL_INVALID_ARGUMENT);
+}
+
+static void process_sets_and_join(void) {
+  const int member = 1;
+  int last = -1;
+  roundel_request barrier = ROUNDEL_REQUEST_INIT;
+  barrier.collective = ROUNDEL_BARRIER;
+  OK(roundel_add_process_set(NULL, &member, 1, &barrier.process_set));
+  CHECK(roundel_run(NULL, &barrier, NULL) == (rank == 1 ? ROUNDEL_OK : ROUNDEL_INVALID_ARGUMENT));
+  OK(roundel_remove_process_set(NULL, barrier.process_set));
+  OK(roundel_join(NULL, ROUNDEL_CPU, &last));
+  CHECK(last >= 0 && last < size);
+}
+
+static void a_job_within_this_process(void) {
+  roundel_runtime* runtimes[2];
+  roundel_handle* handles[2];
+  float values[2] = {1, 2};
+  OK(roundel_runtime_create_all(2, runtimes));
+  for (int i = 0; i < 2; ++i) {
+    const roundel_tensor tensor = {&values[i], ROUNDEL_FLOAT32, ROUNDEL_CPU, 0, NULL, NULL};
+    const roundel_request request = request_for(ROUNDEL_ALLREDUCE, &tensor, &tensor);
+    OK(roundel_submit(runtimes[i], &request, &handles[i]));
+  }
+  for (int i = 0; i < 2; ++i) OK(roundel_wait(handles[i]));
+  CHECK(values[0] == 3 && values[1] == 3);
+  for (int i = 0; i < 2; ++i) {
+    roundel_runtime_destroy(runtimes[i]);
+    roundel_release(handles[i]);
+  }
+}
+
+int main(void) {
+  const char* const settings[] = {"ROUNDEL_FUSION_BYTES", "lots", NULL};
+  roundel_config config = ROUNDEL_CONFIG_INIT;
+  config.settings = settings;
+  CHECK(roundel_rank(NULL, &rank) == ROUNDEL_NOT_RUNNING);
+  CHECK(roundel_init(&config) == ROUNDEL_INVALID_ARGUMENT);
+  OK(roundel_init(NULL));
+  OK(roundel_rank(NULL, &rank));
+  OK(roundel_size(NULL, &size));
+  strided_allreduce();
+  uneven_allgather();
+  hooks();
+  errors();
+  process_sets_and_join();
+  a_job_within_this_process();
+  printf("rank %d of %d, Roundel %s\n", rank, size, roundel_version());
+  return 0; /* The default runtime shuts down at exit. */
+}

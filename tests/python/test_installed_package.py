@@ -1,0 +1,57 @@
+"""C++ and C programs, built against the installed CMake package."""
+
+import re
+import shutil
+
+import pytest
+
+import roundel
+from harness import HERE, ROUNDEL, assert_succeeded, each_launch, run_command
+
+
+def build(source, folder):
+    for tools in (["cmake"], ["cc"], ["c++"], ["ninja", "make"]):
+        if not any(map(shutil.which, tools)):
+            pytest.skip(f"{' or '.join(tools)} is not installed")
+    if not source.exists():
+        pytest.skip(f"the tests were copied without {source.name}")
+    prefix = run_command([*ROUNDEL, "info", "--cmake-prefix"]).stdout.strip()
+    options = [f"-DCMAKE_PREFIX_PATH={prefix}", *(["-GNinja"] if shutil.which("ninja") else [])]
+    assert_succeeded(run_command(["cmake", "-S", source, "-B", folder, *options]))
+    assert_succeeded(run_command(["cmake", "--build", folder]))
+    return folder / source.name
+
+
+@pytest.fixture(scope="module")
+def trainer(tmp_path_factory):
+    return build(HERE.parents[1] / "examples/cpp_trainer", tmp_path_factory.mktemp("trainer"))
+
+
+@pytest.fixture(scope="module")
+def c_program(tmp_path_factory):
+    return build(HERE / "c_program", tmp_path_factory.mktemp("c_program"))
+
+
+def losses(*command):
+    result = run_command(command)
+    assert_succeeded(result)
+    return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+
+
+def test_threads_learn_what_one_rank_learns(trainer):
+    alone = losses(trainer)
+    assert alone[-1] < 0.01 < alone[0]
+    assert losses(trainer, "--threads", 4) == pytest.approx(alone, abs=1e-4)
+
+
+@each_launch
+def test_processes_learn_what_threads_learn(trainer, launch):
+    expected = losses(trainer, "--threads", 3)
+    assert losses(*ROUNDEL, "run", "-np", 3, *launch, trainer) == expected
+
+
+@each_launch
+def test_the_c_interface(c_program, launch):
+    result = run_command([*ROUNDEL, "run", "-np", 3, *launch, c_program])
+    assert_succeeded(result)
+    assert f"rank 2 of 3, Roundel {roundel.__version__}" in result.stdout
