@@ -23,6 +23,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow>")
+# In a unity build, GCC warns of this for every coroutine with a file-local variable.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 if(ROUNDEL_SANITIZE)
   add_compile_options(-fsanitize=${ROUNDEL_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${ROUNDEL_SANITIZE})

@@ -4,6 +4,7 @@ add_library(roundel_test_support OBJECT support/job.cc support/main.cc)
 set_source_files_properties(support/main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(roundel_test_support PUBLIC .)
 target_link_libraries(roundel_test_support PUBLIC roundel_runtime Catch2::Catch2)
+target_compile_definitions(roundel_test_support PUBLIC ROUNDEL_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 # Tests take longer to optimise than to run.
 target_compile_options(roundel_test_support PUBLIC -O0)
 
