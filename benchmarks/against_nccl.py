@@ -1,0 +1,39 @@
+"""Times Roundel on GPUs: the fusion kernels, allreduce beside NCCL, and training beside DDP."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from bench_runs import BENCH, compare, launch
+
+from roundel_launcher.info import prefix
+
+# NCCL accepts two ranks on one GPU if it takes them for different hosts, and then uses sockets.
+AS_HOSTS = [
+    *("sh", "-c", 'NCCL_HOSTID=$$ exec "$@"', "sh"),
+    *("env", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    gpus = torch.cuda.device_count()
+    ranks, wrapper = (gpus, []) if gpus > 1 else (2, AS_HOSTS)
+    subprocess.run([prefix() / "lib/roundel-bench-fusion"], check=True)
+
+    sharing = "" if gpus > 1 else ", sharing one GPU and talking over sockets"
+    print(f"\nAllreduce on {ranks} ranks{sharing}", flush=True)
+    sizes = ["-b", "64M", "-e", "256M", "-f", "4", "-w", "2"]
+    compare(ranks, [*wrapper, *BENCH, "--device", "cuda", *sizes], "nccl", rounds)
+
+    print(f"\nTraining on {ranks} ranks{sharing}", flush=True)
+    script = Path(__file__).with_name("training_step.py")
+    print(launch(ranks, [*wrapper, sys.executable, str(script)]))
+
+
+if __name__ == "__main__":
+    main()

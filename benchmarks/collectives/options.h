@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "roundel/request.h"
+
+namespace roundel::bench {
+
+struct Options {
+  /// `send` stands for a ring in which every rank sends to the next.
+  Collective collective = Collective::allreduce;
+  std::int64_t smallest = 16;
+  std::int64_t largest = 128 << 20;
+  std::int64_t factor = 2;
+  int iterations = 0;  ///< 0 leaves it to the size.
+  int warmup = 5;
+  DType dtype = DType::float32;
+  ReduceOp op = ReduceOp::sum;
+  int root = 0;
+  bool check = true;
+  bool json = false;
+  std::string device = "cpu";
+  std::string baseline;
+};
+
+/// Exits after --help, and on a mistake.
+Options parse_options(int argc, char** argv);
+
+}  // namespace roundel::bench
