@@ -1,5 +1,7 @@
 #include "runtime/coordinator.h"
 
+#include <algorithm>
+
 #include "base/errors.h"
 #include "base/process.h"
 #include "collectives/kernels/kernels.h"
@@ -49,8 +51,14 @@ void Coordinator::check_process() const {
   }
 }
 
-std::shared_ptr<Operation> Coordinator::submit(Request request, bool will_wait) {
+// Asked before anything is submitted, so that a refused call leaves nothing in flight.
+void Coordinator::check_may_wait() const {
   check_process();
+  if (scheduler_.holds_engine()) reject("a hook cannot wait for an operation");
+}
+
+std::shared_ptr<Operation> Coordinator::submit(Request request, bool will_wait) {
+  will_wait ? check_may_wait() : check_process();
   const auto operation = std::make_shared<Operation>(std::move(request), Control::none);
   Request& own = operation->request;
   std::shared_ptr<Team> other = own.process_set != kWorld ? sets_.team(own.process_set) : nullptr;
@@ -123,29 +131,42 @@ std::shared_ptr<Operation> Coordinator::submit_control(Control control, Team& te
   return operation;
 }
 
+// The other ranks act on an interrupted call all the same, so it must be neither lost nor doubled.
+std::shared_ptr<Operation> Coordinator::run_control(Control control,
+                                                    const std::vector<std::shared_ptr<Team>>& teams,
+                                                    std::span<const int> ranks) {
+  if (open_controls_.empty()) {
+    for (const auto& team : teams) open_controls_.push_back(submit_control(control, *team, ranks));
+  } else if (open_controls_[0]->control != control ||
+             !std::ranges::equal(open_controls_[0]->request.splits, ranks)) {
+    reject("a join or a change to the process sets was interrupted; repeat that call first");
+  }
+  for (const auto& operation : open_controls_) scheduler_.wait(*operation);
+  const std::vector<std::shared_ptr<Operation>> ended = std::exchange(open_controls_, {});
+  for (const auto& operation : ended) wait(*operation, nullptr);
+  return ended[0];
+}
+
 // Each set has a join of its own, so none takes this rank for absent once it is back at work.
 int Coordinator::join(int device) {
-  check_process();
+  check_may_wait();
   if (device != kCpu) gpu_.open(device);
   const std::scoped_lock lock(control_mutex_);
-  std::vector<std::shared_ptr<Operation>> joins;
-  for (const auto& team : sets_.own_teams()) joins.push_back(submit_control(Control::join, *team));
-  for (const auto& join : joins) wait(*join, nullptr);
-  return joins[0]->last_joined;
+  return run_control(Control::join, sets_.own_teams())->last_joined;
 }
 
 int Coordinator::add_process_set(std::vector<int> ranks) {
-  check_process();
+  check_may_wait();
   const std::scoped_lock lock(control_mutex_);
   ranks = sets_.check_new(std::move(ranks));
-  wait(*submit_control(Control::add_set, *world_, ranks), nullptr);
+  run_control(Control::add_set, {world_}, ranks);
   return sets_.add(std::move(ranks));
 }
 
 void Coordinator::remove_process_set(int id) {
-  check_process();
+  check_may_wait();
   const std::scoped_lock lock(control_mutex_);
-  wait(*submit_control(Control::remove_set, *world_, sets_.check_removable(id)), nullptr);
+  run_control(Control::remove_set, {world_}, sets_.check_removable(id));
   // The team closes in its own order, after whatever its members had submitted.
   if (const auto team = sets_.remove(id)) wait(*submit_control(Control::close, *team), nullptr);
 }

@@ -34,9 +34,14 @@ class Coordinator {
 
  private:
   void check_process() const;
+  void check_may_wait() const;
   void enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait);
   std::shared_ptr<Operation> submit_control(Control control, Team& team,
                                             std::span<const int> ranks = {});
+  /// Runs a control operation in each team, or resumes the one whose wait was interrupted.
+  std::shared_ptr<Operation> run_control(Control control,
+                                         const std::vector<std::shared_ptr<Team>>& teams,
+                                         std::span<const int> ranks = {});
   void collect();
 
   int fork_generation_;
@@ -51,6 +56,7 @@ class Coordinator {
   std::shared_ptr<Team> world_;
   /// Joins, and changes to the process sets, happen one at a time.
   std::mutex control_mutex_;
+  std::vector<std::shared_ptr<Operation>> open_controls_;
   Scheduler scheduler_;
 };
 

@@ -113,18 +113,22 @@ Plan& Planner::plan_for(const Item& item, Pattern pattern) {
                             size()};
   const bool is_alone = signature.on_gpu && is_elementwise(signature.collective) &&
                         byte_count(dtype, item.form().shape) >= kGpuAloneBytes;
+  // Not by the scalar: complex64 is made of float32, but is never compressed.
+  const Compression compression =
+      dtype == DType::float32 ? signature.compression : Compression::none;
+  const DType wire = signature.on_gpu && reduces(signature.collective)
+                         ? gpu_wire_type(scalar, reduction, compression)
+                         : wire_type(scalar, compression);
   for (const std::size_t index : shared_) {
     Plan& plan = plans_[index];
-    if (!is_alone && plan.scalar() == scalar && plan.reduction.op == reduction.op) return plan;
+    const bool has_same_types = plan.scalar() == scalar && plan.wire() == wire;
+    if (!is_alone && has_same_types && plan.reduction.op == reduction.op) return plan;
   }
 
   if (!is_alone) shared_.push_back(used_);
   if (used_ == plans_.size()) plans_.emplace_back();
   Plan& plan = plans_[used_++];
-  const bool widens = signature.on_gpu && reduces(signature.collective);
-  plan.reset(pattern, size(), scalar,
-             widens ? gpu_wire_type(scalar, reduction, signature.compression)
-                    : wire_type(scalar, signature.compression));
+  plan.reset(pattern, size(), scalar, wire);
   plan.reduction = reduction;
   plan.absent = item.match.absent;
   return plan;

@@ -33,8 +33,9 @@ bool is_input_ready(const Operation& operation) {
     return !operation.request.hooks.input_ready || operation.request.hooks.input_ready();
   } catch (...) {
     const Error thrown = current_error();
-    fail(thrown.code(), "the input_ready hook of '{}' threw: {}", operation.request.name,
-         thrown.what());
+    // A lost peer would end only this team, on the assumption that the others see the loss too.
+    fail(thrown.code() == ErrorCode::peer_lost ? ErrorCode::system : thrown.code(),
+         "the input_ready hook of '{}' threw: {}", operation.request.name, thrown.what());
   }
 }
 

@@ -30,6 +30,11 @@ std::int64_t validate_tensor(const Tensor& tensor) {
   }
   if (tensor.device < kCpu) reject("{} is not a device", tensor.device);
   const std::int64_t bytes = byte_count(tensor.dtype, tensor.shape);
+  if (bytes == 0) {
+    // A zero hides an overflow of the other dimensions, which the planner multiplies on their own.
+    auto rest = static_cast<std::int64_t>(size_of(tensor.dtype));
+    for (const std::int64_t size : tensor.shape) rest = checked_multiply(rest, size > 0 ? size : 1);
+  }
   if (bytes > 0 && tensor.data == nullptr) reject("the tensor's data is null");
   if (tensor.device != kCpu &&
       reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(scalar_type(tensor.dtype)) != 0) {

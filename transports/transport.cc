@@ -47,7 +47,8 @@ void Transport::leave(const std::optional<Error>& cause) {
   try {
     if (messenger_) messenger_->leave(reason);
   } catch (const Error&) {
-    load_mpi_module().note_lost_peer();  // The process will exit unfinalized, which ends the job.
+    // The process will exit unfinalized, which ends the job.
+    if (uses_mpi_) load_mpi_module().note_lost_peer();
   }
 }
 
