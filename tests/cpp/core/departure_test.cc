@@ -1,0 +1,115 @@
+#include <atomic>
+
+#include "core/exercise.h"
+#include "core/media.h"
+#include "core/network.h"
+#include "support/catch.h"
+
+namespace roundel::test {
+namespace {
+
+TEST_CASE("A rank that leaves cleanly fails only the operations that need it") {
+  on_both_media(3, [](Runtime& runtime) {
+    const int without = runtime.add_process_set({0, 1});
+    const int with = runtime.add_process_set({1, 2});
+    if (runtime.rank() == 2) return;
+    const auto misses_it = [](const std::function<void()>& call) {
+      expect_error(ErrorCode::peer_lost, {"rank 2", "has exited"}, call);
+    };
+    const Handle open = runtime.submit(sum_request(1, "open"));
+    misses_it([&] { barrier(runtime); });
+    misses_it([&] { open.wait(); });
+    misses_it([&] { runtime.join(); });
+    if (runtime.rank() == 1) misses_it([&] { barrier(runtime, with); });
+    Request message = sum_request(1);
+    message.collective = Collective::receive;
+    message.root = 2;
+    misses_it([&] { runtime.run(message); });
+    perform(runtime, {.process_set = without, .members = {0, 1}});
+  });
+}
+
+TEST_CASE("A rank may leave the moment that its own part is done") {
+  for (int trial = 0; trial < 4; ++trial) {
+    on_both_media(4, [&](Runtime& runtime) {
+      perform(runtime, {.collective = kDataCollectives[trial], .salt = trial});
+    });
+  }
+}
+
+TEST_CASE("A broken link is an error on every rank, in every process set") {
+  Network network(1);
+  JobOptions options{.ranks = 3};
+  options.link = [&](int rank) { return network.link(rank); };
+  std::atomic<int> ready = 0;
+  run_job(options, [&](Runtime& runtime) {
+    const int others = runtime.add_process_set({0, 2});
+    ++ready;
+    if (runtime.rank() == 1) {
+      sleep_until([&] { return ready == 3; });
+      network.cut(1);
+      expect_error(ErrorCode::system, {"the cable is cut"}, [&] { barrier(runtime); });
+      return;
+    }
+    const Handle unmatched = runtime.submit(sum_request(1, std::to_string(runtime.rank()), others));
+    for (const auto& call : std::initializer_list<std::function<void()>>{
+             [&] { unmatched.wait(); }, [&] { barrier(runtime); }}) {
+      expect_error(ErrorCode::peer_lost, {"rank 1", "failed: the cable is cut"}, call);
+    }
+  });
+}
+
+TEST_CASE("Shutting down finishes what nobody has waited for") {
+  std::atomic<int> submitted = 0;
+  const RankBody body = [&](Runtime& runtime) {
+    const Handle handle = runtime.submit(sum_request(1));
+    // A shutdown has little patience with a rank that is late.
+    const int everyone = (submitted++ / 3 + 1) * 3;
+    sleep_until([&] { return submitted >= everyone; });
+    runtime.shutdown();
+    EXPECT(handle.poll());
+    EXPECT(result_of(handle) == Values{3});
+  };
+  on_both_media(3, body, {kHoldBack});
+}
+
+TEST_CASE("Shutting down fails what cannot finish, and wakes the threads that wait for it") {
+  std::optional<Handle> survivor;
+  std::atomic<bool> is_down = false;
+  run_job({.ranks = 2}, [&](Runtime& runtime) {
+    if (runtime.rank() == 1) {
+      sleep_until([&] { return is_down.load(); });
+      return;
+    }
+    survivor = runtime.submit(sum_request(1, "alone"));
+    on_threads(4, [&](int thread) {
+      if (thread < 2) runtime.shutdown();
+      expect_error(ErrorCode::not_running, {"shut down"}, [&] { survivor->wait(); });
+      is_down = true;
+    });
+    expect_error(ErrorCode::not_running, {}, [&] { barrier(runtime); });
+    expect_error(ErrorCode::not_running, {}, [&] { runtime.join(); });
+  });
+  expect_error(ErrorCode::not_running, {}, [&] { survivor->wait(); });
+}
+
+TEST_CASE("Shutting down races safely with threads that go on submitting") {
+  for (int trial = 0; trial < 5; ++trial) {
+    run_job({.ranks = 1}, [](Runtime& runtime) {
+      std::atomic<int> steps = 0;
+      on_threads(3, [&](int thread) {
+        if (thread == 0) {
+          sleep_until([&] { return steps > 10; });
+          runtime.shutdown();
+          return;
+        }
+        expect_error(ErrorCode::not_running, {}, [&] {
+          for (;; ++steps) runtime.submit(sum_request(1)).wait();
+        });
+      });
+    });
+  }
+}
+
+}  // namespace
+}  // namespace roundel::test

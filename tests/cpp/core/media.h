@@ -1,0 +1,23 @@
+// Runs one test body over both of the media that a job can use.
+#pragma once
+
+#include "support/job.h"
+
+namespace roundel::test {
+
+using RankBody = std::function<void(Runtime&)>;
+
+/// With this, an operation starts only when somebody waits or polls, so bursts are fused.
+inline const SettingValues::value_type kHoldBack{"ROUNDEL_BATCH_DELAY_US", "1000000"};
+
+/// Once over shared memory, and once over a `Network`.
+void on_both_media(int ranks, const RankBody& body, const SettingValues& settings = {});
+/// The same with 1 to 5 ranks.
+void on_all_sizes(const RankBody& body, const SettingValues& settings = {});
+
+/// Runs `body` on that many threads, and rethrows what one of them throws.
+void on_threads(int count, const std::function<void(int thread)>& body);
+/// Sleeps until the condition holds, without helping the runtime along.
+void sleep_until(const std::function<bool()>& condition);
+
+}  // namespace roundel::test
