@@ -23,22 +23,24 @@ class Ballot(NamedTuple):
     roster: int
     # For each flight: its slot's number, its leg, and whether it is wanted.
     flights: list[tuple[int, Leg, bool]]
+    # The slots whose optimizers are gone. Ranks may differ in these and still say the same.
+    retired: list[int]
 
 
 def extend_roster(roster: int, name: str) -> int:
     return crc32(name.encode(), roster)
 
 
-def vote(own: Ballot, process_set: ProcessSet) -> dict[int, Ballot] | None:
-    """None if all ranks say the same, which takes 16 bytes to find out. Else each rank's ballot.
+def vote(own: Ballot, process_set: ProcessSet, has_news: bool) -> dict[int, Ballot] | None:
+    """None if all ranks say the same, which takes a few bytes to find out. Else each rank's ballot.
 
-    Ranks that have joined have no say.
+    One rank's `has_news` is enough to exchange the ballots. Ranks that have joined have no say.
     """
     # Unlike that of a string, the hash of integers is the same in every process.
     digest = hash((own.place - IN_COPY, own.has_loss, own.roster, *own.flights))
-    extremes = np.array([digest, ~digest], np.int64)
+    extremes = np.array([digest, ~digest, has_news], np.int64)
     submit(ALLREDUCE, extremes, extremes, None, True, "optimizer.vote", id_of(process_set), Max)
-    if extremes[0] == ~extremes[1]:
+    if extremes[0] == ~extremes[1] and not extremes[2]:
         return None
     gathered = allgather_object(own, "optimizer.ballots", process_set)
     ranks = process_set.ranks or []

@@ -32,10 +32,10 @@ def attach(parameter: Tensor, name: str, policy: Policy, reducer: Reducer) -> No
     """Reduce the parameter's gradient until `release`. The latest policy replaces earlier ones."""
     hooks = _Hooks(Slot(parameter, name, policy), reducer)
     earlier = _hooked.get(id(parameter))
+    _hooked[id(parameter)] = hooks
     if earlier is not None:
         hooks.users += earlier.users
         earlier.remove()
-    _hooked[id(parameter)] = hooks
     reducer.add(hooks.slot)
 
 
@@ -80,7 +80,7 @@ class _Hooks:
             self._before.remove()
         if self.slot.shown is not None:
             self.slot.parameter.grad = None
-        self.slot.retire()
+        self._reducer.retire(self.slot)
 
     def _adding(self, _contribution: Tensor) -> None:
         # This also runs under torch.autograd.grad, where nothing is added in the end.
@@ -106,8 +106,8 @@ class _Hooks:
         if slot.flights and slot.has_wanted_flight():
             slot.repeats = policy.waits_in_backward
             reducer.unsent[slot] = None
-        # The program's own hooks may yet read or change the gradient.
         elif not policy.is_due or slot.repeats or len(self._all_after) > 1:
+            # In the last case, a hook of the program's may yet read or change the gradient.
             reducer.unsent[slot] = None
         elif not slot.group:
             reducer.send(slot)

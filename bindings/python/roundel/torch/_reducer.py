@@ -39,8 +39,11 @@ class Reducer:
         # Dictionaries serve as ordered sets. An unsent slot's `.grad` has a local contribution.
         self.unsent: dict[Slot, None] = {}
         self.flying: dict[Slot, None] = {}
-        self._slots: list[Slot] = []
-        self._numbers: dict[Slot, int] = {}
+        self._slots: dict[int, Slot] = {}
+        self._slot_count = 0
+        # Ranks collect garbage at different times, so a slot stays until all have retired it.
+        self._retired: list[int] = []
+        self._retired_told = 0
         self._roster = 0
         # Passes since the last round that sent and did not wait. Their flights must not be mixed,
         # since the program may clear one pass's gradients and keep the next one's.
@@ -51,9 +54,14 @@ class Reducer:
         self._session: object = None
 
     def add(self, slot: Slot) -> None:
-        self._numbers[slot] = len(self._slots)
-        self._slots.append(slot)
+        slot.number = self._slot_count
+        self._slots[slot.number] = slot
+        self._slot_count += 1
         self._roster = extend_roster(self._roster, slot.name)
+
+    def retire(self, slot: Slot) -> None:
+        slot.retire()
+        self._retired.append(slot.number)
 
     def refresh(self) -> None:
         """Catch up with `init`, `shutdown` and changes to the process set."""
@@ -63,6 +71,7 @@ class Reducer:
         if session is self._session:
             return
         self._session = session
+        self.reached = set()
         for slot in self.flying:
             slot.flights, slot.shown = {}, None
         self.flying, self._sources, self._wave = {}, {}, 0
@@ -95,11 +104,17 @@ class Reducer:
         for slot in self.flying:
             slot.hide()
         for slot in slots:
-            if (slot in self.unsent or slot.was_assigned()) and slot in self._numbers:
+            if (slot in self.unsent or slot.was_assigned()) and self._slots.get(
+                slot.number
+            ) is slot:
                 self.send(slot)
-        ballots = self._round(optimizer, has_loss)
-        while ballots and any(ballot.place == IN_BACKWARD for ballot in ballots.values()):
+        while True:
+            # What is about to be overwritten by a copy must first be counted.
+            for slot in [slot for slot in self._sources if slot in self.unsent]:
+                self.send(slot)
             ballots = self._round(optimizer, has_loss)
+            if not ballots or all(ballot.place != IN_BACKWARD for ballot in ballots.values()):
+                break
         if self._sources:
             self._copy_from_sources()
         if ballots is None:
@@ -115,7 +130,6 @@ class Reducer:
                 slot.parameter.grad = None
             elif slot.send(0, self._copying):
                 self.flying[slot] = None
-            self.unsent.pop(slot, None)
         self._round(IN_COPY)
 
     def _round(self, place: int, has_loss: bool = False) -> dict[int, Ballot] | None:
@@ -124,15 +138,25 @@ class Reducer:
         for slot in [slot for slot in self.unsent if slot.flights]:
             self.send(slot)
         flights = sorted(
-            (self._numbers[slot], leg, flight.is_wanted)
+            (slot.number, leg, flight.is_wanted)
             for slot in self.flying
             for leg, flight in slot.flights.items()
         )
-        ballots = vote(Ballot(place, has_loss, self._roster, flights), self.process_set)
+        own = Ballot(place, has_loss, self._roster, flights, self._retired.copy())
+        has_news, self._retired_told = len(own.retired) > self._retired_told, len(own.retired)
+        ballots = vote(own, self.process_set, has_news)
         if ballots is not None:
             self._stand_in(ballots, place)
+            self._forget_retired(ballots)
         self._land()
         return ballots
+
+    def _forget_retired(self, ballots: dict[int, Ballot]) -> None:
+        if len(ballots) == self.process_set.size():
+            for number in set.intersection(*(set(ballot.retired) for ballot in ballots.values())):
+                self.unsent.pop(self._slots.pop(number), None)
+                self._retired.remove(number)
+                self._retired_told -= 1
 
     def _stand_in(self, ballots: dict[int, Ballot], place: int) -> None:
         wanted: dict[tuple[int, Leg], bool] = {}

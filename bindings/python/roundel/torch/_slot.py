@@ -34,6 +34,8 @@ class Slot:
         self.parameter = parameter
         self.name = name
         self.policy = policy
+        # Its number in the reducer, which is the same on every rank.
+        self.number = -1
         self.device = parameter.device
         self.group: Sequence[Slot] = ()
         self.flights: dict[Leg, Flight] = {}
@@ -50,10 +52,8 @@ class Slot:
         """Let go of the parameter. Its shape stays, to stand in for ranks that retire later."""
         self.device = self.parameter.device
         self.parameter = torch.empty_like(self.parameter, device="meta")
-        self.shown = None
         self.group = ()
-        for flight in self.flights.values():
-            flight.is_wanted = False
+        self.discard()
 
     def send(self, wave: int, policy: Policy) -> bool:
         """Move `.grad` into a flight, if there is one."""

@@ -90,9 +90,20 @@ def broadcast_optimizer_state(
     state, tensors = (None, outline.tensors) if is_root else outline.fill(devices)
     _broadcast_all(((f"optimizer.state.{i}", t) for i, t in enumerate(tensors)), root_rank)
     if state is not None:
-        optimizer.load_state_dict(state)
+        _load(optimizer, parameters, state)
     if not optimizer.state:
         _add_placeholders(parameters, model, isinstance(optimizer, torch.optim.SparseAdam))
+
+
+def _load(optimizer: Optimizer, parameters: list[Tensor], state: dict[str, Any]) -> None:
+    optimizer.load_state_dict(state)
+    # Loading casts to the parameter's dtype, but the root goes on with what it has.
+    for index, parameter in enumerate(parameters):
+        loaded = optimizer.state.get(parameter, {})
+        for key, sent in state.get("state", {}).get(index, {}).items():
+            own = loaded.get(key)
+            if isinstance(sent, Tensor) and isinstance(own, Tensor) and own.dtype != sent.dtype:
+                loaded[key] = sent
 
 
 class _Outline:
@@ -112,8 +123,9 @@ class _Outline:
                 return None
             # A GPU is named by its place among the parameters' GPUs, which differ by rank.
             place = self._devices.index(item.device) if item.device in self._devices else None
-            if item.layout != torch.strided or (place is None and not item.is_cpu):
-                return None if item.is_cpu else (None, place, item.cpu())
+            is_plain = type(item) is Tensor and item.layout == torch.strided
+            if not is_plain or (place is None and not item.is_cpu):
+                return None, place, cloudpickle.dumps(item.detach().cpu())
             if id(item) not in numbers:
                 numbers[id(item)] = len(self.tensors)
                 self.tensors.append(item)
@@ -133,7 +145,7 @@ class _Outline:
             number, place, details = description
             device = devices[place] if place is not None and place < len(devices) else "cpu"
             if number is None:
-                return details.to(device)
+                return pickle.loads(details).to(device)
             if number not in tensors:
                 shape, strides, dtype = details
                 tensors[number] = torch.empty_strided(shape, strides, dtype=dtype, device=device)

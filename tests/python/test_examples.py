@@ -1,0 +1,15 @@
+"""The demo, run as a user would run it."""
+
+import re
+import sys
+
+from harness import HERE, ROUNDEL, run_command
+
+
+def test_digits():
+    script = HERE.parents[1] / "examples" / "digits.py"
+    result = run_command([*ROUNDEL, "run", "-np", 2, sys.executable, script], timeout=240)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "with 2 ranks" in result.stdout
+    (accuracy,) = re.findall(r"Test accuracy: ([\d.]+)%", result.stdout)
+    assert float(accuracy) >= 97
