@@ -31,7 +31,9 @@ def test_gradients_start_in_place_during_backward():
     optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
     gc.collect()
     optimizer.step()
-    started = []
+    started, made = [], []
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: made.append(gradient.data_ptr()))
     with spy_on(_policy) as gradients, spy_on(_ballot) as votes:
         hidden = model[0](batch(hvd.rank()))
         hidden.register_hook(lambda _: started.append(gradients.call_count))
@@ -40,7 +42,11 @@ def test_gradients_start_in_place_during_backward():
         optimizer.step()
     assert started == [2]
     sent = sorted(call.args[1].data_ptr() for call in gradients.call_args_list)
-    assert sent == sorted(parameter.grad.data_ptr() for parameter in model.parameters())
+    assert (
+        sent
+        == sorted(made)
+        == sorted(parameter.grad.data_ptr() for parameter in model.parameters())
+    )
 
 
 @shm(2)

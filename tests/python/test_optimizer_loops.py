@@ -284,6 +284,46 @@ def test_gradients_assigned_by_the_program(job):
 
 
 @in_every_mode
+def test_gradients_that_share_memory(job):
+    model = mlp()
+    model.first, model.second, model.total = (nn.Parameter(batch(seed)) for seed in range(3))
+    optimizer = job.wrap(sgd(model), model)
+    parameters = list(model.parameters())
+
+    def loss(rank):
+        # Autograd gives one piece of memory to both offsets and to the layers under them.
+        hidden = model(batch(rank, shape=(1, 5, 4)))
+        hidden.register_hook(lambda _: hvd.barrier() if hasattr(job, "options") else None)
+        shifted = hidden + model.first.unsqueeze(0) + model.second.unsqueeze(0)
+        return shifted.square().mean() + model.total.sum() * rank
+
+    job.backward(loss)
+    optimizer.step()
+    gradients = torch.autograd.grad(job.loss(loss), parameters)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+    return model
+
+
+@in_every_mode
+def test_gradients_in_a_flat_buffer(job):
+    model = mlp()
+    optimizer = job.wrap(sgd(model), model)
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    flat = torch.zeros(sum(sizes), dtype=torch.float64)
+    for parameter, part in zip(model.parameters(), flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+    for step in range(2):
+        flat.zero_()
+        job.backward(error_of(model, step))
+        job.settle(optimizer)
+        flat /= flat.norm()
+        optimizer.step()
+    return model
+
+
+@in_every_mode
 def test_hooks_of_the_program(job):
     model = mlp()
     optimizer = job.wrap(sgd(model), model)

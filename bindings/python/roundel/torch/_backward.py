@@ -1,4 +1,4 @@
-"""Tells when a backward pass is over. All use of autograd's private functions is here."""
+"""What only autograd's private functions can tell, above all when a backward pass is over."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,18 @@ import torch
 current_task: Callable[[], int] = torch._C._current_graph_task_id
 _current_node: Callable[[], Any] = torch._C._current_autograd_node
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+_storage_users = torch._C._storage_Use_Count
+
+
+def is_borrowed(gradient: torch.Tensor) -> bool:
+    """Whether autograd may still read this gradient's memory as another tensor's.
+
+    After `x + weight.view(...)`, it hands the weight the very memory that flows on to `x`. A view
+    in `.grad` is different: the program has put it there, and wants it kept.
+    """
+    storage = gradient.untyped_storage()
+    # Two users are the gradient and `storage`.
+    return _storage_users(storage._cdata) > 2 and not gradient._is_view()
 
 
 class BackwardWatch:

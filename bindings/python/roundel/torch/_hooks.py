@@ -99,8 +99,10 @@ class _Hooks:
         slot, reducer = self.slot, self._reducer
         if not reducer.is_active:
             return
-        if _set_aside and slot.parameter.grad is not None:
-            _set_aside.pop(slot, None)
+        if _set_aside and slot in _set_aside and slot.parameter.grad is not None:
+            earlier = _set_aside.pop(slot)
+            if earlier._is_view():  # Of a buffer through which the program reads its gradients.
+                slot.parameter.grad = earlier.copy_(slot.parameter.grad)
         policy = slot.policy
         reducer.reached.add(policy)
         if slot.flights and slot.has_wanted_flight():

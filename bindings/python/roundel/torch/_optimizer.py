@@ -116,7 +116,7 @@ class _Distributed(Optimizer):
 
 
 @functools.cache
-def _distributed_class(plain: type[Optimizer]) -> type[Optimizer]:
+def _distributed_class(plain: type) -> type[Optimizer]:
     return type(plain.__name__, (_Distributed, plain), {"_plain_class": plain})
 
 
@@ -168,7 +168,8 @@ def DistributedOptimizer(
     link.adopt(optimizer.param_groups)
     link.group(together)
     if not isinstance(optimizer, _Distributed):
-        optimizer.__class__ = _distributed_class(type(optimizer))
+        plain: type = type(optimizer)
+        optimizer.__class__ = _distributed_class(plain)
         if "step" in vars(optimizer):
             _wrap_instance_step(optimizer)
     vars(optimizer).update(

@@ -23,7 +23,7 @@ from roundel.torch._ballot import (
     vote,
 )
 from roundel.torch._policy import Policy, wait
-from roundel.torch._slot import Leg, Slot
+from roundel.torch._slot import Leg, Slot, separate_gradients
 
 
 class Reducer:
@@ -103,10 +103,10 @@ class Reducer:
         """Reduce what is left of the slots' gradients. Returns whether all ranks have a loss."""
         for slot in self.flying:
             slot.hide()
-        for slot in slots:
-            if (slot in self.unsent or slot.was_assigned()) and self._slots.get(
-                slot.number
-            ) is slot:
+        left = [slot for slot in slots if slot in self.unsent or slot.was_assigned()]
+        separate_gradients(left)
+        for slot in left:
+            if self._slots.get(slot.number) is slot:
                 self.send(slot)
         while True:
             # What is about to be overwritten by a copy must first be counted.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from roundel._codes import Sum
+from roundel.torch._backward import is_borrowed
 from roundel.torch._policy import Pending, Policy
 from roundel.torch._sparse import sparse_zeros
 
@@ -89,6 +90,8 @@ class Slot:
         self._fly(leg, gradient, policy)
 
     def _fly(self, leg: Leg, gradient: Tensor, policy: Policy) -> None:
+        if not leg[1] and is_borrowed(gradient):
+            gradient = gradient.clone()
         name = self.name if leg == (0, 0) else f"{self.name}#{leg[0]}.{leg[1]}"
         self.flights[leg] = Flight(gradient, policy.start(gradient, name))
 
@@ -162,3 +165,15 @@ class Slot:
         if gradient is not None:
             self._result = weakref.ref(gradient)
             self._version = gradient._version
+
+
+def separate_gradients(slots: list[Slot]) -> None:
+    """Make gradients safe to write. Those from `torch.autograd.grad` can overlap."""
+    addresses = set()
+    for slot in slots:
+        gradient = slot.parameter.grad
+        if gradient is None or gradient.is_sparse:
+            continue
+        if gradient.data_ptr() in addresses or 0 in gradient.stride():
+            slot.parameter.grad = gradient.clone()
+        addresses.add(gradient.data_ptr())

@@ -19,7 +19,7 @@ from roundel._objects import allgather_object, broadcast_object
 from roundel.torch._sparse import sparse_zeros
 
 # The zero gradients that `broadcast_optimizer_state` has made, until a step has used them.
-_placeholders: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_placeholders: Any = WeakIdKeyDictionary()
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
