@@ -7,6 +7,7 @@
 
 #include "operations.h"
 #include "tensors.h"
+#include "waiting.h"
 
 namespace roundel::python {
 namespace {
@@ -25,19 +26,14 @@ std::shared_ptr<Session> session() {
 template <class Call>
 auto without_gil(Call call) {
   const std::shared_ptr<Runtime> runtime = session()->runtime();
-  const nb::gil_scoped_release release;
+  const Waiting waiting;
   return call(*runtime);
-}
-
-void check_signals() {
-  const nb::gil_scoped_acquire acquire;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 void init(nb::handle comm_address, std::vector<int> ranks) {
   const Config config{.mpi_comm = PyLong_AsVoidPtr(comm_address.ptr()),
                       .mpi_ranks = std::move(ranks),
-                      .check_interrupt = check_signals};
+                      .check_interrupt = Waiting::check_signals};
   std::shared_ptr<Runtime> runtime;
   {
     const nb::gil_scoped_release release;
@@ -48,8 +44,12 @@ void init(nb::handle comm_address, std::vector<int> ranks) {
 
 void shutdown() {
   const std::shared_ptr<Session> ending = std::move(default_session);
-  const nb::gil_scoped_release release;
-  if (ending) ending->runtime()->shutdown();
+  if (!ending) return;
+  {
+    const nb::gil_scoped_release release;
+    ending->runtime()->shutdown();
+  }
+  Waiting::await_others();
 }
 
 nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::handle result,

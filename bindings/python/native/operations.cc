@@ -3,6 +3,7 @@
 #include <string>
 
 #include "tensors.h"
+#include "waiting.h"
 
 namespace roundel::python {
 namespace {
@@ -58,7 +59,7 @@ nb::object Session::submit(Request request, nb::handle inputs, nb::handle output
     return nb::int_(last_id_);
   }
   const Handle handle = [&] {
-    const nb::gil_scoped_release release;
+    const Waiting waiting;
     return runtime_->run(std::move(request));
   }();
   return outcome.value(handle);
@@ -70,7 +71,7 @@ nb::object Session::synchronize(std::int64_t id) {
   const auto& [handle, outcome] = entry.mapped();
   void* stream = outcome.device != kCpu ? current_stream(outcome.device) : nullptr;
   try {
-    const nb::gil_scoped_release release;
+    const Waiting waiting;
     handle.wait(stream);
   } catch (const nb::python_error&) {
     pending_.insert(std::move(entry));  // Only the wait was interrupted.

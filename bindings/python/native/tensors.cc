@@ -23,6 +23,8 @@ constexpr std::array<std::uint8_t, 15> kTypeCodes{
     kDLFloat, kDLFloat, kDLFloat, kDLBfloat, kDLInt,        kDLInt,     kDLInt,    kDLInt,
     kDLUInt,  kDLUInt,  kDLUInt,  kDLUInt,   kBoolTypeCode, kDLComplex, kDLComplex};
 
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+
 [[noreturn]] void refuse(nb::handle object, const std::string& why) {
   const std::string type = nb::type_name(object.type()).c_str();
   throw nb::value_error(("cannot use this " + type + ": " + why).c_str());
@@ -36,7 +38,7 @@ Tensor view_of(nb::handle object, const DLTensor& source) {
     ++dtype;
   }
   if (dtype == kTypeCodes.size() || source.dtype.lanes != 1) {
-    refuse(object, std::string("its dtype, ") + nb::str(object.attr("dtype")).c_str() +
+    refuse(object, "its dtype, " + text_of(nb::getattr(object, "dtype", nb::none())) +
                        ", is not supported");
   }
   const DLDeviceType place = source.device.device_type;
@@ -78,7 +80,7 @@ Imported import_torch_tensor(nb::handle object) {
     return {view_of(object, exported->tensor), std::move(owner)};
   } catch (const nb::python_error& error) {
     if (nb::cast<bool>(object.attr("is_sparse"))) refuse(object, "it is sparse");
-    const std::string text = nb::str(error.value()).c_str();
+    const std::string text = text_of(error.value());
     refuse(object, text.substr(0, text.find('\n')));
   }
 }

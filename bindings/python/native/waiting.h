@@ -1,0 +1,50 @@
+// How a Python thread blocks in the runtime.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <chrono>
+#include <thread>
+
+namespace roundel::python {
+
+namespace nb = nanobind;
+
+/// Releases the GIL for its lifetime, and counts the threads that have yet to take it back.
+class Waiting {
+ public:
+  /// Returns once the other threads are back in Python. A daemon thread that asked for the GIL
+  /// after the interpreter's end would be unwound through C++, which aborts the process.
+  static void await_others() {
+    // Bounded, since a forked child inherits the count but not the threads.
+    for (int tries = 0; tries < 1000 && count_ > interrupted_; ++tries) {
+      const nb::gil_scoped_release release;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+
+  /// Runs Python's signal handlers from within a wait, and throws what they raise.
+  static void check_signals() {
+    const nb::gil_scoped_acquire acquire;
+    ++interrupted_;
+    const int failed = PyErr_CheckSignals();
+    --interrupted_;
+    if (failed != 0) throw nb::python_error();
+  }
+
+ private:
+  struct Counted {
+    Counted() { ++count_; }
+    Counted(const Counted&) = delete;
+    ~Counted() { --count_; }
+  };
+
+  static inline int count_ = 0;  // The GIL guards it.
+  /// This thread's own waits, which a signal handler that shuts down must not wait for.
+  static inline thread_local int interrupted_ = 0;
+
+  Counted counted_;
+  nb::gil_scoped_release release_;
+};
+
+}  // namespace roundel::python
