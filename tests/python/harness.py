@@ -145,6 +145,9 @@ _pools = {}
 
 
 def close_pools():
+    for pool in _pools.values():  # All at once, since each takes a while to exit.
+        for connection in pool.connections:
+            connection.close()
     while _pools:
         _pools.popitem()[1].close()
 

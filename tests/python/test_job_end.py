@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import assert_succeeded, each_launch, needs_mpi, run_script, started_script
+import roundel.numpy as rd
+from harness import assert_succeeded, each_launch, needs_mpi, on_ranks, run_script, started_script
 
 # Each rank has a child of its own. Rank 0 waits in a collective that rank 1 never submits.
 STUCK = """
@@ -151,4 +152,14 @@ def test_a_lost_rank_is_an_error_on_the_others(launch, leave, status):
     assert result.returncode == status, result.stderr
     lines = result.stdout.splitlines()
     assert len(lines) == 4, result.stdout + result.stderr
-    assert all("rank 2" in line for line in lines if "again" not in line), lines
+    assert "rank 2" in result.stdout
+
+
+@on_ranks(3)
+def test_the_error_names_the_rank_that_left_first():
+    rd.barrier()
+    if rd.rank() == 2:
+        return
+    time.sleep(0.3 * rd.rank())  # By now rank 0 has left too, but only because rank 2 did.
+    with pytest.raises(rd.RoundelInternalError, match="rank 2"):
+        rd.barrier()

@@ -13,6 +13,11 @@ from roundel._process_sets import global_process_set as everyone
 T = TypeVar("T")
 
 
+def _one(tensor: Any) -> Any:
+    """Below this class a tuple is a group, but a program that passes one means an array."""
+    return list(tensor) if isinstance(tensor, tuple) else tensor
+
+
 class Collectives(Framework[T]):
     """A framework's module exports these as bound methods."""
 
@@ -29,7 +34,7 @@ class Collectives(Framework[T]):
         """The reduction of all ranks' tensors."""
         result: T = self.elementwise(
             codes.ALLREDUCE,
-            tensor,
+            _one(tensor),
             True,
             name,
             process_set,
@@ -52,7 +57,7 @@ class Collectives(Framework[T]):
         """Start `allreduce`."""
         handle: int = self.elementwise(
             codes.ALLREDUCE,
-            tensor,
+            _one(tensor),
             False,
             name,
             process_set,
@@ -112,14 +117,14 @@ class Collectives(Framework[T]):
         self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
     ) -> T:
         """All ranks' rows, in rank order. Their numbers may differ."""
-        result: T = self.by_rows(codes.ALLGATHER, tensor, True, name, process_set)
+        result: T = self.by_rows(codes.ALLGATHER, _one(tensor), True, name, process_set)
         return result
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
     ) -> int:
         """Start `allgather`."""
-        handle: int = self.by_rows(codes.ALLGATHER, tensor, False, name, process_set)
+        handle: int = self.by_rows(codes.ALLGATHER, _one(tensor), False, name, process_set)
         return handle
 
     def grouped_allgather(
@@ -150,7 +155,7 @@ class Collectives(Framework[T]):
         """This rank's share of the reduction's rows. Low ranks get the odd ones."""
         result: T = self.elementwise(
             codes.REDUCESCATTER,
-            tensor,
+            _one(tensor),
             True,
             name,
             process_set,
@@ -172,7 +177,7 @@ class Collectives(Framework[T]):
         """Start `reducescatter`."""
         handle: int = self.elementwise(
             codes.REDUCESCATTER,
-            tensor,
+            _one(tensor),
             False,
             name,
             process_set,
@@ -231,7 +236,7 @@ class Collectives(Framework[T]):
     ) -> T:
         """A copy of the root's tensor."""
         result: T = self.elementwise(
-            codes.BROADCAST, tensor, True, name, process_set, root=root_rank
+            codes.BROADCAST, _one(tensor), True, name, process_set, root=root_rank
         )
         return result
 
@@ -240,7 +245,7 @@ class Collectives(Framework[T]):
     ) -> int:
         """Start `broadcast`."""
         handle: int = self.elementwise(
-            codes.BROADCAST, tensor, False, name, process_set, root=root_rank
+            codes.BROADCAST, _one(tensor), False, name, process_set, root=root_rank
         )
         return handle
 
@@ -254,7 +259,7 @@ class Collectives(Framework[T]):
         """Send `splits[i]` rows to member i. With splits, also return how many came from each."""
         result: Any = self.by_rows(
             codes.ALLTOALL,
-            tensor,
+            _one(tensor),
             True,
             name,
             process_set,
@@ -272,7 +277,7 @@ class Collectives(Framework[T]):
     ) -> int:
         """Start `alltoall`. Its value always includes the received splits."""
         handle: int = self.by_rows(
-            codes.ALLTOALL, tensor, False, name, process_set, splits=splits, with_splits=True
+            codes.ALLTOALL, _one(tensor), False, name, process_set, splits=splits, with_splits=True
         )
         return handle
 
@@ -289,7 +294,7 @@ class Collectives(Framework[T]):
         """The reduction on the root, and None elsewhere."""
         result: T | None = self.elementwise(
             codes.REDUCE,
-            tensor,
+            _one(tensor),
             True,
             name,
             process_set,
@@ -313,7 +318,7 @@ class Collectives(Framework[T]):
         """Start `reduce`."""
         handle: int = self.elementwise(
             codes.REDUCE,
-            tensor,
+            _one(tensor),
             False,
             name,
             process_set,
@@ -328,14 +333,16 @@ class Collectives(Framework[T]):
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
     ) -> T | None:
         """All ranks' rows on the root, and None elsewhere."""
-        result: T | None = self.by_rows(codes.GATHER, tensor, True, name, process_set, root_rank)
+        result: T | None = self.by_rows(
+            codes.GATHER, _one(tensor), True, name, process_set, root_rank
+        )
         return result
 
     def gather_async(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
     ) -> int:
         """Start `gather`."""
-        handle: int = self.by_rows(codes.GATHER, tensor, False, name, process_set, root_rank)
+        handle: int = self.by_rows(codes.GATHER, _one(tensor), False, name, process_set, root_rank)
         return handle
 
     def scatter(
@@ -347,7 +354,9 @@ class Collectives(Framework[T]):
         process_set: ProcessSet = everyone,
     ) -> T:
         """This rank's share of the root's rows. Other ranks pass a tensor with rows like them."""
-        result: T = self.by_rows(codes.SCATTER, tensor, True, name, process_set, root_rank, splits)
+        result: T = self.by_rows(
+            codes.SCATTER, _one(tensor), True, name, process_set, root_rank, splits
+        )
         return result
 
     def scatter_async(
@@ -360,7 +369,7 @@ class Collectives(Framework[T]):
     ) -> int:
         """Start `scatter`."""
         handle: int = self.by_rows(
-            codes.SCATTER, tensor, False, name, process_set, root_rank, splits
+            codes.SCATTER, _one(tensor), False, name, process_set, root_rank, splits
         )
         return handle
 

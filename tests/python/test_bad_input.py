@@ -1,0 +1,120 @@
+"""Mistakes give errors that name the cause, and the job goes on."""
+
+import numpy as np
+import pytest
+
+import roundel.numpy as rd
+from answers import each_framework, interface
+from harness import on_ranks
+
+
+@each_framework
+@on_ranks(3)
+def test_ranks_that_disagree(framework):
+    api, make = interface(framework)
+    x, name = make(np.ones((3, 2), "float32")), {"name": "weights"}
+    double = make(np.ones((3, 2)))
+
+    def allreduce(tensor=x, **options):
+        return lambda: api.allreduce(tensor, **name, **options)
+
+    def call(function, *arguments):
+        return lambda: function(*arguments, **name)
+
+    cases = [
+        (allreduce(), allreduce(x.reshape(2, 3)), ["shape", "[3, 2]", "[2, 3]"]),
+        (allreduce(), allreduce(double), ["dtype", "float32", "float64"]),
+        (allreduce(), allreduce(op=api.Max), ["op", "average", "max"]),
+        (allreduce(), allreduce(prescale_factor=0.25), ["prescale", "0.25"]),
+        (allreduce(), allreduce(postscale_factor=0.25), ["postscale", "0.25"]),
+        (allreduce(), call(api.allgather, x), ["operation", "allreduce", "allgather"]),
+        (call(api.broadcast, x, 0), call(api.broadcast, x, 1), ["root is 0", "1 on rank 2"]),
+        (call(api.allgather, x), call(api.allgather, x[:, :1]), ["shape", "2]", "1]"]),
+        (call(api.alltoall, x), call(api.alltoall, double), ["float32", "float64"]),
+        (call(api.grouped_allreduce, [x]), call(api.grouped_allreduce, [x, x]), ["number"]),
+    ]
+    for usual, odd, parts in cases * 2:  # The second time, the usual one is in the cache.
+        with pytest.raises(api.RoundelInternalError) as caught:
+            odd() if api.rank() == 2 else usual()
+        for part in ["'weights'", "rank 0", "rank 2", *parts]:
+            assert part in str(caught.value)
+        usual()
+    assert issubclass(api.RoundelInternalError, RuntimeError)
+
+
+@on_ranks(2)
+def test_one_disagreement_spares_its_neighbours():
+    sizes = [3, 3 + rd.rank(), 3]
+    before, bad, after = [rd.allreduce_async(np.ones(size), op=rd.Sum) for size in sizes]
+    with pytest.raises(rd.RoundelInternalError, match="unnamed allreduce"):
+        rd.synchronize(bad)
+    assert rd.synchronize(before).tolist() == rd.synchronize(after).tolist() == [2, 2, 2]
+    with pytest.raises(rd.RoundelInternalError, match="shape"):
+        rd.send(np.ones(2), 1) if rd.rank() == 0 else rd.receive(np.ones(3), 0)
+
+
+@each_framework
+@on_ranks(2, transports=["shm"])
+def test_bad_arguments(framework):
+    api, make = interface(framework)
+    x = make(np.ones((3, 2)))
+    cases = {
+        "root, rank 2": lambda: api.broadcast(x, 2),
+        "root, rank -1": lambda: api.gather(x, -1),
+        "peer, rank 5": lambda: api.send(x, 5),
+        "its own peer": lambda: api.receive(x, api.rank()),
+        "3 rows do not divide among 2": lambda: api.alltoall(x),
+        "3 splits for 2 ranks": lambda: api.alltoall(x, [1, 1, 1]),
+        "split -1 is negative": lambda: api.alltoall(x, [-1, 1]),
+        "add up to 4 rows": lambda: api.alltoall(x, [2, 2]),
+        "splits must be .* integers": lambda: api.alltoall(x, make([1.0, 1.0])),
+        "splits must hold": lambda: api.alltoall(x, [2**70, 0]),
+        "overflow|too large": lambda: api.alltoall(x, [2**62, 2**62]),
+        "no dimension": lambda: api.reducescatter(make(1.0)),
+        "2 is not a reduce op": lambda: api.allreduce(x, op=2),
+        "99 is not a reduce op": lambda: api.allreduce(x, op=99),
+        "must be finite": lambda: api.allreduce(x, prescale_factor=float("nan")),
+        "complex": lambda: api.allreduce(make(1j), op=api.Max),
+        "bool": lambda: api.allreduce(make(True)),
+        "one or more": lambda: api.grouped_allreduce([]),
+        "cannot use this (str|NoneType)": lambda: api.grouped_allreduce_([x, None]),
+    }
+    for message, mistake in cases.items():
+        with pytest.raises(ValueError, match=message):
+            mistake()
+    assert api.allreduce(make(1.0), op=api.Sum) == 2
+
+
+@on_ranks(1, transports=["shm"])
+def test_tensors_that_cannot_be_used():
+    import torch
+
+    import roundel.torch as hvd
+
+    for array in (np.array(["a"]), np.array([None]), np.zeros(1, "datetime64[s]")):
+        with pytest.raises(ValueError, match="cannot use"):
+            rd.allreduce(array)
+    cases = {
+        "sparse": torch.eye(2).to_sparse(),
+        "float8": torch.zeros(2, dtype=torch.float8_e4m3fn),
+        "meta|neither": torch.zeros(2, device="meta"),
+        "share memory": torch.zeros(1).expand(3),
+        "resolve_conj": torch.tensor([1j]).conj(),
+    }
+    for message, tensor in cases.items():
+        with pytest.raises(ValueError, match=message):
+            hvd.allreduce_(tensor)
+    with pytest.raises(ValueError, match=r"torch\.Tensor"):
+        hvd.allreduce([1.0])
+
+
+@on_ranks(1, transports=["shm"])
+def test_calls_before_init():
+    rd.shutdown()
+    assert not rd.is_initialized()
+    calls = [rd.rank, rd.size, rd.local_rank, rd.cross_size, rd.barrier, rd.join]
+    calls += [lambda f=f: f([0]) for f in (rd.allreduce, rd.reducescatter, rd.add_process_set)]
+    calls += [lambda f=f: f(1) for f in (rd.synchronize, rd.broadcast_object, rd.allgather_object)]
+    for call in calls:
+        with pytest.raises(ValueError, match="has not been initialized"):
+            call()
