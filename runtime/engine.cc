@@ -14,6 +14,8 @@ using namespace std::chrono_literals;
 /// What is polled is looked at again after a quarter of the time that it has taken so far.
 constexpr Clock::duration kShortestPoll = 20us;
 constexpr Clock::duration kLongestPoll = 2ms;
+/// An engine that some teams keep busy takes no naps, but must still notice a lost peer.
+constexpr std::uint32_t kMovesPerCheck = 1024;
 
 void relax_cpu() {
 #ifdef __x86_64__
@@ -61,6 +63,7 @@ bool Engine::advance() {
   if (moved) {
     idle_since_.reset();
     std::erase_if(teams_, [](const auto& team) { return team->has_ended(); });
+    if (++moves_ % kMovesPerCheck == 0) check();
   }
   return moved;
 }

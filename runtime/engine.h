@@ -67,6 +67,7 @@ class Engine {
   const Context& context_;
   std::vector<std::shared_ptr<Team>> teams_;
   std::optional<Clock::time_point> idle_since_;
+  std::uint32_t moves_ = 0;
   std::optional<Error> ended_by_;
 
   std::mutex arrivals_mutex_;

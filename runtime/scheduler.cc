@@ -47,7 +47,8 @@ void Scheduler::work_until(Condition is_done, const std::function<void()>& check
     waiters_.store(waiters_ - 1, std::memory_order_relaxed);
     if (context_.registry.unfinished() > 0 || waiters_ > 0) wake_locked();
   };
-  std::optional<Clock::time_point> next_check;
+  constexpr Clock::time_point kUnset{};  // So that a short wait never reads the clock.
+  Clock::time_point next_check = kUnset;
   while (!is_done()) {
     std::optional<Engine::Nap> nap;
     if (is_driven()) {
@@ -62,9 +63,9 @@ void Scheduler::work_until(Condition is_done, const std::function<void()>& check
     lock.unlock();
     if (nap) engine_.sleep(*nap);
     try {
-      if (!next_check) next_check = after(kLongestSleep / 2);
-      if (check_interrupt && Clock::now() >= *next_check) {
-        next_check.reset();
+      if (next_check == kUnset) next_check = after(kLongestSleep / 2);
+      if (check_interrupt && Clock::now() >= next_check) {
+        next_check = kUnset;
         check_interrupt();
       }
     } catch (...) {

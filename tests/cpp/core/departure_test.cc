@@ -59,6 +59,24 @@ TEST_CASE("A broken link is an error on every rank, in every process set") {
   });
 }
 
+TEST_CASE("A rank that is too busy to sleep still learns of a failure") {
+  std::atomic<bool> is_busy = false;
+  run_job({.ranks = 2}, [&](Runtime& runtime) {
+    const int alone = runtime.add_process_set({0});
+    if (runtime.rank() == 0) {
+      is_busy = true;
+      expect_error(ErrorCode::peer_lost, {"rank 1", "broken"}, [&] {
+        while (true) barrier(runtime, alone);
+      });
+      return;
+    }
+    sleep_until([&] { return is_busy.load(); });
+    Request request = sum_request(1);
+    request.hooks.input_ready = []() -> bool { throw std::runtime_error("broken"); };
+    expect_error(ErrorCode::system, {"broken"}, [&] { runtime.run(request); });
+  });
+}
+
 TEST_CASE("Shutting down finishes what nobody has waited for") {
   std::atomic<int> submitted = 0;
   const RankBody body = [&](Runtime& runtime) {

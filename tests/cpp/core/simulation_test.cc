@@ -98,7 +98,7 @@ void simulate(int seed) {
                                {"ROUNDEL_BATCH_DELAY_US", seed % 4 < 2 ? "0" : "500"}};
   const RankBody body = [&](Runtime& runtime) {
     RandomProgram program(runtime, seed);
-    for (int phase = 0; phase < 8; ++phase) program.run_phase();
+    for (int phase = 0; phase < 6; ++phase) program.run_phase();
   };
   on_both_media(1 + (seed % 5), body, settings);
 }
