@@ -5,6 +5,7 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 
 namespace roundel {
 namespace {
@@ -33,6 +34,9 @@ std::vector<std::string> ports_of(hwloc_obj_t device) {
 }  // namespace
 
 std::vector<Nic> nics_by_distance(const std::string& pci_bus_id) {
+  // Ranks may be threads, and the libudev under hwloc is not thread-safe.
+  static std::mutex discovery;
+  const std::scoped_lock lock(discovery);
   hwloc_topology_t topology = nullptr;
   if (hwloc_topology_init(&topology) != 0) return {};
   const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(topology,

@@ -83,11 +83,11 @@ TEST_CASE("A group of GPU tensors is fused, scaled and compressed") {
 }
 
 TEST_CASE("GPU collectives move the right rows") {
-  const int stride = GENERATE(1, 2);
-  const std::int64_t unit = GENERATE(6, 50001);
+  const std::int64_t unit = GENERATE(6, 7, 22001);
+  const int stride = unit == 6 ? 1 : 2;
   run_gpu_job(on_backend(3, GENERATE("nccl", "host")), [&](GpuRank& self) {
     const auto own = [&](std::int64_t count) {
-      return self.upload(pattern(self.rank, count), DType::float32, 0, self.rank == 1 ? stride : 1);
+      return self.upload(pattern(self.rank, count), DType::float64, 0, self.rank == 1 ? stride : 1);
     };
     for (const int step : {0, 1}) {
       Values all;

@@ -1,4 +1,6 @@
 // Collectives are ordered against the program's stream by events, and by nothing else.
+#include <barrier>
+
 #include "gpu/gpu_job.h"
 #include "support/catch.h"
 
@@ -56,12 +58,13 @@ TEST_CASE("Without the wait for the inputs' event, the sum is wrong") {
 
 TEST_CASE("Without the wait for the result's event, the consumer reads too early") {
   const auto traits = [](int, GpuTraits& gpu) { gpu.skips_waits_for_results = true; };
-  run_gpu_job({.traits = traits}, [](GpuRank& self) {
+  std::barrier has_read(2);
+  run_gpu_job({.traits = traits}, [&](GpuRank& self) {
     std::promise<void> release = self.rank == 1 ? self.hold_stream() : std::promise<void>();
     const Tensor tensor = self.upload({1.0 + self.rank});
     self.submit(sum_of(tensor)).wait();
     if (self.rank == 0) EXPECT(self.download(tensor) == Values{1});
-    self.runtime.run({Collective::barrier});
+    has_read.arrive_and_wait();
     release.set_value();
   });
 }

@@ -1,0 +1,52 @@
+# Builds the self-contained wheel and the GPU bundle. `dev` sources it.
+
+# The stable ABI that nanobind can use begins with Python 3.12.
+find_python_312() {
+  local candidate
+  for candidate in ${PYTHON:-} python3.12 "$(pyenv prefix 3.12 2>/dev/null)/bin/python3" python3; do
+    "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$candidate" && return
+  done
+  die "the wheel is built with Python 3.12 or later; name one in PYTHON"
+}
+
+use_cuda_12() {
+  local prefix=$PWD/build/cuda12
+  command -v micromamba >/dev/null || die "--cuda 12 gets its compiler with micromamba, which is missing"
+  [[ -x $prefix/bin/nvcc ]] || micromamba create -qy -p "$prefix" -c conda-forge \
+    cuda-version=12.9 cuda-nvcc-impl cuda-cudart-static nccl
+  export CUDACXX=$prefix/bin/nvcc CUDAHOSTCXX=${CXX:-/usr/bin/g++} NCCL_HOME=$prefix
+}
+
+build_wheel() {
+  local work=build/wheel tools=$PWD/build/wheel-tools/bin python
+  case "$*" in
+    "") ;;
+    "--cuda 12") use_cuda_12 && work=build/wheel-cuda12 ;;
+    *) die "the only option is --cuda 12" ;;
+  esac
+  need_packages "${BUILD_PACKAGES[@]}" "${RUN_PACKAGES[@]}"
+  python=$(find_python_312)
+  [[ -x $tools/pip ]] || "$python" -m venv "${tools%/bin}"
+  "$tools/pip" install -q -r requirements/wheel.txt
+  rm -rf "$work/raw" dist/roundel-*.whl
+  "$tools/pip" wheel -q --no-build-isolation --no-deps -w "$work/raw" -Cbuild-dir="$work" .
+  # The other libraries are copied in. MPI has to be the one that belongs to the machine's mpirun.
+  PATH=$tools:$PATH auditwheel repair --exclude 'libmpi*' -w dist "$work"/raw/*.whl 2>"$work/repair.log" ||
+    die "$(cat "$work/repair.log")"
+  du -h dist/roundel-*.whl
+}
+
+build_gpu_bundle() {
+  build_wheel "$@"
+  local bundle=build/roundel-gpu-bundle
+  rm -rf "$bundle"
+  mkdir -p "$bundle"/{benchmarks,tests}
+  build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" dist/roundel-*.whl hypothesis psutil
+  build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" --no-deps pytest-timeout
+  cp -r tests/python "$bundle/tests"
+  cp -r docs examples pyproject.toml LICENSE "$bundle"
+  cp benchmarks/*.py "$bundle/benchmarks"
+  cp scripts/check-bundle "$bundle/check"
+  tar -C build --exclude __pycache__ -czf dist/roundel-gpu-bundle.tar.gz "${bundle#build/}"
+  du -h dist/roundel-gpu-bundle.tar.gz
+}

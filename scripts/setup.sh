@@ -1,0 +1,46 @@
+# Installs what is missing: system packages through apt, Python's into .venv. `dev` sources it.
+
+BUILD_PACKAGES=(g++ cmake ninja-build pkg-config libfmt-dev libspdlog-dev libhwy-dev libhwloc-dev
+  libdlpack-dev libcli11-dev nlohmann-json3-dev)
+RUN_PACKAGES=(python3-dev python3-venv libopenmpi-dev openmpi-bin)
+
+die() {
+  echo "dev: $*" >&2
+  exit 1
+}
+
+need_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "dev: there is no apt here. Install your system's equivalents of: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package; do
+    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  echo "dev: installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qqy --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Takes the name of a file in requirements/. A stamp saves asking pip while those are unchanged.
+need_requirements() {
+  [[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv
+  export PATH=$PWD/.venv/bin:$PATH
+  local stamp=.venv/$1.stamp
+  cat requirements/*.txt | cmp -s - "$stamp" && return
+  echo "dev: installing requirements/$1.txt (PyTorch is a download of a few gigabytes)"
+  pip install -q -r "requirements/$1.txt"
+  cat requirements/*.txt >"$stamp"
+}
+
+# Builds into build/release and installs into .venv, so that edits to Python take effect at once.
+build() {
+  echo "dev: building"
+  # One architecture builds quickly, and its PTX runs on every later GPU.
+  pip install -q --no-build-isolation --no-deps -e . -Cbuild-dir=build/release \
+    -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-75}" "$@"
+}
