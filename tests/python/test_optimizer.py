@@ -42,11 +42,8 @@ def test_gradients_start_in_place_during_backward():
         optimizer.step()
     assert started == [2]
     sent = sorted(call.args[1].data_ptr() for call in gradients.call_args_list)
-    assert (
-        sent
-        == sorted(made)
-        == sorted(parameter.grad.data_ptr() for parameter in model.parameters())
-    )
+    assert sent == sorted(parameter.grad.data_ptr() for parameter in model.parameters())
+    assert sent == sorted(made) or not hasattr(torch._C, "_storage_Use_Count")
 
 
 @shm(2)

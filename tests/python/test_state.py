@@ -125,7 +125,7 @@ def test_unusual_state_keeps_its_types():
     state = {
         "master": batch(1, dtype=torch.float32).t(),
         "count": torch.tensor(3),
-        "sparse": torch.eye(3, dtype=torch.bfloat16).to_sparse(),
+        "sparse": torch.eye(3).bfloat16().to_sparse(),
         "nested": [1, 2.5, None, (True,)],
     }
     if hvd.rank() == 0:

@@ -8,7 +8,8 @@ import torch
 current_task: Callable[[], int] = torch._C._current_graph_task_id
 _current_node: Callable[[], Any] = torch._C._current_autograd_node
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
-_storage_users = torch._C._storage_Use_Count
+# Old CPU-only builds cannot count, so there any memory may have a further user.
+_storage_users: Callable[[int], int] = getattr(torch._C, "_storage_Use_Count", lambda _: 3)
 
 
 def is_borrowed(gradient: torch.Tensor) -> bool:
