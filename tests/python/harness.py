@@ -33,6 +33,8 @@ each_launch = pytest.mark.parametrize(
 
 def end_tree(process):
     """Kill a process that a test started, with all its descendants."""
+    if process.poll() is not None:
+        return  # Its id may be a stranger's by now.
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -35,7 +35,7 @@ class _Differentiable(torch.autograd.Function):
 
 def _apply(forward: Step, backward: Step, tensors: Tensors) -> Sequence[Tensor]:
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
-        outputs: Tensors = _Differentiable.apply(forward, backward, *tensors)  # type: ignore[no-untyped-call]
+        outputs: Tensors = _Differentiable.apply(forward, backward, *tensors)
         return outputs
     return forward(tensors)
 
@@ -50,7 +50,8 @@ def _reduce(
     code = _native_code(compression, *tensors)
 
     def forward(inputs: Tensors) -> Any:
-        return collectives.elementwise(collective, inputs, True, *arguments, compression=code or 0)
+        options: tuple[Any, ...] = (*arguments, code or codes.UNCOMPRESSED)
+        return collectives.elementwise(collective, inputs, True, *options)
 
     if code is not None:
         return list(_apply(forward, backward, tensors))

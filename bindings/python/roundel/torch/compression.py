@@ -69,7 +69,7 @@ class Compression:
     bf16 = BF16Compressor
 
 
-_BUILT_IN = {
+_BUILT_IN: dict[type, int] = {
     NoneCompressor: _codes.UNCOMPRESSED,
     FP16Compressor: _codes.FP16,
     BF16Compressor: _codes.BF16,
