@@ -14,6 +14,8 @@ from roundel_launcher.supervisor import Supervisor
 
 # By default mpirun would pin each of two ranks, with all its threads, to a single core.
 OPTIONS = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
+# It refuses to start where there is no ssh, though it needs none for one host.
+OPTIONS += ["--mca", "plm_rsh_agent", "/bin/false"]
 
 # What mpirun starts. mpirun splices ranks' unfinished lines into each other, so output goes round
 # it, through named pipes. It also takes words such as ":" for its own, so each wears a "+".
@@ -50,7 +52,8 @@ def launch(job: Job) -> int:
                 supervisor.relay.add(os.open(path, os.O_RDWR), stream, rank)
         words = ["+" + word for word in (folder, _input_of_rank_0(folder), *job.command)]
         rank_command = ["/bin/sh", "-c", RANK_SCRIPT, "roundel", *words]
-        command = ["mpirun", *OPTIONS, "-np", str(job.ranks), *rank_command]
+        places = ["--host", f"localhost:{job.ranks}", "-np", str(job.ranks)]
+        command = ["mpirun", *OPTIONS, *places, *rank_command]
         supervisor.start(command, job.environment, None)
         return supervisor.wait()
 

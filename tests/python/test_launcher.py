@@ -48,6 +48,14 @@ def test_without_mpirun_on_the_path():
 
 
 @needs_mpi
+def test_mpirun_without_ssh(tmp_path):
+    (tmp_path / "mpirun").symlink_to(shutil.which("mpirun"))
+    result = run_script(2, SUM_OF_RANKS, env={"PATH": str(tmp_path)})
+    assert "[1]<stdout>:1 2 1 True" in result.stdout, result.stderr
+
+
+@needs_mpi
+@pytest.mark.skipif(not shutil.which("ssh"), reason="plain mpirun wants ssh, even on one host")
 def test_plain_mpirun():
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2]
     result = run_command(

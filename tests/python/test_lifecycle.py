@@ -33,6 +33,8 @@ print(rd.rank(), rd.size(), rd.allreduce([1.0]), rd.mpi_enabled(), "torch" in sy
 
 @pytest.mark.parametrize("variable", ["WORLD_SIZE", "ROUNDEL_SIZE", "PMI_SIZE"])
 def test_several_ranks_never_become_jobs_of_one(variable):
+    if variable == "PMI_SIZE" and not shutil.which("ssh"):
+        pytest.skip("without ssh, Open MPI aborts a process that starts it alone")
     result = run_command(INIT, env={variable: "2"})
     assert result.returncode == 1
     assert "ValueError" in result.stderr
