@@ -96,7 +96,10 @@ void Coordinator::wait(Operation& operation, GpuStream consumer) {
   check_process();
   scheduler_.wait(operation);
   collect();
-  if (operation.stage == Stage::failed) throw Error(operation.error.value());
+  if (operation.stage == Stage::failed) {
+    const Error& error = operation.error.value();
+    throw Error(error.code(), error.what());  // With a text of its own, as in Registry::finish.
+  }
   if (operation.done) {
     if (operation.consumer) *operation.consumer = consumer;
     gpu_.open_any().api().wait(consumer, operation.done.get());

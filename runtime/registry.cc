@@ -61,7 +61,10 @@ void Registry::mark_launched(std::span<Operation* const> operations) {
 
 void Registry::finish(std::span<Operation* const> operations, const Error* error) {
   for (Operation* operation : operations) {
-    if (error != nullptr && !operation->error) operation->error = *error;
+    // Not a plain copy, which shares its text by a count that ThreadSanitizer cannot see.
+    if (const Error* cause = operation->error ? &*operation->error : error) {
+      operation->error = Error(cause->code(), cause->what());
+    }
     if (!operation->request.hooks.completed) continue;
     {
       // The hook tells the program that the operation is complete, and may submit the next.
