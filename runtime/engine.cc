@@ -129,8 +129,9 @@ void Engine::abort(const Error& error) {
   // With work on the GPU, there may be nobody waiting who would see the error.
   context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
   context_.transport.leave(error);
+  if (!context_.gpu.abort()) context_.registry.keep_gpu_tensors();
   end_teams(error);
-  context_.gpu.close(&error);
+  context_.gpu.fail_flights(error);
 }
 
 void Engine::shut_down() {
@@ -141,7 +142,7 @@ void Engine::shut_down() {
   }
   context_.transport.leave(std::nullopt);
   end_teams({ErrorCode::not_running, "Roundel has been shut down"});
-  context_.gpu.close(nullptr);
+  context_.gpu.close();
 }
 
 void Engine::end_teams(const Error& error) {

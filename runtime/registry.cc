@@ -78,6 +78,7 @@ void Registry::finish(std::span<Operation* const> operations, const Error* error
     has_garbage_.store(true, std::memory_order_relaxed);
     unfinished_ -= static_cast<int>(operations.size());
     for (Operation* operation : operations) {
+      if (keeps_gpu_tensors_ && operation->on_gpu()) kept_.push_back(operation->self);
       finished_.push_back(std::move(operation->self));
       operation->stage.store(operation->error ? Stage::failed : Stage::succeeded,
                              std::memory_order_release);

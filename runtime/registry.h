@@ -27,6 +27,9 @@ class Registry {
   /// Names are freed no sooner, so that using one twice is an error however fast the first use is.
   void collect();
 
+  /// From now on, holds finished CUDA operations until the end: kernels may still write to them.
+  void keep_gpu_tensors() { keeps_gpu_tensors_ = true; }
+
   /// Operations that have not finished, on the device too.
   int unfinished() const { return unfinished_; }
 
@@ -45,6 +48,8 @@ class Registry {
   std::unordered_set<const Operation*, NameHash, SameName> names_;
   std::vector<Operation*> completed_names_;
   std::vector<std::shared_ptr<Operation>> finished_;
+  std::vector<std::shared_ptr<Operation>> kept_;
+  std::atomic<bool> keeps_gpu_tensors_ = false;
   std::atomic<bool> has_garbage_ = false;
   std::atomic<int> unfinished_ = 0;
 };

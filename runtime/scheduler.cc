@@ -94,8 +94,7 @@ void Scheduler::wake() {
 
 void Scheduler::wake_locked() {
   if (waiters_ == 0) has_work_.notify_one();
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  context_.transport.doorbell().ring();
+  context_.transport.doorbell().ring_after_any_write();
 }
 
 // The background thread gives way to any waiter, so only a second waiter needs telling.

@@ -97,11 +97,12 @@ class Messenger::MessageChannel final : public Channel {
   }
 
   void require_members(std::uint64_t step) const {
-    for (auto& [peer, progress] : messenger_.farewells_) {
-      if (index_of(key_.members, peer) >= 0 && progress[key_] < step) {
-        throw departure_error(messenger_.topology_, peer, "");
-      }
+    std::optional<std::pair<std::size_t, int>> first;
+    for (auto& [peer, farewell] : messenger_.farewells_) {
+      if (index_of(key_.members, peer) < 0 || farewell.progress[key_] >= step) continue;
+      if (!first || farewell.predecessors < first->first) first = {farewell.predecessors, peer};
     }
+    if (first) throw departure_error(messenger_.topology_, first->second, "");
   }
 
   Messenger& messenger_;
@@ -126,7 +127,8 @@ void Messenger::check_peers() {
     if (const std::string_view reason = reader.get_text(); !reason.empty()) {
       throw departure_error(topology_, peer, reason);
     }
-    Progress& progress = farewells_[peer];
+    auto& [predecessors, progress] = farewells_[peer];
+    predecessors = reader.get<std::size_t>();
     while (!reader.done()) {
       ChannelKey key{reader.get<int>(), {}};
       for (auto left = reader.get<std::size_t>(); left > 0; --left) {
@@ -139,7 +141,7 @@ void Messenger::check_peers() {
 
 void Messenger::leave(std::string_view reason) {
   const auto farewell = std::make_shared<Writer>();
-  farewell->put_text(reason);
+  farewell->put_text(reason).put(farewells_.size());
   for (const auto& [key, steps] : completed_steps_) {
     farewell->put(key.tag).put(key.members.size());
     for (const int member : key.members) farewell->put(member);

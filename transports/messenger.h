@@ -29,10 +29,16 @@ class Messenger {
   /// A farewell may overtake data, so it says exactly how far each channel had come.
   using Progress = std::map<ChannelKey, std::uint64_t>;
 
+  struct Farewell {
+    /// How many ranks it had seen leave. The one that set the others off has seen the fewest.
+    std::size_t predecessors = 0;
+    Progress progress;
+  };
+
   const Topology& topology_;
   std::unique_ptr<Link> link_;
   Progress completed_steps_;
-  std::map<int, Progress> farewells_;
+  std::map<int, Farewell> farewells_;
 };
 
 }  // namespace roundel

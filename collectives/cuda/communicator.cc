@@ -10,7 +10,6 @@ namespace {
 
 /// Finalizing waits for the other ranks of the host, which may not be leaving yet.
 constexpr Seconds kFinalizeTime{2};
-constexpr Seconds kCloseTime{10};
 
 bool finalize(GpuApi& api, NcclComm comm) {
   try {
@@ -65,10 +64,9 @@ void Communicators::discard(const std::shared_ptr<Communicator>& communicator) {
   if (std::erase(open_, communicator) != 0) closing_.push_back(communicator->close(false));
 }
 
-bool Communicators::close_all(bool gently) {
+bool Communicators::close_all(bool gently, Clock::time_point deadline) {
   for (const auto& communicator : open_) closing_.push_back(communicator->close(gently));
   open_.clear();
-  const auto deadline = after(kCloseTime);
   return std::all_of(closing_.begin(), closing_.end(), [&](const auto& closed) {
     return closed.wait_until(deadline) == std::future_status::ready;
   });

@@ -55,7 +55,7 @@ class Communicators {
   /// Aborts one that failed to start.
   void discard(const std::shared_ptr<Communicator>& communicator);
   /// Returns whether they all closed in time.
-  bool close_all(bool gently);
+  bool close_all(bool gently, Clock::time_point deadline);
 
  private:
   std::vector<std::shared_ptr<Communicator>> open_;

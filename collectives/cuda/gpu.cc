@@ -1,9 +1,31 @@
 #include "collectives/cuda/gpu.h"
 
+#include <thread>
+
 #include "base/errors.h"
 #include "collectives/cuda/compatibility.h"
 
 namespace roundel {
+namespace {
+
+constexpr Seconds kCloseTime{10};
+/// Short, because the program hears of the error only afterwards.
+constexpr Seconds kAbortTime{2};
+
+bool drain(Device& device, Clock::time_point deadline) {
+  try {
+    const Event end = device.record(device.stream());
+    while (!device.api().has_happened(end.get())) {
+      if (Clock::now() >= deadline) return false;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    return true;
+  } catch (const Error&) {
+    return true;  // Nothing runs on a device that has faulted.
+  }
+}
+
+}  // namespace
 
 Device& Gpu::open(int index) {
   if (!is_open_) {
@@ -42,10 +64,20 @@ void Gpu::check() {
   if (tracker_->busy()) tracker_->check_flights();
 }
 
-void Gpu::close(const Error* error) {
-  if (!is_open_) return;
-  if (!communicators_.close_all(error == nullptr) || tracker_->busy()) device_->abandon();
-  if (error != nullptr) tracker_->fail_all(*error);
+void Gpu::close() {
+  if (is_open_ && !communicators_.close_all(true, after(kCloseTime))) device_->abandon();
+}
+
+bool Gpu::abort() {
+  if (!is_open_) return true;
+  const Clock::time_point deadline = after(kAbortTime);
+  const bool is_quiet = communicators_.close_all(false, deadline) && drain(*device_, deadline);
+  if (!is_quiet) device_->abandon();
+  return is_quiet;
+}
+
+void Gpu::fail_flights(const Error& error) {
+  if (is_open_) tracker_->fail_all(error);
 }
 
 }  // namespace roundel

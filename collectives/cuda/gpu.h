@@ -44,8 +44,12 @@ class Gpu {
   bool poll() { return is_open_ && tracker_->poll(); }
   /// The slower checks, for an idle moment. Throws if launched work can no longer finish.
   void check();
-  /// With an error, running collectives are aborted and fail with it.
-  void close(const Error* error);
+  /// For a clean exit, with nothing in flight.
+  void close();
+  /// Makes running collectives quit. Returns whether the stream has let go of all tensors, which it
+  /// cannot while it waits behind a kernel of the program's.
+  bool abort();
+  void fail_flights(const Error& error);
 
  private:
   GpuDriver* driver_;

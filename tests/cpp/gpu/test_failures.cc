@@ -123,10 +123,14 @@ TEST_CASE("A wedged kernel is reported with its rank") {
   const SettingValues limits{{"ROUNDEL_STALL_WARNING", "0.1"}, {"ROUNDEL_STALL_TIMEOUT", "2"}};
   const std::string log = run_gpu_job({.settings = limits}, [](GpuRank& self) {
     std::promise<void> release = self.rank == 1 ? self.hold_stream() : std::promise<void>();
+    Request request = doubled_sum(self, "stuck");
+    const std::weak_ptr<void> kept = request.keep_alive = std::make_shared<int>();
     expect_error(self.rank == 1 ? ErrorCode::device : ErrorCode::peer_lost,
                  {"allreduce 'stuck' has stood still on GPU 0 of rank 1",
                   "a kernel that this rank queued before it"},
-                 [&] { wait_for_outcome(self.submit(doubled_sum(self, "stuck"))); });
+                 [&] { wait_for_outcome(self.submit(std::move(request))); });
+    // The fusion kernels are still queued behind the wedged one.
+    if (self.rank == 1) EXPECT(!kept.expired());
     release.set_value();
   });
   CHECK(occurrences(log, "rank 1 warning: allreduce 'stuck' has stood still") == 1);
