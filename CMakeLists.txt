@@ -25,8 +25,14 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow>")
 # In a unity build, GCC warns of this for every coroutine with a file-local variable.
 add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  # GCC would clear each request and tensor with `rep stos`, which is slow to start.
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>")
+endif()
 if(ROUNDEL_SANITIZE)
   add_compile_options(-fsanitize=${ROUNDEL_SANITIZE} -fno-sanitize-recover=all)
+  # The one fence orders a wake-up, not data, so ThreadSanitizer need not understand it.
+  add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>")
   add_link_options(-fsanitize=${ROUNDEL_SANITIZE})
 endif()
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <span>
 #include <string_view>
 
 #include "roundel/request.h"
@@ -23,10 +25,26 @@ constexpr DType wire_type(DType scalar, Compression compression) {
   return compression == Compression::fp16 ? DType::float16 : DType::bfloat16;
 }
 
-/// Each is empty for a value outside its enumeration.
-std::string_view name_of(DType dtype);
-std::string_view name_of(ReduceOp op);
-std::string_view name_of(Collective collective);
-std::string_view name_of(Compression compression);
+inline constexpr std::array<std::string_view, 15> kDTypeNames{
+    "float32", "float64", "float16", "bfloat16", "int8", "int16",     "int32",     "int64",
+    "uint8",   "uint16",  "uint32",  "uint64",   "bool", "complex64", "complex128"};
+inline constexpr std::array<std::string_view, 6> kReduceOpNames{"average", "sum", "",
+                                                                "min",     "max", "product"};
+inline constexpr std::array<std::string_view, 11> kCollectiveNames{
+    "allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier",
+    "reduce",    "gather",    "scatter",   "send",     "receive"};
+inline constexpr std::array<std::string_view, 3> kCompressionNames{"none", "fp16", "bf16"};
+
+/// Empty for a value outside its enumeration.
+template <class Enum>
+constexpr std::string_view name_in(std::span<const std::string_view> names, Enum value) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < names.size() ? names[index] : "";
+}
+
+constexpr std::string_view name_of(DType dtype) { return name_in(kDTypeNames, dtype); }
+constexpr std::string_view name_of(ReduceOp op) { return name_in(kReduceOpNames, op); }
+constexpr std::string_view name_of(Collective kind) { return name_in(kCollectiveNames, kind); }
+constexpr std::string_view name_of(Compression kind) { return name_in(kCompressionNames, kind); }
 
 }  // namespace roundel

@@ -54,40 +54,12 @@ void copy_strided(DType scalar, std::byte* to, std::int64_t to_stride, const std
 
 }  // namespace
 
-std::int64_t checked_add(std::int64_t a, std::int64_t b) {
-  std::int64_t sum = 0;
-  if (__builtin_add_overflow(a, b, &sum)) reject("the size {} + {} overflows 64 bits", a, b);
-  return sum;
-}
-
-std::int64_t checked_multiply(std::int64_t a, std::int64_t b) {
-  std::int64_t product = 0;
-  if (__builtin_mul_overflow(a, b, &product)) reject("the size {} x {} overflows 64 bits", a, b);
-  return product;
-}
-
-std::int64_t element_count(const Dims& shape, std::size_t first) {
-  std::int64_t count = 1;
-  for (std::size_t d = first; d < shape.size(); ++d) count = checked_multiply(count, shape[d]);
-  return count;
-}
-
-std::int64_t byte_count(DType dtype, const Dims& shape) {
-  return checked_multiply(element_count(shape), static_cast<std::int64_t>(size_of(dtype)));
+void reject_overflow(std::int64_t a, char operation, std::int64_t b) {
+  reject("the size {} {} {} overflows 64 bits", a, operation, b);
 }
 
 std::string to_string(const Dims& dims) {
   return fmt::format("[{}]", fmt::join(dims.begin(), dims.end(), ", "));
-}
-
-bool is_contiguous(const Tensor& tensor) {
-  std::int64_t expected = 1;
-  for (std::size_t d = tensor.strides.size(); d-- > 0; expected *= tensor.shape[d]) {
-    if (tensor.shape[d] != 1 && tensor.strides[d] != expected) {
-      return element_count(tensor.shape) == 0;
-    }
-  }
-  return true;
 }
 
 Dims dense_permutation(const Tensor& tensor) {

@@ -16,20 +16,29 @@ class Writer {
   template <class T>
     requires std::is_trivially_copyable_v<T>
   Writer& put(const T& value) {
-    bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    std::memcpy(extend(sizeof value), &value, sizeof value);
     return *this;
   }
   Writer& put_text(std::string_view text) {
     put(static_cast<std::uint32_t>(text.size()));
-    bytes_.append(text);
+    text.copy(extend(text.size()), text.size());
     return *this;
   }
 
-  const std::string& bytes() const { return bytes_; }
-  void clear() { bytes_.clear(); }
+  std::string_view view() const { return {buffer_.data(), size_}; }
+  std::string bytes() const { return std::string(view()); }
+  void clear() { size_ = 0; }
 
  private:
-  std::string bytes_;
+  // Not std::string::append, which is a call into the library for every few bytes.
+  char* extend(std::size_t count) {
+    size_ += count;
+    if (size_ > buffer_.size()) buffer_.resize(2 * size_);
+    return buffer_.data() + size_ - count;
+  }
+
+  std::string buffer_;
+  std::size_t size_ = 0;
 };
 
 /// Never reads past the end, whatever the bytes are.

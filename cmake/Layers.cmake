@@ -10,6 +10,8 @@ function(roundel_layer name)
   target_include_directories(roundel_${name}_headers INTERFACE ${view})
   add_library(roundel_${name} STATIC ${layer_SOURCES})
   target_link_libraries(roundel_${name} PUBLIC roundel_${name}_headers)
+  # Compiled as one, a layer builds faster, and a small call's many short steps are inlined.
+  set_target_properties(roundel_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   if(layer_BELOW)
     target_link_libraries(roundel_${name}_headers INTERFACE roundel_${layer_BELOW}_headers)
     target_link_libraries(roundel_${name} PUBLIC roundel_${layer_BELOW})

@@ -7,7 +7,8 @@
 namespace roundel {
 namespace {
 
-/// Reduces what arrived in a step into a plan's output.
+/// Reduces what arrived in a step into a plan's output. This rank's own input is read from its
+/// tensors: the copy in its outbox has moved to the caches of the cores that read it.
 class Reducer {
  public:
   Reducer(Channel& channel, const Plan& plan) : channel_(channel), plan_(plan) {
@@ -15,18 +16,18 @@ class Reducer {
     sources_.reserve(channel.size());
   }
 
-  /// Each member's input is the end of its common part.
+  /// The others' inputs end their common parts.
   void from_commons(std::int64_t start, std::int64_t count) {
     collect([&](const Parcel& parcel) { return parcel.common.last(plan_.bytes(count)).data(); });
-    run(start, count, nullptr, channel_.outbox(), nullptr);
+    run(start, count, plan_.sends[0], channel_.outbox(), nullptr);
   }
 
-  /// The others' inputs are in their lanes, and this rank's is still in its tensors. `scratch` has
-  /// room for a lane. The result also goes to `copy`, unless that is null.
+  /// The others' inputs are in their lanes. `scratch` has room for a lane. The result also goes to
+  /// `copy`, unless that is null.
   void from_lanes(const Sequence& own, std::int64_t start, std::int64_t count, std::byte* scratch,
                   std::byte* copy) {
     collect([](const Parcel& parcel) { return parcel.lane; });
-    run(start, count, &own, scratch, copy);
+    run(start, count, own, scratch, copy);
   }
 
  private:
@@ -45,15 +46,15 @@ class Reducer {
     }
   }
 
-  void run(std::int64_t start, std::int64_t count, const Sequence* own, std::byte* scratch,
+  void run(std::int64_t start, std::int64_t count, const Sequence& own, std::byte* scratch,
            std::byte* copy) {
     const Sequence& output = plan_.receives[0];
     output.for_each(start, count, [&](const Piece& piece, std::int64_t at, std::int64_t length) {
       const std::int64_t skip = plan_.bytes(at - start);
       sources_.clear();
       for (const auto [member, data] : inputs_) {
-        const bool is_local = own != nullptr && member == channel_.rank();
-        sources_.push_back(is_local ? view_of(*own, at, length, scratch) : data + skip);
+        const bool is_local = member == channel_.rank();
+        sources_.push_back(is_local ? view_of(own, at, length, scratch) : data + skip);
       }
       std::byte* direct = output.address(piece, at);
       reduce(plan_.wire(), plan_.reduction, sources_, length, direct != nullptr ? direct : scratch,

@@ -10,16 +10,19 @@
 namespace roundel {
 namespace {
 
+constexpr std::int64_t kAny = std::numeric_limits<std::int64_t>::max();
+
 struct OneShotRule {
-  int most_ranks;
+  std::int64_t most_ranks;
   std::int64_t most_bytes;
 };
 
 /// One shot reads (ranks - 1) times the message from other cores, and two shots less than twice.
+/// With two ranks that is the same, and one shot takes fewer steps.
 constexpr std::array<OneShotRule, 3> kOneShot{{
-    {2, 64 << 10},
+    {2, kAny},
     {8, 8 << 10},
-    {std::numeric_limits<int>::max(), 1 << 10},
+    {kAny, 1 << 10},
 }};
 
 // A flat ring puts 2(n - 1)/n of the message on each host's link, and three stages put
@@ -67,10 +70,12 @@ std::string_view host_algorithm_name(const Plan& plan, AllreduceChoice wish, int
 
 std::string selector_table() {
   std::string table = "allreduce algorithms, the first rule that fits:";
+  const auto limit = [](std::int64_t most) {
+    return most == kAny ? "any number of" : fmt::format("up to {}", most);
+  };
   for (const OneShotRule& rule : kOneShot) {
-    const bool any = &rule == &kOneShot.back();
-    table += fmt::format("\n  cpu  {} ranks, up to {} bytes: one_shot",
-                         any ? "more" : fmt::format("up to {}", rule.most_ranks), rule.most_bytes);
+    table += fmt::format("\n  cpu  {} ranks, {} bytes: one_shot", limit(rule.most_ranks),
+                         limit(rule.most_bytes));
   }
   return table + fmt::format(
                      "\n  cpu  the rest: two_shot"

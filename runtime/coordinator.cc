@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/dtype.h"
 #include "base/errors.h"
 #include "base/process.h"
 #include "collectives/kernels/kernels.h"
@@ -57,13 +58,14 @@ void Coordinator::check_may_wait() const {
   if (scheduler_.holds_engine()) reject("a hook cannot wait for an operation");
 }
 
-std::shared_ptr<Operation> Coordinator::submit(Request request, bool will_wait) {
+std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait) {
   will_wait ? check_may_wait() : check_process();
-  const auto operation = std::make_shared<Operation>(std::move(request), Control::none);
+  auto operation = std::make_shared<Operation>(std::move(request), Control::none);
   Request& own = operation->request;
   std::shared_ptr<Team> other = own.process_set != kWorld ? sets_.team(own.process_set) : nullptr;
   const int rank = transport_.topology().rank;
   operation->bytes = validate(own, (other ? other : world_)->members(), rank);
+  if (will_wait && !other && try_shortcut(operation)) return operation;
   if (own.collective == Collective::send) other = sets_.pair(rank, own.root);
   if (own.collective == Collective::receive) other = sets_.pair(own.root, rank);
 
@@ -81,7 +83,27 @@ std::shared_ptr<Operation> Coordinator::submit(Request request, bool will_wait) 
   return operation;
 }
 
+// For the world alone: a rank that lives on shortcuts must be in a position to miss any peer.
+bool Coordinator::try_shortcut(const std::shared_ptr<Operation>& operation) {
+  auto outcome = Team::Shortcut::declined;
+  if (transport_.needs_polling()) return false;
+  scheduler_.if_engine_is_free([&](int spins) {
+    if (registry_.is_empty()) outcome = world_->try_shortcut(*operation, spins);
+    if (outcome == Team::Shortcut::begun) {
+      registry_.claim_name(*operation);
+      registry_.admit(operation);
+    }
+  });
+  if (outcome == Team::Shortcut::finished)
+    operation->stage.store(Stage::succeeded, std::memory_order_relaxed);
+  return outcome != Team::Shortcut::declined;
+}
+
 void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait) {
+  if (!registry_.claim_name(*operation)) {
+    reject("{} '{}' is already in flight; wait for it before using its name again",
+           name_of(operation->request.collective), operation->request.name);
+  }
   registry_.admit(operation);
   const SubmissionQueue::Outcome outcome = team.queue().push(*operation, will_wait);
   if (outcome == SubmissionQueue::Outcome::closed) {

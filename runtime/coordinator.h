@@ -22,7 +22,7 @@ class Coordinator {
   bool is_in_own_process() const;
 
   /// `will_wait` promises that `wait` follows at once.
-  std::shared_ptr<Operation> submit(Request request, bool will_wait);
+  std::shared_ptr<Operation> submit(Request&& request, bool will_wait);
   /// For a CUDA operation, orders `consumer` behind it. Throws the operation's error.
   void wait(Operation& operation, GpuStream consumer);
   bool poll(const Operation& operation);
@@ -35,6 +35,8 @@ class Coordinator {
  private:
   void check_process() const;
   void check_may_wait() const;
+  /// Returns whether the operation is finished or under way.
+  bool try_shortcut(const std::shared_ptr<Operation>& operation);
   void enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait);
   std::shared_ptr<Operation> submit_control(Control control, Team& team,
                                             std::span<const int> ranks = {});

@@ -5,6 +5,7 @@
 
 #include "base/errors.h"
 #include "base/process.h"
+#include "base/spin.h"
 
 namespace roundel {
 namespace {
@@ -16,14 +17,6 @@ constexpr Clock::duration kShortestPoll = 20us;
 constexpr Clock::duration kLongestPoll = 2ms;
 /// An engine that some teams keep busy takes no naps, but must still notice a lost peer.
 constexpr std::uint32_t kMovesPerCheck = 1024;
-
-void relax_cpu() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 }  // namespace
 

@@ -145,6 +145,27 @@ void Executor::run_piggybacked(Match& match) {
   context_.registry.finish(take(batch), nullptr);
 }
 
+bool Executor::can_take_shortcut(const Operation& operation) const {
+  if (!can_piggyback(operation) || context_.log.shows(LogLevel::trace)) return false;
+  const Hooks& hooks = operation.request.hooks;
+  const std::optional<Tensor>& output = operation.request.operands[0].output;
+  return output && is_contiguous(*output) && output->dtype != DType::boolean &&
+         !hooks.input_ready && !hooks.completed;
+}
+
+void Executor::finish_shortcut(const Operation& operation) {
+  for (int member = 0; member < channel_.size(); ++member) {
+    sources_[member] = channel_.parcel(member).common.last(operation.bytes).data();
+  }
+  const Request& request = operation.request;
+  sources_[channel_.rank()] = static_cast<const std::byte*>(request.operands[0].input.data);
+  const Tensor& output = *request.operands[0].output;
+  reduce(scalar_type(output.dtype),
+         {request.op, request.prescale, request.postscale, channel_.size()}, sources_,
+         element_count(output.shape) * scalars_per_element(output.dtype),
+         static_cast<std::byte*>(output.data));
+}
+
 std::span<Operation* const> Executor::take(std::span<Match> batch) {
   taken_.clear();
   for (Match& match : batch) {

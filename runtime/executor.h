@@ -21,6 +21,9 @@ class Executor {
   bool can_piggyback(const Operation& operation) const;
   /// Completes an allreduce whose inputs came with the step that has just arrived.
   void run_piggybacked(Match& match);
+  /// The same for one that needs no plan either: it has a contiguous output, and no hooks.
+  bool can_take_shortcut(const Operation& operation) const;
+  void finish_shortcut(const Operation& operation);
 
  private:
   std::size_t batch_size(std::span<const Match> ready) const;
@@ -34,6 +37,7 @@ class Executor {
   Planner planner_;
   std::unique_ptr<GpuGroup> gpu_group_;
   std::vector<Operation*> taken_;
+  std::vector<const std::byte*> sources_ = std::vector<const std::byte*>(channel_.size());
 };
 
 }  // namespace roundel

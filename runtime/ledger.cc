@@ -36,9 +36,9 @@ void Ledger::announce(std::span<Operation* const> operations, Writer& out) {
   for (const Operation* operation : operations) {
     scratch_.clear();
     Signature::encode(*operation, members_[self_], scratch_);
-    const std::optional<std::uint32_t> id = cache_.find(scratch_.bytes());
+    const std::optional<std::uint32_t> id = cache_.find(scratch_.view());
     out.put(id.value_or(kSpelledOut));
-    if (!id) out.put_text(scratch_.bytes());
+    if (!id) out.put_text(scratch_.view());
   }
 }
 
@@ -56,6 +56,11 @@ void Ledger::enter(int member, std::string_view announcements, std::span<Operati
       enter_one(member, entry, operation, ready);
     }
   }
+}
+
+bool Ledger::settle_unanimous(std::string_view announcement) {
+  const auto id = Reader(announcement).get<std::uint32_t>();
+  return id != kSpelledOut && joined_.empty() && cache_.recall(id).queue->empty();
 }
 
 void Ledger::enter_one(int member, const SignatureCache::Entry& entry, Operation* local,

@@ -23,6 +23,10 @@ class Ledger {
   void enter(int member, std::string_view announcements, std::span<Operation*> local,
              std::vector<Match>& ready);
 
+  /// In place of `enter`, for a round in which every member made this same single announcement.
+  /// Returns whether that makes it ready with nothing left to record; if not, enter the round.
+  bool settle_unanimous(std::string_view announcement);
+
   /// Removes and returns this member's operations that are not ready.
   std::vector<Operation*> withdraw_own();
   /// Whether this member waits for the others' announcements.

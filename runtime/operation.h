@@ -22,7 +22,8 @@ enum class Stage : std::uint8_t {
 
 /// A request in flight. Until `stage` moves on, only the thread that advances operations writes it.
 struct Operation {
-  Operation(Request submitted, Control purpose) : request(std::move(submitted)), control(purpose) {}
+  Operation(Request&& submitted, Control purpose)
+      : request(std::move(submitted)), control(purpose) {}
 
   bool on_gpu() const {
     return !request.operands.empty() && request.operands[0].input.device != kCpu;

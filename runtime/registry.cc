@@ -1,7 +1,7 @@
 #include "runtime/registry.h"
 
-#include "base/dtype.h"
 #include "base/errors.h"
+#include "runtime/validation.h"
 
 namespace roundel {
 namespace {
@@ -24,21 +24,18 @@ std::size_t Registry::NameHash::operator()(const Operation* operation) const {
 bool Registry::SameName::operator()(const Operation* a, const Operation* b) const {
   const Request& x = a->request;
   const Request& y = b->request;
-  const bool is_pairwise = x.collective >= Collective::send;
   return x.name == y.name && x.collective == y.collective && x.process_set == y.process_set &&
-         (!is_pairwise || x.root == y.root);
+         (!is_pairwise(x.collective) || x.root == y.root);
+}
+
+bool Registry::claim_name(Operation& operation) {
+  if (operation.request.name.empty() || operation.control != Control::none) return true;
+  const std::scoped_lock lock(mutex_);
+  operation.holds_name = names_.insert(&operation).second;
+  return operation.holds_name;
 }
 
 void Registry::admit(const std::shared_ptr<Operation>& operation) {
-  const Request& request = operation->request;
-  if (!request.name.empty() && operation->control == Control::none) {
-    const std::scoped_lock lock(mutex_);
-    if (!names_.insert(operation.get()).second) {
-      reject("{} '{}' is already in flight; wait for it before using its name again",
-             name_of(request.collective), request.name);
-    }
-    operation->holds_name = true;
-  }
   operation->self = operation;
   ++unfinished_;
 }

@@ -18,7 +18,8 @@ class Registry {
   /// `changed` is called after operations have moved to another stage.
   explicit Registry(std::function<void()> changed) : changed_(std::move(changed)) {}
 
-  /// Rejects a name that is in flight.
+  /// Returns false if the name is in flight.
+  bool claim_name(Operation& operation);
   void admit(const std::shared_ptr<Operation>& operation);
   void mark_launched(std::span<Operation* const> operations);
   /// Ends them, with `error` unless it is null or they have their own. They may be gone afterwards.
@@ -30,6 +31,7 @@ class Registry {
   /// From now on, holds finished CUDA operations until the end: kernels may still write to them.
   void keep_gpu_tensors() { keeps_gpu_tensors_ = true; }
 
+  bool is_empty() const { return unfinished_ == 0 && !has_garbage_; }
   /// Operations that have not finished, on the device too.
   int unfinished() const { return unfinished_; }
 

@@ -94,7 +94,8 @@ void Scheduler::wake() {
 
 void Scheduler::wake_locked() {
   if (waiters_ == 0) has_work_.notify_one();
-  context_.transport.doorbell().ring_after_any_write();
+  Doorbell::fence();
+  context_.transport.doorbell().ring();
 }
 
 // The background thread gives way to any waiter, so only a second waiter needs telling.

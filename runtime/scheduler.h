@@ -22,6 +22,12 @@ class Scheduler {
 
   /// Returns once the operation is past `Stage::pending`.
   void wait(const Operation& operation);
+  /// Calls `work(spins)` while nobody else can take the engine, unless somebody has it or wants it.
+  template <class Work>
+  void if_engine_is_free(Work work) {
+    const std::scoped_lock lock(mutex_);
+    if (!is_driven() && waiters_ == 0) work(waiter_persistence_.spins);
+  }
   /// There is new work that no thread may be about to do.
   void wake();
   /// Operations have moved on, which another thread may be waiting for.

@@ -82,7 +82,11 @@ void Signature::encode(const Operation& operation, int rank, Writer& writer) {
     } else {
       put_dims(writer, operand.input.shape);
     }
-    put_dims(writer, is_elementwise(request.collective) ? shared_permutation(operand) : Dims{});
+    if (is_elementwise(request.collective) && !is_contiguous(operand.input)) {
+      put_dims(writer, shared_permutation(operand));
+    } else {
+      put_dims(writer, {});
+    }
   }
 }
 

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/errors.h"
+#include "base/spin.h"
 #include "collectives/messages.h"
 
 namespace roundel {
@@ -55,9 +56,9 @@ Task<> Team::run() {
   executor_ = std::make_unique<Executor>(context_, key_, *channel_);
   while (!is_closed_) {
     is_in_round_ = false;
-    co_await until([this] { return should_start_round(); });
-    is_in_round_ = true;
-    co_await channel_->step(write_announcements());
+    co_await until([this] { return is_in_round_ || should_start_round(); });
+    if (!is_in_round_) begin_round();
+    co_await until([this] { return channel_->arrived(); });
 
     bool all_have_payloads = true;
     bool any_is_oversized = false;
@@ -86,6 +87,49 @@ Task<> Team::run() {
   }
 }
 
+void Team::begin_round() {
+  is_in_round_ = true;
+  channel_->post(write_announcements(), 0, {});
+}
+
+Team::Shortcut Team::try_shortcut(Operation& operation, int spins) {
+  if (!executor_ || is_in_round_ || !executor_->can_take_shortcut(operation))
+    return Shortcut::declined;
+  announcing_.push_back(&operation);
+  begin_round();
+  if (!arrives_within(spins) || !is_unanimous() ||
+      !ledger_.settle_unanimous(announcements_.view())) {
+    return Shortcut::begun;
+  }
+  executor_->finish_shortcut(operation);
+  announcing_.clear();
+  is_in_round_ = false;
+  return Shortcut::finished;
+}
+
+bool Team::arrives_within(int spins) {
+  try {
+    for (; !channel_->arrived(); relax_cpu()) {
+      if (spins-- == 0) return false;
+    }
+    return true;
+  } catch (const Error&) {
+    return false;  // The engine will meet it again, and knows what to do.
+  }
+}
+
+bool Team::is_unanimous() const {
+  const std::span<const std::byte> own = channel_->parcel(channel_->rank()).common;
+  const std::size_t length = sizeof(RoundHeader) + announcements_.view().size();
+  for (int member = 0; member < channel_->size(); ++member) {
+    if (member == channel_->rank()) continue;
+    const std::span<const std::byte> other = channel_->parcel(member).common;
+    if (other.size() != own.size() || std::memcmp(other.data(), own.data(), length) != 0)
+      return false;
+  }
+  return true;
+}
+
 bool Team::should_start_round() {
   const bool is_due = queue_.is_due();
   const bool is_called = !is_due && ledger_.has_own() && channel_->anyone_posted();
@@ -112,7 +156,7 @@ void Team::admit_ready_inputs() {
 std::int64_t Team::write_announcements() {
   announcements_.clear();
   ledger_.announce(announcing_, announcements_);
-  const std::string& bytes = announcements_.bytes();
+  const std::string_view bytes = announcements_.view();
   std::byte* outbox = channel_->outbox();
   RoundHeader header{};
   std::int64_t size = sizeof header;
@@ -150,7 +194,7 @@ void Team::enter_announcements(std::span<const std::string> oversized) {
 
 void Team::trace_round() const {
   context_.log(LogLevel::trace, "negotiation among ranks [{}]: announced {} in {} bytes, {} ready",
-               fmt::join(key_.members, ", "), announcing_.size(), announcements_.bytes().size(),
+               fmt::join(key_.members, ", "), announcing_.size(), announcements_.view().size(),
                ready_.size());
   for (const Match& match : ready_) {
     context_.log(LogLevel::trace, "{} is {}", match.signature->label(),

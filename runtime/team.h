@@ -25,6 +25,11 @@ class Team {
   /// The one part that any thread may use.
   SubmissionQueue& queue() { return queue_; }
 
+  enum class Shortcut : std::uint8_t { declined, begun, finished };
+  /// Takes a whole round at once for a small allreduce, on a rank with nothing else in flight. If
+  /// the others are late or have something else to say, the round is left to `advance`.
+  Shortcut try_shortcut(Operation& operation, int spins);
+
   /// Gets as far as it can, and says whether that was anywhere.
   bool advance() { return strand_ && strand_->advance(); }
   /// Fails every operation that the team has or will be given, and closes its channel.
@@ -44,7 +49,10 @@ class Team {
   Task<> run();
   bool should_start_round();
   void admit_ready_inputs();
+  void begin_round();
   std::int64_t write_announcements();
+  bool arrives_within(int spins);
+  bool is_unanimous() const;
   void enter_announcements(std::span<const std::string> oversized);
   void trace_round() const;
 

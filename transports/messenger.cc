@@ -149,7 +149,7 @@ void Messenger::leave(std::string_view reason) {
   }
   for (int peer = 0; peer < topology_.size(); ++peer) {
     if (peer == topology_.rank) continue;
-    link_->send(peer, kFarewellTag, std::as_bytes(std::span(farewell->bytes())), farewell);
+    link_->send(peer, kFarewellTag, std::as_bytes(std::span(farewell->view())), farewell);
   }
 }
 

@@ -16,13 +16,15 @@ class RoundelLibrary : public Library {
   Memory& memory() override { return memory_; }
 
   void run(const Call& call) override {
-    const Tensor input{call.input, options_.dtype, {call.input_count}, {}, memory_.device()};
-    const Tensor output{call.output, options_.dtype, {call.output_count}, {}, memory_.device()};
     Request request{.collective = options_.collective,
                     .op = options_.op,
                     .root = options_.root,
                     .stream = memory_.stream()};
-    if (request.collective != Collective::barrier) request.operands.push_back({input, output});
+    if (request.collective != Collective::barrier) {
+      Operand& operand = request.operands.emplace_back();
+      describe(operand.input, call.input, call.input_count);
+      describe(operand.output.emplace(), call.output, call.output_count);
+    }
     if (request.collective != Collective::send) {
       runtime_.run(std::move(request));
       return;
@@ -41,6 +43,13 @@ class RoundelLibrary : public Library {
   }
 
  private:
+  void describe(Tensor& tensor, std::byte* data, std::int64_t count) const {
+    tensor.data = data;
+    tensor.dtype = options_.dtype;
+    tensor.shape.push_back(count);
+    tensor.device = memory_.device();
+  }
+
   const Options& options_;
   Runtime& runtime_;
   Memory& memory_;

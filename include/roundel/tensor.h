@@ -30,8 +30,21 @@ enum class DType : std::uint8_t {
 
 /// Bytes in one element.
 constexpr std::size_t size_of(DType dtype) {
-  constexpr std::array<std::uint8_t, 15> kSizes{4, 8, 2, 2, 1, 2, 4, 8, 1, 2, 4, 8, 1, 8, 16};
-  return kSizes[static_cast<std::size_t>(dtype)];
+  switch (dtype) {
+    case DType::float16:
+    case DType::bfloat16:
+    case DType::int16:
+    case DType::uint16: return 2;
+    case DType::float32:
+    case DType::int32:
+    case DType::uint32: return 4;
+    case DType::float64:
+    case DType::int64:
+    case DType::uint64:
+    case DType::complex64: return 8;
+    case DType::complex128: return 16;
+    default: return 1;
+  }
 }
 
 /// A shape or strides. The usual few dimensions need no allocation.

@@ -25,18 +25,18 @@ class alignas(64) Doorbell {
     syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, &timeout);
   }
 
-  void ring() { wake_if_armed(word_.load()); }
-  /// For news that was not published by a sequentially consistent store.
-  void ring_after_any_write() { wake_if_armed(word_.fetch_or(0)); }
+  /// Goes between the news and `ring`, unless that was a sequentially consistent store.
+  static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
- private:
-  void wake_if_armed(std::uint32_t seen) {
+  void ring() {
+    std::uint32_t seen = word_.load();
     // Adding one disarms the bell and voids every ticket.
     if ((seen & kArmed) != 0 && word_.compare_exchange_strong(seen, seen + 1)) {
       syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX);
     }
   }
 
+ private:
   static constexpr std::uint32_t kArmed = 1;
   std::atomic<std::uint32_t> word_;
 };

@@ -8,14 +8,20 @@
 namespace roundel {
 namespace {
 
+constexpr std::size_t kTinyBytes = 48;
+
+struct PostSizes {
+  std::uint32_t common_bytes;
+  std::uint32_t lane_stride;
+
+  bool is_tiny() const { return lane_stride == 0 && common_bytes <= kTinyBytes; }
+};
+
 /// The cache line that announces a post. A tiny post rides in it, and costs readers one miss.
 struct alignas(128) Notice {
   std::atomic<std::uint64_t> step;
-  std::uint32_t common_bytes;
-  std::uint32_t lane_stride;
-  std::array<std::byte, 48> tiny;
-
-  bool is_tiny() const { return lane_stride == 0 && common_bytes <= tiny.size(); }
+  PostSizes sizes;
+  std::array<std::byte, kTinyBytes> tiny;
 };
 
 /// Each member has two outboxes and uses them in turn. A member that posts step k has finished
@@ -42,17 +48,19 @@ class ShmChannel final : public Channel {
 
   void post(std::int64_t common_bytes, std::int64_t lane_stride,
             std::span<const std::int64_t> /*lane_bytes*/) override {
+    // A peer that polls takes the notice's line away, so it is written once and never read here.
+    own_ = {static_cast<std::uint32_t>(common_bytes), static_cast<std::uint32_t>(lane_stride)};
     Notice& notice = notice_of(rank(), ++step_);
-    notice.common_bytes = static_cast<std::uint32_t>(common_bytes);
-    notice.lane_stride = static_cast<std::uint32_t>(lane_stride);
-    if (notice.is_tiny()) {
-      std::memcpy(notice.tiny.data(), outbox_of(rank(), step_), notice.tiny.size());
-    }
-    notice.step.store(step_);
-    awaited_ = 0;
+    if (own_.is_tiny()) std::memcpy(notice.tiny.data(), outbox_of(rank(), step_), kTinyBytes);
+    notice.sizes = own_;
+    notice.step.store(step_, std::memory_order_release);
+    // Ringing waits for that store to land. The peers' lines can be on their way meanwhile.
+    for (int member = 0; member < size(); ++member) __builtin_prefetch(&notice_of(member, step_));
+    Doorbell::fence();
     for (int member = 0; member < size(); ++member) {
       if (member != rank()) presences_[member]->doorbell.ring();
     }
+    awaited_ = 0;
   }
 
   bool arrived() override {
@@ -74,9 +82,11 @@ class ShmChannel final : public Channel {
 
   Parcel parcel(int member) const override {
     const Notice& notice = notice_of(member, step_);
-    const std::byte* start = notice.is_tiny() ? notice.tiny.data() : outbox_of(member, step_);
-    const std::size_t lane = notice.common_bytes + (std::size_t{notice.lane_stride} * rank());
-    return {{start, notice.common_bytes}, start + lane};
+    const PostSizes sizes = member == rank() ? own_ : notice.sizes;
+    const bool is_in_notice = member != rank() && sizes.is_tiny();
+    const std::byte* start = is_in_notice ? notice.tiny.data() : outbox_of(member, step_);
+    const std::size_t lane = sizes.common_bytes + (std::size_t{sizes.lane_stride} * rank());
+    return {{start, sizes.common_bytes}, start + lane};
   }
 
  private:
@@ -86,7 +96,10 @@ class ShmChannel final : public Channel {
   Notice& notice_of(int member, std::uint64_t step) const {
     return mapping_.at<Notice>(0)[1 + slot(member, step)];
   }
+  /// Two members trade outboxes, so that each writes to the lines that it has just read. Those are
+  /// in its cache already, whereas its own old outbox would have to be fetched back line by line.
   std::byte* outbox_of(int member, std::uint64_t step) const {
+    if (trades_ && step / 2 % 2 == 1) member = 1 - member;
     return mapping_.at<std::byte>(outboxes_start_ + (slot(member, step) * capacity()));
   }
 
@@ -105,6 +118,8 @@ class ShmChannel final : public Channel {
   std::vector<Presence*> presences_;
   std::int64_t outboxes_start_;
   Mapping mapping_;
+  bool trades_ = size() == 2;
+  PostSizes own_{};
   std::uint64_t step_ = 0;
   int awaited_ = 0;
 };
