@@ -131,8 +131,9 @@ std::vector<Setting> table() {
        "least). 0 turns fusion off."},
       {"ROUNDEL_BATCH_DELAY_US", "1000", integer(&Settings::batch_delay_us, 0, 1000000),
        Scope::rank,
-       "The longest that a small asynchronous operation is held so that others can join it, in "
-       "microseconds. Waiting or polling ends the delay."},
+       "How long a small asynchronous operation is held so that others can join it, in "
+       "microseconds; five times that on a GPU. A burst prolongs the delay, and waiting or polling "
+       "ends it."},
       {"ROUNDEL_CACHE_CAPACITY", "16384", integer(&Settings::cache_capacity, 1, 1 << 24),
        Scope::job,
        "How many new tensors a process set learns before it forgets those that did not come back."},

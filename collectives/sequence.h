@@ -82,11 +82,22 @@ class Sequence {
  private:
   /// The first piece that ends after `position`.
   std::vector<Piece>::const_iterator find(std::int64_t position) const {
-    return std::partition_point(pieces_.begin(), pieces_.end(), [&](const Piece& piece) {
+    const auto ends_before = [&](const Piece& piece) {
       return piece.start + piece.count <= position;
-    });
+    };
+    // Algorithms mostly go from one piece to the next.
+    for (std::size_t guess = last_found_; guess < std::min(last_found_ + 2, pieces_.size());
+         ++guess) {
+      if (pieces_[guess].start > position || ends_before(pieces_[guess])) continue;
+      last_found_ = guess;
+      return pieces_.begin() + static_cast<std::ptrdiff_t>(guess);
+    }
+    const auto found = std::partition_point(pieces_.begin(), pieces_.end(), ends_before);
+    last_found_ = found - pieces_.begin();
+    return found;
   }
 
+  mutable std::size_t last_found_ = 0;
   std::vector<Piece> pieces_;
   std::int64_t size_ = 0;
   DType scalar_ = DType::uint8;

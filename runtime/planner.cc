@@ -13,7 +13,7 @@ namespace roundel {
 namespace {
 
 /// From here on, packing and unpacking a tensor takes longer than a launch of its own.
-constexpr std::int64_t kGpuAloneBytes = 16 << 20;
+constexpr std::int64_t kGpuAloneBytes = 32 << 20;
 
 /// Bools are reduced as bytes.
 ReduceOp op_for(DType dtype, ReduceOp op) {

@@ -31,7 +31,13 @@ bool Registry::SameName::operator()(const Operation* a, const Operation* b) cons
 bool Registry::claim_name(Operation& operation) {
   if (operation.request.name.empty() || operation.control != Control::none) return true;
   const std::scoped_lock lock(mutex_);
-  operation.holds_name = names_.insert(&operation).second;
+  if (spare_names_.empty()) {
+    operation.holds_name = names_.insert(&operation).second;
+  } else {
+    spare_names_.back().value() = &operation;
+    operation.holds_name = names_.insert(std::move(spare_names_.back())).inserted;
+    spare_names_.pop_back();
+  }
   return operation.holds_name;
 }
 
@@ -41,7 +47,8 @@ void Registry::admit(const std::shared_ptr<Operation>& operation) {
 }
 
 void Registry::free_name(Operation& operation) {
-  if (std::exchange(operation.holds_name, false)) names_.erase(&operation);
+  if (std::exchange(operation.holds_name, false))
+    spare_names_.push_back(names_.extract(&operation));
 }
 
 void Registry::mark_launched(std::span<Operation* const> operations) {

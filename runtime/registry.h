@@ -48,6 +48,8 @@ class Registry {
   std::function<void()> changed_;
   std::mutex mutex_;
   std::unordered_set<const Operation*, NameHash, SameName> names_;
+  /// Kept for reuse, as a step of a large model would otherwise allocate thousands.
+  std::vector<decltype(names_)::node_type> spare_names_;
   std::vector<Operation*> completed_names_;
   std::vector<std::shared_ptr<Operation>> finished_;
   std::vector<std::shared_ptr<Operation>> kept_;

@@ -52,6 +52,7 @@ Handle::Handle(std::shared_ptr<Coordinator> coordinator, std::shared_ptr<Operati
 
 void Handle::wait() const { wait(operation_->request.stream); }
 void Handle::wait(void* stream) const { coordinator_->wait(*operation_, stream); }
+bool Handle::ready() const { return operation_->stage != Stage::pending; }
 bool Handle::poll() const { return coordinator_->poll(*operation_); }
 
 const Tensor* Handle::output(std::size_t index) const {

@@ -5,8 +5,12 @@
 namespace roundel {
 
 std::optional<std::uint32_t> SignatureCache::find(std::string_view encoded) const {
-  const auto found = ids_.find(encoded);
-  return found != ids_.end() ? std::optional(found->second) : std::nullopt;
+  if (likely_next_ >= entries_.size() || entries_[likely_next_]->encoded != encoded) {
+    const auto found = ids_.find(encoded);
+    if (found == ids_.end()) return std::nullopt;
+    likely_next_ = found->second;
+  }
+  return likely_next_++;
 }
 
 SignatureCache::Entry& SignatureCache::recall(std::uint32_t id) {

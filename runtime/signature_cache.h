@@ -41,6 +41,8 @@ class SignatureCache {
  private:
   std::size_t capacity_;
   std::size_t sweep_at_;
+  /// A model's tensors come in the same order every step, so this guess mostly saves the hashing.
+  mutable std::uint32_t likely_next_ = 0;
   std::vector<std::unique_ptr<Entry>> entries_;
   std::unordered_map<std::string_view, std::uint32_t> ids_;
   std::unordered_map<std::string, std::shared_ptr<NameQueue>> queues_;

@@ -31,11 +31,13 @@ class SubmissionQueue {
     }
     operations_.push_back(&operation);
     bytes_ += std::min(operation.bytes, kGpuBatchBytes);
-    const Clock::time_point before = due();
-    if (is_urgent || bytes_ >= (operation.on_gpu() ? kGpuBatchBytes : kCpuBatchBytes)) {
+    Clock::time_point before = due();
+    if (is_urgent || operations_.size() >= kBatchOperations ||
+        bytes_ >= (operation.on_gpu() ? kGpuBatchBytes : kCpuBatchBytes)) {
       due_.store(kNow, std::memory_order_relaxed);
-    } else if (before == kNever) {
-      due_.store(Clock::now() + delay_, std::memory_order_relaxed);
+    } else if (before == kNever || (before != kNow && operations_.size() % kBurst == 0)) {
+      const auto delay = operation.on_gpu() ? kGpuPatience * delay_ : delay_;
+      due_.compare_exchange_strong(before, Clock::now() + delay);  // A flush wins.
     }
     return due() < before ? Outcome::due_sooner : Outcome::queued;
   }
@@ -70,7 +72,12 @@ class SubmissionQueue {
  private:
   /// From these sizes on, a collective's fixed costs no longer matter.
   static constexpr std::int64_t kCpuBatchBytes = 4 << 20;
-  static constexpr std::int64_t kGpuBatchBytes = 16 << 20;
+  static constexpr std::int64_t kGpuBatchBytes = 32 << 20;
+  static constexpr std::size_t kBatchOperations = 4096;
+  /// The delay starts again after this many operations, since more are evidently on their way.
+  static constexpr std::size_t kBurst = 64;
+  /// The host runs ahead of a GPU, so holding its work back is cheap, while each launch is dear.
+  static constexpr int kGpuPatience = 5;
 
   std::chrono::microseconds delay_;
   std::mutex mutex_;

@@ -39,6 +39,8 @@ class ROUNDEL_API Handle {
   void wait() const;
   /// The same for a consumer on another `cudaStream_t`.
   void wait(void* stream) const;
+  /// Whether `wait` would return at once. Unlike `poll`, it does nothing to hurry the operation.
+  bool ready() const;
   /// Whether the operation is over, on the device too. `wait` then tells how it went.
   bool poll() const;
 

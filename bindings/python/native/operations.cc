@@ -46,6 +46,7 @@ nb::object Session::submit(Request request, nb::handle inputs, nb::handle output
                   outputs.is_none() ? nb::none() : nb::object(outputs[index]), false);
     }
   } else {
+    request.operands.reserve(1);
     add_operand(request, inputs, outputs, true);
   }
   const int device = request.operands.empty() ? kCpu : request.operands[0].input.device;
@@ -70,6 +71,10 @@ nb::object Session::synchronize(std::int64_t id) {
   if (entry.empty()) return nb::none();
   const auto& [handle, outcome] = entry.mapped();
   void* stream = outcome.device != kCpu ? current_stream(outcome.device) : nullptr;
+  if (handle.ready()) {
+    handle.wait(stream);
+    return outcome.value(handle);
+  }
   try {
     const Waiting waiting;
     handle.wait(stream);

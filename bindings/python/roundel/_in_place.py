@@ -50,6 +50,10 @@ def allreduce_async_(
     process_set: ProcessSet = everyone,
 ) -> int:
     """Start `allreduce_`."""
+    # Programs call this once for each gradient, so the usual case skips the two helpers' calls.
+    if average is not None or op is None:
+        op = resolve_op(average, op)
+    set_id = 0 if process_set is everyone else id_of(process_set)
     handle: int = submit(
         ALLREDUCE,
         tensor,
@@ -57,8 +61,8 @@ def allreduce_async_(
         tensor,
         False,
         name,
-        id_of(process_set),
-        resolve_op(average, op),
+        set_id,
+        op,
         prescale_factor,
         postscale_factor,
     )
