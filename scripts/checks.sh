@@ -14,7 +14,7 @@ lint() {
 test_under_sanitizer() {
   local folder=build/$1
   cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_CXX_FLAGS="-O1 -g1" -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=16 \
+    -DCMAKE_CXX_FLAGS="-O1 -g1" \
     -DROUNDEL_SANITIZE="$2" -DROUNDEL_TESTS=ON -DROUNDEL_BENCHMARKS=OFF -DROUNDEL_CUDA=OFF -DROUNDEL_MPI=OFF
   cmake --build "$folder" --parallel "$(nproc)" --target test_core test_gpu
   ctest --test-dir "$folder" --output-on-failure --parallel 2

@@ -6,6 +6,7 @@ Parsing headers is most of its time, so sources with the same flags are checked 
 import collections
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TOGETHER = 16
+TOGETHER = 32
 Flags = tuple[str, ...]
 
 
@@ -22,8 +23,11 @@ def sources_by_flags(build: Path) -> dict[Flags, list[Path]]:
     tracked = subprocess.check_output(["git", "ls-files", "*.cc", "*.c"], cwd=ROOT, text=True)
     unbuilt = {ROOT / name for name in tracked.split()}
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        if (source := Path(entry["file"])) in unbuilt:
-            words = shlex.split(entry["command"])
+        unit = Path(entry["file"])
+        is_unity = unit.parent.name == "Unity"
+        members = re.findall(r'#include "(.*)"', unit.read_text()) if is_unity else [unit]
+        words = shlex.split(entry["command"])
+        for source in sorted(unbuilt.intersection(map(Path, members))):
             groups[tuple(words[1 : words.index("-o")])].append(source)
             unbuilt.remove(source)
     # These are built against the installed package. Modules with no headers here are left out.
