@@ -1,5 +1,7 @@
 """Mistakes give errors that name the cause, and the job goes on."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -118,3 +120,48 @@ def test_calls_before_init():
     for call in calls:
         with pytest.raises(ValueError, match="has not been initialized"):
             call()
+
+
+@each_framework
+@on_ranks(2, transports=["shm"])
+def test_arguments_of_the_wrong_kind(framework):
+    api, make = interface(framework)
+    x = make(np.ones(2))
+    for function in api.allreduce, api.allreduce_, api.allreduce_async_:
+        for slip, advice in (api.Sum, "op="), (api.Max, "op="), ("loss", "name="):
+            with pytest.raises(ValueError, match=f"average.* must be a bool.*{advice}"):
+                function(x, slip)
+        with pytest.raises(ValueError, match="must be a ProcessSet"):
+            function(x, process_set=[0, 1])
+    with pytest.raises(ValueError, match="must be a ProcessSet"):
+        api.remove_process_set([0, 1])
+    with pytest.warns(DeprecationWarning, match="average"):
+        assert api.allreduce(x, np.False_).tolist() == [2, 2]
+
+
+@on_ranks(2, transports=["shm"])
+def test_torch_arguments_of_the_wrong_kind():
+    import torch
+
+    import roundel.torch as hvd
+
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(ValueError, match=r"Compression\.fp16"):
+        hvd.allreduce(x, compression="fp16")
+    with pytest.raises(ValueError, match="op must be"):
+        hvd.DistributedOptimizer(torch.optim.SGD([x], 0.1), op=torch.distributed.ReduceOp.SUM)
+
+
+@on_ranks(2, transports=["shm"])
+def test_process_sets_given_to_init():
+    rd.shutdown()
+    for process_sets in [0, 1], [[0, 5]], [[rd.ProcessSet([0])]]:
+        with pytest.raises(ValueError, match=r"process_sets must be|5"):
+            rd.init(process_sets=process_sets)
+        assert not rd.is_initialized()
+    failing = mock.patch("roundel._lifecycle.add_process_set", side_effect=KeyError)
+    with failing, pytest.raises(KeyError):
+        rd.init(process_sets=[[0]])
+    assert not rd.is_initialized()
+    rd.init(process_sets=[[0]])
+    assert rd.allreduce(np.ones(1), op=rd.Sum) == 2

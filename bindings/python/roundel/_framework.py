@@ -17,6 +17,12 @@ T = TypeVar("T")
 def resolve_op(average: bool | None, op: int | None) -> int:
     if average is None:
         return Average if op is None else op
+    # NumPy's is named bool_ before version 2.
+    if type(average).__name__ not in ("bool", "bool_"):
+        keyword = "a name as name=..." if isinstance(average, str) else "an op as op=..."
+        raise ValueError(
+            f"average, the second argument, must be a bool or None, not {average!r}; pass {keyword}"
+        )
     if op is not None:
         raise ValueError("give either op or average, not both")
     warnings.warn("average is deprecated; pass op instead", DeprecationWarning, stacklevel=3)

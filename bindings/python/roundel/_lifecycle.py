@@ -15,15 +15,15 @@ _starting = threading.Lock()
 
 
 def init(
-    comm: Sequence[int] | Any = None, process_sets: Sequence[ProcessSet] | str | None = None
+    comm: Sequence[int] | Any = None,
+    process_sets: Sequence[ProcessSet | Sequence[int]] | str | None = None,
 ) -> None:
     """Meet the job's other ranks. Calling it again is harmless.
 
     `comm` is an mpi4py communicator or a list of world ranks to run on. `process_sets` are
     registered at once; more can always be added, so "dynamic" changes nothing.
     """
-    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
-        raise ValueError(f"process_sets is {process_sets!r}, but must be a list or 'dynamic'")
+    sets = _sets_to_register(process_sets)
     with _starting:
         if _core.is_initialized():
             return
@@ -37,11 +37,25 @@ def init(
         atexit.register(shutdown)
         global_process_set.ranks = list(range(_core.size()))
         try:
-            if not isinstance(process_sets, str):
-                _register(process_sets or ())
-        except ValueError:
+            _register(sets)
+        except BaseException as error:
             shutdown()
+            if isinstance(error, _core.RoundelInternalError):
+                raise ValueError(f"Roundel could not start: {error}") from None
             raise
+
+
+def _sets_to_register(process_sets: Any) -> list[ProcessSet]:
+    if isinstance(process_sets, str):
+        if process_sets.lower() != "dynamic":
+            raise ValueError(f"process_sets is {process_sets!r}, but must be a list or 'dynamic'")
+        return []
+    try:
+        return [s if isinstance(s, ProcessSet) else ProcessSet(s) for s in process_sets or ()]
+    except TypeError:
+        raise ValueError(
+            f"process_sets must be a list of ProcessSets or of rank lists, not {process_sets!r}"
+        ) from None
 
 
 def _let_the_cause_exit_first() -> None:

@@ -39,10 +39,20 @@ global_process_set.process_set_id = 0
 _registered: list[ProcessSet] = []
 
 
+def _not_a_set(value: Any) -> ValueError:
+    return ValueError(
+        f"process_set must be a ProcessSet, as add_process_set returns, not {value!r}"
+    )
+
+
 def id_of(process_set: ProcessSet) -> int:
-    if process_set.process_set_id is None:
+    try:
+        set_id = process_set.process_set_id
+    except AttributeError:
+        raise _not_a_set(process_set) from None
+    if set_id is None:
         raise ValueError(f"{process_set} is not registered; pass it to init or add_process_set")
-    return process_set.process_set_id
+    return set_id
 
 
 def place_in(process_set: ProcessSet) -> tuple[int, int]:
@@ -67,6 +77,8 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set, on every rank. False for the global set or one that is not registered."""
+    if not isinstance(process_set, ProcessSet):
+        raise _not_a_set(process_set)
     if not process_set.process_set_id:
         return False
     _core.remove_process_set(process_set.process_set_id)

@@ -18,15 +18,27 @@ def check_passes(passes: int) -> int:
     return operator.index(passes)
 
 
+def check_compression(compression: Any) -> None:
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise ValueError(
+            "compression must have compress and decompress, as Compression.fp16 does, "
+            f"unlike {compression!r}"
+        )
+
+
 def check_reduction(op: int, predivide: float, compression: Any, sync: str) -> None:
-    if op not in (Average, Sum, Min, Max, Product):
+    # The ops of torch.distributed compare equal to integers, which mean other ops here.
+    if (
+        not isinstance(op, int)
+        or isinstance(op, bool)
+        or op not in (Average, Sum, Min, Max, Product)
+    ):
         raise ValueError(f"op must be Average, Sum, Min, Max or Product, not {op!r}")
     if not 0 < predivide < math.inf:
         raise ValueError(f"gradient_predivide_factor must be positive, not {predivide!r}")
     if predivide != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
-    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
-        raise ValueError(f"compression must have compress and decompress, unlike {compression!r}")
+    check_compression(compression)
     if sync not in ("backward", "step"):
         raise ValueError(f"sync must be 'backward' or 'step', not {sync!r}")
 

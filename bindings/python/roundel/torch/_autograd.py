@@ -15,6 +15,7 @@ from roundel._codes import Average, Sum
 from roundel._framework import resolve_op, split_list
 from roundel._process_sets import ProcessSet, place_in
 from roundel._process_sets import global_process_set as everyone
+from roundel.torch._arguments import check_compression
 from roundel.torch._tensors import collectives
 from roundel.torch.compression import Compression, _native_code
 
@@ -55,6 +56,7 @@ def _reduce(
 
     if code is not None:
         return list(_apply(forward, backward, tensors))
+    check_compression(compression)
     compressed = [compression.compress(tensor) for tensor in tensors]
     outputs = _apply(forward, backward, tuple(tensor for tensor, _ in compressed))
     return [
