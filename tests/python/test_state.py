@@ -156,3 +156,23 @@ def test_mistakes_are_errors_on_every_rank():
     with pytest.raises((TypeError, hvd.RoundelInternalError), match="pickle"):
         hvd.broadcast_optimizer_state(optimizer, 0)
     hvd.broadcast_parameters(model.state_dict(), 0)
+
+
+@shm(2)
+def test_a_dict_without_tensors_is_refused():
+    with pytest.raises(ValueError, match=r"no tensors.*'model'"):
+        hvd.broadcast_parameters({"model": mlp().state_dict()}, 0)
+    hvd.broadcast_parameters(nn.Tanh().state_dict(), 0)
+
+
+@shm(2)
+def test_broadcast_expanded_buffers():
+    ids = (torch.arange(4) + hvd.rank()).expand(2, -1)
+    state = {"everywhere": ids, "on the root": ids.clone() if hvd.rank() else ids}
+    hvd.broadcast_parameters(state, 0)
+    assert_equal(list(state.values()), [torch.arange(4).expand(2, -1)] * 2)
+    if hvd.rank() == 0:
+        hvd.broadcast_parameters([torch.arange(8).view(2, 4)], 0)
+    else:
+        with pytest.raises(ValueError, match="cannot hold the root's values"):
+            hvd.broadcast_parameters([ids], 0)

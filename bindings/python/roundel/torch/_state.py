@@ -27,6 +27,11 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     if isinstance(params, Mapping):
         # A module's extra state can be any object, and cannot be overwritten in place.
         pairs = [(key, params[key]) for key in sorted(params) if isinstance(params[key], Tensor)]
+        if params and not pairs:
+            raise ValueError(
+                f"params has no tensors under its keys {list(params)}; "
+                "pass the state_dict itself, not a dict that holds it"
+            )
     elif isinstance(params, Iterable) and not isinstance(params, Tensor | str):
         pairs = [item if isinstance(item, tuple) else (None, item) for item in params]
     else:
@@ -57,7 +62,14 @@ def _check_same(own: list[str], what: str) -> None:
 
 
 def _broadcast_all(tensors: Iterable[tuple[str, Tensor]], root_rank: int) -> None:
-    handles = [broadcast_async_(tensor.detach(), root_rank, name) for name, tensor in tensors]
+    handles, copies = [], []
+    for name, tensor in tensors:
+        buffer = own = tensor.detach()
+        if _unexpanded(own, own) is not own:
+            # It travels whole, since it need not be expanded on the other ranks.
+            buffer = own.contiguous()
+            copies.append((name, own, buffer))
+        handles.append(broadcast_async_(buffer, root_rank, name))
     problem = None
     for handle in handles:
         try:
@@ -66,6 +78,19 @@ def _broadcast_all(tensors: Iterable[tuple[str, Tensor]], root_rank: int) -> Non
             problem = problem or error
     if problem is not None:
         raise problem
+    for name, own, buffer in copies:
+        _unexpanded(own, own).copy_(_unexpanded(buffer, own))
+        if not ((own == buffer) | (own.isnan() & buffer.isnan())).all():
+            raise ValueError(f"{name!r} is expanded here, and cannot hold the root's values")
+
+
+def _unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor`, cut to one index in each dimension along which `like` is expanded."""
+    if like.layout == torch.strided and like.numel():
+        for dimension, stride in enumerate(like.stride()):
+            if stride == 0 and like.shape[dimension] > 1:
+                tensor = tensor.narrow(dimension, 0, 1)
+    return tensor
 
 
 def broadcast_optimizer_state(
