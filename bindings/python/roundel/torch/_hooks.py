@@ -87,7 +87,11 @@ class _Hooks:
         if _watch.task != current_task():
             _begin()
         slot, reducer = self.slot, self._reducer
-        slot.hide()
+        try:
+            slot.hide()
+        except RuntimeError:
+            reducer.drop_changed()
+            raise
         if slot.policy.op == Sum and reducer.is_active and not reducer.is_leader:
             total = slot.parameter.grad
             if total is not None and slot not in reducer.unsent and slot.holds_result():
@@ -133,10 +137,12 @@ def _end(completed: bool) -> None:
     # In one order on all ranks, since a round blocks.
     active = [reducer for reducer in _reducers.values() if reducer.is_active]
     for reducer in sorted(active, key=lambda reducer: reducer.process_set.process_set_id or 0):
-        reducer.end_backward(completed)
-        for slot in reducer.flying:
-            if slot.shown is not None:
-                _hooked[id(slot.parameter)].guard()
+        try:
+            reducer.end_backward(completed)
+        finally:
+            for slot in reducer.flying:
+                if slot.shown is not None:
+                    _hooked[id(slot.parameter)].guard()
 
 
 _watch = BackwardWatch(_end)

@@ -1,5 +1,6 @@
 """What ties one optimizer's parameters to the job, for as long as the optimizer lives."""
 
+import warnings
 import weakref
 from typing import Any
 
@@ -24,6 +25,7 @@ class Link:
         self._reducer.optimizer_count += 1
         # An ordered set of the attached parameters' ids.
         self._ids: dict[int, None] = {}
+        self._has_warned = False
         weakref.finalize(self, _hooks.release, self._ids).atexit = False
 
     def adopt(self, param_groups: list[dict[str, Any]]) -> None:
@@ -67,6 +69,42 @@ class Link:
                 if slot.parameter.grad is not None:
                     slot.parameter.grad = slot.parameter.grad.to_dense()
         return False
+
+    def _local_slots(self) -> list[Slot]:
+        """Those whose gradients the last backward passes have only accumulated."""
+        return [
+            slot
+            for slot in self._reducer.unsent
+            if id(slot.parameter) in self._ids
+            and slot.policy.passes
+            and slot.parameter.grad is not None
+        ]
+
+    def check_before_step(self) -> None:
+        if self._reducer.unsent and any(slot.local != slot.stamp() for slot in self._local_slots()):
+            self._warn_once("gradients were changed, as by clipping,")
+
+    def check_before_scaler(self) -> None:
+        """A GradScaler writes to gradients without a trace in their versions."""
+        self._reducer.refresh()
+        if any(slot.shown and id(slot.parameter) in self._ids for slot in self._reducer.flying):
+            raise RuntimeError(
+                "a GradScaler cannot use gradients that are still being reduced; call "
+                "optimizer.synchronize() before scaler.unscale_() and scaler.step(), or use "
+                "sync='backward'"
+            )
+        if self._local_slots():
+            self._warn_once("a GradScaler checks gradients for overflow")
+
+    def _warn_once(self, what: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{what} before they are reduced, since the last backward pass did not "
+                "communicate; call optimizer.synchronize() right after that pass",
+                RuntimeWarning,
+                stacklevel=5,
+            )
 
     def _is_untouched(self, slot: Slot) -> bool:
         return not (slot.flights or slot in self._reducer.unsent or slot.holds_result())

@@ -37,6 +37,17 @@ class _Distributed(Optimizer):
     def backward_passes_per_step(self, passes: int) -> None:
         self.set_backward_passes_per_step(passes)
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # GradScaler.step reads this first. It is the only sign of a scaler, which may skip `step`.
+        self._link.check_before_scaler()
+        inherited = getattr(super(), "_step_supports_amp_scaling", False)
+        return bool(vars(self).get("_step_supports_amp_scaling", inherited))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, supports: bool) -> None:
+        vars(self)["_step_supports_amp_scaling"] = supports
+
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Keep the first `passes - 1` backward passes of each step local."""
         self._link.policy.passes_per_step = _arguments.check_passes(passes)
@@ -82,6 +93,7 @@ class _Distributed(Optimizer):
         elif kwargs.get("closure") is not None:
             kwargs["closure"] = functools.partial(self._evaluate, kwargs["closure"])
         else:
+            self._link.check_before_step()
             self.synchronize()
         with self.skip_synchronize():
             result = step(*args, **kwargs)

@@ -92,6 +92,9 @@ class Reducer:
                 policy.count(passes=1)
             for slot in [s for s in self.unsent if s.policy in due and not s.has_wanted_flight()]:
                 self.send(slot)
+            for slot in self.unsent:
+                if slot.policy in reached:
+                    slot.local = slot.stamp()
             if any(policy.waits_in_backward for policy in due):
                 self._round(IN_BACKWARD)
                 return
@@ -101,8 +104,7 @@ class Reducer:
 
     def synchronize(self, optimizer: int, slots: Iterable[Slot], has_loss: bool) -> bool:
         """Reduce what is left of the slots' gradients. Returns whether all ranks have a loss."""
-        for slot in self.flying:
-            slot.hide()
+        self._hide_all()
         left = [slot for slot in slots if slot in self.unsent or slot.was_assigned()]
         separate_gradients(left)
         for slot in left:
@@ -122,6 +124,21 @@ class Reducer:
         check_same_optimizer(ballots)
         return all(ballot.has_loss for ballot in ballots.values())
 
+    def drop_changed(self) -> None:
+        """Clear every gradient that was changed in flight, so that the mistake raises only once."""
+        for slot in self.flying:
+            slot.drop_if_changed()
+
+    def _hide_all(self) -> None:
+        try:
+            for slot in self.flying:
+                slot.hide()
+        except RuntimeError:
+            self.drop_changed()
+            for slot in self.flying:
+                slot.show()
+            raise
+
     def _copy_from_sources(self) -> None:
         """Repeat on the ranks that skipped a pass what the others did after it, like clipping."""
         sources, self._sources = self._sources, {}
@@ -133,8 +150,7 @@ class Reducer:
         self._round(IN_COPY)
 
     def _round(self, place: int, has_loss: bool = False) -> dict[int, Ballot] | None:
-        for slot in self.flying:
-            slot.hide()
+        self._hide_all()
         for slot in [slot for slot in self.unsent if slot.flights]:
             self.send(slot)
         flights = sorted(

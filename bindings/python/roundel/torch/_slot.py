@@ -44,6 +44,8 @@ class Slot:
         self.repeats = False
         # The tensor left in `.grad` for the program while flights are open, and its version.
         self.shown: tuple[Tensor, int] | None = None
+        # The id and version of `.grad` after the last pass that left it unsent.
+        self.local: tuple[int, int] | None = None
         # The last result, its version after the last step, and the policy's epoch when it landed.
         self._result: Any = None
         self._version = -1
@@ -106,6 +108,10 @@ class Slot:
         self._result = weakref.ref(total)
         self._epoch = self.policy.epoch
 
+    def stamp(self) -> tuple[int, int] | None:
+        gradient = self.parameter.grad
+        return None if gradient is None else (id(gradient), gradient._version)
+
     def has_wanted_flight(self) -> bool:
         return any(flight.is_wanted for flight in self.flights.values())
 
@@ -135,6 +141,14 @@ class Slot:
             )
         elif any(flight.tensor is gradient for flight in self.flights.values()):
             self.parameter.grad = None
+
+    def drop_if_changed(self) -> None:
+        """Clear a gradient that `hide` would raise for."""
+        if self.shown is not None:
+            gradient, version = self.shown
+            if self.parameter.grad is gradient and gradient._version != version:
+                self.discard()
+                self.parameter.grad = None
 
     def discard(self) -> None:
         for flight in self.flights.values():
