@@ -63,6 +63,8 @@ struct StridedLayout {
   void scatter(std::byte* base, std::int64_t first, std::int64_t count,
                const std::byte* from) const;
 
+  bool operator==(const StridedLayout&) const = default;
+
   DType scalar;
   Dims shape;
   Dims strides;

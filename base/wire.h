@@ -50,7 +50,7 @@ class Reader {
     requires std::is_trivially_copyable_v<T>
   T get() {
     T value;
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
   std::string_view get_text() { return take(get<std::uint32_t>()); }

@@ -25,11 +25,6 @@ constexpr std::array<OneShotRule, 3> kOneShot{{
     {kAny, 1 << 10},
 }};
 
-// A flat ring puts 2(n - 1)/n of the message on each host's link, and three stages put
-// 2(hosts - 1)/hosts. That saving shrinks with more hosts, and small messages feel the launches.
-constexpr int kHierarchicalMostHosts = 4;
-constexpr std::int64_t kHierarchicalLeastBytes = 16 << 20;
-
 bool takes_one_shot(const Plan& plan, AllreduceChoice wish, int ranks) {
   return select_allreduce(wish, plan.bytes(plan.longest), ranks) == AllreduceChoice::one_shot;
 }
@@ -43,13 +38,10 @@ AllreduceChoice select_allreduce(AllreduceChoice wish, std::int64_t bytes, int r
   return bytes <= rule->most_bytes ? AllreduceChoice::one_shot : AllreduceChoice::two_shot;
 }
 
-GpuAllreduceChoice select_gpu_allreduce(GpuAllreduceChoice wish, std::int64_t bytes, int hosts,
-                                        int ranks_per_host) {
-  if (hosts == 1 || ranks_per_host == 0) return GpuAllreduceChoice::flat;
-  if (wish != GpuAllreduceChoice::automatic) return wish;
-  const bool pays =
-      ranks_per_host > 1 && hosts <= kHierarchicalMostHosts && bytes >= kHierarchicalLeastBytes;
-  return pays ? GpuAllreduceChoice::hierarchical : GpuAllreduceChoice::flat;
+// NCCL's own algorithms know the topology. No layout is known on which three stages beat them.
+GpuAllreduceChoice select_gpu_allreduce(GpuAllreduceChoice wish, int hosts, int ranks_per_host) {
+  const bool is_flat = wish == GpuAllreduceChoice::automatic || hosts == 1 || ranks_per_host == 0;
+  return is_flat ? GpuAllreduceChoice::flat : wish;
 }
 
 Task<> run_on_host(Channel& channel, const Plan& plan, AllreduceChoice choice) {
@@ -77,11 +69,8 @@ std::string selector_table() {
     table += fmt::format("\n  cpu  {} ranks, {} bytes: one_shot", limit(rule.most_ranks),
                          limit(rule.most_bytes));
   }
-  return table + fmt::format(
-                     "\n  cpu  the rest: two_shot"
-                     "\n  gpu  2 to {} equal hosts of several ranks, from {} bytes: hierarchical"
-                     "\n  gpu  the rest: flat",
-                     kHierarchicalMostHosts, kHierarchicalLeastBytes);
+  return table +
+         "\n  cpu  the rest: two_shot\n  gpu  flat, unless ROUNDEL_GPU_ALLREDUCE says otherwise";
 }
 
 }  // namespace roundel

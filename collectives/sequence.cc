@@ -31,6 +31,22 @@ void store(const Piece& piece, DType scalar, std::int64_t skip, std::int64_t cou
 
 }  // namespace
 
+void Sequence::drop_repeats() {
+  if (pieces_.size() < 2) return;
+  std::vector<std::pair<std::byte*, Piece*>> places;
+  places.reserve(pieces_.size());
+  for (Piece& piece : pieces_) places.emplace_back(piece.data, &piece);
+  std::sort(places.begin(), places.end());
+  for (std::size_t i = 1; i < places.size(); ++i) {
+    Piece& earlier = *places[i - 1].second;
+    const Piece& later = *places[i].second;
+    const bool same_layout = earlier.layout && later.layout ? *earlier.layout == *later.layout
+                                                            : earlier.layout == later.layout;
+    if (earlier.data == later.data && earlier.count == later.count && same_layout)
+      earlier.data = nullptr;
+  }
+}
+
 std::byte* Sequence::address(std::int64_t start, std::int64_t count) const {
   const auto piece = find(start);
   const bool within = piece != pieces_.end() && start + count <= piece->start + piece->count;

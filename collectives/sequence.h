@@ -44,6 +44,9 @@ class Sequence {
     pieces_.push_back(std::move(piece));
   }
 
+  /// Of pieces that are the same memory, leaves only the last to be written.
+  void drop_repeats();
+
   std::int64_t size() const { return size_; }
   /// How many of the `limit` positions from `start` exist.
   std::int64_t available(std::int64_t start, std::int64_t limit) const {

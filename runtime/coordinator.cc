@@ -122,9 +122,22 @@ void Coordinator::wait(Operation& operation, GpuStream consumer) {
     const Error& error = operation.error.value();
     throw Error(error.code(), error.what());  // With a text of its own, as in Registry::finish.
   }
-  if (operation.done) {
-    if (operation.consumer) *operation.consumer = consumer;
+  if (operation.done) order_behind(operation, consumer);
+}
+
+void Coordinator::order_behind(Operation& operation, GpuStream consumer) {
+  if (operation.consumer) *operation.consumer = consumer;
+  if (operation.stage == Stage::succeeded) return;
+  try {
     gpu_.open_any().api().wait(consumer, operation.done.get());
+  } catch (const Error&) {
+    // If the device has faulted, the engine is about to say when, and whose fault it was.
+    const Clock::time_point deadline = after(Seconds(5));
+    while (operation.stage == Stage::launched && Clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    if (operation.stage == Stage::failed) throw Error(operation.error.value());
+    throw;
   }
 }
 

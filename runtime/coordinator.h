@@ -44,6 +44,7 @@ class Coordinator {
   std::shared_ptr<Operation> run_control(Control control,
                                          const std::vector<std::shared_ptr<Team>>& teams,
                                          std::span<const int> ranks = {});
+  void order_behind(Operation& operation, GpuStream consumer);
   void collect();
 
   int fork_generation_;

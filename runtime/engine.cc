@@ -41,7 +41,7 @@ void Engine::take_arrivals() {
 bool Engine::advance() {
   take_arrivals();
   bool moved = context_.gpu.poll();
-  // By index, because an abort empties the list.
+  // NOLINTNEXTLINE(modernize-loop-convert): an abort empties the list.
   for (std::size_t index = 0; index < teams_.size(); ++index) {
     Team& team = *teams_[index];
     try {

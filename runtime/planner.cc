@@ -102,6 +102,10 @@ std::span<const Plan> Planner::plan(std::span<const Match> batch,
       }
     }
   }
+  // Tied weights are one tensor under two names. Its first result must not become the second input.
+  for (const std::size_t index : shared_) {
+    if (plans_[index].pattern == Pattern::allreduce) plans_[index].receives[0].drop_repeats();
+  }
   return std::span(plans_).first(used_);
 }
 

@@ -6,7 +6,9 @@ find_python_312() {
   for candidate in ${PYTHON:-} python3.12 "$(pyenv prefix 3.12 2>/dev/null)/bin/python3" python3; do
     "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$candidate" && return
   done
-  die "the wheel is built with Python 3.12 or later; name one in PYTHON"
+  command -v micromamba >/dev/null || die "the wheel is built with Python 3.12 or later; name one in PYTHON"
+  [[ -d build/python ]] || micromamba create -qy -p "$PWD/build/python" -c conda-forge python=3.12 >&2
+  echo "$PWD/build/python/bin/python3"
 }
 
 use_cuda_12() {
@@ -21,7 +23,10 @@ build_wheel() {
   local work=build/wheel tools=$PWD/build/wheel-tools/bin python
   case "$*" in
     "") ;;
-    "--cuda 12") use_cuda_12 && work=build/wheel-cuda12 ;;
+    "--cuda 12")
+      use_cuda_12
+      work=build/wheel-cuda12
+      ;;
     *) die "the only option is --cuda 12" ;;
   esac
   need_packages "${BUILD_PACKAGES[@]}" "${RUN_PACKAGES[@]}"
@@ -30,6 +35,8 @@ build_wheel() {
   "$tools/pip" install -q -r requirements/wheel.txt
   rm -rf "$work/raw" dist/roundel-*.whl
   "$tools/pip" wheel -q --no-build-isolation --no-deps -w "$work/raw" -Cbuild-dir="$work" .
+  [[ -f $work/lib/libroundel_cuda.so ]] ||
+    die "the wheel would lack its CUDA module: install nvcc and nccl.h and delete $work, or pass --cuda 12"
   # The other libraries are copied in. MPI has to be the one that belongs to the machine's mpirun.
   PATH=$tools:$PATH auditwheel repair --exclude 'libmpi*' -w dist "$work"/raw/*.whl 2>"$work/repair.log" ||
     die "$(cat "$work/repair.log")"

@@ -40,7 +40,9 @@ need_requirements() {
 # Builds into build/release and installs into .venv, so that edits to Python take effect at once.
 build() {
   echo "dev: building"
-  # One architecture builds quickly, and its PTX runs on every later GPU.
+  # One architecture builds quickly. The PTX of sm_75 runs on every later GPU.
+  local architecture=75
+  if nvidia-smi -L >/dev/null 2>&1; then architecture=native; fi
   pip install -q --no-build-isolation --no-deps -e . -Cbuild-dir=build/release \
-    -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-75}" "$@"
+    -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-$architecture}" "$@"
 }

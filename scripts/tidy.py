@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TOGETHER = 32
+GCC_ONLY = {"-mstringop-strategy=libcall"}
 Flags = tuple[str, ...]
 
 
@@ -26,7 +27,7 @@ def sources_by_flags(build: Path) -> dict[Flags, list[Path]]:
         unit = Path(entry["file"])
         is_unity = unit.parent.name == "Unity"
         members = re.findall(r'#include "(.*)"', unit.read_text()) if is_unity else [unit]
-        words = shlex.split(entry["command"])
+        words = [word for word in shlex.split(entry["command"]) if word not in GCC_ONLY]
         for source in sorted(unbuilt.intersection(map(Path, members))):
             groups[tuple(words[1 : words.index("-o")])].append(source)
             unbuilt.remove(source)

@@ -51,7 +51,7 @@ std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& s
   }
 
   MpiModule& mpi = load_mpi_module();
-  const int world_size = mpi.start();
+  const int world_size = mpi.start(patience.deadline);
   if (variable != nullptr && world_size != count_in(variable)) {
     fail(ErrorCode::unsupported,
          "{} shows a job of {} ranks, but {} sees {}; the launcher belongs to another MPI than the "

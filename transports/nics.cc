@@ -42,6 +42,10 @@ std::vector<Nic> nics_by_distance(const std::string& pci_bus_id) {
   const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(topology,
                                                                           hwloc_topology_destroy);
   hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
+  // These would start every GPU's driver, or call an X server, only to list devices.
+  for (const char* component : {"opencl", "cuda", "nvml", "gl"}) {
+    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
+  }
   if (hwloc_topology_load(topology) != 0) return {};
 
   hwloc_obj_t origin = hwloc_get_pcidev_by_busidstring(topology, pci_bus_id.c_str());

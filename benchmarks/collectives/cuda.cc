@@ -8,6 +8,9 @@ namespace {
 class GpuMemory final : public Memory {
  public:
   explicit GpuMemory(int local_rank) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver == 0) fail(ErrorCode::device, "no NVIDIA driver is installed");
     int count = 0;
     check_cuda(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
     device_ = local_rank % count;

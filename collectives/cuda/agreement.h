@@ -21,7 +21,8 @@ struct Agreement {
 inline Task<Agreement> agree(Channel& channel, std::optional<Error> problem,
                              std::string statement) {
   Writer writer;
-  writer.put_text(problem ? problem->what() : "").put(problem ? problem->code() : ErrorCode{});
+  writer.put_text(problem ? problem->what() : "")
+      .put(problem ? problem->code() : ErrorCode::system);
   writer.put_text(statement);
   const std::vector<std::string> messages = co_await allgather_messages(channel, writer.bytes());
   Agreement agreement;

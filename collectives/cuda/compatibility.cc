@@ -31,7 +31,7 @@ std::shared_ptr<GpuApi> open_checked(GpuDriver& driver, int device) {
     fail(
         ErrorCode::device,
         "GPU {} ({}) is sm_{}, but this build of Roundel, made with CUDA {}, needs sm_{} or newer; "
-        "CUDA 12 builds for sm_60 and up",
+        "CUDA 12 builds for sm_60 and up, unless CUDAARCHS narrows that",
         device, info.name, info.architecture, cuda_version_text(versions.runtime),
         versions.oldest_architecture);
   }

@@ -10,8 +10,6 @@
 namespace roundel {
 namespace {
 
-constexpr std::int64_t kHuge = std::numeric_limits<std::int64_t>::max();
-
 std::string_view name_of(GpuAllreduceChoice algorithm) {
   if (algorithm == GpuAllreduceChoice::flat) return "flat NCCL";
   return algorithm == GpuAllreduceChoice::hierarchical ? "hierarchical" : "hierarchical_host";
@@ -157,12 +155,12 @@ Task<std::optional<Error>> GpuGroup::start(std::optional<Error> problem) {
 }
 
 Task<std::optional<Error>> GpuGroup::start_communicators() {
-  const GpuAllreduceChoice largest =
-      select_gpu_allreduce(settings_.gpu_allreduce, kHuge, hosts_.count, hosts_.ranks_each);
+  const GpuAllreduceChoice algorithm =
+      select_gpu_allreduce(settings_.gpu_allreduce, hosts_.count, hosts_.ranks_each);
   std::vector<std::pair<std::shared_ptr<Communicator>*, std::span<const int>>> wanted;
   wanted.emplace_back(&all_, key_.members);
-  if (largest != GpuAllreduceChoice::flat) wanted.emplace_back(&within_, hosts_.within);
-  if (largest == GpuAllreduceChoice::hierarchical) wanted.emplace_back(&between_, hosts_.between);
+  if (algorithm != GpuAllreduceChoice::flat) wanted.emplace_back(&within_, hosts_.within);
+  if (algorithm == GpuAllreduceChoice::hierarchical) wanted.emplace_back(&between_, hosts_.between);
   for (const auto& entry : wanted) {
     const NcclStart result =
         co_await start_nccl(gpu_, channel_, key_, entry.second, settings_.start_timeout);
@@ -172,13 +170,15 @@ Task<std::optional<Error>> GpuGroup::start_communicators() {
     }
     *entry.first = result.communicator;
   }
-  if (largest == GpuAllreduceChoice::hierarchical_host) {
+  if (algorithm == GpuAllreduceChoice::hierarchical_host) {
     between_channel_ = transport_.open({key_.tag + 1, hosts_.between});
   }
   co_return std::nullopt;
 }
 
 std::optional<Error> GpuGroup::fall_back(const Error& obstacle) {
+  // The program can free memory and try again, which is better than a slow path for good.
+  if (obstacle.code() == ErrorCode::out_of_memory) return obstacle;
   if (settings_.gpu_backend == GpuBackendChoice::nccl) {
     return make_error(obstacle.code(), "ROUNDEL_GPU_BACKEND is nccl, but {}", obstacle.what());
   }
@@ -192,8 +192,7 @@ std::optional<Error> GpuGroup::fall_back(const Error& obstacle) {
 
 GpuAllreduceChoice GpuGroup::algorithm_for(const Plan& plan) const {
   if (plan.pattern != Pattern::allreduce) return GpuAllreduceChoice::flat;
-  return select_gpu_allreduce(settings_.gpu_allreduce, plan.bytes(plan.longest), hosts_.count,
-                              hosts_.ranks_each);
+  return select_gpu_allreduce(settings_.gpu_allreduce, hosts_.count, hosts_.ranks_each);
 }
 
 Task<> GpuGroup::enqueue(std::span<const Plan> plans, const Flight& flight) {

@@ -8,7 +8,7 @@ namespace {
 
 /// NCCL's start ends on all ranks at about one time. So once another member has given its verdict,
 /// a rank that is still waiting is probably waiting for one that failed.
-constexpr Seconds kStragglerTime{10};
+constexpr Seconds kStragglerTime{60};
 
 /// Polls a communicator without throwing its error, and gives up in time.
 class Attempt {
@@ -23,7 +23,8 @@ class Attempt {
     return poll_until([this] { return is_over(); });
   }
   const std::optional<Error>& error() const { return error_; }
-  bool timed_out() const { return timed_out_; }
+  bool timed_out() const { return !lateness_.empty(); }
+  const std::string& lateness() const { return lateness_; }
 
  private:
   bool is_over() {
@@ -33,10 +34,12 @@ class Attempt {
       error_ = error;
       return true;
     }
-    if (channel_.anyone_posted() && is_whole_)
-      deadline_ = std::min(deadline_, after(kStragglerTime));
-    timed_out_ = Clock::now() >= deadline_;
-    return timed_out_;
+    if (channel_.anyone_posted() && is_whole_ && after(kStragglerTime) < deadline_) {
+      deadline_ = after(kStragglerTime);
+      limit_ = "a minute of the other ranks";
+    }
+    if (Clock::now() >= deadline_) lateness_ = std::string("it was not done within ") + limit_;
+    return timed_out();
   }
 
   Channel& channel_;
@@ -44,10 +47,24 @@ class Attempt {
   Clock::time_point deadline_;
   bool is_whole_;
   std::optional<Error> error_;
-  bool timed_out_ = false;
+  const char* limit_ = "ROUNDEL_START_TIMEOUT";
+  std::string lateness_;
 };
 
-Error explain(const Error& error, int rank, const Device& device) {
+/// The network is blamed only when neither a fault nor memory is the cause.
+Error explain(const Error& error, int rank, Gpu& gpu) {
+  const Device& device = gpu.open_any();
+  try {
+    gpu.tracker().check_health("NCCL's start");
+  } catch (const Error& fault) {
+    return fault;
+  }
+  if (std::string_view(error.what()).find("out of memory") != std::string_view::npos) {
+    return make_error(
+        ErrorCode::out_of_memory,
+        "NCCL could not start on rank {}, whose GPU {} ({}) has only {} bytes free: {}", rank,
+        device.index(), device.info().name, device.api().free_bytes(), error.what());
+  }
   return make_error(ErrorCode::device, "NCCL could not start on rank {}: {}. {}", rank,
                     error.what(), describe_nccl_network(device.info(), error.what()));
 }
@@ -63,13 +80,13 @@ Task<NcclStart> start_nccl(Gpu& gpu, Channel& channel, const ChannelKey& key,
   try {
     if (rank == part[0]) id.put(device.api().nccl_unique_id());
   } catch (const Error& error) {
-    problem = explain(error, rank, device);
+    problem = explain(error, rank, gpu);
   }
   const Agreement ids = co_await agree(channel, problem, id.bytes());
   if (ids.problem) co_return NcclStart{nullptr, ids.problem};
 
   std::shared_ptr<Communicator> communicator;
-  bool timed_out = false;
+  std::string lateness;
   try {
     const auto shared = Reader(ids.statements[index_of(key.members, part[0])]).get<NcclId>();
     communicator = gpu.communicators().open(device.shared_api(), shared, index_of(part, rank),
@@ -83,20 +100,19 @@ Task<NcclStart> start_nccl(Gpu& gpu, Channel& channel, const ChannelKey& key,
       (void)communicator->enqueue(probe, device.stream());
       co_await attempt.settle();
     }
-    if (attempt.error()) problem = explain(attempt.error().value(), rank, device);
-    timed_out = attempt.timed_out();
+    if (attempt.error()) problem = explain(attempt.error().value(), rank, gpu);
+    lateness = attempt.lateness();
   } catch (const Error& error) {
     if (error.code() == ErrorCode::peer_lost) throw;
-    problem = explain(error, rank, device);
+    problem = explain(error, rank, gpu);
   }
 
   // A timeout is the cause only if nobody has a better one.
-  Agreement verdict = co_await agree(channel, problem, std::string(timed_out ? 1 : 0, '!'));
+  Agreement verdict = co_await agree(channel, problem, lateness);
   for (int member = 0; member < channel.size() && !verdict.problem; ++member) {
     if (verdict.statements[member].empty()) continue;
     verdict.problem =
-        explain(Error(ErrorCode::device, "it was not done within ROUNDEL_START_TIMEOUT"),
-                key.members[member], device);
+        explain(Error(ErrorCode::device, verdict.statements[member]), key.members[member], gpu);
   }
   if (!verdict.problem) co_return NcclStart{communicator, std::nullopt};
   gpu.communicators().discard(communicator);

@@ -58,7 +58,7 @@ int main(int argc, char** argv) try {
   if (argc == 1) {
     train({});
   } else if (argc == 3 && std::string_view(argv[1]) == "--threads") {
-    train_on_threads(std::atoi(argv[2]));
+    train_on_threads(static_cast<int>(std::strtol(argv[2], nullptr, 10)));
   } else {
     std::fprintf(stderr, "usage: %s [--threads N]\n", argv[0]);
     return 2;

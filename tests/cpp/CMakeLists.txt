@@ -1,7 +1,7 @@
 find_package(Catch2 REQUIRED)
 
 add_library(roundel_test_support OBJECT support/job.cc support/main.cc)
-set_source_files_properties(support/main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(support/main.cc PROPERTIES COMPILE_DEFINITIONS CATCH_CONFIG_RUNNER)
 target_include_directories(roundel_test_support PUBLIC .)
 target_link_libraries(roundel_test_support PUBLIC roundel_runtime Catch2::Catch2)
 target_compile_definitions(roundel_test_support PUBLIC ROUNDEL_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
@@ -15,5 +15,6 @@ foreach(suite IN ITEMS core gpu)
   target_link_libraries(test_${suite} PRIVATE roundel_test_support PkgConfig::hwy)
   set_target_properties(test_${suite} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME ${suite} COMMAND test_${suite})
-  set_tests_properties(${suite} PROPERTIES TIMEOUT 600)
+  # hwloc's optional plug-ins leak, which LeakSanitizer would report.
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 600 ENVIRONMENT HWLOC_PLUGINS_PATH=/nonexistent)
 endforeach()

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+
 from harness import ROUNDEL, assert_succeeded, needs_mpi, run_command
 
 BENCH = [sys.executable, "-m", "roundel_launcher.bench"]

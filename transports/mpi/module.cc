@@ -113,8 +113,8 @@ class Module final : public MpiModule {
     return version.substr(0, version.find_first_of(",\n"));
   }
 
-  int start() override {
-    MpiSession::instance().start();
+  int start(Clock::time_point deadline) override {
+    MpiSession::instance().start(deadline);
     int size = 0;
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     return size;

@@ -16,7 +16,7 @@ class MpiModule {
  public:
   virtual std::string library_version() const = 0;
   /// Starts MPI unless somebody has, and returns the size of MPI_COMM_WORLD.
-  virtual int start() = 0;
+  virtual int start(Clock::time_point deadline) = 0;
   /// On the communicator at `comm`, or else on the given `ranks` of the world, or else on all.
   virtual std::unique_ptr<Bootstrap> bootstrap(const void* comm, std::span<const int> ranks,
                                                const Patience& patience) = 0;

@@ -3,7 +3,9 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <thread>
 
 #include "transports/mpi/calls.h"
@@ -17,6 +19,23 @@ void expose_mpi_symbols() {
   if (dladdr(reinterpret_cast<void*>(&PMPI_Init), &library) != 0) {
     dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
   }
+}
+
+/// MPI_Init waits for every rank and cannot be interrupted, so the only way out is the process's.
+void init_mpi(Clock::time_point deadline) {
+  std::promise<void> returned;
+  const std::jthread watchdog([deadline, done = returned.get_future()] {
+    if (done.wait_until(deadline) == std::future_status::ready) return;
+    std::fputs(
+        "Roundel could not start: not all ranks called init within ROUNDEL_START_TIMEOUT; one may "
+        "have exited before it\n",
+        stderr);
+    _exit(1);
+  });
+  int provided = 0;
+  const int result = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+  returned.set_value();
+  check_mpi(result, "MPI_Init_thread");
 }
 
 }  // namespace
@@ -44,7 +63,7 @@ MpiSession& MpiSession::instance() {
   return *session;
 }
 
-void MpiSession::start() {
+void MpiSession::start(Clock::time_point deadline) {
   const std::scoped_lock lock(mutex_);
   if (mpi_has_ended()) {
     fail(ErrorCode::unsupported, "the program has finalized MPI, which cannot start again");
@@ -53,8 +72,7 @@ void MpiSession::start() {
   MPI_Initialized(&started);
   if (started != 0) return;
   expose_mpi_symbols();
-  int provided = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+  init_mpi(deadline);
   owner_pid_ = getpid();
   on_exit([](int status, void* /*unused*/) { instance().end(status); }, nullptr);
 }

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/clock.h"
 #include "transports/mpi/mpi_link.h"
 
 namespace roundel {
@@ -15,7 +16,7 @@ class MpiSession {
   static MpiSession& instance();
 
   /// Starts MPI unless the program has. If this call starts it, the process's exit ends it.
-  void start();
+  void start(Clock::time_point deadline);
   /// Wraps a link so that destroying it neither waits for peers nor frees what MPI still holds.
   std::unique_ptr<Link> adopt(MPI_Comm comm);
   void note_lost_peer() { lost_peer_ = true; }

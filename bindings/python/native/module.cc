@@ -1,8 +1,6 @@
 // roundel._core. It is private: the package's Python modules are the interface.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "operations.h"
@@ -52,20 +50,35 @@ void shutdown() {
   Waiting::await_others();
 }
 
+template <class T>
+T argument(nb::handle value, const char* complaint) {
+  T converted{};
+  if (nb::try_cast(value, converted)) return converted;
+  throw nb::value_error((nb::repr(value).c_str() + std::string(complaint)).c_str());
+}
+
+/// Only a plain int will do: torch.distributed's ReduceOp.SUM would convert to Average.
+ReduceOp reduce_op(nb::handle op) {
+  int code = -1;
+  if (PyLong_CheckExact(op.ptr())) nb::try_cast(op, code);
+  if (code >= 0 && code <= static_cast<int>(ReduceOp::product)) return static_cast<ReduceOp>(code);
+  throw nb::value_error(
+      (nb::repr(op).c_str() +
+       std::string(" is not a reduce op; use Roundel's Average, Sum, Min, Max or Product"))
+          .c_str());
+}
+
 nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::handle result,
-                  bool waits, std::optional<std::string_view> name, int process_set, int op,
-                  double prescale, double postscale, int compression, int root, nb::handle splits) {
-  if (op < 0 || op > static_cast<int>(ReduceOp::product)) {
-    throw nb::value_error((std::to_string(op) + " is not a reduce op").c_str());
-  }
+                  bool waits, nb::handle name, int process_set, nb::handle op, double prescale,
+                  double postscale, int compression, nb::handle root, nb::handle splits) {
   return session()->submit(
       {.collective = static_cast<Collective>(collective),
-       .name = std::string(name.value_or("")),
-       .op = static_cast<ReduceOp>(op),
+       .name = name.is_none() ? "" : argument<std::string>(name, " is not a name; give a string"),
+       .op = reduce_op(op),
        .prescale = prescale,
        .postscale = postscale,
        .compression = static_cast<Compression>(compression),
-       .root = root,
+       .root = argument<int>(root, " is not a rank"),
        .splits = splits.is_none() ? std::vector<std::int64_t>()
                                   : nb::cast<std::vector<std::int64_t>>(splits),
        .process_set = process_set},
@@ -101,9 +114,9 @@ void define_operations(nb::module_& module) {
   module.def("register_torch", register_torch);
   module.def("submit", submit, nb::arg("collective"), nb::arg("inputs").none(),
              nb::arg("outputs").none(), nb::arg("result").none(), nb::arg("waits"),
-             nb::arg("name").none(), nb::arg("process_set"), nb::arg("op") = 1,
+             nb::arg("name").none(), nb::arg("process_set"), nb::arg("op").none() = 1,
              nb::arg("prescale") = 1.0, nb::arg("postscale") = 1.0, nb::arg("compression") = 0,
-             nb::arg("root") = 0, nb::arg("splits") = nb::none());
+             nb::arg("root").none() = 0, nb::arg("splits") = nb::none());
   module.def(
       "synchronize", [](std::int64_t handle) { return session()->synchronize(handle); },
       nb::arg("handle"),

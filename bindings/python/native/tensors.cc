@@ -112,6 +112,13 @@ Imported import_tensor(nb::handle object, bool is_written) {
   if (tensor.tensor.dtype >= DType::complex64 && nb::cast<bool>(object.attr("is_conj")())) {
     refuse(object, "it is a lazily conjugated view; call resolve_conj() first");
   }
+  // Only the imaginary part of a conjugate is lazily negated, so the usual tensor is spared the
+  // call.
+  const Dims& strides = tensor.tensor.strides;
+  if ((strides.empty() || strides[strides.size() - 1] != 1) &&
+      nb::cast<bool>(object.attr("is_neg")())) {
+    refuse(object, "it is a lazily negated view; call resolve_neg() first");
+  }
   return tensor;
 }
 

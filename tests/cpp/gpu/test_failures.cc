@@ -119,6 +119,28 @@ TEST_CASE("A fault that strikes after the launch reaches the ranks that wait ins
   });
 }
 
+TEST_CASE("A fault between the launch and the wait is explained too") {
+  run_gpu_job({.ranks = 1}, [](GpuRank& self) {
+    std::promise<void> release = self.hold_stream();
+    const Handle handle = self.submit(doubled_sum(self, "next"));
+    while (!handle.ready()) handle.poll();
+    self.gpu.fault();
+    release.set_value();
+    expect_error(ErrorCode::device, {"GPU 0 of rank 0 faulted before allreduce 'next' began"},
+                 [&] { handle.wait(); });
+  });
+}
+
+TEST_CASE("NCCL's lack of memory is not blamed on the network") {
+  const Traits full = on_rank_one(
+      [](GpuTraits& gpu) { gpu.nccl_connect_error = "Cuda failure 2 'out of memory'"; });
+  run_gpu_job({.traits = full}, [](GpuRank& self) {
+    expect_error(ErrorCode::out_of_memory,
+                 {"rank 1, whose GPU 0 (Simulated GPU) has only 1073741816 bytes free"},
+                 [&] { self.run(doubled_sum(self, "first")); });
+  });
+}
+
 TEST_CASE("A wedged kernel is reported with its rank") {
   const SettingValues limits{{"ROUNDEL_STALL_WARNING", "0.1"}, {"ROUNDEL_STALL_TIMEOUT", "2"}};
   const std::string log = run_gpu_job({.settings = limits}, [](GpuRank& self) {
