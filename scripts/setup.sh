@@ -33,7 +33,7 @@ need_requirements() {
   local stamp=.venv/$1.stamp
   cat requirements/*.txt | cmp -s - "$stamp" && return
   echo "dev: installing requirements/$1.txt (PyTorch is a download of a few gigabytes)"
-  pip install -q -r "requirements/$1.txt"
+  pip install -q --no-compile -r "requirements/$1.txt"
   cat requirements/*.txt >"$stamp"
 }
 
