@@ -19,10 +19,13 @@ OPTIONS += ["--mca", "plm_rsh_agent", "/bin/false"]
 
 # What mpirun starts. mpirun splices ranks' unfinished lines into each other, so output goes round
 # it, through named pipes. It also takes words such as ":" for its own, so each wears a "+".
+# mpirun does not always end its ranks when the launcher is killed, so each has a watcher, which
+# ends its process group once the launcher's end of a pipe closes.
 RANK_SCRIPT = """
 for word do shift; set -- "$@" "${word#+}"; done
 exec >"$1/$OMPI_COMM_WORLD_RANK.stdout" 2>"$1/$OMPI_COMM_WORLD_RANK.stderr"
 if [ "$OMPI_COMM_WORLD_RANK" = 0 ]; then exec <"$2"; fi
+( (read -r nothing <&9; kill -KILL 0) & ) 9<"$1/$OMPI_COMM_WORLD_RANK.alive" >/dev/null 2>&1
 command -p rm "$1/$OMPI_COMM_WORLD_RANK".*
 command -p rmdir "$1" 2>/dev/null
 shift 2
@@ -46,6 +49,8 @@ def launch(job: Job) -> int:
     supervisor = Supervisor()
     with tempfile.TemporaryDirectory(prefix="roundel-") as folder:
         for rank in range(job.ranks):
+            os.mkfifo(path := f"{folder}/{rank}.alive", 0o600)
+            os.open(path, os.O_RDWR)  # Until this process ends.
             for stream in STREAMS:
                 os.mkfifo(path := f"{folder}/{rank}.{stream}", 0o600)
                 # Open for writing too, or it would seem closed until the rank has started.
