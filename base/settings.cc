@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <cstdlib>
 #include <functional>
 #include <optional>
@@ -103,29 +104,76 @@ Parser choice(Enum Settings::* field, const std::vector<std::string>& names) {
           }};
 }
 
-Parser text(std::string Settings::* field) {
-  static constexpr std::size_t kLongest = 80;
-  return {fmt::format("text of up to {} bytes", kLongest),
+Parser text(std::string Settings::* field, std::size_t longest) {
+  return {fmt::format("text of up to {} bytes", longest),
           [=](const std::string& value, Settings& settings) {
             settings.*field = value;
-            return value.size() <= kLongest ? std::optional(value) : std::nullopt;
+            return value.size() <= longest ? std::optional(value) : std::nullopt;
+          }};
+}
+
+Parser port_range(PortRange Settings::* field) {
+  return {"a port or a range, such as 20000-20099",
+          [=](const std::string& value, Settings& settings) -> std::optional<std::string> {
+            const auto port = [](const std::string& part) {
+              const double number = quantity(trimmed(part), {{"", 1}}, 0, 65535).value_or(-1);
+              return number == std::floor(number) ? static_cast<int>(number) : -1;
+            };
+            const std::size_t dash = value.find_first_of("-:");
+            const PortRange range{port(value.substr(0, dash)), port(value.substr(dash + 1))};
+            if (range.first < 0 || range.last < range.first) return std::nullopt;
+            settings.*field = range;
+            return fmt::format("{}-{}", range.first, range.last);
           }};
 }
 
 std::vector<Setting> table() {
   constexpr int kMostRanks = 1 << 20;
+  constexpr std::size_t kWord = 80;
+  constexpr std::size_t kPath = 4096;
   return {
       {"ROUNDEL_LOG_LEVEL", "warning",
        choice(&Settings::log_level, {"trace", "debug", "info", "warning", "error", "fatal", "off"}),
        Scope::rank,
        "How much to log. info adds a start-up report, debug the selector's table, and trace each "
        "operation's negotiation, fusion and algorithm."},
-      {"ROUNDEL_TRANSPORT", "auto", choice(&Settings::transport, {"auto", "shm", "mpi"}),
-       Scope::job,
-       "What carries negotiation and CPU data. auto is shared memory for ranks that are all on one "
-       "host, and MPI otherwise."},
+      {"ROUNDEL_LOG_FILE", "", text(&Settings::log_file, kPath), Scope::rank,
+       "A file that the log is appended to, in place of standard error. %h is the host, %p the "
+       "process id, %r the rank and %% a percent sign."},
+      {"ROUNDEL_TRANSPORT", "auto",
+       choice(&Settings::transport, {"auto", "shm", "mpi", "tcp", "verbs"}), Scope::job,
+       "What carries negotiation and CPU data between hosts, or in a job of one host between its "
+       "ranks. One that is named here and cannot start is an error."},
+      {"ROUNDEL_IFACE", "", text(&Settings::iface, kPath), Scope::rank,
+       "The interfaces at which this rank may be reached, by name, pattern or subnet, the best "
+       "first: eth0,ib*,10.1.0.0/16. A leading ^ excludes them instead. By default, all are "
+       "tried."},
+      {"ROUNDEL_PORTS", "0", port_range(&Settings::ports), Scope::rank,
+       "The TCP ports to listen on, of which each rank of a host needs one. 0 is any."},
+      {"ROUNDEL_TCP_STREAMS", "0", integer(&Settings::tcp_streams, 0, 16), Scope::job,
+       "How many sockets share each flow of data, for networks that cap a single connection. 0 is "
+       "one for every 25 Gbit/s of the interfaces' speed, up to 4."},
+      {"ROUNDEL_RDMA_DEVICE", "", text(&Settings::rdma_device, kPath), Scope::rank,
+       "The RDMA ports that verbs may use, such as mlx5_0,mlx5_1:2. By default, all."},
+      {"ROUNDEL_RDMA_GID_INDEX", "-1", integer(&Settings::rdma_gid_index, -1, 255), Scope::rank,
+       "The GID for RoCE. -1 prefers RoCE v2 with an IPv4 address that is not link-local."},
+      {"ROUNDEL_BIND", "none", choice(&Settings::bind, {"none", "cores"}), Scope::job,
+       "With cores, the ranks of a machine divide the cores that they may use among themselves."},
       {"ROUNDEL_ALLREDUCE", "auto", choice(&Settings::allreduce, {"auto", "one_shot", "two_shot"}),
-       Scope::job, "The allreduce algorithm for CPU tensors. All give the same bits."},
+       Scope::job, "The allreduce algorithm for CPU tensors on one host. All give the same bits."},
+      {"ROUNDEL_CROSS_ALLREDUCE", "auto",
+       choice(&Settings::cross_allreduce, {"auto", "doubling", "direct"}), Scope::job,
+       "The allreduce algorithm between hosts. doubling takes the fewest steps and direct sends "
+       "the fewest bytes. Both give the same bits."},
+      {"ROUNDEL_CROSS_BROADCAST", "auto",
+       choice(&Settings::cross_broadcast, {"auto", "tree", "chain"}), Scope::job,
+       "The broadcast algorithm between hosts. tree takes few steps, and in a chain each host "
+       "sends only once."},
+      {"ROUNDEL_CHUNK_BYTES", "1M", bytes(&Settings::chunk_bytes, 1), Scope::job,
+       "How much of a collective a rank passes between hosts at a time, from 4K to 16M in effect. "
+       "A few chunks are under way at once."},
+      {"ROUNDEL_TUNING_FILE", "", text(&Settings::tuning_file, kPath), Scope::rank,
+       "A selector table that `roundel tune` wrote. All ranks must load the same rules."},
       {"ROUNDEL_FUSION_BYTES", "64M", bytes(&Settings::fusion_bytes, 1), Scope::job,
        "The most that is fused into one collective, and the size of the GPU's fusion buffer (1M at "
        "least). 0 turns fusion off."},
@@ -139,6 +187,9 @@ std::vector<Setting> table() {
        "How many new tensors a process set learns before it forgets those that did not come back."},
       {"ROUNDEL_START_TIMEOUT", "300", seconds(&Settings::start_timeout, 0.1), Scope::rank,
        "How long to wait for the other ranks at start-up, and for NCCL to start."},
+      {"ROUNDEL_PEER_TIMEOUT", "30", seconds(&Settings::peer_timeout, 0), Scope::job,
+       "How long a rank that is reached over the network may send no heartbeat before it counts "
+       "as lost. 0 is for ever."},
       {"ROUNDEL_GPU_BACKEND", "auto", choice(&Settings::gpu_backend, {"auto", "nccl", "host"}),
        Scope::job,
        "What carries CUDA tensors. auto is NCCL, or host memory where NCCL cannot work. With nccl, "
@@ -156,16 +207,19 @@ std::vector<Setting> table() {
        "ever."},
       {"ROUNDEL_STALL_TIMEOUT", "0", seconds(&Settings::stall_timeout, 0), Scope::job,
        "How long it may stand still before every rank gets an error. 0 is for ever."},
-      {"ROUNDEL_HOST_ID", "", text(&Settings::host_id), Scope::rank,
+      {"ROUNDEL_HOST_ID", "", text(&Settings::host_id, kWord), Scope::rank,
        "Ranks with different values count as different hosts, to try a layout on one machine."},
       {"ROUNDEL_RANK", "0", integer(&Settings::rank, 0, kMostRanks - 1), Scope::rank,
        "This rank, in a launch without MPI. The launcher sets it."},
       {"ROUNDEL_SIZE", "1", integer(&Settings::size, 1, kMostRanks), Scope::rank,
        "The number of ranks in a launch without MPI. The launcher sets it."},
-      {"ROUNDEL_RENDEZVOUS", "", text(&Settings::rendezvous), Scope::rank,
-       "The name of the local socket at which ranks meet without MPI. The launcher sets it."},
-      {"ROUNDEL_SECRET", "", text(&Settings::secret), Scope::secret,
-       "What a rank shows to be let in at that socket. The launcher sets it."},
+      {"ROUNDEL_RENDEZVOUS", "", text(&Settings::rendezvous, kPath), Scope::rank,
+       "Where ranks meet without MPI: tcp://HOST:PORT of rank 0, with commas between several "
+       "addresses, or the name of a local socket. The launcher sets it."},
+      {"ROUNDEL_SECRET", "", text(&Settings::secret, kPath), Scope::secret,
+       "What a rank shows to be let in there. The launcher sets it."},
+      {"ROUNDEL_SECRET_FILE", "", text(&Settings::secret_file, kPath), Scope::rank,
+       "A file that holds the secret, in place of ROUNDEL_SECRET."},
   };
 }
 

@@ -11,21 +11,42 @@
 
 namespace roundel {
 
-enum class TransportChoice : std::uint8_t { automatic, shm, mpi };
+enum class TransportChoice : std::uint8_t { automatic, shm, mpi, tcp, verbs };
 enum class AllreduceChoice : std::uint8_t { automatic, one_shot, two_shot };
+enum class CrossAllreduceChoice : std::uint8_t { automatic, doubling, direct };
+enum class CrossBroadcastChoice : std::uint8_t { automatic, tree, chain };
+enum class Binding : std::uint8_t { none, cores };
 enum class GpuBackendChoice : std::uint8_t { automatic, nccl, host };
 enum class GpuAllreduceChoice : std::uint8_t { automatic, flat, hierarchical, hierarchical_host };
 enum class FiniteCheck : std::uint8_t { off, warn };
 
+/// Both ends count. Port 0 is any that is free.
+struct PortRange {
+  int first = 0;
+  int last = 0;
+};
+
 /// The table in settings.cc names, bounds and explains each field.
 struct Settings {
   LogLevel log_level{};
+  std::string log_file;
   TransportChoice transport{};
+  std::string iface;
+  PortRange ports;
+  std::int64_t tcp_streams{};
+  std::string rdma_device;
+  std::int64_t rdma_gid_index{};
+  Binding bind{};
   AllreduceChoice allreduce{};
+  CrossAllreduceChoice cross_allreduce{};
+  CrossBroadcastChoice cross_broadcast{};
+  std::int64_t chunk_bytes{};
+  std::string tuning_file;
   std::int64_t fusion_bytes{};
   std::int64_t batch_delay_us{};
   std::int64_t cache_capacity{};
   Seconds start_timeout{};
+  Seconds peer_timeout{};
   GpuBackendChoice gpu_backend{};
   GpuAllreduceChoice gpu_allreduce{};
   FiniteCheck check_finite{};
@@ -36,6 +57,7 @@ struct Settings {
   std::int64_t size{};
   std::string rendezvous;
   std::string secret;
+  std::string secret_file;
 
   /// The settings that all ranks must share, each in one spelling.
   std::map<std::string, std::string> shared;

@@ -1,0 +1,7 @@
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI GLOBAL COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  roundel_module(mpi transports module.cc mpi_link.cc session.cc)
+  target_link_libraries(roundel_mpi PRIVATE MPI::MPI_CXX)
+  set_target_properties(roundel_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endif()

@@ -1,0 +1,46 @@
+// What the core sees of the verbs module. No libibverbs type appears here.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/module.h"
+#include "transports/fabric.h"
+
+namespace roundel {
+
+struct VerbsOptions {
+  int rank = 0;
+  /// Ranks of a host take turns among ports that are equally near.
+  int local_rank = 0;
+  /// ROUNDEL_RDMA_DEVICE and ROUNDEL_RDMA_GID_INDEX.
+  std::string device;
+  int gid_index = -1;
+  /// How far each device is from this rank's cores. Those not listed are the farthest.
+  std::vector<std::pair<std::string, int>> distances;
+  /// Carries the addresses of queue pairs, under `sideband_tag`. It outlives the verbs fabric, and
+  /// the core prepares it for sleeps.
+  Fabric* sideband = nullptr;
+  int sideband_tag = 0;
+};
+
+/// It has no state, and is never destroyed.
+class VerbsModule {
+ public:
+  /// For `roundel info`: the devices and their ports. Throws `unsupported` if there are none.
+  virtual std::string describe() const = 0;
+  /// Chooses a port and registers memory, or throws why it cannot and how to fix that. Either way,
+  /// `verdicts` gets a line for each port that says why it was chosen or rejected.
+  virtual std::unique_ptr<Fabric> open(const VerbsOptions& options,
+                                       std::vector<std::string>& verdicts) const = 0;
+
+ protected:
+  ~VerbsModule() = default;
+};
+
+inline VerbsModule& load_verbs_module() {
+  return *reinterpret_cast<VerbsModule* (*)()>(module_entry("verbs"))();
+}
+
+}  // namespace roundel
