@@ -15,10 +15,13 @@ namespace roundel {
 
 enum class LogLevel : std::uint8_t { trace, debug, info, warning, error, fatal, off };
 
-/// Writes whole lines to standard error, each marked with the rank.
+/// Writes whole lines to standard error or a file, each marked with the rank.
 class Log {
  public:
   Log(LogLevel level, int rank);
+
+  /// Sends later lines to a file. In `pattern`, %h is the host, %p the process and %r the rank.
+  void append_to(std::string_view pattern);
 
   bool shows(LogLevel level) const { return level >= level_; }
 
@@ -31,6 +34,7 @@ class Log {
   void write(LogLevel level, std::string_view line) const;
 
   LogLevel level_;
+  int rank_;
   std::shared_ptr<spdlog::logger> logger_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sys/random.h>
+#include <sys/utsname.h>
 
 #include <array>
 #include <csignal>
@@ -17,6 +18,12 @@ int fork_generation() {
   [[maybe_unused]] static const int registered =
       pthread_atfork(nullptr, nullptr, [] { ++generation; });
   return generation;
+}
+
+std::string this_hostname() {
+  utsname system{};
+  uname(&system);
+  return system.nodename;
 }
 
 std::string random_token() {

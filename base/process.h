@@ -30,6 +30,8 @@ class Descriptor {
 /// Changes in the child of every fork. Unlike getpid, it costs no system call.
 int fork_generation();
 
+std::string this_hostname();
+
 /// 128 random bits, in hexadecimal.
 std::string random_token();
 

@@ -57,29 +57,30 @@ std::optional<double> quantity(const std::string& text, const Units& units, doub
   return number >= low && number <= high ? std::optional(number) : std::nullopt;
 }
 
-Parser whole(std::int64_t Settings::* field, std::string accepts, const Units& units, double low,
-             double high) {
-  return {std::move(accepts), [=](const std::string& text, Settings& settings) {
-            const std::optional<double> value = quantity(text, units, low, high);
-            settings.*field = static_cast<std::int64_t>(value.value_or(0));
-            const bool exact = value == static_cast<double>(settings.*field);
-            return exact ? std::optional(std::to_string(settings.*field)) : std::nullopt;
-          }};
+std::optional<std::int64_t> whole(const std::string& text, const Units& units, double low,
+                                  double high) {
+  const std::optional<double> value = quantity(text, units, low, high);
+  if (!value || *value != std::floor(*value)) return std::nullopt;
+  return static_cast<std::int64_t>(*value);
 }
 
 Parser integer(std::int64_t Settings::* field, int low, int high) {
-  return whole(field, fmt::format("an integer from {} to {}", low, high), {{"", 1}}, low, high);
+  return {fmt::format("an integer from {} to {}", low, high),
+          [=](const std::string& text, Settings& settings) {
+            const std::optional<std::int64_t> value = whole(text, {{"", 1}}, low, high);
+            settings.*field = value.value_or(0);
+            return value ? std::optional(std::to_string(*value)) : std::nullopt;
+          }};
 }
 
-Parser bytes(std::int64_t Settings::* field, int high_gib) {
-  Units units{{"", 1}, {"b", 1}};
-  double scale = 1;
-  for (const std::string prefix : {"k", "m", "g"}) {
-    scale *= 1024;
-    for (const char* ending : {"", "b", "ib"}) units[prefix + ending] = scale;
-  }
-  return whole(field, fmt::format("bytes from 0 to {}G, such as 65536, 64K or 8M", high_gib), units,
-               0, high_gib * scale);
+Parser bytes(std::int64_t Settings::* field, std::int64_t high_gib) {
+  return {fmt::format("bytes from 0 to {}G, such as 65536, 64K or 8M", high_gib),
+          [=](const std::string& text, Settings& settings) -> std::optional<std::string> {
+            const std::optional<std::int64_t> value = parse_bytes(text);
+            if (!value || *value > high_gib << 30) return std::nullopt;
+            settings.*field = *value;
+            return std::to_string(*value);
+          }};
 }
 
 Parser seconds(Seconds Settings::* field, double low) {
@@ -116,8 +117,7 @@ Parser port_range(PortRange Settings::* field) {
   return {"a port or a range, such as 20000-20099",
           [=](const std::string& value, Settings& settings) -> std::optional<std::string> {
             const auto port = [](const std::string& part) {
-              const double number = quantity(trimmed(part), {{"", 1}}, 0, 65535).value_or(-1);
-              return number == std::floor(number) ? static_cast<int>(number) : -1;
+              return static_cast<int>(whole(trimmed(part), {{"", 1}}, 0, 65535).value_or(-1));
             };
             const std::size_t dash = value.find_first_of("-:");
             const PortRange range{port(value.substr(0, dash)), port(value.substr(dash + 1))};
@@ -244,12 +244,17 @@ std::string complaint(const Setting& setting, const std::string& value) {
 
 Settings read_settings(const std::map<std::string, std::string>& overrides) {
   Settings settings;
+  Settings defaults;
   std::map<std::string, std::string> unknown = overrides;
   for (const Setting& setting : table()) {
     const std::string value = given_text(setting, overrides);
     const std::optional<std::string> stored = setting.parser.store(value, settings);
     if (!stored) reject("{}", complaint(setting, value));
     if (setting.scope == Scope::job) settings.shared[setting.name] = *stored;
+    if (setting.scope != Scope::secret &&
+        stored != setting.parser.store(setting.default_value, defaults)) {
+      settings.changed[setting.name] = *stored;
+    }
     unknown.erase(setting.name);
   }
   if (!unknown.empty()) reject("there is no setting called {}", unknown.begin()->first);
@@ -266,6 +271,23 @@ std::vector<SettingInfo> list_settings() {
                      setting.parser.store(value, scratch) ? "" : complaint(setting, value)});
   }
   return infos;
+}
+
+std::optional<std::int64_t> parse_bytes(const std::string& text) {
+  Units units{{"", 1}, {"b", 1}};
+  double scale = 1;
+  for (const std::string prefix : {"k", "m", "g"}) {
+    scale *= 1024;
+    for (const char* ending : {"", "b", "ib"}) units[prefix + ending] = scale;
+  }
+  return whole(text, units, 0, 0x1p53);  // Up to there, a double holds every integer.
+}
+
+std::string format_bytes(std::int64_t bytes) {
+  for (const auto& [shift, unit] : {std::pair{30, 'G'}, {20, 'M'}, {10, 'K'}}) {
+    if (bytes != 0 && bytes % (1 << shift) == 0) return fmt::format("{}{}", bytes >> shift, unit);
+  }
+  return std::to_string(bytes);
 }
 
 }  // namespace roundel

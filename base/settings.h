@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -61,11 +62,18 @@ struct Settings {
 
   /// The settings that all ranks must share, each in one spelling.
   std::map<std::string, std::string> shared;
+  /// Those that differ from their defaults, but for the secret.
+  std::map<std::string, std::string> changed;
 };
 
 /// Takes each setting from `overrides`, or else the environment, or else its default.
 Settings read_settings(const std::map<std::string, std::string>& overrides = {});
 
 std::vector<SettingInfo> list_settings();
+
+/// Such as 65536, 64K or 8MiB.
+std::optional<std::int64_t> parse_bytes(const std::string& text);
+/// In the largest of those units that leaves a whole number.
+std::string format_bytes(std::int64_t bytes);
 
 }  // namespace roundel

@@ -1,5 +1,6 @@
 roundel_layer(collectives BELOW transports SOURCES
-  kernels/kernels.cc messages.cc moves.cc reductions.cc selector.cc sequence.cc
+  algorithms.cc kernels/kernels.cc messages.cc moves.cc reductions.cc sequence.cc
+  selector.cc tuning.cc
   cuda/communicator.cc cuda/compatibility.cc cuda/device.cc cuda/flat.cc cuda/gpu.cc cuda/group.cc
   cuda/hierarchical.cc cuda/launch_order.cc cuda/nccl_startup.cc cuda/packer.cc cuda/roster.cc
   cuda/staged.cc cuda/tracker.cc cuda/window.cc)

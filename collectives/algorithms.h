@@ -3,6 +3,8 @@
 // bits.
 #pragma once
 
+#include <string_view>
+
 #include "base/settings.h"
 #include "base/task.h"
 #include "collectives/plan.h"
@@ -21,7 +23,8 @@ Task<> alltoall(Channel& channel, const Plan& plan);
 /// Completes an allreduce whose inputs ended the common parts of the step that has just arrived.
 void reduce_piggybacked(Channel& channel, const Plan& plan);
 
-/// Runs the plan with the algorithm that the selector gives.
+/// `choice` comes from the selector, and matters only to an allreduce.
 Task<> run_on_host(Channel& channel, const Plan& plan, AllreduceChoice choice);
+std::string_view host_algorithm_name(const Plan& plan, AllreduceChoice choice);
 
 }  // namespace roundel

@@ -1,76 +1,64 @@
 #include "collectives/selector.h"
 
-#include <fmt/core.h>
-
-#include <array>
-#include <limits>
-
-#include "collectives/algorithms.h"
-
 namespace roundel {
 namespace {
 
-constexpr std::int64_t kAny = std::numeric_limits<std::int64_t>::max();
+constexpr Tunable tunable_of(AllreduceChoice /*choice*/) { return Tunable::allreduce; }
+constexpr Tunable tunable_of(CrossAllreduceChoice /*choice*/) { return Tunable::cross_allreduce; }
+constexpr Tunable tunable_of(CrossBroadcastChoice /*choice*/) { return Tunable::cross_broadcast; }
 
-struct OneShotRule {
-  std::int64_t most_ranks;
-  std::int64_t most_bytes;
-};
-
-/// One shot reads (ranks - 1) times the message from other cores, and two shots less than twice.
-/// With two ranks that is the same, and one shot takes fewer steps.
-constexpr std::array<OneShotRule, 3> kOneShot{{
-    {2, kAny},
-    {8, 8 << 10},
-    {kAny, 1 << 10},
-}};
-
-bool takes_one_shot(const Plan& plan, AllreduceChoice wish, int ranks) {
-  return select_allreduce(wish, plan.bytes(plan.longest), ranks) == AllreduceChoice::one_shot;
+template <class Choice>
+constexpr TuningRule rule_for(Choice choice, TuningRule limits = {}) {
+  limits.collective = tunable_of(choice);
+  limits.algorithm = static_cast<std::uint8_t>(choice);
+  return limits;
 }
+
+constexpr std::array kBuiltInRules{
+    // One shot reads (ranks - 1) times the message from other cores, and two shots less than twice.
+    // With two ranks that is the same, and one shot takes fewer steps.
+    rule_for(AllreduceChoice::one_shot, {.ranks = {1, 2}}),
+    rule_for(AllreduceChoice::one_shot, {.ranks = {3, 8}, .most_bytes = 8 << 10}),
+    rule_for(AllreduceChoice::one_shot, {.most_bytes = 1 << 10}),
+    rule_for(AllreduceChoice::two_shot),
+    rule_for(CrossAllreduceChoice::doubling, {.hosts = {2, 2}, .most_bytes = 64 << 10}),
+    rule_for(CrossAllreduceChoice::doubling, {.most_bytes = 32 << 10}),
+    rule_for(CrossAllreduceChoice::direct),
+    rule_for(CrossBroadcastChoice::tree, {.most_bytes = 256 << 10}),
+    rule_for(CrossBroadcastChoice::chain),
+};
 
 }  // namespace
 
-AllreduceChoice select_allreduce(AllreduceChoice wish, std::int64_t bytes, int ranks) {
-  if (wish != AllreduceChoice::automatic) return wish;
-  const auto* rule = kOneShot.begin();
-  while (ranks > rule->most_ranks) ++rule;
-  return bytes <= rule->most_bytes ? AllreduceChoice::one_shot : AllreduceChoice::two_shot;
+Selector::Selector(const Settings& settings) {
+  const auto force = [&]<class Choice>(Choice choice) {
+    if (choice != Choice::automatic) forced_.push_back(rule_for(choice));
+  };
+  force(settings.allreduce);
+  force(settings.cross_allreduce);
+  force(settings.cross_broadcast);
+  if (!settings.tuning_file.empty()) tuned_ = read_tuning_file(settings.tuning_file);
+
+  using Rules = std::span<const TuningRule>;
+  for (const Rules rules : {Rules(forced_), Rules(tuned_), Rules(kBuiltInRules)}) {
+    for (const TuningRule& rule : rules) {
+      by_collective_[static_cast<std::size_t>(rule.collective)].push_back(rule);
+    }
+  }
+}
+
+std::string Selector::table() const {
+  std::string table = tuning_header();
+  if (!forced_.empty()) table += "# Forced by settings:\n" + format_rules(forced_);
+  if (!tuned_.empty()) table += "# From ROUNDEL_TUNING_FILE:\n" + format_rules(tuned_);
+  return table + "# Built in:\n" + format_rules(kBuiltInRules) +
+         "# On GPUs: flat, unless ROUNDEL_GPU_ALLREDUCE says otherwise.\n";
 }
 
 // NCCL's own algorithms know the topology. No layout is known on which three stages beat them.
 GpuAllreduceChoice select_gpu_allreduce(GpuAllreduceChoice wish, int hosts, int ranks_per_host) {
   const bool is_flat = wish == GpuAllreduceChoice::automatic || hosts == 1 || ranks_per_host == 0;
   return is_flat ? GpuAllreduceChoice::flat : wish;
-}
-
-Task<> run_on_host(Channel& channel, const Plan& plan, AllreduceChoice choice) {
-  switch (plan.pattern) {
-    case Pattern::reducescatter: return reducescatter(channel, plan);
-    case Pattern::allgather: return allgather(channel, plan);
-    case Pattern::alltoall: return alltoall(channel, plan);
-    case Pattern::allreduce: break;
-  }
-  return takes_one_shot(plan, choice, channel.size()) ? allreduce_one_shot(channel, plan)
-                                                      : allreduce_two_shot(channel, plan);
-}
-
-std::string_view host_algorithm_name(const Plan& plan, AllreduceChoice wish, int ranks) {
-  if (plan.pattern != Pattern::allreduce) return "direct";
-  return takes_one_shot(plan, wish, ranks) ? "one_shot" : "two_shot";
-}
-
-std::string selector_table() {
-  std::string table = "allreduce algorithms, the first rule that fits:";
-  const auto limit = [](std::int64_t most) {
-    return most == kAny ? "any number of" : fmt::format("up to {}", most);
-  };
-  for (const OneShotRule& rule : kOneShot) {
-    table += fmt::format("\n  cpu  {} ranks, {} bytes: one_shot", limit(rule.most_ranks),
-                         limit(rule.most_bytes));
-  }
-  return table +
-         "\n  cpu  the rest: two_shot\n  gpu  flat, unless ROUNDEL_GPU_ALLREDUCE says otherwise";
 }
 
 }  // namespace roundel

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "collectives/cuda/gpu.h"
+#include "collectives/selector.h"
 #include "runtime/registry.h"
 #include "transports/transport.h"
 
@@ -12,6 +13,7 @@ namespace roundel {
 struct Context {
   const Settings& settings;
   const Log& log;
+  const Selector& selector;
   Transport& transport;
   Gpu& gpu;
   Registry& registry;

@@ -6,7 +6,7 @@
 #include "base/errors.h"
 #include "base/process.h"
 #include "collectives/kernels/kernels.h"
-#include "collectives/selector.h"
+#include "runtime/preflight.h"
 #include "runtime/validation.h"
 
 namespace roundel {
@@ -20,7 +20,7 @@ void report_start(const Context& context) {
               ROUNDEL_VERSION, topology.size(), topology.by_host(everyone).size(),
               context.transport.uses_mpi() ? "mpi" : "local",
               context.transport.medium({.members = everyone}), kernel_target());
-  context.log(LogLevel::debug, "{}", selector_table());
+  context.log(LogLevel::debug, "{}", context.selector.table());
 }
 
 }  // namespace
@@ -29,11 +29,12 @@ Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience
                          GpuDriver* gpu_driver)
     : fork_generation_(fork_generation()),
       settings_(std::move(settings)),
+      log_(settings_.log_level, bootstrap.rank()),
+      selector_(preflight(bootstrap, settings_, log_)),
       transport_(bootstrap, settings_, patience),
-      log_(settings_.log_level, transport_.topology().rank),
       gpu_(gpu_driver, settings_, transport_.topology(), log_),
       registry_([this] { scheduler_.notify_waiters(); }),
-      context_{settings_, log_, transport_, gpu_, registry_},
+      context_{settings_, log_, selector_, transport_, gpu_, registry_},
       engine_(context_),
       sets_(context_, engine_),
       world_(sets_.team(kWorld)),

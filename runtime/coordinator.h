@@ -49,8 +49,9 @@ class Coordinator {
 
   int fork_generation_;
   Settings settings_;
-  Transport transport_;
   Log log_;
+  Selector selector_;
+  Transport transport_;
   Gpu gpu_;
   Registry registry_;
   Context context_;

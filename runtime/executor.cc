@@ -2,7 +2,6 @@
 
 #include "base/dtype.h"
 #include "collectives/algorithms.h"
-#include "collectives/selector.h"
 #include "runtime/validation.h"
 
 namespace roundel {
@@ -68,15 +67,15 @@ Task<> Executor::run(std::span<Match> ready) {
       co_await run_on_gpu(batch, plans);
       continue;
     }
-    const AllreduceChoice wish = context_.settings.allreduce;
     for (const Plan& plan : plans) {
+      const AllreduceChoice choice =
+          context_.selector.allreduce(plan.bytes(plan.longest), channel_.size());
       if (context_.log.shows(LogLevel::trace)) {
         context_.log(LogLevel::trace, "{}: {} bytes of {} by {} over {}", label_of(batch),
                      plan.bytes(plan.longest), name_of(plan.wire()),
-                     host_algorithm_name(plan, wish, channel_.size()),
-                     context_.transport.medium(key_));
+                     host_algorithm_name(plan, choice), context_.transport.medium(key_));
       }
-      co_await run_on_host(channel_, plan, wish);
+      co_await run_on_host(channel_, plan, choice);
     }
     context_.registry.finish(take(batch), nullptr);
   }
@@ -130,8 +129,7 @@ bool Executor::can_piggyback(const Operation& operation) const {
   return request.collective == Collective::allreduce && request.operands.size() == 1 &&
          !operation.on_gpu() && request.compression == Compression::none &&
          is_contiguous(request.operands[0].input) && operation.bytes <= channel_.capacity() / 2 &&
-         select_allreduce(context_.settings.allreduce, operation.bytes, channel_.size()) ==
-             AllreduceChoice::one_shot;
+         context_.selector.allreduce(operation.bytes, channel_.size()) == AllreduceChoice::one_shot;
 }
 
 void Executor::run_piggybacked(Match& match) {

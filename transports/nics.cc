@@ -4,8 +4,8 @@
 #include <hwloc.h>
 
 #include <map>
-#include <memory>
-#include <mutex>
+
+#include "transports/hardware.h"
 
 namespace roundel {
 namespace {
@@ -31,36 +31,37 @@ std::vector<std::string> ports_of(hwloc_obj_t device) {
   }
 }
 
-}  // namespace
-
-std::vector<Nic> nics_by_distance(const std::string& pci_bus_id) {
-  // Ranks may be threads, and the libudev under hwloc is not thread-safe.
-  static std::mutex discovery;
-  const std::scoped_lock lock(discovery);
-  hwloc_topology_t topology = nullptr;
-  if (hwloc_topology_init(&topology) != 0) return {};
-  const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(topology,
-                                                                          hwloc_topology_destroy);
-  hwloc_topology_set_io_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
-  // These would start every GPU's driver, or call an X server, only to list devices.
-  for (const char* component : {"opencl", "cuda", "nvml", "gl"}) {
-    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
-  }
-  if (hwloc_topology_load(topology) != 0) return {};
-
-  hwloc_obj_t origin = hwloc_get_pcidev_by_busidstring(topology, pci_bus_id.c_str());
+std::multimap<int, Nic> nics_around(const Hardware& hardware, hwloc_obj_t origin) {
   std::multimap<int, Nic> ranked;
-  for (hwloc_obj_t device = hwloc_get_next_osdev(topology, nullptr); device != nullptr;
-       device = hwloc_get_next_osdev(topology, device)) {
+  for (hwloc_obj_t device = hwloc_get_next_osdev(hardware.get(), nullptr); device != nullptr;
+       device = hwloc_get_next_osdev(hardware.get(), device)) {
     const bool is_rdma = device->attr->osdev.type == HWLOC_OBJ_OSDEV_OPENFABRICS;
     if (!is_rdma && device->attr->osdev.type != HWLOC_OBJ_OSDEV_NETWORK) continue;
     ranked.emplace(steps_to_common_ancestor(origin, device),
                    Nic{device->name, is_rdma, ports_of(device)});
   }
+  return ranked;
+}
+
+}  // namespace
+
+std::vector<Nic> nics_by_distance(const std::string& pci_bus_id) {
+  const std::optional<Hardware> hardware = Hardware::load(Hardware::Devices::with);
+  if (!hardware) return {};
+  hwloc_obj_t origin = hwloc_get_pcidev_by_busidstring(hardware->get(), pci_bus_id.c_str());
   std::vector<Nic> nics;
-  nics.reserve(ranked.size());
-  for (auto& [distance, nic] : ranked) nics.push_back(std::move(nic));
+  for (auto& [distance, nic] : nics_around(*hardware, origin)) nics.push_back(std::move(nic));
   return nics;
+}
+
+std::vector<std::pair<std::string, int>> nic_distances() {
+  const std::optional<Hardware> hardware = Hardware::load(Hardware::Devices::with);
+  if (!hardware) return {};
+  std::vector<std::pair<std::string, int>> distances;
+  for (const auto& [distance, nic] : nics_around(*hardware, hardware->covering(allowed_cpus()))) {
+    distances.emplace_back(nic.name, distance);
+  }
+  return distances;
 }
 
 }  // namespace roundel

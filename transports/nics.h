@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace roundel {
@@ -14,5 +15,9 @@ struct Nic {
 
 /// This machine's network devices, from hwloc. Those nearest to the PCI device come first.
 std::vector<Nic> nics_by_distance(const std::string& pci_bus_id);
+
+/// Each network and RDMA device, with its distance from the cores that this thread may run on. The
+/// nearest come first. It searches the PCI tree, which is slow, and leaves out virtual devices.
+std::vector<std::pair<std::string, int>> nic_distances();
 
 }  // namespace roundel

@@ -31,24 +31,10 @@ std::string introduction(const Settings& settings) {
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
   Writer writer;
-  writer.put_text(ROUNDEL_VERSION);
-  for (const auto& [name, value] : settings.shared) writer.put_text(value);
   writer.put_text(random_token()).put_text(random_token());
   writer.put_text(system.nodename).put(getpid()).put(cores);
   writer.put_text(machine_identity()).put_text(settings.host_id);
   return writer.bytes();
-}
-
-/// Reads the next field from every rank, and fails the same way on all if they differ.
-void expect_same(std::vector<Reader>& readers, std::string_view what) {
-  const std::string_view first = readers[0].get_text();
-  for (std::size_t rank = 1; rank < readers.size(); ++rank) {
-    if (const std::string_view value = readers[rank].get_text(); value != first) {
-      fail(ErrorCode::mismatch,
-           "{} must be the same on all ranks, but is {} on rank 0 and {} on rank {}", what, first,
-           value, rank);
-    }
-  }
 }
 
 }  // namespace
@@ -56,8 +42,6 @@ void expect_same(std::vector<Reader>& readers, std::string_view what) {
 Topology::Topology(Bootstrap& bootstrap, const Settings& settings) : rank(bootstrap.rank()) {
   const std::vector<std::string> messages = bootstrap.allgather(introduction(settings));
   std::vector<Reader> readers(messages.begin(), messages.end());
-  expect_same(readers, "Roundel's version");
-  for (const auto& [name, value] : settings.shared) expect_same(readers, name);
 
   std::map<std::string, int> machines;
   std::map<std::string, int> hosts;

@@ -21,7 +21,7 @@ struct Peer {
 
 /// Who is where.
 struct Topology {
-  /// Exchanges every rank's whereabouts, and checks that they agree on version and settings.
+  /// Exchanges every rank's whereabouts.
   Topology(Bootstrap& bootstrap, const Settings& settings);
 
   int size() const { return static_cast<int>(peers.size()); }

@@ -7,6 +7,7 @@
 #include "collectives/algorithms.h"
 #include "collectives/cuda/device.h"
 #include "collectives/cuda/window.h"
+#include "collectives/selector.h"
 
 namespace roundel {
 
@@ -52,7 +53,8 @@ inline Task<> run_packed(Channel& channel, const Plan& like, Window window, std:
   for (std::size_t i = 0; i < plan.receives.size(); ++i) {
     plan.receives[i].append({window.receives[i].memory, window.receives[i].count});
   }
-  co_await run_on_host(channel, plan, AllreduceChoice::automatic);
+  const AllreduceChoice choice = Selector().allreduce(plan.bytes(longest), channel.size());
+  co_await run_on_host(channel, plan, choice);
 }
 
 }  // namespace roundel

@@ -4,6 +4,7 @@
 
 #include "base/layout.h"
 #include "transports/departure.h"
+#include "transports/local_buffer.h"
 
 namespace roundel {
 namespace {
@@ -38,6 +39,8 @@ class ShmChannel final : public Channel {
         outboxes_start_(round_up((1 + (2L * size())) * std::int64_t{sizeof(Notice)}, 4096)),
         mapping_(machine.map_channel(key, outboxes_start_ + (2L * size() * capacity()))) {
     for (const int member : members_) presences_.push_back(&machine.presence(member));
+    // Two members that trade outboxes use all four alike, so half on each node suits them too.
+    place_locally({outbox_of(rank(), 0), static_cast<std::size_t>(2 * capacity())});
   }
 
   ~ShmChannel() override {

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "base/log.h"
+#include "base/settings.h"
+#include "collectives/selector.h"
+#include "transports/bootstrap.h"
+
+namespace roundel {
+
+/// The first exchange of a job. Opens the log's file and loads the selector's rules, and checks
+/// that all ranks could, and that they agree on version, settings and rules. If not, every rank
+/// throws the same error.
+Selector preflight(Bootstrap& bootstrap, const Settings& settings, Log& log);
+
+}  // namespace roundel
