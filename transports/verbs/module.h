@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/module.h"
@@ -19,10 +20,12 @@ struct VerbsOptions {
   int gid_index = -1;
   /// How far each device is from this rank's cores. Those not listed are the farthest.
   std::vector<std::pair<std::string, int>> distances;
-  /// Carries the addresses of queue pairs, under `sideband_tag`. It outlives the verbs fabric, and
-  /// the core prepares it for sleeps.
+  /// Carries the addresses of queue pairs, under `sideband_tag`. It outlives the verbs fabric.
+  /// The core prepares it for sleeps, and so does the verbs fabric while it is connecting.
   Fabric* sideband = nullptr;
   int sideband_tag = 0;
+  /// How many peers will carry bulk data, such as one on each other host. They get the most memory.
+  int expected_peers = 1;
 };
 
 /// It has no state, and is never destroyed.
