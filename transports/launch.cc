@@ -5,6 +5,8 @@
 #include "base/errors.h"
 #include "transports/local_group.h"
 #include "transports/mpi/module.h"
+#include "transports/secret.h"
+#include "transports/tcp/rendezvous.h"
 
 namespace roundel {
 namespace {
@@ -32,9 +34,15 @@ std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& s
     if (settings.rank >= settings.size) {
       reject("ROUNDEL_RANK is {}, but ROUNDEL_SIZE is {}", settings.rank, settings.size);
     }
-    if (settings.secret.empty()) reject("ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SECRET is not");
-    return std::make_unique<LocalGroup>(settings.rendezvous, settings.secret, settings.rank,
-                                        settings.size, patience);
+    const std::optional<std::string> secret = given_secret(settings);
+    if (!secret) reject("ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SECRET is not");
+    const Seat seat{static_cast<int>(settings.rank), static_cast<int>(settings.size)};
+    if (settings.rendezvous.find(':') != std::string::npos) {
+      return std::make_unique<TcpRendezvous>(
+          MeetingPlace::parse(settings.rendezvous), [&] { return *secret; }, seat, patience);
+    }
+    return std::make_unique<LocalGroup>(settings.rendezvous, *secret, seat.rank, seat.size,
+                                        patience);
   }
 
   const char* variable = mpi_size_variable();

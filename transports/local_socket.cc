@@ -4,11 +4,13 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <thread>
 
 #include "base/errors.h"
+#include "base/wire.h"
 
 namespace roundel {
 namespace {
@@ -73,13 +75,11 @@ Descriptor listen_locally(const std::string& name) {
   return listener;
 }
 
-Descriptor accept_locally(const Descriptor& listener, const Patience& patience) {
-  while (!patience.exhausted() && wait_for(listener, POLLIN, patience)) {
-    Descriptor socket(check_system(accept4(listener.get(), nullptr, nullptr, kSocketFlags),
-                                   "accept a rank's connection"));
-    if (is_own_user(socket)) return socket;
-  }
-  return Descriptor();
+Descriptor accept_locally(const Descriptor& listener) {
+  const int fd = accept4(listener.get(), nullptr, nullptr, kSocketFlags);
+  if (fd < 0 && errno == EAGAIN) return Descriptor();
+  Descriptor socket(check_system(fd, "accept a rank's connection"));
+  return is_own_user(socket) ? std::move(socket) : Descriptor();
 }
 
 Descriptor connect_locally(const std::string& name, const Patience& patience) {
@@ -92,6 +92,15 @@ Descriptor connect_locally(const std::string& name, const Patience& patience) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return Descriptor();
+}
+
+bool receive_more(const Descriptor& socket, std::string& bytes, std::size_t size) {
+  const std::size_t filled = bytes.size();
+  bytes.resize(size);
+  const ssize_t received = recv(socket.get(), &bytes[filled], size - filled, 0);
+  const bool is_open = received > 0 || (received < 0 && errno == EAGAIN);
+  bytes.resize(filled + std::max<ssize_t>(received, 0));
+  return is_open;
 }
 
 bool send_bytes(const Descriptor& socket, std::string_view bytes, const Patience& patience) {
@@ -114,6 +123,14 @@ std::optional<std::string> receive_bytes(const Descriptor& socket, std::size_t s
     filled += received;
   }
   return bytes;
+}
+
+std::optional<std::string> receive_frame(const Descriptor& socket, std::size_t longest,
+                                         const Patience& patience) {
+  const std::optional<std::string> prefix = receive_bytes(socket, sizeof(std::uint32_t), patience);
+  if (!prefix) return std::nullopt;
+  const auto length = Reader(*prefix).get<std::uint32_t>();
+  return length <= longest ? receive_bytes(socket, length, patience) : std::nullopt;
 }
 
 bool send_descriptor(const Descriptor& socket, const Descriptor& sent) {

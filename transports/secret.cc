@@ -1,0 +1,71 @@
+#include "transports/secret.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+
+#include "base/errors.h"
+#include "base/process.h"
+#include "transports/greeting.h"
+
+namespace roundel {
+namespace {
+
+constexpr std::string_view kGiveASecret =
+    "give all ranks the same ROUNDEL_SECRET or ROUNDEL_SECRET_FILE";
+
+/// Without the space around it, like a variable's value, and without a byte order mark.
+std::string read_secret(const std::string& path, std::string_view advice) {
+  std::ifstream file(path, std::ios::binary);
+  std::string bytes(2 * kLongestSecret, '\0');
+  bytes.resize(file.read(bytes.data(), std::ssize(bytes)).gcount());
+  if (!file.is_open() || file.bad()) {
+    reject("cannot read the secret in {}: {}; {}", path, std::generic_category().message(errno),
+           advice);
+  }
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  constexpr std::string_view kSpace = " \t\r\n";
+  if (bytes.starts_with(kMark)) bytes.erase(0, kMark.size());
+  bytes.erase(0, bytes.find_first_not_of(kSpace));
+  bytes.erase(bytes.find_last_not_of(kSpace) + 1);
+  if (bytes.empty() || bytes.size() > kLongestSecret || !file.eof()) {
+    reject("the secret in {} must have 1 to {} bytes; {}", path, kLongestSecret, advice);
+  }
+  return bytes;
+}
+
+std::filesystem::path home_secret_path(std::string job) {
+  const char* home = std::getenv("HOME");
+  if (home == nullptr) reject("there is no HOME to pass the job's secret in; {}", kGiveASecret);
+  std::ranges::replace(job, '/', '_');
+  return std::filesystem::path(home) / (".roundel-secret-" + job);
+}
+
+}  // namespace
+
+std::optional<std::string> given_secret(const Settings& settings) {
+  if (!settings.secret.empty()) return settings.secret;
+  if (settings.secret_file.empty()) return std::nullopt;
+  return read_secret(settings.secret_file, "check ROUNDEL_SECRET_FILE");
+}
+
+HomeSecret::HomeSecret(const std::string& job) : path_(home_secret_path(job)) {
+  unlink(path_.c_str());  // A killed rank 0 may have left one.
+  const Descriptor file(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  const std::string secret = random_token();
+  if (!file || write(file.get(), secret.data(), secret.size()) != std::ssize(secret)) {
+    fail(ErrorCode::system, "cannot write the job's secret to {}: {}; {}", path_.string(),
+         std::generic_category().message(errno), kGiveASecret);
+  }
+}
+
+HomeSecret::~HomeSecret() { unlink(path_.c_str()); }
+
+std::string HomeSecret::read(const std::string& job) {
+  return read_secret(home_secret_path(job),
+                     fmt::format("if the hosts do not share a home, {}", kGiveASecret));
+}
+
+}  // namespace roundel

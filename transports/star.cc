@@ -1,0 +1,45 @@
+#include "transports/star.h"
+
+#include "base/errors.h"
+#include "base/wire.h"
+#include "transports/local_socket.h"
+
+namespace roundel {
+
+std::vector<std::string> Star::allgather(const std::string& message) {
+  if (rank() != 0) {
+    send(0, message);
+    return decode_messages(receive(0), size());
+  }
+  Writer all;
+  all.put_text(message);
+  for (int member = 1; member < size(); ++member) all.put_text(receive(member));
+  for (int member = 1; member < size(); ++member) send(member, all.view());
+  return decode_messages(all.view(), size());
+}
+
+std::unique_ptr<Link> Star::open_link() {
+  reject("ROUNDEL_TRANSPORT is mpi, but this job was started without MPI");
+}
+
+void Star::send(int member, std::string_view message) {
+  if (!send_bytes(socket_to(member), Writer().put_text(message).view(), patience_)) {
+    give_up_on(member);
+  }
+}
+
+std::string Star::receive(int member) {
+  constexpr std::size_t kLongestMessage = 64 << 20;
+  std::optional<std::string> message = receive_frame(socket_to(member), kLongestMessage, patience_);
+  if (!message) give_up_on(member);
+  return std::move(*message);
+}
+
+void Star::give_up_on(int member) const {
+  if (Clock::now() >= patience_.deadline) {
+    fail(ErrorCode::peer_lost, "rank {} did not answer within ROUNDEL_START_TIMEOUT", member);
+  }
+  fail(ErrorCode::peer_lost, "rank {} broke off during start-up; its own error says why", member);
+}
+
+}  // namespace roundel
