@@ -26,6 +26,18 @@ need_packages() {
     apt-get install -qqy --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# The test hosts run sshds of their own. A machine that had no ssh server must not get one.
+need_test_hosts() {
+  ((EUID == 0)) || return 0
+  if command -v apt-get >/dev/null && [[ ! -x /usr/sbin/sshd ]]; then
+    mkdir -p /etc/ssh
+    echo "Roundel's tests installed sshd. Delete this file to let the system's sshd start." \
+      >/etc/ssh/sshd_not_to_be_run
+    echo "dev: /etc/ssh/sshd_not_to_be_run keeps the system's sshd off"
+  fi
+  need_packages iproute2 openssh-client openssh-server
+}
+
 # Takes the name of a file in requirements/. A stamp saves asking pip while those are unchanged.
 need_requirements() {
   [[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv
