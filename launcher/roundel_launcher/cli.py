@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         commands.add_parser("run", help="start a program on several ranks", allow_abbrev=False)
     )
     info.define(commands.add_parser("info", help="show the version, backends and settings"))
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(run.mark_program(sys.argv[1:] if arguments is None else arguments))
     try:
         status: int = options.handler(options)
         sys.stdout.flush()

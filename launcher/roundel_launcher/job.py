@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MOST_RANKS = 1024
+
 
 class LaunchError(Exception):
     """The job cannot start."""
@@ -12,7 +14,11 @@ class LaunchError(Exception):
 
 
 @dataclass(frozen=True)
-class Job:
-    ranks: int
+class Share:
+    """One host's part of a job."""
+
+    ranks: list[int]
     command: list[str]
     environment: dict[str, str]
+    # mpirun, or its daemon for this host, if one of them is to start the ranks.
+    starter: list[str] | None = None

@@ -1,18 +1,19 @@
-"""A launch without MPI: the ranks are this process's children, and meet at a local socket."""
+"""Runs a host's share of a job on that host."""
 
-import secrets
-
-from roundel_launcher.job import Job
+from roundel_launcher import mpi_ranks
+from roundel_launcher.job import LaunchError, Share
 from roundel_launcher.supervisor import Supervisor
 
 
-def launch(job: Job) -> int:
-    environment = job.environment | {
-        "ROUNDEL_SIZE": str(job.ranks),
-        "ROUNDEL_RENDEZVOUS": secrets.token_hex(16),
-        "ROUNDEL_SECRET": secrets.token_hex(16),
-    }
-    supervisor = Supervisor()
-    for rank in range(job.ranks):
-        supervisor.start(job.command, environment | {"ROUNDEL_RANK": str(rank)}, rank)
-    return supervisor.wait()
+def run(share: Share, supervisor: Supervisor) -> int:
+    try:
+        if share.starter is None:
+            for rank in share.ranks:
+                variables = share.environment | {"ROUNDEL_RANK": str(rank)}
+                supervisor.start(share.command, variables, rank)
+            return supervisor.wait()
+        with mpi_ranks.piped(share, supervisor) as variables:
+            supervisor.start(share.starter, share.environment | variables, None)
+            return supervisor.wait()
+    except OSError as error:
+        raise LaunchError(f"cannot start {share.command[0]!r}: {error}", 126) from None

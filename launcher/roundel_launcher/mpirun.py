@@ -1,82 +1,106 @@
-"""A launch through Open MPI's mpirun."""
+"""Which mpirun there is, and its command line.
+
+It runs on the first host. In place of ssh it is given `echo`, so it prints a line for each other
+host: that host's name, and the command that starts MPI's daemon there. The host's agent runs it.
+So a job needs no ssh between its hosts, and no variable travels on a command line.
+"""
 
 import contextlib
 import os
+import pwd
 import shutil
 import subprocess
-import tempfile
-import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from roundel import _core
-from roundel_launcher.job import Job
-from roundel_launcher.output import STREAMS
-from roundel_launcher.supervisor import Supervisor
+from roundel_launcher.mpi_ranks import HYDRA_SCRIPT, OPEN_MPI_SCRIPT, rank_command
 
+ECHO = "/bin/echo"
 # By default mpirun would pin each of two ranks, with all its threads, to a single core.
-OPTIONS = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
-# It refuses to start where there is no ssh, though it needs none for one host.
-OPTIONS += ["--mca", "plm_rsh_agent", "/bin/false"]
+OPEN_MPI_OPTIONS = "--allow-run-as-root --oversubscribe --bind-to none --stdin none"
+OPEN_MPI_ACROSS_HOSTS = {
+    "plm": "^slurm,tm,lsf",  # The hosts are those given, also inside a batch job.
+    "ras": "^slurm,tm,lsf,gridengine",
+    "plm_rsh_no_tree_spawn": "1",
+    "plm_rsh_pass_environ_mca_params": "0",
+    "if_base_do_not_resolve": "1",
+    "rmaps_base_mapping_policy": "slot",
+}
 
-# What mpirun starts. mpirun splices ranks' unfinished lines into each other, so output goes round
-# it, through named pipes. It also takes words such as ":" for its own, so each wears a "+".
-# mpirun does not always end its ranks when the launcher is killed, so each has a watcher, which
-# ends its process group once the launcher's end of a pipe closes.
-RANK_SCRIPT = """
-for word do shift; set -- "$@" "${word#+}"; done
-exec >"$1/$OMPI_COMM_WORLD_RANK.stdout" 2>"$1/$OMPI_COMM_WORLD_RANK.stderr"
-if [ "$OMPI_COMM_WORLD_RANK" = 0 ]; then exec <"$2"; fi
-( (read -r nothing <&9; kill -KILL 0) & ) 9<"$1/$OMPI_COMM_WORLD_RANK.alive" >/dev/null 2>&1
-command -p rm "$1/$OMPI_COMM_WORLD_RANK".*
-command -p rmdir "$1" 2>/dev/null
-shift 2
-exec "$@"
-"""
+
+class Node(NamedTuple):
+    ip: str
+    ranks: int
+
+
+@dataclass(frozen=True)
+class OpenMpi:
+    program: str
+    name = "Open MPI"
+
+    def node_names(self, nodes: Sequence[Node]) -> list[str]:
+        """Made up, since it takes no IPv6 address and contacts none of them itself."""
+        return ["localhost", *(f"roundel-host{at}" for at in range(1, len(nodes)))]
+
+    def command(self, nodes: Sequence[Node], command: list[str]) -> list[str]:
+        words = [self.program, *OPEN_MPI_OPTIONS.split(), "--mca", "plm_rsh_agent", ECHO]
+        if len(nodes) > 1:
+            words.append("--leave-session-attached")
+            for name, value in OPEN_MPI_ACROSS_HOSTS.items():
+                words += ["--mca", name, value]
+        places = _places("--host", self.node_names(nodes), nodes)
+        return [*words, *places, *rank_command(OPEN_MPI_SCRIPT, command)]
+
+
+@dataclass(frozen=True)
+class Hydra:
+    """The launcher of MPICH and Intel MPI."""
+
+    program: str
+    name = "MPICH"
+
+    def node_names(self, nodes: Sequence[Node]) -> list[str]:
+        return [node.ip for node in nodes]
+
+    def command(self, nodes: Sequence[Node], command: list[str]) -> list[str]:
+        words = [self.program, "-genvnone", "-wdir", "/", "-localhost", nodes[0].ip]
+        words += ["-launcher", "rsh", "-launcher-exec", ECHO]
+        places = _places("-hosts", self.node_names(nodes), nodes)
+        return [*words, *places, *rank_command(HYDRA_SCRIPT, command)]
+
+
+Mpi = OpenMpi | Hydra
+
+
+def find() -> Mpi | None:
+    """The launcher on the path, if Roundel has a module for its MPI."""
+    program = next(filter(shutil.which, ["mpirun", "mpiexec"]), None)
+    if program is None:
+        return None
+    modules = {b.name: b.detail for b in _core.backends() if b.available}
+    asked = subprocess.run([program, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
+    if b"open-mpi.org" in asked.stdout or b"Open MPI" in asked.stdout:
+        return OpenMpi(program) if "Open MPI" in modules.get("mpi", "") else None
+    if b"HYDRA" in asked.stdout or b"Intel(R) MPI" in asked.stdout:
+        return Hydra(program) if "mpich" in modules else None
+    return None
 
 
 def is_usable() -> bool:
-    """Whether both Roundel's MPI module and the mpirun on the path are Open MPI's."""
-    if shutil.which("mpirun") is None:
-        return False
-    if not any(
-        b.name == "mpi" and b.available and "Open MPI" in b.detail for b in _core.backends()
-    ):
-        return False
-    version = subprocess.run(["mpirun", "--version"], stdin=subprocess.DEVNULL, capture_output=True)
-    return b"open-mpi.org" in version.stdout or b"Open MPI" in version.stdout
+    """Whether `roundel run` would start ranks through Open MPI."""
+    return isinstance(find(), OpenMpi)
 
 
-def launch(job: Job) -> int:
-    supervisor = Supervisor()
-    with tempfile.TemporaryDirectory(prefix="roundel-") as folder:
-        for rank in range(job.ranks):
-            os.mkfifo(path := f"{folder}/{rank}.alive", 0o600)
-            os.open(path, os.O_RDWR)  # Until this process ends.
-            for stream in STREAMS:
-                os.mkfifo(path := f"{folder}/{rank}.{stream}", 0o600)
-                # Open for writing too, or it would seem closed until the rank has started.
-                supervisor.relay.add(os.open(path, os.O_RDWR), stream, rank)
-        words = ["+" + word for word in (folder, _input_of_rank_0(folder), *job.command)]
-        rank_command = ["/bin/sh", "-c", RANK_SCRIPT, "roundel", *words]
-        places = ["--host", f"localhost:{job.ranks}", "-np", str(job.ranks)]
-        command = ["mpirun", *OPTIONS, *places, *rank_command]
-        supervisor.start(command, job.environment, None)
-        return supervisor.wait()
+def daemon_command(printed: str) -> list[str]:
+    """Open MPI writes it for the user's login shell, and csh has a syntax of its own."""
+    with contextlib.suppress(KeyError):
+        if (shell := pwd.getpwuid(os.getuid()).pw_shell).endswith("csh"):
+            return [shell, "-f", "-c", printed]
+    return ["/bin/sh", "-c", printed]
 
 
-def _input_of_rank_0(folder: str) -> str:
-    """The terminal itself, or else a named pipe into which standard input is copied."""
-    if os.isatty(0):
-        with contextlib.suppress(OSError):
-            os.close(os.open(os.ttyname(0), os.O_RDONLY | os.O_NOCTTY))
-            return os.ttyname(0)
-        return os.devnull  # Reading it here would stop a job that runs in the background.
-    os.mkfifo(path := f"{folder}/0.stdin", 0o600)
-    threading.Thread(target=_copy_input, args=[path], daemon=True).start()
-    return path
-
-
-def _copy_input(path: str) -> None:
-    with contextlib.suppress(OSError), open(path, "wb") as pipe:
-        while data := os.read(0, 1 << 16):
-            pipe.write(data)
-            pipe.flush()
+def _places(flag: str, names: list[str], nodes: Sequence[Node]) -> list[str]:
+    slots = ",".join(f"{name}:{node.ranks}" for name, node in zip(names, nodes, strict=True))
+    return [flag, slots, "-np", str(sum(node.ranks for node in nodes))]

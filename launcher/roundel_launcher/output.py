@@ -1,80 +1,82 @@
 """Passes the ranks' output on as whole lines, each tagged with where it came from."""
 
+import functools
 import os
 import re
 import select
-import selectors
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+from roundel_launcher.job import LaunchError
 
 STREAMS = {"stdout": 1, "stderr": 2}
 LONGEST_LINE = 1 << 20
 ERASE_LINE = b"\r\x1b[K"
+
+# Takes the pieces of one stream, and no bytes at its end.
+Sink = Callable[[bytes], None]
+# Takes a rank, or None for what belongs to no rank, and a stream's name.
+SinkOpener = Callable[[int | None, str], Sink]
 
 
 @dataclass
 class _Source:
     tag: bytes
     target: int
+    copy: Path | None
     unfinished: bytes = b""
 
 
-class Relay:
-    """Reads pipes on a thread of its own, so that a slow reader never delays a signal."""
+class Printer:
+    """Its sinks may be called from any thread."""
 
-    def __init__(self, on_closed_output: Callable[[], None]) -> None:
-        self._on_closed_output = on_closed_output
-        self._selector = selectors.DefaultSelector()
-        self._sources: list[_Source] = []
+    def __init__(self) -> None:
+        self.on_closed_output: Callable[[], None] = lambda: None
+        self._is_closed = False
+        self._lock = threading.Lock()
+        self._copies: dict[tuple[int | None, str], Path] = {}
         self._terminals = {target for target in STREAMS.values() if os.isatty(target)}
         # The source whose unfinished line, a prompt or a progress bar, is on the terminal.
         self._live: _Source | None = None
-        self._stop_signal, self._stopper = os.pipe()
-        self._selector.register(self._stop_signal, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._run, daemon=True)
 
-    def add(self, pipe: int, stream: str, rank: int | None) -> None:
-        """Read a pipe once started. Lines that belong to no rank get no tag."""
-        source = _Source(b"" if rank is None else f"[{rank}]<{stream}>:".encode(), STREAMS[stream])
-        self._sources.append(source)
-        self._selector.register(pipe, selectors.EVENT_READ, source)
+    def copy_into(self, folder: Path, size: int) -> None:
+        """Also keep each stream of each rank in a file, byte for byte."""
+        try:
+            for rank in range(size):
+                own = folder / f"rank.{rank:0{len(str(size - 1))}}"
+                own.mkdir(parents=True, exist_ok=True)
+                for stream in STREAMS:
+                    (own / stream).write_bytes(b"")
+                    self._copies[rank, stream] = own / stream
+        except OSError as error:
+            raise LaunchError(f"cannot write {error.filename}: {error.strerror}") from None
 
-    def start(self) -> None:
-        self._thread.start()
+    def open(self, rank: int | None, stream: str) -> Sink:
+        tag = b"" if rank is None else f"[{rank}]<{stream}>:".encode()
+        source = _Source(tag, STREAMS[stream], self._copies.get((rank, stream)))
+        return functools.partial(self._accept, source)
 
-    def finish(self, patience: float | None) -> None:
-        """Pass on what the pipes still hold."""
-        os.close(self._stopper)
-        self._thread.join(patience)
+    def _accept(self, source: _Source, data: bytes) -> None:
+        with self._lock:
+            if data:
+                self._copy(source, data)
+                self._take(source, data)
+            elif source.unfinished:
+                self._take(source, b"\n")
 
-    def _run(self) -> None:
-        while self._read_ready(None):
-            pass
-        self._selector.unregister(self._stop_signal)
-        # A process that has escaped the job may hold a pipe open, and even go on writing.
-        deadline = time.monotonic() + 1
-        while self._read_ready(0) and time.monotonic() < deadline:
-            pass
-        for source in self._sources:
-            self._end_line(source)
-
-    def _read_ready(self, timeout: float | None) -> bool:
-        ready = [key for key, _ in self._selector.select(timeout)]
-        for key in ready:
-            if key.data is None:
-                continue
-            if data := os.read(key.fd, LONGEST_LINE):
-                self._take(key.data, data)
-            else:
-                self._selector.unregister(key.fd)
-                self._end_line(key.data)
-        return bool(ready) and all(key.data is not None for key in ready)
-
-    def _end_line(self, source: _Source) -> None:
-        if source.unfinished:
-            self._take(source, b"\n")
+    def _copy(self, source: _Source, data: bytes) -> None:
+        if source.copy is None:
+            return
+        try:
+            # Opened for each piece, since a large job has more streams than a process has files.
+            with source.copy.open("ab") as file:
+                file.write(data)
+        except OSError as error:
+            warning = f"roundel: {source.copy} ends here: {error.strerror}\n"
+            self._write(STREAMS["stderr"], os.fsencode(warning))
+            source.copy = None
 
     def _take(self, source: _Source, data: bytes) -> None:
         text = source.unfinished + data
@@ -104,7 +106,9 @@ class Relay:
             except BlockingIOError:
                 select.select([], [target], [])
             except BrokenPipeError:
-                self._on_closed_output()
+                if not self._is_closed:
+                    self._is_closed = True
+                    self.on_closed_output()
                 return
             except OSError:
                 return  # A full disk is no reason to lose a training run.

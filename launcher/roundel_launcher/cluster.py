@@ -1,0 +1,72 @@
+"""Prepares a job on several hosts: checks them, finds their network, and gives each its share."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from roundel_launcher import environment, network
+from roundel_launcher.channel import Message
+from roundel_launcher.conductor import Conductor
+from roundel_launcher.crew import Crew
+from roundel_launcher.hosts import Host
+from roundel_launcher.interfaces import Address
+from roundel_launcher.job import Share
+from roundel_launcher.mpirun import Mpi, Node
+from roundel_launcher.output import Printer
+from roundel_launcher.probe import Call
+from roundel_launcher.remote import Ssh
+
+
+def launch(
+    places: Mapping[Host, list[int]],
+    ways: Mapping[Host, Ssh | None],
+    command: list[str],
+    mpi: Mpi | None,
+    printer: Printer,
+) -> int:
+    """`places` has each host's ranks, and `ways` the ssh that leads there, if one is needed."""
+    with Crew() as crew:
+        conductor = Conductor(crew, printer)
+        crew.connect(ways, conductor.open_sink)
+        reports = crew.check(
+            {
+                "environment": environment.forwarded(),
+                "program": command[0],
+                "mpi": mpi and mpi.name,
+                "ports": _port_range(),
+            }
+        )
+        routes = _find_routes(crew, reports)
+        common, starter = {}, None
+        if mpi is None:
+            ips = ",".join(f"[{a.ip}]" if ":" in a.ip else a.ip for a in routes[0])
+            size = sum(map(len, places.values()))
+            common = environment.meeting(size, f"tcp://{ips}:{reports[0]['port']}")
+        else:
+            pairs = zip(routes, places.values(), strict=True)
+            nodes = [Node(route[0].ip, len(ranks)) for route, ranks in pairs]
+            starter = mpi.command(nodes, command)
+            conductor.expect_daemons(mpi.node_names(nodes))
+        shares = []
+        for ranks, report, route in zip(places.values(), reports, routes, strict=True):
+            threads = environment.thread_counts(report["cores"], len(ranks))
+            variables = common | threads | network.library_variables(route[0])
+            shares.append(Share(ranks, command, variables, starter))
+        return conductor.run(shares)
+
+
+def _find_routes(crew: Crew, reports: list[Message]) -> list[list[Address]]:
+    def caller(calls: list[list[Call]], grace: float) -> list[list[str]]:
+        answers = crew.ask("call", [{"calls": own, "grace": grace} for own in calls])
+        return [answer["problems"] for answer in answers]
+
+    stations = []
+    for agent, report in zip(crew.agents, reports, strict=True):
+        addresses = [Address(*fields) for fields in report["addresses"]]
+        stations.append(network.Station(str(agent.host), addresses, report["port"], report["word"]))
+    return network.find_routes(stations, os.environ.get("ROUNDEL_IFACE", ""), caller)
+
+
+def _port_range() -> tuple[int, int]:
+    ends = re.split("[-:]", os.environ.get("ROUNDEL_PORTS", "").strip() or "0")
+    return int(float(ends[0])), int(float(ends[-1])) + 1

@@ -1,0 +1,79 @@
+"""The agents of all hosts of a job, asked all at once."""
+
+import contextlib
+import os
+import queue
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from roundel_launcher.channel import Message
+from roundel_launcher.hosts import Host
+from roundel_launcher.job import LaunchError
+from roundel_launcher.output import SinkOpener
+from roundel_launcher.remote import RemoteAgent, Ssh
+
+SECONDS_TO_ANSWER = 60.0
+SECONDS_TO_LEAVE = 1.0
+
+
+class Crew:
+    """`events` holds what the agents say, and what the launcher posts for itself."""
+
+    def __init__(self) -> None:
+        self.agents: list[RemoteAgent] = []
+        self.events: queue.SimpleQueue[tuple[RemoteAgent | None, Message]] = queue.SimpleQueue()
+        timeout = os.environ.get("ROUNDEL_START_TIMEOUT", "").lower().strip().removesuffix("s")
+        self._patience = float(timeout or SECONDS_TO_ANSWER)
+
+    def __enter__(self) -> "Crew":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        deadline = time.monotonic() + SECONDS_TO_LEAVE
+        for agent in self.agents:
+            agent.hang_up()
+        for agent in self.agents:
+            agent.wait_or_kill(deadline)
+
+    def post(self, kind: str, **fields: Any) -> None:
+        """Safe in a signal handler, and on any thread."""
+        self.events.put((None, {"kind": kind, **fields}))
+
+    def connect(self, ways: Mapping[Host, Ssh | None], open_sink: SinkOpener) -> None:
+        for host, ssh in ways.items():
+            try:
+                agent = RemoteAgent(host, ssh, open_sink, lambda *event: self.events.put(event))
+            except OSError as error:
+                raise LaunchError(f"cannot start ssh for {host}: {error.strerror}") from None
+            self.agents.append(agent)
+
+    def check(self, request: Message) -> list[Message]:
+        """Have each host checked as soon as its agent is up."""
+        return self._answers(lambda agent: agent.send("check", **request))
+
+    def ask(self, kind: str, requests: Sequence[Message]) -> list[Message]:
+        for agent, request in zip(self.agents, requests, strict=True):
+            agent.send(kind, **request)
+        return self._answers(lambda _: None)
+
+    def _answers(self, on_ready: Callable[[RemoteAgent], None]) -> list[Message]:
+        """One from each agent, or an error that names every host with a problem."""
+        answers: dict[RemoteAgent, Message] = {}
+        deadline = time.monotonic() + self._patience
+        with contextlib.suppress(queue.Empty):
+            while len(answers) < len(self.agents):
+                agent, message = self.events.get(timeout=max(0, deadline - time.monotonic()))
+                assert agent is not None
+                if message["kind"] == "ready":
+                    on_ready(agent)
+                else:
+                    answers[agent] = message
+        silence = {"text": f"no answer in {self._patience:g} s (--start-timeout)", "status": 2}
+        ordered = {agent.host: answers.get(agent, silence) for agent in self.agents}
+        if problems := {host: answer for host, answer in ordered.items() if "text" in answer}:
+            lines = [f"{host}: {problem['text']}" for host, problem in problems.items()]
+            raise LaunchError(
+                "\nroundel: ".join(lines), min(p["status"] for p in problems.values())
+            )
+        return list(ordered.values())

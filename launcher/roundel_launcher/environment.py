@@ -1,0 +1,68 @@
+"""Which variables the ranks get."""
+
+import contextlib
+import fnmatch
+import os
+import secrets
+
+from roundel import _core
+from roundel_launcher.job import LaunchError
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+IDENTITY_VARIABLES = (
+    *("ROUNDEL_RANK", "ROUNDEL_SIZE", "ROUNDEL_RENDEZVOUS"),
+    *("ROUNDEL_SECRET", "ROUNDEL_SECRET_FILE"),
+)
+# What describes this machine, this login or this process's place in another job.
+HOST_SPECIFIC = """
+    HOME USER LOGNAME SHELL MAIL HOST HOSTNAME TMPDIR OLDPWD SHLVL _ BASH_FUNC_* SSH_* KRB5CCNAME
+    DISPLAY WAYLAND_DISPLAY XAUTHORITY XDG_RUNTIME_DIR XDG_SESSION_* DBUS_* TMUX* STY
+    *_VISIBLE_DEVICES ROUNDEL_HOST_ID NCCL_HOSTID SLURM_* SLURMD_* PMI_* OMPI_COMM_WORLD_*
+"""
+
+
+def prepare(flags: dict[str, str]) -> None:
+    """Put the flags' values into this process's environment, and check all settings."""
+    os.environ.update(flags)
+    for name in IDENTITY_VARIABLES:
+        os.environ.pop(name, None)
+    for setting in _core.settings():
+        if setting.problem:
+            raise LaunchError(setting.problem)
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    os.environ["PWD"] = _working_directory()
+
+
+def forwarded() -> dict[str, str]:
+    patterns = HOST_SPECIFIC.split()
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+    }
+
+
+def thread_counts(cores: int, ranks: int) -> dict[str, str]:
+    if any(name in os.environ for name in THREAD_VARIABLES):
+        return {}
+    return dict.fromkeys(THREAD_VARIABLES, str(max(1, cores // ranks)))
+
+
+def meeting(size: int, rendezvous: str) -> dict[str, str]:
+    """How the ranks of a new job find each other without MPI."""
+    return {
+        "ROUNDEL_SIZE": str(size),
+        "ROUNDEL_RENDEZVOUS": rendezvous,
+        "ROUNDEL_SECRET": secrets.token_hex(16),
+    }
+
+
+def _working_directory() -> str:
+    """As the user knows it: where a link or an automounter leads may differ between hosts."""
+    with contextlib.suppress(OSError):
+        if os.path.isabs(known := os.environ.get("PWD", "")) and os.path.samefile(known, "."):
+            return known
+    try:
+        return os.getcwd()
+    except OSError as error:
+        raise LaunchError(f"cannot find the working directory: {error.strerror}") from None

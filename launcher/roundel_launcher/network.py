@@ -1,0 +1,109 @@
+"""Finds the addresses at which the hosts really reach each other."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from roundel_launcher.interfaces import Address, preference
+from roundel_launcher.job import LaunchError
+from roundel_launcher.probe import SECONDS_TO_ANSWER, Call
+
+# In a larger job, each host tests only so many of the next ones.
+MOST_CALLED = 15
+# A NIC that leads nowhere takes seconds to say so, which every launch would pay.
+GRACE_SECONDS = 0.2
+OPEN_MPI_FILES = ("~/.openmpi/mca-params.conf", "/etc/openmpi/openmpi-mca-params.conf")
+
+# Has each host make its calls with the given grace, and returns their problems.
+Caller = Callable[[list[list[Call]], float], list[list[str]]]
+
+
+@dataclass(frozen=True)
+class Station:
+    """A host that is waiting for calls."""
+
+    name: str
+    addresses: list[Address]
+    port: int
+    word: str
+
+
+def find_routes(stations: Sequence[Station], wish: str, caller: Caller) -> list[list[Address]]:
+    """Each host's working addresses. The first ones lie in one subnet, if any joins all hosts."""
+    candidates = [_candidates(station, wish) for station in stations]
+    tests = [_tests_by(at, stations, candidates) for at in range(len(stations))]
+    calls = [[Call(a.ip, stations[to].port, stations[to].word) for to, a in own] for own in tests]
+    start = time.monotonic()
+    for grace in (GRACE_SECONDS, SECONDS_TO_ANSWER):
+        failures = {
+            (to, address): f"from {station.name}: {problem}"
+            for station, own, problems in zip(stations, tests, caller(calls, grace), strict=True)
+            for (to, address), problem in zip(own, problems, strict=True)
+            if problem
+        }
+        working = [[a for a in own if (to, a) not in failures] for to, own in enumerate(candidates)]
+        if all(working):
+            return _common_subnet_first(working)
+        if time.monotonic() - start > SECONDS_TO_ANSWER:
+            break  # It was not for lack of patience.
+    to = working.index([])
+    tried = "".join(f"\n  {address}, {failures[to, address]}" for address in candidates[to])
+    raise LaunchError(
+        f"the other hosts cannot connect to {stations[to].name} at port {stations[to].port}:{tried}"
+        "\nIf a firewall is in the way, open a range of ports and name it with --ports."
+    )
+
+
+def library_variables(address: Address) -> dict[str, str]:
+    """What points MPI and NCCL at a host's address, less what the user has set."""
+    # Open MPI takes subnets of IPv4 only. NCCL takes a bare name for a prefix.
+    ipv4 = address.subnet.version == 4
+    variables = {
+        "NCCL_SOCKET_IFNAME": f"={address.interface}",
+        "NCCL_SOCKET_FAMILY": "AF_INET" if ipv4 else "AF_INET6",
+        "FI_TCP_IFACE": address.interface,
+        "FI_SOCKETS_IFACE": address.interface,
+    }
+    if "NCCL_SOCKET_IFNAME" in os.environ:
+        del variables["NCCL_SOCKET_FAMILY"]
+    for layer in ("btl", "oob"):
+        if not _open_mpi_has(f"{layer}_tcp_if_(in|ex)clude"):
+            value = str(address.subnet) if ipv4 else address.interface
+            variables[f"OMPI_MCA_{layer}_tcp_if_include"] = value
+    return {name: value for name, value in variables.items() if name not in os.environ}
+
+
+def _open_mpi_has(parameter: str) -> bool:
+    files = [Path(os.path.expanduser(name)) for name in OPEN_MPI_FILES]
+    texts = [file.read_text(errors="replace") for file in files if os.access(file, os.R_OK)]
+    return any(re.fullmatch(f"OMPI_MCA_{parameter}", name) for name in os.environ) or any(
+        re.search(rf"(?m)^\s*{parameter}\s*=", text) for text in texts
+    )
+
+
+def _candidates(station: Station, wish: str) -> list[Address]:
+    """The best first: by the user's wish, then speed, then IPv4 before IPv6."""
+    places = {a: at for a in station.addresses if (at := preference(a, wish)) is not None}
+    if not places:
+        has = ", ".join(map(str, station.addresses))
+        raise LaunchError(f"ROUNDEL_IFACE={wish} allows no address of {station.name} ({has})")
+    return sorted(
+        places, key=lambda a: (places[a], a.subnet.is_loopback, -a.megabits, a.subnet.version)
+    )
+
+
+def _common_subnet_first(working: list[list[Address]]) -> list[list[Address]]:
+    subnets = [{address.subnet for address in own} for own in working]
+    best = next((a.subnet for a in working[0] if all(a.subnet in own for own in subnets)), None)
+    return [sorted(own, key=lambda address: address.subnet != best) for own in working]
+
+
+def _tests_by(
+    at: int, stations: Sequence[Station], candidates: list[list[Address]]
+) -> list[tuple[int, Address]]:
+    steps = range(1, min(len(stations), MOST_CALLED + 1))
+    called = [(at + step) % len(stations) for step in steps]
+    return [(to, address) for to in called for address in candidates[to]]

@@ -1,0 +1,107 @@
+"""Connection tests between hosts: each answers with a word of its own, and calls the others."""
+
+import contextlib
+import errno
+import os
+import secrets
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from roundel_launcher.job import LaunchError
+
+SECONDS_TO_ANSWER = 8.0
+
+
+class Call(NamedTuple):
+    ip: str
+    port: int
+    # What the right host answers. Another may have the same address, on a network of its own.
+    word: str
+
+
+class Responder:
+    """Tells its word to whoever connects, and reads nothing from them."""
+
+    def __init__(self, ports: range) -> None:
+        self.word = secrets.token_hex(8)
+        self._socket = _listener(ports)
+        self.port: int = self._socket.getsockname()[1]
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Stop listening, but keep the kernel from handing out the port, which rank 0 may take."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self._socket.close()
+        with contextlib.suppress(OSError):
+            self._socket = _bound(self.port)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                with self._socket.accept()[0] as caller:
+                    caller.sendall(self.word.encode())
+            except ConnectionError:
+                continue
+            except OSError:
+                return
+
+
+def make_calls(calls: Sequence[Call], grace: float) -> list[str]:
+    """Each call's problem, or "". Once every host has answered, the rest get `grace` seconds."""
+    problems = ["no answer"] * len(calls)
+    unheard = {call.word for call in calls}
+    deadline = time.monotonic() + SECONDS_TO_ANSWER
+    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as sockets:
+        for index, call in enumerate(calls):
+            try:
+                line = socket.socket(socket.AF_INET6 if ":" in call.ip else socket.AF_INET)
+                sockets.enter_context(line).setblocking(False)
+                with contextlib.suppress(BlockingIOError):
+                    line.connect((call.ip, call.port))
+                selector.register(line, selectors.EVENT_READ, index)
+            except OSError as error:
+                problems[index] = str(error.strerror)
+        while selector.get_map() and (ready := selector.select(deadline - time.monotonic())):
+            for key, _ in ready:
+                selector.unregister(key.fd)
+                problems[key.data] = _problem(key.fd, calls[key.data].word)
+                if not problems[key.data]:
+                    unheard.discard(calls[key.data].word)
+            if not unheard:
+                deadline = min(deadline, time.monotonic() + grace)
+    return problems
+
+
+def _problem(line: int, word: str) -> str:
+    try:
+        return "" if os.read(line, len(word)) == word.encode() else "something else answers"
+    except OSError as error:
+        return str(error.strerror)
+
+
+def _listener(ports: range) -> socket.socket:
+    for port in reversed(ports):  # Ranks take theirs from the other end.
+        try:
+            listener = _bound(port)
+            listener.listen(socket.SOMAXCONN)
+            return listener
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise
+    raise LaunchError(f"no port from {ports[0]} to {ports[-1]} is free; widen ROUNDEL_PORTS")
+
+
+def _bound(port: int) -> socket.socket:
+    has_ipv6 = socket.has_dualstack_ipv6()
+    bound = socket.socket(socket.AF_INET6 if has_ipv6 else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if has_ipv6:
+        bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    bound.bind(("", port))
+    return bound
