@@ -135,8 +135,8 @@ std::vector<Setting> table() {
       {"ROUNDEL_LOG_LEVEL", "warning",
        choice(&Settings::log_level, {"trace", "debug", "info", "warning", "error", "fatal", "off"}),
        Scope::rank,
-       "How much to log. info adds a start-up report, debug the selector's table, and trace each "
-       "operation's negotiation, fusion and algorithm."},
+       "How much to log. info adds rank 0's start-up report, debug the rows that it leaves out and "
+       "the selector's table, and trace each operation's negotiation, fusion and algorithm."},
       {"ROUNDEL_LOG_FILE", "", text(&Settings::log_file, kPath), Scope::rank,
        "A file that the log is appended to, in place of standard error. %h is the host, %p the "
        "process id, %r the rank and %% a percent sign."},

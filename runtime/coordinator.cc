@@ -5,25 +5,11 @@
 #include "base/dtype.h"
 #include "base/errors.h"
 #include "base/process.h"
-#include "collectives/kernels/kernels.h"
 #include "runtime/preflight.h"
+#include "runtime/start_log.h"
 #include "runtime/validation.h"
 
 namespace roundel {
-namespace {
-
-void report_start(const Context& context) {
-  const Topology& topology = context.transport.topology();
-  if (topology.rank != 0) return;
-  const std::vector<int> everyone = topology.everyone();
-  context.log(LogLevel::info, "Roundel {}: ranks {}, hosts {}, launch {}, transport {}, kernels {}",
-              ROUNDEL_VERSION, topology.size(), topology.by_host(everyone).size(),
-              context.transport.uses_mpi() ? "mpi" : "local",
-              context.transport.medium({.members = everyone}), kernel_target());
-  context.log(LogLevel::debug, "{}", context.selector.table());
-}
-
-}  // namespace
 
 Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
                          GpuDriver* gpu_driver)

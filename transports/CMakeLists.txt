@@ -1,6 +1,6 @@
 roundel_layer(transports BELOW base SOURCES
   launch.cc local_group.cc local_socket.cc messenger.cc nics.cc topology.cc transport.cc
-  cpus.cc hardware.cc local_buffer.cc
+  binding.cc cpus.cc hardware.cc local_buffer.cc
   admission.cc greeting.cc secret.cc star.cc tcp/dialer.cc tcp/rendezvous.cc
   shm/lifeline.cc shm/machine.cc shm/shm_channel.cc
   tcp/address.cc tcp/socket.cc)

@@ -1,9 +1,8 @@
 #include "transports/topology.h"
 
-#include <sched.h>
 #include <sys/stat.h>
-#include <sys/utsname.h>
 
+#include <algorithm>
 #include <fstream>
 #include <map>
 #include <numeric>
@@ -11,6 +10,7 @@
 #include "base/errors.h"
 #include "base/process.h"
 #include "base/wire.h"
+#include "transports/binding.h"
 
 namespace roundel {
 namespace {
@@ -25,44 +25,71 @@ std::string machine_identity() {
   return fmt::format("{}/{}", boot_id, network.st_ino);
 }
 
+/// Without leading zeros, which are most of it.
+std::string binary_digits(const CpuSet& cpus) {
+  const std::string digits = cpus.to_string();
+  return digits.substr(std::min(digits.find('1'), digits.size()));
+}
+
+CpuSet read_cpus(Reader& reader) { return CpuSet(std::string(reader.get_text())); }
+
 std::string introduction(const Settings& settings) {
-  utsname system{};
-  uname(&system);
-  cpu_set_t cores{};
-  sched_getaffinity(0, sizeof cores, &cores);
+  const CpuClaim claim = own_cpu_claim();
   Writer writer;
   writer.put_text(random_token()).put_text(random_token());
-  writer.put_text(system.nodename).put(getpid()).put(cores);
-  writer.put_text(machine_identity()).put_text(settings.host_id);
+  writer.put_text(this_hostname()).put(getpid());
+  writer.put_text(binary_digits(settings.bind == Binding::cores ? claim.cpus : allowed_cpus()));
+  writer.put_text(claim.process).put_text(machine_identity()).put_text(settings.host_id);
   return writer.bytes();
+}
+
+/// Binds this rank, and learns how the others fared. `claims` are by rank.
+void bind_ranks(Topology& topology, Bootstrap& bootstrap, const std::vector<CpuClaim>& claims) {
+  std::vector<CpuClaim> neighbours;
+  int own = 0;
+  for (const int rank : topology.sharing(&Peer::machine)) {
+    if (rank < topology.rank) ++own;
+    neighbours.push_back(claims[rank]);
+  }
+  const std::string caveat = bind_to_share(neighbours, own);
+  const std::vector<std::string> outcomes = bootstrap.allgather(
+      Writer().put_text(binary_digits(allowed_cpus())).put_text(caveat).bytes());
+  for (int rank = 0; rank < topology.size(); ++rank) {
+    Reader reader(outcomes[rank]);
+    topology.peers[rank].cpus = read_cpus(reader);
+    topology.peers[rank].binding_caveat = reader.get_text();
+  }
 }
 
 }  // namespace
 
 Topology::Topology(Bootstrap& bootstrap, const Settings& settings) : rank(bootstrap.rank()) {
-  const std::vector<std::string> messages = bootstrap.allgather(introduction(settings));
-  std::vector<Reader> readers(messages.begin(), messages.end());
-
   std::map<std::string, int> machines;
   std::map<std::string, int> hosts;
   std::map<int, int> host_sizes;
-  std::map<int, cpu_set_t> machine_cores;
-  for (Reader& reader : readers) {
+  std::vector<CpuClaim> claims;
+  for (const std::string& message : bootstrap.allgather(introduction(settings))) {
+    Reader reader(message);
     // The last rank's tokens become the job's.
     job_id = reader.get_text();
     secret = reader.get_text();
-    Peer peer{.hostname = std::string(reader.get_text()), .pid = reader.get<pid_t>()};
-    const auto cores = reader.get<cpu_set_t>();
+    Peer peer{.hostname = std::string(reader.get_text()),
+              .pid = reader.get<pid_t>(),
+              .cpus = read_cpus(reader)};
+    claims.push_back({peer.cpus, std::string(reader.get_text())});
     const std::string machine(reader.get_text());
     peer.machine = machines.try_emplace(machine, size()).first->second;
     peer.host =
         hosts.try_emplace(machine + "/" + std::string(reader.get_text()), size()).first->second;
     peer.local_rank = host_sizes[peer.host]++;
-    cpu_set_t& pooled = machine_cores[peer.machine];
-    CPU_OR(&pooled, &pooled, &cores);
     peers.push_back(std::move(peer));
   }
-  crowded = std::ssize(sharing(&Peer::machine)) > CPU_COUNT(&machine_cores[self().machine]);
+  if (settings.bind == Binding::cores) bind_ranks(*this, bootstrap, claims);
+
+  const std::vector<int> neighbours = sharing(&Peer::machine);
+  CpuSet pooled;
+  for (const int neighbour : neighbours) pooled |= peers[neighbour].cpus;
+  crowded = neighbours.size() > pooled.count();
 }
 
 std::vector<int> Topology::everyone() const {

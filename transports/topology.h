@@ -6,6 +6,7 @@
 
 #include "base/settings.h"
 #include "transports/bootstrap.h"
+#include "transports/cpus.h"
 
 namespace roundel {
 
@@ -17,11 +18,15 @@ struct Peer {
   /// The same grouping as `machine`, unless ROUNDEL_HOST_ID divides it.
   int host = 0;
   int local_rank = 0;
+  /// Where it may run, after any binding.
+  CpuSet cpus{};
+  /// Why ROUNDEL_BIND did not give it cores of its own, or empty.
+  std::string binding_caveat{};
 };
 
 /// Who is where.
 struct Topology {
-  /// Exchanges every rank's whereabouts.
+  /// Exchanges every rank's whereabouts, and binds this one if ROUNDEL_BIND says so.
   Topology(Bootstrap& bootstrap, const Settings& settings);
 
   int size() const { return static_cast<int>(peers.size()); }

@@ -1,0 +1,47 @@
+#include "runtime/start_log.h"
+
+#include <sstream>
+
+#include "collectives/kernels/kernels.h"
+#include "runtime/report.h"
+#include "transports/hardware.h"
+#include "transports/mpi/module.h"
+
+namespace roundel {
+namespace {
+
+StartFacts start_facts(const Context& context) {
+  const Transport& transport = context.transport;
+  StartFacts facts{
+      .versions = {"hwloc " + hwloc_version(), fmt::format("kernels for {}", kernel_target())},
+      .met_through_mpi = transport.uses_mpi(),
+      .peers = transport.topology().peers,
+      .within_hosts = std::string(transport.medium({.members = transport.topology().everyone()})),
+      .changed_settings = context.settings.changed,
+      .shared_settings = context.settings.shared};
+  if (transport.uses_mpi()) facts.versions.push_back(load_mpi_module().library_version());
+  return facts;
+}
+
+}  // namespace
+
+void report_start(const Context& context) {
+  const Log& log = context.log;
+  const Topology& topology = context.transport.topology();
+  if (topology.rank != 0) return;
+  for (const std::string& line : binding_warnings(topology.peers)) {
+    log(LogLevel::warning, "{}", line);
+  }
+  if (!log.shows(LogLevel::info)) return;
+
+  // Line by line, since a pipe that ranks share keeps only a short write in one piece.
+  const Detail detail = log.shows(LogLevel::debug) ? Detail::everything : Detail::screenful;
+  for (const std::string& line : start_report(start_facts(context), detail)) {
+    log(LogLevel::info, "{}", line);
+  }
+  log(LogLevel::debug, "the selector's table, in which the first rule that fits decides:");
+  std::istringstream table(context.selector.table());
+  for (std::string line; std::getline(table, line);) log(LogLevel::debug, "  {}", line);
+}
+
+}  // namespace roundel

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "runtime/context.h"
+
+namespace roundel {
+
+/// On rank 0, logs the start-up report and what else the level asks for.
+void report_start(const Context& context);
+
+}  // namespace roundel
