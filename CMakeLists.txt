@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Roundel VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ROUNDEL_MPI "Build the MPI module if MPI is found" ON)
+option(ROUNDEL_VERBS "Build the verbs module if libibverbs is found" ON)
 option(ROUNDEL_CUDA "Build the CUDA module if nvcc and nccl.h are found" ON)
 option(ROUNDEL_BENCHMARKS "Build roundel-bench" ON)
 option(ROUNDEL_TESTS "Build the C++ tests" OFF)

@@ -2,7 +2,8 @@
 
 BUILD_PACKAGES=(g++ cmake ninja-build pkg-config libfmt-dev libspdlog-dev libhwy-dev libhwloc-dev
   libdlpack-dev libcli11-dev nlohmann-json3-dev)
-RUN_PACKAGES=(python3-dev python3-venv libopenmpi-dev openmpi-bin)
+RUN_PACKAGES=(python3-dev python3-venv libopenmpi-dev openmpi-bin libibverbs-dev)
+RDMA_VM_PACKAGES=(qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers)
 
 die() {
   echo "dev: $*" >&2

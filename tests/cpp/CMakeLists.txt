@@ -18,3 +18,11 @@ foreach(suite IN ITEMS core gpu)
   # hwloc's optional plug-ins leak, which LeakSanitizer would report.
   set_tests_properties(${suite} PROPERTIES TIMEOUT 600 ENVIRONMENT HWLOC_PLUGINS_PATH=/nonexistent)
 endforeach()
+
+# The parts of the verbs module that need no device.
+set(verbs_logic inbox.cc outbox.cc ports.cc protocol.cc)
+list(TRANSFORM verbs_logic PREPEND ${PROJECT_SOURCE_DIR}/transports/verbs/)
+target_sources(test_core PRIVATE ${verbs_logic})
+if(TARGET roundel_verbs)
+  add_subdirectory(verbs)
+endif()

@@ -1,0 +1,157 @@
+#include <algorithm>
+#include <random>
+
+#include "roundel/error.h"
+#include "support/catch.h"
+#include "transports/verbs/inbox.h"
+#include "transports/verbs/outbox.h"
+
+namespace roundel::verbs {
+namespace {
+
+/// One direction of a connection, with queues in place of the adapters.
+struct SlotModel {
+  explicit SlotModel(std::size_t slot)
+      : slot_bytes(slot), window(kSlots * slot), inbox(0, window), outbox(1, slot) {}
+
+  std::size_t write(int tag, std::string_view bytes) {
+    const Outbox::Room room = outbox.find_room(tag, bytes.size());
+    if (room.bytes == 0) return 0;
+    bytes.copy(&window[room.slot * slot_bytes], room.bytes);
+    frames.emplace_back(outbox.fill(tag, room).encode(), room.bytes);
+    return room.bytes;
+  }
+  std::string read(int tag, std::size_t size) {
+    std::string bytes(size, '\0');
+    const iovec part{bytes.data(), size};
+    Parts parts({&part, 1});
+    if (!inbox.read_frame(tag, parts)) inbox.park_if_full();
+    return bytes.substr(0, size - parts.left());
+  }
+  void deliver_frames() {
+    for (const auto& [bits, size] : frames) inbox.accept(Notice::decode(bits), size);
+    frames.clear();
+  }
+  void deliver_notices() {
+    while (const auto notice = inbox.take_notice()) outbox.accept(Notice::decode(notice->encode()));
+  }
+
+  std::size_t slot_bytes;
+  std::vector<char> window;
+  Inbox inbox;
+  Outbox outbox;
+  std::vector<std::pair<std::uint32_t, std::size_t>> frames;
+};
+
+bool is_refused(auto action) {
+  try {
+    action();
+    return false;
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+}  // namespace
+
+TEST_CASE("verbs streams keep their bytes, stay bounded and never block each other") {
+  constexpr int kTags = 5;
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    std::mt19937 random(seed);
+    SlotModel model(64 * (1 + seed % 3));
+    std::array<std::string, kTags> under_way;
+    const auto read_some = [&](int tag) {
+      const std::string bytes = model.read(tag, 1 + random() % 300);
+      REQUIRE(under_way[tag].starts_with(bytes));
+      under_way[tag].erase(0, bytes.size());
+      return !bytes.empty();
+    };
+    for (int step = 0; step < 400; ++step) {
+      const int tag = static_cast<int>(random() % kTags);
+      std::string bytes(1 + random() % 300, '\0');
+      for (char& byte : bytes) byte = static_cast<char>(random());
+      under_way[tag] += bytes.substr(0, model.write(tag, bytes));
+      REQUIRE(under_way[tag].size() <= kSlotsPerStream * model.slot_bytes);
+      if (random() % 2 == 0) model.deliver_frames();
+      if (random() % 2 == 0) model.deliver_notices();
+      if (random() % 3 == 0) read_some(static_cast<int>(random() % kTags));
+      if (random() % 20 == 0) {
+        // Whatever the others hold, a stream that has been read dry can be written to.
+        model.deliver_frames();
+        while (read_some(tag)) {
+        }
+        model.deliver_notices();
+        REQUIRE(under_way[tag].empty());
+        REQUIRE(model.outbox.find_room(tag, 1).bytes == 1);
+      }
+    }
+  }
+}
+
+TEST_CASE("random verbs notices are refused, or stay within the window") {
+  std::mt19937 random(1);
+  int refused = 0;
+  int bytes_read = 0;
+  for (int trial = 0; trial < 200; ++trial) {
+    SlotModel model(64);
+    std::ranges::fill(model.window, 'w');
+    model.write(1, std::string(200, 'w'));
+    for (int step = 0; step < 20; ++step) {
+      // Mostly with small tags and masks, or nearly all would be refused at first sight.
+      const Notice notice = Notice::decode(random() & (random() % 8 == 0 ? ~0U : 0xc000003f));
+      refused += is_refused([&] {
+        if (notice.kind != Notice::Kind::frame) return model.outbox.accept(notice);
+        model.inbox.accept(notice, random() >> (random() % 8 == 0 ? 0 : 23));
+      });
+      const int tag = static_cast<int>(random() % 4);
+      const std::string bytes = model.read(tag, 1000);
+      REQUIRE(bytes == std::string(bytes.size(), 'w'));
+      bytes_read += static_cast<int>(bytes.size());
+      const Outbox::Room room = model.outbox.find_room(tag, 1 << 20);
+      REQUIRE(room.bytes <= kSlotsPerStream * model.slot_bytes);
+      REQUIRE(room.slot * model.slot_bytes + room.bytes <= model.window.size());
+    }
+  }
+  CHECK(refused > 1000);
+  CHECK(bytes_read > 10'000);
+}
+
+TEST_CASE("damaged verbs endpoints are refused, or stay within their limits") {
+  const Endpoint sound{.mtu = 1024, .queue_pair = 7, .slot_bytes = 4096};
+  const std::string bytes(reinterpret_cast<const char*>(&sound), sizeof sound);
+  Port port;
+  CHECK(Endpoint::decode(bytes, port, 1).queue_pair == 7);
+  CHECK(is_refused([&] { Endpoint::decode(bytes.substr(1), port, 1); }));
+
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 1000; ++trial) {
+    std::string damaged = bytes;
+    damaged[random() % damaged.size()] = static_cast<char>(random());
+    Endpoint seen;
+    if (is_refused([&] { seen = Endpoint::decode(damaged, port, 1); })) continue;
+    REQUIRE((seen.version == 1 && seen.queue_pair < 1 << 24 && seen.first_packet < 1 << 24));
+    REQUIRE((seen.slot_bytes >= 64 && seen.slot_bytes <= 65536 && 4096 % seen.mtu == 0));
+  }
+
+  port.is_infiniband = true;
+  CHECK(is_refused([&] { Endpoint::decode(bytes, port, 1); }));
+}
+
+TEST_CASE("the verbs windows of any 1024 peers fit in 3 MiB") {
+  for (const int expected : {0, 1, 2, 3, 7, 63, 255, 1000, 1024, 100'000}) {
+    std::size_t taken = 0;
+    for (int peers = 0; peers < 1024; ++peers) {
+      const std::size_t slot = next_slot_bytes(peers, taken, expected);
+      taken += kSlots * slot;
+      if (slot < 64 || taken > 3 << 20) FAIL(expected << " expected, at peer " << peers);
+    }
+    CHECK(is_refused([&] { next_slot_bytes(1024, taken, expected); }));
+  }
+  // The table in docs/rdma.md.
+  for (const auto& [peers, kibibytes] :
+       {std::pair{1, 1024}, {3, 513}, {15, 103}, {63, 25}, {255, 7}}) {
+    CHECK(kSlots * next_slot_bytes(0, 0, peers) == kibibytes * 1024U);
+  }
+}
+
+}  // namespace roundel::verbs

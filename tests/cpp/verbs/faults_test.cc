@@ -1,0 +1,135 @@
+// These change the devices of tests/testbed/rdma-vm, so they are hidden unless asked for by tag.
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include <fstream>
+
+#include "base/clock.h"
+#include "roundel/error.h"
+#include "support/catch.h"
+#include "verbs/ranks.h"
+
+namespace roundel::verbs {
+namespace {
+
+std::string error_of(const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+void check_mentions(const std::string& text, std::initializer_list<const char*> words) {
+  for (const char* word : words) {
+    INFO("'" << text << "' should mention '" << word << "'");
+    CHECK(text.find(word) != std::string::npos);
+  }
+}
+
+/// Two ranks that have exchanged a byte.
+struct Couple {
+  explicit Couple(const std::vector<Seat>& seats) : ranks(seat_ranks(seats)) {
+    for (const int rank : {0, 1}) streams.push_back(ranks[rank].fabric->open(1 - rank, 0));
+    in_parallel(2, [&](int rank) {
+      ranks[rank].write(*streams[rank], "a");
+      ranks[rank].read(*streams[rank], 1);
+      flush(rank);
+    });
+  }
+  void flush(int rank) {
+    ranks[rank].wait_until([&] { return streams[rank]->is_flushed(); });
+  }
+
+  std::vector<Rank> ranks;
+  std::vector<std::unique_ptr<Stream>> streams;
+};
+
+}  // namespace
+
+TEST_CASE("a peer that has exited leaves its last bytes, and then silence", "[.exit]") {
+  Couple couple({{"rxe0"}, {"rxe1"}});
+  const std::string bytes = noise(250'000, 2);
+  couple.ranks[1].write(*couple.streams[1], bytes);
+  couple.flush(1);
+  couple.streams[1].reset();
+  couple.ranks[1].fabric.reset();
+
+  // Reading gives slots back to nobody. The retries and the grace are over after 13 s.
+  CHECK((couple.ranks[0].read(*couple.streams[0], bytes.size()) == bytes));
+  int wakes = 0;
+  for (const auto end = after(Seconds(14)); Clock::now() < end;) {
+    REQUIRE(!couple.streams[0]->is_readable());
+    wakes += couple.ranks[0].sleep(std::chrono::seconds(1));
+  }
+  CHECK(wakes < 10);
+  CHECK(couple.streams[0]->is_flushed());
+}
+
+TEST_CASE("a cut wire is an error that names the peer and the port", "[.cut]") {
+  Couple asking({{"rxe2"}, {"rxe3"}});
+  Couple blocked({{"rxe2", 100}, {"rxe3", 100}});
+  const std::string bytes(1 << 16, 'b');
+  while (try_write(*blocked.streams[1], bytes) > 0) blocked.flush(1);
+  for (const std::string name : {"veth2", "veth3"}) {
+    std::ofstream("/proc/sys/net/ipv4/conf/" + name + "/accept_local") << 0;
+  }
+
+  const Clock::time_point start = Clock::now();
+  std::vector<std::string> errors(2);
+  in_parallel(2, [&](int index) {
+    errors[index] = error_of([&] {
+      if (index == 0) {
+        asking.ranks[0].write(*asking.streams[0], "?");
+        asking.ranks[0].read(*asking.streams[0], 1);
+      } else {
+        // It has nothing in flight that could fail.
+        blocked.ranks[1].write(*blocked.streams[1], bytes);
+      }
+    });
+  });
+  check_mentions(errors[0], {"rank 1", "rxe2:1", "retry", "cables"});
+  check_mentions(errors[1], {"rank 0", "rxe3:1", "retry", "cables"});
+  CHECK(Clock::now() - start > Seconds(5));
+}
+
+TEST_CASE("a port that is down is passed over, or else explained", "[.start]") {
+  Sideband sideband;
+  VerbsOptions options;
+  options.sideband = &sideband;
+  options.device = "down0,rxe1";
+  std::vector<std::string> verdicts;
+  built_module().open(options, verdicts);
+  check_mentions(verdicts.back(), {"rxe1:1: chosen", "GID 1 = 192.0.2.2, RoCE v2", "MTU 1024"});
+  check_mentions(verdicts.front(), {"down0:1: rejected", "is down"});
+  check_mentions(error_of([] { seat_ranks({{"down0"}}); }), {"down0:1", "is down", "ip link"});
+  check_mentions(built_module().describe(), {"down0:1 (RoCE, down)", "rxe0:1 (RoCE, active"});
+
+  options.gid_index = 200;
+  check_mentions(error_of([&] { built_module().open(options, verdicts); }),
+                 {"no GID 200", "ROUNDEL_RDMA_GID_INDEX"});
+}
+
+// It has to run without CAP_IPC_LOCK.
+TEST_CASE("5 MiB of locked memory suffice, and too little is explained", "[.start]") {
+  const auto start_with = [](rlim_t bytes) {
+    const rlimit limit{bytes, RLIM_INFINITY};
+    REQUIRE(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
+    return error_of([] { seat_ranks({{"rxe0"}}); });
+  };
+  check_mentions(start_with(0), {"rxe0:1", "memlock", "ulimit -l"});
+  check_mentions(start_with(64 << 10), {"rxe0:1", "is 64 KiB", "ulimit -l"});
+  CHECK(start_with(5 << 20) == "no error");
+  CHECK(start_with(RLIM_INFINITY) == "no error");
+}
+
+TEST_CASE("garbage in place of an endpoint is an error", "[.start]") {
+  auto ranks = seat_ranks({{"rxe0"}, {"rxe1"}});
+  const std::string garbage = noise(100, 3);
+  REQUIRE(send(ranks[1].sideband.sockets[0].get(), garbage.data(), garbage.size(), 0) == 100);
+  check_mentions(error_of([&] { ranks[0].read(*ranks[0].fabric->open(1, 0), 1); }),
+                 {"rank 1", "malformed"});
+}
+
+}  // namespace roundel::verbs

@@ -1,0 +1,197 @@
+// These need the devices of tests/testbed/rdma-vm. tests/python/test_verbs.py runs them there.
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+#include <random>
+
+#include "support/catch.h"
+#include "verbs/ranks.h"
+
+namespace roundel::verbs {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// One direction of a stream, which moves in pieces of random sizes.
+struct Flow {
+  /// Returns whether it moved all that it tried to.
+  bool move(std::mt19937& random, auto transfer) {
+    if (done == bytes.size()) return false;
+    std::vector<iovec> parts;
+    std::size_t end = done;
+    for (unsigned count = 1 + random() % 4; count > 0 && end < bytes.size(); --count) {
+      const std::size_t size = std::min(1 + random() % (1U << random() % 18), bytes.size() - end);
+      parts.push_back({bytes.data() + end, size});
+      end += size;
+    }
+    done += transfer(parts);
+    return done == end;
+  }
+
+  std::string bytes;
+  std::size_t done = 0;
+};
+
+struct Conversation {
+  /// Returns once all calls come up short, and says whether all is done.
+  bool advance(std::mt19937& random) {
+    while (out.move(random, [&](auto& parts) { return stream->write(parts); }) ||
+           in.move(random, [&](auto& parts) { return stream->read(parts); })) {
+    }
+    return out.done == out.bytes.size() && stream->is_flushed() && in.done == in.bytes.size();
+  }
+
+  std::unique_ptr<Stream> stream;
+  Flow out;
+  Flow in;
+  std::string expected;
+};
+
+/// Every rank sends `size` bytes to every other under each tag. Returns how many streams were
+/// wrong.
+int converse(std::vector<Rank>& ranks, const std::vector<int>& tags, std::size_t size) {
+  std::atomic<int> wrong = 0;
+  in_parallel(ranks.size(), [&](int rank) {
+    std::mt19937 random(rank);
+    std::vector<Conversation> all;
+    for (int peer = 0; peer < std::ssize(ranks); ++peer) {
+      for (const int tag : peer == rank ? std::vector<int>{} : tags) {
+        all.push_back({ranks[rank].fabric->open(peer, tag),
+                       {noise(size, tag * 64U + rank * 8 + peer)},
+                       {std::string(size, '\0')},
+                       noise(size, tag * 64U + peer * 8 + rank)});
+      }
+    }
+    ranks[rank].wait_until([&] {
+      std::ranges::shuffle(all, random);
+      return std::ranges::count_if(all, [&](auto& one) { return !one.advance(random); }) == 0;
+    });
+    for (const Conversation& one : all) wrong += one.in.bytes != one.expected;
+  });
+  return wrong;
+}
+
+long pinned_kibibytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmPin:") {
+  }
+  status >> word;
+  return std::stol(word);
+}
+
+}  // namespace
+
+TEST_CASE("random traffic arrives intact, through large and small windows", "[traffic]") {
+  auto ranks = seat_ranks({{"rxe0", 1}, {"rxe1", 6}, {"rxe0", 40}});
+  CHECK(converse(ranks, {0, 1, 77, Fabric::kTagLimit - 1}, 200'000) == 0);
+  // Each rank has its 4 MiB, whatever it has done.
+  CHECK(pinned_kibibytes() == 3 * 4096);
+}
+
+TEST_CASE("random traffic arrives intact through the smallest windows", "[traffic]") {
+  auto ranks = seat_ranks({{"rxe0", 5000}, {"rxe1", 5000}});
+  CHECK(converse(ranks, {3, 4, 5}, 5000) == 0);
+}
+
+TEST_CASE("full streams hold a bounded amount, and hold up no other", "[traffic]") {
+  constexpr int kFull = 6;
+  auto ranks = seat_ranks({{"rxe0", 20}, {"rxe1", 20}});
+  const std::string bytes = noise(1 << 17, 1);
+  std::vector<std::size_t> held(kFull);
+  std::vector<std::string> arrived;
+  in_parallel(2, [&](int index) {
+    Rank& rank = ranks[index];
+    const auto urgent = rank.fabric->open(1 - index, kFull);
+    std::vector<std::unique_ptr<Stream>> full;
+    if (index == 0) {
+      for (int round = 0; round < 3 * kFull; ++round) {
+        const int tag = round % kFull;
+        if (round < kFull) full.push_back(rank.fabric->open(1, tag));
+        held[tag] += try_write(*full[tag], std::string_view(bytes).substr(held[tag]));
+        rank.write(*urgent, "?");
+        rank.read(*urgent, 1);
+      }
+      rank.write(*urgent, ".");
+      rank.wait_until([&] { return urgent->is_flushed(); });
+    } else {
+      while (rank.read(*urgent, 1) == "?") rank.write(*urgent, "!");
+      // Only now does this side open them.
+      for (int tag = 0; tag < kFull; ++tag) {
+        arrived.push_back(rank.read(*rank.fabric->open(0, tag), held[tag]));
+      }
+    }
+  });
+  for (int tag = 0; tag < kFull; ++tag) {
+    CHECK((held[tag] > 0 && held[tag] < bytes.size() / 2));
+    CHECK(bytes.starts_with(arrived[tag]));
+  }
+}
+
+TEST_CASE("ranks that all write before they read get connected", "[traffic]") {
+  auto ranks = seat_ranks({{"rxe0"}, {"rxe1"}, {"rxe1"}});
+  std::vector<std::string> heard(3);
+  in_parallel(3, [&](int index) {
+    Rank& rank = ranks[index];
+    const auto next = rank.fabric->open((index + 1) % 3, 0);
+    const auto previous = rank.fabric->open((index + 2) % 3, 0);
+    rank.write(*next, std::to_string(index));
+    heard[index] = rank.read(*previous, 1);
+    rank.wait_until([&] { return next->is_flushed(); });
+  });
+  CHECK(heard == std::vector<std::string>{"2", "0", "1"});
+}
+
+TEST_CASE("waiting ranks sleep until they can go on", "[traffic]") {
+  auto ranks = seat_ranks({{"rxe0"}, {"rxe1"}});
+  const auto early = ranks[0].fabric->open(1, 0);
+  const auto falls_asleep = [&](auto short_call) {
+    for (int wakes = 0; wakes < 50; ++wakes) {
+      short_call();
+      if (!ranks[0].sleep(300ms)) return true;
+    }
+    return false;
+  };
+  CHECK(falls_asleep([&] { REQUIRE(try_write(*early, "a") == 0); }));
+
+  const auto late = ranks[1].fabric->open(0, 0);
+  in_parallel(2, [&](int rank) {
+    ranks[rank].write(rank == 0 ? *early : *late, "a");
+    ranks[rank].read(rank == 0 ? *early : *late, 1);
+  });
+  CHECK(falls_asleep([&] { REQUIRE(!early->is_readable()); }));
+
+  // Another stream's call takes the completion, after which it raises no event.
+  const auto other = ranks[0].fabric->open(1, 1);
+  REQUIRE(!early->is_readable());
+  ranks[1].write(*late, "b");
+  ranks[1].wait_until([&] { return late->is_flushed(); });
+  REQUIRE(!other->is_readable());
+  CHECK(ranks[0].sleep(0ms));
+
+  // Bytes that nobody waits for are no reason to wake.
+  CHECK(falls_asleep([&] { REQUIRE(!other->is_readable()); }));
+  const std::string bytes(1 << 20, 'c');
+  CHECK(falls_asleep([&] { try_write(*other, bytes); }));
+}
+
+TEST_CASE("a forked child does the parent no harm", "[traffic]") {
+  auto ranks = seat_ranks({{"rxe0"}, {"rxe1"}});
+  CHECK(converse(ranks, {0}, 50'000) == 0);
+  auto stream = ranks[0].fabric->open(1, 1);
+  const pid_t child = fork();
+  if (child == 0) {
+    stream.reset();
+    ranks.clear();
+    _exit(0);
+  }
+  CHECK(converse(ranks, {2}, 50'000) == 0);
+  int status = -1;
+  waitpid(child, &status, 0);
+  CHECK(status == 0);
+  CHECK(converse(ranks, {3}, 50'000) == 0);
+}
+
+}  // namespace roundel::verbs

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <unordered_map>
+
+#include "transports/verbs/protocol.h"
+
+namespace roundel::verbs {
+
+/// This rank's account of its window at one peer: which slots are free, and which streams hold the
+/// others.
+class Outbox {
+ public:
+  struct Room {
+    int slot = 0;
+    std::size_t bytes = 0;
+  };
+
+  Outbox(int peer, std::size_t slot_bytes) : peer_(peer), slot_bytes_(slot_bytes) {}
+
+  /// For a frame of up to `wanted` bytes.
+  Room find_room(int tag, std::size_t wanted) const;
+  /// Returns the notice that announces the frame.
+  Notice fill(int tag, Room room);
+  /// Takes slots back. Throws if the notice breaks the protocol.
+  void accept(const Notice& notice);
+
+ private:
+  struct Holding {
+    int in_window = 0;
+    int parked = 0;
+  };
+
+  int peer_;
+  std::size_t slot_bytes_;
+  std::uint32_t free_slots_ = kAllSlots;
+  std::array<int, kSlots> tags_{};
+  std::unordered_map<int, Holding> holdings_;
+};
+
+}  // namespace roundel::verbs

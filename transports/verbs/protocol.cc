@@ -1,0 +1,64 @@
+#include "transports/verbs/protocol.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/wire.h"
+
+namespace roundel::verbs {
+namespace {
+
+constexpr int kKindShift = 30;
+constexpr int kTagShift = 4;
+static_assert(kSlots <= 1 << kTagShift && Fabric::kTagLimit <= 1 << (kKindShift - kTagShift));
+static_assert(std::has_unique_object_representations_v<Endpoint>);
+
+}  // namespace
+
+Notice Notice::decode(std::uint32_t bits) {
+  const auto kind = static_cast<Kind>(bits >> kKindShift);
+  const std::uint32_t rest = bits % (1U << kKindShift);
+  if (kind == Kind::read || kind == Kind::parked) return {kind, 0, rest};
+  return {kind, static_cast<int>(rest >> kTagShift), rest % (1U << kTagShift)};
+}
+
+std::uint32_t Notice::encode() const {
+  return static_cast<std::uint32_t>(kind) << kKindShift |
+         static_cast<std::uint32_t>(tag) << kTagShift | value;
+}
+
+Endpoint Endpoint::decode(std::string_view bytes, const Port& port, int peer) {
+  const auto endpoint = Reader(bytes).get<Endpoint>();
+  const bool is_sound = endpoint.version == kVersion && endpoint.queue_pair < kNumberLimit &&
+                        endpoint.first_packet < kNumberLimit &&
+                        endpoint.slot_bytes >= kSmallestSlot &&
+                        endpoint.slot_bytes <= kLargestFrame && std::has_single_bit(endpoint.mtu) &&
+                        endpoint.mtu >= 256 && endpoint.mtu <= 4096;
+  if (!is_sound) fail_protocol(peer);
+  if ((endpoint.is_infiniband != 0) != port.is_infiniband) {
+    fail(ErrorCode::unsupported,
+         "{} is {}, but the port of rank {} is not; set ROUNDEL_RDMA_DEVICE to ports of one kind",
+         port.name(), port.is_infiniband ? "InfiniBand" : "RoCE", peer);
+  }
+  return endpoint;
+}
+
+std::size_t next_slot_bytes(int peers, std::size_t taken, int expected_peers) {
+  if (peers >= kPeerLimit) {
+    fail(ErrorCode::unsupported,
+         "verbs connects a rank to at most {} others; set ROUNDEL_TRANSPORT to mpi or tcp",
+         kPeerLimit);
+  }
+  const auto spare = [](int served, std::size_t used) {
+    return (kWindowBytes - used) / kSlots - (kPeerLimit - served) * kSmallestSlot;
+  };
+  const std::size_t share = peers < expected_peers ? spare(0, 0) * 3 / 4 / expected_peers
+                                                   : spare(peers, taken) / (2 * peers + 2);
+  return std::min(kSmallestSlot + share / kSmallestSlot * kSmallestSlot, kLargestFrame);
+}
+
+void fail_protocol(int peer) {
+  fail(ErrorCode::system, "rank {} sent a malformed message to the verbs transport", peer);
+}
+
+}  // namespace roundel::verbs

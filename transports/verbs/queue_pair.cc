@@ -1,0 +1,166 @@
+#include "transports/verbs/queue_pair.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+
+namespace roundel::verbs {
+namespace {
+
+// A packet is sent 7 times, 4.096 µs × 2^18 ≈ 1 s apart. Soft-RoCE would take 7 retries as endless.
+constexpr int kAckTimeout = 18;
+constexpr int kRetries = 6;
+// A peer that is out of receives is only busy, so that is retried without end, every 0.64 ms.
+constexpr int kNotReadyRetries = 7;
+constexpr int kNotReadyTimer = 12;
+
+constexpr int kNoticesPerCompletion = 4;
+/// So that a peer which has stopped answering leaves stages for the others.
+constexpr int kStagesPerPeer = Adapter::kStages / 2;
+
+}  // namespace
+
+QueuePair::QueuePair(Adapter& adapter)
+    : adapter_(adapter), queue_pair_(adapter.create_queue_pair(kDepth, inline_bytes_)) {
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_INIT;
+  attributes.port_num = adapter_.port().number;
+  attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+  modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+}
+
+Endpoint QueuePair::endpoint(std::span<const char> window) const {
+  const Port& port = adapter_.port();
+  return {.is_infiniband = port.is_infiniband,
+          .lid = port.lid,
+          .mtu = static_cast<std::uint16_t>(port.mtu),
+          .queue_pair = number(),
+          .first_packet = first_packet_,
+          .window = reinterpret_cast<std::uintptr_t>(window.data()),
+          .key = adapter_.window_key(),
+          .slot_bytes = static_cast<std::uint32_t>(window.size() / kSlots),
+          .gid = adapter_.gid().value_or(Gid{}).bytes};
+}
+
+void QueuePair::connect(const Endpoint& remote) {
+  remote_ = remote;
+  const Port& port = adapter_.port();
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_RTR;
+  attributes.path_mtu =
+      static_cast<ibv_mtu>(std::countr_zero(std::min<unsigned>(port.mtu, remote.mtu) / 128));
+  attributes.dest_qp_num = remote.queue_pair;
+  attributes.rq_psn = remote.first_packet;
+  attributes.max_dest_rd_atomic = 1;
+  attributes.min_rnr_timer = kNotReadyTimer;
+  attributes.ah_attr.port_num = port.number;
+  attributes.ah_attr.dlid = remote.lid;
+  if (const auto& gid = adapter_.gid()) {
+    attributes.ah_attr.is_global = 1;
+    attributes.ah_attr.grh.sgid_index = gid->index;
+    attributes.ah_attr.grh.hop_limit = 255;
+    std::ranges::copy(remote.gid, attributes.ah_attr.grh.dgid.raw);
+  }
+  modify(attributes, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                         IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+
+  attributes.qp_state = IBV_QPS_RTS;
+  attributes.sq_psn = first_packet_;
+  attributes.timeout = kAckTimeout;
+  attributes.retry_cnt = kRetries;
+  attributes.rnr_retry = kNotReadyRetries;
+  attributes.max_rd_atomic = 1;
+  modify(attributes, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+                         IBV_QP_MAX_QP_RD_ATOMIC);
+}
+
+void QueuePair::modify(ibv_qp_attr& attributes, int mask) {
+  if (const int error = ibv_modify_qp(queue_pair_.get(), &attributes, IBV_QP_STATE | mask)) {
+    adapter_.fail_to("set up a queue pair", error);
+  }
+}
+
+bool QueuePair::has_room(int depth) const {
+  return !has_failed() && posted_ < retired_ + depth && adapter_.can_reserve();
+}
+
+Run QueuePair::find_stages(std::size_t size) const {
+  return adapter_.find_stages(
+      std::min(units_for(size, Adapter::kStageBytes), kStagesPerPeer - stages_held_));
+}
+
+std::size_t QueuePair::frame_room(std::size_t wanted) const {
+  if (!has_room(kFrameDepth)) return 0;
+  if (wanted <= inline_bytes_) return wanted;
+  return std::min(wanted, find_stages(wanted).count * Adapter::kStageBytes);
+}
+
+std::uint64_t QueuePair::send_frame(const Notice& notice, Parts& parts, std::size_t size) {
+  std::array<char, Adapter::kLargestInline> small;
+  const bool is_inline = size <= inline_bytes_;
+  const Run stages = is_inline ? Run{} : find_stages(size);
+  char* bytes = is_inline ? small.data() : adapter_.stage(stages.first);
+  parts.gather(bytes, size);
+
+  ibv_sge piece{reinterpret_cast<std::uintptr_t>(bytes), static_cast<std::uint32_t>(size),
+                adapter_.stage_key()};
+  ibv_send_wr request{};
+  request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+  request.imm_data = htonl(notice.encode());
+  request.sg_list = &piece;
+  request.num_sge = 1;
+  request.send_flags = is_inline ? IBV_SEND_INLINE : 0;
+  request.wr.rdma = {remote_.window + std::uint64_t{notice.value} * remote_.slot_bytes,
+                     remote_.key};
+  post(request, {true, stages.mask()});
+  return posted_;
+}
+
+void QueuePair::send_notice(const Notice& notice) {
+  ibv_send_wr request{};
+  request.opcode = IBV_WR_SEND_WITH_IMM;
+  request.imm_data = htonl(notice.encode());
+  post(request, {.is_signalled = unsignalled_ + 1 >= kNoticesPerCompletion});
+}
+
+void QueuePair::probe() {
+  if (!has_room(kFrameDepth)) return;
+  ibv_send_wr request{};
+  request.opcode = IBV_WR_RDMA_WRITE;
+  request.wr.rdma = {remote_.window, remote_.key};
+  post(request, {.is_signalled = true});
+}
+
+void QueuePair::post(ibv_send_wr& request, Send send) {
+  request.wr_id = posted_ + 1;
+  if (send.is_signalled) request.send_flags |= IBV_SEND_SIGNALED;
+  ibv_send_wr* refused = nullptr;
+  const int error = ibv_post_send(queue_pair_.get(), &request, &refused);
+  sends_[++posted_ % kDepth] = send;
+  unsignalled_ = send.is_signalled ? 0 : unsignalled_ + 1;
+  stages_held_ += std::popcount(send.stages);
+  if (send.is_signalled) adapter_.reserve(send.stages);
+  // Some drivers refuse sends as soon as a connection breaks, before its completions have said so.
+  if (error != 0) give_up(IBV_WC_GENERAL_ERR);
+}
+
+void QueuePair::complete(const ibv_wc& completion) {
+  if (completion.status != IBV_WC_SUCCESS) return give_up(completion.status);
+  delivered_ = completion.wr_id;
+  retire(delivered_);
+}
+
+void QueuePair::give_up(ibv_wc_status status) {
+  if (!has_failed()) status_ = status;
+  retire(posted_);
+}
+
+void QueuePair::retire(std::uint64_t last) {
+  while (retired_ < last) {
+    const Send& send = sends_[++retired_ % kDepth];
+    stages_held_ -= std::popcount(send.stages);
+    if (send.is_signalled) adapter_.release(send.stages);
+  }
+}
+
+}  // namespace roundel::verbs

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <random>
+
+#include "transports/verbs/adapter.h"
+#include "transports/verbs/parts.h"
+
+namespace roundel::verbs {
+
+/// A reliable connection's queue of sends. They are numbered from 1, and arrive in that order.
+class QueuePair {
+ public:
+  explicit QueuePair(Adapter& adapter);
+
+  std::uint32_t number() const { return queue_pair_->qp_num; }
+  Endpoint endpoint(std::span<const char> window) const;
+  void connect(const Endpoint& remote);
+
+  /// How much of `wanted` one frame can take now.
+  std::size_t frame_room(std::size_t wanted) const;
+  /// Sends the next `size` bytes to the slot that the notice names. Returns the send's number.
+  std::uint64_t send_frame(const Notice& notice, Parts& parts, std::size_t size);
+  bool can_send_notice() const { return has_room(kDepth); }
+  void send_notice(const Notice& notice);
+  /// Sends nothing, to find out whether that arrives.
+  void probe();
+
+  void complete(const ibv_wc& completion);
+  bool has_delivered(std::uint64_t send) const { return send <= delivered_; }
+  bool has_failed() const { return status_ != IBV_WC_SUCCESS; }
+  const char* failure() const { return ibv_wc_status_str(status_); }
+
+ private:
+  static constexpr int kDepth = 32;
+  /// Frames leave the rest of the queue to notices.
+  static constexpr int kFrameDepth = 24;
+
+  struct Send {
+    bool is_signalled = false;
+    std::uint64_t stages = 0;
+  };
+
+  bool has_room(int depth) const;
+  Run find_stages(std::size_t size) const;
+  void modify(ibv_qp_attr& attributes, int mask);
+  void post(ibv_send_wr& request, Send send);
+  void give_up(ibv_wc_status status);
+  void retire(std::uint64_t last);
+
+  Adapter& adapter_;
+  std::size_t inline_bytes_ = 0;
+  Owned<ibv_qp, ibv_destroy_qp> queue_pair_;
+  /// Random, so that packets for an earlier queue pair of this number are not taken for new ones.
+  std::uint32_t first_packet_ = std::random_device()() % Endpoint::kNumberLimit;
+  Endpoint remote_;
+  std::array<Send, kDepth> sends_{};
+  std::uint64_t posted_ = 0;
+  std::uint64_t retired_ = 0;
+  std::uint64_t delivered_ = 0;
+  int unsignalled_ = 0;
+  int stages_held_ = 0;
+  ibv_wc_status status_ = IBV_WC_SUCCESS;
+};
+
+}  // namespace roundel::verbs
