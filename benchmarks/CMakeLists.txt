@@ -11,7 +11,7 @@ target_link_libraries(roundel-bench PRIVATE roundel roundel_bench_common)
 set_target_properties(roundel-bench PROPERTIES INSTALL_RPATH $ORIGIN/${ROUNDEL_BIN_TO_LIB})
 install(TARGETS roundel-bench DESTINATION ${ROUNDEL_BIN_DIR})
 
-if(TARGET roundel_mpi)
+if(TARGET MPI::MPI_CXX)
   add_executable(roundel-bench-mpi collectives/mpi_main.cc)
   target_link_libraries(roundel-bench-mpi PRIVATE roundel_bench_common MPI::MPI_CXX)
   set_target_properties(roundel-bench-mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

@@ -5,7 +5,8 @@
 #include "base/settings.h"
 #include "collectives/cuda/compatibility.h"
 #include "collectives/kernels/kernels.h"
-#include "transports/mpi/module.h"
+#include "transports/mpi/choice.h"
+#include "transports/verbs/module.h"
 
 namespace roundel {
 namespace {
@@ -38,7 +39,10 @@ std::vector<SettingInfo> describe_settings() { return list_settings(); }
 
 std::vector<BackendInfo> describe_backends() {
   return {{"shm", true, true, "built in"},
-          probe("mpi", [] { return load_mpi_module().library_version(); }),
+          {"tcp", true, true, "built in"},
+          probe("mpi", [] { return describe_mpi(MpiFamily::open_mpi); }),
+          probe("mpich", [] { return describe_mpi(MpiFamily::mpich); }),
+          probe("verbs", [] { return load_verbs_module().describe(); }),
           probe("cuda", describe_cuda)};
 }
 

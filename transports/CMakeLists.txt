@@ -2,6 +2,7 @@ roundel_layer(transports BELOW base SOURCES
   launch.cc local_group.cc local_socket.cc messenger.cc nics.cc topology.cc transport.cc
   binding.cc cpus.cc hardware.cc local_buffer.cc
   admission.cc greeting.cc secret.cc star.cc tcp/dialer.cc tcp/rendezvous.cc
+  venue.cc mpi/choice.cc mpi/libraries.cc
   shm/lifeline.cc shm/machine.cc shm/shm_channel.cc
   tcp/address.cc tcp/socket.cc)
 target_link_libraries(roundel_transports PRIVATE PkgConfig::hwloc)
@@ -12,3 +13,4 @@ endif()
 if(ROUNDEL_VERBS)
   add_subdirectory(verbs)
 endif()
+target_compile_definitions(roundel_transports PRIVATE ROUNDEL_MPICH_FOLDER="${ROUNDEL_MPICH_FOLDER}")

@@ -1,72 +1,163 @@
 #include "transports/launch.h"
 
-#include <cstdlib>
+#include <unistd.h>
 
 #include "base/errors.h"
 #include "transports/local_group.h"
+#include "transports/mpi/choice.h"
 #include "transports/mpi/module.h"
 #include "transports/secret.h"
 #include "transports/tcp/rendezvous.h"
+#include "transports/variables.h"
+#include "transports/venue.h"
 
 namespace roundel {
 namespace {
 
-int count_in(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr ? static_cast<int>(std::strtol(value, nullptr, 10)) : 0;
+enum class Starter : std::uint8_t { nobody, mpi_launcher, srun, torch };
+
+/// Launchers nest, as in `srun torchrun`, and each leaves its variables. The innermost counts.
+Starter find_starter() {
+  if (is_set("TORCHELASTIC_RUN_ID")) return Starter::torch;
+  const std::optional<MpiLauncher> launcher = find_mpi_launcher();
+  if (launcher && launcher->is_exclusive) return Starter::mpi_launcher;
+  if (const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(1); tasks > 1) {
+    const bool has_spawned_ranks = is_set("RANK") && number_in("WORLD_SIZE") > tasks;
+    return has_spawned_ranks ? Starter::torch : Starter::srun;
+  }
+  if (launcher && launcher->size != 1) return Starter::mpi_launcher;
+  return is_set("WORLD_SIZE") ? Starter::torch : Starter::nobody;
 }
 
-/// The variable in which an MPI launcher gave the job's size, or null.
-const char* mpi_size_variable() {
-  if (count_in("OMPI_COMM_WORLD_SIZE") > 0) return "OMPI_COMM_WORLD_SIZE";
-  for (const char* variable : {"PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (count_in(variable) > 1) return variable;
+class Launch {
+ public:
+  Launch(const Config& config, const Settings& settings, const Patience& patience)
+      : config_(config), settings_(settings), patience_(patience) {}
+
+  std::unique_ptr<Bootstrap> meet() const {
+    if (config_.mpi_comm != nullptr || !config_.mpi_ranks.empty()) return through_mpi();
+    if (!settings_.rendezvous.empty()) return at_the_rendezvous();
+    switch (find_starter()) {
+      case Starter::mpi_launcher: return through_mpi();
+      case Starter::srun: return mpi_works_under_srun() ? through_mpi() : at(slurm_venue());
+      case Starter::torch: return torch_seat().size > 1 ? at(torch_venue()) : alone();
+      case Starter::nobody: break;
+    }
+    return alone();
   }
-  return nullptr;
-}
+
+ private:
+  std::unique_ptr<Bootstrap> alone() const {
+    if (settings_.size > 1) {
+      fail(ErrorCode::unsupported,
+           "ROUNDEL_SIZE shows a job of several ranks, but without ROUNDEL_RENDEZVOUS they have no "
+           "way to meet; set it, or start the program with `roundel run`");
+    }
+    if (settings_.transport == TransportChoice::mpi) return through_mpi();
+    return std::make_unique<LocalGroup>("", "", 0, 1, patience_);
+  }
+
+  std::unique_ptr<Bootstrap> through_mpi() const {
+    MpiModule& mpi = load_mpi_module();
+    const int world_size = mpi.start(patience_.deadline);
+    std::optional<MpiLauncher> launcher = find_mpi_launcher();
+    if (!launcher && is_set("SLURM_STEP_NUM_TASKS")) {
+      launcher = {.name = "srun without --mpi", .size = number_in("SLURM_STEP_NUM_TASKS")};
+    }
+    if (launcher && (launcher->size.value_or(world_size) != world_size ||
+                     (launcher->has_peers && world_size == 1))) {
+      fail(ErrorCode::unsupported,
+           "{} started a job of {} ranks, but {} sees {}; the launcher belongs to another MPI than "
+           "the one that this program uses",
+           launcher->name, launcher->size ? std::to_string(*launcher->size) : "several",
+           mpi.library_version(), world_size);
+    }
+    return mpi.bootstrap(config_.mpi_comm, config_.mpi_ranks, patience_);
+  }
+
+  /// Open MPI aborts a process that starts it without an interface that it knows.
+  bool mpi_works_under_srun() const {
+    const std::optional<MpiLauncher> launcher = find_mpi_launcher();
+    if (settings_.transport == TransportChoice::mpi) {
+      if (launcher || mpi_is_started()) return true;
+      reject(
+          "ROUNDEL_TRANSPORT is mpi, but srun offers MPI no way to start; give it --mpi=pmix "
+          "for Open MPI, or --mpi=pmi2 for MPICH and Intel MPI");
+    }
+    const bool is_worth_trying =
+        mpi_is_started() ? can_use_mpi(MpiFamily::open_mpi) || can_use_mpi(MpiFamily::mpich)
+                         : launcher && can_use_mpi(launcher->family);
+    return is_worth_trying && load_mpi_module().start(patience_.deadline) == slurm_seat().size;
+  }
+
+  Seat given_seat() const {
+    if (!is_set("ROUNDEL_SIZE") && !config_.settings.contains("ROUNDEL_SIZE")) {
+      const Starter starter = find_starter();
+      if (starter == Starter::torch) return torch_seat();
+      if (starter == Starter::srun) return slurm_seat();
+      if (starter == Starter::mpi_launcher) {
+        reject("ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SIZE is not; under mpirun, set neither");
+      }
+    }
+    if (settings_.rank >= settings_.size) {
+      reject("ROUNDEL_RANK is {}, but ROUNDEL_SIZE is {}", settings_.rank, settings_.size);
+    }
+    return {static_cast<int>(settings_.rank), static_cast<int>(settings_.size)};
+  }
+
+  std::unique_ptr<Bootstrap> at_the_rendezvous() const {
+    const Seat seat = given_seat();
+    const std::optional<std::string> secret = given_secret(settings_);
+    if (!secret) {
+      reject(
+          "ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SECRET is not, and neither is "
+          "ROUNDEL_SECRET_FILE");
+    }
+    if (settings_.rendezvous.find(':') == std::string::npos) {
+      return std::make_unique<LocalGroup>(settings_.rendezvous, *secret, seat.rank, seat.size,
+                                          patience_);
+    }
+    return over_tcp(MeetingPlace::parse(settings_.rendezvous), *secret, seat);
+  }
+
+  std::unique_ptr<Bootstrap> at(const Venue& venue) const {
+    const Seat seat = venue.seat;
+    const std::optional<std::string> secret = given_secret(settings_);
+    MeetingPlace place{{venue.host},
+                       settings_.ports.first > 0 ? settings_.ports.first : venue.port};
+    if (venue.is_one_host || (place.is_loopback() && !secret && !venue.may_use_home)) {
+      // A local socket lets in only the same user, so it needs no secret.
+      return std::make_unique<LocalGroup>(fmt::format("{}-{}", geteuid(), venue.job),
+                                          secret.value_or(""), seat.rank, seat.size, patience_);
+    }
+    // As PyTorch allows, rank 0 may be told "localhost" while the others are told its address.
+    if (seat.rank == 0 && place.is_loopback()) place.hosts = {"0.0.0.0"};
+    if (secret) return over_tcp(place, *secret, seat);
+    if (!venue.may_use_home) {
+      reject(
+          "a job that is started with RANK, WORLD_SIZE and MASTER_ADDR needs a secret; give all "
+          "ranks the same random ROUNDEL_SECRET, or a ROUNDEL_SECRET_FILE that holds it");
+    }
+    const auto file = seat.rank == 0 ? std::make_unique<HomeSecret>(venue.job) : nullptr;
+    return std::make_unique<TcpRendezvous>(
+        place, [&] { return HomeSecret::read(venue.job); }, seat, patience_);
+  }
+
+  std::unique_ptr<Bootstrap> over_tcp(const MeetingPlace& place, const std::string& secret,
+                                      Seat seat) const {
+    return std::make_unique<TcpRendezvous>(place, [&] { return secret; }, seat, patience_);
+  }
+
+  const Config& config_;
+  const Settings& settings_;
+  const Patience& patience_;
+};
 
 }  // namespace
 
 std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& settings,
                                          const Patience& patience) {
-  const bool handed_mpi = config.mpi_comm != nullptr || !config.mpi_ranks.empty();
-  if (!settings.rendezvous.empty() && !handed_mpi) {
-    if (settings.rank >= settings.size) {
-      reject("ROUNDEL_RANK is {}, but ROUNDEL_SIZE is {}", settings.rank, settings.size);
-    }
-    const std::optional<std::string> secret = given_secret(settings);
-    if (!secret) reject("ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SECRET is not");
-    const Seat seat{static_cast<int>(settings.rank), static_cast<int>(settings.size)};
-    if (settings.rendezvous.find(':') != std::string::npos) {
-      return std::make_unique<TcpRendezvous>(
-          MeetingPlace::parse(settings.rendezvous), [&] { return *secret; }, seat, patience);
-    }
-    return std::make_unique<LocalGroup>(settings.rendezvous, *secret, seat.rank, seat.size,
-                                        patience);
-  }
-
-  const char* variable = mpi_size_variable();
-  if (variable == nullptr && !handed_mpi) {
-    if (settings.size > 1 || count_in("WORLD_SIZE") > 1) {
-      fail(ErrorCode::unsupported,
-           "{} shows a job of several ranks, but they have no way to meet; start the program with "
-           "`roundel run` or `mpirun`",
-           settings.size > 1 ? "ROUNDEL_SIZE" : "WORLD_SIZE");
-    }
-    if (settings.transport != TransportChoice::mpi) {
-      return std::make_unique<LocalGroup>("", "", 0, 1, patience);
-    }
-  }
-
-  MpiModule& mpi = load_mpi_module();
-  const int world_size = mpi.start(patience.deadline);
-  if (variable != nullptr && world_size != count_in(variable)) {
-    fail(ErrorCode::unsupported,
-         "{} shows a job of {} ranks, but {} sees {}; the launcher belongs to another MPI than the "
-         "one that Roundel was built with",
-         variable, count_in(variable), mpi.library_version(), world_size);
-  }
-  return mpi.bootstrap(config.mpi_comm, config.mpi_ranks, patience);
+  return Launch(config, settings, patience).meet();
 }
 
 }  // namespace roundel

@@ -26,7 +26,7 @@ def _show(options: argparse.Namespace) -> int:
         return 0
     print(f"Roundel {_core.version()}\nCPU target: {_core.cpu_target()}\n\nBackends")
     for backend in _core.backends():
-        print(f"  {backend.name:6}{'on' if backend.available else 'off':5}{backend.detail}")
+        print(f"  {backend.name:7}{'on' if backend.available else 'off':5}{backend.detail}")
     print("\nSettings")
     settings = _core.settings()
     for setting in settings:

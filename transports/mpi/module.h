@@ -27,8 +27,8 @@ class MpiModule {
   ~MpiModule() = default;
 };
 
-inline MpiModule& load_mpi_module() {
-  return *reinterpret_cast<MpiModule* (*)()>(module_entry("mpi"))();
-}
+/// The module for the MPI that the program already uses, or else for the launcher's. The first
+/// answer stands.
+MpiModule& load_mpi_module();
 
 }  // namespace roundel

@@ -1,5 +1,6 @@
 // roundel._core. It is private: the package's Python modules are the interface.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -28,8 +29,10 @@ auto without_gil(Call call) {
   return call(*runtime);
 }
 
-void init(nb::handle comm_address, std::vector<int> ranks) {
-  const Config config{.mpi_comm = PyLong_AsVoidPtr(comm_address.ptr()),
+void init(nb::handle comm_address, std::vector<int> ranks,
+          std::map<std::string, std::string> settings) {
+  const Config config{.settings = std::move(settings),
+                      .mpi_comm = PyLong_AsVoidPtr(comm_address.ptr()),
                       .mpi_ranks = std::move(ranks),
                       .check_interrupt = Waiting::check_signals};
   std::shared_ptr<Runtime> runtime;

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from roundel import _core, _process_sets
+from roundel import _core, _process_sets, _torchrun
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, add_process_set, global_process_set
 
@@ -28,7 +28,7 @@ def init(
         if _core.is_initialized():
             return
         try:
-            _core.init(*_where_to_run(comm))
+            _core.init(*_where_to_run(comm), _torchrun.settings() if comm is None else {})
         except _core.RoundelInternalError as error:
             raise ValueError(f"Roundel could not start: {error}") from None
         if _core.size() > 1:
@@ -104,8 +104,8 @@ def _is_built(name: str) -> bool:
 
 
 def mpi_built() -> bool:
-    """Whether this installation has the MPI module."""
-    return _is_built("mpi")
+    """Whether this installation has a module for Open MPI or for the MPICH family."""
+    return _is_built("mpi") or _is_built("mpich")
 
 
 def cuda_built() -> bool:

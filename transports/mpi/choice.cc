@@ -1,0 +1,93 @@
+#include "transports/mpi/choice.h"
+
+#include "base/errors.h"
+#include "base/module.h"
+#include "transports/mpi/libraries.h"
+#include "transports/mpi/module.h"
+#include "transports/variables.h"
+
+namespace roundel {
+namespace {
+
+std::string module_name(MpiFamily family) { return family == MpiFamily::mpich ? "mpich" : "mpi"; }
+
+std::string family_name(MpiFamily family) {
+  return family == MpiFamily::mpich ? "the MPICH family" : "Open MPI";
+}
+
+MpiModule& open_mpi_module(MpiFamily family) {
+  // That module is linked to no library, since the family's go by several names.
+  if (family == MpiFamily::mpich && module_is_built("mpich")) load_mpich_library();
+  return *reinterpret_cast<MpiModule* (*)()>(module_entry(module_name(family)))();
+}
+
+MpiModule& choose_mpi_module() {
+  if (const std::optional<MpiLibrary> own = programs_mpi_library()) {
+    return open_mpi_module(own->family);
+  }
+  const std::optional<MpiLauncher> launcher = find_mpi_launcher();
+  const MpiFamily wanted = launcher ? launcher->family : MpiFamily::open_mpi;
+  const MpiFamily other = wanted == MpiFamily::mpich ? MpiFamily::open_mpi : MpiFamily::mpich;
+  try {
+    return open_mpi_module(wanted);
+  } catch (const Error& error) {
+    if (!can_use_mpi(other)) throw;
+    if (!launcher || !launcher->is_exclusive) return open_mpi_module(other);
+    fail(ErrorCode::unsupported,
+         "this job was started by {}, but Roundel can only use {} here ({}); start it with that "
+         "MPI's launcher or with `roundel run`",
+         launcher->name, family_name(other), error.what());
+  }
+}
+
+}  // namespace
+
+std::optional<MpiLauncher> find_mpi_launcher() {
+  if (const std::optional<int> size = number_in("OMPI_COMM_WORLD_SIZE")) {
+    return MpiLauncher{"Open MPI's mpirun", MpiFamily::open_mpi, true, size};
+  }
+  const bool has_peers = number_in("PMI_ID") > 0 || number_in("PMIX_RANK") > 0;
+  if (is_set("MPI_LOCALNRANKS")) {
+    return MpiLauncher{"the mpiexec of MPICH or Intel MPI", MpiFamily::mpich, true,
+                       number_in("PMI_SIZE"), has_peers};
+  }
+  if (const std::optional<int> size = number_in("PMI_SIZE")) {
+    return MpiLauncher{"a launcher that sets PMI_SIZE", MpiFamily::mpich, false, size};
+  }
+  if (is_set("PMIX_RANK")) {
+    return MpiLauncher{"a launcher that sets PMIX_RANK", MpiFamily::open_mpi, false,
+                       number_in("SLURM_STEP_NUM_TASKS"), has_peers};
+  }
+  return std::nullopt;
+}
+
+bool can_use_mpi(MpiFamily family) {
+  try {
+    describe_mpi(family);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+bool mpi_is_started() {
+  const std::optional<MpiLibrary> own = programs_mpi_library();
+  return own && own->is_started;
+}
+
+std::string describe_mpi(MpiFamily family) {
+  const std::optional<MpiLibrary> own = programs_mpi_library();
+  if (own && own->family != family) {
+    fail(ErrorCode::unsupported, "this process already uses {}", family_name(own->family));
+  }
+  // MPICH may bring UCX, which takes over signals and malloc as it loads. A question must not.
+  if (family == MpiFamily::mpich && !own && module_is_built("mpich")) return find_mpich_library();
+  return open_mpi_module(family).library_version();
+}
+
+MpiModule& load_mpi_module() {
+  static MpiModule& module = choose_mpi_module();
+  return module;
+}
+
+}  // namespace roundel
