@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from roundel import __version__
-from roundel_launcher import info, run
+from roundel_launcher import info, run, tune
 from roundel_launcher.job import LaunchError
 
 
@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run.define(
         commands.add_parser("run", help="start a program on several ranks", allow_abbrev=False)
     )
+    tune.define(commands.add_parser("tune", help="measure the algorithms, and write a tuning file"))
     info.define(commands.add_parser("info", help="show the version, backends and settings"))
     options = parser.parse_args(run.mark_program(sys.argv[1:] if arguments is None else arguments))
     try:
