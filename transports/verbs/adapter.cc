@@ -37,10 +37,9 @@ void Adapter::register_memory() {
                  "register memory");
   };
   // Only completions announce data, so the order in which its bytes land does not matter.
-  windows_.reset(
-      enrol(0, kWindowBytes,
-            IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_RELAXED_ORDERING));
-  stages_.reset(enrol(kWindowBytes, kRegisteredBytes, IBV_ACCESS_RELAXED_ORDERING));
+  const unsigned local = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
+  windows_.reset(enrol(0, kWindowBytes, local | IBV_ACCESS_REMOTE_WRITE));
+  stages_.reset(enrol(kWindowBytes, kRegisteredBytes, local));
 }
 
 void Adapter::create_queues() {

@@ -52,6 +52,13 @@ std::unique_ptr<Stream> Sideband::open(int peer, int /*tag*/) {
   return std::make_unique<SidebandStream>(sockets.at(peer).get(), awaited_);
 }
 
+void Sideband::link(int peer, Sideband& other, int self) {
+  std::array<int, 2> ends{};
+  check_system(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), "link ranks");
+  sockets[peer] = Descriptor(ends[0]);
+  other.sockets[self] = Descriptor(ends[1]);
+}
+
 bool Sideband::prepare_to_sleep(std::vector<pollfd>& watched) {
   watched.insert(watched.end(), awaited_.begin(), awaited_.end());
   awaited_.clear();
@@ -95,10 +102,7 @@ std::vector<Rank> seat_ranks(const std::vector<Seat>& seats) {
   std::vector<Rank> ranks(seats.size());
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     for (int peer = 0; peer < rank; ++peer) {
-      std::array<int, 2> ends{};
-      check_system(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), "pair ranks");
-      ranks[rank].sideband.sockets[peer] = Descriptor(ends[0]);
-      ranks[peer].sideband.sockets[rank] = Descriptor(ends[1]);
+      ranks[rank].sideband.link(peer, ranks[peer].sideband, rank);
     }
     VerbsOptions options;
     options.rank = options.local_rank = rank;

@@ -22,6 +22,9 @@ class Sideband final : public Fabric {
   std::unique_ptr<Stream> open(int peer, int tag) override;
   bool prepare_to_sleep(std::vector<pollfd>& watched) override;
 
+  /// This side knows the other as `peer`, and is known to it as `self`.
+  void link(int peer, Sideband& other, int self);
+
   std::map<int, Descriptor> sockets;
 
  private:

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <fstream>
 #include <random>
@@ -128,6 +129,34 @@ TEST_CASE("full streams hold a bounded amount, and hold up no other", "[traffic]
     CHECK((held[tag] > 0 && held[tag] < bytes.size() / 2));
     CHECK(bytes.starts_with(arrived[tag]));
   }
+}
+
+TEST_CASE("a rank that is away loses nothing of what 100 peers send", "[traffic]") {
+  // One fabric plays all the peers. Together they send more than the other has receives for.
+  auto ranks = seat_ranks({{"rxe0", 100}, {"rxe1", 100}});
+  std::array<std::vector<std::unique_ptr<Stream>>, 2> streams;
+  for (int peer = 2; peer < 102; ++peer) {
+    ranks[0].sideband.link(peer, ranks[1].sideband, peer);
+    for (const int tag : {0, 1}) {
+      for (const int rank : {0, 1}) streams[rank].push_back(ranks[rank].fabric->open(peer, tag));
+    }
+  }
+  in_parallel(2, [&](int rank) {
+    for (const auto& stream : streams[rank]) {
+      rank == 0 ? ranks[0].write(*stream, "a") : void(ranks[1].read(*stream, 1));
+    }
+  });
+  const auto message = [](std::size_t index) { return noise(6, index); };
+  const auto all_flushed = [&] { return std::ranges::all_of(streams[0], &Stream::is_flushed); };
+  for (std::size_t i = 0; i < streams[0].size(); ++i) {
+    for (const char byte : message(i)) ranks[0].write(*streams[0][i], {&byte, 1});
+  }
+  CHECK(!all_flushed());
+  for (std::size_t i = 0; i < streams[1].size(); ++i) {
+    REQUIRE(ranks[1].read(*streams[1][i], 6) == message(i));
+  }
+  ranks[0].wait_until(all_flushed);
+  CHECK(pinned_kibibytes() == 2 * 4096);
 }
 
 TEST_CASE("ranks that all write before they read get connected", "[traffic]") {
