@@ -75,7 +75,7 @@ void Adapter::post_receives(int count) {
 Owned<ibv_qp, ibv_destroy_qp> Adapter::create_queue_pair(int depth, std::size_t& inline_bytes) {
   // Devices do not say how much they can take inline. They only refuse too much.
   for (const std::uint32_t wanted : {kLargestInline, 32U, 0U}) {
-    ibv_qp_init_attr attributes{};
+    ibv_qp_init_attr attributes{};  // NOLINT(bugprone-invalid-enum-default-initialization)
     attributes.send_cq = attributes.recv_cq = completions_.get();
     attributes.srq = receives_.get();
     attributes.qp_type = IBV_QPT_RC;

@@ -55,7 +55,7 @@ Port examine_port(ibv_context* context, int number) {
   Port port;
   port.device = context->device->name;
   port.number = number;
-  ibv_port_attr attributes{};
+  ibv_port_attr attributes{};  // NOLINT(bugprone-invalid-enum-default-initialization)
   if (const int error = ibv_query_port(context, number, &attributes)) {
     port.defect = fmt::format("its query failed ({})", std::generic_category().message(error));
     return port;

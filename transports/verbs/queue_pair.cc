@@ -22,7 +22,7 @@ constexpr int kStagesPerPeer = Adapter::kStages / 2;
 
 QueuePair::QueuePair(Adapter& adapter)
     : adapter_(adapter), queue_pair_(adapter.create_queue_pair(kDepth, inline_bytes_)) {
-  ibv_qp_attr attributes{};
+  ibv_qp_attr attributes{};  // NOLINT(bugprone-invalid-enum-default-initialization)
   attributes.qp_state = IBV_QPS_INIT;
   attributes.port_num = adapter_.port().number;
   attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
@@ -45,7 +45,7 @@ Endpoint QueuePair::endpoint(std::span<const char> window) const {
 void QueuePair::connect(const Endpoint& remote) {
   remote_ = remote;
   const Port& port = adapter_.port();
-  ibv_qp_attr attributes{};
+  ibv_qp_attr attributes{};  // NOLINT(bugprone-invalid-enum-default-initialization)
   attributes.qp_state = IBV_QPS_RTR;
   attributes.path_mtu =
       static_cast<ibv_mtu>(std::countr_zero(std::min<unsigned>(port.mtu, remote.mtu) / 128));

@@ -16,9 +16,9 @@ namespace {
 using Need = Connection::Need;
 
 /// The connections of one port, and the dispatch of their completions.
-class Switchboard {
+class Dispatcher {
  public:
-  Switchboard(Choice choice, const VerbsOptions& options)
+  Dispatcher(Choice choice, const VerbsOptions& options)
       : adapter_(std::move(choice), options.expected_peers),
         sideband_(*options.sideband),
         sideband_tag_(options.sideband_tag) {}
@@ -79,8 +79,11 @@ class Switchboard {
 
 class VerbsStream final : public Stream {
  public:
-  VerbsStream(Switchboard& board, std::vector<VerbsStream*>& streams, int peer, int tag)
-      : board_(board), streams_(streams), connection_(board.connection_to(peer)), tag_(tag) {
+  VerbsStream(Dispatcher& dispatcher, std::vector<VerbsStream*>& streams, int peer, int tag)
+      : dispatcher_(dispatcher),
+        streams_(streams),
+        connection_(dispatcher.connection_to(peer)),
+        tag_(tag) {
     streams_.push_back(this);
   }
   // It leaves the adapter alone, since it may run in a forked child.
@@ -90,7 +93,7 @@ class VerbsStream final : public Stream {
   }
 
   std::size_t write(std::span<const iovec> list) override {
-    board_.advance(connection_);
+    dispatcher_.advance(connection_);
     Parts parts(list);
     const std::size_t size = parts.left();
     while (const auto frame = connection_.write_frame(tag_, parts)) last_frame_ = *frame;
@@ -109,7 +112,7 @@ class VerbsStream final : public Stream {
   }
 
   bool is_readable() override {
-    board_.advance(connection_);
+    dispatcher_.advance(connection_);
     awaited_.bytes = !connection_.is_readable(tag_);
     if (!awaited_.bytes) return true;
     connection_.make_way();
@@ -118,7 +121,7 @@ class VerbsStream final : public Stream {
   }
 
   bool is_flushed() override {
-    if (!connection_.has_delivered(last_frame_)) board_.advance(connection_);
+    if (!connection_.has_delivered(last_frame_)) dispatcher_.advance(connection_);
     awaited_.flush = !connection_.has_delivered(last_frame_);
     if (awaited_.flush) connection_.check(Need::to_send);
     return !awaited_.flush;
@@ -147,7 +150,7 @@ class VerbsStream final : public Stream {
     bool flush = false;
   };
 
-  Switchboard& board_;
+  Dispatcher& dispatcher_;
   std::vector<VerbsStream*>& streams_;
   Connection& connection_;
   int tag_;
@@ -158,21 +161,21 @@ class VerbsStream final : public Stream {
 class VerbsFabric final : public Fabric {
  public:
   VerbsFabric(Choice choice, const VerbsOptions& options)
-      : board_(std::make_unique<Switchboard>(std::move(choice), options)) {}
+      : dispatcher_(std::make_unique<Dispatcher>(std::move(choice), options)) {}
   // A forked child shares the kernel's objects, and must not destroy them.
   ~VerbsFabric() override {
-    if (getpid() != owner_) std::ignore = board_.release();
+    if (getpid() != owner_) std::ignore = dispatcher_.release();
   }
 
   std::unique_ptr<Stream> open(int peer, int tag) override {
-    return std::make_unique<VerbsStream>(*board_, streams_, peer, tag);
+    return std::make_unique<VerbsStream>(*dispatcher_, streams_, peer, tag);
   }
 
   bool prepare_to_sleep(std::vector<pollfd>& watched) override {
-    const bool can_sleep = board_->watch_handshakes(watched);
+    const bool can_sleep = dispatcher_->watch_handshakes(watched);
     if (std::ranges::none_of(streams_, &VerbsStream::is_awaited)) return can_sleep;
     // What completed before this raises no event, so each stream is asked once more.
-    board_->watch_completions(watched);
+    dispatcher_->watch_completions(watched);
     Clock::time_point wake_time = Clock::time_point::max();
     for (VerbsStream* stream : streams_) wake_time = std::min(wake_time, stream->take_wake_time());
     if (wake_time != Clock::time_point::max()) watched.push_back({alarm(wake_time), POLLIN, 0});
@@ -189,7 +192,7 @@ class VerbsFabric final : public Fabric {
   }
 
   pid_t owner_ = getpid();
-  std::unique_ptr<Switchboard> board_;
+  std::unique_ptr<Dispatcher> dispatcher_;
   std::vector<VerbsStream*> streams_;
   Descriptor always_ready_{check_system(eventfd(1, EFD_CLOEXEC), "create an eventfd")};
   Descriptor timer_{check_system(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "create a timer")};
