@@ -105,10 +105,7 @@ void Coordinator::wait(Operation& operation, GpuStream consumer) {
   check_process();
   scheduler_.wait(operation);
   collect();
-  if (operation.stage == Stage::failed) {
-    const Error& error = operation.error.value();
-    throw Error(error.code(), error.what());  // With a text of its own, as in Registry::finish.
-  }
+  operation.throw_if_failed();
   if (operation.done) order_behind(operation, consumer);
 }
 
@@ -123,7 +120,7 @@ void Coordinator::order_behind(Operation& operation, GpuStream consumer) {
     while (operation.stage == Stage::launched && Clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
-    if (operation.stage == Stage::failed) throw Error(operation.error.value());
+    operation.throw_if_failed();
     throw;
   }
 }

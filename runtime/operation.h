@@ -29,6 +29,11 @@ struct Operation {
     return !request.operands.empty() && request.operands[0].input.device != kCpu;
   }
 
+  /// Not a plain copy, which shares its text by a count that ThreadSanitizer cannot see.
+  void throw_if_failed() const {
+    if (stage == Stage::failed && error) throw Error(error->code(), error->what());
+  }
+
   Request request;
   Control control;
   std::int64_t bytes = 0;
