@@ -20,8 +20,9 @@ constexpr DType scalar_type(DType dtype) {
 
 constexpr int scalars_per_element(DType dtype) { return is_complex(dtype) ? 2 : 1; }
 
-constexpr DType wire_type(DType scalar, Compression compression) {
-  if (scalar != DType::float32 || compression == Compression::none) return scalar;
+/// The scalar in which elements travel. Only float32 is compressed, not the parts of a complex64.
+constexpr DType wire_type(DType dtype, Compression compression) {
+  if (dtype != DType::float32 || compression == Compression::none) return scalar_type(dtype);
   return compression == Compression::fp16 ? DType::float16 : DType::bfloat16;
 }
 

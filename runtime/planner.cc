@@ -111,18 +111,16 @@ std::span<const Plan> Planner::plan(std::span<const Match> batch,
 
 Plan& Planner::plan_for(const Item& item, Pattern pattern) {
   const Signature& signature = item.signature();
-  const DType dtype = item.form().dtype;
-  const DType scalar = dtype == DType::boolean ? DType::uint8 : scalar_type(dtype);
-  const Reduction reduction{op_for(dtype, signature.op), signature.prescale, signature.postscale,
-                            size()};
+  const Form& form = item.form();
+  const DType dtype = form.dtype == DType::boolean ? DType::uint8 : form.dtype;
+  const DType scalar = scalar_type(dtype);
+  const Reduction reduction{op_for(form.dtype, signature.op), signature.prescale,
+                            signature.postscale, size()};
   const bool is_alone = signature.on_gpu && is_elementwise(signature.collective) &&
-                        byte_count(dtype, item.form().shape) >= kGpuAloneBytes;
-  // Not by the scalar: complex64 is made of float32, but is never compressed.
-  const Compression compression =
-      dtype == DType::float32 ? signature.compression : Compression::none;
+                        byte_count(dtype, form.shape) >= kGpuAloneBytes;
   const DType wire = signature.on_gpu && reduces(signature.collective)
-                         ? gpu_wire_type(scalar, reduction, compression)
-                         : wire_type(scalar, compression);
+                         ? gpu_wire_type(dtype, reduction, signature.compression)
+                         : wire_type(dtype, signature.compression);
   for (const std::size_t index : shared_) {
     Plan& plan = plans_[index];
     const bool has_same_types = plan.scalar() == scalar && plan.wire() == wire;
