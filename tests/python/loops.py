@@ -1,11 +1,15 @@
 """Runs a training loop twice: on the job's ranks, and in one process on their joined batch."""
 
 import contextlib
+import functools
 
 import torch
 from torch import nn
 
 import roundel.torch as hvd
+from harness import on_ranks
+
+shm = functools.partial(on_ranks, transports=("shm",))
 
 
 class Alone:
@@ -104,3 +108,15 @@ def plain_loop(job, dtype=torch.float64):
         job.backward(error_of(model, step, dtype=dtype))
         optimizer.step()
     return model
+
+
+def in_every_mode(loop):
+    """Make a test of a loop, for both timings and for both averages and sums."""
+
+    def test():
+        for sync in "backward", "step":
+            for op in hvd.Average, hvd.Sum:
+                print(f"sync={sync} op={op}")
+                check(loop, sync=sync, op=op)
+
+    return shm(2, 3)(test)
