@@ -1,7 +1,9 @@
 #include "collectives/sequence.h"
 
 #include <array>
+#include <bit>
 #include <cstring>
+#include <utility>
 
 #include "collectives/kernels/kernels.h"
 
@@ -29,21 +31,28 @@ void store(const Piece& piece, DType scalar, std::int64_t skip, std::int64_t cou
   }
 }
 
+/// 2^64 divided by it. The product's top bits spread evenly spaced addresses well.
+constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+
+bool is_same_memory(const Piece& a, const Piece& b) {
+  return a.data == b.data && a.count == b.count &&
+         (a.layout && b.layout ? *a.layout == *b.layout : a.layout == b.layout);
+}
+
 }  // namespace
 
 void Sequence::drop_repeats() {
   if (pieces_.size() < 2) return;
-  std::vector<std::pair<std::byte*, Piece*>> places;
-  places.reserve(pieces_.size());
-  for (Piece& piece : pieces_) places.emplace_back(piece.data, &piece);
-  std::sort(places.begin(), places.end());
-  for (std::size_t i = 1; i < places.size(); ++i) {
-    Piece& earlier = *places[i - 1].second;
-    const Piece& later = *places[i].second;
-    const bool same_layout = earlier.layout && later.layout ? *earlier.layout == *later.layout
-                                                            : earlier.layout == later.layout;
-    if (earlier.data == later.data && earlier.count == later.count && same_layout)
-      earlier.data = nullptr;
+  // A hash table by address, with open addressing. A fused batch can have thousands of pieces.
+  const int bits = static_cast<int>(std::bit_width(pieces_.size())) + 1;
+  std::vector<Piece*> seen(std::size_t{1} << bits);
+  for (Piece& piece : pieces_) {
+    if (piece.data == nullptr) continue;
+    std::size_t slot = (reinterpret_cast<std::uintptr_t>(piece.data) * kGoldenRatio) >> (64 - bits);
+    while (seen[slot] != nullptr && !is_same_memory(*seen[slot], piece)) {
+      slot = (slot + 1) & (seen.size() - 1);
+    }
+    if (Piece* earlier = std::exchange(seen[slot], &piece)) earlier->data = nullptr;
   }
 }
 

@@ -7,12 +7,6 @@
 namespace roundel {
 namespace {
 
-std::int64_t bytes_of(const Signature& signature) {
-  std::int64_t bytes = 0;
-  for (const Form& form : signature.forms) bytes += byte_count(form.dtype, form.shape);
-  return bytes;
-}
-
 bool is_fusable(const Match& match) {
   const Collective collective = match.signature->collective;
   return match.refusal.empty() && collective != Collective::barrier && !has_free_rows(collective);
@@ -84,11 +78,11 @@ Task<> Executor::run(std::span<Match> ready) {
 // Only neighbours are fused, so operations still take effect in the order in which they got ready.
 std::size_t Executor::batch_size(std::span<const Match> ready) const {
   if (ready.size() == 1 || !is_fusable(ready[0])) return 1;
-  std::int64_t bytes = bytes_of(*ready[0].signature);
+  std::int64_t bytes = ready[0].signature->bytes;
   std::size_t size = 1;
   for (; size < ready.size() && is_fusable(ready[size]) && are_alike(ready[0], ready[size]);
        ++size) {
-    bytes += bytes_of(*ready[size].signature);
+    bytes += ready[size].signature->bytes;
     if (bytes >= context_.settings.fusion_bytes) break;
   }
   return size;

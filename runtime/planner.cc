@@ -28,32 +28,32 @@ bool is_gather(Collective collective) {
 }  // namespace
 
 struct Planner::Item {
-  const Signature& signature() const { return *match.signature; }
-  const Form& form() const { return signature().forms[index]; }
   const Tensor* input() const {
     return match.local != nullptr ? &match.local->request.operands[index].input : nullptr;
   }
-  /// The scalars in the dimensions from `first` on.
-  std::int64_t scalars(std::size_t first = 0) const {
-    return element_count(form().shape, first) * scalars_per_element(form().dtype);
+  std::int64_t scalars_per_row() const {
+    return element_count(form.shape, 1) * scalars_per_element(form.dtype);
+  }
+
+  /// Whether a tensor's scalars can be taken in the order in which they lie.
+  bool is_dense(const Tensor& tensor) const {
+    return is_contiguous(tensor) || (match.same_layout && !form.permutation.empty());
   }
 
   Piece piece(const Tensor* tensor, std::int64_t first, std::int64_t count) const {
-    Piece piece{.count = count, .operand = number};
-    if (tensor == nullptr || count == 0) return piece;
-    piece.data = static_cast<std::byte*>(tensor->data);
-    const bool in_memory_order = match.same_layout && !form().permutation.empty();
-    if (in_memory_order || is_contiguous(*tensor)) {
-      piece.data += first * size_of(scalar_type(tensor->dtype));
-    } else {
-      piece.layout = std::make_shared<StridedLayout>(*tensor);
-      piece.first = first;
+    if (tensor == nullptr || count == 0) return {.count = count, .operand = number};
+    auto* const data = static_cast<std::byte*>(tensor->data);
+    if (!is_dense(*tensor)) {
+      return {data, count, std::make_shared<StridedLayout>(*tensor), first, number};
     }
-    return piece;
+    const std::size_t offset = first == 0 ? 0 : first * size_of(scalar_type(form.dtype));
+    return {.data = data + offset, .count = count, .operand = number};
   }
-  Piece whole(const Tensor* tensor) const { return piece(tensor, 0, scalars()); }
+  Piece whole(const Tensor* tensor) const { return piece(tensor, 0, form.scalars); }
 
   const Match& match;
+  const Signature& signature;
+  const Form& form;
   std::size_t index;
   std::uint32_t number;  ///< In the whole batch.
 };
@@ -90,9 +90,11 @@ std::span<const Plan> Planner::plan(std::span<const Match> batch,
   shared_.clear();
   std::uint32_t number = 0;
   for (const Match& match : batch) {
-    for (std::size_t index = 0; index < match.signature->forms.size(); ++index) {
-      const Item item{match, index, number++};
-      switch (match.signature->collective) {
+    const Signature& signature = *match.signature;
+    std::size_t index = 0;
+    for (const Form& form : signature.forms) {
+      const Item item{match, signature, form, index++, number++};
+      switch (signature.collective) {
         case Collective::allreduce:
         case Collective::reduce: add_allreduce(item); break;
         case Collective::broadcast: add_broadcast(item); break;
@@ -110,8 +112,8 @@ std::span<const Plan> Planner::plan(std::span<const Match> batch,
 }
 
 Plan& Planner::plan_for(const Item& item, Pattern pattern) {
-  const Signature& signature = item.signature();
-  const Form& form = item.form();
+  const Signature& signature = item.signature;
+  const Form& form = item.form;
   const DType dtype = form.dtype == DType::boolean ? DType::uint8 : form.dtype;
   const DType scalar = scalar_type(dtype);
   const Reduction reduction{op_for(form.dtype, signature.op), signature.prescale,
@@ -138,46 +140,46 @@ Plan& Planner::plan_for(const Item& item, Pattern pattern) {
 
 const Tensor* Planner::output_of(const Item& item, const Dims& shape) const {
   if (item.match.local == nullptr) return nullptr;
-  return provide_output(*item.match.local, item.signature(), item.index, shape, context_.gpu);
+  return provide_output(*item.match.local, item.signature, item.index, shape, context_.gpu);
 }
 
 void Planner::add_allreduce(const Item& item) {
   Plan& plan = plan_for(item, Pattern::allreduce);
-  const Signature& signature = item.signature();
+  const Signature& signature = item.signature;
   const bool gets_result =
       signature.collective != Collective::reduce || signature.root == members_[self_];
   // The fusion kernels are fastest when each tensor starts on a boundary of the buffer.
   const std::int64_t alignment = signature.on_gpu ? fusion::kAccessBytes : 1;
   plan.sends[0].append(item.whole(item.input()), alignment);
-  plan.receives[0].append(item.whole(gets_result ? output_of(item, item.form().shape) : nullptr),
+  plan.receives[0].append(item.whole(gets_result ? output_of(item, item.form.shape) : nullptr),
                           alignment);
   plan.longest = plan.sends[0].size();
 }
 
 void Planner::add_broadcast(const Item& item) {
   Plan& plan = plan_for(item, Pattern::allgather);
-  const int root = index_of(members_, item.signature().root);
+  const int root = index_of(members_, item.signature.root);
   if (root == self_) plan.sends[0].append(item.whole(item.input()));
-  plan.receives[root].append(item.whole(output_of(item, item.form().shape)));
-  plan.longest += item.scalars();
+  plan.receives[root].append(item.whole(output_of(item, item.form.shape)));
+  plan.longest += item.form.scalars;
 }
 
 void Planner::add_transfer(const Item& item) {
   Plan& plan = plan_for(item, Pattern::alltoall);
   const int peer = 1 - self_;
-  if (item.signature().root == members_[self_]) {
+  if (item.signature.root == members_[self_]) {
     plan.sends[peer].append(item.whole(item.input()));
   } else {
-    plan.receives[peer].append(item.whole(output_of(item, item.form().shape)));
+    plan.receives[peer].append(item.whole(output_of(item, item.form.shape)));
   }
-  plan.longest += item.scalars();
+  plan.longest += item.form.scalars;
 }
 
 void Planner::add_reducescatter(const Item& item) {
   Plan& plan = plan_for(item, Pattern::reducescatter);
-  Dims shape = item.form().shape;
+  Dims shape = item.form.shape;
   const std::int64_t rows = shape[0];
-  const std::int64_t row = item.scalars(1);
+  const std::int64_t row = item.scalars_per_row();
   std::int64_t first = 0;
   for (int member = 0; member < size(); ++member) {
     const std::int64_t count = even_share(rows, member, size()) * row;
@@ -190,8 +192,8 @@ void Planner::add_reducescatter(const Item& item) {
 }
 
 void Planner::add_rows(const Item& item, std::span<const std::string> all_row_counts) {
-  const Collective collective = item.signature().collective;
-  const int root = index_of(members_, item.signature().root);
+  const Collective collective = item.signature.collective;
+  const int root = index_of(members_, item.signature.root);
   const auto rows_sent = [&](int from, int to) {
     std::int64_t rows = 0;
     if (collective == Collective::gather && to != root) return rows;
@@ -201,9 +203,9 @@ void Planner::add_rows(const Item& item, std::span<const std::string> all_row_co
   };
   const bool is_shared = collective == Collective::allgather;
   Plan& plan = plan_for(item, is_shared ? Pattern::allgather : Pattern::alltoall);
-  const std::int64_t row = item.scalars(1);
+  const std::int64_t row = item.scalars_per_row();
 
-  Dims shape = item.form().shape;
+  Dims shape = item.form.shape;
   shape[0] = 0;
   std::vector<std::int64_t> received(size());
   std::int64_t most_rows = 0;
@@ -230,7 +232,7 @@ void Planner::add_rows(const Item& item, std::span<const std::string> all_row_co
     item.match.local->error =
         make_error(ErrorCode::invalid_argument,
                    "{}: in place, it must receive from each rank as many rows as it sends it",
-                   item.signature().label());
+                   item.signature.label());
     output = nullptr;
   }
   first = 0;

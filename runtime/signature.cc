@@ -85,7 +85,7 @@ void Signature::encode(const Operation& operation, int rank, Writer& writer) {
     if (is_elementwise(request.collective) && !is_contiguous(operand.input)) {
       put_dims(writer, shared_permutation(operand));
     } else {
-      put_dims(writer, {});
+      writer.put_text({});
     }
   }
 }
@@ -105,7 +105,12 @@ Signature Signature::decode(std::string_view bytes) {
                       .ranks = head.control != Control::none ? get_dims(reader) : Dims{},
                       .forms = {}};
   for (std::uint32_t i = 0; i < head.operands; ++i) {
-    signature.forms.push_back({reader.get<DType>(), get_dims(reader), get_dims(reader)});
+    Form form{reader.get<DType>(), get_dims(reader), get_dims(reader)};
+    if (!has_free_rows(head.collective)) {
+      signature.bytes = checked_add(signature.bytes, byte_count(form.dtype, form.shape));
+      form.scalars = element_count(form.shape) * scalars_per_element(form.dtype);
+    }
+    signature.forms.push_back(std::move(form));
   }
   return signature;
 }

@@ -17,6 +17,8 @@ struct Form {
   Dims shape;
   /// See `dense_permutation`. Ranks may differ in it; if they do not, memory order can be used.
   Dims permutation;
+  /// In the whole shape, unless its rows are free.
+  std::int64_t scalars = 0;
 };
 
 /// What ranks must agree on about an operation: enough for a joined rank to stand in for it.
@@ -37,6 +39,8 @@ struct Signature {
   int root = 0;
   double prescale = 1;
   double postscale = 1;
+  /// In all operands, unless their rows are free.
+  std::int64_t bytes = 0;
   /// The ranks of a process set that is added or removed.
   Dims ranks;
   std::vector<Form> forms;

@@ -43,8 +43,15 @@ std::int64_t validate_tensor(const Tensor& tensor) {
   return bytes;
 }
 
+/// Whether an output is its input, and dense. If the input is in order, then so is this.
+bool is_plainly_in_place(const Tensor& input, const Tensor& output) {
+  return output.data == input.data && output.dtype == input.dtype &&
+         output.device == input.device && output.strides.empty() && output.shape == input.shape;
+}
+
 void validate_output(const Request& request, const Tensor& input, const Tensor& output,
                      std::span<const int> members, int rank) {
+  if (is_elementwise(request.collective) && is_plainly_in_place(input, output)) return;
   const bool is_empty = validate_tensor(output) == 0;
   if (output.dtype != input.dtype) {
     reject("the output is {}, but the input is {}", name_of(output.dtype), name_of(input.dtype));
