@@ -29,7 +29,7 @@ bool allows_absence(const Signature& signature) {
 }  // namespace
 
 Ledger::Ledger(std::span<const int> members, int self, std::size_t cache_capacity)
-    : members_(members), self_(self), cache_(cache_capacity) {}
+    : members_(members), self_(self), cache_(cache_capacity), round_(members.size()) {}
 
 void Ledger::announce(std::span<Operation* const> operations, Writer& out) {
   cache_.sweep();
@@ -44,6 +44,38 @@ void Ledger::announce(std::span<Operation* const> operations, Writer& out) {
 
 void Ledger::enter(int member, std::string_view announcements, std::span<Operation*> local,
                    std::vector<Match>& ready) {
+  round_[member] = announcements;
+  if (member + 1 < std::ssize(round_)) return;
+  const std::size_t settled = enter_common_start(local, ready);
+  for (int each = 0; each <= member; ++each) {
+    enter_rest(each, round_[each].substr(settled * sizeof kSpelledOut), local.subspan(settled),
+               ready);
+  }
+}
+
+// Ranks mostly submit the same tensors in the same order, and then one pass serves for them all.
+std::size_t Ledger::enter_common_start(std::span<Operation*> local, std::vector<Match>& ready) {
+  std::string_view common = round_[0];
+  for (const std::string_view other : round_) {
+    if (other.starts_with(common)) continue;
+    common = {common.begin(), std::ranges::mismatch(common, other).in1};
+  }
+  Reader reader(common);
+  std::size_t count = 0;
+  for (; count < common.size() / sizeof kSpelledOut; ++count) {
+    const Signature* signature = ready_if_unanimous(reader.get<std::uint32_t>());
+    if (signature == nullptr) break;
+    Match& match = ready.emplace_back();
+    match.signature = signature;
+    match.announcers = static_cast<int>(members_.size());
+    match.number = next_number_++;
+    match.local = std::exchange(local[count], nullptr);
+  }
+  return count;
+}
+
+void Ledger::enter_rest(int member, std::string_view announcements, std::span<Operation*> local,
+                        std::vector<Match>& ready) {
   std::size_t index = 0;
   for (Reader reader(announcements); !reader.done(); ++index) {
     const auto id = reader.get<std::uint32_t>();
@@ -59,8 +91,14 @@ void Ledger::enter(int member, std::string_view announcements, std::span<Operati
 }
 
 bool Ledger::settle_unanimous(std::string_view announcement) {
-  const auto id = Reader(announcement).get<std::uint32_t>();
-  return id != kSpelledOut && joined_.empty() && cache_.recall(id).queue->empty();
+  return ready_if_unanimous(Reader(announcement).get<std::uint32_t>()) != nullptr;
+}
+
+const Signature* Ledger::ready_if_unanimous(std::uint32_t id) {
+  if (id == kSpelledOut || !joined_.empty()) return nullptr;
+  const SignatureCache::Entry& entry = cache_.recall(id);
+  const bool is_plain = entry.signature.control == Control::none;
+  return is_plain && entry.queue->empty() ? &entry.signature : nullptr;
 }
 
 void Ledger::enter_one(int member, const SignatureCache::Entry& entry, Operation* local,

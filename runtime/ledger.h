@@ -18,8 +18,9 @@ class Ledger {
 
   /// Writes this member's announcements for a round, before any of that round's are entered.
   void announce(std::span<Operation* const> operations, Writer& out);
-  /// Enters one member's announcements, and appends what they complete to `ready`, whose signatures
-  /// last until the next `announce`. This member's operations are taken from `local`.
+  /// Takes each member's announcements in turn, which must last until the final member's are in.
+  /// Then it appends what they complete to `ready`, whose signatures last until the next
+  /// `announce`. This member's operations are taken from `local`.
   void enter(int member, std::string_view announcements, std::span<Operation*> local,
              std::vector<Match>& ready);
 
@@ -35,6 +36,12 @@ class Ledger {
   std::uint64_t next_number() const { return next_number_; }
 
  private:
+  /// Settles the known tensors with which all members' announcements begin, and counts them.
+  std::size_t enter_common_start(std::span<Operation*> local, std::vector<Match>& ready);
+  void enter_rest(int member, std::string_view announcements, std::span<Operation*> local,
+                  std::vector<Match>& ready);
+  /// The signature, if every member announcing this id makes it ready with nothing to record.
+  const Signature* ready_if_unanimous(std::uint32_t id);
   void enter_one(int member, const SignatureCache::Entry& entry, Operation* local,
                  std::vector<Match>& ready);
   void enter_join(int member, const Signature& signature, Operation* local,
@@ -48,6 +55,8 @@ class Ledger {
   int self_;
   SignatureCache cache_;
   Writer scratch_;
+  /// This round's announcements, by member.
+  std::vector<std::string_view> round_;
   std::uint64_t next_number_ = 0;
   /// In ascending order.
   std::vector<int> joined_;
