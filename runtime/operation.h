@@ -10,6 +10,8 @@
 
 namespace roundel {
 
+struct Operation;
+
 /// What a barrier does besides lining the ranks up.
 enum class Control : std::uint8_t { none, join, add_set, remove_set, close };
 
@@ -18,6 +20,13 @@ enum class Stage : std::uint8_t {
   launched,  ///< On the GPU's stream: a consumer can be ordered behind it.
   succeeded,
   failed,
+};
+
+/// An operation's place in the `NameTable`.
+struct NameLink {
+  std::size_t hash = 0;
+  Operation* next = nullptr;
+  bool is_linked = false;
 };
 
 /// A request in flight. Until `stage` moves on, only the thread that advances operations writes it.
@@ -47,7 +56,7 @@ struct Operation {
 
   /// Both belong to the registry.
   std::shared_ptr<Operation> self;
-  bool holds_name = false;
+  NameLink name_link;
 
   Event inputs_ready;
   Event done;

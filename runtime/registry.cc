@@ -1,7 +1,6 @@
 #include "runtime/registry.h"
 
 #include "base/errors.h"
-#include "runtime/validation.h"
 
 namespace roundel {
 namespace {
@@ -17,38 +16,15 @@ void call_completed_hook(const Operation& operation, std::optional<Error>& error
 
 }  // namespace
 
-std::size_t Registry::NameHash::operator()(const Operation* operation) const {
-  return std::hash<std::string>()(operation->request.name);
-}
-
-bool Registry::SameName::operator()(const Operation* a, const Operation* b) const {
-  const Request& x = a->request;
-  const Request& y = b->request;
-  return x.name == y.name && x.collective == y.collective && x.process_set == y.process_set &&
-         (!is_pairwise(x.collective) || x.root == y.root);
-}
-
 bool Registry::claim_name(Operation& operation) {
   if (operation.request.name.empty() || operation.control != Control::none) return true;
   const std::scoped_lock lock(mutex_);
-  if (spare_names_.empty()) {
-    operation.holds_name = names_.insert(&operation).second;
-  } else {
-    spare_names_.back().value() = &operation;
-    operation.holds_name = names_.insert(std::move(spare_names_.back())).inserted;
-    spare_names_.pop_back();
-  }
-  return operation.holds_name;
+  return names_.insert(operation);
 }
 
 void Registry::admit(const std::shared_ptr<Operation>& operation) {
   operation->self = operation;
   ++unfinished_;
-}
-
-void Registry::free_name(Operation& operation) {
-  if (std::exchange(operation.holds_name, false))
-    spare_names_.push_back(names_.extract(&operation));
 }
 
 void Registry::mark_launched(std::span<Operation* const> operations) {
@@ -73,7 +49,7 @@ void Registry::finish(std::span<Operation* const> operations, const Error* error
     {
       // The hook tells the program that the operation is complete, and may submit the next.
       const std::scoped_lock lock(mutex_);
-      free_name(*operation);
+      names_.erase(*operation);
     }
     call_completed_hook(*operation, operation->error);
   }
@@ -96,8 +72,8 @@ void Registry::collect() {
   // Destroyed after the lock is released: a deleter may take a lock of its own, such as the GIL.
   std::vector<std::shared_ptr<Operation>> garbage;
   const std::scoped_lock lock(mutex_);
-  for (Operation* operation : completed_names_) free_name(*operation);
-  for (const auto& operation : finished_) free_name(*operation);
+  for (Operation* operation : completed_names_) names_.erase(*operation);
+  for (const auto& operation : finished_) names_.erase(*operation);
   completed_names_.clear();
   garbage.swap(finished_);
   has_garbage_.store(false, std::memory_order_release);

@@ -4,10 +4,9 @@
 #include <memory>
 #include <mutex>
 #include <span>
-#include <unordered_set>
 #include <vector>
 
-#include "runtime/operation.h"
+#include "runtime/name_table.h"
 
 namespace roundel {
 
@@ -36,20 +35,9 @@ class Registry {
   int unfinished() const { return unfinished_; }
 
  private:
-  struct NameHash {
-    std::size_t operator()(const Operation* operation) const;
-  };
-  struct SameName {
-    bool operator()(const Operation* a, const Operation* b) const;
-  };
-
-  void free_name(Operation& operation);
-
   std::function<void()> changed_;
   std::mutex mutex_;
-  std::unordered_set<const Operation*, NameHash, SameName> names_;
-  /// Kept for reuse, as a step of a large model would otherwise allocate thousands.
-  std::vector<decltype(names_)::node_type> spare_names_;
+  NameTable names_;
   std::vector<Operation*> completed_names_;
   std::vector<std::shared_ptr<Operation>> finished_;
   std::vector<std::shared_ptr<Operation>> kept_;
