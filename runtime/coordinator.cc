@@ -5,6 +5,8 @@
 #include "base/dtype.h"
 #include "base/errors.h"
 #include "base/process.h"
+#include "collectives/kernels/kernels.h"
+#include "runtime/operation_pool.h"
 #include "runtime/preflight.h"
 #include "runtime/start_log.h"
 #include "runtime/validation.h"
@@ -47,7 +49,9 @@ void Coordinator::check_may_wait() const {
 
 std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait) {
   will_wait ? check_may_wait() : check_process();
-  auto operation = std::make_shared<Operation>(std::move(request), Control::none);
+  // The heap is quick for an operation that ends before the next begins.
+  auto operation = will_wait ? std::make_shared<Operation>(std::move(request), Control::none)
+                             : make_pooled_operation(std::move(request));
   Request& own = operation->request;
   std::shared_ptr<Team> other = own.process_set != kWorld ? sets_.team(own.process_set) : nullptr;
   const int rank = transport_.topology().rank;
@@ -97,7 +101,9 @@ void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& tea
     Operation* const refused = operation.get();
     registry_.finish({&refused, 1}, nullptr);
   } else if (outcome == SubmissionQueue::Outcome::due_sooner && !will_wait) {
-    scheduler_.wake();
+    scheduler_.wake_when_due(team.queue());
+  } else if (outcome == SubmissionQueue::Outcome::due_later) {
+    scheduler_.postpone(team.queue());
   }
 }
 

@@ -43,6 +43,8 @@ template <class Condition>
 void Scheduler::work_until(Condition is_done, const std::function<void()>& check_interrupt) {
   Lock lock(mutex_);
   waiters_.store(waiters_ + 1, std::memory_order_relaxed);
+  // This thread does that work now, and rouses the other for whatever it leaves.
+  if (std::exchange(alarm_queue_, nullptr) != nullptr) alarm_.cancel();
   const auto leave = [&] {
     waiters_.store(waiters_ - 1, std::memory_order_relaxed);
     if (context_.registry.unfinished() > 0 || waiters_ > 0) wake_locked();
@@ -92,8 +94,33 @@ void Scheduler::wake() {
   wake_locked();
 }
 
+void Scheduler::wake_when_due(const SubmissionQueue& queue) {
+  const std::scoped_lock lock(mutex_);
+  if (!set_alarm(queue)) wake_locked();
+}
+
+void Scheduler::postpone(const SubmissionQueue& queue) {
+  const std::scoped_lock lock(mutex_);
+  if (alarm_queue_ == &queue) set_alarm(queue);
+}
+
+bool Scheduler::set_alarm(const SubmissionQueue& queue) {
+  const Clock::time_point due = queue.due();
+  if (due == SubmissionQueue::kNow || due == SubmissionQueue::kNever) return false;
+  const bool is_free = alarm_queue_ == nullptr || alarm_queue_ == &queue;
+  if (!is_resting_ || waiters_ > 0 || !is_free) return false;
+  alarm_queue_ = &queue;
+  alarm_.ring_at(due);
+  return true;
+}
+
+void Scheduler::rouse_background() {
+  alarm_queue_ = nullptr;
+  if (std::exchange(is_resting_, false)) alarm_.ring_now();
+}
+
 void Scheduler::wake_locked() {
-  if (waiters_ == 0) has_work_.notify_one();
+  if (waiters_ == 0) rouse_background();
   Doorbell::fence();
   context_.transport.doorbell().ring();
 }
@@ -112,10 +139,16 @@ void Scheduler::run_in_background() {
     return stopping_ || waiters_ > 0 || context_.registry.unfinished() == 0;
   };
   Lock lock(mutex_);
-  while (true) {
-    has_work_.wait(lock, [&] { return stopping_ || !should_rest(); });
-    if (stopping_) return;
-    if (const auto nap = drive(lock, [&] { return engine_.work(should_rest, kBackground); })) {
+  while (!stopping_) {
+    if (should_rest()) {
+      is_resting_ = true;
+      lock.unlock();
+      alarm_.sleep();
+      lock.lock();
+      is_resting_ = false;
+      alarm_queue_ = nullptr;
+    } else if (const auto nap =
+                   drive(lock, [&] { return engine_.work(should_rest, kBackground); })) {
       lock.unlock();
       engine_.sleep(*nap);
       lock.lock();
@@ -129,7 +162,7 @@ void Scheduler::stop() {
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
-      has_work_.notify_one();
+      rouse_background();
       wake_locked();
     }
     background_.join();

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <thread>
 
+#include "runtime/alarm.h"
 #include "runtime/engine.h"
 
 namespace roundel {
@@ -30,6 +31,11 @@ class Scheduler {
   }
   /// There is new work that no thread may be about to do.
   void wake();
+  /// The same for a queue that has become due sooner. If the background thread has nothing else to
+  /// do, it sleeps on until then, and so a wait that comes first never disturbs it.
+  void wake_when_due(const SubmissionQueue& queue);
+  /// A queue has become due later.
+  void postpone(const SubmissionQueue& queue);
   /// Operations have moved on, which another thread may be waiting for.
   void notify_waiters();
   /// True for the program's code only while it runs in a hook.
@@ -50,6 +56,9 @@ class Scheduler {
   auto drive(Lock& lock, Work work);
   void run_in_background();
   void wake_locked();
+  void rouse_background();
+  /// Sets the alarm for when the queue is due, or returns false if that will not do.
+  bool set_alarm(const SubmissionQueue& queue);
   bool is_driven() const { return driver_.load(std::memory_order_relaxed) != std::thread::id(); }
 
   Engine& engine_;
@@ -59,7 +68,11 @@ class Scheduler {
 
   std::mutex mutex_;
   std::condition_variable engine_released_;
-  std::condition_variable has_work_;
+  Alarm alarm_;
+  /// Whether the background thread sleeps on the alarm, and has not been roused.
+  bool is_resting_ = false;
+  /// The queue for which the alarm is set, only while it rests.
+  const SubmissionQueue* alarm_queue_ = nullptr;
   /// Written under the mutex.
   std::atomic<std::thread::id> driver_;
   std::atomic<int> waiters_ = 0;

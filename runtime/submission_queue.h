@@ -19,7 +19,7 @@ class SubmissionQueue {
   static constexpr Clock::time_point kNever = Clock::time_point::max();
   static constexpr Clock::time_point kNow = Clock::time_point::min();
 
-  enum class Outcome : std::uint8_t { queued, due_sooner, closed };
+  enum class Outcome : std::uint8_t { queued, due_sooner, due_later, closed };
 
   explicit SubmissionQueue(std::chrono::microseconds delay) : delay_(delay) {}
 
@@ -37,9 +37,14 @@ class SubmissionQueue {
       due_.store(kNow, std::memory_order_relaxed);
     } else if (before == kNever || (before != kNow && operations_.size() % kBurst == 0)) {
       const auto delay = operation.on_gpu() ? kGpuPatience * delay_ : delay_;
-      due_.compare_exchange_strong(before, Clock::now() + delay);  // A flush wins.
+      const Clock::time_point renewed = Clock::now() + delay;
+      // Moving the alarm takes a system call, so half the delay goes by first. A flush wins.
+      if (before == kNever || renewed - before >= delay / 2)
+        due_.compare_exchange_strong(before, renewed);
     }
-    return due() < before ? Outcome::due_sooner : Outcome::queued;
+    const Clock::time_point time = due();
+    if (time == before) return Outcome::queued;
+    return time < before ? Outcome::due_sooner : Outcome::due_later;
   }
 
   /// Makes whatever is queued due now, and says whether that changed anything.
