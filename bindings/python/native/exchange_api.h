@@ -27,7 +27,8 @@ struct ExchangeApi {
   void* allocate;
   int (*export_owning)(void* object, VersionedTensor** out);
   void* import_owning;
-  void* export_view;
+  /// May be null. What `out` points to lasts only until Python code runs again.
+  int (*export_view)(void* object, DLTensor* out);
   int (*current_stream)(DLDeviceType type, std::int32_t device, void** out);
 };
 

@@ -4,23 +4,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "errors.h"
+#include "fast_allreduce.h"
 #include "operations.h"
 #include "tensors.h"
 #include "waiting.h"
 
 namespace roundel::python {
 namespace {
-
-/// Never destroyed by C++: it holds Python objects, and `shutdown` runs while there is a Python.
-auto& default_session = *new std::shared_ptr<Session>;
-PyObject* internal_error = nullptr;
-
-/// A copy, so that another thread's shutdown cannot pull it away from under a wait.
-std::shared_ptr<Session> session() {
-  if (!default_session)
-    throw nb::value_error("Roundel has not been initialized; call init() first");
-  return default_session;
-}
 
 template <class Call>
 auto without_gil(Call call) {
@@ -40,11 +31,11 @@ void init(nb::handle comm_address, std::vector<int> ranks,
     const nb::gil_scoped_release release;
     runtime = std::make_shared<Runtime>(config);
   }
-  default_session = std::make_shared<Session>(std::move(runtime));
+  default_session() = std::make_shared<Session>(std::move(runtime));
 }
 
 void shutdown() {
-  const std::shared_ptr<Session> ending = std::move(default_session);
+  const std::shared_ptr<Session> ending = std::move(default_session());
   if (!ending) return;
   {
     const nb::gil_scoped_release release;
@@ -60,11 +51,8 @@ T argument(nb::handle value, const char* complaint) {
   throw nb::value_error((nb::repr(value).c_str() + std::string(complaint)).c_str());
 }
 
-/// Only a plain int will do: torch.distributed's ReduceOp.SUM would convert to Average.
 ReduceOp reduce_op(nb::handle op) {
-  int code = -1;
-  if (PyLong_CheckExact(op.ptr())) nb::try_cast(op, code);
-  if (code >= 0 && code <= static_cast<int>(ReduceOp::product)) return static_cast<ReduceOp>(code);
+  if (const std::optional<ReduceOp> known = as_reduce_op(op)) return *known;
   throw nb::value_error(
       (nb::repr(op).c_str() +
        std::string(" is not a reduce op; use Roundel's Average, Sum, Min, Max or Product"))
@@ -88,21 +76,10 @@ nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::han
       inputs, outputs, result, waits);
 }
 
-void translate(const std::exception_ptr& thrown, void* /*unused*/) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const Error& error) {
-    // After Ctrl-C, a peer may leave before this rank's wait has looked for signals.
-    if (error.code() == ErrorCode::peer_lost && PyErr_CheckSignals() != 0) return;
-    const bool is_callers = error.code() == ErrorCode::invalid_argument;
-    PyErr_SetString(is_callers ? PyExc_ValueError : internal_error, error.what());
-  }
-}
-
 void define_lifecycle(nb::module_& module) {
   module.def("init", init);
   module.def("shutdown", shutdown);
-  module.def("is_initialized", [] { return default_session != nullptr; });
+  module.def("is_initialized", [] { return default_session() != nullptr; });
   module.def("rank", [] { return session()->runtime()->rank(); });
   module.def("size", [] { return session()->runtime()->size(); });
   module.def("local_rank", [] { return session()->runtime()->local_rank(); });
@@ -115,6 +92,7 @@ void define_lifecycle(nb::module_& module) {
 
 void define_operations(nb::module_& module) {
   module.def("register_torch", register_torch);
+  module.def("fast_allreduce", make_fast_allreduce);
   module.def("submit", submit, nb::arg("collective"), nb::arg("inputs").none(),
              nb::arg("outputs").none(), nb::arg("result").none(), nb::arg("waits"),
              nb::arg("name").none(), nb::arg("process_set"), nb::arg("op").none() = 1,
@@ -160,11 +138,7 @@ void define_info(nb::module_& module) {
 
 NB_MODULE(_core, module) {
   namespace python = roundel::python;
-  python::internal_error = PyErr_NewExceptionWithDoc(
-      "roundel.RoundelInternalError", "Ranks disagree, a peer is lost, or a backend has failed.",
-      PyExc_RuntimeError, nullptr);
-  module.attr("RoundelInternalError") = nanobind::handle(python::internal_error);
-  nanobind::register_exception_translator(python::translate);
+  python::define_errors(module);
   python::define_lifecycle(module);
   python::define_operations(module);
   python::define_info(module);

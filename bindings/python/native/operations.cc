@@ -18,23 +18,44 @@ void keep(Request& request, std::shared_ptr<void> owner, bool is_alone) {
   static_cast<Owners*>(request.keep_alive.get())->push_back(std::move(owner));
 }
 
-void add_operand(Request& request, nb::handle input, nb::handle output, bool is_only) {
+void add_operand(Request& request, nb::handle input, nb::handle output, bool is_only,
+                 bool may_borrow) {
   const bool is_in_place = output.is(input);
-  Imported imported = import_tensor(input, is_in_place);
-  Operand& operand = request.operands.emplace_back(std::move(imported.tensor));
-  keep(request, std::move(imported.owner), is_only && (is_in_place || output.is_none()));
+  Operand& operand = request.operands.emplace_back();
+  if (!may_borrow || !borrow_tensor(input, operand.input)) {
+    keep(request, import_tensor(input, is_in_place, operand.input),
+         is_only && (is_in_place || output.is_none()));
+  }
   if (is_in_place) {
     operand.output = operand.input;
   } else if (!output.is_none()) {
-    imported = import_tensor(output, true);
-    operand.output = std::move(imported.tensor);
-    keep(request, std::move(imported.owner), false);
+    keep(request, import_tensor(output, true, operand.output.emplace()), false);
   }
 }
 
 }  // namespace
 
-nb::object Session::submit(Request request, nb::handle inputs, nb::handle outputs,
+std::optional<ReduceOp> as_reduce_op(nb::handle op) {
+  if (!PyLong_CheckExact(op.ptr())) return std::nullopt;
+  int overflow = 0;
+  const long code = PyLong_AsLongAndOverflow(op.ptr(), &overflow);  // -1 if it is too large.
+  if (code < 0 || code > static_cast<long>(ReduceOp::product)) return std::nullopt;
+  return static_cast<ReduceOp>(code);
+}
+
+std::shared_ptr<Session>& default_session() {
+  // Never destroyed by C++: it holds Python objects, and `shutdown` runs while there is a Python.
+  static auto& current = *new std::shared_ptr<Session>;
+  return current;
+}
+
+std::shared_ptr<Session> session() {
+  if (!default_session())
+    throw nb::value_error("Roundel has not been initialized; call init() first");
+  return default_session();
+}
+
+nb::object Session::submit(Request&& request, nb::handle inputs, nb::handle outputs,
                            nb::handle result, bool waits) {
   nb::handle first = inputs;
   if (nb::isinstance<nb::tuple>(inputs)) {
@@ -43,21 +64,24 @@ nb::object Session::submit(Request request, nb::handle inputs, nb::handle output
     for (std::size_t index = 0; index < group.size(); ++index) {
       if (index == 0) first = group[0];
       add_operand(request, group[index],
-                  outputs.is_none() ? nb::none() : nb::object(outputs[index]), false);
+                  outputs.is_none() ? nb::none() : nb::object(outputs[index]), false, false);
     }
   } else {
+    // The table keeps the result until the wait is over. That is long enough except on a GPU,
+    // where the next tensor probably is if the last one was.
+    const bool may_borrow = !waits && result.is(inputs) && last_device_ == kCpu;
     request.operands.reserve(1);
-    add_operand(request, inputs, outputs, true);
+    add_operand(request, inputs, outputs, true, may_borrow);
   }
   const int device = request.operands.empty() ? kCpu : request.operands[0].input.device;
   if (device != kCpu) request.stream = current_stream(device);
-  Outcome outcome{nb::borrow(result), outputs.is_none() ? request.operands.size() : 0,
-                  is_torch_tensor(first), device};
+  const std::size_t allocated_outputs = outputs.is_none() ? request.operands.size() : 0;
+  Outcome outcome{nb::borrow(result), allocated_outputs,
+                  allocated_outputs > 0 && is_torch_tensor(first), device};
 
   if (!waits) {
-    Handle handle = runtime_->submit(std::move(request));
-    pending_.emplace(++last_id_, Pending{std::move(handle), std::move(outcome)});
-    return nb::int_(last_id_);
+    last_device_ = device;
+    return nb::int_(pending_.add({runtime_->submit(std::move(request)), std::move(outcome)}));
   }
   const Handle handle = [&] {
     const Waiting waiting;
@@ -67,32 +91,36 @@ nb::object Session::submit(Request request, nb::handle inputs, nb::handle output
 }
 
 nb::object Session::synchronize(std::int64_t id) {
-  auto entry = pending_.extract(id);
-  if (entry.empty()) return nb::none();
-  const auto& [handle, outcome] = entry.mapped();
-  void* stream = outcome.device != kCpu ? current_stream(outcome.device) : nullptr;
-  if (handle.ready()) {
-    handle.wait(stream);
-    return outcome.value(handle);
-  }
+  const Pending* found = pending_.find(id);
+  if (found == nullptr) return nb::none();
+  const int device = found->outcome.device;
+  const bool is_ready = found->handle.ready();
+  // The table can change whenever Python code runs, so `found` goes no further.
+  const Pending pending = is_ready ? pending_.take(id) : *found;
+  void* stream = device != kCpu ? current_stream(device) : nullptr;
+  is_ready ? pending.handle.wait(stream) : await(id, pending.handle, stream);
+  return pending.outcome.value(pending.handle);
+}
+
+void Session::await(std::int64_t id, const Handle& handle, void* stream) {
   try {
     const Waiting waiting;
     handle.wait(stream);
-  } catch (const nb::python_error&) {
-    pending_.insert(std::move(entry));  // Only the wait was interrupted.
+  } catch (const Error&) {
+    if (handle.ready()) pending_.erase(id);
     throw;
   }
-  return outcome.value(handle);
+  pending_.erase(id);
 }
 
 bool Session::poll(std::int64_t id) {
-  const auto entry = pending_.find(id);
-  if (entry == pending_.end()) {
+  const Pending* found = pending_.find(id);
+  if (found == nullptr) {
     throw nb::value_error(
         ("handle " + std::to_string(id) + " is unknown, or already synchronized").c_str());
   }
   // A copy, since freeing finished tensors can run Python code that changes the table.
-  return Handle(entry->second.handle).poll();
+  return Handle(found->handle).poll();
 }
 
 nb::object Session::Outcome::value(const Handle& handle) const {

@@ -30,7 +30,15 @@ std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
   throw nb::value_error(("cannot use this " + type + ": " + why).c_str());
 }
 
-Tensor view_of(nb::handle object, const DLTensor& source) {
+bool is_row_major(const DLTensor& source) {
+  std::uint64_t expected = 1;
+  for (int d = source.ndim; source.strides != nullptr && d-- > 0; expected *= source.shape[d]) {
+    if (static_cast<std::uint64_t>(source.strides[d]) != expected) return false;
+  }
+  return true;
+}
+
+void describe(nb::handle object, const DLTensor& source, Tensor& view) {
   std::size_t dtype = 0;
   while (dtype < kTypeCodes.size() &&
          (kTypeCodes[dtype] != source.dtype.code ||
@@ -45,43 +53,59 @@ Tensor view_of(nb::handle object, const DLTensor& source) {
   if (place != kDLCPU && place != kDLCUDAHost && place != kDLCUDA) {
     refuse(object, "it is neither on the CPU nor on a CUDA device");
   }
-  const auto rank = static_cast<std::size_t>(source.ndim);
-  return {static_cast<std::byte*>(source.data) + source.byte_offset, static_cast<DType>(dtype),
-          Dims(std::span(source.shape, rank)),
-          Dims(std::span(source.strides, source.strides != nullptr ? rank : 0)),
-          place == kDLCUDA ? source.device.device_id : kCpu};
+  view.data = static_cast<std::byte*>(source.data) + source.byte_offset;
+  view.dtype = static_cast<DType>(dtype);
+  view.device = place == kDLCUDA ? source.device.device_id : kCpu;
+  for (int d = 0; d < source.ndim; ++d) view.shape.push_back(source.shape[d]);
+  if (is_row_major(source)) return;  // Without strides, the runtime has less to check.
+  for (int d = 0; d < source.ndim; ++d) view.strides.push_back(source.strides[d]);
 }
 
 template <class Array>
-Imported import_array(nb::handle object, nb::handle source) {
+std::shared_ptr<void> import_array(nb::handle object, nb::handle source, Tensor& view) {
   auto array = std::make_shared<Array>();
   if (!nb::try_cast(source, *array, false)) {
     refuse(object, Array::ReadOnly ? "it must be a tensor or an array of numbers"
                                    : "it must be a tensor or a writable array of numbers");
   }
   const auto [code, bits, lanes] = array->dtype();
-  const DLTensor view{const_cast<void*>(static_cast<const void*>(array->data())),
-                      {static_cast<DLDeviceType>(array->device_type()), array->device_id()},
-                      static_cast<int>(array->ndim()),
-                      {code, bits, lanes},
-                      const_cast<std::int64_t*>(array->shape_ptr()),
-                      const_cast<std::int64_t*>(array->stride_ptr()),
-                      0};
-  return {view_of(object, view), array};
+  const DLTensor fields{const_cast<void*>(static_cast<const void*>(array->data())),
+                        {static_cast<DLDeviceType>(array->device_type()), array->device_id()},
+                        static_cast<int>(array->ndim()),
+                        {code, bits, lanes},
+                        const_cast<std::int64_t*>(array->shape_ptr()),
+                        const_cast<std::int64_t*>(array->stride_ptr()),
+                        0};
+  describe(object, fields, view);
+  return array;
 }
 
-Imported import_torch_tensor(nb::handle object) {
+std::shared_ptr<void> import_torch_tensor(nb::handle object, Tensor& view) {
   try {
     if (torch.exchange == nullptr)
-      return import_array<nb::ndarray<>>(object, torch.to_dlpack(object));
+      return import_array<nb::ndarray<>>(object, torch.to_dlpack(object), view);
     VersionedTensor* exported = nullptr;
     if (torch.exchange->export_owning(object.ptr(), &exported) != 0) throw nb::python_error();
     std::shared_ptr<void> owner(exported, exported->deleter);
-    return {view_of(object, exported->tensor), std::move(owner)};
+    describe(object, exported->tensor, view);
+    return owner;
   } catch (const nb::python_error& error) {
     if (nb::cast<bool>(object.attr("is_sparse"))) refuse(object, "it is sparse");
     const std::string text = text_of(error.value());
     refuse(object, text.substr(0, text.find('\n')));
+  }
+}
+
+void refuse_lazy_view(nb::handle object, const Tensor& view) {
+  if (view.dtype >= DType::complex64 && nb::cast<bool>(object.attr("is_conj")())) {
+    refuse(object, "it is a lazily conjugated view; call resolve_conj() first");
+  }
+  // Only the imaginary part of a conjugate is lazily negated, so the usual tensor is spared the
+  // call.
+  const bool may_have_gaps =
+      view.strides.empty() ? view.shape.empty() : view.strides[view.strides.size() - 1] != 1;
+  if (may_have_gaps && nb::cast<bool>(object.attr("is_neg")())) {
+    refuse(object, "it is a lazily negated view; call resolve_neg() first");
   }
 }
 
@@ -101,25 +125,31 @@ bool is_torch_tensor(nb::handle object) {
          PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr()));
 }
 
-Imported import_tensor(nb::handle object, bool is_written) {
-  if (!is_torch_tensor(object)) {
-    Imported array = is_written ? import_array<nb::ndarray<>>(object, object)
-                                : import_array<nb::ndarray<nb::ro>>(object, object);
-    if (array.tensor.device != kCpu) refuse(object, "on a GPU, it must be a torch.Tensor");
-    return array;
+std::shared_ptr<void> import_tensor(nb::handle object, bool is_written, Tensor& view) {
+  std::shared_ptr<void> owner;
+  if (is_torch_tensor(object)) {
+    owner = import_torch_tensor(object, view);
+    refuse_lazy_view(object, view);
+  } else {
+    owner = is_written ? import_array<nb::ndarray<>>(object, object, view)
+                       : import_array<nb::ndarray<nb::ro>>(object, object, view);
+    if (view.device != kCpu) refuse(object, "on a GPU, it must be a torch.Tensor");
   }
-  Imported tensor = import_torch_tensor(object);
-  if (tensor.tensor.dtype >= DType::complex64 && nb::cast<bool>(object.attr("is_conj")())) {
-    refuse(object, "it is a lazily conjugated view; call resolve_conj() first");
+  return owner;
+}
+
+bool borrow_tensor(nb::handle object, Tensor& view) {
+  if (torch.exchange == nullptr || torch.exchange->export_view == nullptr) return false;
+  if (!is_torch_tensor(object)) return false;
+  DLTensor source{};
+  if (torch.exchange->export_view(object.ptr(), &source) != 0) {
+    PyErr_Clear();  // `import_tensor` says what is wrong with it.
+    return false;
   }
-  // Only the imaginary part of a conjugate is lazily negated, so the usual tensor is spared the
-  // call.
-  const Dims& strides = tensor.tensor.strides;
-  if ((strides.empty() || strides[strides.size() - 1] != 1) &&
-      nb::cast<bool>(object.attr("is_neg")())) {
-    refuse(object, "it is a lazily negated view; call resolve_neg() first");
-  }
-  return tensor;
+  if (source.device.device_type != kDLCPU) return false;
+  describe(object, source, view);
+  refuse_lazy_view(object, view);
+  return true;
 }
 
 void* current_stream(int device) {

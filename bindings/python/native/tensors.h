@@ -11,17 +11,15 @@ namespace roundel::python {
 
 namespace nb = nanobind;
 
-/// A view of a Python object's memory, and what keeps that memory.
-struct Imported {
-  Tensor tensor;
-  std::shared_ptr<void> owner;
-};
-
 /// Tells about PyTorch. The two functions serve releases that lack DLPack's exchange table.
 void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle current_stream);
 bool is_torch_tensor(nb::handle object);
 
-Imported import_tensor(nb::handle object, bool is_written);
+/// Fills a blank `view` with the object's memory, and returns what keeps that memory.
+std::shared_ptr<void> import_tensor(nb::handle object, bool is_written, Tensor& view);
+/// The same but quicker, for a caller that keeps the object instead. It serves only PyTorch's
+/// tensors in host memory, and leaves `view` blank if it returns false.
+bool borrow_tensor(nb::handle object, Tensor& view);
 /// The calling thread's current CUDA stream, according to PyTorch.
 void* current_stream(int device);
 /// A torch tensor or a NumPy array on memory that `owner` keeps.

@@ -31,6 +31,9 @@ def uses_mpi() -> bool: ...
 def register_torch(
     tensor_type: type, to_dlpack: Callable[..., Any], current_stream: Callable[..., Any], /
 ) -> None: ...
+def fast_allreduce(
+    function: Callable[..., Any], everyone: object, waits: bool, /
+) -> Callable[..., Any]: ...
 def submit(
     collective: int,
     inputs: Any,

@@ -3,18 +3,34 @@
 A trailing underscore means in place. `_async` forms return a handle for `synchronize`.
 """
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from roundel._codes import ALLREDUCE, BARRIER, BROADCAST, RECEIVE, REDUCE, Average
-from roundel._core import submit
+from roundel._core import fast_allreduce, submit
 from roundel._framework import resolve_op
 from roundel._process_sets import ProcessSet, id_of
 from roundel._process_sets import global_process_set as everyone
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _with_fast_path(waits: bool) -> Callable[[F], F]:
+    """Let C++ serve the usual calls, as a program may make one for each of its gradients.
+
+    It knows the function's parameters, and passes on any call that needs a check or a conversion.
+    """
+
+    def decorate(function: F) -> F:
+        fast = fast_allreduce(function, everyone, waits)
+        return cast(F, functools.update_wrapper(fast, function))
+
+    return decorate
+
+
+@_with_fast_path(waits=True)
 def allreduce_(
     tensor: T,
     average: bool | None = None,
@@ -40,6 +56,7 @@ def allreduce_(
     return result
 
 
+@_with_fast_path(waits=False)
 def allreduce_async_(
     tensor: Any,
     average: bool | None = None,
@@ -50,10 +67,6 @@ def allreduce_async_(
     process_set: ProcessSet = everyone,
 ) -> int:
     """Start `allreduce_`."""
-    # Programs call this once for each gradient, so the usual case skips the two helpers' calls.
-    if average is not None or op is None:
-        op = resolve_op(average, op)
-    set_id = 0 if process_set is everyone else id_of(process_set)
     handle: int = submit(
         ALLREDUCE,
         tensor,
@@ -61,8 +74,8 @@ def allreduce_async_(
         tensor,
         False,
         name,
-        set_id,
-        op,
+        id_of(process_set),
+        resolve_op(average, op),
         prescale_factor,
         postscale_factor,
     )

@@ -1,0 +1,49 @@
+#include "errors.h"
+
+#include "roundel/error.h"
+
+namespace roundel::python {
+namespace {
+
+PyObject* internal_error = nullptr;
+
+void raise_error(const Error& error) {
+  // After Ctrl-C, a peer may leave before this rank's wait has looked for signals.
+  if (error.code() == ErrorCode::peer_lost && PyErr_CheckSignals() != 0) return;
+  const bool is_callers = error.code() == ErrorCode::invalid_argument;
+  PyErr_SetString(is_callers ? PyExc_ValueError : internal_error, error.what());
+}
+
+}  // namespace
+
+void define_errors(nb::module_& module) {
+  internal_error = PyErr_NewExceptionWithDoc(
+      "roundel.RoundelInternalError", "Ranks disagree, a peer is lost, or a backend has failed.",
+      PyExc_RuntimeError, nullptr);
+  module.attr("RoundelInternalError") = nb::handle(internal_error);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*unused*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      raise_error(error);
+    }
+  });
+}
+
+void raise_current_exception() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    raise_error(error);
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const nb::builtin_exception& error) {  // This module throws only `nb::value_error`.
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
+}  // namespace roundel::python
