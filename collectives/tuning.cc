@@ -39,6 +39,15 @@ std::vector<std::string> tuning_words(std::string line) {
   return {std::istream_iterator<std::string>(stream), {}};
 }
 
+/// Takes a line off the front of `text`. It may end in LF, CRLF or CR.
+std::string take_tuning_line(std::string_view& text) {
+  const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
+  text.remove_prefix(line.size());
+  if (text.starts_with('\r')) text.remove_prefix(1);
+  if (text.starts_with('\n')) text.remove_prefix(1);
+  return std::string(line);
+}
+
 [[noreturn]] void reject_word(std::string_view field, std::string_view word,
                               std::string_view accepted) {
   constexpr std::size_t kLongestShown = 40;
@@ -86,10 +95,15 @@ TuningRule parse_rule(const std::vector<std::string>& words) {
            words.size());
   }
   const std::uint8_t collective = position_among(kTunableNames, words[0], "the collective");
-  return {static_cast<Tunable>(collective), parse_range(words[1], "the number of ranks"),
-          parse_range(words[2], "the number of hosts"), parse_most_bytes(words[3]),
-          static_cast<std::uint8_t>(
-              1 + position_among(kAlgorithmNames[collective], words[4], "the algorithm"))};
+  const TuningRule rule{static_cast<Tunable>(collective),
+                        parse_range(words[1], "the number of ranks"),
+                        parse_range(words[2], "the number of hosts"), parse_most_bytes(words[3]),
+                        static_cast<std::uint8_t>(1 + position_among(kAlgorithmNames[collective],
+                                                                     words[4], "the algorithm"))};
+  if (rule.collective == Tunable::allreduce ? rule.hosts.low > 1 : rule.hosts.high == 1) {
+    reject("the rule can never fit: allreduce is for one host, and the others are for several");
+  }
+  return rule;
 }
 
 void check_tuning_header(const std::vector<std::string>& words) {
@@ -123,14 +137,13 @@ std::string most_bytes_text(std::int64_t bytes) {
 std::vector<TuningRule> parse_tuning(std::string_view text, std::string_view source) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  std::istringstream lines{std::string(text)};
   std::vector<TuningRule> rules;
   bool has_header = false;
   int number = 0;
   try {
-    for (std::string line; std::getline(lines, line);) {
+    while (!text.empty()) {
       ++number;
-      const std::vector<std::string> words = tuning_words(line);
+      const std::vector<std::string> words = tuning_words(take_tuning_line(text));
       if (words.empty()) continue;
       if (!std::exchange(has_header, true)) {
         check_tuning_header(words);

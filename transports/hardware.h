@@ -10,7 +10,7 @@
 #include "transports/cpus.h"
 
 struct hwloc_topology;
-struct hwloc_obj;
+struct hwloc_obj;  // NOLINT(readability-identifier-naming)
 
 namespace roundel {
 

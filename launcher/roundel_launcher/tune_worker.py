@@ -1,6 +1,7 @@
 """The program that `roundel tune` runs on every rank. Its arguments are ROUNDS and MAX_BYTES."""
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,9 +21,13 @@ MOST_CALLS = 200
 
 
 def main(rounds: int, max_bytes: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Spare the user a traceback from each rank.
     for name in ("TUNING_FILE", *ALGORITHMS):
         os.environ.pop(f"ROUNDEL_{name.upper()}", None)
-    rd.init()
+    try:
+        rd.init()
+    except ValueError as error:
+        sys.exit(str(error))
     contests = dict(_contests())
     rd.shutdown()
     os.environ["ROUNDEL_LOG_LEVEL"] = "error"  # The first start has said it all.

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import threading
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 import roundel.numpy as rd
 from harness import HAS_MPI, assert_succeeded, run_on_ranks, run_script
 
+NUMA_MAPS = Path("/proc/self/numa_maps")
 LINE = re.compile(r"\d\d:\d\d:\d\d\.\d{6} roundel rank \d \w+: (?!.*roundel rank).*")
 
 
@@ -19,6 +21,10 @@ def restart(**settings):
     rd.shutdown()
     with mock.patch.dict(os.environ, {f"ROUNDEL_{k}": str(v) for k, v in settings.items()}):
         rd.init()
+
+
+def has_memory_policies():
+    return NUMA_MAPS.exists() and "Seccomp:\t2" not in Path("/proc/self/status").read_text()
 
 
 def affinities():
@@ -63,6 +69,19 @@ def test_binding_covers_every_thread_and_survives_another_init():
         earlier.join()
 
     assert "already bound" not in on_two_cpus(2, body)
+
+
+@pytest.mark.skipif(not has_memory_policies(), reason="the kernel or a seccomp filter bars mbind")
+def test_a_bound_ranks_outboxes_prefer_its_node():
+    def body(cpus):
+        restart(BIND="cores")
+        rd.barrier()  # It opens the channel.
+        [cpu] = os.sched_getaffinity(0)
+        [node] = Path(f"/sys/devices/system/cpu/cpu{cpu}").glob("node*")
+        policy = rf"prefer[^:]*:{node.name.removeprefix('node')} file=/memfd:roundel"
+        assert re.search(policy, NUMA_MAPS.read_text())
+
+    on_two_cpus(2, body)
 
 
 def test_ranks_that_were_bound_stay_where_they_are():

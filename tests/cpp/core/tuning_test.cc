@@ -84,7 +84,7 @@ TEST_CASE("A tuning file reads the same as people type it", "[tuning]") {
       "\xEF\xBB\xBF# Ours, f\xFCr 2 hosts\r\n\r\n  Roundel-Tuning\t1 # format\r\n"
       "ALLREDUCE\t4  1 0.25K One_Shot#tiny\r\n \r\n"
       "allreduce 02-4 ANY Any two_shot  \r\n"
-      "cross_allreduce 8-8 2 any doubling\n"
+      "cross_allreduce 8-8 2 any doubling # An old Mac's line end\r"
       "cross_broadcast any 3-5 1024KiB tree";
   CHECK(parse_tuning(typed, "typed") == parse_tuning(kTunedTable, "clean"));
 }
@@ -98,12 +98,14 @@ TEST_CASE("A malformed rule gets its line and cause", "[tuning]") {
       {"allreduce 8-3 1 8K one_shot", "ranks is '8-3'"},
       {"allreduce 4 -1 8K one_shot", "hosts is '-1'"},
       {"allreduce 4 99999999999 8K one_shot", "hosts is '99999999999'"},
+      {"allreduce 8 2 8K one_shot", "can never fit"},
+      {"cross_broadcast 8 1 8K tree", "can never fit"},
       {"allreduce 4 1 1e30 one_shot", "size is '1e30'"},
       {"allreduce 4 1 8,192 one_shot", "size is '8,192'"},
       {"allreduce 4 1 8K tree", "algorithm is 'tree', but it must be one of one_shot, two_shot"},
       {"allreduce 4 1 8K \x1B\xFF", R"(algorithm is '\x1b\xff')"},
   }));
-  const std::string text = "roundel-tuning 1\n\n# Note\n" + rule;
+  const std::string text = "roundel-tuning 1\r\n\n# Note\n" + rule;
   CHECK_NOTHROW(expect_error(ErrorCode::invalid_argument, {"ours, line 4: ", cause},
                              [&] { parse_tuning(text, "ours"); }));
 }
