@@ -29,7 +29,7 @@ build_wheel() {
       ;;
     *) die "the only option is --cuda 12" ;;
   esac
-  need_packages "${BUILD_PACKAGES[@]}" "${RUN_PACKAGES[@]}"
+  need_packages "${BUILD_PACKAGES[@]}" "${RUN_PACKAGES[@]}" "${MPICH_PACKAGES[@]}"
   python=$(find_python_312)
   [[ -x $tools/pip ]] || "$python" -m venv "${tools%/bin}"
   "$tools/pip" install -q -r requirements/wheel.txt

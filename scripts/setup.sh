@@ -4,6 +4,8 @@ BUILD_PACKAGES=(g++ cmake ninja-build pkg-config libfmt-dev libspdlog-dev libhwy
   libdlpack-dev libcli11-dev nlohmann-json3-dev)
 RUN_PACKAGES=(python3-dev python3-venv libopenmpi-dev openmpi-bin libibverbs-dev)
 RDMA_VM_PACKAGES=(qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers)
+# Debian keeps Open MPI as the default mpirun and mpicc.
+MPICH_PACKAGES=(mpich libmpich-dev)
 
 die() {
   echo "dev: $*" >&2
@@ -37,6 +39,21 @@ need_test_hosts() {
     echo "dev: /etc/ssh/sshd_not_to_be_run keeps the system's sshd off"
   fi
   need_packages iproute2 openssh-client openssh-server
+}
+
+# Slurm is unpacked, not installed, so that no daemon starts. tests/testbed/slurm runs it.
+need_clusters() {
+  ((EUID == 0)) || die "the test cluster needs root"
+  if [[ ! -d build/slurm/root ]]; then
+    mkdir -p build/slurm/debs/partial
+    apt-get update -qq
+    apt-get install -qqy --download-only --reinstall --no-install-recommends \
+      -o Dir::Cache::archives="$PWD/build/slurm/debs" slurmctld slurmd slurm-client munge
+    local package
+    for package in build/slurm/debs/*.deb; do dpkg --extract "$package" build/slurm/unpacking; done
+    mv build/slurm/unpacking build/slurm/root
+  fi
+  [[ -x build/impi/bin/mpiexec ]] || pip install -q --prefix build/impi impi-rt
 }
 
 # Takes the name of a file in requirements/. A stamp saves asking pip while those are unchanged.

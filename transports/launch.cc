@@ -123,8 +123,7 @@ class Launch {
   std::unique_ptr<Bootstrap> at(const Venue& venue) const {
     const Seat seat = venue.seat;
     const std::optional<std::string> secret = given_secret(settings_);
-    MeetingPlace place{{venue.host},
-                       settings_.ports.first > 0 ? settings_.ports.first : venue.port};
+    MeetingPlace place{venue.hosts, settings_.ports.first > 0 ? settings_.ports.first : venue.port};
     if (venue.is_one_host || (place.is_loopback() && !secret && !venue.may_use_home)) {
       // A local socket lets in only the same user, so it needs no secret.
       return std::make_unique<LocalGroup>(fmt::format("{}-{}", geteuid(), venue.job),

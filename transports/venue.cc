@@ -25,6 +25,41 @@ Seat seat_in(const char* rank_variable, const char* size_variable) {
   return {number_in(rank_variable, size - 1).value_or(0), size};
 }
 
+std::string master_host() {
+  const std::string host = required_text("MASTER_ADDR", "WORLD_SIZE");
+  return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+}
+
+/// Appends what one pattern stands for, a pair of brackets at a time.
+void expand_nodes(const std::string& pattern, std::size_t most, std::vector<std::string>& names) {
+  const std::size_t open = pattern.find('[');
+  if (open == std::string::npos) {
+    if (names.size() < most) names.push_back(pattern);
+    return;
+  }
+  const std::size_t close = pattern.find(']', open);
+  const auto expect = [&](bool holds) {
+    if (!holds) reject("SLURM_STEP_NODELIST has '{}', which is no list of nodes", pattern);
+  };
+  expect(close != std::string::npos);
+  for (const char* next = &pattern[open]; next != &pattern[close];) {
+    const char* digits = next + 1;
+    std::uint32_t first = 0;
+    auto parsed = std::from_chars(digits, &pattern[close], first);
+    const std::ptrdiff_t width = parsed.ptr - digits;
+    std::uint32_t last = first;
+    if (*parsed.ptr == '-') parsed = std::from_chars(parsed.ptr + 1, &pattern[close], last);
+    next = parsed.ptr;
+    expect(width > 0 && parsed.ec == std::errc{} && first <= last &&
+           (*next == ',' || *next == ']'));
+    for (std::uint64_t number = first; number <= last && names.size() < most; ++number) {
+      expand_nodes(fmt::format("{}{:0{}}{}", pattern.substr(0, open), number, width,
+                               pattern.substr(close + 1)),
+                   most, names);
+    }
+  }
+}
+
 }  // namespace
 
 Seat torch_seat() { return seat_in("RANK", "WORLD_SIZE"); }
@@ -36,7 +71,7 @@ Venue torch_venue() {
   const bool is_torchrun = is_set("TORCHELASTIC_RUN_ID");
   return {.seat = seat,
           .job = fmt::format("torch-{}-{}", master_port, text_in("TORCHELASTIC_RUN_ID")),
-          .host = required_text("MASTER_ADDR", "WORLD_SIZE"),
+          .hosts = {master_host()},
           // MASTER_PORT itself belongs to the store of torchrun or of torch.distributed.
           .port = master_port < 65535 ? master_port + 1 : master_port - 1,
           .is_one_host = is_torchrun && number_in("LOCAL_WORLD_SIZE") == seat.size,
@@ -52,28 +87,28 @@ Venue slurm_venue() {
   constexpr int kPortsPerJob = 64;
   const std::string job = required_text("SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS");
   const std::string step = required_text("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS");
+  // Task 0 is on the first node, unless the user has placed the tasks one by one.
+  const std::size_t candidates = text_in("SLURM_DISTRIBUTION").starts_with("arbitrary") ? 256 : 1;
   const auto number = [](const std::string& id) { return std::strtoull(id.c_str(), nullptr, 10); };
   return {
       .seat = slurm_seat(),
       .job = fmt::format("slurm-{}.{}", job, step),
-      .host = first_slurm_node(required_text("SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS")),
+      .hosts =
+          slurm_nodes(required_text("SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS"), candidates),
       .port = kFirstPort + static_cast<int>((kPortsPerJob * number(job) + number(step)) % kPorts),
       .is_one_host = number_in("SLURM_STEP_NUM_NODES") == 1,
       .may_use_home = true};
 }
 
-std::string first_slurm_node(std::string_view nodes) {
-  std::string name;
-  while (!nodes.empty() && nodes.front() != ',') {
-    if (nodes.front() == '[') {
-      name += nodes.substr(1, nodes.find_first_of("-,]") - 1);
-      nodes.remove_prefix(std::min(nodes.find(']'), nodes.size() - 1));
-    } else {
-      name += nodes.front();
-    }
-    nodes.remove_prefix(1);
+std::vector<std::string> slurm_nodes(std::string_view list, std::size_t most) {
+  std::vector<std::string> names;
+  for (std::size_t start = 0, end = 0; end <= list.size(); ++end) {
+    if (end < list.size() && list[end] == '[') end = std::min(list.find(']', end), list.size());
+    if (end < list.size() && list[end] != ',') continue;
+    expand_nodes(std::string(list.substr(start, end - start)), most, names);
+    start = end + 1;
   }
-  return name;
+  return names;
 }
 
 }  // namespace roundel

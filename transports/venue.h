@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "transports/greeting.h"
 
@@ -12,8 +13,8 @@ struct Venue {
   Seat seat;
   /// No other job of the user that runs at the same time has it.
   std::string job;
-  /// Of rank 0.
-  std::string host;
+  /// Rank 0 is on one of them.
+  std::vector<std::string> hosts;
   /// Where rank 0 listens unless ROUNDEL_PORTS is set.
   int port = 0;
   bool is_one_host = false;
@@ -27,7 +28,7 @@ Venue torch_venue();
 
 Seat slurm_seat();
 Venue slurm_venue();
-/// "gpu07" for "gpu[07-09,12],login1".
-std::string first_slurm_node(std::string_view nodes);
+/// The first `most` names in a list such as "gpu[07-09,12],rack[1-2]n1".
+std::vector<std::string> slurm_nodes(std::string_view list, std::size_t most);
 
 }  // namespace roundel

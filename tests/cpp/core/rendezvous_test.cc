@@ -1,0 +1,238 @@
+#include "transports/tcp/rendezvous.h"
+
+#include <poll.h>
+
+#include <atomic>
+#include <random>
+#include <thread>
+
+#include "base/errors.h"
+#include "base/wire.h"
+#include "core/media.h"
+#include "support/catch.h"
+#include "transports/local_socket.h"
+#include "transports/venue.h"
+
+namespace roundel::test {
+namespace {
+
+using Names = std::vector<std::string>;
+
+Patience within(double seconds) { return {after(Seconds(seconds)), {}}; }
+
+MeetingPlace free_place() { return {{"127.0.0.1"}, Socket::listen({}, true).port()}; }
+
+TcpRendezvous meet(const MeetingPlace& place, Seat seat, const Patience& patience = within(60),
+                   const std::string& secret = "the secret") {
+  return {place, [&] { return secret; }, seat, patience};
+}
+
+/// A connection to rank 0 that has read the banner.
+Socket knock(const MeetingPlace& place) {
+  for (const Patience patience = within(60); !patience.exhausted();) {
+    Socket socket = Socket::connect(IpAddress::loopback(), place.port);
+    if (receive_bytes(socket.descriptor(), kRendezvousBanner.size(), within(5))) return socket;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  fail(ErrorCode::system, "rank 0 never listened");
+}
+
+Socket await_caller(const Socket& listener) {
+  pollfd watched{listener.get(), POLLIN, 0};
+  poll(&watched, 1, 60000);
+  return listener.accept();
+}
+
+TEST_CASE("Ranks of different paces meet again and again on one port") {
+  const MeetingPlace place = free_place();
+  on_threads(4, [&](int rank) {
+    for (int round = 0; round < 8; ++round) {
+      if (rank == round % 4) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      TcpRendezvous group = meet(place, {rank, 4});
+      const std::string tail(round, 'x');
+      EXPECT(group.allgather(std::to_string(rank) + tail) ==
+             Names{"0" + tail, "1" + tail, "2" + tail, "3" + tail});
+      if (rank == (round + 1) % 4) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  });
+}
+
+TEST_CASE("Strangers at the TCP rendezvous neither get in nor hold up the job") {
+  const MeetingPlace place = free_place();
+  on_threads(2, [&](int rank) {
+    std::vector<Socket> strangers;
+    if (rank == 1) {
+      for (int silent = 0; silent < 300; ++silent) strangers.push_back(knock(place));
+      const std::string greeting = encode_greeting("the secret", {1, 2});
+      for (const std::string& bytes :
+           {std::string("GET / HTTP/1.1\r\n\r\n"), std::string(3 * kGreetingBytes, '\xff'),
+            encode_greeting("", {1, 2}), encode_greeting("the secre", {1, 2}),
+            greeting.substr(0, greeting.size() - 1)}) {
+        send_bytes(strangers.emplace_back(knock(place)).descriptor(), bytes, within(60));
+      }
+      knock(place);
+      expect_error(ErrorCode::peer_lost, {"differ in ROUNDEL_SECRET"},
+                   [&] { meet(place, {1, 2}, within(60), "the secret!"); });
+    }
+    // Less than silent connections are given, so waiting one of them out would fail.
+    TcpRendezvous group = meet(place, {rank, 2}, within(rank == 0 ? 60 : 8));
+    EXPECT(group.allgather(std::to_string(rank)) == Names{"0", "1"});
+  });
+}
+
+TEST_CASE("A server without the banner hears nothing from a rank") {
+  const Socket listener = Socket::listen({}, true);
+  std::atomic<bool> is_over = false;
+  on_threads(2, [&](int role) {
+    if (role == 0) {
+      const Socket caller = await_caller(listener);
+      send_bytes(caller.descriptor(), "SSH-2.0-OpenSSH_9.2p1 Debian\r\n", within(60));
+      const bool heard = receive_bytes(caller.descriptor(), 1, within(60)).has_value();
+      is_over = true;
+      EXPECT(!heard);
+      return;
+    }
+    const auto interrupt = [&] {
+      if (is_over) fail(ErrorCode::system, "interrupted");
+    };
+    expect_error(ErrorCode::system, {"interrupted"}, [&] {
+      meet({{"localhost"}, listener.port()}, {1, 2}, {after(Seconds(60)), interrupt});
+    });
+  });
+}
+
+TEST_CASE("A rank hangs up on an oversized notice, and calls again") {
+  Socket impostor = Socket::listen({}, true);
+  const MeetingPlace place{{"::1"}, impostor.port()};
+  on_threads(2, [&](int rank) {
+    if (rank == 0) {
+      const Socket caller = await_caller(impostor);
+      impostor = {};
+      send_bytes(caller.descriptor(), std::string(kRendezvousBanner) + "\xff\xff\xff\xff",
+                 within(60));
+      EXPECT(receive_bytes(caller.descriptor(), kGreetingBytes, within(60)));
+      EXPECT(!receive_bytes(caller.descriptor(), 1, within(60)));
+    }
+    EXPECT(meet(place, {rank, 2}).allgather("a") == Names{"a", "a"});
+  });
+}
+
+TEST_CASE("A rank that restarts before the job is complete takes its place again") {
+  const MeetingPlace place = free_place();
+  std::atomic<bool> has_restarted = false;
+  on_threads(3, [&](int rank) {
+    if (rank == 1) {
+      const Socket first_life = knock(place);
+      send_bytes(first_life.descriptor(), encode_greeting("the secret", {1, 3}), within(60));
+      const auto frame = receive_frame(first_life.descriptor(), Notice::kLongest, within(60));
+      EXPECT(frame.value_or("").find("rank 2 did not start") != std::string::npos);
+    }
+    if (rank == 1) has_restarted = true;
+    while (rank == 2 && !has_restarted) std::this_thread::yield();
+    EXPECT(meet(place, {rank, 3}).allgather(std::to_string(rank)) == Names{"0", "1", "2"});
+  });
+}
+
+TEST_CASE("Every rank that came learns which ones did not") {
+  const MeetingPlace place = free_place();
+  on_threads(2, [&](int rank) {
+    const auto expect_absent = [&](double seconds) {
+      expect_error(ErrorCode::peer_lost, {"rank 2, 3 ", "ROUNDEL_START_TIMEOUT"},
+                   [&] { meet(place, {rank, 4}, within(seconds)); });
+    };
+    if (rank == 1) {
+      knock(place);
+      expect_absent(0.7);  // Its own time runs out here, and rank 0's below.
+    }
+    expect_absent(rank == 0 ? 2 : 60);
+  });
+}
+
+TEST_CASE("Ranks that disagree about the job all hear why") {
+  const MeetingPlace place = free_place();
+  on_threads(2, [&](int rank) {
+    expect_error(ErrorCode::invalid_argument, {"is 2 on rank 0, but 3 on rank 1"},
+                 [&] { meet(place, {rank, 2 + rank}); });
+  });
+  on_threads(3, [&](int thread) {
+    expect_error(ErrorCode::invalid_argument, {"two processes have ROUNDEL_RANK=1"},
+                 [&] { meet(place, {std::min(thread, 1), 3}); });
+  });
+}
+
+TEST_CASE("A meeting place is read as people write it") {
+  const MeetingPlace place = MeetingPlace::parse("TCP://pod-0.job.svc, 10.0.0.1,[FD00::0:1]:2000/");
+  CHECK(place.hosts == Names{"pod-0.job.svc", "10.0.0.1", "fd00::1"});
+  CHECK(place.text() == "tcp://pod-0.job.svc,10.0.0.1,[fd00::1]:2000");
+  CHECK(MeetingPlace::parse("tcp://localhost,127.0.1.1,[::1]:1").is_loopback());
+  CHECK(!MeetingPlace::parse("tcp://localhost,a:1").is_loopback());
+  for (const char* text : {"a:1", "udp://a:1", "tcp://a", "tcp://a:", "tcp://a:0", "tcp://a:65536",
+                           "tcp://a:1x", "tcp://:1", "tcp://a,:1", "tcp://::1:1", "tcp://[a]:1"}) {
+    expect_error(ErrorCode::invalid_argument, {"ROUNDEL_RENDEZVOUS", text},
+                 [&] { MeetingPlace::parse(text); });
+  }
+}
+
+TEST_CASE("Slurm's node lists are expanded") {
+  CHECK(
+      slurm_nodes("gpu[08-10,012],a,r[1-2]n[3,5]-ib", 99) ==
+      Names{"gpu08", "gpu09", "gpu10", "gpu012", "a", "r1n3-ib", "r1n5-ib", "r2n3-ib", "r2n5-ib"});
+  CHECK(slurm_nodes("n[7-4000000000]x[0-4000000000],b", 1) == Names{"n7x0"});
+  for (const char* list : {"n[", "n[]", "n[3-1]", "n[1-]", "n[-1]", "n[a]", "n[1,]"}) {
+    expect_error(ErrorCode::invalid_argument, {"SLURM_STEP_NODELIST"},
+                 [&] { slurm_nodes(list, 9); });
+  }
+}
+
+TEST_CASE("The rendezvous's decoders accept only what their encoders could have written") {
+  std::mt19937 random(3);
+  const auto damaged = [&](std::string bytes) {
+    for (auto edits = 1 + (random() % 3); edits > 0 && !bytes.empty(); --edits) {
+      // Often near the end, where a greeting's fields are.
+      const std::size_t reach = random() % 2 == 0 ? bytes.size() : std::min(bytes.size(), 12UL);
+      const std::size_t at = bytes.size() - 1 - (random() % reach);
+      const char byte = random() % 2 == 0 ? static_cast<char>(random()) : "[]:,-09"[random() % 7];
+      bytes.replace(at, random() % 4 != 0 ? 1 : random() % 9, random() % 4 != 0 ? 1 : 0, byte);
+    }
+    return bytes;
+  };
+  const auto if_accepted = [](const auto& check) {
+    try {
+      check();
+      return 1;
+    } catch (const Error&) {
+      return 0;
+    }
+  };
+  int accepted = 0;
+  constexpr int kRounds = 3000;
+  for (int round = 0; round < kRounds; ++round) {
+    const std::string greeting = damaged(encode_greeting("secret", {3, 8}));
+    if (const std::optional<Seat> seat = decode_greeting(greeting, "secret")) {
+      REQUIRE(greeting == encode_greeting("secret", *seat));
+      REQUIRE((seat->rank >= 0 && seat->rank < seat->size));
+    }
+    const std::string notice = damaged(encode_notice({Notice::Kind::gave_up, "why"}));
+    if (const auto decoded = decode_notice(notice)) REQUIRE(encode_notice(*decoded) == notice);
+
+    accepted += if_accepted([&] {
+      const std::string bytes = damaged(Writer().put_text("ab").put_text("").put_text("c").bytes());
+      Writer again;
+      for (const std::string& message : decode_messages(bytes, 3)) again.put_text(message);
+      REQUIRE(again.bytes() == bytes);
+    });
+    accepted += if_accepted([&] {
+      const MeetingPlace place = MeetingPlace::parse(damaged("tcp://a.b,[fd00::1],1.2.3.4:80"));
+      REQUIRE_NOTHROW(MeetingPlace::parse(place.text()));
+      REQUIRE(MeetingPlace::parse(place.text()).hosts == place.hosts);
+    });
+    accepted += if_accepted([&] {
+      const Names nodes = slurm_nodes(damaged("a[01-03,7]b[1-2],c"), 5);
+      REQUIRE((!nodes.empty() && nodes.size() <= 5));
+    });
+  }
+  CHECK((accepted > kRounds / 10 && accepted < 3 * kRounds));
+}
+
+}  // namespace
+}  // namespace roundel::test

@@ -1,0 +1,103 @@
+"""Jobs that the mpiexec of MPICH or of Intel MPI starts."""
+
+import importlib.util
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import HERE, assert_succeeded, needs_mpi
+from reports import PROGRAM, check_job
+from roundel import _core
+from testbed import needs_hosts, run_on_hosts
+
+MPICH = shutil.which("mpiexec.mpich")
+INTEL = HERE.parents[1] / "build/impi"
+HAS_MODULE = any(backend.name == "mpich" and backend.built for backend in _core.backends())
+
+pytestmark = needs_hosts
+needs_mpich = pytest.mark.skipif(
+    not (MPICH and HAS_MODULE), reason="MPICH or Roundel's module for it is missing"
+)
+needs_intel = pytest.mark.skipif(
+    not (INTEL.exists() and HAS_MODULE), reason="`./dev test-clusters` fetches Intel MPI"
+)
+needs_mpi4py = pytest.mark.skipif(
+    importlib.util.find_spec("mpi4py") is None, reason="mpi4py is not installed"
+)
+
+
+def run_under_mpich(source, **variables):
+    return run_on_hosts(1, [MPICH, "-n", 2, sys.executable, "-c", source], env=variables)
+
+
+@pytest.mark.parametrize(
+    ("mpiexec", "library"),
+    [
+        pytest.param(MPICH, "libmpich.so.12", id="mpich", marks=needs_mpich),
+        pytest.param(INTEL / "bin/mpiexec", f"{INTEL}/lib/", id="intel", marks=needs_intel),
+    ],
+)
+@pytest.mark.parametrize(
+    ("hosts", "transport"),
+    [
+        (["node1", "node1"], "mpi"),
+        (["node1", "node1", "node2"], "mpi"),
+        (["node1", "node1", "node2"], "auto"),
+    ],
+)
+def test_the_launcher_chooses_the_library(mpiexec, library, hosts, transport):
+    command = [mpiexec, "-n", len(hosts), "-ppn", 2, "-hosts", "node1,node2", *PROGRAM]
+    result = run_on_hosts(2, command, env={"ROUNDEL_TRANSPORT": transport})
+    for report in check_job(result, hosts, mpi=True):
+        assert report["libraries"]
+        assert all(library in path for path in report["libraries"])
+
+
+@needs_mpich
+@needs_mpi4py
+def test_a_communicator_of_mpi4py():
+    source = """
+import roundel.numpy as rd
+assert rd.mpi_built()  # It loads Open MPI, which must not confuse the choice.
+from mpi4py import MPI
+rd.init(MPI.COMM_WORLD.Split(0, -MPI.COMM_WORLD.rank))
+assert rd.mpi_built() and rd.allgather(MPI.COMM_WORLD.rank).tolist() == [1, 0]
+"""
+    variables = {"MPI4PY_LIBMPI": "libmpich.so.12", "ROUNDEL_TRANSPORT": "mpi"}
+    assert_succeeded(run_under_mpich(source, **variables))
+
+
+@needs_mpi
+@needs_mpich
+@needs_mpi4py
+def test_a_program_whose_mpi_is_not_the_launchers():
+    source = "from mpi4py import MPI; import roundel.numpy as rd; rd.init()"
+    result = run_under_mpich(source, MPI4PY_LIBMPI="libmpi.so.40")
+    assert result.returncode != 0
+    assert "MPICH or Intel MPI started a job of 2 ranks, but Open MPI v" in result.stderr
+
+
+@needs_mpi
+@needs_mpich
+@pytest.mark.parametrize(
+    ("missing", "launcher", "complaint"),
+    [
+        ("mpich", [MPICH], "MPICH or Intel MPI, but Roundel can only use Open MPI"),
+        (
+            "mpi",
+            ["mpirun", "--allow-run-as-root", "--oversubscribe"],
+            "Open MPI's mpirun, but Roundel can only use the MPICH family",
+        ),
+    ],
+)
+def test_a_launcher_without_its_module(missing, launcher, complaint):
+    # A mount hides the module from the test host alone.
+    folder = Path(_core.__file__).parent / "lib"
+    script = 'cp -r "$1" /run/lib && rm /run/lib/libroundel_$2.so && mount --bind /run/lib "$1" &&'
+    script += ' shift 2 && exec "$@"'
+    command = ["sh", "-c", script, "sh", folder, missing, *launcher, "-n", 2, *PROGRAM]
+    result = run_on_hosts(1, command)
+    assert result.returncode != 0
+    assert complaint in result.stderr

@@ -1,0 +1,65 @@
+"""Jobs that srun starts, on a real Slurm."""
+
+import sys
+
+import pytest
+
+from harness import HERE, needs_mpi
+from reports import PROGRAM, check_job
+from test_other_mpis import needs_mpich
+from testbed import needs_hosts, run_on_hosts
+
+SLURM = HERE.parents[1] / "build/slurm/root"
+pytestmark = [
+    needs_hosts,
+    pytest.mark.skipif(not SLURM.exists(), reason="`./dev test-clusters` fetches Slurm"),
+]
+
+
+def srun(flags, program=PROGRAM, **variables):
+    command = [HERE.parent / "testbed/slurm", SLURM, "srun", *flags.split(), *program]
+    return run_on_hosts(2, command, env={k: str(v) for k, v in variables.items()}, timeout=180)
+
+
+@pytest.mark.parametrize(
+    ("flags", "hosts"),
+    [
+        ("-N1 -n2", ["node1", "node1"]),
+        ("-N2 -n3", ["node1", "node1", "node2"]),
+        ("-n3 -m arbitrary -w node2,node1,node2", ["node2", "node1", "node2"]),
+    ],
+)
+def test_without_mpi(flags, hosts, tmp_path):
+    check_job(srun(flags, HOME=tmp_path), hosts)
+    assert not list(tmp_path.glob(".roundel*"))
+
+
+def test_homes_that_are_not_shared():
+    variables = {"HOME": "/dev/shm", "ROUNDEL_START_TIMEOUT": 10}
+    result = srun("-N2 --kill-on-bad-exit", **variables)
+    assert "if the hosts do not share a home, give all ranks the same" in result.stderr
+    check_job(srun("-N2", ROUNDEL_SECRET="s3cret", **variables), ["node1", "node2"])
+
+
+@pytest.mark.parametrize(
+    ("interface", "library"),
+    [
+        pytest.param("pmix", "libmpi.so.40", marks=needs_mpi),
+        pytest.param("pmi2", "libmpich.so.12", marks=needs_mpich),
+    ],
+)
+def test_through_mpi(interface, library):
+    result = srun(f"-N2 -n3 --mpi={interface}", ROUNDEL_TRANSPORT="mpi")
+    for report in check_job(result, ["node1", "node1", "node2"], mpi=True):
+        assert any(library in path for path in report["libraries"])
+
+
+def test_mpi_by_name_needs_an_interface():
+    assert "--mpi=pmix" in srun("-n2", ROUNDEL_TRANSPORT="mpi").stderr
+
+
+def test_torchrun_inside_srun(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2"]
+    torchrun += ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400"]
+    result = srun("-N2", [*torchrun, *PROGRAM], HOME=tmp_path)
+    check_job(result, ["node1", "node1", "node2", "node2"])
