@@ -37,8 +37,9 @@ build_wheel() {
   "$tools/pip" wheel -q --no-build-isolation --no-deps -w "$work/raw" -Cbuild-dir="$work" .
   [[ -f $work/lib/libroundel_cuda.so ]] ||
     die "the wheel would lack its CUDA module: install nvcc and nccl.h and delete $work, or pass --cuda 12"
-  # The other libraries are copied in. MPI has to be the one that belongs to the machine's mpirun.
-  PATH=$tools:$PATH auditwheel repair --exclude 'libmpi*' -w dist "$work"/raw/*.whl 2>"$work/repair.log" ||
+  # The other libraries are copied in. These must match the machine's mpirun and RDMA drivers.
+  PATH=$tools:$PATH auditwheel repair --exclude 'libmpi*' --exclude 'libibverbs*' \
+    -w dist "$work"/raw/*.whl 2>"$work/repair.log" ||
     die "$(cat "$work/repair.log")"
   du -h dist/roundel-*.whl
 }

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from harness import HERE, assert_succeeded, needs_mpi
+from harness import HERE, assert_succeeded, needs_mpi, run_command
 from reports import PROGRAM, check_job
 from roundel import _core
 from testbed import needs_hosts, run_on_hosts
 
 MPICH = shutil.which("mpiexec.mpich")
 INTEL = HERE.parents[1] / "build/impi"
+PREFIX = Path(_core.__file__).parent
 HAS_MODULE = any(backend.name == "mpich" and backend.built for backend in _core.backends())
 
 pytestmark = needs_hosts
@@ -57,7 +58,7 @@ def test_the_launcher_chooses_the_library(mpiexec, library, hosts, transport):
 
 @needs_mpich
 @needs_mpi4py
-def test_a_communicator_of_mpi4py():
+def test_a_communicator_of_mpi4py(tmp_path):
     source = """
 import roundel.numpy as rd
 assert rd.mpi_built()  # It loads Open MPI, which must not confuse the choice.
@@ -65,8 +66,33 @@ from mpi4py import MPI
 rd.init(MPI.COMM_WORLD.Split(0, -MPI.COMM_WORLD.rank))
 assert rd.mpi_built() and rd.allgather(MPI.COMM_WORLD.rank).tolist() == [1, 0]
 """
-    variables = {"MPI4PY_LIBMPI": "libmpich.so.12", "ROUNDEL_TRANSPORT": "mpi"}
-    assert_succeeded(run_under_mpich(source, **variables))
+    # mpi4py's wheel knows the library by a name that Debian does not give it.
+    (library,) = Path("/usr/lib").glob("*/libmpich.so.12")
+    (tmp_path / "libmpi.so.12").symlink_to(library)
+    variables = {"MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": str(tmp_path)}
+    assert_succeeded(run_under_mpich(source, ROUNDEL_TRANSPORT="mpi", **variables))
+
+
+@needs_mpich
+def test_a_communicator_of_a_cpp_program(tmp_path):
+    (source := tmp_path / "main.cc").write_text("""
+#include <mpi.h>
+#include <roundel/runtime.h>
+int main() {
+  int level = 0, rank = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm reversed;
+  MPI_Comm_split(MPI_COMM_WORLD, 0, -rank, &reversed);
+  const bool is_reversed = roundel::Runtime({.mpi_comm = &reversed}).rank() == 1 - rank;
+  MPI_Finalize();
+  return is_reversed ? 0 : 1;
+}
+""")
+    flags = [f"-I{PREFIX}/include", f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib", "-lroundel"]
+    program = tmp_path / "main"
+    assert_succeeded(run_command(["mpicxx.mpich", "-std=c++20", source, "-o", program, *flags]))
+    assert_succeeded(run_on_hosts(1, [MPICH, "-n", 2, program], env={"ROUNDEL_TRANSPORT": "mpi"}))
 
 
 @needs_mpi
@@ -94,7 +120,7 @@ def test_a_program_whose_mpi_is_not_the_launchers():
 )
 def test_a_launcher_without_its_module(missing, launcher, complaint):
     # A mount hides the module from the test host alone.
-    folder = Path(_core.__file__).parent / "lib"
+    folder = PREFIX / "lib"
     script = 'cp -r "$1" /run/lib && rm /run/lib/libroundel_$2.so && mount --bind /run/lib "$1" &&'
     script += ' shift 2 && exec "$@"'
     command = ["sh", "-c", script, "sh", folder, missing, *launcher, "-n", 2, *PROGRAM]
