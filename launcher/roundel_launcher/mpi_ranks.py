@@ -22,12 +22,12 @@ from roundel_launcher.supervisor import Supervisor
 _PROLOGUE = """
 for word do shift; set -- "$@" "${word#+}"; done
 eval "$ROUNDEL_RANK_SETUP"; unset ROUNDEL_RANK_SETUP
-if [ "$roundel_rank" = 0 ]; then exec <"$roundel_input"; else exec </dev/null; fi
 roundel_pipe=$roundel_folder/$roundel_rank
 ( trap '' HUP INT QUIT TERM
   (while read -r number <&9; do kill -"$number" 0; done; kill -KILL 0) &
 ) 9<"$roundel_pipe.signals" </dev/null >/dev/null 2>&1
 become() {
+  if [ "$roundel_rank" = 0 ]; then exec <"$roundel_input"; else exec </dev/null; fi
   exec >"$roundel_pipe.stdout" 2>"$roundel_pipe.stderr"
   command -p rm "$roundel_pipe".*
   command -p rmdir "$roundel_folder" 2>/dev/null
@@ -35,13 +35,14 @@ become() {
 }
 """
 OPEN_MPI_SCRIPT = f'roundel_rank=$OMPI_COMM_WORLD_RANK {_PROLOGUE} become "$@"'
-# Hydra mixes all ranks' statuses into one, and spins once a rank has closed both its pipes. So
-# here the shell stays, holds one of them, and tells the status.
+# Hydra mixes all ranks' statuses into one, so here the shell stays to tell the status. Hydra counts
+# a rank as gone once nothing holds its socket, and may then kill the others at once. So they are
+# given a moment, before a signal that hardly any program catches ends the rest of the group.
 HYDRA_SCRIPT = f"""roundel_rank=$PMI_RANK {_PROLOGUE}
-trap : HUP INT QUIT TERM
-exec >"$roundel_pipe.status"
-(become "$@")
-echo $?
+trap : HUP INT QUIT TERM VTALRM
+exec 0>"$roundel_pipe.status" 2>/dev/null
+if (become "$@"); then :; else echo $? >&0; command -p sleep 2; fi
+kill -VTALRM 0
 """
 
 
@@ -79,8 +80,8 @@ def _new_pipe(path: str) -> int:
 
 
 def _take_status(supervisor: Supervisor, rank: int, line: bytes) -> None:
-    if status := int(line or 0):
-        supervisor.fail(status, rank)
+    if line:
+        supervisor.fail(int(line), rank)
 
 
 def _input_of_rank_0(folder: str) -> str:

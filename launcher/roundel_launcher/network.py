@@ -2,14 +2,13 @@
 
 import os
 import re
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from roundel_launcher.interfaces import Address, preference
 from roundel_launcher.job import LaunchError
-from roundel_launcher.probe import SECONDS_TO_ANSWER, Call
+from roundel_launcher.probe import NO_ANSWER_YET, SECONDS_TO_ANSWER, Call
 
 # In a larger job, each host tests only so many of the next ones.
 MOST_CALLED = 15
@@ -33,10 +32,9 @@ class Station:
 
 def find_routes(stations: Sequence[Station], wish: str, caller: Caller) -> list[list[Address]]:
     """Each host's working addresses. The first ones lie in one subnet, if any joins all hosts."""
-    candidates = [_candidates(station, wish) for station in stations]
+    candidates = [_candidates(station, stations, wish) for station in stations]
     tests = [_tests_by(at, stations, candidates) for at in range(len(stations))]
     calls = [[Call(a.ip, stations[to].port, stations[to].word) for to, a in own] for own in tests]
-    start = time.monotonic()
     for grace in (GRACE_SECONDS, SECONDS_TO_ANSWER):
         failures = {
             (to, address): f"from {station.name}: {problem}"
@@ -47,8 +45,8 @@ def find_routes(stations: Sequence[Station], wish: str, caller: Caller) -> list[
         working = [[a for a in own if (to, a) not in failures] for to, own in enumerate(candidates)]
         if all(working):
             return _common_subnet_first(working)
-        if time.monotonic() - start > SECONDS_TO_ANSWER:
-            break  # It was not for lack of patience.
+        if not any(failure.endswith(NO_ANSWER_YET) for failure in failures.values()):
+            break
     to = working.index([])
     tried = "".join(f"\n  {address}, {failures[to, address]}" for address in candidates[to])
     raise LaunchError(
@@ -84,12 +82,17 @@ def _open_mpi_has(parameter: str) -> bool:
     )
 
 
-def _candidates(station: Station, wish: str) -> list[Address]:
+def _candidates(station: Station, stations: Sequence[Station], wish: str) -> list[Address]:
     """The best first: by the user's wish, then speed, then IPv4 before IPv6."""
-    places = {a: at for a in station.addresses if (at := preference(a, wish)) is not None}
+    # A call to an address that the caller has too, as with docker0, would stay on its own machine.
+    machines = [other for other in stations if other.addresses != station.addresses]
+    shared = {address.ip for other in machines for address in other.addresses}
+    own = [address for address in station.addresses if address.ip not in shared]
+    places = {address: at for address in own if (at := preference(address, wish)) is not None}
     if not places:
-        has = ", ".join(map(str, station.addresses))
-        raise LaunchError(f"ROUNDEL_IFACE={wish} allows no address of {station.name} ({has})")
+        allowed = f" that ROUNDEL_IFACE={wish} allows" if wish else ""
+        has = ", ".join(f"{a}{' (on other hosts too)' * (a.ip in shared)}" for a in station.addresses)
+        raise LaunchError(f"{station.name} has no address of its own{allowed}; it has {has}")
     return sorted(
         places, key=lambda a: (places[a], a.subnet.is_loopback, -a.megabits, a.subnet.version)
     )

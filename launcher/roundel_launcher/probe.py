@@ -14,6 +14,7 @@ from typing import NamedTuple
 from roundel_launcher.job import LaunchError
 
 SECONDS_TO_ANSWER = 8.0
+NO_ANSWER_YET = "slower to answer than another address"
 
 
 class Call(NamedTuple):
@@ -54,9 +55,9 @@ class Responder:
 
 def make_calls(calls: Sequence[Call], grace: float) -> list[str]:
     """Each call's problem, or "". Once every host has answered, the rest get `grace` seconds."""
-    problems = ["no answer"] * len(calls)
+    problems = [NO_ANSWER_YET] * len(calls)
     unheard = {call.word for call in calls}
-    deadline = time.monotonic() + SECONDS_TO_ANSWER
+    deadline = limit = time.monotonic() + SECONDS_TO_ANSWER
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as sockets:
         for index, call in enumerate(calls):
             try:
@@ -75,7 +76,8 @@ def make_calls(calls: Sequence[Call], grace: float) -> list[str]:
                     unheard.discard(calls[key.data].word)
             if not unheard:
                 deadline = min(deadline, time.monotonic() + grace)
-    return problems
+    is_final = deadline == limit
+    return ["no answer" if is_final and text == NO_ANSWER_YET else text for text in problems]
 
 
 def _problem(line: int, word: str) -> str:

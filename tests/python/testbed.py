@@ -1,14 +1,17 @@
 """Runs commands on throw-away hosts, node1 to nodeN, which tests/testbed/hosts makes."""
 
+import contextlib
 import inspect
 import os
 import shutil
 import subprocess
 import sys
+import threading
 
+import psutil
 import pytest
 
-from harness import HERE, ROUNDEL, run_command
+from harness import HERE, ROUNDEL, end_tree, run_command
 
 HOSTS = HERE.parent / "testbed/hosts"
 
@@ -44,3 +47,39 @@ def run_script_on_hosts(slots, source, *flags, **options):
     launcher = [*ROUNDEL, "run", "-np", sum(slots), "-H", places, *flags]
     program = [sys.executable, "-c", inspect.cleandoc(source)]
     return run_on_hosts(len(slots), [*launcher, *program], **options)
+
+
+class StandingHosts:
+    """Hosts that stay up for many commands, and can be watched from outside."""
+
+    def __init__(self, process):
+        self._top = psutil.Process(process.pid)
+        self._own = set(self._top.children(recursive=True))
+        (inside,) = (child for child in self._own if child.name() == "sh")
+        self._namespaces = ["nsenter", "-t", str(inside.pid), "--net", "--uts", "--mount", "--pid"]
+
+    def on_node1(self, command, folder="."):
+        """A command line that runs `command` there."""
+        return [*self._namespaces, "env", "-C", os.path.abspath(folder), *map(str, command)]
+
+    def processes(self):
+        """What runs on the hosts besides their own daemons, and not as a child of this process."""
+        alive = []
+        for process in set(self._top.children(recursive=True)) - self._own:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                alive += [process] if process.status() != psutil.STATUS_ZOMBIE else []
+        return alive
+
+
+@contextlib.contextmanager
+def standing_hosts(hosts, *network, timeout=900):
+    command = [HOSTS, "-n", str(hosts), *network, "sh", "-c", "echo up; read -r nothing"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        watchdog = threading.Timer(timeout, end_tree, [process])
+        watchdog.start()
+        try:
+            assert process.stdout.readline() == b"up\n"
+            yield StandingHosts(process)
+        finally:
+            watchdog.cancel()
+            end_tree(process)
