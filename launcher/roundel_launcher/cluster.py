@@ -1,5 +1,6 @@
 """Prepares a job on several hosts: checks them, finds their network, and gives each its share."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -37,16 +38,16 @@ def launch(
             }
         )
         routes = _find_routes(crew, reports)
+        pairs = zip(routes, places.values(), strict=True)
+        nodes = [Node(route[0].ip, len(ranks)) for route, ranks in pairs]
         common, starter = {}, None
-        if mpi is None:
+        if mpi is None or not mpi.can_span(nodes):
             ips = ",".join(f"[{a.ip}]" if ":" in a.ip else a.ip for a in routes[0])
             size = sum(map(len, places.values()))
             common = environment.meeting(size, f"tcp://{ips}:{reports[0]['port']}")
         else:
-            pairs = zip(routes, places.values(), strict=True)
-            nodes = [Node(route[0].ip, len(ranks)) for route, ranks in pairs]
             starter = mpi.command(nodes, command)
-            conductor.expect_daemons(mpi.node_names(nodes))
+            conductor.expect_daemons(functools.partial(mpi.daemon, nodes))
         shares = []
         for ranks, report, route in zip(places.values(), reports, routes, strict=True):
             threads = environment.thread_counts(report["cores"], len(ranks))

@@ -8,12 +8,13 @@ import queue
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from roundel_launcher.channel import Message
 from roundel_launcher.crew import Crew
 from roundel_launcher.job import Share
-from roundel_launcher.mpirun import daemon_command
+from roundel_launcher.mpirun import Daemon
 from roundel_launcher.output import Printer, Sink
 from roundel_launcher.remote import RemoteAgent
 from roundel_launcher.supervisor import catch_signals
@@ -28,16 +29,16 @@ class Conductor:
     def __init__(self, crew: Crew, printer: Printer) -> None:
         self._crew = crew
         self._printer = printer
-        self._node_names: list[str] = []
+        self._read_daemon: Callable[[str], Daemon | None] | None = None
         self._waiting: dict[RemoteAgent, Share] = {}
         self._running: set[RemoteAgent] = set()
         self._status = 0
         self._ending_since = math.inf
         self._is_interrupted = False
 
-    def expect_daemons(self, node_names: list[str]) -> None:
+    def expect_daemons(self, read_daemon: Callable[[str], Daemon | None]) -> None:
         """Start only the first host, whose mpirun then prints the others' daemon commands."""
-        self._node_names = node_names
+        self._read_daemon = read_daemon
 
     def open_sink(self, rank: int | None, stream: str) -> Sink:
         show = self._printer.open(rank, stream)
@@ -49,9 +50,8 @@ class Conductor:
             nonlocal unfinished
             *lines, unfinished = (unfinished + data).split(b"\n")
             for line in lines:
-                node, _, command = os.fsdecode(line).partition(" ")
-                if node in self._node_names:
-                    self._crew.post("daemon", host=self._node_names.index(node), command=command)
+                if self._read_daemon and (daemon := self._read_daemon(os.fsdecode(line))):
+                    self._crew.post("daemon", **daemon._asdict())
                 else:
                     show(line + b"\n")
 
@@ -62,7 +62,7 @@ class Conductor:
         catch_signals(lambda number: self._crew.post("signal", number=number))
         self._printer.on_closed_output = lambda: self._crew.post("signal", number=signal.SIGPIPE)
         self._waiting = dict(zip(self._crew.agents, shares, strict=True))
-        for agent in self._crew.agents[: 1 if self._node_names else None]:
+        for agent in self._crew.agents[: 1 if self._read_daemon else None]:
             self._start(agent, self._waiting.pop(agent))
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         threading.Thread(target=_send_input, args=[self._crew.agents[0]], daemon=True).start()
@@ -83,9 +83,8 @@ class Conductor:
             self._is_interrupted = True
             self._end(128 + event["number"], "signal", number=event["number"])
         elif kind == "daemon":
-            if share := self._waiting.pop(agent := self._crew.agents[event["host"]], None):
-                starter = daemon_command(event["command"])
-                self._start(agent, dataclasses.replace(share, starter=starter))
+            if share := self._waiting.pop(agent := self._crew.agents[event["node"]], None):
+                self._start(agent, dataclasses.replace(share, starter=event["command"]))
         elif agent is None or agent in self._running or agent in self._waiting:
             if agent and kind != "failed":
                 self._running.discard(agent)

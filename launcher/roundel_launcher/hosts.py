@@ -43,7 +43,8 @@ class Host:
             found = socket.getaddrinfo(self.name, None)
         except (OSError, UnicodeError):
             return False  # It may be an alias that only ssh knows.
-        return any(info[4][0] in {own.ip for own in own_addresses()} for info in found)
+        own = {address.ip for address in own_addresses()}
+        return any(ip in own or ip.startswith("127.") for ip in (str(i[4][0]) for i in found))
 
 
 Slots = dict[Host, int]

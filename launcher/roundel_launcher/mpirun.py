@@ -1,13 +1,14 @@
 """Which mpirun there is, and its command line.
 
-It runs on the first host. In place of ssh it is given `echo`, so it prints a line for each other
-host: that host's name, and the command that starts MPI's daemon there. The host's agent runs it.
+It runs on the first host. In place of ssh it is given a program that only prints: for each other
+host, a line with its name and the command that starts MPI's daemon. That host's agent runs it.
 So a job needs no ssh between its hosts, and no variable travels on a command line.
 """
 
 import contextlib
 import os
 import pwd
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from typing import NamedTuple
 from roundel import _core
 from roundel_launcher.mpi_ranks import HYDRA_SCRIPT, OPEN_MPI_SCRIPT, rank_command
 
-ECHO = "/bin/echo"
 # By default mpirun would pin each of two ranks, with all its threads, to a single core.
 OPEN_MPI_OPTIONS = "--allow-run-as-root --oversubscribe --bind-to none --stdin none"
 OPEN_MPI_ACROSS_HOSTS = {
@@ -28,6 +28,13 @@ OPEN_MPI_ACROSS_HOSTS = {
     "if_base_do_not_resolve": "1",
     "rmaps_base_mapping_policy": "slot",
 }
+PRINT_COMMAND = os.path.join(os.path.dirname(__file__), "print-command")
+# Intel's Hydra takes a number of ranks for each host only from a regular file.
+HYDRA_START = """
+file=$(command -p mktemp) && echo "$1" >"$file" && exec 8<"$file" && command -p rm "$file" || exit
+shift
+I_MPI_HYDRA_BRANCH_COUNT=0 exec "$@" 9>&1
+"""
 
 
 class Node(NamedTuple):
@@ -35,23 +42,40 @@ class Node(NamedTuple):
     ranks: int
 
 
+class Daemon(NamedTuple):
+    node: int
+    command: list[str]
+
+
 @dataclass(frozen=True)
 class OpenMpi:
     program: str
     name = "Open MPI"
 
-    def node_names(self, nodes: Sequence[Node]) -> list[str]:
-        """Made up, since it takes no IPv6 address and contacts none of them itself."""
-        return ["localhost", *(f"roundel-host{at}" for at in range(1, len(nodes)))]
+    def can_span(self, nodes: Sequence[Node]) -> bool:
+        """Not if one machine goes by two names: its two daemons would share their files."""
+        return len({node.ip for node in nodes}) == len(nodes)
 
     def command(self, nodes: Sequence[Node], command: list[str]) -> list[str]:
-        words = [self.program, *OPEN_MPI_OPTIONS.split(), "--mca", "plm_rsh_agent", ECHO]
+        words = [self.program, *OPEN_MPI_OPTIONS.split(), "--mca", "plm_rsh_agent", "/bin/echo"]
         if len(nodes) > 1:
             words.append("--leave-session-attached")
             for name, value in OPEN_MPI_ACROSS_HOSTS.items():
                 words += ["--mca", name, value]
-        places = _places("--host", self.node_names(nodes), nodes)
-        return [*words, *places, *rank_command(OPEN_MPI_SCRIPT, command)]
+        # The names are made up, since it takes no IPv6 address and contacts none of them itself.
+        slots = [f"roundel-host{at}:{node.ranks}" for at, node in enumerate(nodes)]
+        slots[0] = f"localhost:{nodes[0].ranks}"
+        words += ["--host", ",".join(slots), "-np", _size(nodes)]
+        return [*words, *rank_command(OPEN_MPI_SCRIPT, command)]
+
+    def daemon(self, nodes: Sequence[Node], printed: str) -> Daemon | None:
+        if not (match := re.fullmatch(r"roundel-host(\d+) (.*)", printed)):
+            return None
+        shell = ["/bin/sh"]
+        with contextlib.suppress(KeyError):  # It writes for the user's shell, and csh is different.
+            if (own := pwd.getpwuid(os.getuid()).pw_shell).endswith("csh"):
+                shell = [own, "-f"]
+        return Daemon(int(match[1]), [*shell, "-c", match[2]])
 
 
 @dataclass(frozen=True)
@@ -61,14 +85,25 @@ class Hydra:
     program: str
     name = "MPICH"
 
-    def node_names(self, nodes: Sequence[Node]) -> list[str]:
-        return [node.ip for node in nodes]
+    def can_span(self, nodes: Sequence[Node]) -> bool:
+        """It tells hosts apart by their IPv4 addresses."""
+        return len({node.ip for node in nodes if ":" not in node.ip}) == len(nodes)
 
     def command(self, nodes: Sequence[Node], command: list[str]) -> list[str]:
-        words = [self.program, "-genvnone", "-wdir", "/", "-localhost", nodes[0].ip]
-        words += ["-launcher", "rsh", "-launcher-exec", ECHO]
-        places = _places("-hosts", self.node_names(nodes), nodes)
-        return [*words, *places, *rank_command(HYDRA_SCRIPT, command)]
+        words = [self.program, "-genvnone", "-wdir", "/", "-localhost", nodes[0].ip, "-launcher"]
+        words += ["fork"] if len(nodes) == 1 else ["rsh", "-launcher-exec", PRINT_COMMAND]
+        words += ["-machinefile", "/dev/fd/8", "-np", _size(nodes)]
+        words += rank_command(HYDRA_SCRIPT, command)
+        machines = "\n".join(f"{node.ip}:{node.ranks}" for node in nodes)
+        return ["/bin/sh", "-c", HYDRA_START, "roundel", machines, *words]
+
+    def daemon(self, nodes: Sequence[Node], printed: str) -> Daemon | None:
+        ip, _, command = printed.partition(" ")
+        if ip not in (ips := [node.ip for node in nodes]):
+            return None
+        # Intel's ignores -localhost, for a name that the other hosts may not know.
+        command = re.sub(r"(?<= --upstream-host )\S+", nodes[0].ip, command)
+        return Daemon(ips.index(ip), ["/bin/sh", "-c", command])
 
 
 Mpi = OpenMpi | Hydra
@@ -93,14 +128,5 @@ def is_usable() -> bool:
     return isinstance(find(), OpenMpi)
 
 
-def daemon_command(printed: str) -> list[str]:
-    """Open MPI writes it for the user's login shell, and csh has a syntax of its own."""
-    with contextlib.suppress(KeyError):
-        if (shell := pwd.getpwuid(os.getuid()).pw_shell).endswith("csh"):
-            return [shell, "-f", "-c", printed]
-    return ["/bin/sh", "-c", printed]
-
-
-def _places(flag: str, names: list[str], nodes: Sequence[Node]) -> list[str]:
-    slots = ",".join(f"{name}:{node.ranks}" for name, node in zip(names, nodes, strict=True))
-    return [flag, slots, "-np", str(sum(node.ranks for node in nodes))]
+def _size(nodes: Sequence[Node]) -> str:
+    return str(sum(node.ranks for node in nodes))

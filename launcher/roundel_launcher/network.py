@@ -91,7 +91,9 @@ def _candidates(station: Station, stations: Sequence[Station], wish: str) -> lis
     places = {address: at for address in own if (at := preference(address, wish)) is not None}
     if not places:
         allowed = f" that ROUNDEL_IFACE={wish} allows" if wish else ""
-        has = ", ".join(f"{a}{' (on other hosts too)' * (a.ip in shared)}" for a in station.addresses)
+        has = ", ".join(
+            f"{a}{' (on other hosts too)' * (a.ip in shared)}" for a in station.addresses
+        )
         raise LaunchError(f"{station.name} has no address of its own{allowed}; it has {has}")
     return sorted(
         places, key=lambda a: (places[a], a.subnet.is_loopback, -a.megabits, a.subnet.version)
