@@ -77,7 +77,10 @@ class Doorkeeper {
     for (const Newcomer& newcomer : newcomers_) {
       watched.push_back({newcomer.connection->get(), POLLIN, 0});
     }
-    poll(watched.data(), watched.size(), kLongestSleep.count());
+    if (poll(watched.data(), watched.size(), kLongestSleep.count()) < 0 && errno == EINVAL) {
+      fail(ErrorCode::system, "rank 0 needs a socket for each of {} ranks; raise `ulimit -n`",
+           members_.size());
+    }
 
     std::size_t next = 1;
     for (; next < members_.size(); ++next) {

@@ -18,9 +18,11 @@ enum class Starter : std::uint8_t { nobody, mpi_launcher, srun, torch };
 
 /// Launchers nest, as in `srun torchrun`, and each leaves its variables. The innermost counts.
 Starter find_starter() {
-  if (is_set("TORCHELASTIC_RUN_ID")) return Starter::torch;
+  const bool is_torchrun = is_set("TORCHELASTIC_RUN_ID");
+  if (is_torchrun && number_in("WORLD_SIZE") > 1) return Starter::torch;
   const std::optional<MpiLauncher> launcher = find_mpi_launcher();
   if (launcher && launcher->is_exclusive) return Starter::mpi_launcher;
+  if (is_torchrun) return Starter::torch;
   if (const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(1); tasks > 1) {
     const bool has_spawned_ranks = is_set("RANK") && number_in("WORLD_SIZE") > tasks;
     return has_spawned_ranks ? Starter::torch : Starter::srun;

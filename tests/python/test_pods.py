@@ -11,8 +11,8 @@ import time
 import psutil
 import pytest
 
-from harness import end_tree, run_command
-from reports import PROGRAM, check_job
+from harness import end_tree, needs_mpi, run_command, run_script
+from reports import PROGRAM, SOURCE, check_job
 from testbed import needs_hosts, run_on_hosts
 
 INIT = [sys.executable, "-c", "import roundel.numpy as rd; rd.init()"]
@@ -121,6 +121,18 @@ def test_rank_0_listens_only_on_loopback_and_ctrl_c_ends_its_wait():
             assert "KeyboardInterrupt" in process.communicate(timeout=30)[1]
         finally:
             end_tree(process)
+
+
+def test_more_ranks_than_rank_0_may_open_files():
+    variables = by_hand(0, free_port(), ROUNDEL_SIZE="2000", ROUNDEL_START_TIMEOUT="30")
+    result = run_command(["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", *INIT], env=variables)
+    assert "raise `ulimit -n`" in result.stderr
+
+
+@needs_mpi
+def test_mpirun_comes_before_variables_that_it_inherited():
+    inherited = {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "1", "SLURM_STEP_NUM_TASKS": "3"}
+    check_job(run_script(2, SOURCE, env=inherited), [socket.gethostname()] * 2, mpi=True)
 
 
 def test_a_port_in_use():

@@ -52,7 +52,7 @@ MeetingPlace MeetingPlace::parse(std::string_view text) {
     reject("ROUNDEL_RENDEZVOUS is '{}', but it must be tcp://HOST[,HOST...]:PORT, {}", text, what);
   };
   constexpr std::string_view kScheme = "tcp://";
-  expect(text.size() >= kScheme.size() && strncasecmp(text.data(), "tcp://", kScheme.size()) == 0,
+  expect(strcasecmp(std::string(text.substr(0, kScheme.size())).c_str(), "tcp://") == 0,
          "or the name of a local socket");
   std::string_view rest = text.substr(kScheme.size());
   if (rest.ends_with('/')) rest.remove_suffix(1);

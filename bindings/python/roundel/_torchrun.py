@@ -6,12 +6,9 @@ import os
 import secrets
 import socket
 import time
-from typing import TYPE_CHECKING
+from typing import Any
 
 from roundel import _core
-
-if TYPE_CHECKING:
-    from torch.distributed import TCPStore
 
 # Below the ports that Linux hands out, so that it is still free after a restart.
 _PORTS = range(20000, 29000)
@@ -23,7 +20,7 @@ def settings() -> dict[str, str]:
     wants_port = not _given("ROUNDEL_RENDEZVOUS") and _given("ROUNDEL_PORTS") in ("", "0")
     if not (wants_secret or wants_port) or not _has_store_across_nodes():
         return {}
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     host = _given("MASTER_ADDR")
     store = TCPStore(host, int(_given("MASTER_PORT")), is_master=False)
@@ -66,7 +63,7 @@ def _free_port() -> int:
     raise ValueError("Roundel found no free port; name some in ROUNDEL_PORTS")
 
 
-def _await_port(store: "TCPStore") -> str:
+def _await_port(store: Any) -> str:
     """Polled, since the store's own wait ignores Ctrl-C."""
     deadline = time.monotonic() + _start_timeout()
     while not store.check(["roundel/port"]):
@@ -75,7 +72,7 @@ def _await_port(store: "TCPStore") -> str:
                 "Roundel could not start: rank 0 did not call init within ROUNDEL_START_TIMEOUT"
             )
         time.sleep(0.02)
-    return store.get("roundel/port").decode()
+    return bytes(store.get("roundel/port")).decode()
 
 
 def _start_timeout() -> float:
