@@ -7,6 +7,7 @@
 
 #include <coroutine>
 #include <exception>
+#include <list>
 #include <optional>
 #include <utility>
 
@@ -130,6 +131,13 @@ class Strand {
     return true;
   }
 
+  /// Gets as far as it can, and says whether that is the end.
+  bool finish() {
+    while (!done() && advance()) {
+    }
+    return done();
+  }
+
   bool done() const { return root_.frame_->self.done(); }
   bool polled() const { return suspension_.polled; }
 
@@ -137,5 +145,20 @@ class Strand {
   Task<> root_;
   Suspension suspension_;
 };
+
+/// Runs tasks side by side until all have ended. They must wait only `until`, and never poll.
+template <class... Tasks>
+Task<> together(Tasks... tasks) {
+  std::list<Strand> strands;
+  (strands.emplace_back(std::move(tasks)), ...);
+  while (!strands.empty()) {
+    co_await until([&strands] {
+      bool moved = false;
+      for (Strand& strand : strands) moved |= strand.advance();
+      return moved;
+    });
+    strands.remove_if([](const Strand& strand) { return strand.done(); });
+  }
+}
 
 }  // namespace roundel

@@ -49,7 +49,7 @@ class Reader {
   template <class T>
     requires std::is_trivially_copyable_v<T>
   T get() {
-    T value;
+    T value{};
     take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }

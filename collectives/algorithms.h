@@ -1,11 +1,8 @@
-// Collectives on host memory. Each cuts its sequences into windows that fit an outbox, and takes
-// one step of the channel per window. Reductions always run in rank order, so all give the same
-// bits.
+// Collectives over one channel, as among the ranks of a host. Each cuts its sequences into windows
+// that fit an outbox, and takes one step of the channel per window. Reductions always run in rank
+// order, so all give the same bits.
 #pragma once
 
-#include <string_view>
-
-#include "base/settings.h"
 #include "base/task.h"
 #include "collectives/plan.h"
 #include "transports/channel.h"
@@ -22,9 +19,5 @@ Task<> alltoall(Channel& channel, const Plan& plan);
 
 /// Completes an allreduce whose inputs ended the common parts of the step that has just arrived.
 void reduce_piggybacked(Channel& channel, const Plan& plan);
-
-/// `choice` comes from the selector, and matters only to an allreduce.
-Task<> run_on_host(Channel& channel, const Plan& plan, AllreduceChoice choice);
-std::string_view host_algorithm_name(const Plan& plan, AllreduceChoice choice);
 
 }  // namespace roundel

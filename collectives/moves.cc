@@ -24,6 +24,7 @@ Task<> allgather(Channel& channel, const Plan& plan) {
   for (std::int64_t start = 0; start < plan.longest; start += window) {
     const std::int64_t count = own.available(start, window);
     keep(own, plan.receives[channel.rank()], start, count, channel.outbox());
+    if (channel.size() == 1) continue;
     own.read(start, count, channel.outbox());
     co_await channel.step(plan.bytes(count));
     for (int member = 0; member < channel.size(); ++member) {

@@ -23,6 +23,8 @@ struct Piece {
   std::int64_t start = 0;                         ///< Its position in the sequence.
 };
 
+struct Stretch;
+
 /// Pieces of tensors, laid end to end in name only. This is how tensors are fused without a fusion
 /// buffer: an algorithm reads or writes the stretch that it needs, straight from or to the tensors.
 ///
@@ -43,6 +45,9 @@ class Sequence {
     size_ = checked_add(piece.start, piece.count);
     pieces_.push_back(std::move(piece));
   }
+
+  /// The stretch must have the same types.
+  void append(const Stretch& stretch);
 
   /// Of pieces that are the same memory, leaves only the last to be written.
   void drop_repeats();
@@ -106,5 +111,40 @@ class Sequence {
   DType scalar_ = DType::uint8;
   DType wire_ = DType::uint8;
 };
+
+/// Consecutive positions of a sequence.
+struct Stretch {
+  /// As many of the `limit` positions from `start` as exist.
+  static Stretch of(const Sequence& sequence, std::int64_t start, std::int64_t limit) {
+    return {&sequence, start, sequence.available(start, limit)};
+  }
+
+  /// One of `parts` shares in whole cache lines, of which the last may be short or empty.
+  Stretch share(int index, int parts) const {
+    const std::int64_t size = round_up(ceil_div(count, parts), 64 / sequence->bytes(1));
+    return {sequence, start + (index * size),
+            std::clamp<std::int64_t>(count - (index * size), 0, size)};
+  }
+  void read(std::byte* to) const { sequence->read(start, count, to); }
+  void write(const std::byte* from) const { sequence->write(start, count, from); }
+
+  const Sequence* sequence;
+  std::int64_t start;
+  std::int64_t count;
+};
+
+inline void Sequence::append(const Stretch& stretch) {
+  const auto add = [this](Piece piece, std::int64_t position, std::int64_t count) {
+    const std::int64_t skip = position - piece.start;
+    if (piece.layout) {
+      piece.first += skip;
+    } else if (piece.data != nullptr) {
+      piece.data += skip * size_of(scalar_);
+    }
+    piece.count = count;
+    append(std::move(piece));
+  };
+  stretch.sequence->for_each(stretch.start, stretch.count, add);
+}
 
 }  // namespace roundel

@@ -19,7 +19,7 @@ Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience
       settings_(std::move(settings)),
       log_(settings_.log_level, bootstrap.rank()),
       selector_(preflight(bootstrap, settings_, log_)),
-      transport_(bootstrap, settings_, patience),
+      transport_(bootstrap, settings_, log_, patience),
       gpu_(gpu_driver, settings_, transport_.topology(), log_),
       registry_([this] { scheduler_.notify_waiters(); }),
       context_{settings_, log_, selector_, transport_, gpu_, registry_},
@@ -77,7 +77,7 @@ std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait
 // For the world alone: a rank that lives on shortcuts must be in a position to miss any peer.
 bool Coordinator::try_shortcut(const std::shared_ptr<Operation>& operation) {
   auto outcome = Team::Shortcut::declined;
-  if (transport_.needs_polling()) return false;
+  if (transport_.is_networked()) return false;
   scheduler_.if_engine_is_free([&](int spins) {
     if (registry_.is_empty()) outcome = world_->try_shortcut(*operation, spins);
     if (outcome == Team::Shortcut::begun) {

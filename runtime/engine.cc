@@ -89,13 +89,13 @@ bool Engine::check() {
   }
 }
 
-Clock::duration Engine::longest_nap() const {
+Clock::duration Engine::prepare_nap() {
   const Clock::time_point now = Clock::now();
   Clock::time_point wake = now + kLongestSleep;
-  bool polls = context_.gpu.busy();
+  bool polls = !context_.transport.prepare_to_sleep() || context_.gpu.busy();
   for (const auto& team : teams_) {
     wake = std::min(wake, std::max(now, team->next_due()));
-    polls |= team->needs_polling() || (team->awaits_peers() && context_.transport.needs_polling());
+    polls |= team->needs_polling();
   }
   if (!polls) return wake - now;
   return std::min(wake - now,

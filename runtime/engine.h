@@ -39,7 +39,7 @@ class Engine {
         idle_polls = -1;
       } else if (!linger(idle_polls, persistence)) {
         const std::uint32_t ticket = context_.transport.doorbell().arm();
-        if (!advance() && !check() && !is_done()) return Nap{ticket, longest_nap()};
+        if (!advance() && !check() && !is_done()) return Nap{ticket, prepare_nap()};
       }
     }
     return std::nullopt;
@@ -59,7 +59,8 @@ class Engine {
   bool linger(int idle_polls, Persistence persistence);
   /// Looks for lost peers and faults, and says whether it found one.
   bool check();
-  Clock::duration longest_nap() const;
+  /// Arranges the wake-ups, and returns how long the nap may last.
+  Clock::duration prepare_nap();
   void handle_failure(Team& team, const Error& error);
   void abort(const Error& error);
   void end_teams(const Error& error);

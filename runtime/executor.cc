@@ -1,7 +1,7 @@
 #include "runtime/executor.h"
 
 #include "base/dtype.h"
-#include "collectives/algorithms.h"
+#include "collectives/dispatch.h"
 #include "runtime/validation.h"
 
 namespace roundel {
@@ -54,7 +54,7 @@ Task<> Executor::run(std::span<Match> ready) {
 
     std::vector<std::string> row_counts;
     if (has_free_rows(signature.collective)) {
-      row_counts = co_await allgather_messages(channel_, planner_.row_counts(batch[0]));
+      row_counts = co_await allgather_messages(forum_, planner_.row_counts(batch[0]));
     }
     const std::span<const Plan> plans = planner_.plan(batch, row_counts);
     if (signature.on_gpu) {
@@ -62,14 +62,14 @@ Task<> Executor::run(std::span<Match> ready) {
       continue;
     }
     for (const Plan& plan : plans) {
-      const AllreduceChoice choice =
-          context_.selector.allreduce(plan.bytes(plan.longest), channel_.size());
       if (context_.log.shows(LogLevel::trace)) {
         context_.log(LogLevel::trace, "{}: {} bytes of {} by {} over {}", label_of(batch),
                      plan.bytes(plan.longest), name_of(plan.wire()),
-                     host_algorithm_name(plan, choice), context_.transport.medium(key_));
+                     cpu_algorithm_name(group_, plan),
+                     group_.spans_hosts() ? context_.transport.between_hosts()
+                                          : context_.transport.within_hosts());
       }
-      co_await run_on_host(channel_, plan, choice);
+      co_await run_on_cpu(group_, plan);
     }
     context_.registry.finish(take(batch), nullptr);
   }
@@ -91,7 +91,7 @@ std::size_t Executor::batch_size(std::span<const Match> ready) const {
 Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans) {
   if (!gpu_group_) {
     gpu_group_ = std::make_unique<GpuGroup>(context_.gpu, context_.transport, context_.settings,
-                                            context_.log, channel_, key_);
+                                            context_.log, group_);
   }
   GpuBatch work{.plans = plans, .label = label_of(batch)};
   if (context_.settings.check_finite != FiniteCheck::off && plans[0].reduces()) {
@@ -122,18 +122,18 @@ bool Executor::can_piggyback(const Operation& operation) const {
   const Request& request = operation.request;
   return request.collective == Collective::allreduce && request.operands.size() == 1 &&
          !operation.on_gpu() && request.compression == Compression::none &&
-         is_contiguous(request.operands[0].input) && operation.bytes <= channel_.capacity() / 2 &&
-         context_.selector.allreduce(operation.bytes, channel_.size()) == AllreduceChoice::one_shot;
+         is_contiguous(request.operands[0].input) &&
+         should_piggyback(group_, operation.bytes, request.operands[0].input.dtype, request.op);
 }
 
 void Executor::run_piggybacked(Match& match) {
   const std::span batch(&match, 1);
   const Plan& plan = planner_.plan(batch, {})[0];
   if (context_.log.shows(LogLevel::trace)) {
-    context_.log(LogLevel::trace, "{}: {} bytes of {} by one_shot, with the negotiation",
-                 label_of(batch), plan.bytes(plan.longest), name_of(plan.wire()));
+    context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation", label_of(batch),
+                 plan.bytes(plan.longest), name_of(plan.wire()), cpu_algorithm_name(group_, plan));
   }
-  reduce_piggybacked(channel_, plan);
+  finish_piggybacked(group_, plan);
   context_.registry.finish(take(batch), nullptr);
 }
 
@@ -146,14 +146,14 @@ bool Executor::can_take_shortcut(const Operation& operation) const {
 }
 
 void Executor::finish_shortcut(const Operation& operation) {
-  for (int member = 0; member < channel_.size(); ++member) {
-    sources_[member] = channel_.parcel(member).common.last(operation.bytes).data();
+  for (int member = 0; member < forum_.size(); ++member) {
+    sources_[member] = forum_.message(member).last(operation.bytes).data();
   }
   const Request& request = operation.request;
-  sources_[channel_.rank()] = static_cast<const std::byte*>(request.operands[0].input.data);
+  sources_[forum_.rank()] = static_cast<const std::byte*>(request.operands[0].input.data);
   const Tensor& output = *request.operands[0].output;
   reduce(scalar_type(output.dtype),
-         {request.op, request.prescale, request.postscale, channel_.size()}, sources_,
+         {request.op, request.prescale, request.postscale, forum_.size()}, sources_,
          element_count(output.shape) * scalars_per_element(output.dtype),
          static_cast<std::byte*>(output.data));
 }

@@ -11,8 +11,11 @@ namespace roundel {
 /// Fuses and runs the operations that a process set has found ready.
 class Executor {
  public:
-  Executor(const Context& context, const ChannelKey& key, Channel& channel)
-      : context_(context), key_(key), channel_(channel), planner_(context, key.members) {}
+  Executor(const Context& context, Group& group)
+      : context_(context),
+        group_(group),
+        forum_(group.forum()),
+        planner_(context, group.key().members) {}
 
   /// Clears each match's `local` as it hands that operation on, so an abort can tell what is left.
   Task<> run(std::span<Match> ready);
@@ -32,12 +35,12 @@ class Executor {
   std::span<Operation* const> take(std::span<Match> batch);
 
   const Context& context_;
-  const ChannelKey& key_;
-  Channel& channel_;
+  Group& group_;
+  Forum& forum_;
   Planner planner_;
   std::unique_ptr<GpuGroup> gpu_group_;
   std::vector<Operation*> taken_;
-  std::vector<const std::byte*> sources_ = std::vector<const std::byte*>(channel_.size());
+  std::vector<const std::byte*> sources_ = std::vector<const std::byte*>(forum_.size());
 };
 
 }  // namespace roundel

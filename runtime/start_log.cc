@@ -16,7 +16,10 @@ StartFacts start_facts(const Context& context) {
       .versions = {"hwloc " + hwloc_version(), fmt::format("kernels for {}", kernel_target())},
       .met_through_mpi = transport.uses_mpi(),
       .peers = transport.topology().peers,
-      .within_hosts = std::string(transport.medium({.members = transport.topology().everyone()})),
+      .verdicts = transport.verdicts(),
+      .within_hosts = std::string(transport.within_hosts()),
+      .between_hosts = std::string(transport.between_hosts()),
+      .negotiation_between_hosts = std::string(transport.negotiation_between_hosts()),
       .changed_settings = context.settings.changed,
       .shared_settings = context.settings.shared};
   if (transport.uses_mpi()) facts.versions.push_back(load_mpi_module().library_version());

@@ -13,8 +13,8 @@
 namespace roundel {
 namespace {
 
-/// Opens a member's parcel in a round. Its announcements follow, and the input of a small allreduce
-/// may end the parcel.
+/// Opens a member's message in a round. Its announcements follow, and the input of a small
+/// allreduce may end the message.
 struct RoundHeader {
   std::uint32_t announcement_bytes : 30;
   std::uint32_t has_payload : 1;
@@ -22,9 +22,9 @@ struct RoundHeader {
   std::uint32_t is_oversized : 1;
 };
 
-RoundHeader header_of(const Channel& channel, int member) {
+RoundHeader header_of(const Forum& forum, int member) {
   RoundHeader header{};
-  std::memcpy(&header, channel.parcel(member).common.data(), sizeof header);
+  std::memcpy(&header, forum.message(member).data(), sizeof header);
   return header;
 }
 
@@ -52,30 +52,31 @@ Team::Team(const Context& context, ChannelKey key)
 }
 
 Task<> Team::run() {
-  channel_ = context_.transport.open(key_);
-  executor_ = std::make_unique<Executor>(context_, key_, *channel_);
+  rounds_ = &context_.transport.rounds_of(key_);
+  group_ = std::make_unique<Group>(context_.transport, context_.selector, context_.settings, key_);
+  forum_ = &group_->forum();
+  executor_ = std::make_unique<Executor>(context_, *group_);
   while (!is_closed_) {
     is_in_round_ = false;
     co_await until([this] { return is_in_round_ || should_start_round(); });
     if (!is_in_round_) begin_round();
-    co_await until([this] { return channel_->arrived(); });
+    co_await until([this] { return forum_->arrived(); });
 
     bool all_have_payloads = true;
     bool any_is_oversized = false;
-    for (int member = 0; member < channel_->size(); ++member) {
-      const RoundHeader header = header_of(*channel_, member);
+    for (int member = 0; member < forum_->size(); ++member) {
+      const RoundHeader header = header_of(*forum_, member);
       all_have_payloads &= header.has_payload != 0;
       any_is_oversized |= header.is_oversized != 0;
     }
     std::vector<std::string> oversized;
-    if (any_is_oversized)
-      oversized = co_await allgather_messages(*channel_, announcements_.bytes());
+    if (any_is_oversized) oversized = co_await allgather_messages(*forum_, announcements_.bytes());
     const std::uint64_t first_new = ledger_.next_number();
     enter_announcements(oversized);
 
     // With one announcement each, a match that is both new and ready is the one that all announced.
     if (all_have_payloads && ready_.size() == 1 && ready_[0].number == first_new &&
-        ready_[0].announcers == channel_->size() && ready_[0].refusal.empty()) {
+        ready_[0].announcers == forum_->size() && ready_[0].refusal.empty()) {
       executor_->run_piggybacked(ready_[0]);
     } else {
       co_await executor_->run(ready_);
@@ -84,12 +85,27 @@ Task<> Team::run() {
       return match.signature->control == Control::close && match.refusal.empty();
     });
     ready_.clear();
+    ++*rounds_;
   }
+}
+
+bool Team::advance() {
+  if (!strand_) return false;
+  try {
+    if (strand_->advance()) return true;
+  } catch (const Error& error) {
+    // A member of this host may have left only because one elsewhere had.
+    if (error.code() == ErrorCode::peer_lost)
+      context_.transport.require_members(key_, *rounds_ + 1);
+    throw;
+  }
+  if (awaits_peers()) context_.transport.require_members(key_, *rounds_ + 1);
+  return false;
 }
 
 void Team::begin_round() {
   is_in_round_ = true;
-  channel_->post(write_announcements(), 0, {});
+  forum_->publish(write_announcements());
 }
 
 Team::Shortcut Team::try_shortcut(Operation& operation, int spins) {
@@ -109,7 +125,7 @@ Team::Shortcut Team::try_shortcut(Operation& operation, int spins) {
 
 bool Team::arrives_within(int spins) {
   try {
-    for (; !channel_->arrived(); relax_cpu()) {
+    for (; !forum_->arrived(); relax_cpu()) {
       if (spins-- == 0) return false;
     }
     return true;
@@ -119,11 +135,11 @@ bool Team::arrives_within(int spins) {
 }
 
 bool Team::is_unanimous() const {
-  const std::span<const std::byte> own = channel_->parcel(channel_->rank()).common;
+  const std::span<const std::byte> own = forum_->message(forum_->rank());
   const std::size_t length = sizeof(RoundHeader) + announcements_.view().size();
-  for (int member = 0; member < channel_->size(); ++member) {
-    if (member == channel_->rank()) continue;
-    const std::span<const std::byte> other = channel_->parcel(member).common;
+  for (int member = 0; member < forum_->size(); ++member) {
+    if (member == forum_->rank()) continue;
+    const std::span<const std::byte> other = forum_->message(member);
     if (other.size() != own.size() || std::memcmp(other.data(), own.data(), length) != 0)
       return false;
   }
@@ -132,11 +148,11 @@ bool Team::is_unanimous() const {
 
 bool Team::should_start_round() {
   const bool is_due = queue_.is_due();
-  const bool is_called = !is_due && ledger_.has_own() && channel_->anyone_posted();
+  const bool is_called = !is_due && ledger_.has_own() && forum_->anyone_posted();
   if (is_due || is_called) queue_.take(held_);
   if (!held_.empty()) admit_ready_inputs();
   return is_called || !announcing_.empty() ||
-         (is_due && ledger_.has_own() && channel_->anyone_posted());
+         (is_due && ledger_.has_own() && forum_->anyone_posted());
 }
 
 // Only a named operation may pass one whose input is late: the others match by their order.
@@ -157,10 +173,10 @@ std::int64_t Team::write_announcements() {
   announcements_.clear();
   ledger_.announce(announcing_, announcements_);
   const std::string_view bytes = announcements_.view();
-  std::byte* outbox = channel_->outbox();
+  std::byte* outbox = forum_->outbox();
   RoundHeader header{};
   std::int64_t size = sizeof header;
-  header.is_oversized = size + std::ssize(bytes) > channel_->capacity() / 4 ? 1 : 0;
+  header.is_oversized = size + std::ssize(bytes) > forum_->capacity() / 4 ? 1 : 0;
   if (header.is_oversized == 0) {
     header.announcement_bytes = bytes.copy(reinterpret_cast<char*>(outbox + size), bytes.size());
     size += std::ssize(bytes);
@@ -178,14 +194,14 @@ std::int64_t Team::write_announcements() {
 }
 
 void Team::enter_announcements(std::span<const std::string> oversized) {
-  for (int member = 0; member < channel_->size(); ++member) {
+  for (int member = 0; member < forum_->size(); ++member) {
     if (!oversized.empty()) {
       ledger_.enter(member, oversized[member], announcing_, ready_);
       continue;
     }
-    const auto* text = reinterpret_cast<const char*>(channel_->parcel(member).common.data());
+    const auto* text = reinterpret_cast<const char*>(forum_->message(member).data());
     ledger_.enter(member,
-                  {text + sizeof(RoundHeader), header_of(*channel_, member).announcement_bytes},
+                  {text + sizeof(RoundHeader), header_of(*forum_, member).announcement_bytes},
                   announcing_, ready_);
   }
   if (context_.log.shows(LogLevel::trace)) trace_round();
@@ -206,7 +222,7 @@ void Team::end(const Error& error) {
   queue_.close(error);
   strand_.reset();
   executor_.reset();
-  channel_.reset();
+  group_.reset();
   is_in_round_ = false;
   std::vector<Operation*> left = ledger_.withdraw_own();
   for (const Match& match : std::exchange(ready_, {})) left.push_back(match.local);

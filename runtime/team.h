@@ -16,7 +16,8 @@ namespace roundel {
 /// and then run whatever has become ready. A member that has no operation open stays out until it
 /// has one, because nothing can get ready without it. So a busy rank is never interrupted.
 ///
-/// Teams never block, and each has its own channel, so overlapping ones cannot hold each other up.
+/// Teams never block, and each has its own connections, so overlapping ones cannot hold each other
+/// up.
 class Team {
  public:
   Team(const Context& context, ChannelKey key);
@@ -31,8 +32,8 @@ class Team {
   Shortcut try_shortcut(Operation& operation, int spins);
 
   /// Gets as far as it can, and says whether that was anywhere.
-  bool advance() { return strand_ && strand_->advance(); }
-  /// Fails every operation that the team has or will be given, and closes its channel.
+  bool advance();
+  /// Fails every operation that the team has or will be given, and closes its connections.
   void end(const Error& error);
   /// Whether its process set has been removed.
   bool is_closed() const { return is_closed_; }
@@ -67,7 +68,10 @@ class Team {
   Writer announcements_;
   bool is_in_round_ = false;
   bool is_closed_ = false;
-  std::unique_ptr<Channel> channel_;
+  /// How many are complete. The transport keeps the count, for this rank's farewell.
+  std::uint64_t* rounds_ = nullptr;
+  std::unique_ptr<Group> group_;
+  Forum* forum_ = nullptr;
   std::unique_ptr<Executor> executor_;
   std::optional<Strand> strand_;
 };

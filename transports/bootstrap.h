@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "transports/link.h"
+#include "base/errors.h"
+#include "transports/fabric.h"
 
 namespace roundel {
 
@@ -21,8 +22,10 @@ class Bootstrap {
   virtual bool uses_mpi() const { return false; }
   /// Every rank's message, in rank order.
   virtual std::vector<std::string> allgather(const std::string& message) = 0;
-  /// Messaging that outlives the bootstrap. Throws the reason if there is none.
-  virtual std::unique_ptr<Link> open_link() = 0;
+  /// Throws why this rank cannot have `open_fabric`, if it cannot.
+  virtual void require_fabric() const { reject("this job was started without MPI"); }
+  /// Streams through MPI, which outlive the bootstrap. It is the last call.
+  virtual std::unique_ptr<Fabric> open_fabric() { return nullptr; }
 };
 
 }  // namespace roundel

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "base/task.h"
+#include "transports/forum.h"
 
 namespace roundel {
 
@@ -33,52 +33,37 @@ struct Parcel {
   const std::byte* lane = nullptr;
 };
 
-/// Moves bytes among a fixed group of ranks, in steps that all of them take together.
+/// A forum in which a member can also address each of the others.
 ///
-/// In a step, each member fills its outbox, posts it, and reads the others' parcels once they have
-/// arrived. An outbox starts with a common part that everyone gets, followed by one lane for each
-/// member. Over shared memory, a parcel points into the sender's outbox and nothing is copied.
-class Channel {
+/// An outbox starts with a common part that everyone gets, followed by one lane for each member.
+/// Over shared memory, a parcel points into the sender's outbox and nothing is copied.
+class Channel : public Forum {
  public:
-  Channel(int rank, int size) : rank_(rank), size_(size), capacity_(capacity_for(size)) {}
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
-  virtual ~Channel() = default;
+  /// Small enough to stay in cache, and large enough that a step's latency is noise.
+  static constexpr std::int64_t kLeastCapacity = 256 << 10;
 
-  /// This rank's index among the members.
-  int rank() const { return rank_; }
-  int size() const { return size_; }
-  std::int64_t capacity() const { return capacity_; }
+  Channel(int rank, int size) : Forum(rank, size, capacity_for(size)) {}
 
-  /// The next step's outbox. It may be filled while the last step's parcels are still being read.
-  virtual std::byte* outbox() = 0;
   /// Lanes are `lane_stride` apart. `lane_bytes`, if given, says how much of each is in use.
   virtual void post(std::int64_t common_bytes, std::int64_t lane_stride,
                     std::span<const std::int64_t> lane_bytes) = 0;
-  /// Whether the posted step is complete. Throws `peer_lost` if it never will be.
-  virtual bool arrived() = 0;
-  /// Between steps: whether another member has begun the next. Throws like `arrived`.
-  virtual bool anyone_posted() = 0;
   /// Valid from a step's arrival until the next post.
   virtual Parcel parcel(int member) const = 0;
 
-  /// Posts now; awaiting the result waits for the arrival.
-  auto step(std::int64_t common_bytes, std::int64_t lane_stride = 0,
+  void publish(std::int64_t bytes) final { post(bytes, 0, {}); }
+  std::span<const std::byte> message(int member) const final { return parcel(member).common; }
+
+  using Forum::step;
+  auto step(std::int64_t common_bytes, std::int64_t lane_stride,
             std::span<const std::int64_t> lane_bytes = {}) {
     post(common_bytes, lane_stride, lane_bytes);
     return until([this] { return arrived(); });
   }
 
  private:
-  /// Small enough to stay in cache, and large enough that a step's latency is noise.
   static std::int64_t capacity_for(std::int64_t size) {
-    constexpr std::int64_t kPage = 4096;
-    return std::max(std::clamp<std::int64_t>(size, 2, 32) * 32 * kPage, size * kPage);
+    return std::max(std::clamp<std::int64_t>(size, 2, 32) * kLeastCapacity / 2, size * 4096);
   }
-
-  int rank_;
-  int size_;
-  std::int64_t capacity_;
 };
 
 /// The position of `rank` in a sorted list, or -1.

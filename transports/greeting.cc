@@ -5,6 +5,13 @@
 
 namespace roundel {
 
+bool starts_with_secret(std::string_view bytes, std::string_view secret) {
+  if (bytes.size() < secret.size()) return false;
+  int difference = 0;
+  for (std::size_t i = 0; i < secret.size(); ++i) difference |= bytes[i] ^ secret[i];
+  return difference == 0;
+}
+
 std::string encode_greeting(std::string_view secret, Seat seat) {
   std::string padded(secret);
   padded.resize(kLongestSecret);
@@ -13,10 +20,9 @@ std::string encode_greeting(std::string_view secret, Seat seat) {
 
 std::optional<Seat> decode_greeting(std::string_view bytes, std::string_view secret) {
   if (bytes.size() != kGreetingBytes) return std::nullopt;
-  const std::string expected = encode_greeting(secret, {});
-  int difference = 0;
-  for (std::size_t i = 0; i < kLongestSecret; ++i) difference |= bytes[i] ^ expected[i];
-  if (difference != 0) return std::nullopt;
+  if (!starts_with_secret(bytes, encode_greeting(secret, {}).substr(0, kLongestSecret))) {
+    return std::nullopt;
+  }
   const auto seat = Reader(bytes.substr(kLongestSecret)).get<Seat>();
   return seat.rank >= 0 && seat.rank < seat.size ? std::optional(seat) : std::nullopt;
 }

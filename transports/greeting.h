@@ -23,6 +23,9 @@ inline constexpr std::size_t kLongestSecret = 4096;
 /// The secret is padded, so that not even a length is taken from a stranger.
 inline constexpr std::size_t kGreetingBytes = kLongestSecret + sizeof(Seat);
 
+/// In constant time.
+bool starts_with_secret(std::string_view bytes, std::string_view secret);
+
 std::string encode_greeting(std::string_view secret, Seat seat);
 /// Nothing unless the greeting has the secret, which is compared in constant time.
 std::optional<Seat> decode_greeting(std::string_view bytes, std::string_view secret);

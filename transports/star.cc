@@ -18,10 +18,6 @@ std::vector<std::string> Star::allgather(const std::string& message) {
   return decode_messages(all.view(), size());
 }
 
-std::unique_ptr<Link> Star::open_link() {
-  reject("ROUNDEL_TRANSPORT is mpi, but this job was started without MPI");
-}
-
 void Star::send(int member, std::string_view message) {
   if (!send_bytes(socket_to(member), Writer().put_text(message).view(), patience_)) {
     give_up_on(member);

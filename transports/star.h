@@ -15,7 +15,6 @@ class Star : public Bootstrap {
   int rank() const final { return seat_.rank; }
   int size() const final { return seat_.size; }
   std::vector<std::string> allgather(const std::string& message) final;
-  std::unique_ptr<Link> open_link() override;
 
  protected:
   Star(Seat seat, Patience patience) : seat_(seat), patience_(std::move(patience)) {}

@@ -7,7 +7,7 @@
 #include "base/settings.h"
 #include "transports/bootstrap.h"
 #include "transports/channel.h"
-#include "transports/messenger.h"
+#include "transports/interconnect.h"
 #include "transports/shm/machine.h"
 #include "transports/topology.h"
 
@@ -16,35 +16,57 @@ namespace roundel {
 /// This rank's connection to the job: picks the medium of each channel, and watches the peers.
 class Transport {
  public:
-  Transport(Bootstrap& bootstrap, const Settings& settings, const Patience& patience);
+  Transport(Bootstrap& bootstrap, const Settings& settings, const Log& log,
+            const Patience& patience);
 
   const Topology& topology() const { return topology_; }
   bool uses_mpi() const { return uses_mpi_; }
   Doorbell& doorbell() const { return doorbell_; }
 
-  std::unique_ptr<Channel> open(const ChannelKey& key);
-  /// "shm" or "mpi".
-  std::string_view medium(const ChannelKey& key) const {
-    return shares_memory(key) ? "shm" : "mpi";
+  /// "shm", "mpi", "tcp" or "verbs". In a job of one host, the last two are empty.
+  std::string_view within_hosts() const;
+  std::string_view between_hosts() const { return name_between_hosts(Flow::inputs); }
+  std::string_view negotiation_between_hosts() const {
+    return name_between_hosts(Flow::negotiation);
   }
-  /// Whether messages can arrive without ringing the doorbell.
-  bool needs_polling() const { return messenger_.has_value(); }
+  /// For each rank, why its interfaces and RDMA ports were chosen or rejected.
+  const std::vector<std::vector<std::string>>& verdicts() const { return verdicts_; }
+  /// Whether anything travels by other means than shared memory.
+  bool is_networked() const { return interconnect_ != nullptr; }
 
-  /// Throws `peer_lost` if a rank has died or failed. One that left cleanly is noticed only by the
-  /// channels that need it.
+  /// `members`, grouped by host as far as this transport tells hosts apart.
+  std::vector<std::vector<int>> hosts_of(std::span<const int> members) const;
+  /// A channel among all members as equals, wherever they are.
+  std::unique_ptr<Channel> open(const ChannelKey& key);
+  std::unique_ptr<Stream> connect(int peer, int tag, Flow flow) {
+    return interconnect_->connect(peer, tag, flow);
+  }
+  /// Returns false if something that is awaited will not ring the doorbell.
+  bool prepare_to_sleep() { return !interconnect_ || interconnect_->prepare_to_sleep(); }
+
+  /// Where a team counts the rounds that it has completed, which this rank's farewell will report.
+  std::uint64_t& rounds_of(const ChannelKey& team) { return attendance_[team]; }
+  /// Throws `peer_lost` if a member has left the job before it completed that round.
+  void require_members(const ChannelKey& team, std::uint64_t round) const;
+  /// Throws `peer_lost` if a rank has died or failed.
   void check_peers();
   /// Tells the others that this rank takes no more steps: cleanly, or because of an error.
   void leave(const std::optional<Error>& cause);
 
  private:
-  bool shares_memory(const ChannelKey& key) const;
+  bool shares_memory(std::span<const int> members) const;
+  std::string_view name_between_hosts(Flow flow) const;
 
-  TransportChoice choice_;
   bool uses_mpi_;
   Topology topology_;
+  /// ROUNDEL_TRANSPORT=shm makes one host of a machine, whatever ROUNDEL_HOST_ID says.
+  bool has_several_hosts_;
   Machine machine_;
   Doorbell& doorbell_;
-  std::optional<Messenger> messenger_;
+  std::vector<std::vector<std::string>> verdicts_;
+  std::unique_ptr<Interconnect> interconnect_;
+  Attendance attendance_;
+  bool has_seen_death_ = false;
 };
 
 }  // namespace roundel

@@ -18,13 +18,12 @@ struct Agreement {
 };
 
 /// Shares each member's statement, or its problem, with all.
-inline Task<Agreement> agree(Channel& channel, std::optional<Error> problem,
-                             std::string statement) {
+inline Task<Agreement> agree(Forum& forum, std::optional<Error> problem, std::string statement) {
   Writer writer;
   writer.put_text(problem ? problem->what() : "")
       .put(problem ? problem->code() : ErrorCode::system);
   writer.put_text(statement);
-  const std::vector<std::string> messages = co_await allgather_messages(channel, writer.bytes());
+  const std::vector<std::string> messages = co_await allgather_messages(forum, writer.bytes());
   Agreement agreement;
   for (const std::string& message : messages) {
     Reader reader(message);

@@ -8,7 +8,7 @@
 #include "collectives/cuda/communicator.h"
 #include "collectives/cuda/device.h"
 #include "collectives/cuda/packer.h"
-#include "transports/channel.h"
+#include "collectives/group.h"
 
 namespace roundel {
 
@@ -26,13 +26,13 @@ struct GpuJob {
 Task<> run_flat(const GpuJob& job, const Communicator& all);
 
 /// Packs into pinned memory, runs the CPU's algorithm there, and unpacks from it.
-Task<> run_staged(const GpuJob& job, Channel& all);
+Task<> run_staged(const GpuJob& job, Group& all);
 
 /// Reduce-scatter within the host, allreduce of each shard between hosts, allgather within the
 /// host.
 Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within,
                               const Communicator& between);
-/// The same, but shards cross between hosts through pinned memory and a channel.
-Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, Channel& between);
+/// The same, but shards cross between hosts through pinned memory and the network.
+Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, Group& between);
 
 }  // namespace roundel

@@ -18,17 +18,18 @@ std::string_view name_of(GpuAllreduceChoice algorithm) {
 }  // namespace
 
 GpuGroup::GpuGroup(Gpu& gpu, Transport& transport, const Settings& settings, const Log& log,
-                   Channel& channel, const ChannelKey& key)
+                   Group& group)
     : gpu_(gpu),
       transport_(transport),
       settings_(settings),
       log_(log),
-      channel_(channel),
-      key_(key),
+      group_(group),
+      forum_(group.forum()),
+      key_(group.key()),
       rank_(transport.topology().rank) {
-  const std::vector<std::vector<int>> hosts = transport.topology().by_host(key.members);
+  const std::vector<std::vector<int>> hosts = transport.topology().by_host(key_.members);
   const auto differs = [&](const auto& host) { return host.size() != hosts[0].size(); };
-  const bool is_pair = key.tag < ChannelKey::kFirstFreeTag;
+  const bool is_pair = key_.tag < ChannelKey::kFirstFreeTag;
   hosts_.count = static_cast<int>(hosts.size());
   if (is_pair || std::any_of(hosts.begin(), hosts.end(), differs)) return;
   hosts_.ranks_each = static_cast<int>(hosts[0].size());
@@ -36,6 +37,7 @@ GpuGroup::GpuGroup(Gpu& gpu, Transport& transport, const Settings& settings, con
                                 [&](const auto& host) { return index_of(host, rank_) >= 0; });
   for (const auto& host : hosts) hosts_.between.push_back(host[index_of(hosts_.within, rank_)]);
   std::sort(hosts_.between.begin(), hosts_.between.end());
+  allreduce_ = select_gpu_allreduce(settings.gpu_allreduce, hosts_.count, hosts_.ranks_each);
 }
 
 template <class Step>
@@ -49,7 +51,7 @@ std::optional<Error> GpuGroup::problem_with(Step step) const {
 }
 
 Task<GpuLaunch> GpuGroup::launch(const GpuBatch& batch) {
-  const auto turn = co_await gpu_.launch_order().take_turn(channel_, key_);
+  const auto turn = co_await gpu_.launch_order().take_turn(forum_, key_);
   const std::optional<Error> refusal = co_await prepare(batch);
   if (refusal) co_return GpuLaunch{nullptr, refusal};
 
@@ -79,14 +81,14 @@ Task<std::optional<Error>> GpuGroup::prepare(const GpuBatch& batch) {
     problem = co_await start(problem);
     if (problem) co_return problem;
   }
-  if (!problem && (staged_ || between_channel_)) {
+  if (!problem && (staged_ || between_group_)) {
     problem = problem_with([&] { gpu_.open_any().staging(); });
   }
 
   const bool is_checked = !batch.operand_names.empty();
   std::string own;
   for (const Plan& plan : batch.plans) own += !is_checked && Window::in_place(plan) ? 'y' : 'n';
-  const Agreement agreement = co_await agree(channel_, problem, own);
+  const Agreement agreement = co_await agree(forum_, problem, own);
   if (agreement.problem) co_return agreement.problem;
   in_place_.clear();
   bool needs_buffer = false;
@@ -105,7 +107,7 @@ Task<std::optional<Error>> GpuGroup::agree_on_buffer() {
   const auto problem = problem_with([&] { own = gpu_.open_any().fusion_buffer(wanted); });
   Writer size;
   size.put(own.size());
-  const Agreement agreement = co_await agree(channel_, problem, size.bytes());
+  const Agreement agreement = co_await agree(forum_, problem, size.bytes());
   if (agreement.problem) co_return agreement.problem;
   buffer_ = own;
   for (const std::string& statement : agreement.statements) {
@@ -114,9 +116,8 @@ Task<std::optional<Error>> GpuGroup::agree_on_buffer() {
   if (std::ssize(own) < wanted) {
     const Device& device = gpu_.open_any();
     log_(LogLevel::warning,
-         "GPU {} ({}) had no room for a fusion buffer of {} bytes, and has {} free now; all ranks "
-         "go "
-         "on with one of {} bytes",
+         "GPU {} ({}) had no room for a fusion buffer of {} bytes, and has {} free now; all "
+         "ranks go on with one of {} bytes",
          device.index(), device.info().name, wanted, device.api().free_bytes(), buffer_.size());
   }
   co_return std::nullopt;
@@ -127,14 +128,14 @@ Task<std::optional<Error>> GpuGroup::start(std::optional<Error> problem) {
   if (!problem) {
     introduction = GpuMember::of_this_rank(gpu_, gpu_.open_any(), transport_.topology()).encode();
   }
-  const Agreement agreement = co_await agree(channel_, problem, introduction);
+  const Agreement agreement = co_await agree(forum_, problem, introduction);
   if (agreement.problem) co_return agreement.problem;
 
   std::vector<GpuMember> members(agreement.statements.size());
   std::transform(agreement.statements.begin(), agreement.statements.end(), members.begin(),
                  GpuMember::decode);
   const std::optional<std::string> mixed = find_mixed_models(members);
-  if (channel_.rank() == 0) {
+  if (forum_.rank() == 0) {
     log_(LogLevel::info, "{}", describe_gpus(members));
     if (mixed) log_(LogLevel::warning, "{}; the slowest sets the pace", *mixed);
   }
@@ -155,23 +156,23 @@ Task<std::optional<Error>> GpuGroup::start(std::optional<Error> problem) {
 }
 
 Task<std::optional<Error>> GpuGroup::start_communicators() {
-  const GpuAllreduceChoice algorithm =
-      select_gpu_allreduce(settings_.gpu_allreduce, hosts_.count, hosts_.ranks_each);
   std::vector<std::pair<std::shared_ptr<Communicator>*, std::span<const int>>> wanted;
   wanted.emplace_back(&all_, key_.members);
-  if (algorithm != GpuAllreduceChoice::flat) wanted.emplace_back(&within_, hosts_.within);
-  if (algorithm == GpuAllreduceChoice::hierarchical) wanted.emplace_back(&between_, hosts_.between);
+  if (allreduce_ != GpuAllreduceChoice::flat) wanted.emplace_back(&within_, hosts_.within);
+  if (allreduce_ == GpuAllreduceChoice::hierarchical)
+    wanted.emplace_back(&between_, hosts_.between);
   for (const auto& entry : wanted) {
     const NcclStart result =
-        co_await start_nccl(gpu_, channel_, key_, entry.second, settings_.start_timeout);
+        co_await start_nccl(gpu_, forum_, key_, entry.second, settings_.start_timeout);
     if (result.problem) {
       all_ = within_ = between_ = nullptr;
       co_return result.problem;
     }
     *entry.first = result.communicator;
   }
-  if (algorithm == GpuAllreduceChoice::hierarchical_host) {
-    between_channel_ = transport_.open({key_.tag + 1, hosts_.between});
+  if (allreduce_ == GpuAllreduceChoice::hierarchical_host) {
+    between_group_ = std::make_unique<Group>(transport_, group_.selector(), settings_,
+                                             ChannelKey{key_.tag + 1, hosts_.between});
   }
   co_return std::nullopt;
 }
@@ -183,7 +184,7 @@ std::optional<Error> GpuGroup::fall_back(const Error& obstacle) {
     return make_error(obstacle.code(), "ROUNDEL_GPU_BACKEND is nccl, but {}", obstacle.what());
   }
   staged_ = true;
-  if (gpu_.is_first_fallback() && channel_.rank() == 0) {
+  if (gpu_.is_first_fallback() && forum_.rank() == 0) {
     log_(LogLevel::warning, "CUDA tensors go through host memory, which is slower, because {}",
          obstacle.what());
   }
@@ -191,8 +192,7 @@ std::optional<Error> GpuGroup::fall_back(const Error& obstacle) {
 }
 
 GpuAllreduceChoice GpuGroup::algorithm_for(const Plan& plan) const {
-  if (plan.pattern != Pattern::allreduce) return GpuAllreduceChoice::flat;
-  return select_gpu_allreduce(settings_.gpu_allreduce, hosts_.count, hosts_.ranks_each);
+  return plan.pattern == Pattern::allreduce ? allreduce_ : GpuAllreduceChoice::flat;
 }
 
 Task<> GpuGroup::enqueue(std::span<const Plan> plans, const Flight& flight) {
@@ -211,11 +211,11 @@ Task<> GpuGroup::enqueue(std::span<const Plan> plans, const Flight& flight) {
 }
 
 Task<> GpuGroup::run(const GpuJob& job) {
-  if (staged_) return run_staged(job, channel_);
+  if (staged_) return run_staged(job, group_);
   switch (algorithm_for(job.plan)) {
     case GpuAllreduceChoice::hierarchical: return allreduce_hierarchical(job, *within_, *between_);
     case GpuAllreduceChoice::hierarchical_host:
-      return allreduce_hierarchical(job, *within_, *between_channel_);
+      return allreduce_hierarchical(job, *within_, *between_group_);
     default: return run_flat(job, *all_);
   }
 }

@@ -33,8 +33,7 @@ struct GpuLaunch {
 /// how large a buffer, and whether a batch can be launched at all.
 class GpuGroup {
  public:
-  GpuGroup(Gpu& gpu, Transport& transport, const Settings& settings, const Log& log,
-           Channel& channel, const ChannelKey& key);
+  GpuGroup(Gpu& gpu, Transport& transport, const Settings& settings, const Log& log, Group& group);
 
   /// An exception means that only a part may have been launched, which the job cannot survive.
   Task<GpuLaunch> launch(const GpuBatch& batch);
@@ -65,10 +64,12 @@ class GpuGroup {
   Transport& transport_;
   const Settings& settings_;
   const Log& log_;
-  Channel& channel_;
+  Group& group_;
+  Forum& forum_;
   const ChannelKey& key_;
   int rank_;
   Hosts hosts_;
+  GpuAllreduceChoice allreduce_ = GpuAllreduceChoice::flat;
   bool started_ = false;
   bool staged_ = false;
   std::span<std::byte> buffer_;
@@ -77,7 +78,7 @@ class GpuGroup {
   std::shared_ptr<Communicator> all_;
   std::shared_ptr<Communicator> within_;
   std::shared_ptr<Communicator> between_;
-  std::unique_ptr<Channel> between_channel_;
+  std::unique_ptr<Group> between_group_;
 };
 
 }  // namespace roundel

@@ -94,7 +94,7 @@ struct ThroughHost {
 
   const GpuJob& job;
   const WithinHost& host;
-  Channel& between;
+  Group& between;
 };
 
 }  // namespace
@@ -111,7 +111,7 @@ Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within,
   }
 }
 
-Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, Channel& between) {
+Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, Group& between) {
   const WithinHost host(job, within, std::ssize(slot_of(job.device.staging(), 0)));
   const ThroughHost stages{job, host, between};
   co_await run_pipeline(job.device, host.chunks(), stages);

@@ -12,14 +12,14 @@ void LaunchOrder::Turn::postpone(std::uint64_t time) {
   order_.clock_ = std::max(order_.clock_, time);
 }
 
-Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Channel& channel,
+Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Forum& forum,
                                                                 const ChannelKey& key) {
   auto turn = std::make_unique<Turn>(*this, key);
   std::uint64_t time = turn->time();
-  std::memcpy(channel.outbox(), &time, sizeof time);
-  co_await channel.step(sizeof time);
-  for (int member = 0; member < channel.size(); ++member) {
-    std::memcpy(&time, channel.parcel(member).common.data(), sizeof time);
+  std::memcpy(forum.outbox(), &time, sizeof time);
+  co_await forum.step(sizeof time);
+  for (int member = 0; member < forum.size(); ++member) {
+    std::memcpy(&time, forum.message(member).data(), sizeof time);
     turn->postpone(time);
   }
   co_await until([waiting = turn.get()] { return waiting->is_first(); });

@@ -21,7 +21,7 @@ class LaunchOrder {
   class Turn;
 
   /// The turn lasts until it is destroyed.
-  Task<std::unique_ptr<Turn>> take_turn(Channel& channel, const ChannelKey& key);
+  Task<std::unique_ptr<Turn>> take_turn(Forum& forum, const ChannelKey& key);
 
  private:
   using Stamp = std::pair<std::uint64_t, const ChannelKey*>;

@@ -13,8 +13,8 @@ constexpr Seconds kStragglerTime{60};
 /// Polls a communicator without throwing its error, and gives up in time.
 class Attempt {
  public:
-  Attempt(Channel& channel, const Communicator& communicator, Seconds timeout, bool is_whole)
-      : channel_(channel),
+  Attempt(Forum& forum, const Communicator& communicator, Seconds timeout, bool is_whole)
+      : forum_(forum),
         communicator_(communicator),
         deadline_(after(timeout)),
         is_whole_(is_whole) {}
@@ -34,7 +34,7 @@ class Attempt {
       error_ = error;
       return true;
     }
-    if (channel_.anyone_posted() && is_whole_ && after(kStragglerTime) < deadline_) {
+    if (forum_.anyone_posted() && is_whole_ && after(kStragglerTime) < deadline_) {
       deadline_ = after(kStragglerTime);
       limit_ = "a minute of the other ranks";
     }
@@ -42,7 +42,7 @@ class Attempt {
     return timed_out();
   }
 
-  Channel& channel_;
+  Forum& forum_;
   const Communicator& communicator_;
   Clock::time_point deadline_;
   bool is_whole_;
@@ -71,10 +71,10 @@ Error explain(const Error& error, int rank, Gpu& gpu) {
 
 }  // namespace
 
-Task<NcclStart> start_nccl(Gpu& gpu, Channel& channel, const ChannelKey& key,
-                           std::span<const int> part, Seconds timeout) {
+Task<NcclStart> start_nccl(Gpu& gpu, Forum& forum, const ChannelKey& key, std::span<const int> part,
+                           Seconds timeout) {
   Device& device = gpu.open_any();
-  const int rank = key.members[channel.rank()];
+  const int rank = key.members[forum.rank()];
   std::optional<Error> problem;
   Writer id;
   try {
@@ -82,7 +82,7 @@ Task<NcclStart> start_nccl(Gpu& gpu, Channel& channel, const ChannelKey& key,
   } catch (const Error& error) {
     problem = explain(error, rank, gpu);
   }
-  const Agreement ids = co_await agree(channel, problem, id.bytes());
+  const Agreement ids = co_await agree(forum, problem, id.bytes());
   if (ids.problem) co_return NcclStart{nullptr, ids.problem};
 
   std::shared_ptr<Communicator> communicator;
@@ -91,7 +91,7 @@ Task<NcclStart> start_nccl(Gpu& gpu, Channel& channel, const ChannelKey& key,
     const auto shared = Reader(ids.statements[index_of(key.members, part[0])]).get<NcclId>();
     communicator = gpu.communicators().open(device.shared_api(), shared, index_of(part, rank),
                                             static_cast<int>(part.size()));
-    Attempt attempt(channel, *communicator, timeout, part.size() == key.members.size());
+    Attempt attempt(forum, *communicator, timeout, part.size() == key.members.size());
     co_await attempt.settle();
     if (!attempt.error() && !attempt.timed_out()) {
       // NCCL connects its peers at the first collective, and that is where a bad network shows.
@@ -108,8 +108,8 @@ Task<NcclStart> start_nccl(Gpu& gpu, Channel& channel, const ChannelKey& key,
   }
 
   // A timeout is the cause only if nobody has a better one.
-  Agreement verdict = co_await agree(channel, problem, lateness);
-  for (int member = 0; member < channel.size() && !verdict.problem; ++member) {
+  Agreement verdict = co_await agree(forum, problem, lateness);
+  for (int member = 0; member < forum.size() && !verdict.problem; ++member) {
     if (verdict.statements[member].empty()) continue;
     verdict.problem =
         explain(Error(ErrorCode::device, verdict.statements[member]), key.members[member], gpu);

@@ -15,9 +15,9 @@ struct NcclStart {
   std::optional<Error> problem;
 };
 
-/// Every member of the channel calls it, each with the `part` of `key.members` that it is to share
+/// Every member of the forum calls it, each with the `part` of `key.members` that it is to share
 /// a communicator with. The parts must not overlap.
-Task<NcclStart> start_nccl(Gpu& gpu, Channel& channel, const ChannelKey& key,
-                           std::span<const int> part, Seconds timeout);
+Task<NcclStart> start_nccl(Gpu& gpu, Forum& forum, const ChannelKey& key, std::span<const int> part,
+                           Seconds timeout);
 
 }  // namespace roundel

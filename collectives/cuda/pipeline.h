@@ -4,10 +4,9 @@
 #include <span>
 
 #include "base/task.h"
-#include "collectives/algorithms.h"
 #include "collectives/cuda/device.h"
 #include "collectives/cuda/window.h"
-#include "collectives/selector.h"
+#include "collectives/dispatch.h"
 
 namespace roundel {
 
@@ -42,9 +41,9 @@ Task<> run_pipeline(Device& device, std::int64_t chunks, Stages& stages) {
 }
 
 /// Runs `like`'s collective on a window of packed values in host memory.
-inline Task<> run_packed(Channel& channel, const Plan& like, Window window, std::int64_t longest) {
+inline Task<> run_packed(Group& group, const Plan& like, Window window, std::int64_t longest) {
   Plan plan;
-  plan.reset(like.pattern, channel.size(), like.wire(), like.wire());
+  plan.reset(like.pattern, group.size(), like.wire(), like.wire());
   plan.reduction.op = packed_op(like);
   plan.longest = longest;
   for (std::size_t i = 0; i < plan.sends.size(); ++i) {
@@ -53,8 +52,7 @@ inline Task<> run_packed(Channel& channel, const Plan& like, Window window, std:
   for (std::size_t i = 0; i < plan.receives.size(); ++i) {
     plan.receives[i].append({window.receives[i].memory, window.receives[i].count});
   }
-  const AllreduceChoice choice = Selector().allreduce(plan.bytes(longest), channel.size());
-  co_await run_on_host(channel, plan, choice);
+  co_await run_on_cpu(group, plan);
 }
 
 }  // namespace roundel

@@ -16,7 +16,7 @@ struct Staged {
   }
   Task<> on_host(std::int64_t chunk) const {
     const std::int64_t longest = std::min(length, job.plan.longest - (chunk * length));
-    return run_packed(channel, job.plan, window(chunk), longest);
+    return run_packed(group, job.plan, window(chunk), longest);
   }
   Task<> up(std::int64_t chunk) const {
     job.packer.unpack(window(chunk).receives);
@@ -24,14 +24,14 @@ struct Staged {
   }
 
   const GpuJob& job;
-  Channel& channel;
+  Group& group;
   std::span<std::byte> staging = job.device.staging();
   std::int64_t length = Window::capacity(job.plan, std::ssize(slot_of(staging, 0)));
 };
 
 }  // namespace
 
-Task<> run_staged(const GpuJob& job, Channel& all) {
+Task<> run_staged(const GpuJob& job, Group& all) {
   const Staged stages{job, all};
   co_await run_pipeline(job.device, ceil_div(job.plan.longest, stages.length), stages);
 }

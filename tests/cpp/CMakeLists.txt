@@ -1,9 +1,20 @@
 find_package(Catch2 REQUIRED)
 
+# What needs only the public interface.
+add_library(roundel_test_exercises STATIC support/arrays.cc support/exercise.cc support/expect.cc)
+target_include_directories(roundel_test_exercises PUBLIC .)
+target_link_libraries(roundel_test_exercises PUBLIC roundel_base_headers)
+set_target_properties(roundel_test_exercises PROPERTIES UNITY_BUILD ON)
+target_compile_options(roundel_test_exercises PRIVATE -O0)
+
+# The Python tests run it, on every transport.
+add_executable(test_conformance conformance/main.cc)
+target_link_libraries(test_conformance PRIVATE roundel_test_exercises roundel)
+target_compile_options(test_conformance PRIVATE -O0)
+
 add_library(roundel_test_support OBJECT support/job.cc support/main.cc)
 set_source_files_properties(support/main.cc PROPERTIES COMPILE_DEFINITIONS CATCH_CONFIG_RUNNER)
-target_include_directories(roundel_test_support PUBLIC .)
-target_link_libraries(roundel_test_support PUBLIC roundel_runtime Catch2::Catch2)
+target_link_libraries(roundel_test_support PUBLIC roundel_test_exercises roundel_runtime Catch2::Catch2)
 target_compile_definitions(roundel_test_support PUBLIC ROUNDEL_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 # Tests take longer to optimise than to run.
 target_compile_options(roundel_test_support PUBLIC -O0)

@@ -87,13 +87,16 @@ class MpiBootstrap final : public Bootstrap {
     return messages;
   }
 
-  std::unique_ptr<Link> open_link() override {
+  void require_fabric() const override {
     int level = 0;
     MPI_Query_thread(&level);
     if (level < MPI_THREAD_MULTIPLE) {
       fail(ErrorCode::unsupported,
            "sending data through MPI needs MPI_THREAD_MULTIPLE, but MPI was started with less");
     }
+  }
+
+  std::unique_ptr<Fabric> open_fabric() override {
     return MpiSession::instance().adopt(std::exchange(comm_, MPI_COMM_NULL));
   }
 

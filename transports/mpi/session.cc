@@ -40,22 +40,18 @@ void init_mpi(Clock::time_point deadline) {
 
 }  // namespace
 
-class MpiSession::Lease final : public Link {
+class MpiSession::Lease final : public Fabric {
  public:
-  explicit Lease(MPI_Comm comm) : link_(std::make_unique<MpiLink>(comm)) {}
-  ~Lease() override { instance().retire(std::move(link_)); }
+  explicit Lease(MPI_Comm comm) : fabric_(std::make_unique<MpiFabric>(comm)) {}
+  ~Lease() override { instance().retire(std::move(fabric_)); }
 
-  void send(int peer, int tag, std::span<const std::byte> bytes,
-            std::shared_ptr<const void> owner) override {
-    if (!instance().lost_peer_) link_->send(peer, tag, bytes, std::move(owner));
+  std::unique_ptr<Stream> open(int peer, int tag) override { return fabric_->open(peer, tag); }
+  bool prepare_to_sleep(std::vector<pollfd>& watched) override {
+    return fabric_->prepare_to_sleep(watched);
   }
-  bool receive(int peer, int tag, std::vector<std::byte>& into) override {
-    return link_->receive(peer, tag, into);
-  }
-  void progress() override { link_->progress(); }
 
  private:
-  std::unique_ptr<MpiLink> link_;
+  std::unique_ptr<MpiFabric> fabric_;
 };
 
 MpiSession& MpiSession::instance() {
@@ -77,24 +73,24 @@ void MpiSession::start(Clock::time_point deadline) {
   on_exit([](int status, void* /*unused*/) { instance().end(status); }, nullptr);
 }
 
-std::unique_ptr<Link> MpiSession::adopt(MPI_Comm comm) {
+std::unique_ptr<Fabric> MpiSession::adopt(MPI_Comm comm) {
   drain_retired();
   return std::make_unique<Lease>(comm);
 }
 
-void MpiSession::retire(std::unique_ptr<MpiLink> link) {
+void MpiSession::retire(std::unique_ptr<MpiFabric> fabric) {
   try {
-    if (!lost_peer_) link->close();
+    if (!lost_peer_) fabric->close();
   } catch (const Error&) {
     lost_peer_ = true;  // MPI is broken, so leave it alone from now on.
   }
   const std::scoped_lock lock(mutex_);
-  retired_.push_back(std::move(link));
+  retired_.push_back(std::move(fabric));
 }
 
 bool MpiSession::drain_retired() {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(retired_, [](const auto& link) { return link->drain(); });
+  std::erase_if(retired_, [](const auto& fabric) { return fabric->drain(); });
   return retired_.empty();
 }
 

@@ -1,9 +1,9 @@
 #include <numeric>
 
 #include "base/dtype.h"
-#include "core/exercise.h"
 #include "core/media.h"
 #include "support/catch.h"
+#include "support/exercise.h"
 
 namespace roundel::test {
 namespace {
@@ -26,7 +26,7 @@ TEST_CASE("Every collective works in place, out of place and on strided tensors"
 }
 
 TEST_CASE("A group mixes all the types") {
-  on_both_media(3, [](Runtime& runtime) {
+  on_each_medium(3, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {
       for (const Placement placement : {Placement::in_place, Placement::strided}) {
         perform(runtime, {.collective = collective,
@@ -40,7 +40,7 @@ TEST_CASE("A group mixes all the types") {
 }
 
 TEST_CASE("Every op works on the types that have it") {
-  on_both_media(3, [](Runtime& runtime) {
+  on_each_medium(3, [](Runtime& runtime) {
     for (const ReduceOp op : kAllOps) {
       std::vector<DType> dtypes = kAllTypes;
       std::erase_if(dtypes, [&](DType dtype) {
@@ -55,7 +55,7 @@ TEST_CASE("Every op works on the types that have it") {
 }
 
 TEST_CASE("Tensors may be empty, or scalars") {
-  on_both_media(3, [](Runtime& runtime) {
+  on_each_medium(3, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {
       perform(runtime, {.collective = collective, .rows = 0});
       perform(runtime, {.collective = collective, .columns = 0, .placement = Placement::given});
@@ -69,7 +69,7 @@ TEST_CASE("Tensors may be empty, or scalars") {
 }
 
 TEST_CASE("Without splits, rows are dealt evenly") {
-  on_both_media(2, [](Runtime& runtime) {
+  on_each_medium(2, [](Runtime& runtime) {
     const bool is_first = runtime.rank() == 0;
     const Array pair(DType::int8, {2}, is_first ? Values{1, 2} : Values{3, 4});
     const Request swap{.collective = Collective::alltoall, .operands = {{pair.tensor()}}};
@@ -81,7 +81,7 @@ TEST_CASE("Without splits, rows are dealt evenly") {
 }
 
 TEST_CASE("Ranks need not agree on their tensors' order in memory") {
-  on_both_media(3, [](Runtime& runtime) {
+  on_each_medium(3, [](Runtime& runtime) {
     Values values(24);
     std::iota(values.begin(), values.end(), 0);
     for (const int transposed_ranks : {3, 2}) {
@@ -98,7 +98,7 @@ TEST_CASE("Ranks need not agree on their tensors' order in memory") {
 }
 
 TEST_CASE("Scale factors apply before and after the reduction") {
-  on_both_media(2, [](Runtime& runtime) {
+  on_each_medium(2, [](Runtime& runtime) {
     Request request = sum_request(runtime.rank() + 2);
     request.op = ReduceOp::product;
     request.prescale = 2;
@@ -108,7 +108,7 @@ TEST_CASE("Scale factors apply before and after the reduction") {
 }
 
 TEST_CASE("Compression rounds float32, and nothing else") {
-  on_both_media(2, [](Runtime& runtime) {
+  on_each_medium(2, [](Runtime& runtime) {
     const double fine = 1 + 0x1p-9 + 0x1p-20;
     for (const Compression compression : {Compression::fp16, Compression::bf16}) {
       const Array floats(DType::float32, {1100}, Values(1100, fine), {2});
@@ -127,7 +127,7 @@ TEST_CASE("Compression rounds float32, and nothing else") {
 }
 
 TEST_CASE("A job of 17 ranks runs every collective") {
-  on_both_media(17, [](Runtime& runtime) {
+  on_each_medium(17, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {
       perform(runtime, {.collective = collective, .rows = 2, .columns = 1, .root = 16});
     }
@@ -136,7 +136,7 @@ TEST_CASE("A job of 17 ranks runs every collective") {
 }
 
 TEST_CASE("Messages between two ranks keep their order, and involve nobody else") {
-  on_both_media(3, [](Runtime& runtime) {
+  on_each_medium(3, [](Runtime& runtime) {
     const auto message = [&](Collective collective, int peer, double value, const char* name) {
       Request request = sum_request(value, name);
       request.collective = collective;

@@ -1,15 +1,15 @@
 #include <atomic>
 
-#include "core/exercise.h"
 #include "core/media.h"
 #include "core/network.h"
 #include "support/catch.h"
+#include "support/exercise.h"
 
 namespace roundel::test {
 namespace {
 
 TEST_CASE("A rank that leaves cleanly fails only the operations that need it") {
-  on_both_media(3, [](Runtime& runtime) {
+  on_each_medium(3, [](Runtime& runtime) {
     const int without = runtime.add_process_set({0, 1});
     const int with = runtime.add_process_set({1, 2});
     if (runtime.rank() == 2) return;
@@ -31,7 +31,7 @@ TEST_CASE("A rank that leaves cleanly fails only the operations that need it") {
 
 TEST_CASE("A rank may leave the moment that its own part is done") {
   for (int trial = 0; trial < 4; ++trial) {
-    on_both_media(4, [&](Runtime& runtime) {
+    on_each_medium(4, [&](Runtime& runtime) {
       perform(runtime, {.collective = kDataCollectives[trial], .salt = trial});
     });
   }
@@ -40,7 +40,7 @@ TEST_CASE("A rank may leave the moment that its own part is done") {
 TEST_CASE("A broken link is an error on every rank, in every process set") {
   Network network(1);
   JobOptions options{.ranks = 3};
-  options.link = [&](int rank) { return network.link(rank); };
+  options.fabric = [&](int rank) { return network.fabric(rank); };
   std::atomic<int> ready = 0;
   run_job(options, [&](Runtime& runtime) {
     const int others = runtime.add_process_set({0, 2});
@@ -88,7 +88,7 @@ TEST_CASE("Shutting down finishes what nobody has waited for") {
     EXPECT(handle.poll());
     EXPECT(result_of(handle) == Values{3});
   };
-  on_both_media(3, body, {kHoldBack});
+  on_each_medium(3, body, {kHoldBack});
 }
 
 TEST_CASE("Shutting down fails what cannot finish, and wakes the threads that wait for it") {

@@ -2,8 +2,8 @@
 #include <random>
 #include <thread>
 
-#include "core/arrays.h"
 #include "core/media.h"
+#include "support/arrays.h"
 #include "support/catch.h"
 
 namespace roundel::test {
@@ -71,10 +71,14 @@ TEST_CASE("A sum has the same bits on all ranks, whatever the algorithm, fusion 
     }
     for (std::size_t i = 0; i < order.size(); ++i) check(handles[i], 0, order[i]);
   };
-  on_both_media(kRanks, body, {{"ROUNDEL_BATCH_DELAY_US", "0"}});
-  on_both_media(kRanks, body, {{"ROUNDEL_FUSION_BYTES", "0"}});
-  on_both_media(kRanks, body, {{"ROUNDEL_ALLREDUCE", "one_shot"}, {"ROUNDEL_FUSION_BYTES", "2K"}});
-  on_both_media(kRanks, body, {{"ROUNDEL_ALLREDUCE", "two_shot"}, kHoldBack});
+  const auto on_one_host = [&](const SettingValues& settings) {
+    run_job({.ranks = kRanks, .settings = settings}, body);
+    on_hosts(std::string(kRanks, 'a'), body, settings);
+  };
+  on_one_host({{"ROUNDEL_BATCH_DELAY_US", "0"}});
+  on_one_host({{"ROUNDEL_FUSION_BYTES", "0"}});
+  on_one_host({{"ROUNDEL_ALLREDUCE", "one_shot"}, {"ROUNDEL_FUSION_BYTES", "2K"}});
+  on_one_host({{"ROUNDEL_ALLREDUCE", "two_shot"}, kHoldBack});
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "base/dtype.h"
-#include "core/arrays.h"
+#include "support/arrays.h"
 #include "support/catch.h"
 
 namespace roundel::test {

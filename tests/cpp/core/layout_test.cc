@@ -4,7 +4,7 @@
 #include <random>
 
 #include "base/dtype.h"
-#include "core/arrays.h"
+#include "support/arrays.h"
 #include "support/catch.h"
 #include "support/job.h"
 

@@ -1,4 +1,4 @@
-// Runs one test body over both of the media that a job can use.
+// Runs one test body over each of the media that a job can use.
 #pragma once
 
 #include "support/job.h"
@@ -10,8 +10,12 @@ using RankBody = std::function<void(Runtime&)>;
 /// With this, an operation starts only when somebody waits or polls, so bursts are fused.
 inline const SettingValues::value_type kHoldBack{"ROUNDEL_BATCH_DELAY_US", "1000000"};
 
-/// Once over shared memory, and once over a `Network`.
-void on_both_media(int ranks, const RankBody& body, const SettingValues& settings = {});
+/// One letter for each rank, which names its host.
+JobOptions spread_over(const std::string& layout);
+/// Over a `Network` between the hosts, or between the ranks if there is one host.
+void on_hosts(const std::string& layout, const RankBody& body, const SettingValues& settings = {});
+/// On one host over shared memory and over a `Network`, and then on uneven hosts.
+void on_each_medium(int ranks, const RankBody& body, const SettingValues& settings = {});
 /// The same with 1 to 5 ranks.
 void on_all_sizes(const RankBody& body, const SettingValues& settings = {});
 

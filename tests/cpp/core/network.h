@@ -1,4 +1,4 @@
-// A network for ranks that are threads. It keeps no more of an order than a Link promises.
+// A network for ranks that are threads. It keeps no more of an order than a Fabric promises.
 #pragma once
 
 #include <cstdint>
@@ -10,36 +10,41 @@
 #include <set>
 #include <tuple>
 
-#include "transports/link.h"
+#include "transports/fabric.h"
 
 namespace roundel::test {
 
-/// Each message is withheld for a random number of its receiver's polls, so those of other tags and
-/// peers overtake it. Like MPI, it copies some messages at once and reads others only on delivery.
+/// Each write is cut short at random and withheld for some of its reader's polls, so other streams
+/// overtake it. A stream holds little. Like MPI, it loses some writes unless they are flushed.
 class Network {
  public:
   explicit Network(std::uint32_t seed) : random_(seed) {}
 
-  /// The network must outlive its links.
-  std::unique_ptr<Link> link(int rank);
-  /// From now on, every call on this rank's link throws.
+  /// The network must outlive its fabrics.
+  std::unique_ptr<Fabric> fabric(int rank);
+  /// From now on, every call on this rank's streams throws.
   void cut(int rank);
+  /// How many bytes a rank has written for another.
+  std::int64_t bytes_sent(int from, int to);
 
  private:
   class Endpoint;
+  class Wire;
 
-  struct Message {
-    std::span<const std::byte> bytes;
-    std::vector<std::byte> copy;
+  struct Packet {
+    std::vector<std::byte> bytes;
+    std::size_t taken = 0;
     std::uint32_t polls_left = 0;
-    bool is_delivered = false;
+    bool needs_sender = false;
   };
+  using Route = std::deque<Packet>;
 
   std::mutex mutex_;
   std::mt19937 random_;
   std::set<int> cut_;
   /// By sender, receiver and tag.
-  std::map<std::tuple<int, int, int>, std::deque<std::shared_ptr<Message>>> routes_;
+  std::map<std::tuple<int, int, int>, Route> routes_;
+  std::map<std::pair<int, int>, std::int64_t> bytes_sent_;
 };
 
 }  // namespace roundel::test

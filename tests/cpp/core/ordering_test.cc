@@ -1,9 +1,9 @@
 #include <atomic>
 #include <random>
 
-#include "core/exercise.h"
 #include "core/media.h"
 #include "support/catch.h"
+#include "support/exercise.h"
 
 namespace roundel::test {
 namespace {
@@ -43,11 +43,11 @@ TEST_CASE("Neighbours are fused only with their like") {
     }
     perform_together(runtime, exercises);
   };
-  on_both_media(3, body, {kHoldBack});
+  on_each_medium(3, body, {kHoldBack});
 }
 
 TEST_CASE("Several threads submit and wait at once") {
-  on_both_media(3, [](Runtime& runtime) {
+  on_each_medium(3, [](Runtime& runtime) {
     on_threads(3, [&](int thread) {
       for (int step = 0; step < 15; ++step) {
         const Request request = sum_request(step + thread, std::to_string(thread));
@@ -61,7 +61,7 @@ TEST_CASE("Several threads submit and wait at once") {
 }
 
 TEST_CASE("Several threads wait for one operation") {
-  on_both_media(2, [](Runtime& runtime) {
+  on_each_medium(2, [](Runtime& runtime) {
     for (int step = 0; step < 5; ++step) {
       const Handle handle = runtime.submit(sum_request(step, "shared"));
       on_threads(3, [&](int) { EXPECT(result_of(handle) == Values{2.0 * step}); });
@@ -70,7 +70,7 @@ TEST_CASE("Several threads wait for one operation") {
 }
 
 TEST_CASE("A name cannot be used twice at once, and an output cannot be read early") {
-  on_both_media(2, [](Runtime& runtime) {
+  on_each_medium(2, [](Runtime& runtime) {
     if (runtime.rank() == 1) barrier(runtime);
     const Handle first = runtime.submit(sum_request(1, "twice"));
     expect_error(ErrorCode::invalid_argument, {"'twice' is already in flight"},
@@ -88,7 +88,7 @@ TEST_CASE("A name cannot be used twice at once, and an output cannot be read ear
 
 TEST_CASE("Nobody leaves a barrier before everybody has come") {
   std::atomic<int> arrivals = 0;
-  on_both_media(4, [&](Runtime& runtime) {
+  on_each_medium(4, [&](Runtime& runtime) {
     for (int round = 0; round < 5; ++round) {
       const int ticket = arrivals++;
       barrier(runtime);

@@ -49,7 +49,7 @@ TEST_CASE("A bad setting is an error that names the variable and what it accepts
   expect_error(ErrorCode::invalid_argument, {"no setting called ROUNDEL_FUSON_BYTES"},
                [] { with_setting("ROUNDEL_FUSON_BYTES", "1"); });
   expect_error(ErrorCode::invalid_argument, {"ROUNDEL_SECRET is '(hidden)'"},
-               [] { with_setting("ROUNDEL_SECRET", std::string(81, 's')); });
+               [] { with_setting("ROUNDEL_SECRET", std::string(4097, 's')); });
 }
 
 TEST_CASE("A setting comes from the program, then the environment, then its default") {

@@ -1,8 +1,8 @@
 #include "runtime/signature_cache.h"
 
-#include "core/exercise.h"
 #include "core/media.h"
 #include "support/catch.h"
+#include "support/exercise.h"
 
 namespace roundel::test {
 namespace {
@@ -57,7 +57,7 @@ TEST_CASE("Ranks stay in step through the sweeps of a tiny cache") {
     EXPECT(result_of(*early) == Values{3});
   };
   for (const char* capacity : {"1", "3"}) {
-    on_both_media(3, body, {{"ROUNDEL_CACHE_CAPACITY", capacity}});
+    on_each_medium(3, body, {{"ROUNDEL_CACHE_CAPACITY", capacity}});
   }
 }
 

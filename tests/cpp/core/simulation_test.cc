@@ -2,9 +2,9 @@
 // own.
 #include <random>
 
-#include "core/exercise.h"
 #include "core/media.h"
 #include "support/catch.h"
+#include "support/exercise.h"
 
 namespace roundel::test {
 namespace {
@@ -100,7 +100,7 @@ void simulate(int seed) {
     RandomProgram program(runtime, seed);
     for (int phase = 0; phase < 6; ++phase) program.run_phase();
   };
-  on_both_media(1 + (seed % 5), body, settings);
+  on_each_medium(1 + (seed % 5), body, settings);
 }
 
 TEST_CASE("Random programs give the right answers") {

@@ -1,9 +1,9 @@
 #include <dirent.h>
 
 #include "base/process.h"
-#include "core/exercise.h"
 #include "core/media.h"
 #include "support/catch.h"
+#include "support/exercise.h"
 
 namespace roundel::test {
 namespace {

@@ -1,8 +1,8 @@
 // Sizes at which an algorithm changes, or takes one step more. They follow Channel's capacity.
 #include <cstring>
 
-#include "core/arrays.h"
 #include "core/media.h"
+#include "support/arrays.h"
 #include "support/catch.h"
 
 namespace roundel::test {
@@ -53,7 +53,7 @@ TEST_CASE("An allreduce is right on both sides of every boundary") {
           }
         }
       };
-      on_both_media(ranks, body, {{"ROUNDEL_ALLREDUCE", algorithm.first}});
+      on_each_medium(ranks, body, {{"ROUNDEL_ALLREDUCE", algorithm.first}});
     }
   }
 }
@@ -62,7 +62,7 @@ TEST_CASE("The other collectives are right when they fill a window, and when the
   constexpr std::int64_t kMost = 3 * (kWordsPerRank + 1);
   std::vector<Words> inputs{multiples(1, kMost), multiples(2, kMost), multiples(3, kMost)};
   const Words sums = multiples(6, kMost);
-  on_both_media(3, [&](Runtime& runtime) {
+  on_each_medium(3, [&](Runtime& runtime) {
     const int self = runtime.rank();
     for (const std::int64_t lane : {kWordsPerRank, kWordsPerRank + 1}) {
       const std::int64_t count = 3 * lane;
@@ -101,7 +101,7 @@ TEST_CASE("Announcements may be larger than an outbox") {
       for (int i = 0; i < count; ++i) EXPECT(result_of(handles[i]) == Values{2.0 * i});
     }
   };
-  on_both_media(2, body, {kHoldBack});
+  on_each_medium(2, body, {kHoldBack});
 }
 
 }  // namespace

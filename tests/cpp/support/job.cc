@@ -26,7 +26,10 @@ class TestBootstrap final : public Bootstrap {
   std::vector<std::string> allgather(const std::string& message) override {
     return group_.allgather(message);
   }
-  std::unique_ptr<Link> open_link() override { return options_.link(rank()); }
+  void require_fabric() const override {
+    if (!options_.fabric) Bootstrap::require_fabric();
+  }
+  std::unique_ptr<Fabric> open_fabric() override { return options_.fabric(rank()); }
 
  private:
   const JobOptions& options_;
@@ -42,7 +45,7 @@ class AssembledRuntime : public Runtime {
 std::shared_ptr<Coordinator> assemble(const JobOptions& options, SettingValues values, int rank) {
   if (options.rank_settings) values.merge(options.rank_settings(rank));
   values.insert(options.settings.begin(), options.settings.end());
-  values.emplace("ROUNDEL_TRANSPORT", options.link ? "mpi" : "shm");
+  values.emplace("ROUNDEL_TRANSPORT", options.fabric ? "mpi" : "auto");
   const Settings settings = read_settings(values);
   const Patience patience{after(kTimeLimit), nullptr};
   TestBootstrap bootstrap(options, settings, patience);
@@ -78,28 +81,6 @@ void run_job(const JobOptions& options, const std::function<void(Runtime&)>& bod
   }
   INFO(failures);
   REQUIRE(failures.empty());
-}
-
-void expect(bool holds, const char* condition, const char* file, int line) {
-  if (!holds) throw std::logic_error(fmt::format("{}:{}: expected {}", file, line, condition));
-}
-
-void expect_error(ErrorCode code, std::initializer_list<std::string_view> phrases,
-                  const std::function<void()>& call) {
-  try {
-    call();
-  } catch (const Error& error) {
-    const std::string_view message = error.what();
-    for (const std::string_view phrase : phrases) {
-      if (message.find(phrase) != std::string_view::npos) continue;
-      throw std::logic_error(fmt::format("expected \"{}\" in: {}", phrase, message));
-    }
-    if (error.code() == code) return;
-    throw std::logic_error(fmt::format("error code {} instead of {}: {}",
-                                       static_cast<int>(error.code()), static_cast<int>(code),
-                                       message));
-  }
-  throw std::logic_error("expected an error");
 }
 
 }  // namespace roundel::test

@@ -1,11 +1,11 @@
-#include "core/exercise.h"
+#include "support/exercise.h"
 
 #include <fmt/core.h>
 
 #include <cmath>
 
 #include "base/dtype.h"
-#include "support/job.h"
+#include "support/expect.h"
 
 namespace roundel::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/arrays.h"
+#include "support/arrays.h"
 
 #include <cmath>
 #include <cstring>

@@ -1,7 +1,7 @@
 // Any collective, with made-up inputs from which each rank can work out its own answer.
 #pragma once
 
-#include "core/arrays.h"
+#include "support/arrays.h"
 
 namespace roundel::test {
 

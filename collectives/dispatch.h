@@ -1,0 +1,20 @@
+// From a plan to the algorithm that runs it, for tensors in host memory.
+#pragma once
+
+#include <string_view>
+
+#include "base/task.h"
+#include "collectives/group.h"
+#include "collectives/plan.h"
+
+namespace roundel {
+
+Task<> run_on_cpu(Group& group, const Plan& plan);
+std::string_view cpu_algorithm_name(const Group& group, const Plan& plan);
+
+/// Whether an allreduce is best served by sending its whole input with its announcement.
+bool should_piggyback(const Group& group, std::int64_t bytes, DType scalar, ReduceOp op);
+/// Completes one whose inputs ended the messages that have just arrived in the group's forum.
+void finish_piggybacked(Group& group, const Plan& plan);
+
+}  // namespace roundel

@@ -1,0 +1,24 @@
+// Collectives for a group that spans hosts. Whatever several members of a host need or provide
+// crosses the network once for all of them. Each is a pipeline whose stages, within the host and
+// between hosts, work on different chunks at the same time.
+#pragma once
+
+#include "base/task.h"
+#include "collectives/group.h"
+#include "collectives/plan.h"
+
+namespace roundel::across_hosts {
+
+/// The hosts' leaders swap whole totals up the tree: log2(hosts) steps.
+Task<> allreduce_doubling(Group& group, const Plan& plan);
+/// Each host reduces one share of every chunk for all: 2 (hosts - 1) / hosts of the bytes.
+Task<> allreduce_direct(Group& group, const Plan& plan);
+/// Completes an allreduce whose inputs ended the messages that have just arrived in the forum.
+void reduce_piggybacked(Group& group, const Plan& plan);
+
+Task<> reducescatter(Group& group, const Plan& plan);
+/// Each member's data goes down a tree of hosts, in which a host passes it on to `fan_out` others.
+Task<> allgather(Group& group, const Plan& plan, int fan_out);
+Task<> alltoall(Group& group, const Plan& plan);
+
+}  // namespace roundel::across_hosts

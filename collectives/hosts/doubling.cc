@@ -1,0 +1,67 @@
+#include "collectives/hosts/algorithms.h"
+#include "collectives/hosts/rail.h"
+#include "collectives/hosts/traffic.h"
+
+namespace roundel::across_hosts {
+namespace {
+
+Task<> climb_tree(Group& group, const HostArithmetic& arithmetic, Rail& rail) {
+  if (!rail.carries()) co_return;
+  const HostMap& hosts = group.hosts();
+  const std::vector<Meeting> meetings = meetings_of(hosts.host(), hosts.count());
+  std::byte* total = group.borrow(arithmetic.total_bytes(rail.slice_size()));
+  std::byte* theirs = group.borrow(arithmetic.total_bytes(rail.slice_size()));
+  const auto stream_to = [&](int host) -> Stream& {
+    return group.stream(rail.peer_on(host), Flow::inputs);
+  };
+  Traffic traffic;
+  for (std::int64_t chunk = 0; chunk < rail.chunks(); ++chunk) {
+    co_await rail.supplied.passes(chunk);
+    const auto [input, start, count] = rail.partial(chunk);
+    const std::int64_t bytes = arithmetic.total_bytes(count);
+    arithmetic.to_total(view_of(*input, start, count, theirs), count, total);
+    for (const Meeting& meeting : meetings) {
+      const bool gives = arithmetic.contributes(meeting.own);
+      const bool gets = arithmetic.contributes(meeting.other);
+      for (const int host : meeting.to) traffic.send(stream_to(host)).add(total, gives ? bytes : 0);
+      traffic.receive(stream_to(meeting.from)).add(gives ? theirs : total, gets ? bytes : 0);
+      co_await traffic.complete();
+      if (!gives || !gets) continue;
+      const bool is_lower = meeting.is_lower();
+      arithmetic.combine(is_lower ? total : theirs, is_lower ? theirs : total, count, total);
+    }
+    arithmetic.to_result(total, count, theirs, nullptr);
+    rail.result(chunk).write(theirs);
+    rail.delivered.count();
+  }
+}
+
+}  // namespace
+
+Task<> allreduce_doubling(Group& group, const Plan& plan) {
+  const HostArithmetic arithmetic(group.hosts(), plan);
+  Rail rail(group, plan, arithmetic, 1);
+  co_await together(rail.serve_host(), climb_tree(group, arithmetic, rail));
+}
+
+void reduce_piggybacked(Group& group, const Plan& plan) {
+  const HostMap& hosts = group.hosts();
+  HostArithmetic arithmetic(hosts, plan);
+  const std::int64_t bytes = plan.bytes(plan.longest);
+  std::byte* result = group.borrow((hosts.count() + 1) * bytes);
+  std::vector<const std::byte*> inputs;
+  std::vector<const std::byte*> partials;
+  for (int host = 0; host < hosts.count(); ++host) {
+    inputs.clear();
+    for (const int member : hosts.on(host)) {
+      inputs.push_back(group.forum().message(member).last(bytes).data());
+    }
+    std::byte* partial = result + ((1 + host) * bytes);
+    reduce(plan.wire(), arithmetic.local_reduction(), inputs, plan.longest, partial);
+    partials.push_back(partial);
+  }
+  arithmetic.reduce_partials(partials, plan.longest, result, nullptr);
+  plan.receives[0].write(0, plan.longest, result);
+}
+
+}  // namespace roundel::across_hosts

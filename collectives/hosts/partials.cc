@@ -1,0 +1,45 @@
+#include "collectives/hosts/partials.h"
+
+#include "collectives/windows.h"
+
+namespace roundel {
+
+Partials::Partials(Group& group, const Plan& plan, HostArithmetic& arithmetic,
+                   std::vector<int> senders, std::int64_t longest)
+    : group_(group),
+      plan_(plan),
+      arithmetic_(arithmetic),
+      senders_(std::move(senders)),
+      inbox_bytes_(plan.bytes(longest)),
+      inboxes_(group.borrow(group.hosts().count() * inbox_bytes_)),
+      sources_(senders_.size()) {}
+
+Task<> Partials::fetch(std::int64_t count) {
+  for (int host = 0; host < group_.hosts().count(); ++host) {
+    if (host == group_.hosts().host() || !arithmetic_.contributes(host)) continue;
+    traffic_.receive(group_.stream(senders_[host], Flow::inputs))
+        .add(inbox_of(host), plan_.bytes(count));
+  }
+  return traffic_.complete();
+}
+
+void Partials::reduce(const Stretch& own, const Stretch& result, std::byte* copy) {
+  const int here = group_.hosts().host();
+  std::byte* scratch = inbox_of(here);
+  const Sequence& output = *result.sequence;
+  const auto visit = [&](const Piece& piece, std::int64_t position, std::int64_t count) {
+    const std::int64_t done = position - result.start;
+    for (int host = 0; host < std::ssize(sources_); ++host) {
+      if (!arithmetic_.contributes(host)) continue;
+      sources_[host] = host == here ? view_of(*own.sequence, own.start + done, count, scratch)
+                                    : inbox_of(host) + plan_.bytes(done);
+    }
+    std::byte* direct = output.address(piece, position);
+    arithmetic_.reduce_partials(sources_, count, direct != nullptr ? direct : scratch,
+                                copy != nullptr ? copy + plan_.bytes(done) : nullptr);
+    if (direct == nullptr) output.write(position, count, scratch);
+  };
+  output.for_each(result.start, result.count, visit);
+}
+
+}  // namespace roundel

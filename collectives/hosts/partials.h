@@ -1,0 +1,34 @@
+#pragma once
+
+#include "collectives/group.h"
+#include "collectives/hosts/arithmetic.h"
+#include "collectives/hosts/traffic.h"
+
+namespace roundel {
+
+/// Fetches the other hosts' partials of a stretch that this rank owns, and reduces them all.
+class Partials {
+ public:
+  /// `senders` holds each host's member that sends here. A stretch is at most `longest`.
+  Partials(Group& group, const Plan& plan, HostArithmetic& arithmetic, std::vector<int> senders,
+           std::int64_t longest);
+
+  Task<> fetch(std::int64_t count);
+  /// `own` is this host's partial. Unless it is null, `copy` gets the result too.
+  void reduce(const Stretch& own, const Stretch& result, std::byte* copy);
+
+ private:
+  std::byte* inbox_of(int host) const { return inboxes_ + (host * inbox_bytes_); }
+
+  Group& group_;
+  const Plan& plan_;
+  HostArithmetic& arithmetic_;
+  std::vector<int> senders_;
+  std::int64_t inbox_bytes_;
+  /// By host. This host's own serves as scratch.
+  std::byte* inboxes_;
+  std::vector<const std::byte*> sources_;
+  Traffic traffic_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "collectives/hosts/arithmetic.h"
+#include "collectives/hosts/stages.h"
+
+namespace roundel {
+
+/// The part of an allreduce that one rank carries between hosts, with those in the same seat there.
+///
+/// Each chunk of the tensors is cut into a slice for each rail. The host reduces a slice into a
+/// slot of its rail, the rail replaces that partial with the result, and the host spreads it again.
+/// A rank that is alone on its host needs no slots: its rail works on the tensors themselves.
+class Rail {
+ public:
+  /// Seats from `rails` on carry nothing.
+  Rail(Group& group, const Plan& plan, const HostArithmetic& arithmetic, int rails);
+
+  bool carries() const { return group_.hosts().seat() < rails_; }
+  /// The member that has this rail on a host.
+  int peer_on(int host) const { return group_.hosts().on(host)[group_.hosts().seat()]; }
+  std::int64_t chunks() const { return ceil_div(plan_.longest, rails_ * slice_size_); }
+  std::int64_t slice_size() const { return slice_size_; }
+  Stretch partial(std::int64_t chunk) const { return own(plan_.sends[0], chunk); }
+  Stretch result(std::int64_t chunk) const { return own(plan_.receives[0], chunk); }
+
+  /// The stages within the host, which every seat runs.
+  Task<> serve_host();
+
+  /// Chunks whose partial is ready.
+  Tally supplied;
+  /// Chunks whose result is complete. The algorithm between hosts counts them.
+  Tally delivered;
+
+ private:
+  Stretch slice(const Sequence& tensors, std::int64_t chunk, int seat) const;
+  Stretch own(const Sequence& tensors, std::int64_t chunk) const;
+  Task<> reduce_within(std::int64_t chunk);
+  Task<> spread_within(std::int64_t chunk);
+
+  Group& group_;
+  const Plan& plan_;
+  const HostArithmetic& arithmetic_;
+  int rails_;
+  std::int64_t slice_size_;
+  std::optional<Slots> slots_;
+  Plan stage_;
+};
+
+}  // namespace roundel

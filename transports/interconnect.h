@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "base/log.h"
+#include "transports/tcp/tcp_network.h"
+#include "transports/waker.h"
+
+namespace roundel {
+
+/// What a team's streams to one peer are for.
+enum class Flow : std::uint8_t { negotiation, inputs, results, flat };
+
+/// Everything that does not go through shared memory. All ranks choose the same fabrics.
+class Interconnect {
+ public:
+  Interconnect(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
+               Doorbell& doorbell, const Log& log, const Patience& patience,
+               std::vector<std::vector<std::string>>& verdicts);
+
+  /// "mpi", "tcp" or "verbs".
+  std::string_view name_for(Flow flow) const;
+  std::unique_ptr<Stream> connect(int peer, int team_tag, Flow flow);
+  Watch& watch() { return tcp_.watch(); }
+  /// Has the doorbell rung for what streams wait for. Returns false if some must be polled.
+  bool prepare_to_sleep();
+
+ private:
+  Fabric& fabric_for(Flow flow);
+
+  TcpNetwork tcp_;
+  std::unique_ptr<Fabric> verbs_;
+  std::unique_ptr<Fabric> mpi_;
+  Fabric* data_ = &tcp_.fabric();
+  Waker waker_;
+  std::vector<pollfd> watched_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,166 @@
+#include "transports/mpi/mpi_fabric.h"
+
+#include "transports/mpi/calls.h"
+#include "transports/parts.h"
+
+namespace roundel {
+namespace {
+
+/// The fabric's own tag lies below the ones that it passes on.
+constexpr int kClosedTag = 0;
+constexpr int kTagOffset = 1;
+
+/// A large message begins with a round trip, which the others of a stream hide.
+constexpr std::size_t kMessageBytes = 256 << 10;
+constexpr std::size_t kMessagesUnderWay = 8;
+constexpr std::size_t kMostSpareBuffers = 64;
+
+}  // namespace
+
+class MpiFabric::MessageStream final : public Stream {
+ public:
+  MessageStream(MpiFabric& fabric, int peer, int tag) : fabric_(fabric), peer_(peer), tag_(tag) {}
+
+  ~MessageStream() override {
+    for (Messages* messages : {&outgoing_, &incoming_}) {
+      std::ranges::move(*messages, std::back_inserter(fabric_.orphans_));
+    }
+  }
+
+  std::size_t write(std::span<const iovec> parts) override {
+    retire_sent();
+    const std::size_t total = total_bytes(parts);
+    std::size_t done = 0;
+    while (done < total && outgoing_.size() < kMessagesUnderWay) {
+      Message& message = fabric_.add_message(outgoing_, std::min(total - done, kMessageBytes));
+      copy_from_parts(parts, done, std::span(message.buffer).first(message.size));
+      fabric_.send(message, peer_, tag_);
+      done += message.size;
+    }
+    fabric_.is_awaited_ |= done < total;
+    return done;
+  }
+
+  std::size_t read(std::span<const iovec> parts) override {
+    const std::size_t total = total_bytes(parts);
+    std::size_t done = 0;
+    while (done < total && has_message(total - done)) {
+      const Message& message = incoming_.front();
+      const std::size_t size = std::min(total - done, message.size - consumed_);
+      copy_to_parts(std::span(message.buffer).subspan(consumed_, size), parts, done);
+      done += size;
+      consumed_ = (consumed_ + size) % message.size;
+      if (consumed_ == 0) fabric_.recycle_first(incoming_);
+    }
+    return done;
+  }
+
+  bool is_readable() override { return has_message(1); }
+
+  bool is_flushed() override {
+    retire_sent();
+    fabric_.is_awaited_ |= !outgoing_.empty();
+    return outgoing_.empty();
+  }
+
+ private:
+  void retire_sent() {
+    while (!outgoing_.empty() && is_complete(outgoing_.front().request)) {
+      fabric_.recycle_first(outgoing_);
+    }
+  }
+
+  bool has_message(std::size_t wanted_bytes) {
+    // A small read is spared the probe for more.
+    const std::size_t ahead = wanted_bytes >= kMessageBytes / 8 ? kMessagesUnderWay : 1;
+    while (incoming_.size() < ahead && fabric_.take_in(incoming_, peer_, tag_)) {
+    }
+    const bool is_here = !incoming_.empty() && is_complete(incoming_.front().request);
+    fabric_.is_awaited_ |= !is_here;
+    return is_here;
+  }
+
+  MpiFabric& fabric_;
+  int peer_;
+  int tag_;
+  Messages outgoing_;
+  Messages incoming_;
+  /// Of the first incoming message.
+  std::size_t consumed_ = 0;
+};
+
+MpiFabric::MpiFabric(MPI_Comm comm) : comm_(comm) {
+  MPI_Comm_size(comm_, &size_);
+  int* bound = nullptr;
+  int has_bound = 0;
+  MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&bound), &has_bound);
+  highest_tag_ = *bound;
+}
+
+std::unique_ptr<Stream> MpiFabric::open(int peer, int tag) {
+  if (tag + kTagOffset > highest_tag_) {
+    fail(ErrorCode::unsupported, "this MPI library has no tags left for another process set");
+  }
+  return std::make_unique<MessageStream>(*this, peer, tag + kTagOffset);
+}
+
+bool MpiFabric::prepare_to_sleep(std::vector<pollfd>& /*watched*/) {
+  return !std::exchange(is_awaited_, false);
+}
+
+MpiFabric::Message& MpiFabric::add_message(Messages& to, std::size_t size) {
+  Message& message = to.emplace_back();
+  if (!spare_buffers_.empty()) {
+    message.buffer = std::move(spare_buffers_.back());
+    spare_buffers_.pop_back();
+  }
+  message.buffer.resize(std::max(message.buffer.size(), size));
+  message.size = size;
+  return message;
+}
+
+void MpiFabric::recycle_first(Messages& of) {
+  if (spare_buffers_.size() < kMostSpareBuffers) {
+    spare_buffers_.push_back(std::move(of.front().buffer));
+  }
+  of.pop_front();
+}
+
+void MpiFabric::send(Message& message, int peer, int tag) {
+  check_mpi(MPI_Isend(message.buffer.data(), static_cast<int>(message.size), MPI_BYTE, peer, tag,
+                      comm_, &message.request),
+            "MPI_Isend");
+}
+
+std::optional<int> MpiFabric::take_in(Messages& into, int peer, int tag) {
+  int found = 0;
+  MPI_Message probed{};
+  MPI_Status status;
+  check_mpi(MPI_Improbe(peer, tag, comm_, &found, &probed, &status), "MPI_Improbe");
+  if (found == 0) return std::nullopt;
+  int size = 0;
+  MPI_Get_count(&status, MPI_BYTE, &size);
+  Message& message = add_message(into, size);
+  check_mpi(MPI_Imrecv(message.buffer.data(), size, MPI_BYTE, &probed, &message.request),
+            "MPI_Imrecv");
+  return status.MPI_TAG;
+}
+
+void MpiFabric::close() {
+  if (mpi_has_ended()) return;
+  for (int peer = 0; peer < size_; ++peer) send(orphans_.emplace_back(), peer, kClosedTag);
+}
+
+bool MpiFabric::drain() {
+  while (const std::optional<int> tag = take_in(orphans_, MPI_ANY_SOURCE, MPI_ANY_TAG)) {
+    if (tag == kClosedTag) ++closed_peers_;
+  }
+  for (Message& message : orphans_) is_complete(message.request);
+  std::erase_if(orphans_, [](const Message& one) { return one.request == MPI_REQUEST_NULL; });
+  spare_buffers_.clear();
+  if (closed_peers_ < size_ || !orphans_.empty()) return false;
+  MPI_Comm_free(&comm_);
+  return true;
+}
+
+}  // namespace roundel

@@ -1,0 +1,116 @@
+#include "transports/stream_channel.h"
+
+#include "base/errors.h"
+#include "transports/transfer.h"
+
+namespace roundel {
+namespace {
+
+/// Precedes the common part, which the lane follows.
+struct ParcelSizes {
+  std::uint32_t common = 0;
+  std::uint32_t lane = 0;
+};
+
+/// This member's dealings with one other.
+class Correspondent {
+ public:
+  explicit Correspondent(std::unique_ptr<Stream> stream)
+      : stream_(std::move(stream)),
+        out_(*stream_, Transfer::Direction::out),
+        in_(*stream_, Transfer::Direction::in) {}
+
+  void post(std::span<const std::byte> common, std::span<const std::byte> lane) {
+    sent_ = {static_cast<std::uint32_t>(common.size()), static_cast<std::uint32_t>(lane.size())};
+    out_.add(&sent_, sizeof sent_).add(common.data(), common.size()).add(lane.data(), lane.size());
+    out_.advance();
+    in_.add(&received_, sizeof received_);
+    has_sizes_ = false;
+  }
+
+  bool is_even(std::size_t capacity) {
+    if (!has_sizes_ && in_.finish()) {
+      const std::size_t size = std::size_t{received_.common} + received_.lane;
+      if (size > capacity) fail(ErrorCode::system, "a peer's message is too long");
+      inbox_.resize(std::max(inbox_.size(), size));
+      in_.add(inbox_.data(), size);
+      has_sizes_ = true;
+    }
+    // Sends must finish too: nobody would advance them once this rank is idle.
+    const bool has_sent = out_.finish() && stream_->is_flushed();
+    return has_sizes_ && in_.finish() && has_sent;
+  }
+
+  bool has_posted() const { return stream_->is_readable(); }
+  Parcel parcel() const {
+    return {std::span(inbox_).first(received_.common), inbox_.data() + received_.common};
+  }
+
+ private:
+  std::unique_ptr<Stream> stream_;
+  Transfer out_;
+  Transfer in_;
+  ParcelSizes sent_;
+  ParcelSizes received_;
+  bool has_sizes_ = false;
+  std::vector<std::byte> inbox_;
+};
+
+class StreamChannel final : public Channel {
+ public:
+  explicit StreamChannel(std::vector<std::unique_ptr<Stream>> streams)
+      : Channel(
+            static_cast<int>(std::find(streams.begin(), streams.end(), nullptr) - streams.begin()),
+            static_cast<int>(streams.size())),
+        outboxes_(std::make_unique_for_overwrite<std::byte[]>(2 * capacity())) {
+    others_.reserve(streams.size());
+    for (auto& stream : streams) {
+      if (stream) others_.emplace_back(std::move(stream));
+    }
+  }
+
+  std::byte* outbox() override { return &outboxes_[step_ % 2 * capacity()]; }
+
+  void post(std::int64_t common_bytes, std::int64_t lane_stride,
+            std::span<const std::int64_t> lane_bytes) override {
+    const std::span<const std::byte> common(outbox(), common_bytes);
+    const auto lane = [&](int member) -> std::span<const std::byte> {
+      const std::size_t used = lane_bytes.empty() ? lane_stride : lane_bytes[member];
+      return {common.data() + common_bytes + (member * lane_stride), used};
+    };
+    ++step_;
+    own_ = {common, lane(rank()).data()};
+    for (int distance = 1; distance < size(); ++distance) {
+      const int member = (rank() + distance) % size();
+      others_[place_of(member)].post(common, lane(member));
+    }
+  }
+
+  bool arrived() override {
+    bool complete = true;
+    for (Correspondent& other : others_) complete &= other.is_even(capacity());
+    return complete;
+  }
+
+  bool anyone_posted() override { return std::ranges::any_of(others_, &Correspondent::has_posted); }
+
+  Parcel parcel(int member) const override {
+    return member == rank() ? own_ : others_[place_of(member)].parcel();
+  }
+
+ private:
+  int place_of(int member) const { return member > rank() ? member - 1 : member; }
+
+  std::unique_ptr<std::byte[]> outboxes_;
+  std::vector<Correspondent> others_;
+  Parcel own_;
+  std::int64_t step_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Channel> open_stream_channel(std::vector<std::unique_ptr<Stream>> streams) {
+  return std::make_unique<StreamChannel>(std::move(streams));
+}
+
+}  // namespace roundel

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "transports/tcp/address.h"
+
+namespace roundel {
+
+/// One address of a network interface.
+struct Interface {
+  /// Such as "eth0 10.0.0.1".
+  std::string label() const { return name + " " + address.text(); }
+
+  std::string name;
+  IpAddress address;
+  int prefix = 0;
+  int megabits = 0;  ///< 0 if it is not known.
+  int distance = 0;  ///< From this rank's cores.
+  bool is_up = true;
+};
+
+std::vector<Interface> list_interfaces();
+
+/// Those at which other machines should try to reach this one, the best first. `wish` is
+/// ROUNDEL_IFACE. `verdicts` gets a line for each of the rest. Throws if none is left.
+std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::string_view wish,
+                                         std::vector<std::string>& verdicts);
+
+}  // namespace roundel

@@ -1,0 +1,126 @@
+#include "transports/tcp/reactor.h"
+
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include "base/errors.h"
+
+namespace roundel {
+
+Reactor::Reactor(std::function<void(const Error&)> on_fault)
+    : on_fault_(std::move(on_fault)),
+      alarm_(check_system(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event")),
+      thread_([this] { run(); }) {}
+
+void Reactor::spawn(Task<> task) {
+  const std::scoped_lock lock(mutex_);
+  arrivals_.push_back(std::move(task));
+  eventfd_write(alarm_.get(), 1);
+}
+
+void Reactor::stop() {
+  if (!thread_.joinable()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+    eventfd_write(alarm_.get(), 1);
+  }
+  thread_.join();
+  strands_.clear();
+  arrivals_.clear();
+}
+
+bool Reactor::is_ready(const Socket& socket, short event) {
+  const auto found = ready_.find(socket.get());
+  if (found != ready_.end() && (found->second & event) != 0) {
+    found->second &= ~event;
+    return true;
+  }
+  wanted_.push_back({socket.get(), event, 0});
+  return false;
+}
+
+bool Reactor::is_past(Clock::time_point time) {
+  if (Clock::now() >= time) return true;
+  wake_at_ = std::min(wake_at_, time);
+  return false;
+}
+
+Task<std::optional<std::string>> Reactor::receive(const Socket& socket, std::size_t size,
+                                                  std::function<bool()> has_expired) {
+  std::string bytes(size, '\0');
+  for (std::size_t filled = 0; filled < size;) {
+    co_await until([&] { return is_ready(socket, POLLIN) || has_expired(); });
+    const std::optional<std::size_t> count = receive_some(socket, std::span(bytes).subspan(filled));
+    filled += count.value_or(0);
+    if (!count || (filled < size && has_expired())) co_return std::nullopt;
+  }
+  co_return bytes;
+}
+
+Task<bool> Reactor::send(const Socket& socket, std::string bytes,
+                         std::function<bool()> has_expired) {
+  while (const std::optional<std::size_t> count = send_some(socket, bytes)) {
+    bytes.erase(0, *count);
+    if (bytes.empty() || has_expired()) break;
+    co_await until([&] { return is_ready(socket, POLLOUT) || has_expired(); });
+  }
+  co_return bytes.empty();
+}
+
+void Reactor::run() {
+  become_helper_thread("roundel-watch");
+  while (take_arrivals()) {
+    if (!advance_all()) sleep();
+  }
+}
+
+bool Reactor::take_arrivals() {
+  const std::scoped_lock lock(mutex_);
+  for (Task<>& task : arrivals_) strands_.emplace_back(std::move(task));
+  arrivals_.clear();
+  return !stopping_;
+}
+
+bool Reactor::advance_all() {
+  wanted_.assign(1, {alarm_.get(), POLLIN, 0});
+  wake_at_ = Clock::now() + std::chrono::hours(1);
+  bool moved = false;
+  strands_.remove_if([&](Strand& strand) {
+    try {
+      moved |= strand.advance();
+      return strand.done();
+    } catch (...) {
+      on_fault_(current_error());
+      moved = true;
+      return true;
+    }
+  });
+  return moved;
+}
+
+void Reactor::sleep() {
+  const auto longest = std::chrono::ceil<std::chrono::milliseconds>(wake_at_ - Clock::now());
+  poll(wanted_.data(), wanted_.size(), std::max(0, static_cast<int>(longest.count())));
+  ready_.clear();
+  for (const pollfd& watched : wanted_) {
+    if (watched.revents != 0) ready_[watched.fd] |= watched.events;
+  }
+  eventfd_t count = 0;
+  if (wanted_[0].revents != 0) eventfd_read(alarm_.get(), &count);
+}
+
+std::optional<std::size_t> receive_some(const Socket& socket, std::span<char> into) {
+  const ssize_t count = recv(socket.get(), into.data(), into.size(), 0);
+  if (count > 0) return count;
+  if (count == 0) errno = ECONNRESET;
+  return errno == EAGAIN ? std::optional<std::size_t>(0) : std::nullopt;
+}
+
+std::optional<std::size_t> send_some(const Socket& socket, std::string_view bytes) {
+  const ssize_t count = send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  if (count >= 0) return count;
+  return errno == EAGAIN ? std::optional<std::size_t>(0) : std::nullopt;
+}
+
+}  // namespace roundel

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <poll.h>
+
+#include <functional>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/task.h"
+#include "roundel/error.h"
+#include "transports/tcp/socket.h"
+
+namespace roundel {
+
+/// A thread that serves sockets whatever the rest of the rank is doing, with a task for each.
+class Reactor {
+ public:
+  /// `on_fault` gets what a task throws.
+  explicit Reactor(std::function<void(const Error&)> on_fault);
+  Reactor(const Reactor&) = delete;
+  Reactor& operator=(const Reactor&) = delete;
+  ~Reactor() { stop(); }
+
+  /// Any thread may call it.
+  void spawn(Task<> task);
+  /// Ends the thread and aborts its tasks.
+  void stop();
+
+  /// Conditions for the tasks to wait `until`. Asking is what arranges the wake-up.
+  bool is_ready(const Socket& socket, short event);
+  bool is_past(Clock::time_point time);
+
+  /// Both give up, with nothing or false, if the peer hangs up or `has_expired`.
+  Task<std::optional<std::string>> receive(const Socket& socket, std::size_t size,
+                                           std::function<bool()> has_expired);
+  Task<bool> send(const Socket& socket, std::string bytes, std::function<bool()> has_expired);
+
+ private:
+  void run();
+  /// Returns false once it is time to stop.
+  bool take_arrivals();
+  bool advance_all();
+  void sleep();
+
+  std::function<void(const Error&)> on_fault_;
+  Descriptor alarm_;
+  std::mutex mutex_;
+  std::vector<Task<>> arrivals_;
+  bool stopping_ = false;
+
+  std::list<Strand> strands_;
+  std::vector<pollfd> wanted_;
+  std::unordered_map<int, int> ready_;
+  Clock::time_point wake_at_;
+  std::thread thread_;
+};
+
+/// One call of `recv` or `send`: the bytes moved, or nothing if the connection is over.
+std::optional<std::size_t> receive_some(const Socket& socket, std::span<char> into);
+std::optional<std::size_t> send_some(const Socket& socket, std::string_view bytes);
+
+}  // namespace roundel

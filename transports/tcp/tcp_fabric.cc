@@ -1,0 +1,142 @@
+#include "transports/tcp/tcp_fabric.h"
+
+#include <sys/socket.h>
+
+#include <climits>
+
+#include "base/errors.h"
+#include "transports/tcp/striped_stream.h"
+
+#include "transports/parts.h"
+
+namespace roundel {
+namespace {
+
+/// A connection mostly breaks because its peer has left, and the watch is about to say why.
+constexpr Seconds kTimeToHearWhy{5};
+/// A sleeper is woken for this much, or all that it waits for, and not for every packet.
+constexpr std::size_t kWakeBytes = 256 << 10;
+
+msghdr message_of(std::span<const iovec> parts) {
+  msghdr message{};
+  message.msg_iov = const_cast<iovec*>(parts.data());
+  message.msg_iovlen = std::min<std::size_t>(parts.size(), IOV_MAX);
+  return message;
+}
+
+}  // namespace
+
+class TcpFabric::SocketStream final : public Stream {
+ public:
+  SocketStream(TcpFabric& fabric, Line line) : fabric_(fabric), line_(line) {
+    fabric_.streams_.insert(this);
+    if (fabric_.topology_.rank < line.peer) fabric_.reactor_.spawn(fabric_.dial(line));
+  }
+  ~SocketStream() override { fabric_.streams_.erase(this); }
+
+  std::size_t write(std::span<const iovec> parts) override {
+    if (!is_connected()) return 0;
+    const msghdr message = message_of(parts);
+    const std::size_t count = moved(sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
+    awaits_room_ = count < total_bytes(parts);
+    return count;
+  }
+
+  std::size_t read(std::span<const iovec> parts) override {
+    if (!is_connected()) return 0;
+    msghdr message = message_of(parts);
+    const std::size_t count = moved(recvmsg(socket_.get(), &message, 0));
+    awaited_bytes_ = total_bytes(parts) - count;
+    return count;
+  }
+
+  bool is_readable() override {
+    char byte = 0;
+    const bool has_byte = is_connected() && moved(recv(socket_.get(), &byte, 1, MSG_PEEK)) > 0;
+    awaited_bytes_ = has_byte ? 0 : 1;
+    return has_byte;
+  }
+
+  bool is_flushed() override { return true; }
+
+  void prepare_to_sleep(std::vector<pollfd>& watched) {
+    const int wake_bytes = static_cast<int>(std::min(std::exchange(awaited_bytes_, 0), kWakeBytes));
+    const int events =
+        (wake_bytes > 0 ? POLLIN : 0) | (std::exchange(awaits_room_, false) ? POLLOUT : 0);
+    if (events == 0 || !socket_ || broken_at_) return;
+    if (wake_bytes > 0 && std::exchange(wake_bytes_, wake_bytes) != wake_bytes) {
+      setsockopt(socket_.get(), SOL_SOCKET, SO_RCVLOWAT, &wake_bytes, sizeof wake_bytes);
+    }
+    watched.push_back({socket_.get(), static_cast<short>(events), 0});
+  }
+
+ private:
+  bool is_connected() {
+    if (socket_) return true;
+    if (auto call = fabric_.collect(line_)) {
+      socket_ = std::move(call->socket);
+      problem_ = call->problem;
+    }
+    if (!problem_.empty()) note_break();
+    return static_cast<bool>(socket_);
+  }
+
+  std::size_t moved(ssize_t result) {
+    if (result > 0) return result;
+    if (result == 0 || errno != EAGAIN) {
+      if (problem_.empty()) {
+        problem_ = result == 0 ? "it was closed" : std::generic_category().message(errno);
+      }
+      note_break();
+    }
+    return 0;
+  }
+
+  void note_break() {
+    if (!broken_at_) broken_at_ = Clock::now();
+    if (Clock::now() - *broken_at_ < kTimeToHearWhy) return;
+    fail(ErrorCode::system, "the TCP connection to {} failed: {}",
+         fabric_.topology_.describe(line_.peer), problem_);
+  }
+
+  TcpFabric& fabric_;
+  Line line_;
+  Socket socket_;
+  std::size_t awaited_bytes_ = 0;
+  bool awaits_room_ = false;
+  int wake_bytes_ = 1;
+  std::string problem_;
+  std::optional<Clock::time_point> broken_at_;
+};
+
+std::unique_ptr<Stream> TcpFabric::open(int peer, int tag) {
+  std::vector<std::unique_ptr<Stream>> stripes(stripes_);
+  for (int stripe = 0; stripe < stripes_; ++stripe) {
+    stripes[stripe] = std::make_unique<SocketStream>(*this, Line{peer, tag, stripe});
+  }
+  return stripes_ == 1 ? std::move(stripes[0]) : stripe_over(std::move(stripes));
+}
+
+bool TcpFabric::prepare_to_sleep(std::vector<pollfd>& watched) {
+  for (SocketStream* stream : streams_) stream->prepare_to_sleep(watched);
+  return true;
+}
+
+Task<> TcpFabric::dial(Line line) { deliver(line, co_await switchboard_.dial(line)); }
+
+void TcpFabric::deliver(Line line, Switchboard::Call call) {
+  {
+    const std::scoped_lock lock(mutex_);
+    delivered_[line] = std::move(call);
+  }
+  Doorbell::fence();
+  doorbell_.ring();
+}
+
+std::optional<Switchboard::Call> TcpFabric::collect(Line line) {
+  const std::scoped_lock lock(mutex_);
+  auto entry = delivered_.extract(line);
+  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+}
+
+}  // namespace roundel

@@ -1,0 +1,109 @@
+#include "transports/tcp/tcp_network.h"
+
+#include "base/errors.h"
+#include "transports/consensus.h"
+#include "transports/departure.h"
+
+namespace roundel {
+namespace {
+
+/// About what one core can push through one socket.
+constexpr int kMegabitsPerStripe = 25000;
+
+int stripes_for(const Settings& settings, const Directory& directory) {
+  if (settings.tcp_streams > 0) return static_cast<int>(settings.tcp_streams);
+  return std::clamp(directory.megabits() / kMegabitsPerStripe, 1, 4);
+}
+
+}  // namespace
+
+TcpNetwork::TcpNetwork(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
+                       Doorbell& doorbell, const Patience& patience,
+                       std::vector<std::vector<std::string>>& verdicts)
+    : topology_(topology),
+      opening_(open_port(bootstrap, topology, settings, own_verdicts_)),
+      reactor_([this](const Error& error) { watch_.note_fault(error); }),
+      switchboard_(topology, opening_.directory, reactor_),
+      watch_(topology, switchboard_, reactor_, doorbell, settings.peer_timeout),
+      fabric_(topology, switchboard_, reactor_, doorbell,
+              stripes_for(settings, opening_.directory)) {
+  reactor_.spawn(
+      switchboard_.answer(std::move(opening_.listener), [this](Line line, Socket socket) {
+        if (line.tag == Line::kWatchTag) {
+          watch_.converse_with(line.peer, std::move(socket));
+        } else {
+          fabric_.deliver(line, {std::move(socket), ""});
+        }
+      }));
+  const Consensus reached(bootstrap, topology, [&] {
+    std::promise<std::string> promise;
+    std::future<std::string> findings = promise.get_future();
+    reactor_.spawn(greet_neighbours(std::move(promise)));
+    while (findings.wait_for(kLongestSleep) != std::future_status::ready) {
+      if (!patience.exhausted()) continue;
+      fail(ErrorCode::peer_lost, "no TCP connection came about within ROUNDEL_START_TIMEOUT");
+    }
+    return findings.get();
+  });
+  std::set<Directory::Finding> all;
+  for (const std::string& statement : reached.require()) {
+    for (Reader reader(statement); !reader.done();) {
+      all.insert({reader.get<int>(), std::string(reader.get_text())});
+    }
+  }
+  for (const auto& [owner, verdict] : all) verdicts.at(owner).push_back(verdict);
+}
+
+TcpNetwork::Opening TcpNetwork::open_port(Bootstrap& bootstrap, const Topology& topology,
+                                          const Settings& settings,
+                                          std::vector<std::string>& verdicts) {
+  const bool is_one_machine = std::ssize(topology.sharing(&Peer::machine)) == topology.size();
+  Socket listener;
+  std::vector<Interface> interfaces;
+  const Consensus listening(bootstrap, topology, [&] {
+    Listing own;
+    if (!is_one_machine) {
+      interfaces = list_interfaces();
+      own.interfaces = choose_interfaces(interfaces, settings.iface, verdicts);
+    }
+    listener = Socket::listen(settings.ports, is_one_machine);
+    if (!listener) {
+      reject("ports {} to {} are all taken; ROUNDEL_PORTS needs one for each rank of a host",
+             settings.ports.first, settings.ports.last);
+    }
+    own.port = listener.port();
+    return own.encode();
+  });
+  std::vector<Listing> listings;
+  for (const std::string& one : listening.require()) listings.push_back(Listing::decode(one));
+  return {std::move(listener), {topology, std::move(listings), std::move(interfaces)}};
+}
+
+Task<> TcpNetwork::greet_neighbours(std::promise<std::string> findings) {
+  std::vector<std::string> problems;
+  int pending = 0;
+  for (int distance = 1; distance < topology_.size(); distance *= 2, ++pending) {
+    reactor_.spawn(greet((topology_.rank + distance) % topology_.size(), problems, pending));
+  }
+  co_await until([&] { return pending == 0; });
+  if (!problems.empty()) {
+    findings.set_exception(std::make_exception_ptr(Error(ErrorCode::system, problems[0])));
+    co_return;
+  }
+  Writer writer;
+  for (const std::string& verdict : own_verdicts_) writer.put(topology_.rank).put_text(verdict);
+  for (const auto& [owner, text] : opening_.directory.findings()) writer.put(owner).put_text(text);
+  findings.set_value(writer.bytes());
+}
+
+Task<> TcpNetwork::greet(int peer, std::vector<std::string>& problems, int& pending) {
+  Switchboard::Call call = co_await switchboard_.dial({peer, Line::kWatchTag});
+  if (call.socket) {
+    watch_.converse_with(peer, std::move(call.socket));
+  } else {
+    problems.push_back(unreachable_reason(topology_, peer, call.problem));
+  }
+  --pending;
+}
+
+}  // namespace roundel

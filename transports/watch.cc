@@ -1,0 +1,139 @@
+#include "transports/watch.h"
+
+#include "base/errors.h"
+#include "transports/departure.h"
+#include "transports/tcp/conversation.h"
+
+namespace roundel {
+namespace {
+
+/// The higher rank of two calls only if the lower has not, which saves a connection.
+constexpr Seconds kTimeToBeCalled{1};
+/// How long a farewell may take to come by way of other ranks.
+constexpr Seconds kTimeAfterHangingUp{0.2};
+constexpr Seconds kTimeAfterRefusing{2};
+constexpr Seconds kTimeToSayFarewell{1};
+constexpr Seconds kLongestBeat{1};
+
+}  // namespace
+
+Watch::Watch(const Topology& topology, Switchboard& switchboard, Reactor& reactor,
+             Doorbell& doorbell, Seconds timeout)
+    : topology_(topology),
+      switchboard_(switchboard),
+      reactor_(reactor),
+      doorbell_(doorbell),
+      timeout_(timeout) {}
+
+void Watch::follow(int peer) {
+  if (followed_.insert(peer).second) reactor_.spawn(call(peer));
+}
+
+Task<> Watch::call(int peer) {
+  const auto is_needless = [&] {
+    return acquainted_.contains(peer) || gone_.contains(peer) || is_leaving_;
+  };
+  const Clock::time_point turn = after(peer < topology_.rank ? kTimeToBeCalled : Seconds(0));
+  co_await until([&] { return is_needless() || reactor_.is_past(turn); });
+  if (is_needless()) co_return;
+  ++open_lines_;
+  Switchboard::Call call = co_await switchboard_.dial({peer, Line::kWatchTag});
+  --open_lines_;
+  if (call.socket) {
+    converse_with(peer, std::move(call.socket));
+    co_return;
+  }
+  co_await miss(peer, unreachable_reason(topology_, peer, call.problem), kTimeAfterRefusing);
+}
+
+void Watch::converse_with(int peer, Socket socket) {
+  acquainted_.insert(peer);
+  ++open_lines_;
+  reactor_.spawn(converse(peer, std::move(socket)));
+}
+
+Task<> Watch::converse(int peer, Socket socket) {
+  std::optional<Conversation> conversation(std::in_place, reactor_, std::move(socket));
+  const Seconds beat = timeout_ > Seconds(0) ? std::min(kLongestBeat, timeout_ / 8) : kLongestBeat;
+  Clock::time_point next_beat = after(beat);
+  // In beats and not by the clock, so that the time for which a job is suspended does not count.
+  Seconds silence{0};
+  const auto is_silent = [&] { return timeout_ > Seconds(0) && silence > timeout_; };
+  for (std::size_t told = 0; !conversation->has_ended() && !is_silent();) {
+    while (told < farewells_.size()) conversation->say(farewells_[told++].encode());
+    if (is_leaving_) conversation->end();
+    co_await until([&, was_leaving = is_leaving_] {
+      return conversation->has_message_or_ended() || told < farewells_.size() ||
+             is_leaving_ != was_leaving || reactor_.is_past(next_beat);
+    });
+    while (const std::optional<std::string> message = conversation->take_message()) {
+      silence = {};
+      if (!message->empty()) learn(Farewell::decode(*message));
+    }
+    if (Clock::now() < next_beat) continue;
+    conversation->say("");
+    next_beat = after(beat);
+    silence += beat;
+  }
+  conversation.reset();
+  --open_lines_;
+  std::string reason =
+      is_silent() ? silence_reason(topology_, peer, timeout_) : death_reason(topology_, peer);
+  co_await miss(peer, std::move(reason), kTimeAfterHangingUp);
+}
+
+Task<> Watch::miss(int peer, std::string reason, Seconds patience) {
+  const Clock::time_point deadline = after(patience);
+  co_await until([&] { return reactor_.is_past(deadline); });
+  if (!is_leaving_) learn({peer, true, std::move(reason)});
+}
+
+void Watch::note_fault(const Error& error) {
+  learn({topology_.rank, false, topology_.describe(topology_.rank) + " failed: " + error.what()});
+}
+
+void Watch::learn(Farewell farewell) {
+  // After the first failure, the rest are only its echoes.
+  if (failure_ || !gone_.insert(farewell.rank).second) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!farewell.reason.empty()) failure_ = farewell;
+    farewells_.push_back(std::move(farewell));
+    has_news_ = true;
+  }
+  doorbell_.ring();
+}
+
+std::optional<Farewell> Watch::failure() const {
+  if (!has_news_) return std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  return failure_;
+}
+
+std::optional<int> Watch::find_absentee(const ChannelKey& team, std::uint64_t round) const {
+  if (!has_news_) return std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  for (const Farewell& farewell : farewells_) {
+    if (farewell.reason.empty() && index_of(team.members, farewell.rank) >= 0 &&
+        farewell.attendance.rounds_in(team) < round) {
+      return farewell.rank;
+    }
+  }
+  return std::nullopt;
+}
+
+void Watch::leave(Farewell farewell) {
+  std::promise<void> heard;
+  const std::future<void> done = heard.get_future();
+  reactor_.spawn(depart(std::move(farewell), std::move(heard)));
+  done.wait_for(kTimeToSayFarewell);
+}
+
+Task<> Watch::depart(Farewell farewell, std::promise<void> heard) {
+  learn(std::move(farewell));
+  is_leaving_ = true;
+  co_await until([this] { return open_lines_ == 0; });
+  heard.set_value();
+}
+
+}  // namespace roundel

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <future>
+#include <mutex>
+#include <set>
+
+#include "transports/farewell.h"
+#include "transports/shm/doorbell.h"
+#include "transports/tcp/switchboard.h"
+
+namespace roundel {
+
+/// Learns which ranks are gone and why, over connections of its own that carry no data.
+///
+/// A rank follows a few others from the start, and also each one that it comes to wait for. It
+/// exchanges heartbeats with those, and passes every farewell on to them. So news reaches all whom
+/// it concerns, in the order of cause and effect, and no rank is a hub.
+class Watch {
+ public:
+  Watch(const Topology& topology, Switchboard& switchboard, Reactor& reactor, Doorbell& doorbell,
+        Seconds timeout);
+
+  /// For the reactor's thread.
+  void converse_with(int peer, Socket socket);
+  void note_fault(const Error& error);
+
+  /// For the thread that holds the engine.
+  void follow(int peer);
+  /// The first failure in the job.
+  std::optional<Farewell> failure() const;
+  /// The first member of a team that left before it had completed that round.
+  std::optional<int> find_absentee(const ChannelKey& team, std::uint64_t round) const;
+  /// Returns once the others have heard, or have had time to.
+  void leave(Farewell farewell);
+
+ private:
+  Task<> call(int peer);
+  Task<> converse(int peer, Socket socket);
+  /// Declares the peer dead, unless its farewell turns up by another way.
+  Task<> miss(int peer, std::string reason, Seconds patience);
+  Task<> depart(Farewell farewell, std::promise<void> heard);
+  void learn(Farewell farewell);
+
+  const Topology& topology_;
+  Switchboard& switchboard_;
+  Reactor& reactor_;
+  Doorbell& doorbell_;
+  Seconds timeout_;
+  std::set<int> followed_;
+
+  /// The reactor's thread writes these, under the mutex.
+  mutable std::mutex mutex_;
+  std::vector<Farewell> farewells_;
+  std::optional<Farewell> failure_;
+  std::atomic<bool> has_news_ = false;
+
+  /// And these are its own.
+  std::set<int> gone_;
+  std::set<int> acquainted_;
+  int open_lines_ = 0;
+  bool is_leaving_ = false;
+};
+
+}  // namespace roundel
