@@ -14,7 +14,7 @@ from typing import Any
 from roundel_launcher.channel import Message
 from roundel_launcher.crew import Crew
 from roundel_launcher.job import Share
-from roundel_launcher.mpirun import Daemon
+from roundel_launcher.mpirun import Daemon, with_real_names
 from roundel_launcher.output import Printer, Sink
 from roundel_launcher.remote import RemoteAgent
 from roundel_launcher.supervisor import catch_signals
@@ -41,19 +41,22 @@ class Conductor:
         self._read_daemon = read_daemon
 
     def open_sink(self, rank: int | None, stream: str) -> Sink:
+        """What belongs to no rank is mpirun's, and may be a daemon's command."""
         show = self._printer.open(rank, stream)
-        if (rank, stream) != (None, "stdout"):
+        if rank is not None:
             return show
         unfinished = b""
 
         def sort_out(data: bytes) -> None:
             nonlocal unfinished
+            data = data or b"\n" * bool(unfinished)
             *lines, unfinished = (unfinished + data).split(b"\n")
             for line in lines:
                 if self._read_daemon and (daemon := self._read_daemon(os.fsdecode(line))):
                     self._crew.post("daemon", **daemon._asdict())
                 else:
-                    show(line + b"\n")
+                    hosts = [str(agent.host) for agent in self._crew.agents]
+                    show(with_real_names(line, hosts) + b"\n")
 
         return sort_out
 

@@ -28,6 +28,8 @@ OPEN_MPI_ACROSS_HOSTS = {
     "if_base_do_not_resolve": "1",
     "rmaps_base_mapping_policy": "slot",
 }
+# With a host's number. Open MPI takes no IPv6 address for a name, and contacts no host itself.
+MADE_UP_NAME = "roundel-host"
 PRINT_COMMAND = os.path.join(os.path.dirname(__file__), "print-command")
 # Intel's Hydra takes a number of ranks for each host only from a regular file.
 HYDRA_START = """
@@ -62,14 +64,13 @@ class OpenMpi:
             words.append("--leave-session-attached")
             for name, value in OPEN_MPI_ACROSS_HOSTS.items():
                 words += ["--mca", name, value]
-        # The names are made up, since it takes no IPv6 address and contacts none of them itself.
-        slots = [f"roundel-host{at}:{node.ranks}" for at, node in enumerate(nodes)]
+        slots = [f"{MADE_UP_NAME}{at}:{node.ranks}" for at, node in enumerate(nodes)]
         slots[0] = f"localhost:{nodes[0].ranks}"
         words += ["--host", ",".join(slots), "-np", _size(nodes)]
         return [*words, *rank_command(OPEN_MPI_SCRIPT, command)]
 
     def daemon(self, nodes: Sequence[Node], printed: str) -> Daemon | None:
-        if not (match := re.fullmatch(r"roundel-host(\d+) (.*)", printed)):
+        if not (match := re.fullmatch(rf"{MADE_UP_NAME}(\d+) (.*)", printed)):
             return None
         shell = ["/bin/sh"]
         with contextlib.suppress(KeyError):  # It writes for the user's shell, and csh is different.
@@ -126,6 +127,11 @@ def find() -> Mpi | None:
 def is_usable() -> bool:
     """Whether `roundel run` would start ranks through Open MPI."""
     return isinstance(find(), OpenMpi)
+
+
+def with_real_names(message: bytes, hosts: Sequence[str]) -> bytes:
+    names = {f"{MADE_UP_NAME}{at}".encode(): host.encode() for at, host in enumerate(hosts)}
+    return re.sub(rb"[\w-]+", lambda word: names.get(word[0], word[0]), message)
 
 
 def _size(nodes: Sequence[Node]) -> str:

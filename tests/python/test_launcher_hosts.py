@@ -33,7 +33,7 @@ total = rd.allreduce(np.array(rd.rank()), op=rd.Sum)
 print(socket.gethostname(), total, rd.mpi_enabled(), os.environ["NCCL_SOCKET_IFNAME"])
 """
 # Each rank has a child, which ignores Ctrl-C.
-WAITING = "trap 'echo interrupted; exit' INT; sleep 100 & echo up; wait"
+WAITING = "trap 'echo interrupted; exit 0' INT; sleep 100 & echo up; wait"
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,7 @@ def hosts():
     ]
 )
 def launcher(request, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("OMPI_MCA_odls_base_sigkill_timeout", "0")  # It only makes tests slow.
     if request.param == "mpich":
         folder = tmp_path_factory.mktemp("mpich")
         (folder / "mpirun").write_text(f'#!/bin/sh\nexec {HYDRA} "$@"\n')
@@ -151,9 +152,10 @@ def test_a_killed_launcher_takes_every_rank_along(hosts, launcher):
 
 
 def test_a_failing_rank_ends_the_other_hosts(hosts, launcher):
-    program = ["sh", "-c", '[ "$(hostname)" = node2 ] && exit 7; sleep 100']
+    program = ["sh", "-c", '[ "$(hostname)" = node2 ] && kill -USR2 $$; sleep 100']
     result = run_command(hosts.on_node1([*launcher, "-np", 2, "-H", "node1,node2", *program]))
-    assert result.returncode == 7, result.stderr
+    assert result.returncode == 128 + signal.SIGUSR2, result.stderr
+    assert re.search("rank 1 .*on (node )?node2", result.stderr)
     assert_nothing_is_left(hosts)
 
 
