@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <limits>
 #include <set>
+#include <tuple>
 
 namespace roundel {
 namespace {
@@ -28,15 +29,15 @@ std::string counted(std::size_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-/// The ranks for which `key` is the same, in the order of each group's first.
+/// The numbers below `size`, grouped by `key`, in the order of each group's first.
 template <class Key>
-std::vector<Ranks> ranks_alike_in(std::size_t size, Key key) {
+std::vector<std::vector<int>> alike_in(std::size_t size, Key key) {
   std::map<decltype(key(0)), std::size_t> positions;
-  std::vector<Ranks> groups;
-  for (int rank = 0; std::cmp_less(rank, size); ++rank) {
-    const auto [position, is_new] = positions.try_emplace(key(rank), groups.size());
+  std::vector<std::vector<int>> groups;
+  for (int index = 0; std::cmp_less(index, size); ++index) {
+    const auto [position, is_new] = positions.try_emplace(key(index), groups.size());
     if (is_new) groups.emplace_back();
-    groups[position->second].push_back(rank);
+    groups[position->second].push_back(index);
   }
   return groups;
 }
@@ -64,13 +65,28 @@ std::string outcome_of(const std::string& verdict) {
   return rest.substr(0, rest.find_first_of(" ,;:"));
 }
 
+/// Many hosts may each reject an address for one reason: "eth1 10.0.0.1: rejected from b, REASON".
+Lines without_repeats(const Lines& verdicts) {
+  const auto gist = [&](int index) {
+    const std::string& line = verdicts[index];
+    return std::tuple(line.substr(0, line.find(": ")), outcome_of(line),
+                      line.substr(std::min(line.find(", "), line.size())));
+  };
+  Lines lines;
+  for (const std::vector<int>& repeats : alike_in(verdicts.size(), gist)) {
+    lines.push_back(verdicts[repeats[0]]);
+    if (repeats.size() > 1) lines.back() += fmt::format(" (and {} like it)", repeats.size() - 1);
+  }
+  return lines;
+}
+
 class StartReport {
  public:
   StartReport(const StartFacts& facts, ReportLimits limits)
       : facts_(facts),
         peers_(facts.peers),
         limits_(limits),
-        hosts_(ranks_alike_in(peers_.size(), [&](int rank) { return peers_[rank].host; })) {}
+        hosts_(alike_in(peers_.size(), [&](int rank) { return peers_[rank].host; })) {}
 
   Lines write() && {
     add("Roundel {}: {} on {}, started {} MPI", ROUNDEL_VERSION, counted(peers_.size(), "rank"),
@@ -132,7 +148,7 @@ class StartReport {
           fmt::format("{} on CPUs {}", counted(host.size(), "rank"), format_cpus(cpus));
     }
     const auto kind_of = [&](int rank) { return kinds[peers_[rank].host]; };
-    const std::vector<Ranks> groups = ranks_alike_in(peers_.size(), kind_of);
+    const std::vector<Ranks> groups = alike_in(peers_.size(), kind_of);
     const std::vector<Ranks> shown = most_telling(groups);
     for (const Ranks& ranks : shown) add("  {}: {}", hosts_of(peers_, ranks), kind_of(ranks[0]));
     add_omission(groups.size() - shown.size(), "other layout");
@@ -144,10 +160,10 @@ class StartReport {
       add("interfaces and RDMA ports: none in use");
       return;
     }
-    auto groups = ranks_alike_in(verdicts.size(), [&](int rank) { return verdicts[rank]; });
+    auto groups = alike_in(verdicts.size(), [&](int rank) { return verdicts[rank]; });
     if (groups.size() > limits_.groups) {
       // Addresses always differ. Ranks are alike if the same interfaces had the same outcome.
-      groups = ranks_alike_in(verdicts.size(), [&](int rank) {
+      groups = alike_in(verdicts.size(), [&](int rank) {
         std::set<std::pair<std::string, std::string>> outcomes;
         for (const std::string& line : verdicts[rank]) {
           outcomes.emplace(line.substr(0, line.find(' ')), outcome_of(line));
@@ -167,6 +183,7 @@ class StartReport {
     add("interfaces and RDMA ports of rank {} on {}{}:", ranks[0], peers_[ranks[0]].hostname,
         ranks.size() > 1 ? others : "");
     Lines lines = facts_.verdicts[ranks[0]];
+    if (limits_.verdicts != kEndless) lines = without_repeats(lines);
     std::ranges::stable_partition(lines,
                                   [](const auto& line) { return outcome_of(line) == "chosen"; });
     const std::size_t shown = std::min(lines.size(), most);
@@ -224,7 +241,7 @@ std::vector<std::string> start_report(const StartFacts& facts, Detail detail) {
 std::vector<std::string> binding_warnings(const std::vector<Peer>& peers) {
   const auto caveat_of = [&](int rank) { return peers[rank].binding_caveat; };
   Lines warnings;
-  for (const Ranks& ranks : ranks_alike_in(peers.size(), caveat_of)) {
+  for (const Ranks& ranks : alike_in(peers.size(), caveat_of)) {
     if (const std::string caveat = caveat_of(ranks[0]); !caveat.empty()) {
       warnings.push_back(fmt::format("ROUNDEL_BIND on {}: {}", hosts_of(peers, ranks), caveat));
     }

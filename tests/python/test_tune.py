@@ -12,6 +12,7 @@ import pytest
 import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, run_command, run_on_ranks
 from roundel_launcher.tune_table import ALGORITHMS, Contest, Timing, tuning_file
+from testbed import needs_hosts, run_on_hosts
 
 QUICK = ["--rounds", "2", "--max-bytes", "2k"]
 
@@ -78,6 +79,21 @@ def test_the_worker_times_every_algorithm_on_unequal_hosts():
         *((3, 2, name) for name in ("doubling", "direct", "tree", "chain")),
     ]
     assert all(timing.seconds > 0 and timing.planned == 6 for timing in timings)
+
+
+@needs_hosts
+def test_tune_and_the_report_on_real_hosts(tmp_path):
+    table = tmp_path / "table"
+    # Rank 0, which reports the timings, is not on the launcher's host.
+    command = [*ROUNDEL, "tune", "-np", 2, "-H", "node2:1,node1:1", "--no-mpi", "-o", table]
+    command += ["--rounds", 1, "--max-bytes", "1K", "--log-level", "info"]
+    result = run_on_hosts(2, command, network=["-d"])
+    assert_succeeded(result)
+    layouts = {tuple(rule[:3]) for rule in rules_in(table.read_text())}
+    assert layouts == {("cross_allreduce", "2", "2"), ("cross_broadcast", "2", "2")}
+    assert result.stderr.count("2 ranks on 2 hosts") == 1
+    for line in (r"eth0 10\.77\.0\.\d: chosen", "docker0 .*: rejected", "tcp for data between"):
+        assert re.search(line, result.stderr)
 
 
 def test_a_run_that_fails_leaves_the_old_file(tmp_path):

@@ -61,11 +61,15 @@ TEST_CASE("A thousand ranks fit on a screen, and the odd host stands out", "[rep
   StartFacts facts = cluster_facts(125, 8);
   facts.peers[8 * 77].cpus.set(20);
   for (int rank = 8 * 99; rank < 8 * 100; ++rank) facts.verdicts[rank][1] = "eth0: rejected, down";
+  for (int host = 1; host < 125; ++host) {
+    facts.verdicts[0].push_back(fmt::format("docker0 ::2: rejected from node{}, no answer", host));
+  }
   const auto lines = start_report(facts, Detail::screenful);
   INFO(fmt::to_string(fmt::join(lines, "\n")));
   CHECK(lines.size() <= 30);
   CHECK(has_report_line(lines, "  node0, node1, node2 and 121 more hosts: 8 ranks on CPUs 0-7"));
   CHECK(has_report_line(lines, "  node77: 8 ranks on CPUs 0-7,20"));
+  CHECK(has_report_line(lines, "  docker0 ::2: rejected from node1, no answer (and 123 like it)"));
   CHECK(has_report_line(lines, "  eth0: rejected, down"));
   CHECK(has_report_line(start_report(facts, Detail::everything), "   999     1099  node124  7"));
 }
