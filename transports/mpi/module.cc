@@ -81,6 +81,9 @@ class MpiBootstrap final : public Bootstrap {
     check_mpi(MPI_Allgatherv(message.data(), length, MPI_BYTE, all.data(), lengths.data(),
                              starts.data(), MPI_BYTE, comm_),
               "MPI_Allgatherv");
+    // Intel MPI may return with a send that waits for its connection, and for another MPI call.
+    // After the first barrier no message is held back, and the second reuses its connections.
+    for (int barrier = 0; barrier < 2; ++barrier) check_mpi(MPI_Barrier(comm_), "MPI_Barrier");
     std::vector<std::string> messages(size_);
     for (int rank = 0; rank < size_; ++rank)
       messages[rank] = all.substr(starts[rank], lengths[rank]);
