@@ -141,7 +141,7 @@ std::shared_ptr<void> import_tensor(nb::handle object, bool is_written, Tensor& 
 bool borrow_tensor(nb::handle object, Tensor& view) {
   if (torch.exchange == nullptr || torch.exchange->export_view == nullptr) return false;
   if (!is_torch_tensor(object)) return false;
-  DLTensor source{};
+  DLTensor source;
   if (torch.exchange->export_view(object.ptr(), &source) != 0) {
     PyErr_Clear();  // `import_tensor` says what is wrong with it.
     return false;
