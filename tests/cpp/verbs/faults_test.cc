@@ -49,7 +49,8 @@ struct Couple {
 }  // namespace
 
 TEST_CASE("a peer that has exited leaves its last bytes, and then silence", "[.exit]") {
-  Couple couple({{"rxe0"}, {"rxe1"}});
+  // Not through rxe1, whose packets other tests count meanwhile.
+  Couple couple({{"rxe0"}, {"rxe0"}});
   const std::string bytes = noise(250'000, 2);
   couple.ranks[1].write(*couple.streams[1], bytes);
   couple.flush(1);

@@ -1,11 +1,16 @@
 # Prepares the guest of tests/testbed/rdma-vm for test_verbs.py, which sources this there.
 
-# rxe2 and rxe3 get a wire of their own, which can be cut while other tests run. down0 has none.
+# rxe2 and rxe3 get a wire of their own, which can be cut while other tests run. down0 has none,
+# and that of stray0 leads nowhere.
 ip -batch - <<'END'
 link add veth2 type veth peer name veth3
 link add unplugged type veth
 address add 198.51.100.1/24 dev veth2
 address add 198.51.100.2/24 dev veth3
+link add stray type veth peer name nowhere
+address add 203.0.113.1/24 dev stray
+link set stray up
+link set nowhere up
 link set veth2 up
 link set veth3 up
 END
@@ -13,22 +18,39 @@ rdma -b - <<'END'
 link add rxe2 type rxe netdev veth2
 link add rxe3 type rxe netdev veth3
 link add down0 type rxe netdev unplugged
+link add stray0 type rxe netdev stray
 END
 for i in 0 1 2 3; do echo 1 >"/proc/sys/net/ipv4/conf/veth$i/accept_local"; done
 echo 0 >/proc/sys/net/ipv4/conf/all/accept_local
 
+# Loading these takes long under emulation.
+export HWLOC_PLUGINS_PATH=/nonexistent
+
 # Root may lock any amount of memory, unless it gives this capability up.
 obeying_memlock() { setpriv --bounding-set -ipc_lock "$@"; }
 
-# step NAME COMMAND...: `report` will print its output and exit status.
+packets() { cat /sys/class/infiniband/rxe1/ports/1/hw_counters/rcvd_pkts; }
+
+counting_packets() {
+  local before=$(packets)
+  "$@" && echo "rxe1 received $(($(packets) - before)) packets"
+}
+
+# two_hosts [WRAPPER...]: a job of two ranks, with a wrapper around rank 1.
+two_hosts() {
+  local -x ROUNDEL_RENDEZVOUS=job-$RANDOM-$RANDOM ROUNDEL_SECRET=$SRANDOM$SRANDOM ROUNDEL_SIZE=2
+  ROUNDEL_RANK=0 ROUNDEL_HOST_ID=a ROUNDEL_RDMA_DEVICE=rxe0 test_one_sum &
+  ROUNDEL_RANK=1 ROUNDEL_HOST_ID=b ROUNDEL_RDMA_DEVICE=rxe1 "$@" test_one_sum
+  local second=$?
+  wait $!
+  echo "the ranks exited with $? and $second"
+}
+
+# step NAME COMMAND...: prints the command's output and exit status in one piece.
 step() {
   local name=$1 start=$SECONDS
   shift
   "$@" >"/tmp/$name.step" 2>&1
   echo "=== $name ended with $? after $((SECONDS - start)) s" >>"/tmp/$name.step"
-}
-
-report() {
-  wait
-  cat /tmp/*.step
+  flock /tmp/output.lock cat "/tmp/$name.step"
 }
