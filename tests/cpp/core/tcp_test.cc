@@ -1,0 +1,117 @@
+#include <sys/socket.h>
+
+#include <future>
+#include <random>
+
+#include "support/catch.h"
+#include "support/expect.h"
+#include "transports/farewell.h"
+#include "transports/tcp/conversation.h"
+#include "transports/tcp/directory.h"
+
+namespace roundel::test {
+namespace {
+
+IpAddress ip(const char* text) { return IpAddress::parse(text).value_or(IpAddress()); }
+
+std::vector<std::string> chosen_names(std::string_view wish) {
+  constexpr int kVirtual = std::numeric_limits<int>::max();
+  const std::vector<Interface> all{{"lo", ip("127.0.0.1"), 8, 0, kVirtual},
+                                   {"docker0", ip("172.17.0.1"), 16, 10000, kVirtual},
+                                   {"eth0", ip("fd00::5"), 64, 1000, 1},
+                                   {"eth1", ip("10.0.0.5"), 24, 1000, 1},
+                                   {"far", ip("10.1.0.5"), 24, 100000, 4},
+                                   {"near", ip("10.1.128.5"), 24, 100000, 2},
+                                   {"unplugged", ip("10.3.0.5"), 24, 100000, 1, false}};
+  std::vector<std::string> verdicts;
+  std::vector<std::string> names;
+  for (const Interface& one : choose_interfaces(all, wish, verdicts)) names.push_back(one.name);
+  return names;
+}
+
+TEST_CASE("Interfaces are offered by speed and nearness, unless the user lists them") {
+  using Names = std::vector<std::string>;
+  CHECK(chosen_names("") == Names{"near", "far", "eth1", "eth0", "docker0"});
+  CHECK(chosen_names("ETH0 , far") == Names{"eth0", "far"});
+  CHECK(chosen_names("10.1.0.0/17,fd00::/8") == Names{"far", "eth0"});
+  CHECK(chosen_names("10.0.0.5") == Names{"eth1"});
+  CHECK(chosen_names("^docker*,10.1.0.0/16") == Names{"eth1", "eth0"});
+  expect_error(ErrorCode::invalid_argument, {"unplugged 10.3.0.5: rejected, it is down"},
+               [] { chosen_names("unplugged"); });
+  for (const char* wish : {"10.0.0.0/33", "10.0.0.0/", "eth0/8", "10.0.0.0/8x"}) {
+    expect_error(ErrorCode::invalid_argument, {wish, "not a subnet"}, [&] { chosen_names(wish); });
+  }
+}
+
+/// Changes, cuts or extends a valid message.
+std::string damaged(std::string bytes, std::mt19937& random) {
+  for (auto left = random() % 4; left > 0; --left) {
+    bytes[random() % bytes.size()] = static_cast<char>(random() % 2 == 0 ? 0xff : random());
+  }
+  bytes.resize(random() % 3 == 0 ? random() % (2 * bytes.size()) : bytes.size(), '\x7f');
+  return bytes;
+}
+
+template <class Message>
+void fuzz_decoder(const Message& valid) {
+  REQUIRE(Message::decode(valid.encode()).encode() == valid.encode());
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const std::string bytes = damaged(valid.encode(), random);
+    try {
+      EXPECT(Message::decode(bytes).encode().size() <= bytes.size());
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  CHECK(refused > 100);
+}
+
+TEST_CASE("A damaged listing or farewell is refused, or read within its bounds") {
+  fuzz_decoder(Listing{4711, {{"eth0", ip("10.0.0.1")}, {"ib0", ip("fd00::1")}}});
+  Farewell farewell{3, true, "it fell over"};
+  farewell.attendance[{2, {0, 3}}] = 7;
+  farewell.attendance[{ChannelKey::kPairUp, {1, 3}}] = 9;
+  fuzz_decoder(farewell);
+}
+
+/// What a conversation makes of these bytes, from a peer that then hangs up.
+std::vector<std::string> overhear(const std::string& bytes) {
+  const Socket listener = Socket::listen({}, true);
+  Socket peer = Socket::connect(IpAddress::loopback(), listener.port());
+  Socket socket;
+  while (!socket) socket = listener.accept();
+  while (send_some(peer, bytes) != bytes.size() && !bytes.empty()) std::this_thread::yield();
+  shutdown(peer.get(), SHUT_WR);
+
+  std::promise<std::vector<std::string>> heard;
+  Reactor reactor([](const Error& /*error*/) { std::abort(); });
+  const auto listen = [](Conversation conversation, auto& result) -> Task<> {
+    std::vector<std::string> messages;
+    while (!conversation.has_ended()) {
+      co_await until([&] { return conversation.has_message_or_ended(); });
+      while (auto message = conversation.take_message()) messages.push_back(*message);
+    }
+    result.set_value(messages);
+  };
+  auto result = heard.get_future();
+  reactor.spawn(listen(Conversation(reactor, std::move(socket)), heard));
+  return result.get();
+}
+
+TEST_CASE("A conversation yields whole messages, and nothing of a damaged or oversized one") {
+  const std::string valid = Writer().put_text("one").put_text("").put_text("three").bytes();
+  CHECK(overhear(valid) == std::vector<std::string>{"one", "", "three"});
+  CHECK(overhear(Writer().put_text("one").put(0xffffffffU).put_text("x").bytes()).size() == 1);
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 100; ++trial) {
+    const std::string bytes = damaged(valid, random);
+    Writer again;
+    for (const std::string& message : overhear(bytes)) again.put_text(message);
+    REQUIRE(bytes.starts_with(again.view()));
+  }
+}
+
+}  // namespace
+}  // namespace roundel::test

@@ -1,0 +1,109 @@
+"""Every transport passes one suite, on one machine and across real hosts."""
+
+import re
+
+import pytest
+
+from harness import HERE, ROUNDEL, assert_succeeded, needs_mpi, run_command
+from testbed import needs_hosts, run_on_hosts, run_script_on_hosts
+
+CONFORMANCE = HERE.parents[1] / "build/release/bin/test_conformance"
+needs_suite = pytest.mark.skipif(
+    not CONFORMANCE.exists(), reason="test_conformance is not built; `./dev test` builds it"
+)
+
+
+def assert_conforms(result, transport):
+    assert_succeeded(result)
+    assert "conforms" in result.stdout
+    assert re.search(f"transport: {transport}", result.stderr), result.stderr
+
+
+@needs_suite
+@pytest.mark.parametrize(
+    ("layout", "settings", "transport"),
+    [
+        ("aaa", {}, "shm within"),
+        ("aaa", {"ROUNDEL_TRANSPORT": "tcp"}, "tcp within"),
+        ("abcab", {}, "shm within.*tcp for data"),
+        ("ab", {"ROUNDEL_TCP_STREAMS": "3"}, "tcp for data"),
+    ],
+)
+def test_on_one_machine(layout, settings, transport):
+    env = settings | {"ROUNDEL_LOG_LEVEL": "info"}
+    assert_conforms(run_command([CONFORMANCE, layout], env=env), transport)
+
+
+@needs_suite
+@needs_mpi
+def test_through_mpi_on_one_machine():
+    flags = ["-np", 3, "--transport", "mpi", "--log-level", "info"]
+    assert_conforms(run_command([*ROUNDEL, "run", *flags, CONFORMANCE]), "mpi within")
+
+
+@needs_suite
+@needs_hosts
+@pytest.mark.parametrize(
+    ("network", "flags", "transport"),
+    [
+        pytest.param(
+            ["-d"], [], ".*tcp for data.*mpi for negotiation", marks=needs_mpi, id="default"
+        ),
+        pytest.param([], ["--transport", "mpi"], ".*mpi for data", marks=needs_mpi, id="mpi"),
+        pytest.param(["-6"], ["--no-mpi"], ".*tcp for data", id="ipv6"),
+    ],
+)
+def test_across_hosts(network, flags, transport):
+    launcher = [*ROUNDEL, "run", "-np", 4, "-H", "node1:1,node2:2,node3:1", "--log-level", "info"]
+    result = run_on_hosts(3, [*launcher, *flags, CONFORMANCE, "--small"], network=network)
+    assert_conforms(result, transport)
+
+
+@needs_hosts
+def test_each_byte_leaves_a_host_once_by_the_interface_that_works():
+    source = """
+    import socket, numpy as np, psutil, roundel.numpy as rd
+    def sent():
+        rd.barrier()
+        return psutil.net_io_counters(pernic=True)["net" + socket.gethostname()[-1]].bytes_sent
+    rd.init()
+    data = np.ones(4 << 20, np.float32)
+    before = sent()
+    rd.allreduce_(data, op=rd.Sum)
+    assert (data == 5).all()
+    print("share", (sent() - before) / data.nbytes)
+    """
+    flags = ["--no-mpi", "--log-level", "info"]
+    result = run_script_on_hosts([2, 2, 1], source, *flags, network=["-d", "-x", "-u"])
+    assert_succeeded(result)
+    shares = [float(share) for share in re.findall(r"share (\S+)", result.stdout)]
+    assert shares == pytest.approx([2 * (3 - 1) / 3] * 5, rel=0.07)
+    assert re.search(r"net\d 10.77.0.\d: chosen", result.stderr), result.stderr
+    assert re.search(r"docker0 172.17.0.1: rejected.*own", result.stderr)
+    assert re.search(r"spare0 10.66.0.\d: rejected", result.stderr)
+
+
+@needs_hosts
+def test_the_interface_can_be_chosen_by_name_or_subnet():
+    source = """
+    import os, roundel.numpy as rd
+    for wish in ("10.77.0.0/24", "^spare0, docker*", "wlan0", "docker0", "10.77/16"):
+        os.environ["ROUNDEL_IFACE"] = wish
+        try:
+            rd.init()
+            rd.barrier()
+            print(wish, "works")
+        except ValueError as error:
+            print(wish, error)
+        rd.shutdown()
+    """
+    result = run_script_on_hosts([1, 1], source, "--no-mpi", network=["-d", "-x"])
+    assert_succeeded(result)
+    for outcome in (
+        "10.77.0.0/24 works",
+        r"docker\* works",
+        "wlan0 .*eth0 10.77.0.1: rejected, ROUNDEL_IFACE leaves it out",
+        "docker0 .*node2.* cannot be reached .*also this host's own",
+        "10.77/16 .*not a subnet",
+    ):
+        assert len(re.findall(outcome, result.stdout)) == 2, result.stdout
