@@ -14,6 +14,12 @@ constexpr Engine::Persistence kWaiterOnSharedCore{.spins = 0, .yielding = 1000us
 /// The background thread takes its core from the program's computation.
 constexpr Engine::Persistence kBackground{.spins = 256, .yielding = 50us};
 
+/// Polling the network takes system calls, so that a few polls last as long as hundreds of spins.
+Engine::Persistence adapted(Engine::Persistence persistence, const Transport& transport) {
+  if (transport.is_networked()) persistence.spins /= 64;
+  return persistence;
+}
+
 /// At shutdown: how long operations may stand still before they are given up.
 constexpr Seconds kShutdownGrace{1};
 constexpr Seconds kShutdownGraceOnGpu{30};
@@ -24,8 +30,9 @@ Scheduler::Scheduler(Engine& engine, const Context& context, std::function<void(
     : engine_(engine),
       context_(context),
       check_interrupt_(std::move(check_interrupt)),
-      waiter_persistence_(context.transport.topology().crowded ? kWaiterOnSharedCore
-                                                               : kWaiterWithOwnCore),
+      waiter_persistence_(
+          adapted(context.transport.topology().crowded ? kWaiterOnSharedCore : kWaiterWithOwnCore,
+                  context.transport)),
       background_([this] { run_in_background(); }) {}
 
 template <class Work>
@@ -147,8 +154,9 @@ void Scheduler::run_in_background() {
       lock.lock();
       is_resting_ = false;
       alarm_queue_ = nullptr;
-    } else if (const auto nap =
-                   drive(lock, [&] { return engine_.work(should_rest, kBackground); })) {
+    } else if (const auto nap = drive(lock, [&] {
+                 return engine_.work(should_rest, adapted(kBackground, context_.transport));
+               })) {
       lock.unlock();
       engine_.sleep(*nap);
       lock.lock();

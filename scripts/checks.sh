@@ -11,11 +11,17 @@ lint() {
   python scripts/tidy.py build/release
 }
 
-test_under_sanitizer() {
+# Unoptimised, since these tests take far longer to compile than to run.
+build_with_sanitizer() {
   local folder=build/$1
   cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_CXX_FLAGS="-O1 -g1" \
-    -DROUNDEL_SANITIZE="$2" -DROUNDEL_TESTS=ON -DROUNDEL_BENCHMARKS=OFF -DROUNDEL_CUDA=OFF -DROUNDEL_MPI=OFF
+    -DCMAKE_CXX_FLAGS="-O0 -g1" \
+    -DROUNDEL_SANITIZE="$2" -DROUNDEL_TESTS=ON -DROUNDEL_BENCHMARKS=OFF -DROUNDEL_CUDA=OFF -DROUNDEL_MPI=OFF -DROUNDEL_VERBS=OFF
   cmake --build "$folder" --parallel "$(nproc)" --target test_core test_gpu
-  ctest --test-dir "$folder" --output-on-failure --parallel 2
+}
+
+build_with_sanitizers() {
+  need_packages "${BUILD_PACKAGES[@]}" catch2
+  build_with_sanitizer asan address,undefined
+  build_with_sanitizer tsan thread
 }

@@ -24,6 +24,8 @@ need_packages() {
   ((${#missing[@]})) || return 0
   ((EUID == 0)) || as_root=(sudo)
   echo "dev: installing ${missing[*]}"
+  # Another ./dev may be installing too, and apt would not wait for it.
+  as_root=(flock scripts/setup.sh "${as_root[@]}")
   "${as_root[@]}" apt-get update -qq
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -qqy --no-install-recommends "${missing[@]}" >/dev/null

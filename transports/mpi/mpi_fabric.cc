@@ -34,7 +34,9 @@ class MpiFabric::MessageStream final : public Stream {
     while (done < total && outgoing_.size() < kMessagesUnderWay) {
       Message& message = fabric_.add_message(outgoing_, std::min(total - done, kMessageBytes));
       copy_from_parts(parts, done, std::span(message.buffer).first(message.size));
-      fabric_.send(message, peer_, tag_);
+      // A library that is still connecting may call a send complete, and yet hold it back until its
+      // next call. It cannot do that with a synchronous one.
+      fabric_.send(message, peer_, tag_, std::exchange(is_new_, false) ? MPI_Issend : MPI_Isend);
       done += message.size;
     }
     fabric_.is_awaited_ |= done < total;
@@ -83,6 +85,7 @@ class MpiFabric::MessageStream final : public Stream {
   MpiFabric& fabric_;
   int peer_;
   int tag_;
+  bool is_new_ = true;
   Messages outgoing_;
   Messages incoming_;
   /// Of the first incoming message.
@@ -105,7 +108,11 @@ std::unique_ptr<Stream> MpiFabric::open(int peer, int tag) {
 }
 
 bool MpiFabric::prepare_to_sleep(std::vector<pollfd>& /*watched*/) {
-  return !std::exchange(is_awaited_, false);
+  if (std::exchange(is_awaited_, false)) return false;
+  // This rank waits for another fabric, and a peer may be waiting for what MPI has yet to push out.
+  int found = 0;
+  if (!mpi_has_ended()) MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &found, MPI_STATUS_IGNORE);
+  return true;
 }
 
 MpiFabric::Message& MpiFabric::add_message(Messages& to, std::size_t size) {
@@ -126,9 +133,9 @@ void MpiFabric::recycle_first(Messages& of) {
   of.pop_front();
 }
 
-void MpiFabric::send(Message& message, int peer, int tag) {
-  check_mpi(MPI_Isend(message.buffer.data(), static_cast<int>(message.size), MPI_BYTE, peer, tag,
-                      comm_, &message.request),
+void MpiFabric::send(Message& message, int peer, int tag, decltype(&MPI_Isend) start) {
+  check_mpi(start(message.buffer.data(), static_cast<int>(message.size), MPI_BYTE, peer, tag, comm_,
+                  &message.request),
             "MPI_Isend");
 }
 
@@ -148,7 +155,8 @@ std::optional<int> MpiFabric::take_in(Messages& into, int peer, int tag) {
 
 void MpiFabric::close() {
   if (mpi_has_ended()) return;
-  for (int peer = 0; peer < size_; ++peer) send(orphans_.emplace_back(), peer, kClosedTag);
+  for (int peer = 0; peer < size_; ++peer)
+    send(orphans_.emplace_back(), peer, kClosedTag, MPI_Isend);
 }
 
 bool MpiFabric::drain() {

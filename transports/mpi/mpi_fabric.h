@@ -38,7 +38,7 @@ class MpiFabric final : public Fabric {
 
   Message& add_message(Messages& to, std::size_t size);
   void recycle_first(Messages& of);
-  void send(Message& message, int peer, int tag);
+  void send(Message& message, int peer, int tag, decltype(&MPI_Isend) start);
   /// Begins to receive the next such message, if there is one, and returns its tag.
   std::optional<int> take_in(Messages& into, int peer, int tag);
 

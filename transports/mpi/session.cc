@@ -47,7 +47,7 @@ class MpiSession::Lease final : public Fabric {
 
   std::unique_ptr<Stream> open(int peer, int tag) override { return fabric_->open(peer, tag); }
   bool prepare_to_sleep(std::vector<pollfd>& watched) override {
-    return fabric_->prepare_to_sleep(watched);
+    return instance().lost_peer_ || fabric_->prepare_to_sleep(watched);
   }
 
  private:
