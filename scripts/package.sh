@@ -51,7 +51,7 @@ build_gpu_bundle() {
   mkdir -p "$bundle"/{benchmarks,tests}
   build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" dist/roundel-*.whl hypothesis psutil
   build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" --no-deps pytest-timeout
-  cp -r tests/python "$bundle/tests"
+  cp -r tests/python tests/testbed "$bundle/tests"
   cp -r docs examples pyproject.toml LICENSE "$bundle"
   cp benchmarks/*.py "$bundle/benchmarks"
   cp scripts/check-bundle "$bundle/check"

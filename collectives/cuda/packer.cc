@@ -44,12 +44,12 @@ fusion::Strided strided_job(const fusion::Treatment& treatment, const fusion::Se
 
 }  // namespace
 
-DType gpu_wire_type(DType scalar, const Reduction& reduction, Compression compression) {
-  if (!is_integer(scalar)) return wire_type(scalar, compression);
-  if (size_of(scalar) != 2 && reduction.op != ReduceOp::average && !is_scaled(reduction)) {
-    return scalar;
+DType gpu_wire_type(DType dtype, const Reduction& reduction, Compression compression) {
+  if (!is_integer(dtype)) return wire_type(dtype, compression);
+  if (size_of(dtype) != 2 && reduction.op != ReduceOp::average && !is_scaled(reduction)) {
+    return dtype;
   }
-  return scalar <= DType::int64 ? DType::int64 : DType::uint64;
+  return dtype <= DType::int64 ? DType::int64 : DType::uint64;
 }
 
 ReduceOp packed_op(const Plan& plan) {

@@ -5,9 +5,9 @@
 
 namespace roundel {
 
-/// The type in which a GPU reduces `scalar`. Integers are widened where NCCL lacks their type, or
+/// The type in which a GPU reduces `dtype`. Integers are widened where NCCL lacks their type, or
 /// where scaling or an exact average needs room.
-DType gpu_wire_type(DType scalar, const Reduction& reduction, Compression compression);
+DType gpu_wire_type(DType dtype, const Reduction& reduction, Compression compression);
 
 /// Whether reducing the tensors as they are would give the plan's result.
 bool needs_no_kernel(const Plan& plan);
