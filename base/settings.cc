@@ -149,7 +149,8 @@ std::vector<Setting> table() {
        "first: eth0,ib*,10.1.0.0/16. A leading ^ excludes them instead. By default, all are "
        "tried."},
       {"ROUNDEL_PORTS", "0", port_range(&Settings::ports), Scope::rank,
-       "The TCP ports to listen on, of which each rank of a host needs one. 0 is any."},
+       "The TCP ports to listen on, of which each rank of a host needs one, and a rendezvous "
+       "without MPI one more. 0 is any."},
       {"ROUNDEL_TCP_STREAMS", "0", integer(&Settings::tcp_streams, 0, 16), Scope::job,
        "How many sockets share each flow of data, for networks that cap a single connection. 0 is "
        "one for every 25 Gbit/s of the interfaces' speed, up to 4."},

@@ -36,14 +36,30 @@ Task<> Watch::call(int peer) {
   const Clock::time_point turn = after(peer < topology_.rank ? kTimeToBeCalled : Seconds(0));
   co_await until([&] { return is_needless() || reactor_.is_past(turn); });
   if (is_needless()) co_return;
+  const std::string problem = co_await dial(peer);
+  if (problem.empty()) co_return;
+  co_await miss(peer, unreachable_reason(topology_, peer, problem), kTimeAfterRefusing);
+}
+
+// One that refuses has most likely left, and its farewell lies with a rank further on.
+Task<> Watch::close_ranks() {
+  for (int distance = 1; distance < topology_.size(); ++distance) {
+    successor_ = (topology_.rank + distance) % topology_.size();
+    if (!acquainted_.contains(successor_) && !gone_.contains(successor_)) {
+      const std::string problem = co_await dial(successor_);
+      if (!problem.empty()) continue;
+    }
+    co_await until([this] { return gone_.contains(successor_); });
+  }
+  successor_ = -1;
+}
+
+Task<std::string> Watch::dial(int peer) {
   ++open_lines_;
   Switchboard::Call call = co_await switchboard_.dial({peer, Line::kWatchTag});
   --open_lines_;
-  if (call.socket) {
-    converse_with(peer, std::move(call.socket));
-    co_return;
-  }
-  co_await miss(peer, unreachable_reason(topology_, peer, call.problem), kTimeAfterRefusing);
+  if (call.socket) converse_with(peer, std::move(call.socket));
+  co_return call.problem;
 }
 
 void Watch::converse_with(int peer, Socket socket) {
@@ -132,7 +148,8 @@ void Watch::leave(Farewell farewell) {
 Task<> Watch::depart(Farewell farewell, std::promise<void> heard) {
   learn(std::move(farewell));
   is_leaving_ = true;
-  co_await until([this] { return open_lines_ == 0; });
+  // A successor that was leaving too may not have passed it on, so the next one is told as well.
+  co_await until([this] { return open_lines_ == 0 && !gone_.contains(successor_); });
   heard.set_value();
 }
 

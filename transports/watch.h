@@ -23,6 +23,8 @@ class Watch {
 
   /// For the reactor's thread.
   void converse_with(int peer, Socket socket);
+  /// Stays connected to the next rank that is still there, so that exits never split the job.
+  Task<> close_ranks();
   void note_fault(const Error& error);
 
   /// For the thread that holds the engine.
@@ -35,6 +37,8 @@ class Watch {
   void leave(Farewell farewell);
 
  private:
+  /// Returns why it got no connection, or nothing.
+  Task<std::string> dial(int peer);
   Task<> call(int peer);
   Task<> converse(int peer, Socket socket);
   /// Declares the peer dead, unless its farewell turns up by another way.
@@ -58,6 +62,7 @@ class Watch {
   /// And these are its own.
   std::set<int> gone_;
   std::set<int> acquainted_;
+  int successor_ = -1;
   int open_lines_ = 0;
   bool is_leaving_ = false;
 };

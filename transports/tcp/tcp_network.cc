@@ -52,6 +52,7 @@ TcpNetwork::TcpNetwork(Bootstrap& bootstrap, const Topology& topology, const Set
     }
   }
   for (const auto& [owner, verdict] : all) verdicts.at(owner).push_back(verdict);
+  reactor_.spawn(watch_.close_ranks());
 }
 
 TcpNetwork::Opening TcpNetwork::open_port(Bootstrap& bootstrap, const Topology& topology,
@@ -68,8 +69,10 @@ TcpNetwork::Opening TcpNetwork::open_port(Bootstrap& bootstrap, const Topology& 
     }
     listener = Socket::listen(settings.ports, is_one_machine);
     if (!listener) {
-      reject("ports {} to {} are all taken; ROUNDEL_PORTS needs one for each rank of a host",
-             settings.ports.first, settings.ports.last);
+      reject(
+          "ports {} to {} are all taken; ROUNDEL_PORTS needs one for each rank of a host, and "
+          "without MPI one more on rank 0's, where the ranks meet",
+          settings.ports.first, settings.ports.last);
     }
     own.port = listener.port();
     return own.encode();

@@ -29,6 +29,26 @@ TEST_CASE("A rank that leaves cleanly fails only the operations that need it") {
   });
 }
 
+TEST_CASE("A rank's exit is heard although all that it was connected to have left") {
+  std::atomic<int> gone = 0;
+  on_hosts("aaaabbbb", [&](Runtime& runtime) {
+    const int with = runtime.add_process_set({0, 3, 6});
+    const int without = runtime.add_process_set({0, 6});
+    if (runtime.rank() != 0 && runtime.rank() != 6) {
+      if (runtime.rank() == 3) sleep_until([&] { return gone == 5; });
+      runtime.shutdown();
+      ++gone;
+      return;
+    }
+    expect_error(ErrorCode::peer_lost, {"rank 3", "has exited"}, [&] { barrier(runtime, with); });
+    Request message = sum_request(1);
+    message.collective = Collective::receive;
+    message.root = 3;
+    expect_error(ErrorCode::peer_lost, {"rank 3", "has exited"}, [&] { runtime.run(message); });
+    perform(runtime, {.process_set = without, .members = {0, 6}});
+  });
+}
+
 TEST_CASE("A rank may leave the moment that its own part is done") {
   for (int trial = 0; trial < 4; ++trial) {
     on_each_medium(4, [&](Runtime& runtime) {
