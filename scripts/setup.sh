@@ -62,6 +62,8 @@ need_clusters() {
 need_requirements() {
   [[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv
   export PATH=$PWD/.venv/bin:$PATH
+  # Modules are compiled at their first import. Uncached, that would cost every rank seconds.
+  unset PYTHONDONTWRITEBYTECODE
   local stamp=.venv/$1.stamp
   cat requirements/*.txt | cmp -s - "$stamp" && return
   echo "dev: installing requirements/$1.txt (PyTorch is a download of a few gigabytes)"
