@@ -49,8 +49,8 @@ class Reader {
   template <class T>
     requires std::is_trivially_copyable_v<T>
   T get() {
-    T value{};
-    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
+    T value;
+    std::memcpy(static_cast<void*>(&value), take(sizeof value).data(), sizeof value);
     return value;
   }
   std::string_view get_text() { return take(get<std::uint32_t>()); }

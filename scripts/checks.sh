@@ -11,17 +11,22 @@ lint() {
   python scripts/tidy.py build/release
 }
 
-# Unoptimised, since these tests take far longer to compile than to run.
+# By Clang and unoptimised, since these tests take far longer to compile than to run.
 build_with_sanitizer() {
   local folder=build/$1
   cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_CXX_FLAGS="-O0 -g1" \
+    -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_CXX_FLAGS="-O0 -gline-tables-only -Wno-deprecated-declarations" \
     -DROUNDEL_SANITIZE="$2" -DROUNDEL_TESTS=ON -DROUNDEL_BENCHMARKS=OFF -DROUNDEL_CUDA=OFF -DROUNDEL_MPI=OFF -DROUNDEL_VERBS=OFF
   cmake --build "$folder" --parallel "$(nproc)" --target test_core test_gpu
 }
 
 build_with_sanitizers() {
-  need_packages "${BUILD_PACKAGES[@]}" catch2
+  need_packages "${BUILD_PACKAGES[@]}" catch2 clang-22 libclang-rt-22-dev
   build_with_sanitizer asan address,undefined
   build_with_sanitizer tsan thread
+}
+
+# Side by side, since they mostly wait.
+test_under_sanitizers() {
+  printf '%s\n' build/asan build/tsan | xargs -P 2 -n 1 ctest --output-on-failure --parallel 2 --test-dir
 }

@@ -29,7 +29,9 @@ def sources_by_flags(build: Path) -> dict[Flags, list[Path]]:
         members = re.findall(r'#include "(.*)"', unit.read_text()) if is_unity else [unit]
         words = [word for word in shlex.split(entry["command"]) if word not in GCC_ONLY]
         for source in sorted(unbuilt.intersection(map(Path, members))):
-            groups[tuple(words[1 : words.index("-o")])].append(source)
+            # Two programs cannot be checked as one, so each `main` gets a flag of its own.
+            own = [f"-DPROGRAM={source.stem}"] if "\nint main(" in source.read_text() else []
+            groups[(*words[1 : words.index("-o")], *own)].append(source)
             unbuilt.remove(source)
     # These are built against the installed package. Modules with no headers here are left out.
     for source in sorted(unbuilt):

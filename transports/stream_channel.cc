@@ -1,6 +1,7 @@
 #include "transports/stream_channel.h"
 
 #include "base/errors.h"
+#include "transports/local_buffer.h"
 #include "transports/transfer.h"
 
 namespace roundel {
@@ -62,14 +63,14 @@ class StreamChannel final : public Channel {
       : Channel(
             static_cast<int>(std::find(streams.begin(), streams.end(), nullptr) - streams.begin()),
             static_cast<int>(streams.size())),
-        outboxes_(std::make_unique_for_overwrite<std::byte[]>(2 * capacity())) {
+        outboxes_(2 * capacity()) {
     others_.reserve(streams.size());
     for (auto& stream : streams) {
       if (stream) others_.emplace_back(std::move(stream));
     }
   }
 
-  std::byte* outbox() override { return &outboxes_[step_ % 2 * capacity()]; }
+  std::byte* outbox() override { return outboxes_.data() + (step_ % 2 * capacity()); }
 
   void post(std::int64_t common_bytes, std::int64_t lane_stride,
             std::span<const std::int64_t> lane_bytes) override {
@@ -101,7 +102,7 @@ class StreamChannel final : public Channel {
  private:
   int place_of(int member) const { return member > rank() ? member - 1 : member; }
 
-  std::unique_ptr<std::byte[]> outboxes_;
+  LocalBuffer outboxes_;
   std::vector<Correspondent> others_;
   Parcel own_;
   std::int64_t step_ = 0;

@@ -58,14 +58,12 @@ Task<std::optional<std::string>> Reactor::receive(const Socket& socket, std::siz
   co_return bytes;
 }
 
-Task<bool> Reactor::send(const Socket& socket, std::string bytes,
-                         std::function<bool()> has_expired) {
+Task<> Reactor::send(const Socket& socket, std::string bytes, std::function<bool()> has_expired) {
   while (const std::optional<std::size_t> count = send_some(socket, bytes)) {
     bytes.erase(0, *count);
     if (bytes.empty() || has_expired()) break;
     co_await until([&] { return is_ready(socket, POLLOUT) || has_expired(); });
   }
-  co_return bytes.empty();
 }
 
 void Reactor::run() {

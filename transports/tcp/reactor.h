@@ -37,10 +37,10 @@ class Reactor {
   bool is_ready(const Socket& socket, short event);
   bool is_past(Clock::time_point time);
 
-  /// Both give up, with nothing or false, if the peer hangs up or `has_expired`.
+  /// Both give up if the peer hangs up or `has_expired`.
   Task<std::optional<std::string>> receive(const Socket& socket, std::size_t size,
                                            std::function<bool()> has_expired);
-  Task<bool> send(const Socket& socket, std::string bytes, std::function<bool()> has_expired);
+  Task<> send(const Socket& socket, std::string bytes, std::function<bool()> has_expired);
 
  private:
   void run();
