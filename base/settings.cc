@@ -189,8 +189,7 @@ std::vector<Setting> table() {
       {"ROUNDEL_START_TIMEOUT", "300", seconds(&Settings::start_timeout, 0.1), Scope::rank,
        "How long to wait for the other ranks at start-up, and for NCCL to start."},
       {"ROUNDEL_PEER_TIMEOUT", "30", seconds(&Settings::peer_timeout, 0), Scope::job,
-       "How long a rank that is reached over the network may send no heartbeat before it counts "
-       "as lost. 0 is for ever."},
+       "How long a rank may give no heartbeat before it counts as lost. 0 is for ever."},
       {"ROUNDEL_GPU_BACKEND", "auto", choice(&Settings::gpu_backend, {"auto", "nccl", "host"}),
        Scope::job,
        "What carries CUDA tensors. auto is NCCL, or host memory where NCCL cannot work. With nccl, "
@@ -201,13 +200,33 @@ std::vector<Setting> table() {
        "The allreduce algorithm for CUDA tensors on several hosts. Between hosts, hierarchical "
        "uses "
        "NCCL and hierarchical_host uses ROUNDEL_TRANSPORT."},
-      {"ROUNDEL_CHECK_FINITE", "off", choice(&Settings::check_finite, {"off", "warn"}), Scope::rank,
-       "With warn, a NaN or Inf in a reduction of CUDA tensors is logged with the tensor's name."},
+      {"ROUNDEL_CHECK_FINITE", "off", choice(&Settings::check_finite, {"off", "warn", "raise"}),
+       Scope::job,
+       "What a NaN or Inf in a reduction leads to. Every rank learns the first such tensor, and "
+       "whose input held it or that the sum overflowed."},
       {"ROUNDEL_STALL_WARNING", "60", seconds(&Settings::stall_warning, 0), Scope::rank,
-       "How long a launched collective may stand still on the GPU before a warning. 0 is for "
-       "ever."},
+       "How long an operation may wait for a slow rank, or stand still on the GPU, before a "
+       "warning. 0 is for ever."},
       {"ROUNDEL_STALL_TIMEOUT", "0", seconds(&Settings::stall_timeout, 0), Scope::job,
-       "How long it may stand still before every rank gets an error. 0 is for ever."},
+       "How long it may do so before every rank gets an error. 0 is for ever."},
+      {"ROUNDEL_DEADLOCK_TIMEOUT", "5", seconds(&Settings::deadlock_timeout, 0), Scope::job,
+       "How long ranks may all wait for operations that cannot match before they get an error. 0 "
+       "is for ever."},
+      {"ROUNDEL_CALLER_THREADS", "0", integer(&Settings::caller_threads, 0, 4096), Scope::rank,
+       "How many of a rank's threads call Roundel. A deadlock is an error only if all of them "
+       "wait. 0 counts every thread that might."},
+      {"ROUNDEL_GRACE_PERIOD", "30", seconds(&Settings::grace_period, 0), Scope::rank,
+       "How long the launcher lets ranks run on after it has passed SIGTERM or SIGUSR1 to them, so "
+       "that they can write a checkpoint."},
+      {"ROUNDEL_DUMP_DIR", "", text(&Settings::dump_dir, kPath), Scope::rank,
+       "Where the flight recorder is dumped after a failure or on request. By default, a folder "
+       "for the job in the temporary directory."},
+      {"ROUNDEL_TIMELINE", "", text(&Settings::timeline, kPath), Scope::job,
+       "A file in which to record a timeline of all ranks, for Perfetto and `roundel report`."},
+      {"ROUNDEL_TIMELINE_MARK_CYCLES", "0", integer(&Settings::timeline_mark_cycles, 0, 1),
+       Scope::rank, "With 1, the timeline marks the start of each round of negotiation."},
+      {"ROUNDEL_TIMELINE_BYTES", "256M", bytes(&Settings::timeline_bytes, 1024), Scope::rank,
+       "The size past which a timeline does not grow."},
       {"ROUNDEL_HOST_ID", "", text(&Settings::host_id, kWord), Scope::rank,
        "Ranks with different values count as different hosts, to try a layout on one machine."},
       {"ROUNDEL_RANK", "0", integer(&Settings::rank, 0, kMostRanks - 1), Scope::rank,
@@ -221,6 +240,9 @@ std::vector<Setting> table() {
        "What a rank shows to be let in there. The launcher sets it."},
       {"ROUNDEL_SECRET_FILE", "", text(&Settings::secret_file, kPath), Scope::rank,
        "A file that holds the secret, in place of ROUNDEL_SECRET."},
+      {"ROUNDEL_LAUNCHER", "", text(&Settings::launcher, kWord), Scope::rank,
+       "The local socket on which a rank and its launcher tell each other of failures. The "
+       "launcher sets it."},
   };
 }
 

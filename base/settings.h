@@ -19,7 +19,7 @@ enum class CrossBroadcastChoice : std::uint8_t { automatic, tree, chain };
 enum class Binding : std::uint8_t { none, cores };
 enum class GpuBackendChoice : std::uint8_t { automatic, nccl, host };
 enum class GpuAllreduceChoice : std::uint8_t { automatic, flat, hierarchical, hierarchical_host };
-enum class FiniteCheck : std::uint8_t { off, warn };
+enum class FiniteCheck : std::uint8_t { off, warn, raise };
 
 /// Both ends count. Port 0 is any that is free.
 struct PortRange {
@@ -53,12 +53,20 @@ struct Settings {
   FiniteCheck check_finite{};
   Seconds stall_warning{};
   Seconds stall_timeout{};
+  Seconds deadlock_timeout{};
+  std::int64_t caller_threads{};
+  Seconds grace_period{};
+  std::string dump_dir;
+  std::string timeline;
+  std::int64_t timeline_mark_cycles{};
+  std::int64_t timeline_bytes{};
   std::string host_id;
   std::int64_t rank{};
   std::int64_t size{};
   std::string rendezvous;
   std::string secret;
   std::string secret_file;
+  std::string launcher;
 
   /// The settings that all ranks must share, each in one spelling.
   std::map<std::string, std::string> shared;

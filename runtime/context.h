@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "collectives/cuda/gpu.h"
 #include "collectives/selector.h"
+#include "runtime/journal/journal.h"
 #include "runtime/registry.h"
 #include "transports/transport.h"
 
@@ -17,6 +18,7 @@ struct Context {
   Transport& transport;
   Gpu& gpu;
   Registry& registry;
+  Journal& journal;
 };
 
 }  // namespace roundel

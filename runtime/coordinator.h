@@ -18,6 +18,7 @@ class Coordinator {
   ~Coordinator();
 
   const Transport& transport() const { return transport_; }
+  Journal& journal() { return journal_; }
   /// False in a forked child, which must not touch anything here.
   bool is_in_own_process() const;
 
@@ -53,6 +54,7 @@ class Coordinator {
   Selector selector_;
   Transport transport_;
   Gpu gpu_;
+  Journal journal_;
   Registry registry_;
   Context context_;
   Engine engine_;

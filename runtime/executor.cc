@@ -57,6 +57,7 @@ Task<> Executor::run(std::span<Match> ready) {
       row_counts = co_await allgather_messages(forum_, planner_.row_counts(batch[0]));
     }
     const std::span<const Plan> plans = planner_.plan(batch, row_counts);
+    context_.journal.begin_transfer(group_, batch, plans);
     if (signature.on_gpu) {
       co_await run_on_gpu(batch, plans);
       continue;
@@ -71,6 +72,7 @@ Task<> Executor::run(std::span<Match> ready) {
       }
       co_await run_on_cpu(group_, plan);
     }
+    context_.journal.end_transfer(group_, batch);
     context_.registry.finish(take(batch), nullptr);
   }
 }
@@ -106,6 +108,7 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans)
   }
 
   const GpuLaunch launch = co_await gpu_group_->launch(work);
+  context_.journal.end_transfer(group_, batch);
   const std::span<Operation* const> operations = take(batch);
   if (launch.refusal) {
     context_.registry.finish(operations, &*launch.refusal);
@@ -133,7 +136,9 @@ void Executor::run_piggybacked(Match& match) {
     context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation", label_of(batch),
                  plan.bytes(plan.longest), name_of(plan.wire()), cpu_algorithm_name(group_, plan));
   }
+  context_.journal.begin_transfer(group_, batch, {&plan, 1});
   finish_piggybacked(group_, plan);
+  context_.journal.end_transfer(group_, batch);
   context_.registry.finish(take(batch), nullptr);
 }
 

@@ -53,6 +53,7 @@ struct Operation {
   /// By operand, then by member.
   std::vector<std::vector<std::int64_t>> received_splits;
   int last_joined = 0;
+  std::unique_ptr<NonFinite> non_finite;
 
   /// Both belong to the registry.
   std::shared_ptr<Operation> self;

@@ -72,6 +72,8 @@ std::span<const std::int64_t> Handle::received_splits(std::size_t index) const {
   return operation_->received_splits[index];
 }
 
+const NonFinite* Handle::non_finite() const { return operation_->non_finite.get(); }
+
 Runtime::Runtime(const Config& config) : coordinator_(start(config)) {}
 Runtime::Runtime(std::shared_ptr<Coordinator> coordinator) : coordinator_(std::move(coordinator)) {}
 Runtime::~Runtime() { shutdown(); }

@@ -15,8 +15,10 @@ enum class ErrorCode : std::uint8_t {
   not_running,           ///< The runtime is shut down, or belongs to a parent process.
   unsupported,           ///< The request is well formed, but cannot be served.
   out_of_memory,
-  device,  ///< CUDA or NCCL failed.
-  system,  ///< The operating system or MPI failed.
+  device,      ///< CUDA or NCCL failed.
+  system,      ///< The operating system or MPI failed.
+  stalled,     ///< Ranks wait for operations that cannot match, or past ROUNDEL_STALL_TIMEOUT.
+  non_finite,  ///< A reduction met a NaN or an Inf. All members get the error and can go on.
 };
 
 class ROUNDEL_API Error : public std::runtime_error {

@@ -52,6 +52,11 @@ struct Hooks {
   std::function<void(const Error* error)> completed{};
 };
 
+/// Where a reduction first met a NaN or an Inf. All members get the same verdict.
+struct NonFinite {
+  std::string message;
+};
+
 /// The process set of all ranks.
 inline constexpr int kWorld = 0;
 

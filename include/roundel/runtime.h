@@ -10,11 +10,20 @@
 
 #include "roundel/export.h"
 #include "roundel/request.h"
+#include "roundel/stats.h"
 
 namespace roundel {
 
 class Coordinator;
 struct Operation;
+
+/// A thread that is blocked in the runtime, as its language sees it.
+struct Caller {
+  /// Such as "train.py:42".
+  std::string location{};
+  /// How many of the program's threads could call the runtime, this one included.
+  int threads = 0;
+};
 
 struct Config {
   /// Values that take the place of environment variables, such as {"ROUNDEL_TRANSPORT", "mpi"}.
@@ -26,6 +35,8 @@ struct Config {
   /// Called about ten times a second by a thread that is blocked in the runtime. It abandons the
   /// wait by throwing; the operation stays in flight.
   std::function<void()> check_interrupt{};
+  /// Called by such a thread too. Without it, every thread of the process counts as a caller.
+  std::function<Caller()> describe_caller{};
 };
 
 /// Configurations for a job whose ranks are threads: each thread builds a `Runtime` from its own.
@@ -52,6 +63,8 @@ class ROUNDEL_API Handle {
   /// After `wait`: the rows that came from each member in an allgather, alltoall, gather or
   /// scatter.
   std::span<const std::int64_t> received_splits(std::size_t index = 0) const;
+  /// Once a checked reduction is over: its verdict, or null if all was finite.
+  const NonFinite* non_finite() const;
 
  private:
   friend class Runtime;
@@ -98,6 +111,20 @@ class ROUNDEL_API Runtime {
   /// Every rank of the job calls it. Operations that not all members had submitted fail.
   void remove_process_set(int id);
 
+  /// Whether any rank has been sent SIGTERM or SIGUSR1. Every rank calls it, once a step, and all
+  /// get the same answer. From the first call on, those signals no longer end the process.
+  bool should_stop();
+
+  /// Records a timeline of all ranks. Every rank calls both.
+  void start_timeline(const std::string& path, bool mark_cycles = false);
+  void stop_timeline();
+  Stats stats() const;
+  /// Writes this rank's flight recorder into a folder, by default ROUNDEL_DUMP_DIR, and returns the
+  /// file's path.
+  std::string dump_recorder(const std::string& folder = "") const;
+
+  /// Ends the job. Every other rank gets an error that names this one and the reason.
+  void abort(const std::string& reason);
   /// Leaves the job, without waiting for ranks that are still at work. The destructor does the
   /// same.
   void shutdown();

@@ -11,7 +11,7 @@ from roundel_launcher.job import LaunchError
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 IDENTITY_VARIABLES = (
     *("ROUNDEL_RANK", "ROUNDEL_SIZE", "ROUNDEL_RENDEZVOUS"),
-    *("ROUNDEL_SECRET", "ROUNDEL_SECRET_FILE"),
+    *("ROUNDEL_SECRET", "ROUNDEL_SECRET_FILE", "ROUNDEL_LAUNCHER"),
 )
 # What describes this machine, this login or this process's place in another job.
 HOST_SPECIFIC = """

@@ -4,45 +4,16 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "diagnostics.h"
 #include "errors.h"
 #include "fast_allreduce.h"
+#include "lifecycle.h"
 #include "operations.h"
 #include "tensors.h"
 #include "waiting.h"
 
 namespace roundel::python {
 namespace {
-
-template <class Call>
-auto without_gil(Call call) {
-  const std::shared_ptr<Runtime> runtime = session()->runtime();
-  const Waiting waiting;
-  return call(*runtime);
-}
-
-void init(nb::handle comm_address, std::vector<int> ranks,
-          std::map<std::string, std::string> settings) {
-  const Config config{.settings = std::move(settings),
-                      .mpi_comm = PyLong_AsVoidPtr(comm_address.ptr()),
-                      .mpi_ranks = std::move(ranks),
-                      .check_interrupt = Waiting::check_signals};
-  std::shared_ptr<Runtime> runtime;
-  {
-    const nb::gil_scoped_release release;
-    runtime = std::make_shared<Runtime>(config);
-  }
-  default_session() = std::make_shared<Session>(std::move(runtime));
-}
-
-void shutdown() {
-  const std::shared_ptr<Session> ending = std::move(default_session());
-  if (!ending) return;
-  {
-    const nb::gil_scoped_release release;
-    ending->runtime()->shutdown();
-  }
-  Waiting::await_others();
-}
 
 template <class T>
 T argument(nb::handle value, const char* complaint) {
@@ -76,20 +47,6 @@ nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::han
       inputs, outputs, result, waits);
 }
 
-void define_lifecycle(nb::module_& module) {
-  module.def("init", init);
-  module.def("shutdown", shutdown);
-  module.def("is_initialized", [] { return default_session() != nullptr; });
-  module.def("rank", [] { return session()->runtime()->rank(); });
-  module.def("size", [] { return session()->runtime()->size(); });
-  module.def("local_rank", [] { return session()->runtime()->local_rank(); });
-  module.def("local_size", [] { return session()->runtime()->local_size(); });
-  module.def("cross_rank", [] { return session()->runtime()->cross_rank(); });
-  module.def("cross_size", [] { return session()->runtime()->cross_size(); });
-  module.def("is_homogeneous", [] { return session()->runtime()->is_homogeneous(); });
-  module.def("uses_mpi", [] { return session()->runtime()->uses_mpi(); });
-}
-
 void define_operations(nb::module_& module) {
   module.def("register_torch", register_torch);
   module.def("fast_allreduce", make_fast_allreduce);
@@ -105,13 +62,6 @@ void define_operations(nb::module_& module) {
   module.def(
       "poll", [](std::int64_t handle) { return session()->poll(handle); }, nb::arg("handle"),
       "Whether an asynchronous operation is over, so that synchronize() returns at once.");
-  module.def("join",
-             [](int device) { return without_gil([&](Runtime& r) { return r.join(device); }); });
-  module.def("add_process_set", [](const std::vector<int>& ranks) {
-    return without_gil([&](Runtime& r) { return r.add_process_set(ranks); });
-  });
-  module.def("remove_process_set",
-             [](int id) { without_gil([&](Runtime& r) { r.remove_process_set(id); }); });
 }
 
 void define_info(nb::module_& module) {
@@ -141,5 +91,6 @@ NB_MODULE(_core, module) {
   python::define_errors(module);
   python::define_lifecycle(module);
   python::define_operations(module);
+  python::define_diagnostics(module);
   python::define_info(module);
 }

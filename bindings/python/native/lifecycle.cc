@@ -1,0 +1,59 @@
+#include "lifecycle.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "without_gil.h"
+
+namespace roundel::python {
+namespace {
+
+void init(nb::handle comm_address, std::vector<int> ranks,
+          std::map<std::string, std::string> settings) {
+  const Config config{.settings = std::move(settings),
+                      .mpi_comm = PyLong_AsVoidPtr(comm_address.ptr()),
+                      .mpi_ranks = std::move(ranks),
+                      .check_interrupt = Waiting::check_signals};
+  std::shared_ptr<Runtime> runtime;
+  {
+    const nb::gil_scoped_release release;
+    runtime = std::make_shared<Runtime>(config);
+  }
+  default_session() = std::make_shared<Session>(std::move(runtime));
+}
+
+void shutdown() {
+  const std::shared_ptr<Session> ending = std::move(default_session());
+  if (!ending) return;
+  {
+    const nb::gil_scoped_release release;
+    ending->runtime()->shutdown();
+  }
+  Waiting::await_others();
+}
+
+}  // namespace
+
+void define_lifecycle(nb::module_& module) {
+  module.def("init", init);
+  module.def("shutdown", shutdown);
+  module.def("is_initialized", [] { return default_session() != nullptr; });
+  module.def("rank", [] { return session()->runtime()->rank(); });
+  module.def("size", [] { return session()->runtime()->size(); });
+  module.def("local_rank", [] { return session()->runtime()->local_rank(); });
+  module.def("local_size", [] { return session()->runtime()->local_size(); });
+  module.def("cross_rank", [] { return session()->runtime()->cross_rank(); });
+  module.def("cross_size", [] { return session()->runtime()->cross_size(); });
+  module.def("is_homogeneous", [] { return session()->runtime()->is_homogeneous(); });
+  module.def("uses_mpi", [] { return session()->runtime()->uses_mpi(); });
+  module.def("join",
+             [](int device) { return without_gil([&](Runtime& r) { return r.join(device); }); });
+  module.def("add_process_set", [](const std::vector<int>& ranks) {
+    return without_gil([&](Runtime& r) { return r.add_process_set(ranks); });
+  });
+  module.def("remove_process_set",
+             [](int id) { without_gil([&](Runtime& r) { r.remove_process_set(id); }); });
+}
+
+}  // namespace roundel::python
