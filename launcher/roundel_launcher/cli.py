@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from roundel import __version__
-from roundel_launcher import info, run, tune
+from roundel_launcher import doctor, info, report, run, status, tune
 from roundel_launcher.job import LaunchError
 
 
@@ -18,11 +18,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run.define(
         commands.add_parser("run", help="start a program on several ranks", allow_abbrev=False)
     )
+    doctor.define(commands.add_parser("doctor", help="check hosts before a job"))
+    status.define(commands.add_parser("status", help="ask a live job what each rank is doing"))
+    report.define(commands.add_parser("report", help="explain recorder dumps or a timeline"))
     tune.define(commands.add_parser("tune", help="measure the algorithms, and write a tuning file"))
     info.define(commands.add_parser("info", help="show the version, backends and settings"))
     options = parser.parse_args(run.mark_program(sys.argv[1:] if arguments is None else arguments))
     try:
-        status: int = options.handler(options)
+        outcome: int = options.handler(options)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has seen enough. Python would complain again as it flushes at exit.
@@ -33,4 +36,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except LaunchError as error:
         print(f"roundel: {error}", file=sys.stderr)
         return error.status
-    return status
+    return outcome

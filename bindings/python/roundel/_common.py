@@ -14,6 +14,8 @@ from roundel._core import (
     size,
     synchronize,
 )
+from roundel._diagnostics import dump_recorder, start_timeline, stats, stop_timeline
+from roundel._features import cuda_built, mpi_built, mpi_enabled
 from roundel._in_place import (
     allreduce_,
     allreduce_async_,
@@ -29,7 +31,7 @@ from roundel._in_place import (
     reduce_,
     reduce_async_,
 )
-from roundel._lifecycle import cuda_built, init, join, mpi_built, mpi_enabled, shutdown
+from roundel._lifecycle import init, join, should_stop, shutdown
 from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import (
     ProcessSet,
@@ -57,6 +59,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "cuda_built",
+    "dump_recorder",
     "global_process_set",
     "grouped_allreduce_",
     "grouped_allreduce_async_",
@@ -77,7 +80,11 @@ __all__ = [
     "reduce_",
     "reduce_async_",
     "remove_process_set",
+    "should_stop",
     "shutdown",
     "size",
+    "start_timeline",
+    "stats",
+    "stop_timeline",
     "synchronize",
 ]

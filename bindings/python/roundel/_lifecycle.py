@@ -94,23 +94,13 @@ def shutdown() -> None:
     _process_sets.forget_all()
 
 
-def mpi_enabled() -> bool:
-    """Whether the ranks met through MPI."""
-    return _core.is_initialized() and _core.uses_mpi()
+def should_stop() -> bool:
+    """Whether any rank has been sent SIGTERM or SIGUSR1, so that it is time for a checkpoint.
 
-
-def _is_built(name: str) -> bool:
-    return any(backend.name == name and backend.built for backend in _core.backends())
-
-
-def mpi_built() -> bool:
-    """Whether this installation has a module for Open MPI or for the MPICH family."""
-    return _is_built("mpi") or _is_built("mpich")
-
-
-def cuda_built() -> bool:
-    """Whether this installation has the CUDA module."""
-    return _is_built("cuda")
+    Every rank calls it once a step, and all get the same answer. From the first call on, those
+    signals no longer end the process.
+    """
+    return _core.should_stop()
 
 
 def join(device: int = -1) -> int:

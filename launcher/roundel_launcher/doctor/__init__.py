@@ -1,0 +1,7 @@
+"""`roundel doctor`."""
+
+import argparse
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(handler=lambda _: parser.error("not built yet"))
