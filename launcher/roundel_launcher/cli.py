@@ -37,3 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"roundel: {error}", file=sys.stderr)
         return error.status
     return outcome
+
+
+def horovodrun(arguments: Sequence[str] | None = None) -> int:
+    """The `horovodrun` command, which is `roundel run`."""
+    return main(["run", *(sys.argv[1:] if arguments is None else arguments)])
