@@ -22,3 +22,5 @@ class Share:
     environment: dict[str, str]
     # mpirun, or its daemon for this host, if one of them is to start the ranks.
     starter: list[str] | None = None
+    # The name of the MPI that the starter belongs to.
+    mpi: str = ""
