@@ -1,0 +1,45 @@
+#pragma once
+
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "transports/tcp/switchboard.h"
+
+namespace roundel {
+
+/// Connections between two ranks that neither the engine nor the watch uses, so that whatever goes
+/// over them holds up nothing else. Any thread may use it.
+class SideLines {
+ public:
+  static constexpr int kTag = -2;
+
+  SideLines(Switchboard& switchboard, Reactor& reactor)
+      : switchboard_(switchboard), reactor_(reactor) {}
+
+  /// If the call gets through, both ranks can `take` their end of it.
+  void dial(int peer) { reactor_.spawn(call(peer)); }
+
+  void deliver(Socket socket) {
+    const std::scoped_lock lock(mutex_);
+    arrivals_.push_back(std::move(socket));
+  }
+
+  std::vector<Socket> take() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(arrivals_, {});
+  }
+
+ private:
+  Task<> call(int peer) {
+    Switchboard::Call call = co_await switchboard_.dial({peer, kTag});
+    if (call.socket) deliver(std::move(call.socket));
+  }
+
+  Switchboard& switchboard_;
+  Reactor& reactor_;
+  std::mutex mutex_;
+  std::vector<Socket> arrivals_;
+};
+
+}  // namespace roundel
