@@ -1,0 +1,77 @@
+#include "c10d.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <sys/eventfd.h>
+
+#include <atomic>
+
+#include "operations.h"
+#include "time_limit.h"
+
+namespace roundel::python {
+namespace {
+
+/// Tells of an operation's end without taking the GIL, which the engine's thread must never do.
+class Completion {
+ public:
+  bool is_over() const { return state_->is_over; }
+  /// Makes the end count on an eventfd, which must stay open. An earlier end counts at once.
+  void report_to(int eventfd) const {
+    state_->eventfd = eventfd;
+    state_->report();
+  }
+  auto hook() const {
+    return [state = state_](const Error* /*error*/) {
+      state->is_over = true;
+      state->report();
+    };
+  }
+
+ private:
+  struct State {
+    std::atomic<bool> is_over = false;
+    std::atomic<int> eventfd = -1;
+
+    void report() const {
+      if (is_over && eventfd >= 0) eventfd_write(eventfd, 1);
+    }
+  };
+
+  std::shared_ptr<State> state_ = std::make_shared<State>();
+};
+
+/// Without a `completion`, it waits for up to `seconds`. Otherwise it is like `submit`.
+nb::object submit_within(double seconds, const Completion* completion, int process_set,
+                         int collective, nb::handle inputs, nb::handle outputs, nb::handle result,
+                         int op, double prescale, int root, std::vector<std::int64_t> splits,
+                         std::string name) {
+  Request request{.collective = static_cast<Collective>(collective),
+                  .name = std::move(name),
+                  .op = static_cast<ReduceOp>(op),
+                  .prescale = prescale,
+                  .root = root,
+                  .splits = std::move(splits),
+                  .process_set = process_set};
+  if (completion != nullptr) request.hooks.completed = completion->hook();
+  const TimeLimit limit(seconds);
+  return session()->submit(std::move(request), inputs, outputs, result, completion == nullptr);
+}
+
+}  // namespace
+
+void define_c10d(nb::module_& module) {
+  nb::class_<Completion>(module, "Completion")
+      .def(nb::init())
+      .def("is_over", &Completion::is_over)
+      .def("report_to", &Completion::report_to);
+  module.def("submit_within", submit_within, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg());
+  module.def("synchronize_within", [](double seconds, std::int64_t handle) {
+    const TimeLimit limit(seconds);
+    return session()->synchronize(handle);
+  });
+}
+
+}  // namespace roundel::python
