@@ -36,10 +36,10 @@ def define(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(handler=_run)
 
 
-def define_placement(parser: argparse.ArgumentParser) -> None:
+def define_placement(parser: argparse.ArgumentParser, needs_size: bool = True) -> None:
     """Add the flags that `launch` reads."""
     parser.add_argument(
-        "-np", "--num-proc", type=int, required=True, metavar="N", help="the number of ranks"
+        "-np", "--num-proc", type=int, required=needs_size, metavar="N", help="the number of ranks"
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("-H", "--hosts", help="hosts and their slots, as in a:4,b:4")
@@ -75,10 +75,9 @@ def launch(options: argparse.Namespace, command: list[str]) -> int:
     size = options.num_proc
     if not 1 <= size <= MOST_RANKS:
         raise LaunchError(f"-np is {size}, but it must be from 1 to {MOST_RANKS}")
-    places = hosts.place(size, _slots(options))
-    ssh = _ssh(options)
-    flags = vars(options).items()
-    environment.prepare({k: v for k, v in flags if k.startswith("ROUNDEL_") and v is not None})
+    places = hosts.place(size, slots_of(options))
+    ssh = ssh_of(options)
+    environment.prepare(settings_of(options))
     with ThreadPoolExecutor(32) as pool:  # A name may be slow to resolve.
         is_here = dict(zip(places, pool.map(hosts.Host.is_this_one, places), strict=True))
     printer = Printer()
@@ -117,7 +116,12 @@ def _run(options: argparse.Namespace) -> int:
     return launch(options, command)
 
 
-def _slots(options: argparse.Namespace) -> hosts.Slots:
+def settings_of(options: argparse.Namespace) -> dict[str, str]:
+    """The variables that the flags set."""
+    return {k: v for k, v in vars(options).items() if k.startswith("ROUNDEL_") and v is not None}
+
+
+def slots_of(options: argparse.Namespace) -> hosts.Slots:
     if options.hosts is not None:
         return hosts.parse_list(options.hosts)
     if options.hostfile is not None:
@@ -125,7 +129,7 @@ def _slots(options: argparse.Namespace) -> hosts.Slots:
     return {hosts.Host("localhost"): options.num_proc}
 
 
-def _ssh(options: argparse.Namespace) -> Ssh:
+def ssh_of(options: argparse.Namespace) -> Ssh:
     port, key = options.ssh_port, options.ssh_identity_file
     if port is not None and not 1 <= port <= 65535:
         raise LaunchError(f"--ssh-port is {port}, but it must be from 1 to 65535")
