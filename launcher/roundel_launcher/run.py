@@ -4,7 +4,6 @@ import argparse
 import os
 import secrets
 import shutil
-import signal
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +16,6 @@ from roundel_launcher.environment import THREAD_VARIABLES as THREAD_VARIABLES
 from roundel_launcher.job import MOST_RANKS, LaunchError, Share
 from roundel_launcher.output import Printer
 from roundel_launcher.remote import Ssh
-from roundel_launcher.supervisor import Supervisor
 
 BIND_CHOICES = ("cores", "none")
 SHORT_FLAGS_WITH_VALUE = ("-np", "-H", "-hostfile", "-p", "-i")
@@ -145,6 +143,5 @@ def _launch_here(size: int, command: list[str], mpi: mpirun.Mpi | None, printer:
     if mpi is None:
         variables |= environment.meeting(size, secrets.token_hex(16))
     starter = mpi.command([mpirun.Node("127.0.0.1", size)], command) if mpi else None
-    supervisor = Supervisor(printer.open)
-    printer.on_closed_output = lambda: supervisor.interrupt(signal.SIGPIPE)
-    return local.run(Share(list(range(size)), command, variables, starter), supervisor)
+    share = Share(list(range(size)), command, variables, starter, mpi.name if mpi else "")
+    return local.launch(share, printer)

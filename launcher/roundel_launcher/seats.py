@@ -1,5 +1,6 @@
 """Tells each rank its place in the job, in the variables that other libraries read."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -21,7 +22,8 @@ class Seating:
             seat = {} if has_mpi else self._as_horovod(host, local_rank, first_ip)
             if self.is_for_torch:
                 seat |= self._as_torchrun(host, local_rank)
-                seat |= {"MASTER_ADDR": first_ip, "MASTER_PORT": store_port}
+                seat["MASTER_ADDR"] = first_ip
+                seat["MASTER_PORT"] = os.environ.get("MASTER_PORT") or store_port
             seats.append({name: str(value) for name, value in seat.items()})
         return seats
 
