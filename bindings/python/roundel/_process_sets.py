@@ -19,7 +19,10 @@ class ProcessSet:
 
     def size(self) -> int | None:
         """The number of ranks, or None while it is not registered."""
-        return None if self.process_set_id is None else len(self.ranks or ())
+        if self.process_set_id is None:
+            return None
+        _core.rank()  # Raises before init.
+        return len(self.ranks or ())
 
     def rank(self) -> int | None:
         """This rank's place in the set, or None while it is not registered."""
@@ -28,6 +31,15 @@ class ProcessSet:
     def included(self) -> bool | None:
         """Whether this rank is a member, or None while the ranks are unknown."""
         return None if self.ranks is None else _core.rank() in self.ranks
+
+    # A copy of a model that holds a set must follow the set's registration.
+    def __deepcopy__(self, _memo: Any) -> "ProcessSet":
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self is global_process_set:
+            return "global_process_set"
+        return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"

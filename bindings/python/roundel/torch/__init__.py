@@ -10,6 +10,7 @@ from roundel.torch._autograd import grouped_allgather as grouped_allgather
 from roundel.torch._autograd import grouped_allreduce as grouped_allreduce
 from roundel.torch._autograd import grouped_reducescatter as grouped_reducescatter
 from roundel.torch._autograd import reducescatter as reducescatter
+from roundel.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from roundel.torch._optimizer import DistributedOptimizer as DistributedOptimizer
 from roundel.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 from roundel.torch._state import broadcast_optimizer_state as broadcast_optimizer_state
