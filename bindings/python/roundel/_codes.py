@@ -18,6 +18,7 @@ from typing import Final
 
 Average: Final = 0
 Sum: Final = 1
+Adasum: Final = 2
 Min: Final = 3
 Max: Final = 4
 Product: Final = 5

@@ -1,6 +1,6 @@
 """The names that `roundel.numpy` and `roundel.torch` both export."""
 
-from roundel._codes import Average, Max, Min, Product, Sum
+from roundel._codes import Adasum, Average, Max, Min, Product, Sum
 from roundel._core import (
     RoundelInternalError,
     cross_rank,
@@ -15,7 +15,18 @@ from roundel._core import (
     synchronize,
 )
 from roundel._diagnostics import dump_recorder, start_timeline, stats, stop_timeline
-from roundel._features import cuda_built, mpi_built, mpi_enabled
+from roundel._features import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
 from roundel._in_place import (
     allreduce_,
     allreduce_async_,
@@ -41,6 +52,7 @@ from roundel._process_sets import (
 )
 
 __all__ = [
+    "Adasum",
     "Average",
     "Max",
     "Min",
@@ -56,11 +68,15 @@ __all__ = [
     "broadcast_",
     "broadcast_async_",
     "broadcast_object",
+    "ccl_built",
     "cross_rank",
     "cross_size",
     "cuda_built",
+    "ddl_built",
     "dump_recorder",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
     "grouped_allreduce_",
     "grouped_allreduce_async_",
     "grouped_broadcast_",
@@ -73,6 +89,8 @@ __all__ = [
     "local_size",
     "mpi_built",
     "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "poll",
     "rank",
     "receive",
@@ -80,6 +98,7 @@ __all__ = [
     "reduce_",
     "reduce_async_",
     "remove_process_set",
+    "rocm_built",
     "should_stop",
     "shutdown",
     "size",

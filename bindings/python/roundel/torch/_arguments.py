@@ -12,7 +12,9 @@ from torch import Tensor
 from roundel._codes import Average, Max, Min, Product, Sum
 
 
-def check_passes(passes: int) -> int:
+def check_passes(passes: Any) -> int:
+    if isinstance(passes, float) and passes.is_integer():  # As from batch / micro_batch.
+        passes = int(passes)
     if not hasattr(passes, "__index__") or passes < 1:
         raise ValueError(f"backward_passes_per_step must be a positive integer, not {passes!r}")
     return operator.index(passes)
@@ -78,12 +80,17 @@ def check_groups(groups: Any, num_groups: int, parameters: list[Tensor]) -> list
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         length = max(1, math.ceil(len(trained) / groups))
         return [trained[start : start + length] for start in range(0, len(trained), length)]
-    if not isinstance(groups, list) or not all(
-        isinstance(group, list) and all(isinstance(member, Tensor) for member in group)
-        for group in groups
-    ):
-        raise ValueError("groups must be a positive integer or a list of lists of parameters")
-    members = [id(member) for group in groups for member in group]
+    malformed = ValueError("groups must be a positive integer or a list of lists of parameters")
+    if not _is_collection(groups) or not all(map(_is_collection, groups := list(groups))):
+        raise malformed
+    lists = [list(group) for group in groups]
+    members = [member for group in lists for member in group]
+    if not all(isinstance(member, Tensor) for member in members):
+        raise malformed
     if len(set(members)) < len(members):
         raise ValueError("a parameter appears more than once in groups")
-    return groups
+    return lists
+
+
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, Tensor | str)

@@ -122,6 +122,8 @@ class _Hooks:
             if all(member in reducer.unsent for member in slot.group):
                 for member in slot.group:
                     reducer.send(member)
+        if policy.limits_passes:
+            slot.count_pass()
 
 
 def _begin() -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,19 +46,30 @@ class Link:
             for slot in slots:
                 slot.group = slots
 
-    def _slots(self) -> list[Slot]:
+    def slots(self) -> list[Slot]:
         return _hooks.slots_of(self._ids)
 
     def policies(self) -> set[Policy]:
         """Its own, and those of later optimizers that share its parameters."""
-        return {slot.policy for slot in self._slots()}
+        return {slot.policy for slot in self.slots()}
+
+    @property
+    def is_active(self) -> bool:
+        """Whether there is anybody to reduce with."""
+        self._reducer.refresh()
+        return self._reducer.is_active
+
+    def resend(self, slots: Iterable[Slot]) -> None:
+        """Take these gradients for this rank's own, even if they hold a reduction's result."""
+        if self.is_active:
+            self._reducer.unsent.update(dict.fromkeys(slots))
 
     def synchronize(self, param_groups: list[dict[str, Any]], has_loss: bool = False) -> bool:
         """Finish the gradients. Returns whether there is a loss to reduce on every rank."""
         _core.rank()  # Both raise, where the rank would otherwise train on alone.
         id_of(self.policy.process_set)
         self.adopt(param_groups)
-        reducer, slots = self._reducer, self._slots()
+        reducer, slots = self._reducer, self.slots()
         reducer.refresh()
         drop_unused_placeholders(slot.parameter for slot in slots if self._is_untouched(slot))
         if reducer.is_active:
@@ -110,7 +122,7 @@ class Link:
         return not (slot.flights or slot in self._reducer.unsent or slot.holds_result())
 
     def mark_used(self) -> None:
-        slots = self._slots()
+        slots = self.slots()
         for slot in slots:
             slot.mark_used()
         forget_placeholders(slot.parameter for slot in slots)

@@ -26,6 +26,8 @@ class Policy:
     sparse_as_dense: bool = False
     waits_in_backward: bool = True
     passes_per_step: int = 1
+    # As under Horovod, refuse more than `passes_per_step` passes between synchronizations.
+    limits_passes: bool = False
 
     # Backward passes since the gradients were last used or cleared.
     passes: int = 0

@@ -42,6 +42,8 @@ class Slot:
         self.flights: dict[Leg, Flight] = {}
         # Whether one backward pass has added to it twice, so that an early start is wasted.
         self.repeats = False
+        # The passes that have added to it since the last synchronization, if those are limited.
+        self.passes = 0
         # The tensor left in `.grad` for the program while flights are open, and its version.
         self.shown: tuple[Tensor, int] | None = None
         # The id and version of `.grad` after the last pass that left it unsent.
@@ -57,6 +59,15 @@ class Slot:
         self.parameter = torch.empty_like(self.parameter, device="meta")
         self.group = ()
         self.discard()
+
+    def count_pass(self) -> None:
+        self.passes += 1
+        if self.passes > self.policy.passes_per_step:
+            raise AssertionError(
+                f"the gradient {self.name!r} was computed {self.passes} times, but "
+                f"backward_passes_per_step is {self.policy.passes_per_step}; raise that, or call "
+                "step() or synchronize() between the passes"
+            )
 
     def send(self, wave: int, policy: Policy) -> bool:
         """Move `.grad` into a flight, if there is one."""
