@@ -72,6 +72,8 @@ void Log::append_to(std::string_view pattern) {
   logger_ = make_logger(rank_, std::make_shared<AppendingSink>(std::move(file)));
 }
 
+void Log::hide_time() { logger_->set_pattern("%n %l: %v"); }
+
 void Log::write(LogLevel level, std::string_view line) const {
   static_assert(static_cast<int>(LogLevel::fatal) == spdlog::level::critical);
   logger_->log(static_cast<spdlog::level::level_enum>(level),

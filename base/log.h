@@ -22,6 +22,8 @@ class Log {
 
   /// Sends later lines to a file. In `pattern`, %h is the host, %p the process and %r the rank.
   void append_to(std::string_view pattern);
+  /// Leaves the time out of later lines. Call it after `append_to`.
+  void hide_time();
 
   bool shows(LogLevel level) const { return level >= level_; }
 

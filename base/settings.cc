@@ -1,257 +1,28 @@
 #include "base/settings.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
-#include <algorithm>
-#include <cctype>
-#include <charconv>
-#include <cmath>
 #include <cstdlib>
-#include <functional>
-#include <optional>
 
 #include "base/errors.h"
+#include "base/horovod_variables.h"
+#include "base/settings_table.h"
 
 namespace roundel {
 namespace {
 
-/// How a setting's text becomes its field.
-struct Parser {
-  std::string accepts;
-  /// Returns the value's one spelling, or nothing if the text is not accepted.
-  std::function<std::optional<std::string>(const std::string& text, Settings& settings)> store;
-};
-
-enum class Scope : std::uint8_t { rank, job, secret };
-
-struct Setting {
-  const char* name;
-  const char* default_value;
-  Parser parser;
-  Scope scope;
-  const char* help;
-};
-
-std::string lowered(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
-std::string trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return std::string(text.substr(0, text.find_last_not_of(kSpace) + 1));
-}
-
-using Units = std::map<std::string, double>;
-
-/// A number and one of `units`, if their product is in range.
-std::optional<double> quantity(const std::string& text, const Units& units, double low,
-                               double high) {
-  double number = 0;
-  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  const auto unit = units.find(lowered(trimmed(rest)));
-  if (error != std::errc{} || unit == units.end()) return std::nullopt;
-  number *= unit->second;
-  return number >= low && number <= high ? std::optional(number) : std::nullopt;
-}
-
-std::optional<std::int64_t> whole(const std::string& text, const Units& units, double low,
-                                  double high) {
-  const std::optional<double> value = quantity(text, units, low, high);
-  if (!value || *value != std::floor(*value)) return std::nullopt;
-  return static_cast<std::int64_t>(*value);
-}
-
-Parser integer(std::int64_t Settings::* field, int low, int high) {
-  return {fmt::format("an integer from {} to {}", low, high),
-          [=](const std::string& text, Settings& settings) {
-            const std::optional<std::int64_t> value = whole(text, {{"", 1}}, low, high);
-            settings.*field = value.value_or(0);
-            return value ? std::optional(std::to_string(*value)) : std::nullopt;
-          }};
-}
-
-Parser bytes(std::int64_t Settings::* field, std::int64_t high_gib) {
-  return {fmt::format("bytes from 0 to {}G, such as 65536, 64K or 8M", high_gib),
-          [=](const std::string& text, Settings& settings) -> std::optional<std::string> {
-            const std::optional<std::int64_t> value = parse_bytes(text);
-            if (!value || *value > high_gib << 30) return std::nullopt;
-            settings.*field = *value;
-            return std::to_string(*value);
-          }};
-}
-
-Parser seconds(Seconds Settings::* field, double low) {
-  constexpr double kHigh = 1e6;
-  return {fmt::format("seconds from {} to {}", low, static_cast<int>(kHigh)),
-          [=](const std::string& text, Settings& settings) {
-            const std::optional<double> value = quantity(text, {{"", 1}, {"s", 1}}, low, kHigh);
-            settings.*field = Seconds(value.value_or(0));
-            return value ? std::optional(fmt::to_string(*value)) : std::nullopt;
-          }};
-}
-
-/// `names` are in the order of the enumeration.
-template <class Enum>
-Parser choice(Enum Settings::* field, const std::vector<std::string>& names) {
-  return {fmt::format("one of {}", fmt::join(names, ", ")),
-          [=](const std::string& text, Settings& settings) -> std::optional<std::string> {
-            const auto found = std::find(names.begin(), names.end(), lowered(text));
-            if (found == names.end()) return std::nullopt;
-            settings.*field = static_cast<Enum>(found - names.begin());
-            return *found;
-          }};
-}
-
-Parser text(std::string Settings::* field, std::size_t longest) {
-  return {fmt::format("text of up to {} bytes", longest),
-          [=](const std::string& value, Settings& settings) {
-            settings.*field = value;
-            return value.size() <= longest ? std::optional(value) : std::nullopt;
-          }};
-}
-
-Parser port_range(PortRange Settings::* field) {
-  return {"a port or a range, such as 20000-20099",
-          [=](const std::string& value, Settings& settings) -> std::optional<std::string> {
-            const auto port = [](const std::string& part) {
-              return static_cast<int>(whole(trimmed(part), {{"", 1}}, 0, 65535).value_or(-1));
-            };
-            const std::size_t dash = value.find_first_of("-:");
-            const PortRange range{port(value.substr(0, dash)), port(value.substr(dash + 1))};
-            if (range.first < 0 || range.last < range.first) return std::nullopt;
-            settings.*field = range;
-            return fmt::format("{}-{}", range.first, range.last);
-          }};
-}
-
-std::vector<Setting> table() {
-  constexpr int kMostRanks = 1 << 20;
-  constexpr std::size_t kWord = 80;
-  constexpr std::size_t kPath = 4096;
-  return {
-      {"ROUNDEL_LOG_LEVEL", "warning",
-       choice(&Settings::log_level, {"trace", "debug", "info", "warning", "error", "fatal", "off"}),
-       Scope::rank,
-       "How much to log. info adds rank 0's start-up report, debug the rows that it leaves out and "
-       "the selector's table, and trace each operation's negotiation, fusion and algorithm."},
-      {"ROUNDEL_LOG_FILE", "", text(&Settings::log_file, kPath), Scope::rank,
-       "A file that the log is appended to, in place of standard error. %h is the host, %p the "
-       "process id, %r the rank and %% a percent sign."},
-      {"ROUNDEL_TRANSPORT", "auto",
-       choice(&Settings::transport, {"auto", "shm", "mpi", "tcp", "verbs"}), Scope::job,
-       "What carries negotiation and CPU data between hosts, or in a job of one host between its "
-       "ranks. One that is named here and cannot start is an error."},
-      {"ROUNDEL_IFACE", "", text(&Settings::iface, kPath), Scope::rank,
-       "The interfaces at which this rank may be reached, by name, pattern or subnet, the best "
-       "first: eth0,ib*,10.1.0.0/16. A leading ^ excludes them instead. By default, all are "
-       "tried."},
-      {"ROUNDEL_PORTS", "0", port_range(&Settings::ports), Scope::rank,
-       "The TCP ports to listen on, of which each rank of a host needs one, and a rendezvous "
-       "without MPI one more. 0 is any."},
-      {"ROUNDEL_TCP_STREAMS", "0", integer(&Settings::tcp_streams, 0, 16), Scope::job,
-       "How many sockets share each flow of data, for networks that cap a single connection. 0 is "
-       "one for every 25 Gbit/s of the interfaces' speed, up to 4."},
-      {"ROUNDEL_RDMA_DEVICE", "", text(&Settings::rdma_device, kPath), Scope::rank,
-       "The RDMA ports that verbs may use, such as mlx5_0,mlx5_1:2. By default, all."},
-      {"ROUNDEL_RDMA_GID_INDEX", "-1", integer(&Settings::rdma_gid_index, -1, 255), Scope::rank,
-       "The GID for RoCE. -1 prefers RoCE v2 with an IPv4 address that is not link-local."},
-      {"ROUNDEL_BIND", "none", choice(&Settings::bind, {"none", "cores"}), Scope::job,
-       "With cores, the ranks of a machine divide the cores that they may use among themselves."},
-      {"ROUNDEL_ALLREDUCE", "auto", choice(&Settings::allreduce, {"auto", "one_shot", "two_shot"}),
-       Scope::job, "The allreduce algorithm for CPU tensors on one host. All give the same bits."},
-      {"ROUNDEL_CROSS_ALLREDUCE", "auto",
-       choice(&Settings::cross_allreduce, {"auto", "doubling", "direct"}), Scope::job,
-       "The allreduce algorithm between hosts. doubling takes the fewest steps and direct sends "
-       "the fewest bytes. Both give the same bits."},
-      {"ROUNDEL_CROSS_BROADCAST", "auto",
-       choice(&Settings::cross_broadcast, {"auto", "tree", "chain"}), Scope::job,
-       "The broadcast algorithm between hosts. tree takes few steps, and in a chain each host "
-       "sends only once."},
-      {"ROUNDEL_CHUNK_BYTES", "1M", bytes(&Settings::chunk_bytes, 1), Scope::job,
-       "How much of a collective a rank passes between hosts at a time, from 4K to 16M in effect. "
-       "A few chunks are under way at once."},
-      {"ROUNDEL_TUNING_FILE", "", text(&Settings::tuning_file, kPath), Scope::rank,
-       "A selector table that `roundel tune` wrote. All ranks must load the same rules."},
-      {"ROUNDEL_FUSION_BYTES", "64M", bytes(&Settings::fusion_bytes, 1), Scope::job,
-       "The most that is fused into one collective, and the size of the GPU's fusion buffer (1M at "
-       "least). 0 turns fusion off."},
-      {"ROUNDEL_BATCH_DELAY_US", "1000", integer(&Settings::batch_delay_us, 0, 1000000),
-       Scope::rank,
-       "How long a small asynchronous operation is held so that others can join it, in "
-       "microseconds; five times that on a GPU. A burst prolongs the delay, and waiting or polling "
-       "ends it."},
-      {"ROUNDEL_CACHE_CAPACITY", "16384", integer(&Settings::cache_capacity, 1, 1 << 24),
-       Scope::job,
-       "How many new tensors a process set learns before it forgets those that did not come back."},
-      {"ROUNDEL_START_TIMEOUT", "300", seconds(&Settings::start_timeout, 0.1), Scope::rank,
-       "How long to wait for the other ranks at start-up, and for NCCL to start."},
-      {"ROUNDEL_PEER_TIMEOUT", "30", seconds(&Settings::peer_timeout, 0), Scope::job,
-       "How long a rank may give no heartbeat before it counts as lost. 0 is for ever."},
-      {"ROUNDEL_GPU_BACKEND", "auto", choice(&Settings::gpu_backend, {"auto", "nccl", "host"}),
-       Scope::job,
-       "What carries CUDA tensors. auto is NCCL, or host memory where NCCL cannot work. With nccl, "
-       "that is an error."},
-      {"ROUNDEL_GPU_ALLREDUCE", "auto",
-       choice(&Settings::gpu_allreduce, {"auto", "flat", "hierarchical", "hierarchical_host"}),
-       Scope::job,
-       "The allreduce algorithm for CUDA tensors on several hosts. Between hosts, hierarchical "
-       "uses "
-       "NCCL and hierarchical_host uses ROUNDEL_TRANSPORT."},
-      {"ROUNDEL_CHECK_FINITE", "off", choice(&Settings::check_finite, {"off", "warn", "raise"}),
-       Scope::job,
-       "What a NaN or Inf in a reduction leads to. Every rank learns the first such tensor, and "
-       "whose input held it or that the sum overflowed."},
-      {"ROUNDEL_STALL_WARNING", "60", seconds(&Settings::stall_warning, 0), Scope::rank,
-       "How long an operation may wait for a slow rank, or stand still on the GPU, before a "
-       "warning. 0 is for ever."},
-      {"ROUNDEL_STALL_TIMEOUT", "0", seconds(&Settings::stall_timeout, 0), Scope::job,
-       "How long it may do so before every rank gets an error. 0 is for ever."},
-      {"ROUNDEL_DEADLOCK_TIMEOUT", "5", seconds(&Settings::deadlock_timeout, 0), Scope::job,
-       "How long ranks may all wait for operations that cannot match before they get an error. 0 "
-       "is for ever."},
-      {"ROUNDEL_CALLER_THREADS", "0", integer(&Settings::caller_threads, 0, 4096), Scope::rank,
-       "How many of a rank's threads call Roundel. A deadlock is an error only if all of them "
-       "wait. 0 counts every thread that might."},
-      {"ROUNDEL_GRACE_PERIOD", "30", seconds(&Settings::grace_period, 0), Scope::rank,
-       "How long the launcher lets ranks run on after it has passed SIGTERM or SIGUSR1 to them, so "
-       "that they can write a checkpoint."},
-      {"ROUNDEL_DUMP_DIR", "", text(&Settings::dump_dir, kPath), Scope::rank,
-       "Where the flight recorder is dumped after a failure or on request. By default, a folder "
-       "for the job in the temporary directory."},
-      {"ROUNDEL_TIMELINE", "", text(&Settings::timeline, kPath), Scope::job,
-       "A file in which to record a timeline of all ranks, for Perfetto and `roundel report`."},
-      {"ROUNDEL_TIMELINE_MARK_CYCLES", "0", integer(&Settings::timeline_mark_cycles, 0, 1),
-       Scope::rank, "With 1, the timeline marks the start of each round of negotiation."},
-      {"ROUNDEL_TIMELINE_BYTES", "256M", bytes(&Settings::timeline_bytes, 1024), Scope::rank,
-       "The size past which a timeline does not grow."},
-      {"ROUNDEL_HOST_ID", "", text(&Settings::host_id, kWord), Scope::rank,
-       "Ranks with different values count as different hosts, to try a layout on one machine."},
-      {"ROUNDEL_RANK", "0", integer(&Settings::rank, 0, kMostRanks - 1), Scope::rank,
-       "This rank, in a launch without MPI. The launcher sets it."},
-      {"ROUNDEL_SIZE", "1", integer(&Settings::size, 1, kMostRanks), Scope::rank,
-       "The number of ranks in a launch without MPI. The launcher sets it."},
-      {"ROUNDEL_RENDEZVOUS", "", text(&Settings::rendezvous, kPath), Scope::rank,
-       "Where ranks meet without MPI: tcp://HOST:PORT of rank 0, with commas between several "
-       "addresses, or the name of a local socket. The launcher sets it."},
-      {"ROUNDEL_SECRET", "", text(&Settings::secret, kPath), Scope::secret,
-       "What a rank shows to be let in there. The launcher sets it."},
-      {"ROUNDEL_SECRET_FILE", "", text(&Settings::secret_file, kPath), Scope::rank,
-       "A file that holds the secret, in place of ROUNDEL_SECRET."},
-      {"ROUNDEL_LAUNCHER", "", text(&Settings::launcher, kWord), Scope::rank,
-       "The local socket on which a rank and its launcher tell each other of failures. The "
-       "launcher sets it."},
-  };
-}
-
-std::string given_text(const Setting& setting,
-                       const std::map<std::string, std::string>& overrides) {
+/// What the setting is given under its own name. Empty if nothing.
+std::string own_text(const Setting& setting, const std::map<std::string, std::string>& overrides) {
   const auto found = overrides.find(setting.name);
   const char* raw = found != overrides.end() ? found->second.c_str() : std::getenv(setting.name);
-  const std::string value = trimmed(raw != nullptr ? raw : "");
-  return value.empty() ? setting.default_value : value;
+  return trimmed(raw != nullptr ? raw : "");
+}
+
+std::string inherited_text(const Setting& setting, const std::vector<HorovodReading>& readings) {
+  for (const HorovodReading& reading : readings) {
+    if (reading.info.setting == setting.name && !reading.info.gives.empty()) {
+      return reading.info.gives;
+    }
+  }
+  return setting.default_value;
 }
 
 std::string shown(const Setting& setting, const std::string& value) {
@@ -263,20 +34,28 @@ std::string complaint(const Setting& setting, const std::string& value) {
                      setting.parser.accepts);
 }
 
+std::string store(const Setting& setting, const std::string& value, Settings& settings) {
+  const std::optional<std::string> stored = setting.parser.store(value, settings);
+  if (!stored) reject("{}", complaint(setting, value));
+  if (setting.scope == Scope::job) settings.shared[setting.name] = *stored;
+  return *stored;
+}
+
 }  // namespace
 
 Settings read_settings(const std::map<std::string, std::string>& overrides) {
   Settings settings;
   Settings defaults;
   std::map<std::string, std::string> unknown = overrides;
-  for (const Setting& setting : table()) {
-    const std::string value = given_text(setting, overrides);
-    const std::optional<std::string> stored = setting.parser.store(value, settings);
-    if (!stored) reject("{}", complaint(setting, value));
-    if (setting.scope == Scope::job) settings.shared[setting.name] = *stored;
+  const std::vector<HorovodReading> readings = read_horovod_variables();
+  for (const Setting& setting : settings_table()) {
+    const std::string own = own_text(setting, overrides);
+    if (!own.empty()) settings.named.insert(setting.name);
+    const std::string stored =
+        store(setting, own.empty() ? inherited_text(setting, readings) : own, settings);
     if (setting.scope != Scope::secret &&
-        stored != setting.parser.store(setting.default_value, defaults)) {
-      settings.changed[setting.name] = *stored;
+        stored != store(setting, setting.default_value, defaults)) {
+      settings.changed[setting.name] = stored;
     }
     unknown.erase(setting.name);
   }
@@ -284,33 +63,24 @@ Settings read_settings(const std::map<std::string, std::string>& overrides) {
   return settings;
 }
 
+void change_setting(Settings& settings, const std::string& name, const std::string& value) {
+  for (const Setting& setting : settings_table()) {
+    if (setting.name == name) settings.changed[name] = store(setting, value, settings);
+  }
+}
+
 std::vector<SettingInfo> list_settings() {
   std::vector<SettingInfo> infos;
   Settings scratch;
-  for (const Setting& setting : table()) {
-    const std::string value = given_text(setting, {});
+  const std::vector<HorovodReading> readings = read_horovod_variables();
+  for (const Setting& setting : settings_table()) {
+    std::string value = own_text(setting, {});
+    if (value.empty()) value = inherited_text(setting, readings);
     infos.push_back({setting.name, setting.parser.accepts, setting.default_value, setting.help,
                      shown(setting, value),
                      setting.parser.store(value, scratch) ? "" : complaint(setting, value)});
   }
   return infos;
-}
-
-std::optional<std::int64_t> parse_bytes(const std::string& text) {
-  Units units{{"", 1}, {"b", 1}};
-  double scale = 1;
-  for (const std::string prefix : {"k", "m", "g"}) {
-    scale *= 1024;
-    for (const char* ending : {"", "b", "ib"}) units[prefix + ending] = scale;
-  }
-  return whole(text, units, 0, 0x1p53);  // Up to there, a double holds every integer.
-}
-
-std::string format_bytes(std::int64_t bytes) {
-  for (const auto& [shift, unit] : {std::pair{30, 'G'}, {20, 'M'}, {10, 'K'}}) {
-    if (bytes != 0 && bytes % (1 << shift) == 0) return fmt::format("{}{}", bytes >> shift, unit);
-  }
-  return std::to_string(bytes);
 }
 
 }  // namespace roundel

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,10 +28,11 @@ struct PortRange {
   int last = 0;
 };
 
-/// The table in settings.cc names, bounds and explains each field.
+/// The table in settings_table.cc names, bounds and explains each field.
 struct Settings {
   LogLevel log_level{};
   std::string log_file;
+  std::int64_t log_time{};
   TransportChoice transport{};
   std::string iface;
   PortRange ports;
@@ -72,10 +74,14 @@ struct Settings {
   std::map<std::string, std::string> shared;
   /// Those that differ from their defaults, but for the secret.
   std::map<std::string, std::string> changed;
+  /// Those that were given by their own names, and not by Horovod's or left to their defaults.
+  std::set<std::string> named;
 };
 
-/// Takes each setting from `overrides`, or else the environment, or else its default.
+/// Takes each setting from `overrides`, or else its variable, or else Horovod's, or else its
+/// default.
 Settings read_settings(const std::map<std::string, std::string>& overrides = {});
+void change_setting(Settings& settings, const std::string& name, const std::string& value);
 
 std::vector<SettingInfo> list_settings();
 

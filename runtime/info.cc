@@ -1,7 +1,9 @@
 #include "roundel/info.h"
 
 #include "base/errors.h"
+#include "base/horovod_variables.h"
 #include "base/module.h"
+#include "base/remarks.h"
 #include "base/settings.h"
 #include "collectives/cuda/compatibility.h"
 #include "collectives/kernels/kernels.h"
@@ -36,6 +38,20 @@ std::string describe_cuda() {
 std::string version() { return ROUNDEL_VERSION; }
 std::string cpu_target() { return std::string(kernel_target()); }
 std::vector<SettingInfo> describe_settings() { return list_settings(); }
+
+std::vector<HorovodVariableInfo> describe_horovod_variables() {
+  std::vector<HorovodVariableInfo> infos;
+  for (HorovodReading& reading : read_horovod_variables()) infos.push_back(std::move(reading.info));
+  return infos;
+}
+
+std::vector<std::string> environment_warnings() {
+  std::vector<std::string> warnings;
+  for (Remark& remark : remarks_on_environment()) {
+    if (remark.level == LogLevel::warning) warnings.push_back(std::move(remark.text));
+  }
+  return warnings;
+}
 
 std::vector<BackendInfo> describe_backends() {
   return {{"shm", true, true, "built in"},

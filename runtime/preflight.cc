@@ -21,6 +21,19 @@ void expect_same(std::vector<Reader>& readers, std::string_view what) {
   }
 }
 
+/// Horovod lets its variables differ, as when only rank 0 is given a timeline.
+void agree_on(std::vector<Reader>& readers, const std::string& name, Settings& settings) {
+  bool is_named = false;
+  for (Reader& reader : readers) is_named |= !reader.get_text().empty();
+  if (is_named) {
+    expect_same(readers, name);
+    return;
+  }
+  const std::string first(readers[0].get_text());
+  for (std::size_t rank = 1; rank < readers.size(); ++rank) readers[rank].get_text();
+  if (first != settings.shared.at(name)) change_setting(settings, name, first);
+}
+
 void expect_no_problem(std::vector<Reader>& readers) {
   std::vector<std::string_view> problems;
   for (Reader& reader : readers) {
@@ -44,11 +57,12 @@ std::string digest_of(std::span<const TuningRule> rules) {
 
 }  // namespace
 
-Selector preflight(Bootstrap& bootstrap, const Settings& settings, Log& log) {
+Selector preflight(Bootstrap& bootstrap, Settings& settings, Log& log) {
   Selector selector;
   std::string problem;
   try {
     if (!settings.log_file.empty()) log.append_to(settings.log_file);
+    if (settings.log_time == 0) log.hide_time();
     selector = Selector(settings);
   } catch (const Error& error) {
     problem = fmt::format("rank {} ({}): {}", bootstrap.rank(), this_hostname(), error.what());
@@ -57,14 +71,16 @@ Selector preflight(Bootstrap& bootstrap, const Settings& settings, Log& log) {
   // Every release starts its first message with its version. Nothing else is read unless it agrees.
   Writer writer;
   writer.put_text(ROUNDEL_VERSION).put_text(problem);
-  for (const auto& [name, value] : settings.shared) writer.put_text(value);
+  for (const auto& [name, value] : settings.shared) {
+    writer.put_text(settings.named.contains(name) ? "named" : "").put_text(value);
+  }
   writer.put_text(digest_of(selector.tuned()));
 
   const std::vector<std::string> messages = bootstrap.allgather(writer.bytes());
   std::vector<Reader> readers(messages.begin(), messages.end());
   expect_same(readers, "Roundel's version");
   expect_no_problem(readers);
-  for (const auto& [name, value] : settings.shared) expect_same(readers, name);
+  for (const auto& [name, value] : settings.shared) agree_on(readers, name, settings);
   expect_same(readers, "the table in ROUNDEL_TUNING_FILE");
   return selector;
 }

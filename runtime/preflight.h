@@ -9,7 +9,7 @@ namespace roundel {
 
 /// The first exchange of a job. Opens the log's file and loads the selector's rules, and checks
 /// that all ranks could, and that they agree on version, settings and rules. If not, every rank
-/// throws the same error.
-Selector preflight(Bootstrap& bootstrap, const Settings& settings, Log& log);
+/// throws the same error. Where only Horovod's variables make them differ, rank 0's value holds.
+Selector preflight(Bootstrap& bootstrap, Settings& settings, Log& log);
 
 }  // namespace roundel

@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "base/remarks.h"
 #include "collectives/kernels/kernels.h"
 #include "runtime/report.h"
 #include "transports/hardware.h"
@@ -32,6 +33,7 @@ void report_start(const Context& context) {
   const Log& log = context.log;
   const Topology& topology = context.transport.topology();
   if (topology.rank != 0) return;
+  for (const Remark& remark : remarks_on_environment()) log(remark.level, "{}", remark.text);
   for (const std::string& line : binding_warnings(topology.peers)) {
     log(LogLevel::warning, "{}", line);
   }
