@@ -14,7 +14,7 @@
 namespace roundel {
 
 Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
-                         GpuDriver* gpu_driver)
+                         GpuDriver* gpu_driver, std::function<Caller()> describe_caller)
     : fork_generation_(fork_generation()),
       settings_(std::move(settings)),
       log_(settings_.log_level, bootstrap.rank()),
@@ -24,7 +24,7 @@ Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience
       journal_(settings_, log_, transport_),
       registry_([this] { scheduler_.notify_waiters(); }),
       context_{settings_, log_, selector_, transport_, gpu_, registry_, journal_},
-      engine_(context_),
+      engine_(context_, std::move(describe_caller)),
       sets_(context_, engine_),
       world_(sets_.team(kWorld)),
       scheduler_(engine_, context_, patience.check_interrupt) {
@@ -200,8 +200,13 @@ void Coordinator::remove_process_set(int id) {
   if (const auto team = sets_.remove(id)) wait(*submit_control(Control::close, *team), nullptr);
 }
 
-void Coordinator::shut_down() {
-  scheduler_.stop();
+void Coordinator::abort(const std::string& reason) {
+  scheduler_.abort(reason.empty() ? "it gave no reason" : reason);
+  registry_.collect();
+}
+
+void Coordinator::shut_down(std::string_view circumstance) {
+  scheduler_.shut_down(circumstance);
   registry_.collect();
 }
 

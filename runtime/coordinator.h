@@ -14,7 +14,7 @@ class Coordinator {
  public:
   /// A null `gpu_driver` means the CUDA module.
   Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
-              GpuDriver* gpu_driver = nullptr);
+              GpuDriver* gpu_driver = nullptr, std::function<Caller()> describe_caller = nullptr);
   ~Coordinator();
 
   const Transport& transport() const { return transport_; }
@@ -31,7 +31,8 @@ class Coordinator {
   int join(int device);
   int add_process_set(std::vector<int> ranks);
   void remove_process_set(int id);
-  void shut_down();
+  void shut_down(std::string_view circumstance = "");
+  void abort(const std::string& reason);
 
  private:
   void check_process() const;

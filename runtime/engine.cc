@@ -56,6 +56,7 @@ bool Engine::advance() {
   if (moved) {
     idle_since_.reset();
     std::erase_if(teams_, [](const auto& team) { return team->has_ended(); });
+    if (context_.registry.unfinished() == 0) watchdog_.relax();
     if (++moves_ % kMovesPerCheck == 0) check();
   }
   return moved;
@@ -77,11 +78,11 @@ bool Engine::linger(int idle_polls, Persistence persistence) {
   return true;
 }
 
-bool Engine::check() {
+template <class Check>
+bool Engine::aborts_on(Check check) {
   if (ended_by_) return false;
   try {
-    context_.transport.check_peers();
-    context_.gpu.check();
+    check();
     return false;
   } catch (...) {
     abort(current_error());
@@ -89,9 +90,20 @@ bool Engine::check() {
   }
 }
 
+bool Engine::check_for_faults() {
+  return aborts_on([this] {
+    context_.transport.check_peers();
+    context_.gpu.check();
+  });
+}
+
+bool Engine::check() {
+  return check_for_faults() || aborts_on([this] { watchdog_.look(teams_); });
+}
+
 Clock::duration Engine::prepare_nap() {
   const Clock::time_point now = Clock::now();
-  Clock::time_point wake = now + kLongestSleep;
+  Clock::time_point wake = now + watchdog_.interval();
   bool polls = !context_.transport.prepare_to_sleep() || context_.gpu.busy();
   for (const auto& team : teams_) {
     wake = std::min(wake, std::max(now, team->next_due()));
@@ -111,8 +123,10 @@ void Engine::flush() {
 void Engine::handle_failure(Team& team, const Error& error) {
   if (error.code() != ErrorCode::peer_lost || context_.gpu.is_mid_launch()) {
     abort(error);
-  } else if (!check()) {
+  } else if (!check_for_faults()) {
     let_peer_exit_first();
+    context_.transport.launcher().report(error);
+    last_loss_ = error;
     team.end(error);
   }
 }
@@ -121,19 +135,30 @@ void Engine::abort(const Error& error) {
   if (error.code() == ErrorCode::peer_lost) let_peer_exit_first();
   // With work on the GPU, there may be nobody waiting who would see the error.
   context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
-  context_.transport.leave(error);
+  context_.transport.leave_after(error);
+  if (const std::string record = context_.journal.note_failure(error); !record.empty()) {
+    context_.log(LogLevel::info, "{}", record);
+    context_.transport.launcher().note(record);
+  }
   if (!context_.gpu.abort()) context_.registry.keep_gpu_tensors();
   end_teams(error);
   context_.gpu.fail_flights(error);
 }
 
-void Engine::shut_down() {
-  if (ended_by_) return;
+void Engine::give_up(const std::string& reason) {
+  if (ended_by_ || check_for_faults()) return;
+  // A program that gives up over a lost peer is not the cause.
+  const bool is_echo = last_loss_ && reason.find(last_loss_->what()) != std::string::npos;
+  abort(is_echo ? *last_loss_ : Error(ErrorCode::not_running, reason));
+}
+
+void Engine::shut_down(std::string_view circumstance) {
+  if (ended_by_ || check_for_faults()) return;
   if (context_.gpu.busy()) {
     abort({ErrorCode::not_running, "Roundel was shut down while a collective was on the GPU"});
     return;
   }
-  context_.transport.leave(std::nullopt);
+  context_.transport.leave(circumstance);
   end_teams({ErrorCode::not_running, "Roundel has been shut down"});
   context_.gpu.close();
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/team.h"
+#include "runtime/watchdog/watchdog.h"
 
 namespace roundel {
 
@@ -25,9 +26,11 @@ class Engine {
     std::chrono::microseconds yielding;
   };
 
-  explicit Engine(const Context& context) : context_(context) {}
+  Engine(const Context& context, std::function<Caller()> describe_caller)
+      : context_(context), watchdog_(context, std::move(describe_caller)) {}
 
-  /// Any thread may call these two.
+  /// Any thread may call these three.
+  Waiters& waiters() { return watchdog_.waiters(); }
   void adopt(std::shared_ptr<Team> team);
   void sleep(const Nap& nap) const { context_.transport.doorbell().sleep(nap.ticket, nap.longest); }
 
@@ -50,15 +53,20 @@ class Engine {
   /// Since when nothing has moved, if it has not.
   std::optional<Clock::time_point> idle_since() const { return idle_since_; }
   /// Leaves the job cleanly. What is unfinished fails.
-  void shut_down();
+  void shut_down(std::string_view circumstance);
+  /// Ends the job, because the program says so.
+  void give_up(const std::string& reason);
 
  private:
   bool advance();
   void take_arrivals();
   /// Waits a moment on the CPU, or returns false if it is time to sleep.
   bool linger(int idle_polls, Persistence persistence);
-  /// Looks for lost peers and faults, and says whether it found one.
+  /// Both say whether they found a reason to abort. Only the first looks at waits too.
   bool check();
+  bool check_for_faults();
+  template <class Check>
+  bool aborts_on(Check check);
   /// Arranges the wake-ups, and returns how long the nap may last.
   Clock::duration prepare_nap();
   void handle_failure(Team& team, const Error& error);
@@ -66,10 +74,13 @@ class Engine {
   void end_teams(const Error& error);
 
   const Context& context_;
+  Watchdog watchdog_;
   std::vector<std::shared_ptr<Team>> teams_;
   std::optional<Clock::time_point> idle_since_;
   std::uint32_t moves_ = 0;
   std::optional<Error> ended_by_;
+  /// The last time that a team needed a rank that had left cleanly.
+  std::optional<Error> last_loss_;
 
   std::mutex arrivals_mutex_;
   std::vector<std::shared_ptr<Team>> arrivals_;

@@ -171,16 +171,31 @@ void Ledger::enter_join(int member, const Signature& signature, Operation* local
   ready.push_back({.signature = &signature, .local = std::exchange(own_join_, nullptr)});
 }
 
-std::vector<Operation*> Ledger::withdraw_own() {
-  std::vector<Operation*> own{std::exchange(own_join_, nullptr)};
+std::vector<Match*> Ledger::own_matches() {
+  std::vector<Match*> matches;
+  if (own_count_ == 0) return matches;
   cache_.for_each_queue([&](NameQueue& queue) {
     for (std::uint64_t use = queue.begin; use < queue.end; ++use) {
-      own.push_back(std::exchange(queue.at(use).local, nullptr));
+      if (queue.at(use).local != nullptr) matches.push_back(&queue.at(use));
     }
   });
-  std::erase(own, nullptr);
+  std::ranges::sort(matches, {}, &Match::number);
+  return matches;
+}
+
+std::vector<Operation*> Ledger::own() {
+  std::vector<Operation*> operations;
+  for (const Match* match : own_matches()) operations.push_back(match->local);
+  if (own_join_ != nullptr) operations.push_back(own_join_);
+  return operations;
+}
+
+std::vector<Operation*> Ledger::withdraw_own() {
+  std::vector<Operation*> operations = own();
+  for (Match* match : own_matches()) match->local = nullptr;
+  own_join_ = nullptr;
   own_count_ = 0;
-  return own;
+  return operations;
 }
 
 }  // namespace roundel

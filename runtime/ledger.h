@@ -28,7 +28,9 @@ class Ledger {
   /// Returns whether that makes it ready with nothing left to record; if not, enter the round.
   bool settle_unanimous(std::string_view announcement);
 
-  /// Removes and returns this member's operations that are not ready.
+  /// This member's operations that are not ready, in the order of their first announcements.
+  std::vector<Operation*> own();
+  /// Removes and returns them.
   std::vector<Operation*> withdraw_own();
   /// Whether this member waits for the others' announcements.
   bool has_own() const { return own_count_ > 0; }
@@ -50,6 +52,7 @@ class Ledger {
   /// Moves the matches that have become ready from the front of a queue.
   void release(NameQueue& queue, std::vector<Match>& ready);
   void check_absences(Match& match) const;
+  std::vector<Match*> own_matches();
 
   std::span<const int> members_;
   int self_;

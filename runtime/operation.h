@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/clock.h"
 #include "collectives/cuda/device.h"
 #include "roundel/request.h"
 
@@ -58,6 +59,8 @@ struct Operation {
   /// Both belong to the registry.
   std::shared_ptr<Operation> self;
   NameLink name_link;
+  /// When the watchdog first saw it waiting, on the watchdog's own clock. 0 until then.
+  Seconds noticed{};
 
   Event inputs_ready;
   Event done;

@@ -5,6 +5,8 @@
 #include "base/errors.h"
 #include "base/process.h"
 #include "runtime/coordinator.h"
+#include "runtime/preemption.h"
+#include "runtime/watchdog/thread_census.h"
 #include "transports/launch.h"
 
 namespace roundel {
@@ -13,11 +15,19 @@ namespace {
 std::shared_ptr<Coordinator> start(const Config& config) {
   Settings settings = read_settings(config.settings);
   const Patience patience{after(settings.start_timeout), config.check_interrupt};
+  const auto census = std::make_shared<ThreadCensus>();
+  const auto describe_caller = [census, given = config.describe_caller] {
+    return given ? given() : (*census)();
+  };
   const std::unique_ptr<Bootstrap> bootstrap = detect_launch(config, settings, patience);
   // In a forked child its threads do not exist, and its memory is the parent's business.
-  return {new Coordinator(*bootstrap, std::move(settings), patience), [](Coordinator* coordinator) {
-            if (coordinator->is_in_own_process()) delete coordinator;
-          }};
+  std::shared_ptr<Coordinator> coordinator(
+      new Coordinator(*bootstrap, std::move(settings), patience, nullptr, describe_caller),
+      [](Coordinator* ending) {
+        if (ending->is_in_own_process()) delete ending;
+      });
+  census->discount_new_threads();
+  return coordinator;
 }
 
 const Topology& topology_of(const std::shared_ptr<Coordinator>& coordinator) {
@@ -76,7 +86,9 @@ const NonFinite* Handle::non_finite() const { return operation_->non_finite.get(
 
 Runtime::Runtime(const Config& config) : coordinator_(start(config)) {}
 Runtime::Runtime(std::shared_ptr<Coordinator> coordinator) : coordinator_(std::move(coordinator)) {}
-Runtime::~Runtime() { shutdown(); }
+Runtime::~Runtime() {
+  shutdown(std::uncaught_exceptions() > 0 ? "because of a C++ exception" : "");
+}
 
 int Runtime::rank() const { return topology_of(coordinator_).rank; }
 int Runtime::size() const { return topology_of(coordinator_).size(); }
@@ -114,8 +126,24 @@ int Runtime::add_process_set(std::vector<int> ranks) {
 }
 void Runtime::remove_process_set(int id) { coordinator_->remove_process_set(id); }
 
-void Runtime::shutdown() {
-  if (coordinator_->is_in_own_process()) coordinator_->shut_down();
+bool Runtime::should_stop() {
+  // On the heap, since the operation outlives a wait that is interrupted.
+  const auto is_asked = std::make_shared<std::int32_t>(has_been_asked_to_stop() ? 1 : 0);
+  run({.operands = {in_place({.data = is_asked.get(), .dtype = DType::int32})},
+       .name = "roundel.should_stop",
+       .op = ReduceOp::max,
+       .keep_alive = is_asked});
+  return *is_asked == 1;
+}
+
+void Runtime::abort(const std::string& reason) {
+  if (coordinator_->is_in_own_process()) coordinator_->abort(reason);
+}
+
+void Runtime::shutdown() { shutdown(""); }
+
+void Runtime::shutdown(const std::string& circumstance) {
+  if (coordinator_->is_in_own_process()) coordinator_->shut_down(circumstance);
 }
 
 }  // namespace roundel

@@ -47,7 +47,8 @@ auto Scheduler::drive(Lock& lock, Work work) {
 }
 
 template <class Condition>
-void Scheduler::work_until(Condition is_done, const std::function<void()>& check_interrupt) {
+void Scheduler::work_until(Condition is_done, const Operation* awaited) {
+  Waiters::Wait wait(engine_.waiters(), awaited);
   Lock lock(mutex_);
   waiters_.store(waiters_ + 1, std::memory_order_relaxed);
   // This thread does that work now, and rouses the other for whatever it leaves.
@@ -73,10 +74,11 @@ void Scheduler::work_until(Condition is_done, const std::function<void()>& check
     if (nap) engine_.sleep(*nap);
     try {
       if (next_check == kUnset) next_check = after(kLongestSleep / 2);
-      if (check_interrupt && Clock::now() >= next_check) {
+      if (awaited != nullptr && check_interrupt_ && Clock::now() >= next_check) {
         next_check = kUnset;
-        check_interrupt();
+        check_interrupt_();
       }
+      wait.go_on();
     } catch (...) {
       lock.lock();
       leave();
@@ -93,7 +95,7 @@ void Scheduler::wait(const Operation& operation) {
   };
   if (is_done()) return;
   if (holds_engine()) reject("a hook cannot wait for an operation");
-  work_until(is_done, check_interrupt_);
+  work_until(is_done, &operation);
 }
 
 void Scheduler::wake() {
@@ -141,7 +143,7 @@ void Scheduler::notify_waiters() {
 }
 
 void Scheduler::run_in_background() {
-  become_helper_thread("roundel");
+  become_helper_thread("roundel-engine");
   const auto should_rest = [this] {
     return stopping_ || waiters_ > 0 || context_.registry.unfinished() == 0;
   };
@@ -164,9 +166,17 @@ void Scheduler::run_in_background() {
   }
 }
 
-void Scheduler::stop() {
+void Scheduler::shut_down(std::string_view circumstance) {
+  stop(true, [&] { engine_.shut_down(circumstance); });
+}
+
+void Scheduler::abort(const std::string& reason) {
+  stop(false, [&] { engine_.give_up(reason); });
+}
+
+void Scheduler::stop(bool lets_operations_finish, const std::function<void()>& last_act) {
   if (holds_engine()) reject("a hook cannot shut Roundel down");
-  std::call_once(stopped_, [this] {
+  std::call_once(stopped_, [&] {
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
@@ -177,7 +187,7 @@ void Scheduler::stop() {
     // The others may be waiting for operations that nobody here has waited for.
     const Clock::time_point asked = Clock::now();
     const auto is_settled = [&] {
-      if (context_.registry.unfinished() == 0) return true;
+      if (!lets_operations_finish || context_.registry.unfinished() == 0) return true;
       if (!holds_engine()) return false;  // The rest may only be asked of the engine's holder.
       const Clock::time_point now = Clock::now();
       const Seconds idle = now - std::max(asked, engine_.idle_since().value_or(now));
@@ -186,8 +196,8 @@ void Scheduler::stop() {
     work_until(is_settled, nullptr);
     Lock lock(mutex_);
     engine_released_.wait(lock, [this] { return !is_driven(); });
-    drive(lock, [this] {
-      engine_.shut_down();
+    drive(lock, [&] {
+      last_act();
       return std::nullopt;
     });
     wake_locked();

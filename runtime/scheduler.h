@@ -19,7 +19,7 @@ class Scheduler {
   Scheduler(Engine& engine, const Context& context, std::function<void()> check_interrupt);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
-  ~Scheduler() { stop(); }
+  ~Scheduler() { shut_down(""); }
 
   /// Returns once the operation is past `Stage::pending`.
   void wait(const Operation& operation);
@@ -44,13 +44,17 @@ class Scheduler {
   }
 
   /// Gives open operations a moment to finish, then shuts the engine down.
-  void stop();
+  void shut_down(std::string_view circumstance);
+  void abort(const std::string& reason);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  /// Only a wait for an operation can be interrupted.
   template <class Condition>
-  void work_until(Condition is_done, const std::function<void()>& check_interrupt);
+  void work_until(Condition is_done, const Operation* awaited);
+  /// Ends the background thread, and has the engine do `last_act`. Only the first call counts.
+  void stop(bool lets_operations_finish, const std::function<void()>& last_act);
   /// Holds the engine while `work` runs, without the lock.
   template <class Work>
   auto drive(Lock& lock, Work work);

@@ -68,6 +68,11 @@ class SubmissionQueue {
     due_.store(kNever, std::memory_order_relaxed);
   }
 
+  void peek(std::vector<Operation*>& into) {
+    const std::scoped_lock lock(mutex_);
+    into.insert(into.end(), operations_.begin(), operations_.end());
+  }
+
   /// Later operations get `error`.
   void close(const Error& error) {
     const std::scoped_lock lock(mutex_);

@@ -57,10 +57,11 @@ Task<> Team::run() {
   forum_ = &group_->forum();
   executor_ = std::make_unique<Executor>(context_, *group_);
   while (!is_closed_) {
-    is_in_round_ = false;
+    is_in_round_ = has_round_arrived_ = false;
     co_await until([this] { return is_in_round_ || should_start_round(); });
     if (!is_in_round_) begin_round();
     co_await until([this] { return forum_->arrived(); });
+    has_round_arrived_ = true;
 
     bool all_have_payloads = true;
     bool any_is_oversized = false;
@@ -92,7 +93,10 @@ Task<> Team::run() {
 bool Team::advance() {
   if (!strand_) return false;
   try {
-    if (strand_->advance()) return true;
+    if (strand_->advance()) {
+      ++moves_;
+      return true;
+    }
   } catch (const Error& error) {
     // A member of this host may have left only because one elsewhere had.
     if (error.code() == ErrorCode::peer_lost)
@@ -120,6 +124,7 @@ Team::Shortcut Team::try_shortcut(Operation& operation, int spins) {
   executor_->finish_shortcut(operation);
   announcing_.clear();
   is_in_round_ = false;
+  ++*rounds_;
   return Shortcut::finished;
 }
 
@@ -216,6 +221,25 @@ void Team::trace_round() const {
     context_.log(LogLevel::trace, "{} is {}", match.signature->label(),
                  match.refusal.empty() ? "ready on all ranks" : "refused");
   }
+}
+
+Phase Team::phase() const {
+  if (has_round_arrived_) return Phase::transferring;
+  if (is_in_round_) return Phase::posted;
+  if (queue_.due() != SubmissionQueue::kNever || !held_.empty()) return Phase::preparing;
+  return ledger_.has_own() ? Phase::listening : Phase::absent;
+}
+
+std::vector<Operation*> Team::open_operations() {
+  std::vector<Operation*> open;
+  open.reserve(ready_.size());
+  for (const Match& match : ready_) open.push_back(match.local);
+  for (const auto& list : {ledger_.own(), announcing_}) {
+    open.insert(open.end(), list.begin(), list.end());
+  }
+  queue_.peek(open);
+  std::erase(open, nullptr);
+  return open;
 }
 
 void Team::end(const Error& error) {

@@ -7,6 +7,7 @@
 #include "runtime/executor.h"
 #include "runtime/ledger.h"
 #include "runtime/submission_queue.h"
+#include "runtime/watchdog/standing.h"
 
 namespace roundel {
 
@@ -22,6 +23,7 @@ class Team {
  public:
   Team(const Context& context, ChannelKey key);
 
+  const ChannelKey& key() const { return key_; }
   const std::vector<int>& members() const { return key_.members; }
   /// The one part that any thread may use.
   SubmissionQueue& queue() { return queue_; }
@@ -46,6 +48,13 @@ class Team {
     return is_in_round_ ? SubmissionQueue::kNever : queue_.due();
   }
 
+  /// For the watchdog. `moves` rises whenever the team gets anywhere.
+  std::uint64_t moves() const { return moves_; }
+  std::uint64_t rounds() const { return rounds_ != nullptr ? *rounds_ : 0; }
+  Phase phase() const;
+  /// Those that wait for other ranks and not for their own inputs, the oldest first.
+  std::vector<Operation*> open_operations();
+
  private:
   Task<> run();
   bool should_start_round();
@@ -67,7 +76,9 @@ class Team {
   std::vector<Match> ready_;
   Writer announcements_;
   bool is_in_round_ = false;
+  bool has_round_arrived_ = false;
   bool is_closed_ = false;
+  std::uint64_t moves_ = 0;
   /// How many are complete. The transport keeps the count, for this rank's farewell.
   std::uint64_t* rounds_ = nullptr;
   std::unique_ptr<Group> group_;

@@ -44,7 +44,8 @@ class Attendance {
 struct Farewell {
   std::string encode() const {
     Writer writer;
-    writer.put(rank).put<std::uint8_t>(is_death ? 1 : 0).put_text(reason);
+    writer.put(rank).put<std::uint8_t>(is_death ? 1 : 0).put_text(reason).put(is_stall ? 1 : 0);
+    writer.put_text(circumstance);
     attendance.write(writer);
     return writer.bytes();
   }
@@ -52,6 +53,8 @@ struct Farewell {
     Reader reader(bytes);
     Farewell farewell{reader.get<int>(), reader.get<std::uint8_t>() != 0,
                       std::string(reader.get_text())};
+    farewell.is_stall = reader.get<int>() != 0;
+    farewell.circumstance = reader.get_text();
     farewell.attendance.read(reader);
     return farewell;
   }
@@ -62,6 +65,10 @@ struct Farewell {
   /// Empty after a clean exit.
   std::string reason{};
   Attendance attendance{};
+  /// Whether the cause is a wait that cannot end, which is no one rank's fault.
+  bool is_stall = false;
+  /// What is known about a clean exit, such as "while handling KeyError".
+  std::string circumstance{};
 };
 
 }  // namespace roundel

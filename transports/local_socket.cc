@@ -18,8 +18,7 @@ namespace {
 constexpr int kSocketFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 
 struct Address {
-  explicit Address(const std::string& name) {
-    const std::string path = "roundel." + name;
+  explicit Address(const std::string& path) {
     const std::size_t copied = path.copy(&storage.sun_path[1], sizeof storage.sun_path - 1);
     length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + copied);
   }
@@ -46,8 +45,8 @@ struct Envelope {
   msghdr header{};
 };
 
-Descriptor new_socket() {
-  return Descriptor(check_system(socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0), "open a socket"));
+Descriptor new_socket(int type = SOCK_STREAM) {
+  return Descriptor(check_system(socket(AF_UNIX, type | kSocketFlags, 0), "open a socket"));
 }
 
 bool wait_for(const Descriptor& socket, short event, const Patience& patience) {
@@ -69,7 +68,7 @@ bool is_own_user(const Descriptor& socket) {
 
 Descriptor listen_locally(const std::string& name) {
   Descriptor listener = new_socket();
-  const Address address(name);
+  const Address address("roundel." + name);
   check_system(bind(listener.get(), address.get(), address.length), "bind the job's local socket");
   check_system(listen(listener.get(), SOMAXCONN), "listen on the job's local socket");
   return listener;
@@ -83,7 +82,7 @@ Descriptor accept_locally(const Descriptor& listener) {
 }
 
 Descriptor connect_locally(const std::string& name, const Patience& patience) {
-  const Address address(name);
+  const Address address("roundel." + name);
   while (!patience.exhausted()) {
     Descriptor socket = new_socket();
     if (connect(socket.get(), address.get(), address.length) == 0 && is_own_user(socket)) {
@@ -92,6 +91,21 @@ Descriptor connect_locally(const std::string& name, const Patience& patience) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return Descriptor();
+}
+
+Descriptor connect_for_packets(const std::string& path) {
+  const Address address(path);
+  Descriptor socket = new_socket(SOCK_SEQPACKET);
+  const bool is_up = connect(socket.get(), address.get(), address.length) == 0;
+  return is_up && is_own_user(socket) ? std::move(socket) : Descriptor();
+}
+
+std::optional<std::string> receive_packet(const Descriptor& socket, std::size_t longest,
+                                          const Patience& patience) {
+  std::string packet;
+  if (!wait_for(socket, POLLIN, patience) || !receive_more(socket, packet, longest))
+    return std::nullopt;
+  return packet;
 }
 
 bool receive_more(const Descriptor& socket, std::string& bytes, std::size_t size) {

@@ -15,6 +15,8 @@ Descriptor listen_locally(const std::string& name);
 /// once patience runs out.
 Descriptor accept_locally(const Descriptor& listener);
 Descriptor connect_locally(const std::string& name, const Patience& patience);
+/// Tries once, under exactly that name.
+Descriptor connect_for_packets(const std::string& path);
 
 /// Appends what has arrived, up to `size` bytes in all, without waiting. False if the peer hung up.
 bool receive_more(const Descriptor& socket, std::string& bytes, std::size_t size);
@@ -26,6 +28,8 @@ std::optional<std::string> receive_bytes(const Descriptor& socket, std::size_t s
 /// What `Writer::put_text` wrote. Nothing, too, if it is longer than `longest`.
 std::optional<std::string> receive_frame(const Descriptor& socket, std::size_t longest,
                                          const Patience& patience);
+std::optional<std::string> receive_packet(const Descriptor& socket, std::size_t longest,
+                                          const Patience& patience);
 bool send_descriptor(const Descriptor& socket, const Descriptor& sent);
 Descriptor receive_descriptor(const Descriptor& socket, const Patience& patience);
 

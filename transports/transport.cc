@@ -3,10 +3,17 @@
 #include "base/errors.h"
 #include "transports/departure.h"
 #include "transports/mpi/module.h"
+#include "transports/shm/shm_board.h"
 #include "transports/shm/shm_channel.h"
 #include "transports/stream_channel.h"
 
 namespace roundel {
+namespace {
+
+/// A farewell must fit into a `Presence`.
+constexpr std::size_t kLongestReason = 16000;
+
+}  // namespace
 
 Transport::Transport(Bootstrap& bootstrap, const Settings& settings, const Log& log,
                      const Patience& patience)
@@ -14,12 +21,16 @@ Transport::Transport(Bootstrap& bootstrap, const Settings& settings, const Log& 
       topology_(bootstrap, settings),
       has_several_hosts_(settings.transport != TransportChoice::shm &&
                          std::ssize(topology_.sharing(&Peer::host)) < topology_.size()),
-      machine_(topology_, patience),
+      launcher_(topology_, settings.launcher),
+      machine_(topology_, settings.peer_timeout, patience),
       doorbell_(machine_.presence(topology_.rank).doorbell) {
   if (settings.transport == TransportChoice::shm && !machine_.holds(topology_.everyone())) {
     reject("ROUNDEL_TRANSPORT is shm, but the ranks are on several machines");
   }
-  if (!has_several_hosts_ && settings.transport <= TransportChoice::shm) return;
+  if (!has_several_hosts_ && settings.transport <= TransportChoice::shm) {
+    shm_board_ = open_shm_board(machine_);
+    return;
+  }
   verdicts_.resize(topology_.size());
   interconnect_ = std::make_unique<Interconnect>(bootstrap, topology_, settings, doorbell_, log,
                                                  patience, verdicts_);
@@ -55,35 +66,47 @@ std::unique_ptr<Channel> Transport::open(const ChannelKey& key) {
 
 void Transport::require_members(const ChannelKey& team, std::uint64_t round) const {
   if (!interconnect_) return;
-  if (const std::optional<int> absentee = interconnect_->watch().find_absentee(team, round)) {
-    throw departure_error(topology_, *absentee, "");
+  if (const auto absentee = interconnect_->watch().find_absentee(team, round)) {
+    throw departure_error(topology_, *absentee);
   }
 }
 
 void Transport::check_peers() {
   std::optional<Farewell> failure;
   if (interconnect_) failure = interconnect_->watch().failure();
-  if (!failure) {
-    machine_.check_failures();
-    const std::optional<int> dead = machine_.find_dead();
-    if (!dead) return;
-    failure = Farewell{*dead, true, death_reason(topology_, *dead)};
-  }
+  if (!failure) failure = machine_.failure();
+  if (!failure) return;
   has_seen_death_ = failure->is_death;
   if (has_seen_death_ && uses_mpi_) load_mpi_module().note_lost_peer();
-  throw departure_error(topology_, failure->rank, failure->reason);
+  if (failure->reason == death_reason(topology_, failure->rank)) {
+    const std::optional<std::string> fate = launcher_.ask_fate(failure->rank);
+    if (fate) failure->reason = death_reason(topology_, failure->rank, *fate);
+  }
+  throw departure_error(topology_, *failure);
 }
 
-void Transport::leave(const std::optional<Error>& cause) {
-  std::string reason;
-  // A lost peer is passed on as it is, so that every rank names the first cause.
-  if (cause && cause->code() != ErrorCode::peer_lost)
-    reason = topology_.describe(topology_.rank) + " failed: ";
-  if (cause) reason += cause->what();
+void Transport::leave(std::string_view circumstance) {
+  say_farewell({.circumstance = std::string(circumstance.substr(0, kLongestReason))});
+}
+
+void Transport::leave_after(const Error& cause) {
+  launcher_.report(cause);
+  const bool is_stall = cause.code() == ErrorCode::stalled;
+  // What is not this rank's doing is passed on as it is, so that every rank names the first cause.
+  const std::string reason = is_stall || cause.code() == ErrorCode::peer_lost
+                                 ? cause.what()
+                                 : topology_.describe(topology_.rank) + " failed: " + cause.what();
+  say_farewell({.is_death = has_seen_death_,
+                .reason = reason.substr(0, kLongestReason),
+                .is_stall = is_stall});
+}
+
+void Transport::say_farewell(Farewell farewell) {
+  farewell.rank = topology_.rank;
+  farewell.attendance = attendance_;
   // The watch first, since it passes on the farewells that came before this one.
-  if (interconnect_)
-    interconnect_->watch().leave({topology_.rank, has_seen_death_, reason, attendance_});
-  machine_.leave(reason);
+  if (interconnect_) interconnect_->watch().leave(farewell);
+  machine_.leave(std::move(farewell));
 }
 
 }  // namespace roundel

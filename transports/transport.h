@@ -5,9 +5,11 @@
 #include <string_view>
 
 #include "base/settings.h"
+#include "transports/board.h"
 #include "transports/bootstrap.h"
 #include "transports/channel.h"
 #include "transports/interconnect.h"
+#include "transports/launcher_line.h"
 #include "transports/shm/machine.h"
 #include "transports/topology.h"
 
@@ -22,6 +24,8 @@ class Transport {
   const Topology& topology() const { return topology_; }
   bool uses_mpi() const { return uses_mpi_; }
   Doorbell& doorbell() const { return doorbell_; }
+  Board& board() const { return interconnect_ ? interconnect_->watch().board() : *shm_board_; }
+  const LauncherLine& launcher() const { return launcher_; }
 
   /// "shm", "mpi", "tcp" or "verbs". In a job of one host, the last two are empty.
   std::string_view within_hosts() const;
@@ -48,12 +52,14 @@ class Transport {
   std::uint64_t& rounds_of(const ChannelKey& team) { return attendance_[team]; }
   /// Throws `peer_lost` if a member has left the job before it completed that round.
   void require_members(const ChannelKey& team, std::uint64_t round) const;
-  /// Throws `peer_lost` if a rank has died or failed.
+  /// Throws if a rank has died, frozen or failed.
   void check_peers();
-  /// Tells the others that this rank takes no more steps: cleanly, or because of an error.
-  void leave(const std::optional<Error>& cause);
+  /// Both tell the others that this rank takes no more steps.
+  void leave(std::string_view circumstance);
+  void leave_after(const Error& cause);
 
  private:
+  void say_farewell(Farewell farewell);
   bool shares_memory(std::span<const int> members) const;
   std::string_view name_between_hosts(Flow flow) const;
 
@@ -61,10 +67,12 @@ class Transport {
   Topology topology_;
   /// ROUNDEL_TRANSPORT=shm makes one host of a machine, whatever ROUNDEL_HOST_ID says.
   bool has_several_hosts_;
+  LauncherLine launcher_;
   Machine machine_;
   Doorbell& doorbell_;
   std::vector<std::vector<std::string>> verdicts_;
   std::unique_ptr<Interconnect> interconnect_;
+  std::unique_ptr<Board> shm_board_;
   Attendance attendance_;
   bool has_seen_death_ = false;
 };

@@ -2,6 +2,7 @@
 
 #include "base/errors.h"
 #include "transports/departure.h"
+#include "transports/heartbeat.h"
 #include "transports/tcp/conversation.h"
 
 namespace roundel {
@@ -13,7 +14,13 @@ constexpr Seconds kTimeToBeCalled{1};
 constexpr Seconds kTimeAfterHangingUp{0.2};
 constexpr Seconds kTimeAfterRefusing{2};
 constexpr Seconds kTimeToSayFarewell{1};
-constexpr Seconds kLongestBeat{1};
+
+/// The first byte of a remark. A heartbeat has none.
+constexpr char kFarewellRemark = 'f';
+constexpr char kNoteRemark = 'n';
+
+/// Spawning it has the reactor look at every task's condition again.
+Task<> nudge() { co_return; }
 
 }  // namespace
 
@@ -23,7 +30,8 @@ Watch::Watch(const Topology& topology, Switchboard& switchboard, Reactor& reacto
       switchboard_(switchboard),
       reactor_(reactor),
       doorbell_(doorbell),
-      timeout_(timeout) {}
+      timeout_(timeout),
+      gossip_(topology.rank, topology.size(), [this] { reactor_.spawn(nudge()); }) {}
 
 void Watch::follow(int peer) {
   if (followed_.insert(peer).second) reactor_.spawn(call(peer));
@@ -70,32 +78,38 @@ void Watch::converse_with(int peer, Socket socket) {
 
 Task<> Watch::converse(int peer, Socket socket) {
   std::optional<Conversation> conversation(std::in_place, reactor_, std::move(socket));
-  const Seconds beat = timeout_ > Seconds(0) ? std::min(kLongestBeat, timeout_ / 8) : kLongestBeat;
-  Clock::time_point next_beat = after(beat);
-  // In beats and not by the clock, so that the time for which a job is suspended does not count.
-  Seconds silence{0};
-  const auto is_silent = [&] { return timeout_ > Seconds(0) && silence > timeout_; };
-  for (std::size_t told = 0; !conversation->has_ended() && !is_silent();) {
-    while (told < farewells_.size()) conversation->say(farewells_[told++].encode());
+  Silence silence(timeout_);
+  Clock::time_point next_beat = after(silence.beat());
+  std::uint64_t noted = 0;
+  for (std::size_t told = 0; !conversation->has_ended() && !silence.is_too_long();) {
+    for (const std::string& note : gossip_.news_since(noted)) conversation->say(kNoteRemark + note);
+    while (told < farewells_.size())
+      conversation->say(kFarewellRemark + farewells_[told++].encode());
     if (is_leaving_) conversation->end();
     co_await until([&, was_leaving = is_leaving_] {
       return conversation->has_message_or_ended() || told < farewells_.size() ||
-             is_leaving_ != was_leaving || reactor_.is_past(next_beat);
+             noted < gossip_.last_stamp() || is_leaving_ != was_leaving ||
+             reactor_.is_past(next_beat);
     });
-    while (const std::optional<std::string> message = conversation->take_message()) {
-      silence = {};
-      if (!message->empty()) learn(Farewell::decode(*message));
+    while (const std::optional<std::string> remark = conversation->take_message()) {
+      silence.end();
+      hear(*remark);
     }
     if (Clock::now() < next_beat) continue;
     conversation->say("");
-    next_beat = after(beat);
-    silence += beat;
+    next_beat = after(silence.beat());
+    silence.count_beat();
   }
   conversation.reset();
   --open_lines_;
-  std::string reason =
-      is_silent() ? silence_reason(topology_, peer, timeout_) : death_reason(topology_, peer);
+  std::string reason = silence.is_too_long() ? silence_reason(topology_, peer, timeout_)
+                                             : death_reason(topology_, peer);
   co_await miss(peer, std::move(reason), kTimeAfterHangingUp);
+}
+
+void Watch::hear(std::string_view remark) {
+  if (remark.starts_with(kFarewellRemark)) learn(Farewell::decode(remark.substr(1)));
+  if (remark.starts_with(kNoteRemark)) gossip_.hear(remark.substr(1));
 }
 
 Task<> Watch::miss(int peer, std::string reason, Seconds patience) {
@@ -126,13 +140,13 @@ std::optional<Farewell> Watch::failure() const {
   return failure_;
 }
 
-std::optional<int> Watch::find_absentee(const ChannelKey& team, std::uint64_t round) const {
+std::optional<Farewell> Watch::find_absentee(const ChannelKey& team, std::uint64_t round) const {
   if (!has_news_) return std::nullopt;
   const std::scoped_lock lock(mutex_);
   for (const Farewell& farewell : farewells_) {
     if (farewell.reason.empty() && index_of(team.members, farewell.rank) >= 0 &&
         farewell.attendance.rounds_in(team) < round) {
-      return farewell.rank;
+      return farewell;
     }
   }
   return std::nullopt;

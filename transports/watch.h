@@ -6,6 +6,7 @@
 #include <set>
 
 #include "transports/farewell.h"
+#include "transports/gossip.h"
 #include "transports/shm/doorbell.h"
 #include "transports/tcp/switchboard.h"
 
@@ -14,12 +15,14 @@ namespace roundel {
 /// Learns which ranks are gone and why, over connections of its own that carry no data.
 ///
 /// A rank follows a few others from the start, and also each one that it comes to wait for. It
-/// exchanges heartbeats with those, and passes every farewell on to them. So news reaches all whom
-/// it concerns, in the order of cause and effect, and no rank is a hub.
+/// exchanges heartbeats with those, and passes every farewell and note on to them. So news reaches
+/// all whom it concerns, in the order of cause and effect, and no rank is a hub.
 class Watch {
  public:
   Watch(const Topology& topology, Switchboard& switchboard, Reactor& reactor, Doorbell& doorbell,
         Seconds timeout);
+
+  Board& board() { return gossip_; }
 
   /// For the reactor's thread.
   void converse_with(int peer, Socket socket);
@@ -32,7 +35,7 @@ class Watch {
   /// The first failure in the job.
   std::optional<Farewell> failure() const;
   /// The first member of a team that left before it had completed that round.
-  std::optional<int> find_absentee(const ChannelKey& team, std::uint64_t round) const;
+  std::optional<Farewell> find_absentee(const ChannelKey& team, std::uint64_t round) const;
   /// Returns once the others have heard, or have had time to.
   void leave(Farewell farewell);
 
@@ -44,6 +47,7 @@ class Watch {
   /// Declares the peer dead, unless its farewell turns up by another way.
   Task<> miss(int peer, std::string reason, Seconds patience);
   Task<> depart(Farewell farewell, std::promise<void> heard);
+  void hear(std::string_view remark);
   void learn(Farewell farewell);
 
   const Topology& topology_;
@@ -52,6 +56,7 @@ class Watch {
   Doorbell& doorbell_;
   Seconds timeout_;
   std::set<int> followed_;
+  Gossip gossip_;
 
   /// The reactor's thread writes these, under the mutex.
   mutable std::mutex mutex_;

@@ -128,6 +128,8 @@ class ROUNDEL_API Runtime {
   /// Leaves the job, without waiting for ranks that are still at work. The destructor does the
   /// same.
   void shutdown();
+  /// The same, with words for the error of a rank that still needs this one: "at step 7".
+  void shutdown(const std::string& circumstance);
 
  protected:
   /// For Roundel's own tests, which assemble a rank from simulated parts.

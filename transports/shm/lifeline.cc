@@ -6,7 +6,7 @@
 
 namespace roundel {
 
-Lifeline::Lifeline(pthread_mutex_t& mutex) {
+Lifeline::Lifeline(pthread_mutex_t& mutex, Pulse& pulse) {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
@@ -18,11 +18,11 @@ Lifeline::Lifeline(pthread_mutex_t& mutex) {
   std::promise<void> holding;
   const std::future<void> held = holding.get_future();
   holder_ = std::thread(
-      [&mutex, holding = std::move(holding), released = release_.get_future()]() mutable {
+      [&mutex, &pulse, holding = std::move(holding), released = release_.get_future()]() mutable {
         become_helper_thread("roundel-alive");
         pthread_mutex_lock(&mutex);
         holding.set_value();
-        released.wait();
+        while (released.wait_for(pulse.interval()) == std::future_status::timeout) pulse.beat();
         pthread_mutex_unlock(&mutex);
       });
   held.wait();

@@ -5,13 +5,16 @@
 #include <future>
 #include <thread>
 
+#include "transports/shm/pulse.h"
+
 namespace roundel {
 
 /// Shows other processes that this one is alive, by holding a robust mutex in shared memory. The
 /// kernel marks the mutex when the process dies. Unlike a socket, a forked child does not keep it.
 class Lifeline {
  public:
-  explicit Lifeline(pthread_mutex_t& mutex);
+  /// The thread that holds the mutex also keeps the pulse beating.
+  Lifeline(pthread_mutex_t& mutex, Pulse& pulse);
   Lifeline(const Lifeline&) = delete;
   Lifeline& operator=(const Lifeline&) = delete;
   ~Lifeline();

@@ -11,7 +11,8 @@ namespace {
 constexpr std::int64_t kMostRanks = 1024;
 constexpr std::int64_t kPlaceBytes = std::int64_t{1} << 32;
 
-/// Pairs come first, by sender and receiver. Other channels follow, by tag and first member.
+/// After the presences and the board come the pairs, by sender and receiver. Other channels follow,
+/// by tag and first member.
 std::int64_t place_of(std::int64_t row, std::int64_t column, std::int64_t ranks) {
   return (1 + (row * ranks) + column) * kPlaceBytes;
 }
@@ -33,8 +34,8 @@ Descriptor create_file(std::int64_t ranks) {
 
 }  // namespace
 
-Machine::Machine(const Topology& topology, const Patience& patience)
-    : topology_(topology), ranks_(topology.sharing(&Peer::machine)) {
+Machine::Machine(const Topology& topology, Seconds peer_timeout, const Patience& patience)
+    : topology_(topology), ranks_(topology.sharing(&Peer::machine)), peer_timeout_(peer_timeout) {
   const int count = static_cast<int>(ranks_.size());
   if (count > kMostRanks) {
     fail(ErrorCode::unsupported, "{} ranks on one machine; the limit is {}", count, kMostRanks);
@@ -43,7 +44,9 @@ Machine::Machine(const Topology& topology, const Patience& patience)
                    patience);
   file_ = group.share(group.rank() == 0 ? create_file(count) : Descriptor());
   presences_ = std::make_unique<Mapping>(file_, 0, count * sizeof(Presence));
-  lifeline_ = std::make_unique<Lifeline>(presence(topology.rank).lifeline);
+  pulse_ = std::make_unique<Pulse>(std::span(presences_->at<Presence>(0), count), group.rank(),
+                                   peer_timeout);
+  lifeline_ = std::make_unique<Lifeline>(presence(topology.rank).lifeline, *pulse_);
   group.allgather("");  // Nobody tests a lifeline before it is held.
 }
 
@@ -64,27 +67,34 @@ Mapping Machine::map_channel(const ChannelKey& key, std::int64_t size) const {
   return {file_, place_of(count + key.tag, first, count), size};
 }
 
-void Machine::check_failures() const {
-  for (const int rank : ranks_) {
-    const Presence& peer = presence(rank);
-    if (peer.departed && peer.reason[0] != '\0') {
-      throw departure_error(topology_, rank, peer.reason.data());
-    }
-  }
+Mapping Machine::map_board(std::int64_t size) const { return {file_, kPlaceBytes / 2, size}; }
+
+Farewell Machine::farewell_of(int rank) const {
+  const Presence& peer = presence(rank);
+  return Farewell::decode({peer.farewell.data(), peer.farewell_bytes});
 }
 
-std::optional<int> Machine::find_dead() const {
+std::optional<Farewell> Machine::failure() const {
+  for (const int rank : ranks_) {
+    if (!presence(rank).departed) continue;
+    if (Farewell farewell = farewell_of(rank); !farewell.reason.empty()) return farewell;
+  }
   for (const int rank : ranks_) {
     Presence& peer = presence(rank);
     // In this order, since a rank that leaves says so before it lets go of its lifeline.
-    if (rank != topology_.rank && Lifeline::is_cut(peer.lifeline) && !peer.departed) return rank;
+    if (rank != topology_.rank && Lifeline::is_cut(peer.lifeline) && !peer.departed) {
+      return Farewell{rank, true, death_reason(topology_, rank)};
+    }
   }
-  return std::nullopt;
+  const std::optional<int> frozen = pulse_->find_frozen();
+  if (!frozen) return std::nullopt;
+  return Farewell{ranks_[*frozen], true, freeze_reason(topology_, ranks_[*frozen], peer_timeout_)};
 }
 
-void Machine::leave(std::string_view reason) const {
+void Machine::leave(Farewell farewell) const {
+  farewell.attendance = {};  // Shared memory shows how far a rank has come.
   Presence& own = presence(topology_.rank);
-  reason.copy(own.reason.data(), own.reason.size() - 1);
+  own.farewell_bytes = farewell.encode().copy(own.farewell.data(), own.farewell.size());
   own.departed = true;
   for (const int rank : ranks_) presence(rank).doorbell.ring();
 }

@@ -34,7 +34,7 @@ class ShmChannel final : public Channel {
   ShmChannel(const Machine& machine, const ChannelKey& key)
       : Channel(index_of(key.members, machine.topology().rank),
                 static_cast<int>(key.members.size())),
-        topology_(machine.topology()),
+        machine_(machine),
         members_(key.members),
         outboxes_start_(round_up((1 + (2L * size())) * std::int64_t{sizeof(Notice)}, 4096)),
         mapping_(machine.map_channel(key, outboxes_start_ + (2L * size() * capacity()))) {
@@ -110,13 +110,12 @@ class ShmChannel final : public Channel {
     // Read first: whatever a rank posted, it posted before it left.
     const bool departed = presences_[member]->departed;
     if (notice_of(member, step).step.load() == step) return true;
-    if (departed) {
-      throw departure_error(topology_, members_[member], presences_[member]->reason.data());
-    }
+    if (departed)
+      throw departure_error(machine_.topology(), machine_.farewell_of(members_[member]));
     return false;
   }
 
-  const Topology& topology_;
+  const Machine& machine_;
   std::vector<int> members_;
   std::vector<Presence*> presences_;
   std::int64_t outboxes_start_;

@@ -1,6 +1,7 @@
 #include "lifecycle.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,12 +10,21 @@
 namespace roundel::python {
 namespace {
 
+Caller describe_caller() {
+  return Waiting::in_python([] {
+    const nb::object found = nb::module_::import_("roundel._callers").attr("describe")();
+    auto [location, threads] = nb::cast<std::pair<std::string, int>>(found);
+    return Caller{std::move(location), threads};
+  });
+}
+
 void init(nb::handle comm_address, std::vector<int> ranks,
           std::map<std::string, std::string> settings) {
   const Config config{.settings = std::move(settings),
                       .mpi_comm = PyLong_AsVoidPtr(comm_address.ptr()),
                       .mpi_ranks = std::move(ranks),
-                      .check_interrupt = Waiting::check_signals};
+                      .check_interrupt = Waiting::check_signals,
+                      .describe_caller = describe_caller};
   std::shared_ptr<Runtime> runtime;
   {
     const nb::gil_scoped_release release;
@@ -23,12 +33,12 @@ void init(nb::handle comm_address, std::vector<int> ranks,
   default_session() = std::make_shared<Session>(std::move(runtime));
 }
 
-void shutdown() {
+void shutdown(const std::string& circumstance) {
   const std::shared_ptr<Session> ending = std::move(default_session());
   if (!ending) return;
   {
     const nb::gil_scoped_release release;
-    ending->runtime()->shutdown();
+    ending->runtime()->shutdown(circumstance);
   }
   Waiting::await_others();
 }
@@ -38,6 +48,9 @@ void shutdown() {
 void define_lifecycle(nb::module_& module) {
   module.def("init", init);
   module.def("shutdown", shutdown);
+  module.def("abort",
+             [](const std::string& reason) { without_gil([&](Runtime& r) { r.abort(reason); }); });
+  module.def("should_stop", [] { return without_gil([](Runtime& r) { return r.should_stop(); }); });
   module.def("is_initialized", [] { return default_session() != nullptr; });
   module.def("rank", [] { return session()->runtime()->rank(); });
   module.def("size", [] { return session()->runtime()->size(); });

@@ -23,27 +23,35 @@ class Waiting {
     }
   }
 
-  /// Runs Python's signal handlers from within a wait, and throws what they raise.
-  static void check_signals() {
+  /// Runs Python code from within a wait. Signal handlers may run with it.
+  template <class Call>
+  static auto in_python(Call call) {
     const nb::gil_scoped_acquire acquire;
-    ++interrupted_;
-    const int failed = PyErr_CheckSignals();
-    --interrupted_;
-    if (failed != 0) throw nb::python_error();
+    const Counted interruption(interrupted_);
+    return call();
+  }
+
+  /// Runs Python's signal handlers, and throws what they raise.
+  static void check_signals() {
+    in_python([] {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    });
   }
 
  private:
   struct Counted {
-    Counted() { ++count_; }
+    explicit Counted(int& counter) : count(++counter) {}
     Counted(const Counted&) = delete;
-    ~Counted() { --count_; }
+    ~Counted() { --count; }
+
+    int& count;
   };
 
   static inline int count_ = 0;  // The GIL guards it.
   /// This thread's own waits, which a signal handler that shuts down must not wait for.
   static inline thread_local int interrupted_ = 0;
 
-  Counted counted_;
+  Counted counted_{count_};
   nb::gil_scoped_release release_;
 };
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from roundel import _core, _process_sets, _torchrun
+from roundel import _core, _exceptions, _process_sets, _torchrun
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, add_process_set, global_process_set
 
@@ -34,7 +34,8 @@ def init(
         if _core.size() > 1:
             atexit.unregister(_let_the_cause_exit_first)
             atexit.register(_let_the_cause_exit_first)
-        atexit.register(shutdown)
+            _exceptions.report_uncaught()
+        atexit.register(_shut_down_at_exit)
         global_process_set.ranks = list(range(_core.size()))
         try:
             _register(sets)
@@ -89,9 +90,16 @@ def _register(process_sets: Sequence[ProcessSet]) -> None:
 
 def shutdown() -> None:
     """Leave the job. It also happens at exit, and `init` may be called again."""
-    atexit.unregister(shutdown)
-    _core.shutdown()
+    atexit.unregister(_shut_down_at_exit)
+    _core.shutdown(_exceptions.circumstance())
     _process_sets.forget_all()
+
+
+def _shut_down_at_exit() -> None:
+    # The program may have put an exception hook of its own in place of Roundel's.
+    if (error := getattr(sys, "last_value", None)) is not None and error.__traceback__ is not None:
+        _exceptions.abort_because_of(error)
+    shutdown()
 
 
 def should_stop() -> bool:

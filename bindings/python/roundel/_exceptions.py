@@ -1,0 +1,43 @@
+"""Passes a rank's exception on to the other ranks, whose errors then name it."""
+
+import sys
+import traceback
+from types import TracebackType
+
+from roundel import _callers, _core
+
+_LONGEST_MESSAGE = 4000
+
+
+def report_uncaught() -> None:
+    """From now on, end the job at once, rather than when the last thread has ended."""
+    previous = sys.excepthook
+    if getattr(previous, "__module__", None) == __name__:
+        return
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        abort_because_of(error)
+        previous(kind, error, trace)
+
+    sys.excepthook = hook
+
+
+def abort_because_of(error: BaseException) -> None:
+    is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
+    if _core.is_initialized() and _core.size() > 1 and not is_interactive:
+        _core.abort(summarize(error))
+
+
+def circumstance() -> str:
+    """What a rank is in the middle of, if it shuts down in an `except` or `finally` block."""
+    error = sys.exc_info()[1]
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return ""
+    return f"while handling {summarize(error)}"
+
+
+def summarize(error: BaseException) -> str:
+    """Such as "KeyError: 'label' (at train.py:42)"."""
+    text = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_MESSAGE]
+    place = _callers.locate(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return _callers.printable(text) + (f" (at {place})" if place else "")

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace roundel {
+
+/// Whether this process has been sent SIGTERM or SIGUSR1 since the first call, which begins to
+/// catch them. Handlers that the program had set still run.
+bool has_been_asked_to_stop();
+
+}  // namespace roundel

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "transports/channel.h"
+
+namespace roundel {
+
+/// Where a member is in its team's next round.
+enum class Phase : std::uint8_t {
+  absent,     ///< It has nothing open, and the round cannot end without it.
+  preparing,  ///< It has something that it is yet to announce.
+  listening,  ///< It has announced everything, and takes part once another begins.
+  posted,
+  transferring,
+};
+
+struct TeamId {
+  static TeamId of(const ChannelKey& key) {
+    return {key.tag, key.members.front(), key.members.back()};
+  }
+  auto operator<=>(const TeamId&) const = default;
+
+  int tag = 0;
+  int first = 0;
+  int last = 0;
+};
+
+/// A rank's place in one of its teams.
+struct Seat {
+  TeamId team;
+  std::uint64_t rounds = 0;
+  Phase phase = Phase::absent;
+  /// Only if it has operations open.
+  std::vector<int> members{};
+  /// The labels of the oldest, and how many there are in all.
+  std::vector<std::string> operations{};
+  std::uint64_t count = 0;
+};
+
+/// A thread that is blocked.
+struct Vigil {
+  std::string operation;
+  TeamId team;
+  std::string location;
+};
+
+/// What a rank that has been waiting for a while tells the others.
+struct Standing {
+  /// So that, of all who wait for a slow rank, one gives the warning.
+  enum class Mood : std::uint8_t { patient, overdue, has_warned };
+
+  std::string encode() const;
+  /// Nothing for a note that is empty or was cut short.
+  static std::optional<Standing> decode(std::string_view note);
+
+  const Seat* seat_in(const TeamId& team) const;
+
+  /// If it has vigils, nothing has moved on the rank, and it lists every seat with its round and
+  /// phase. Otherwise it lists only old operations, so that a busy rank's note does not change.
+  std::vector<Vigil> vigils{};
+  std::vector<Seat> seats{};
+  /// The program's threads that are not blocked, and could still submit something.
+  int other_threads = 0;
+  Mood mood = Mood::patient;
+};
+
+/// Gives a rank's standing, or null if it shows none.
+using Standings = std::function<const Standing*(int rank)>;
+
+/// Ascending ranks, as the first and last of each stretch without a gap.
+std::vector<std::pair<int, int>> runs_of(std::span<const int> ranks);
+
+}  // namespace roundel

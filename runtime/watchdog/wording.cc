@@ -1,0 +1,131 @@
+#include "runtime/watchdog/wording.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+#include "runtime/signature.h"
+
+namespace roundel {
+namespace {
+
+constexpr std::size_t kLongestLabel = 200;
+constexpr std::size_t kMostRanksInFull = 3;
+constexpr std::size_t kMostLabelsShown = 4;
+constexpr std::size_t kMostLinesShown = 10;
+
+std::string rank_numbers(std::span<const int> ranks) {
+  std::vector<std::string> parts;
+  for (const auto& [first, last] : runs_of(ranks)) {
+    parts.push_back(first == last ? std::to_string(first) : fmt::format("{}-{}", first, last));
+  }
+  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(parts, ", "));
+}
+
+std::string where_in_job(const Seat& seat) {
+  if (seat.team.tag <= ChannelKey::kFirstFreeTag) return "";
+  return " in the process set of " + rank_numbers(seat.members);
+}
+
+std::string some_of(std::span<const std::string> labels, std::uint64_t count) {
+  labels = labels.first(std::min(labels.size(), kMostLabelsShown));
+  const std::string shown = fmt::format("{}", fmt::join(labels, ", "));
+  return count > labels.size() ? fmt::format("{} and {} more", shown, count - labels.size())
+                               : shown;
+}
+
+std::string activity_of(const Standing& standing) {
+  std::vector<std::string> parts;
+  parts.reserve(standing.vigils.size());
+  for (const Vigil& vigil : standing.vigils) {
+    const Seat* seat = standing.seat_in(vigil.team);
+    parts.push_back(fmt::format("waiting for {}{}{}{}", vigil.operation,
+                                seat != nullptr ? where_in_job(*seat) : "",
+                                vigil.location.empty() ? "" : " at ", vigil.location));
+  }
+  std::ranges::sort(parts);
+  for (const Seat& seat : standing.seats) {
+    std::vector<std::string> others = seat.operations;
+    for (const Vigil& vigil : standing.vigils) {
+      const auto awaited = std::ranges::find(others, vigil.operation);
+      if (vigil.team == seat.team && awaited != others.end()) others.erase(awaited);
+    }
+    if (others.empty()) continue;
+    const std::uint64_t count = seat.count - (seat.operations.size() - others.size());
+    parts.push_back(fmt::format("submitted {}{}", some_of(others, count), where_in_job(seat)));
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+bool may_have(const Standing* standing, const TeamId& team, const std::string& operation) {
+  const Seat* seat = standing != nullptr ? standing->seat_in(team) : nullptr;
+  if (seat == nullptr) return false;
+  const auto& labels = seat->operations;
+  return std::ranges::any_of(
+      labels, [&](const std::string& label) { return label == operation || label == "join"; });
+}
+
+}  // namespace
+
+std::string label_in_team(const Operation& operation, const ChannelKey& team, int rank) {
+  Writer encoded;
+  Signature::encode(operation, rank, encoded);
+  const Signature signature = Signature::decode(encoded.view());
+  std::string label = signature.label().substr(0, kLongestLabel);
+  if (signature.collective != Collective::send) return label;
+  const int receiver = team.members.front() + team.members.back() - signature.root;
+  return fmt::format("{} from rank {} to rank {}", label, signature.root, receiver);
+}
+
+std::string name_ranks(const Topology& topology, std::span<const int> ranks) {
+  if (ranks.size() > kMostRanksInFull) return rank_numbers(ranks);
+  std::vector<std::string> names;
+  for (const int rank : ranks) names.push_back(topology.describe(rank));
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+std::string list_waits(const Topology& topology, std::span<const int> ranks,
+                       const Standings& standings) {
+  std::map<std::string, std::vector<int>> by_activity;
+  for (const int rank : ranks) {
+    const Standing* standing = standings(rank);
+    if (standing != nullptr) by_activity[activity_of(*standing)].push_back(rank);
+  }
+  std::vector<std::pair<std::string, std::vector<int>>> groups(by_activity.begin(),
+                                                               by_activity.end());
+  // The odd ones out come first, since the mistake is most likely theirs.
+  std::ranges::sort(groups, {}, [](const auto& group) {
+    return std::pair(group.second.size(), group.second[0]);
+  });
+  std::string lines;
+  for (std::size_t index = 0; index < std::min(groups.size(), kMostLinesShown); ++index) {
+    const auto& [activity, alike] = groups[index];
+    lines += fmt::format("\n  {}: {}",
+                         alike.size() == 1 ? topology.describe(alike[0]) : rank_numbers(alike),
+                         activity);
+  }
+  if (groups.size() <= kMostLinesShown) return lines;
+  return fmt::format("{}\n  and {} more", lines, groups.size() - kMostLinesShown);
+}
+
+std::string explain_stall(const Topology& topology, const Seat& seat, Seconds waited,
+                          const Standings& standings) {
+  std::vector<int> missing;
+  for (const int member : seat.members) {
+    if (!may_have(standings(member), seat.team, seat.operations[0])) missing.push_back(member);
+  }
+  const std::string opening =
+      fmt::format("{}{} {} waited {:.0f} s", some_of(seat.operations, seat.count),
+                  where_in_job(seat), seat.count == 1 ? "has" : "have", waited.count());
+  if (missing.empty()) {
+    return opening +
+           ", although all members have submitted it: the network passes heartbeats, "
+           "but no data";
+  }
+  return fmt::format("{} for {}{}", opening, name_ranks(topology, missing),
+                     list_waits(topology, missing, standings));
+}
+
+}  // namespace roundel

@@ -1,0 +1,26 @@
+// What the watchdog says.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "base/clock.h"
+#include "runtime/operation.h"
+#include "runtime/watchdog/standing.h"
+#include "transports/topology.h"
+
+namespace roundel {
+
+/// The same on every member that submits it.
+std::string label_in_team(const Operation& operation, const ChannelKey& team, int rank);
+
+/// A line for each of those ranks on what it waits for. Ranks that are alike share one.
+std::string list_waits(const Topology& topology, std::span<const int> ranks,
+                       const Standings& standings);
+/// Says that the oldest operation of a seat has waited that long, and for whom.
+std::string explain_stall(const Topology& topology, const Seat& seat, Seconds waited,
+                          const Standings& standings);
+/// Such as "ranks 0-3, 7", or for a few, each with its host and process.
+std::string name_ranks(const Topology& topology, std::span<const int> ranks);
+
+}  // namespace roundel

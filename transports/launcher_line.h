@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/process.h"
+#include "transports/topology.h"
+
+namespace roundel {
+
+/// A rank knows why it fails, and the launcher how a process has ended. Here they tell each other,
+/// in packets of a header line and free text. Without `roundel run`, nothing is said or heard.
+class LauncherLine {
+ public:
+  LauncherLine(const Topology& topology, const std::string& name);
+
+  void report(const Error& error) const;
+  /// A sentence for the launcher's summary.
+  void note(std::string_view text) const;
+  /// Such as "was killed by signal 9 (Killed)". It waits a moment for the news.
+  std::optional<std::string> ask_fate(int rank) const;
+
+ private:
+  void say(std::string_view header, std::string_view text) const;
+
+  const Topology& topology_;
+  Descriptor socket_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+
+#include "transports/shm/doorbell.h"
+
+namespace roundel {
+
+/// What a rank shows to the others on its machine.
+struct Presence {
+  Doorbell doorbell;
+  alignas(64) std::atomic<bool> departed;
+  alignas(64) std::atomic<std::uint64_t> beats;
+  pthread_mutex_t lifeline;
+  /// Written before `departed`.
+  std::uint32_t farewell_bytes;
+  std::array<char, 16384> farewell;
+};
+
+}  // namespace roundel
