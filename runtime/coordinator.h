@@ -31,6 +31,7 @@ class Coordinator {
   int join(int device);
   int add_process_set(std::vector<int> ranks);
   void remove_process_set(int id);
+  ProcessSets& sets() { return sets_; }
   void shut_down(std::string_view circumstance = "");
   void abort(const std::string& reason);
 

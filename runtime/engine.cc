@@ -135,8 +135,9 @@ void Engine::abort(const Error& error) {
   if (error.code() == ErrorCode::peer_lost) let_peer_exit_first();
   // With work on the GPU, there may be nobody waiting who would see the error.
   context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
+  const std::string record = context_.journal.note_failure(error);
   context_.transport.leave_after(error);
-  if (const std::string record = context_.journal.note_failure(error); !record.empty()) {
+  if (!record.empty()) {
     context_.log(LogLevel::info, "{}", record);
     context_.transport.launcher().note(record);
   }

@@ -13,6 +13,22 @@ namespace {
 /// Each set has two tags: one for itself, and one for the stage between its hosts.
 int tag_of(int id) { return ChannelKey::kFirstFreeTag + (2 * id); }
 
+/// The upper half of the tags is for sets that only their members know of.
+constexpr int kFirstOpenedId = (ChannelKey::kTagLimit / 4) - 1;
+constexpr int kOpenedSets = ChannelKey::kTagLimit / 4;
+
+void sort_and_check(std::vector<int>& ranks, int size) {
+  std::sort(ranks.begin(), ranks.end());
+  if (ranks.empty()) reject("a process set needs at least one rank");
+  if (ranks.front() < 0 || ranks.back() >= size) {
+    reject("rank {} is not among the job's {} ranks",
+           ranks.front() < 0 ? ranks.front() : ranks.back(), size);
+  }
+  if (const auto twice = std::adjacent_find(ranks.begin(), ranks.end()); twice != ranks.end()) {
+    reject("rank {} is listed twice in the process set", *twice);
+  }
+}
+
 }  // namespace
 
 ProcessSets::ProcessSets(const Context& context, Engine& engine)
@@ -66,22 +82,13 @@ std::vector<std::shared_ptr<Team>> ProcessSets::own_teams(bool with_pairs) {
 }
 
 std::vector<int> ProcessSets::check_new(std::vector<int> ranks) {
-  std::sort(ranks.begin(), ranks.end());
-  const int size = context_.transport.topology().size();
-  if (ranks.empty()) reject("a process set needs at least one rank");
-  if (ranks.front() < 0 || ranks.back() >= size) {
-    reject("rank {} is not among the job's {} ranks",
-           ranks.front() < 0 ? ranks.front() : ranks.back(), size);
-  }
-  if (const auto twice = std::adjacent_find(ranks.begin(), ranks.end()); twice != ranks.end()) {
-    reject("rank {} is listed twice in the process set", *twice);
-  }
+  sort_and_check(ranks, context_.transport.topology().size());
   const std::scoped_lock lock(mutex_);
   for (const auto& [id, set] : sets_) {
-    if (set.ranks == ranks)
+    if (id < kFirstOpenedId && set.ranks == ranks)
       reject("process set {} already has the ranks [{}]", id, fmt::join(ranks, ", "));
   }
-  if (tag_of(next_id_ + 1) > ChannelKey::kTagLimit) {
+  if (next_id_ == kFirstOpenedId) {
     fail(ErrorCode::unsupported, "a job can add {} process sets in its life", next_id_ - 1);
   }
   return ranks;
@@ -98,6 +105,20 @@ int ProcessSets::add(std::vector<int> ranks) {
   const int id = next_id_++;
   const bool is_member = index_of(ranks, context_.transport.topology().rank) >= 0;
   sets_[id] = {ranks, is_member ? start_team({tag_of(id), ranks}) : nullptr};
+  return id;
+}
+
+int ProcessSets::open(int number, std::vector<int> ranks) {
+  const Topology& topology = context_.transport.topology();
+  sort_and_check(ranks, topology.size());
+  if (index_of(ranks, topology.rank) < 0)
+    reject("rank {} cannot open a set of the ranks [{}]", topology.rank, fmt::join(ranks, ", "));
+  if (number < 0 || number >= kOpenedSets)
+    reject("the number of a process set is {}, but must be below {}", number, kOpenedSets);
+  const int id = kFirstOpenedId + number;
+  const std::scoped_lock lock(mutex_);
+  if (sets_.contains(id)) reject("a process set with the number {} is open already", number);
+  sets_[id] = {ranks, start_team({tag_of(id), ranks})};
   return id;
 }
 

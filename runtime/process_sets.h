@@ -29,6 +29,8 @@ class ProcessSets {
   int add(std::vector<int> ranks);
   /// Returns this rank's team in the set, or null.
   std::shared_ptr<Team> remove(int id);
+  /// Adds a set that only its members know of.
+  int open(int number, std::vector<int> ranks);
 
  private:
   struct Set {

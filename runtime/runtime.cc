@@ -125,6 +125,9 @@ int Runtime::add_process_set(std::vector<int> ranks) {
   return coordinator_->add_process_set(std::move(ranks));
 }
 void Runtime::remove_process_set(int id) { coordinator_->remove_process_set(id); }
+int Runtime::open_process_set(int number, std::vector<int> ranks) {
+  return coordinator_->sets().open(number, std::move(ranks));
+}
 
 bool Runtime::should_stop() {
   // On the heap, since the operation outlives a wait that is interrupted.

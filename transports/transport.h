@@ -25,6 +25,8 @@ class Transport {
   bool uses_mpi() const { return uses_mpi_; }
   Doorbell& doorbell() const { return doorbell_; }
   Board& board() const { return interconnect_ ? interconnect_->watch().board() : *shm_board_; }
+  /// Null unless the job is networked.
+  SideLines* side_lines() { return interconnect_ ? &interconnect_->side_lines() : nullptr; }
   const LauncherLine& launcher() const { return launcher_; }
 
   /// "shm", "mpi", "tcp" or "verbs". In a job of one host, the last two are empty.

@@ -110,6 +110,9 @@ class ROUNDEL_API Runtime {
   int add_process_set(std::vector<int> ranks);
   /// Every rank of the job calls it. Operations that not all members had submitted fail.
   void remove_process_set(int id);
+  /// Returns the id of a set that lasts until shutdown, and may have another's ranks. Only its
+  /// members call it, with a `number` below 262144 that no other set of the job has.
+  int open_process_set(int number, std::vector<int> ranks);
 
   /// Whether any rank has been sent SIGTERM or SIGUSR1. Every rank calls it, once a step, and all
   /// get the same answer. From the first call on, those signals no longer end the process.

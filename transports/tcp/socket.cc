@@ -59,8 +59,7 @@ void set_option(const Socket& socket, int level, int name, int value) {
 
 }  // namespace
 
-template <class Open>
-Socket Socket::adopt(Open open) {
+Socket Socket::adopt(const std::function<int()>& open) {
   OpenSockets& sockets = OpenSockets::instance();
   const std::scoped_lock lock(sockets.mutex);
   Socket socket;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <utility>
 
@@ -22,6 +23,8 @@ class Socket {
   static Socket listen(PortRange ports, bool loopback_only);
   /// Only begins to connect. Once the socket is writable, `error` tells how that went.
   static Socket connect(const IpAddress& address, int port);
+  /// Takes what `open` returns, which may be -1.
+  static Socket adopt(const std::function<int()>& open);
   /// Nothing if no connection is waiting.
   Socket accept() const;
 
@@ -33,9 +36,6 @@ class Socket {
   explicit operator bool() const { return static_cast<bool>(descriptor_); }
 
  private:
-  template <class Open>
-  static Socket adopt(Open open);
-
   Descriptor descriptor_;
   int early_error_ = 0;
 };

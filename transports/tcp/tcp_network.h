@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "transports/bootstrap.h"
+#include "transports/tcp/side_lines.h"
 #include "transports/tcp/tcp_fabric.h"
 #include "transports/watch.h"
 
@@ -22,6 +23,7 @@ class TcpNetwork {
 
   Watch& watch() { return watch_; }
   Fabric& fabric() { return fabric_; }
+  SideLines& side_lines() { return side_lines_; }
 
  private:
   struct Opening {
@@ -42,6 +44,7 @@ class TcpNetwork {
   Switchboard switchboard_;
   Watch watch_;
   TcpFabric fabric_;
+  SideLines side_lines_{switchboard_, reactor_};
   /// Last, since the reactor's tasks use all of the above.
   std::unique_ptr<Reactor, void (*)(Reactor*)> stopper_{&reactor_, [](Reactor* r) { r->stop(); }};
 };

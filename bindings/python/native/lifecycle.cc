@@ -65,6 +65,9 @@ void define_lifecycle(nb::module_& module) {
   module.def("add_process_set", [](const std::vector<int>& ranks) {
     return without_gil([&](Runtime& r) { return r.add_process_set(ranks); });
   });
+  module.def("open_process_set", [](int number, const std::vector<int>& ranks) {
+    return without_gil([&](Runtime& r) { return r.open_process_set(number, ranks); });
+  });
   module.def("remove_process_set",
              [](int id) { without_gil([&](Runtime& r) { r.remove_process_set(id); }); });
 }

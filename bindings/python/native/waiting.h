@@ -6,6 +6,8 @@
 #include <chrono>
 #include <thread>
 
+#include "time_limit.h"
+
 namespace roundel::python {
 
 namespace nb = nanobind;
@@ -36,6 +38,7 @@ class Waiting {
     in_python([] {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
     });
+    TimeLimit::check();
   }
 
  private:

@@ -47,4 +47,6 @@ def printable(text: str) -> str:
 
 def _is_bystander(thread: threading.Thread) -> bool:
     code = getattr(thread, "_target", None) or type(thread)
+    if thread is threading.main_thread():
+        return not thread.is_alive()
     return thread.name.startswith("roundel-") or getattr(code, "__module__", "") in _BYSTANDERS

@@ -12,6 +12,8 @@ from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, add_process_set, global_process_set
 
 _starting = threading.Lock()
+# Whether only torch.distributed has asked for the runtime.
+_is_borrowed = False
 
 
 def init(
@@ -23,12 +25,36 @@ def init(
     `comm` is an mpi4py communicator or a list of world ranks to run on. `process_sets` are
     registered at once; more can always be added, so "dynamic" changes nothing.
     """
+    global _is_borrowed
     sets = _sets_to_register(process_sets)
+    was_borrowed, _is_borrowed = _is_borrowed, False
+    if was_borrowed and _core.is_initialized():
+        _register(sets)
+    else:
+        _start(comm, sets, {})
+
+
+def borrow(settings: dict[str, str]) -> None:
+    """Start the runtime for torch.distributed. `settings` replace what a launcher would give."""
+    global _is_borrowed
+    _start(None, [], settings)
+    _is_borrowed = True
+
+
+def give_back() -> None:
+    """End a borrowed runtime, unless the program has called `init` too."""
+    if _is_borrowed:
+        shutdown()
+
+
+def _start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> None:
     with _starting:
         if _core.is_initialized():
             return
+        if comm is None and not settings:
+            settings = _torchrun.settings()
         try:
-            _core.init(*_where_to_run(comm), _torchrun.settings() if comm is None else {})
+            _core.init(*_where_to_run(comm), settings)
         except _core.RoundelInternalError as error:
             raise ValueError(f"Roundel could not start: {error}") from None
         if _core.size() > 1:
@@ -37,6 +63,7 @@ def init(
             _exceptions.report_uncaught()
         atexit.register(_shut_down_at_exit)
         global_process_set.ranks = list(range(_core.size()))
+        global_process_set.mpi_comm = comm if hasattr(comm, "Get_group") else None
         try:
             _register(sets)
         except BaseException as error:
