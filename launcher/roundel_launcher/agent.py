@@ -1,6 +1,6 @@
 """Acts for the launcher on one host: checks it, tests its network, and runs its ranks.
 
-It talks over standard input and output, and takes its ranks along when the input closes.
+It talks over standard input and output, and ends its ranks when the input closes or falls silent.
 """
 
 import contextlib
@@ -13,8 +13,9 @@ import threading
 import time
 
 from roundel import __version__
-from roundel_launcher import local, mpirun
-from roundel_launcher.channel import GREETING, Channel, Message
+from roundel_launcher import mpirun, signals
+from roundel_launcher.channel import GREETING, Channel, Message, Outbox
+from roundel_launcher.clock import TICK, Clock, longest_silence
 from roundel_launcher.cores import usable_cores
 from roundel_launcher.interfaces import own_addresses
 from roundel_launcher.job import LaunchError, Share
@@ -22,8 +23,7 @@ from roundel_launcher.output import Sink
 from roundel_launcher.probe import Call, Responder, make_calls
 from roundel_launcher.supervisor import Supervisor
 
-# Only by sending does a connection learn that the launcher's machine is gone.
-SECONDS_BETWEEN_PULSES = 10
+SECONDS_TO_CLEAN_UP = 3.0
 
 
 class Agent:
@@ -36,6 +36,8 @@ class Agent:
         os.close(reader)
         self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._responder: Responder | None = None
+        self._has_heard = threading.Event()
+        self._is_suspended = False
 
     def serve(self) -> None:
         self._channel.write(b"\n" + GREETING + __version__.encode() + b"\n")
@@ -79,31 +81,38 @@ class Agent:
             self._responder.stop()
         share = Share(**request["share"])
         share = dataclasses.replace(share, environment=os.environ | share.environment)
-        supervisor = Supervisor(self._open_sink, self._tell_failure, f" on {request['host']}")
+        outbox = Outbox(self._channel.send)
+        supervisor = Supervisor(share, self._open_sink, outbox.post)
         threading.Thread(target=self._obey, args=[supervisor], daemon=True).start()
         threading.Thread(target=self._feed_input, daemon=True).start()
-        threading.Thread(target=self._pulse, daemon=True).start()
-        self._channel.send("done", status=local.run(share, supervisor))
+        threading.Thread(target=self._watch_silence, args=[supervisor], daemon=True).start()
+        with signals.caught(signals.ENDING, lambda number: outbox.post("signal", number=number)):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.PREEMPTION)
+            supervisor.run()
+            outbox.post("done")
+            outbox.close(None)
 
     def _open_sink(self, rank: int | None, stream: str) -> Sink:
         return lambda data: self._channel.send("output", data, rank=rank, stream=stream)
 
-    def _tell_failure(self, status: int) -> None:
-        # On a thread, since output that nobody reads holds up the channel.
-        news = threading.Thread(
-            target=self._channel.send, args=["failed"], kwargs={"status": status}, daemon=True
-        )
-        news.start()
-
     def _obey(self, supervisor: Supervisor) -> None:
         while order := self._channel.receive():
+            self._has_heard.set()
+            if order["kind"] in ("suspend", "resume"):
+                self._is_suspended = order["kind"] == "suspend"
             if order["kind"] == "input":
                 self._input.put(order["data"])
-            elif order["kind"] == "signal":
-                supervisor.interrupt(order["number"])
-            elif order["kind"] == "fail":
-                supervisor.fail(order["status"])
-        supervisor.interrupt(signal.SIGKILL)
+            elif order["kind"] != "pulse":
+                supervisor.obey(order)
+        _abandon(supervisor)
+
+    def _watch_silence(self, supervisor: Supervisor) -> None:
+        clock, limit, last_heard = Clock(), longest_silence(), 0.0
+        while clock.now() - last_heard < limit:
+            if self._has_heard.wait(TICK) or self._is_suspended:
+                self._has_heard.clear()
+                last_heard = clock.now()
+        _abandon(supervisor)
 
     def _feed_input(self) -> None:
         with contextlib.suppress(OSError), open(self._input_pipe, "wb") as pipe:
@@ -112,10 +121,12 @@ class Agent:
                 pipe.flush()
                 self._channel.send("input taken")
 
-    def _pulse(self) -> None:
-        while True:
-            time.sleep(SECONDS_BETWEEN_PULSES)
-            self._channel.send("pulse")
+
+def _abandon(supervisor: Supervisor) -> None:
+    """End this host's part of a job whose launcher is gone, or out of reach."""
+    supervisor.obey({"kind": "finish", "patience": SECONDS_TO_CLEAN_UP})
+    time.sleep(SECONDS_TO_CLEAN_UP + 1)
+    os._exit(1)  # Output that nobody takes would hold this process until TCP gives up.
 
 
 if __name__ == "__main__":

@@ -2,12 +2,16 @@
 
 import contextlib
 import json
+import queue
 import threading
+from collections.abc import Callable
 from typing import IO, Any
 
 Message = dict[str, Any]
 # An agent's first line starts with this, so that what a login prints before it can be skipped.
 GREETING = b"roundel-agent "
+# While a job runs, neither end is silent for longer.
+SECONDS_BETWEEN_PULSES = 0.5
 
 
 class Channel:
@@ -36,3 +40,31 @@ class Channel:
     def close(self) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._outgoing.close()
+
+
+class Outbox:
+    """Sends in order from a thread of its own, so that a clogged connection holds nobody up."""
+
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def post(self, kind: str, **fields: Any) -> None:
+        """Safe in a signal handler, and on any thread."""
+        self._messages.put({"kind": kind, **fields})
+
+    def close(self, patience: float | None) -> None:
+        self._messages.put(None)
+        self._thread.join(patience)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                message = self._messages.get(timeout=SECONDS_BETWEEN_PULSES)
+            except queue.Empty:
+                message = {"kind": "pulse"}
+            if message is None:
+                return
+            self._send(**message)

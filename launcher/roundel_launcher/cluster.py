@@ -9,6 +9,7 @@ from roundel_launcher import environment, network
 from roundel_launcher.channel import Message
 from roundel_launcher.conductor import Conductor
 from roundel_launcher.crew import Crew
+from roundel_launcher.fleet import Fleet
 from roundel_launcher.hosts import Host
 from roundel_launcher.interfaces import Address
 from roundel_launcher.job import Share
@@ -27,8 +28,8 @@ def launch(
 ) -> int:
     """`places` has each host's ranks, and `ways` the ssh that leads there, if one is needed."""
     with Crew() as crew:
-        conductor = Conductor(crew, printer)
-        crew.connect(ways, conductor.open_sink)
+        fleet = Fleet(crew, printer)
+        crew.connect(ways, fleet.open_sink)
         reports = crew.check(
             {
                 "environment": environment.forwarded(),
@@ -47,13 +48,14 @@ def launch(
             common = environment.meeting(size, f"tcp://{ips}:{reports[0]['port']}")
         else:
             starter = mpi.command(nodes, command)
-            conductor.expect_daemons(functools.partial(mpi.daemon, nodes))
+            fleet.expect_daemons(functools.partial(mpi.daemon, nodes))
         shares = []
         for ranks, report, route in zip(places.values(), reports, routes, strict=True):
             threads = environment.thread_counts(report["cores"], len(ranks))
             variables = common | threads | network.library_variables(route[0])
-            shares.append(Share(ranks, command, variables, starter))
-        return conductor.run(shares)
+            shares.append(Share(ranks, command, variables, starter, mpi.name if mpi else ""))
+        fleet.assign(shares)
+        return Conductor(fleet).run()
 
 
 def _find_routes(crew: Crew, reports: list[Message]) -> list[list[Address]]:

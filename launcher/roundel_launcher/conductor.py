@@ -1,135 +1,209 @@
-"""Runs a job on several hosts, and makes what ends it on one of them end it on all."""
+"""Decides when a job ends and how, on all its hosts together."""
 
-import contextlib
-import dataclasses
+import enum
 import math
 import os
-import queue
 import signal
-import threading
-import time
 from collections.abc import Callable
-from typing import Any
 
+from roundel_launcher import signals, summary
 from roundel_launcher.channel import Message
-from roundel_launcher.crew import Crew
-from roundel_launcher.job import Share
-from roundel_launcher.mpirun import Daemon, with_real_names
-from roundel_launcher.output import Printer, Sink
-from roundel_launcher.remote import RemoteAgent
-from roundel_launcher.supervisor import catch_signals
+from roundel_launcher.clock import Clock, grace_period, longest_silence
+from roundel_launcher.fates import Fate, Fates, Mishap
+from roundel_launcher.stage import Stage
 
-# Longer than a supervisor takes to end its ranks.
-SECONDS_TO_END = 12.0
-# One piece is under way at a time and fits into a pipe, so input never holds up a signal.
-INPUT_PIECE = 1 << 15
+# After a failure, the other ranks first get a moment to report it themselves.
+SECONDS_BEFORE_SIGTERM = 3.0
+SECONDS_BEFORE_SIGKILL = 3.0
+# For MPI's launcher to remove its files, and for a host to answer, once the ranks are gone.
+SECONDS_TO_FINISH = 3.0
+SECONDS_TO_SUSPEND = 2.0
+
+
+class Phase(enum.Enum):
+    RUNNING = enum.auto()
+    FAILING = enum.auto()  # A failure has begun the end.
+    STOPPING = enum.auto()  # A signal has.
+    FINISHING = enum.auto()  # What is left is being killed.
 
 
 class Conductor:
-    def __init__(self, crew: Crew, printer: Printer) -> None:
-        self._crew = crew
-        self._printer = printer
-        self._read_daemon: Callable[[str], Daemon | None] | None = None
-        self._waiting: dict[RemoteAgent, Share] = {}
-        self._running: set[RemoteAgent] = set()
-        self._status = 0
-        self._ending_since = math.inf
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._fates = Fates(stage.places)
+        self._clock = Clock()
+        self._grace = grace_period()
+        self._patience = longest_silence()
+        self._phase = Phase.RUNNING
+        # What is to be done when, unless the phase changes first.
+        self._agenda: dict[Callable[[], None], float] = {}
+        # The signal that ends the job, and whether one came at all.
+        self._stop_signal: int | None = None
         self._is_interrupted = False
+        self._has_mpi_quit = False
+        self._is_abandoned = False
+        self._unsuspended: set[str] | None = None
 
-    def expect_daemons(self, read_daemon: Callable[[str], Daemon | None]) -> None:
-        """Start only the first host, whose mpirun then prints the others' daemon commands."""
-        self._read_daemon = read_daemon
+    def run(self) -> int:
+        """Return the job's exit status, once every host is done."""
+        stage = self._stage
+        stage.printer.on_closed_output = lambda: stage.post("signal", number=signal.SIGPIPE)
+        numbers = signals.ENDING | signals.JOB_CONTROL
+        with signals.caught(numbers, lambda number: stage.post("signal", number=number)):
+            stage.start()
+            while stage.running and not self._is_abandoned:
+                if event := stage.next_event(self._patience):
+                    self._handle(event)
+                now = self._clock.now()
+                if due := [action for action, time in self._agenda.items() if time <= now]:
+                    del self._agenda[due[0]]
+                    due[0]()
+        return self._close()
 
-    def open_sink(self, rank: int | None, stream: str) -> Sink:
-        """What belongs to no rank is mpirun's, and may be a daemon's command."""
-        show = self._printer.open(rank, stream)
-        if rank is not None:
-            return show
-        unfinished = b""
+    def _handle(self, event: Message) -> None:
+        match event["kind"]:
+            case "signal":
+                self._on_signal(event["number"], is_relayed="host" in event)
+            case "suspended" if self._unsuspended is not None:
+                self._unsuspended.discard(event["host"])
+                if not self._unsuspended:
+                    self._plan(self._sleep, 0)
+            case "problem" | "gone":
+                self._on_mishap(event["host"], event["text"], event["status"], event["kind"])
+            case "starter exited":
+                self._on_starter_exit(event["host"], event["code"])
+            case _ if "rank" in event and self._phase is not Phase.FINISHING:
+                self._fates.record(event, self._clock.now())
+                if event["kind"] == "exited":
+                    self._on_exit(self._fates.of[event["rank"]])
+        if event["kind"] in ("exited", "stopped", "lost", "starter exited", "gone", "problem"):
+            self._review()
 
-        def sort_out(data: bytes) -> None:
-            nonlocal unfinished
-            data = data or b"\n" * bool(unfinished)
-            *lines, unfinished = (unfinished + data).split(b"\n")
-            for line in lines:
-                if self._read_daemon and (daemon := self._read_daemon(os.fsdecode(line))):
-                    self._crew.post("daemon", **daemon._asdict())
-                else:
-                    hosts = [str(agent.host) for agent in self._crew.agents]
-                    show(with_real_names(line, hosts) + b"\n")
+    def _on_exit(self, fate: Fate) -> None:
+        if fate.code and fate.own_rank is not None:
+            self._stage.order("announce", rank=fate.own_rank, pid=fate.pid, text=fate.exit_text())
+        if fate.code != 0:
+            self._fail()
+        elif self._phase is Phase.RUNNING:
+            # If it skipped MPI_Finalize, MPI ends the others when it hears of this.
+            self._plan(lambda: self._stage.order("release", rank=fate.rank), SECONDS_BEFORE_SIGTERM)
 
-        return sort_out
+    def _on_starter_exit(self, host: str, code: int) -> None:
+        self._has_mpi_quit = True
+        is_expected = self._phase is Phase.FINISHING and self._stage.is_mpi_muted
+        has_no_rank = all(fate.pid is None for fate in self._fates.of.values())
+        if not is_expected and (code or has_no_rank):
+            text = f"MPI's launcher {signals.describe_exit(code)}"
+            self._on_mishap(host, text, signals.shell_status(code), "starter exited")
 
-    def run(self, shares: list[Share]) -> int:
-        """Return the status of the first failure, or 0, once every host is done."""
-        catch_signals(lambda number: self._crew.post("signal", number=number))
-        self._printer.on_closed_output = lambda: self._crew.post("signal", number=signal.SIGPIPE)
-        self._waiting = dict(zip(self._crew.agents, shares, strict=True))
-        for agent in self._crew.agents[: 1 if self._read_daemon else None]:
-            self._start(agent, self._waiting.pop(agent))
-        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-        threading.Thread(target=_send_input, args=[self._crew.agents[0]], daemon=True).start()
-        while self._running and not self._is_overdue():
-            with contextlib.suppress(queue.Empty):
-                self._handle(*self._crew.events.get(timeout=0.25))
-        for agent in self._running:
-            self._notify(f"{agent.host} does not answer, so its ranks may still be running")
-        return self._status
+    def _on_mishap(self, host: str, text: str, status: int, kind: str) -> None:
+        self._fates.mishaps.append(Mishap(host, text, status, self._clock.now(), kind == "gone"))
+        self._fail()
 
-    def _start(self, agent: RemoteAgent, share: Share) -> None:
-        agent.send("run", host=str(agent.host), share=dataclasses.asdict(share))
-        self._running.add(agent)
+    def _review(self) -> None:
+        """End a job in which nothing is left that could do any good."""
+        running = self._fates.running()
+        if self._phase is Phase.STOPPING or self._has_mpi_quit or self._fates.mishaps:
+            running = [fate for fate in running if fate.pid is not None]
+        if not running:
+            self._finish()
+        elif all(fate.is_stopped for fate in running) and self._are_all_blamed(running):
+            self._plan(self._finish, 0 if self._phase is Phase.FAILING else SECONDS_BEFORE_SIGTERM)
+        elif self._phase is Phase.RUNNING:
+            self._agenda.pop(self._finish, None)
 
-    def _handle(self, agent: RemoteAgent | None, event: Message) -> None:
-        kind, status = event["kind"], event.get("status", 0)
-        if kind == "signal":
+    def _are_all_blamed(self, fates: list[Fate]) -> bool:
+        return self._fates.witnesses().keys() >= set(fates)
+
+    def _on_signal(self, number: int, is_relayed: bool) -> None:
+        if number == signal.SIGTSTP:
+            self._suspend()
+        elif number == signal.SIGCONT:
+            self._resume()
+        elif not self._is_interrupted:
             self._is_interrupted = True
-            self._end(128 + event["number"], "signal", number=event["number"])
-        elif kind == "daemon":
-            if share := self._waiting.pop(agent := self._crew.agents[event["node"]], None):
-                self._start(agent, dataclasses.replace(share, starter=event["command"]))
-        elif agent is None or agent in self._running or agent in self._waiting:
-            if agent and kind != "failed":
-                self._running.discard(agent)
-            if agent and "text" in event:
-                self._notify(f"{agent.host}: {event['text']}")
-            if status and not self._status:
-                self._end(status, "fail", status=status)
+            self._stop(number)
+        elif number == signal.SIGTERM and self._stop_signal == signal.SIGUSR1:
+            self._stage.order("signal", number=number, spares_helpers=True)
+        elif number not in (*signals.PREEMPTION, signal.SIGPIPE) and not is_relayed:
+            self._finish()  # The user has lost patience. A scheduler only repeats itself.
 
-    def _end(self, status: int, order: str, /, **fields: Any) -> None:
-        self._status = self._status or status
-        self._ending_since = min(self._ending_since, time.monotonic())
-        self._waiting.clear()
-        for agent in self._running:
-            agent.send(order, **fields)
-
-    def _is_overdue(self) -> bool:
-        """After a failure, output is still awaited for as long as it flows."""
-        if time.monotonic() - self._ending_since < SECONDS_TO_END:
-            return False
-        silences = [agent.seconds_of_silence() for agent in self._running]
-        return self._is_interrupted or min(silences) > SECONDS_TO_END
-
-    def _notify(self, text: str) -> None:
-        # A reader that is slow must not delay a signal.
-        show = self._printer.open(None, "stderr")
-        writer = threading.Thread(target=show, args=[f"roundel: {text}\n".encode()], daemon=True)
-        writer.start()
-        writer.join(1)
-
-
-def _send_input(agent: RemoteAgent) -> None:
-    while agent.input_is_wanted.acquire():
-        agent.send("input", data := _read_input())
-        if not data:
+    def _stop(self, number: int) -> None:
+        if self._phase is Phase.FINISHING:
+            self._plan(self._abandon, 2 * SECONDS_TO_FINISH)
             return
+        if self._phase is Phase.FAILING and not self._is_failure_due_to(number):
+            self._plan(self._terminate, 0)
+            return
+        self._enter(Phase.STOPPING)
+        self._stop_signal = number
+        is_preempted = number in signals.PREEMPTION
+        passed_on = signal.SIGTERM if number == signal.SIGPIPE else number
+        self._stage.order("signal", number=passed_on, spares_helpers=is_preempted)
+        self._plan(self._finish, self._grace if is_preempted else SECONDS_BEFORE_SIGKILL)
+        self._review()
 
+    def _is_failure_due_to(self, number: int) -> bool:
+        """A scheduler that signals every process may reach a rank before the launcher."""
+        return self._terminate in self._agenda and self._fates.status() == 128 + number
 
-def _read_input() -> bytes:
-    while True:
-        try:
-            return os.read(0, INPUT_PIECE)
-        except OSError:
-            if not os.isatty(0):
-                return b""
-            time.sleep(0.5)  # The terminal refuses a job in the background.
+    def _fail(self) -> None:
+        if self._phase is Phase.RUNNING:
+            self._enter(Phase.FAILING)
+            self._plan(self._terminate, SECONDS_BEFORE_SIGTERM)
+
+    def _terminate(self) -> None:
+        for fate in self._fates.running():
+            fate.was_signalled = True
+        self._stage.order("signal", number=signal.SIGTERM, spares_helpers=False)
+        self._plan(self._finish, SECONDS_BEFORE_SIGKILL)
+
+    def _finish(self) -> None:
+        if self._phase is Phase.FINISHING:
+            return
+        is_success = self._phase is Phase.RUNNING and not self._fates.running()
+        self._enter(Phase.FINISHING)
+        self._stage.is_mpi_muted = not self._has_mpi_quit
+        self._stage.order("finish", patience=SECONDS_TO_FINISH)
+        if not is_success:
+            self._patience = SECONDS_TO_FINISH
+        if self._is_interrupted:  # Otherwise output is awaited for as long as it flows.
+            self._plan(self._abandon, 2 * SECONDS_TO_FINISH)
+
+    def _abandon(self) -> None:
+        self._is_abandoned = True
+
+    def _suspend(self) -> None:
+        if self._phase is Phase.RUNNING and self._unsuspended is None:
+            self._unsuspended = set(self._stage.running)
+            self._stage.order("suspend")
+            self._plan(self._sleep, SECONDS_TO_SUSPEND)
+
+    def _sleep(self) -> None:
+        """The order must be out before this process stops. SIGCONT then leads to `_resume`."""
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _resume(self) -> None:
+        if self._unsuspended is not None:
+            self._unsuspended = None
+            self._agenda.pop(self._sleep, None)
+            self._stage.order("resume")
+
+    def _enter(self, phase: Phase) -> None:
+        self._resume()
+        self._phase = phase
+        self._agenda.clear()
+
+    def _plan(self, action: Callable[[], None], seconds: float) -> None:
+        time = self._clock.now() + seconds
+        self._agenda[action] = min(time, self._agenda.get(action, math.inf))
+
+    def _close(self) -> int:
+        patience = 1 if self._is_interrupted else None
+        if (number := self._stop_signal) is not None:
+            if number in signals.PREEMPTION:
+                self._stage.say(summary.of_preemption(self._fates, number, self._grace), patience)
+            return 128 + number
+        if status := self._fates.status():
+            self._stage.say(summary.of_failure(self._fates), patience)
+        return status

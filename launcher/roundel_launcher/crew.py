@@ -12,6 +12,7 @@ from roundel_launcher.hosts import Host
 from roundel_launcher.job import LaunchError
 from roundel_launcher.output import SinkOpener
 from roundel_launcher.remote import RemoteAgent, Ssh
+from roundel_launcher.signals import children_shielded
 
 SECONDS_TO_ANSWER = 60.0
 SECONDS_TO_LEAVE = 1.0
@@ -43,7 +44,8 @@ class Crew:
     def connect(self, ways: Mapping[Host, Ssh | None], open_sink: SinkOpener) -> None:
         for host, ssh in ways.items():
             try:
-                agent = RemoteAgent(host, ssh, open_sink, lambda *event: self.events.put(event))
+                with children_shielded():
+                    agent = RemoteAgent(host, ssh, open_sink, lambda *event: self.events.put(event))
             except OSError as error:
                 raise LaunchError(f"cannot start ssh for {host}: {error.strerror}") from None
             self.agents.append(agent)

@@ -1,29 +1,57 @@
-"""Runs a host's share of a job on that host."""
+"""The stage of a job that has no other host: a supervisor in the launcher's own process."""
 
-import signal
+import contextlib
+import queue
+import socket
+import threading
+from typing import Any
 
-from roundel_launcher import mpi_ranks
-from roundel_launcher.job import LaunchError, Share
+from roundel_launcher.channel import Message
+from roundel_launcher.clock import TICK
+from roundel_launcher.conductor import Conductor
+from roundel_launcher.job import Share
 from roundel_launcher.output import Printer
+from roundel_launcher.stage import Stage
 from roundel_launcher.supervisor import Supervisor
 
 
 def launch(share: Share, printer: Printer) -> int:
-    """Run a job that has no other host, and return its exit status."""
-    supervisor = Supervisor(printer.open)
-    printer.on_closed_output = lambda: supervisor.interrupt(signal.SIGPIPE)
-    return run(share, supervisor)
+    """Run the job to its end, and return its exit status."""
+    return Conductor(_ThisHost(share, printer)).run()
 
 
-def run(share: Share, supervisor: Supervisor) -> int:
-    try:
-        if share.starter is None:
-            for rank in share.ranks:
-                variables = share.environment | {"ROUNDEL_RANK": str(rank)}
-                supervisor.start(share.command, variables, rank)
-            return supervisor.wait()
-        with mpi_ranks.piped(share, supervisor) as variables:
-            supervisor.start(share.starter, share.environment | variables, None)
-            return supervisor.wait()
-    except OSError as error:
-        raise LaunchError(f"cannot start {share.command[0]!r}: {error}", 126) from None
+class _ThisHost(Stage):
+    def __init__(self, share: Share, printer: Printer) -> None:
+        super().__init__(printer)
+        self._name = socket.gethostname()
+        self.places[self._name] = share.ranks
+        self._events: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._supervisor = Supervisor(share, self.open_sink, self._tell)
+
+    def start(self) -> None:
+        self.running.add(self._name)
+        threading.Thread(target=self._supervise, daemon=True).start()
+
+    def order(self, kind: str, **fields: Any) -> None:
+        self._supervisor.obey({"kind": kind, **fields})
+
+    def post(self, kind: str, **fields: Any) -> None:
+        self._events.put({"kind": kind, **fields})
+
+    def next_event(self, patience: float) -> Message | None:
+        with contextlib.suppress(queue.Empty):
+            if (event := self._events.get(timeout=TICK))["kind"] in ("done", "gone"):
+                self.running.clear()
+            return event
+        return None
+
+    def _tell(self, kind: str, **fields: Any) -> None:
+        self.post(kind, host=self._name, **fields)
+
+    def _supervise(self) -> None:
+        try:
+            self._supervisor.run()
+        except Exception as error:
+            self._tell("gone", text=f"the launcher failed: {error!r}", status=1)
+        else:
+            self._tell("done")

@@ -1,49 +1,51 @@
 """Ties the ranks that MPI starts to their host's supervisor, through named pipes.
 
-mpirun splices ranks' unfinished lines into each other, turns signals into others, and does not
-always end its ranks when it is killed. So output, input and signals all go round it.
+mpirun splices ranks' unfinished lines into each other, turns signals into others, kills all ranks
+soon after one has ended, and does not always end them when it is killed itself. So output, input,
+signals and exit statuses all go round it, and it learns of a rank's end only when the job is ready.
 """
 
 import contextlib
 import fnmatch
-import functools
 import os
 import shlex
 import tempfile
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from roundel_launcher.job import Share
 from roundel_launcher.output import STREAMS
-from roundel_launcher.supervisor import Supervisor
+from roundel_launcher.ranks import Rank
 
-# Each rank has a watcher, which passes signals to its process group and kills that once the
-# supervisor's end of the pipe closes.
-_PROLOGUE = """
+# A shell stays around each rank. It tells the rank's pid and status, and leaves at SIGVTALRM. Its
+# watcher kills their process group once the supervisor's end of the lifeline closes.
+_SCRIPT = """
 for word do shift; set -- "$@" "${word#+}"; done
 eval "$ROUNDEL_RANK_SETUP"; unset ROUNDEL_RANK_SETUP
 roundel_pipe=$roundel_folder/$roundel_rank
-( trap '' HUP INT QUIT TERM
-  (while read -r number <&9; do kill -"$number" 0; done; kill -KILL 0) &
-) 9<"$roundel_pipe.signals" </dev/null >/dev/null 2>&1
-become() {
+trap '' HUP INT QUIT TERM USR1 USR2
+{ (read -r _ <&9; kill -KILL 0) & } 9<"$roundel_pipe.lifeline" </dev/null >/dev/null 2>&1
+trap : HUP INT QUIT TERM USR1 USR2
+trap leave VTALRM
+exec 2>"$roundel_pipe.status"
+(
+  read -r roundel_pid roundel_rest </proc/self/stat
+  echo "started $roundel_pid $$ $!" >&2
   if [ "$roundel_rank" = 0 ]; then exec <"$roundel_input"; else exec </dev/null; fi
   exec >"$roundel_pipe.stdout" 2>"$roundel_pipe.stderr"
   command -p rm "$roundel_pipe".*
   command -p rmdir "$roundel_folder" 2>/dev/null
   exec "$@"
-}
+)
+echo "exited $?" >&2
+until wait; do :; done
 """
-OPEN_MPI_SCRIPT = f'roundel_rank=$OMPI_COMM_WORLD_RANK {_PROLOGUE} become "$@"'
-# Hydra mixes all ranks' statuses into one, so here the shell stays to tell the status. Hydra counts
-# a rank as gone once nothing holds its socket, and may then kill the others at once. So they are
-# given a moment, before a signal that hardly any program catches ends the rest of the group.
-HYDRA_SCRIPT = f"""roundel_rank=$PMI_RANK {_PROLOGUE}
-trap : HUP INT QUIT TERM VTALRM
-exec 0>"$roundel_pipe.status" 2>/dev/null
-if (become "$@"); then :; else echo $? >&0; command -p sleep 2; fi
-kill -VTALRM 0
-"""
+OPEN_MPI_SCRIPT = f"roundel_rank=$OMPI_COMM_WORLD_RANK; leave() {{ exit 0; }} {_SCRIPT}"
+# Hydra waits until nothing holds a rank's socket, so the rest of the group has to go too.
+HYDRA_SCRIPT = (
+    f"roundel_rank=$PMI_RANK; leave() {{ trap '' VTALRM; kill -VTALRM 0; exit 0; }} {_SCRIPT}"
+)
 
 
 def rank_command(script: str, command: list[str]) -> list[str]:
@@ -51,37 +53,71 @@ def rank_command(script: str, command: list[str]) -> list[str]:
     return ["/bin/sh", "-c", script, "roundel", *("+" + word for word in command)]
 
 
+class StatusPipe:
+    """What the shell around one rank says."""
+
+    def __init__(self, pipe: int, number: int) -> None:
+        os.set_blocking(pipe, False)
+        self.rank: Rank | None = None
+        self._pipe = pipe
+        self._number = number
+        self._unfinished = b""
+        self._has_named_a_signal = False
+
+    def fileno(self) -> int:
+        return self._pipe
+
+    def read(self) -> None:
+        """Bring `rank` up to date."""
+        with contextlib.suppress(BlockingIOError):
+            *lines, self._unfinished = (self._unfinished + os.read(self._pipe, 4096)).split(b"\n")
+            for line in lines:
+                self._take(line.decode(errors="replace").split())
+
+    def _take(self, words: list[str]) -> None:
+        match words:
+            case ["started", pid, shell, watcher]:
+                self.rank = Rank(self._number, int(pid), int(shell), (int(shell), int(watcher)))
+            case ["exited", status] if self.rank:
+                is_signal = self._has_named_a_signal and int(status) > 128
+                self.rank.exit_code = 128 - int(status) if is_signal else int(status)
+            case _:
+                # Only a remark such as "Killed" tells SIGKILL from exit(137).
+                self._has_named_a_signal = True
+
+
+@dataclass(frozen=True)
+class Pipes:
+    # Through these the ranks' script finds the pipes.
+    variables: dict[str, str]
+    output: dict[tuple[int, str], int]
+    statuses: list[StatusPipe]
+
+
 @contextlib.contextmanager
-def piped(share: Share, supervisor: Supervisor) -> Iterator[dict[str, str]]:
-    """Make the pipes, and give the variables through which the ranks' script finds them."""
+def piped(share: Share) -> Iterator[Pipes]:
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="roundel-"))
+        output, statuses = {}, []
         for rank in share.ranks:
-            signals = _new_pipe(f"{folder}/{rank}.signals")
-            cleanup.callback(os.close, signals)
-            supervisor.signal_through(signals)
-            for stream in STREAMS:
-                supervisor.relay_output(_new_pipe(f"{folder}/{rank}.{stream}"), rank, stream)
-            on_status = functools.partial(_take_status, supervisor, rank)
-            supervisor.relay.add(_new_pipe(f"{folder}/{rank}.status"), on_status)
+            cleanup.callback(os.close, _new_pipe(f"{folder}/{rank}.lifeline"))
+            cleanup.callback(os.close, status := _new_pipe(f"{folder}/{rank}.status"))
+            statuses.append(StatusPipe(status, rank))
+            output |= {(rank, name): _new_pipe(f"{folder}/{rank}.{name}") for name in STREAMS}
         source = _input_of_rank_0(folder) if 0 in share.ranks else os.devnull
         setup = [f"roundel_folder={shlex.quote(folder)} roundel_input={shlex.quote(source)}"]
         # mpirun gives every rank its own directory and Open MPI variables, not those of this host.
         setup.append(f"cd {shlex.quote(share.environment['PWD'])} || exit")
-        for name in fnmatch.filter(share.environment, "OMPI_MCA_???_tcp_if_include"):
+        own = fnmatch.filter(share.environment, "OMPI_MCA_???_tcp_if_include")
+        for name in ("ROUNDEL_LAUNCHER", *own):
             setup.append(f"export {shlex.quote(f'{name}={share.environment[name]}')}")
-        yield {"ROUNDEL_RANK_SETUP": "\n".join(setup)}
+        yield Pipes({"ROUNDEL_RANK_SETUP": "\n".join(setup)}, output, statuses)
 
 
 def _new_pipe(path: str) -> int:
     os.mkfifo(path, 0o600)
     # Open both ways, or it would seem closed until the rank has started.
     return os.open(path, os.O_RDWR)
-
-
-def _take_status(supervisor: Supervisor, rank: int, line: bytes) -> None:
-    if line:
-        supervisor.fail(int(line), rank)
 
 
 def _input_of_rank_0(folder: str) -> str:

@@ -24,10 +24,10 @@ class Relay:
     def start(self) -> None:
         self._thread.start()
 
-    def finish(self, patience: float | None) -> None:
+    def finish(self) -> None:
         """Pass on what the pipes still hold."""
         os.close(self._stopper)
-        self._thread.join(patience)
+        self._thread.join()
 
     def _run(self) -> None:
         while self._read_ready(None):

@@ -1,173 +1,223 @@
-"""Watches a job's processes, and ends them all when one fails or the user says so."""
+"""Starts and watches the processes of one host. It tells what happens, and decides nothing.
+
+events  started, hello, failed, lost, note, stopped, exited, starter exited, suspended, problem
+orders  signal, release, announce, suspend, resume, finish
+"""
 
 import contextlib
-import ctypes
+import dataclasses
+import functools
+import math
 import os
 import queue
+import selectors
 import signal
-import subprocess
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from roundel_launcher.output import STREAMS, SinkOpener
+from roundel_launcher import mpi_ranks, processes, ranks
+from roundel_launcher.channel import Message
+from roundel_launcher.clock import TICK, Clock
+from roundel_launcher.job import Share
+from roundel_launcher.mpirun import OpenMpi
+from roundel_launcher.output import SinkOpener
+from roundel_launcher.processes import Child
+from roundel_launcher.rank_line import Packet, RankLine
+from roundel_launcher.ranks import Rank
 from roundel_launcher.relay import Relay
-
-# After a failure, the other ranks first get a moment to report it themselves.
-SECONDS_BEFORE_SIGTERM = 3.0
-SECONDS_BEFORE_SIGKILL = 3.0
-PR_SET_PDEATHSIG = 1
-
-
-def catch_signals(handler: Callable[[int], None]) -> None:
-    """Have those that ask a job to end reported, in place of their usual effect."""
-    numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
-        numbers.append(signal.SIGHUP)
-    for number in numbers:
-        signal.signal(number, lambda received, _: handler(received))
-
-
-@dataclass
-class _Child:
-    process: subprocess.Popen[bytes]
-    rank: int | None
-
-    def exit_code(self) -> int | None:
-        """Negative for a signal. It stays a zombie, so that no stranger can get its session id."""
-        ended = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        if ended is None:
-            return None
-        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+from roundel_launcher.signals import PREEMPTION
 
 
 class Supervisor:
-    """Each child leads a session, by which its descendants can be found and ended with it."""
+    """`tell` takes an event's kind and fields, and must not block."""
 
-    def __init__(
-        self,
-        open_sink: SinkOpener,
-        on_failure: Callable[[int], None] = lambda _: None,
-        where: str = "",
-    ) -> None:
+    def __init__(self, share: Share, open_sink: SinkOpener, tell: Callable[..., None]) -> None:
+        self._line = RankLine()
+        variables = share.environment | {"ROUNDEL_LAUNCHER": self._line.name}
+        self._share = dataclasses.replace(share, environment=variables)
         self._open_sink = open_sink
-        self._on_failure = on_failure
-        self._where = where
-        self._children: list[_Child] = []
-        self._signal_pipes: list[int] = []
-        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._interruption: int | None = None
-        self._told_failures: list[tuple[int, int | None]] = []
-        self.relay = Relay()
-        notices, self._notices = os.pipe()
-        self.relay_output(notices, None, "stderr")
-        catch_signals(self.interrupt)
-        signal.signal(signal.SIGCHLD, lambda number, _: self._signals.put(number))
+        self._tell = tell
+        self._relay = Relay()
+        self._clock = Clock()
+        self._selector = selectors.DefaultSelector()
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._alarm, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._children: list[Child] = []
+        self._statuses: list[mpi_ranks.StatusPipe] = []
+        self._ranks: dict[int, Rank] = {}
+        self._released: set[int] = set()
+        self._starter: Child | None = None
+        self._oom_kills = processes.oom_kills()
+        # The last signal for all ranks, which one that MPI starts late gets too.
+        self._standing_signal: int | None = None
+        self._finish_by = math.inf
 
-    def relay_output(self, pipe: int, rank: int | None, stream: str) -> None:
-        self.relay.add(pipe, self._open_sink(rank, stream))
+    def obey(self, order: Message) -> None:
+        """Any thread may call this."""
+        self._later(self._carry_out, order)
 
-    def signal_through(self, pipe: int) -> None:
-        """For a rank that is no child: write its signals' numbers to a pipe."""
-        self._signal_pipes.append(pipe)
+    def run(self) -> None:
+        """Return after the order to finish, once the processes are gone and their output is out."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._relay.finish)
+            cleanup.callback(self._sweep)
+            try:
+                self._start(cleanup)
+            except OSError as error:
+                text = f"cannot start {self._share.command[0]!r}: {error}"
+                self._tell("problem", text=text, status=126)
+            self._relay.start()
+            self._selector.register(self._alarm, selectors.EVENT_READ)
+            self._selector.register(self._line, selectors.EVENT_READ)
+            while not self._is_finished():
+                self._step()
 
-    def interrupt(self, number: int) -> None:
-        """Act as if this process had got the signal. Any thread may call this."""
-        self._signals.put(number)
-
-    def fail(self, status: int, rank: int | None = None) -> None:
-        """Tell of a failure that is no child's: of that rank, or of another host."""
-        self._told_failures.append((status, rank))
-        self._signals.put(signal.SIGCHLD)
-
-    def start(self, command: Sequence[str], environment: dict[str, str], rank: int | None) -> None:
-        """Start a rank, or with `rank` None a program that starts the ranks and ends after them."""
-        prctl = ctypes.CDLL(None).prctl
-        if_orphaned = signal.SIGTERM if rank is None else signal.SIGKILL
-        pipes = {stream: os.pipe() for stream in STREAMS}
-        process = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=None if rank == 0 else subprocess.DEVNULL,
-            stdout=pipes["stdout"][1],
-            stderr=pipes["stderr"][1],
-            start_new_session=True,
-            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, if_orphaned),
+    def _start(self, cleanup: contextlib.ExitStack) -> None:
+        share = self._share
+        if share.starter is None:
+            for number in share.ranks:
+                self._start_rank(number)
+            return
+        pipes = cleanup.enter_context(mpi_ranks.piped(share))
+        for (number, stream), pipe in pipes.output.items():
+            self._relay.add(pipe, self._open_sink(number, stream))
+        self._statuses = pipes.statuses
+        for status in self._statuses:
+            self._selector.register(status, selectors.EVENT_READ)
+        # At SIGTERM Open MPI would kill the ranks, whereas Hydra only passes it on.
+        is_shielded = share.mpi == OpenMpi.name
+        self._starter = Child(
+            share.starter,
+            share.environment | pipes.variables,
+            if_orphaned=signal.SIGINT if is_shielded else signal.SIGTERM,
+            blocked=PREEMPTION if is_shielded else (),
         )
-        self._children.append(_Child(process, rank))
-        for stream, (reader, writer) in pipes.items():
-            os.close(writer)
-            self.relay_output(reader, rank, stream)
+        self._adopt(self._starter, None, self._on_starter_exit)
 
-    def wait(self) -> int:
-        """Return the status of the first child that fails, or 0, once the whole job is gone."""
-        self.relay.start()
-        status = self._first_failure()
-        if status != 0:
-            self._on_failure(status)
-            if self._interruption is None:
-                self._linger(SECONDS_BEFORE_SIGTERM)
-            number = self._interruption or signal.SIGTERM
-            self._signal_ranks(signal.SIGTERM if number == signal.SIGPIPE else number)
-            self._linger(SECONDS_BEFORE_SIGKILL)
-            self._signal_ranks(signal.SIGKILL)
-            self._linger(SECONDS_BEFORE_SIGKILL)  # mpirun removes its files.
-        _signal_sessions(self._children, signal.SIGKILL)
+    def _start_rank(self, number: int) -> None:
+        variables = self._share.environment | {"ROUNDEL_RANK": str(number)}
+        command = self._share.command
+        child = Child(command, variables, if_orphaned=signal.SIGKILL, reads_input=number == 0)
+        self._enrol(rank := Rank(number, child.pid, child.pid))
+        self._adopt(child, number, functools.partial(setattr, rank, "exit_code"))
+
+    def _adopt(self, child: Child, number: int | None, on_exit: Callable[[int], None]) -> None:
+        self._children.append(child)
+        for stream, pipe in child.output.items():
+            self._relay.add(pipe, self._open_sink(number, stream))
+        child.watch(functools.partial(self._later, on_exit))
+
+    def _enrol(self, rank: Rank) -> None:
+        self._ranks[rank.number] = rank
+        self._tell("started", rank=rank.number, pid=rank.pid)
+        if self._standing_signal:
+            ranks.signal_everything([rank], self._standing_signal)
+
+    def _later(self, action: Callable[..., None], argument: object) -> None:
+        self._tasks.put(functools.partial(action, argument))
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._waker, b".")
+
+    def _step(self) -> None:
+        self._selector.select(TICK)
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._alarm, 1 << 16)
+        tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
+        # In this order, a rank's last words are told before its end, and a signal finds its target.
+        for status in self._statuses:
+            status.read()
+            if status.rank and status.rank.number not in self._ranks:
+                self._enrol(status.rank)
+        for packet in self._line.receive():
+            self._pass_on(packet)
+        for task in tasks:
+            task()
+        for rank in self._ranks.values():
+            if not rank.has_ended:
+                self._inspect(rank)
+
+    def _pass_on(self, packet: Packet) -> None:
+        by_pid = {pid: rank for rank in self._held() for pid in (rank.pid, rank.leader)}
+        relatives = (by_pid[pid] for pid in processes.lineage(packet.sender) if pid in by_pid)
+        # Of a rank's child that is gone already, only its own word is left.
+        if rank := next(relatives, None) or self._ranks.get(packet.numbers[0]):
+            if packet.kind == "hello":
+                rank.speaker = packet.sender
+            self._tell(packet.kind, rank=rank.number, numbers=packet.numbers, text=packet.text)
+
+    def _inspect(self, rank: Rank) -> None:
+        speaker = rank.live_speaker()
+        # A scheduler's signal may have killed only the script around a rank that is still saving.
+        if rank.exit_code is not None and not (speaker and -rank.exit_code in PREEMPTION):
+            self._tell_exit(rank)
+        elif self._starter is None and rank.escort and not processes.look_up(rank.leader):
+            self._tell_exit(rank)  # MPI has killed it, with the shell that would have said so.
+        elif speaker and speaker.is_stopped != rank.is_stopped:
+            rank.is_stopped = speaker.is_stopped
+            self._tell("stopped", rank=rank.number, is_stopped=rank.is_stopped)
+
+    def _tell_exit(self, rank: Rank) -> None:
+        rank.has_ended = True
+        is_oom = False
+        if rank.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            is_oom = processes.oom_kills() > self._oom_kills
+            self._oom_kills += is_oom
+        self._tell("exited", rank=rank.number, code=rank.exit_code, is_oom=is_oom)
+
+    def _on_starter_exit(self, code: int) -> None:
+        self._starter = None
+        for rank in self._ranks.values():  # Those that ended before it are told of first.
+            if rank.exit_code is not None and not rank.has_ended:
+                self._inspect(rank)
+        self._tell("starter exited", code=code)
+
+    def _carry_out(self, order: Message) -> None:
+        match order:
+            case {"kind": "signal", "number": number, "spares_helpers": spares_helpers}:
+                self._standing_signal = number
+                send = ranks.signal_speakers if spares_helpers else ranks.signal_everything
+                send(self._held(), number)
+                ranks.signal_everything(self._held(), signal.SIGCONT)
+            case {"kind": "announce", "rank": rank, "pid": pid, "text": text}:
+                self._line.announce_end(rank, pid, text)
+            case {"kind": "release", "rank": number} if number in self._ranks:
+                self._release(self._ranks[number])
+            case {"kind": "suspend"}:
+                self._standing_signal = signal.SIGSTOP
+                ranks.signal_everything(self._held(), signal.SIGSTOP)
+                self._tell("suspended")
+            case {"kind": "resume"}:
+                self._standing_signal = None
+                ranks.signal_everything(self._held(), signal.SIGCONT)
+            case {"kind": "finish", "patience": patience}:
+                self._finish(patience)
+
+    def _held(self) -> list[Rank]:
+        """The ranks whose ids cannot have passed to a stranger."""
+        return [rank for rank in self._ranks.values() if rank.number not in self._released]
+
+    def _release(self, rank: Rank) -> None:
+        if rank.escort and rank.number not in self._released:
+            self._released.add(rank.number)
+            ranks.release(rank)
+
+    def _finish(self, patience: float) -> None:
+        """Kill what is left, and give MPI's launcher that long to remove its files."""
+        self._finish_by = min(self._finish_by, self._clock.now() + patience)
+        self._standing_signal = signal.SIGKILL
+        ranks.signal_everything(self._held(), signal.SIGKILL)
+        for rank in self._held():
+            self._release(rank)
+        if self._starter and len(self._ranks) < len(self._share.ranks):
+            processes.send(signal.SIGINT, [self._starter.pid])
+
+    def _is_finished(self) -> bool:
+        is_overdue = self._clock.now() > self._finish_by
+        return is_overdue or (self._finish_by < math.inf and self._starter is None)
+
+    def _sweep(self) -> None:
+        leaders = {child.pid for child in self._children}
+        processes.send(signal.SIGKILL, processes.led_by(leaders))
         for child in self._children:
-            child.process.wait()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        self.relay.finish(None if self._interruption is None else SECONDS_BEFORE_SIGKILL)
-        return status
-
-    def _is_interrupted_within(self, seconds: float) -> bool:
-        """Sleep until any signal comes."""
-        with contextlib.suppress(queue.Empty):
-            if (number := self._signals.get(timeout=seconds)) != signal.SIGCHLD:
-                self._interruption = number
-                return True
-        return False
-
-    def _first_failure(self) -> int:
-        while True:
-            codes = [child.exit_code() for child in self._children]
-            for status, rank in self._told_failures:
-                if rank is not None:
-                    self._report(f"rank {rank}", status)
-                return status
-            for child, code in zip(self._children, codes, strict=True):
-                if code:
-                    self._report("mpirun" if child.rank is None else f"rank {child.rank}", code)
-                    return code if code > 0 else 128 - code
-            if None not in codes:
-                return 0
-            # A signal that lands on the relay's thread does not wake this one.
-            if self._is_interrupted_within(0.25):
-                return 128 + (self._interruption or 0)
-
-    def _report(self, who: str, code: int) -> None:
-        how = f"exited with status {code}"
-        if code < 0:
-            how = f"got signal {-code} ({signal.strsignal(-code)})"
-        os.write(self._notices, f"roundel: {who}{self._where} {how}\n".encode())
-
-    def _linger(self, seconds: float) -> None:
-        """Give the children time to end, unless the user loses patience."""
-        deadline = time.monotonic() + seconds
-        while any(child.exit_code() is None for child in self._children):
-            if time.monotonic() > deadline or self._is_interrupted_within(0.05):
-                return
-
-    def _signal_ranks(self, number: int) -> None:
-        """Signal everything in the job but mpirun, which would kill the ranks at once."""
-        _signal_sessions([child for child in self._children if child.rank is not None], number)
-        for pipe in self._signal_pipes:
-            os.write(pipe, b"%d\n" % number)
-
-
-def _signal_sessions(leaders: Sequence[_Child], number: int) -> None:
-    sessions = {leader.process.pid for leader in leaders}
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if os.getsid(pid) in sessions:
-                os.kill(pid, number)
+            child.reap()
+        self._line.close()
+        self._selector.close()

@@ -1,0 +1,95 @@
+"""The socket on which the ranks of a host and their supervisor tell each other of failures.
+
+A packet is a header of words, a newline, and free text. Unknown headers are ignored both ways.
+
+    from a rank   hello RANK PID | failed RANK | lost RANK CULPRIT | note RANK
+    to all ranks  ended RANK PID
+"""
+
+import contextlib
+import os
+import re
+import secrets
+import selectors
+import socket
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+LONGEST_PACKET = 32 << 10
+CREDENTIALS = struct.Struct("iII")
+HEADER = re.compile(r"(hello|lost) (\d{1,9}) (-?\d{1,9})|(failed|note) (\d{1,9})")
+
+
+class Packet(NamedTuple):
+    sender: int  # Its pid, as this process sees it.
+    kind: str
+    numbers: list[int]
+    text: str
+
+
+class RankLine:
+    """It never blocks. A selector sees it as readable when `receive` has something to do."""
+
+    def __init__(self) -> None:
+        self.name = f"roundel-launcher-{secrets.token_hex(12)}"
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind("\0" + self.name)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        self._senders: dict[socket.socket, int] = {}
+        self._selector = selectors.EpollSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+
+    def fileno(self) -> int:
+        return self._selector.fileno()
+
+    def receive(self) -> Iterator[Packet]:
+        """All that has been sent so far, also by processes that have ended since."""
+        self._admit()
+        ready = {key.fileobj for key, _ in self._selector.select(0)}
+        for connection in [connection for connection in self._senders if connection in ready]:
+            yield from self._read(connection)
+
+    def announce_end(self, rank: int, pid: int, text: str) -> None:
+        for connection in self._senders:
+            with contextlib.suppress(OSError):  # A rank that does not read has no use for it.
+                connection.send(f"ended {rank} {pid}\n{text}".encode(), socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        for connection in (*self._senders, self._listener):
+            connection.close()
+        self._selector.close()
+
+    def _admit(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                peer = connection.getsockopt(
+                    socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size
+                )
+                pid, user, _ = CREDENTIALS.unpack(peer)
+                if user != os.geteuid():
+                    connection.close()
+                    continue
+                connection.setblocking(False)
+                self._senders[connection] = pid
+                self._selector.register(connection, selectors.EVENT_READ)
+
+    def _read(self, connection: socket.socket) -> Iterator[Packet]:
+        while True:
+            try:
+                data = connection.recv(LONGEST_PACKET)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:
+                continue  # It left an announcement unread. Its own last packets are still here.
+            if not data:
+                self._selector.unregister(connection)
+                del self._senders[connection]
+                connection.close()
+                return
+            header, _, text = data.decode(errors="replace").partition("\n")
+            kind, *numbers = header.split() or [""]
+            if HEADER.fullmatch(" ".join([kind, *numbers])):
+                yield Packet(self._senders[connection], kind, list(map(int, numbers)), text)
