@@ -9,6 +9,7 @@ import os
 import queue
 import shutil
 import signal
+import socket
 import threading
 import time
 
@@ -69,6 +70,7 @@ class Agent:
             cores=usable_cores(),
             addresses=[dataclasses.astuple(address) for address in own_addresses()],
             port=self._responder.port,
+            store_port=_spare_port(range(*request["ports"])),
             word=self._responder.word,
         )
 
@@ -120,6 +122,14 @@ class Agent:
                 pipe.write(data)
                 pipe.flush()
                 self._channel.send("input taken")
+
+
+def _spare_port(ports: range) -> int:
+    """For torch.distributed's store. From the end of the range, since ranks take from its start."""
+    for port in (*reversed(ports), 0):
+        with contextlib.suppress(OSError), socket.create_server(("", port)) as trial:
+            return int(trial.getsockname()[1])
+    raise LaunchError("no port is free")
 
 
 def _abandon(supervisor: Supervisor) -> None:

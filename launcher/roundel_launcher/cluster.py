@@ -17,6 +17,7 @@ from roundel_launcher.mpirun import Mpi, Node
 from roundel_launcher.output import Printer
 from roundel_launcher.probe import Call
 from roundel_launcher.remote import Ssh
+from roundel_launcher.seats import Seating
 
 
 def launch(
@@ -25,6 +26,7 @@ def launch(
     command: list[str],
     mpi: Mpi | None,
     printer: Printer,
+    seating: Seating | None = None,
 ) -> int:
     """`places` has each host's ranks, and `ways` the ssh that leads there, if one is needed."""
     with Crew() as crew:
@@ -50,10 +52,12 @@ def launch(
             starter = mpi.command(nodes, command)
             fleet.expect_daemons(functools.partial(mpi.daemon, nodes))
         shares = []
-        for ranks, report, route in zip(places.values(), reports, routes, strict=True):
+        seating, store = seating or Seating(places), (routes[0][0].ip, reports[0]["store_port"])
+        for (host, ranks), report, route in zip(places.items(), reports, routes, strict=True):
             threads = environment.thread_counts(report["cores"], len(ranks))
             variables = common | threads | network.library_variables(route[0])
-            shares.append(Share(ranks, command, variables, starter, mpi.name if mpi else ""))
+            seats = seating.variables(host, *store, has_mpi=starter is not None)
+            shares.append(Share(ranks, command, variables, starter, mpi.name if mpi else "", seats))
         fleet.assign(shares)
         return Conductor(fleet).run()
 

@@ -82,6 +82,7 @@ class Conductor:
     def _on_exit(self, fate: Fate) -> None:
         if fate.code and fate.own_rank is not None:
             self._stage.order("announce", rank=fate.own_rank, pid=fate.pid, text=fate.exit_text())
+        self._has_mpi_quit |= fate.is_swept
         if fate.code != 0:
             self._fail()
         elif self._phase is Phase.RUNNING:
@@ -164,9 +165,9 @@ class Conductor:
         is_success = self._phase is Phase.RUNNING and not self._fates.running()
         self._enter(Phase.FINISHING)
         self._stage.is_mpi_muted = not self._has_mpi_quit
-        self._stage.order("finish", patience=SECONDS_TO_FINISH)
         if not is_success:
             self._patience = SECONDS_TO_FINISH
+        self._stage.order("finish", patience=min(self._patience, 4 * SECONDS_TO_FINISH))
         if self._is_interrupted:  # Otherwise output is awaited for as long as it flows.
             self._plan(self._abandon, 2 * SECONDS_TO_FINISH)
 

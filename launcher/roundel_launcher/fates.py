@@ -37,9 +37,11 @@ class Fate:
     # Whether it still ran when the launcher began to end the job.
     was_signalled: bool = False
     ended_at: float = math.inf
-    # Negative for a signal, and None if nobody saw it.
-    code: int | None = None
+    # Negative for a signal.
+    code: int = 0
     is_oom: bool = False
+    # Whether it went down with a job that MPI or a scheduler ended.
+    is_swept: bool = False
 
     @property
     def has_ended(self) -> bool:
@@ -48,15 +50,13 @@ class Fate:
     @property
     def has_failed(self) -> bool:
         """By itself, without the launcher's help."""
-        return self.has_ended and self.code != 0 and not self.was_signalled
+        return self.code != 0 and not self.was_signalled
 
     @property
     def is_victim(self) -> bool:
         return self.report is not None and self.report.is_loss
 
     def exit_text(self) -> str:
-        if self.code is None:
-            return "was ended by MPI"
         return describe_exit(self.code) + OOM_REMARK * self.is_oom
 
 
@@ -94,7 +94,8 @@ class Fates:
                 fate.is_stopped = event["is_stopped"]
             case "exited":
                 fate.ended_at, fate.code, fate.is_oom = now, event["code"], event["is_oom"]
-                if (fate.code or 0) < 0 and fate.has_failed and _is_over_it(fate, now):
+                fate.is_swept = event["is_swept"]
+                if fate.code < 0 and fate.has_failed and _is_over_it(fate, now):
                     fate.report = None
 
     def running(self) -> list[Fate]:
@@ -125,8 +126,7 @@ class Fates:
             blame = -len(witnesses.get(suspect, ()))
             if suspect.is_victim:  # The two sides of a cut blame each other. The larger one wins.
                 return 1, blame, -_first_sign(suspect)
-            is_unexplained = suspect.has_ended and suspect.code is None and not blame
-            return 2 * is_unexplained, blame, _first_sign(suspect)
+            return 2 * (suspect.is_swept and not blame), blame, _first_sign(suspect)
 
         suspects = [*sorted(roots, key=lambda fate: fate.rank), *self.mishaps]
         cause = min(suspects, key=weakness, default=None)
@@ -137,11 +137,11 @@ class Fates:
     def status(self) -> int:
         """That of the cause, if it failed by itself, or else of the first failure."""
         cause = self.first_cause()
-        if isinstance(cause, Fate) and cause.has_failed and cause.code:
+        if isinstance(cause, Fate) and cause.has_failed and not cause.is_swept:
             return shell_status(cause.code)
-        failures = [(mishap.time, mishap.status) for mishap in self.mishaps]
-        failures += [(f.ended_at, f.code) for f in self.of.values() if f.has_failed and f.code]
-        return shell_status(min(failures)[1]) if failures else int(cause is not None)
+        failures = [(False, mishap.time, mishap.status) for mishap in self.mishaps]
+        failures += [(f.is_swept, f.ended_at, f.code) for f in self.of.values() if f.has_failed]
+        return shell_status(min(failures)[-1]) if failures else int(cause is not None)
 
     def _take_report(self, fate: Fate, event: Message, now: float) -> None:
         """A rank's first report stands, since what it raises next follows from that."""

@@ -1,6 +1,6 @@
 """What a launch is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MOST_RANKS = 1024
 
@@ -24,3 +24,8 @@ class Share:
     starter: list[str] | None = None
     # The name of the MPI that the starter belongs to.
     mpi: str = ""
+    # For each of the ranks, variables that it alone gets. It may be empty.
+    seats: list[dict[str, str]] = field(default_factory=list)
+
+    def seat_of(self, rank: int) -> dict[str, str]:
+        return self.seats[self.ranks.index(rank)] if self.seats else {}

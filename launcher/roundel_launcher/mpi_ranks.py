@@ -9,10 +9,12 @@ import contextlib
 import fnmatch
 import os
 import shlex
+import signal
 import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from roundel_launcher.job import Share
 from roundel_launcher.output import STREAMS
@@ -24,10 +26,12 @@ _SCRIPT = """
 for word do shift; set -- "$@" "${word#+}"; done
 eval "$ROUNDEL_RANK_SETUP"; unset ROUNDEL_RANK_SETUP
 roundel_pipe=$roundel_folder/$roundel_rank
+. "$roundel_pipe.variables"
 trap '' HUP INT QUIT TERM USR1 USR2
-{ (read -r _ <&9; kill -KILL 0) & } 9<"$roundel_pipe.lifeline" </dev/null >/dev/null 2>&1
+{ (read -r _ <&9; kill -KILL 0) </dev/null >/dev/null 2>&1 & } 9<"$roundel_pipe.lifeline"
 trap : HUP INT QUIT TERM USR1 USR2
 trap leave VTALRM
+trap 'echo woken >&2' CONT
 exec 2>"$roundel_pipe.status"
 (
   read -r roundel_pid roundel_rest </proc/self/stat
@@ -63,6 +67,7 @@ class StatusPipe:
         self._number = number
         self._unfinished = b""
         self._has_named_a_signal = False
+        self._was_woken = False
 
     def fileno(self) -> int:
         return self._pipe
@@ -81,6 +86,10 @@ class StatusPipe:
             case ["exited", status] if self.rank:
                 is_signal = self._has_named_a_signal and int(status) > 128
                 self.rank.exit_code = 128 - int(status) if is_signal else int(status)
+                # Open MPI ends a job with SIGCONT and then SIGTERM, for each rank's whole group.
+                self.rank.is_swept = self._was_woken and self.rank.exit_code == -signal.SIGTERM
+            case ["woken"]:
+                self._was_woken = True
             case _:
                 # Only a remark such as "Killed" tells SIGKILL from exit(137).
                 self._has_named_a_signal = True
@@ -99,19 +108,24 @@ def piped(share: Share) -> Iterator[Pipes]:
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="roundel-"))
         output, statuses = {}, []
+        # mpirun gives every rank its own directory and Open MPI variables, not those of this host.
+        names = fnmatch.filter(share.environment, "OMPI_MCA_???_tcp_if_include")
+        of_host = {name: share.environment[name] for name in ("ROUNDEL_LAUNCHER", *names)}
         for rank in share.ranks:
+            _write_exports(f"{folder}/{rank}.variables", of_host | share.seat_of(rank))
             cleanup.callback(os.close, _new_pipe(f"{folder}/{rank}.lifeline"))
             cleanup.callback(os.close, status := _new_pipe(f"{folder}/{rank}.status"))
             statuses.append(StatusPipe(status, rank))
             output |= {(rank, name): _new_pipe(f"{folder}/{rank}.{name}") for name in STREAMS}
         source = _input_of_rank_0(folder) if 0 in share.ranks else os.devnull
         setup = [f"roundel_folder={shlex.quote(folder)} roundel_input={shlex.quote(source)}"]
-        # mpirun gives every rank its own directory and Open MPI variables, not those of this host.
         setup.append(f"cd {shlex.quote(share.environment['PWD'])} || exit")
-        own = fnmatch.filter(share.environment, "OMPI_MCA_???_tcp_if_include")
-        for name in ("ROUNDEL_LAUNCHER", *own):
-            setup.append(f"export {shlex.quote(f'{name}={share.environment[name]}')}")
         yield Pipes({"ROUNDEL_RANK_SETUP": "\n".join(setup)}, output, statuses)
+
+
+def _write_exports(path: str, variables: dict[str, str]) -> None:
+    words = (shlex.quote(f"{name}={value}") for name, value in variables.items())
+    Path(path).write_bytes(os.fsencode(f"export {' '.join(words)}\n"))
 
 
 def _new_pipe(path: str) -> int:

@@ -19,6 +19,8 @@ class Rank:
     # The process that uses Roundel, if one has said so. A script may have started it.
     speaker: int | None = None
     exit_code: int | None = None
+    # Whether it went down with a job that MPI or a scheduler ended.
+    is_swept: bool = False
     has_ended: bool = False
     is_stopped: bool = False
 

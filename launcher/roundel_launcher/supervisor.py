@@ -94,9 +94,9 @@ class Supervisor:
         self._adopt(self._starter, None, self._on_starter_exit)
 
     def _start_rank(self, number: int) -> None:
-        variables = self._share.environment | {"ROUNDEL_RANK": str(number)}
-        command = self._share.command
-        child = Child(command, variables, if_orphaned=signal.SIGKILL, reads_input=number == 0)
+        share = self._share
+        variables = share.environment | share.seat_of(number) | {"ROUNDEL_RANK": str(number)}
+        child = Child(share.command, variables, if_orphaned=signal.SIGKILL, reads_input=number == 0)
         self._enrol(rank := Rank(number, child.pid, child.pid))
         self._adopt(child, number, functools.partial(setattr, rank, "exit_code"))
 
@@ -150,7 +150,8 @@ class Supervisor:
         if rank.exit_code is not None and not (speaker and -rank.exit_code in PREEMPTION):
             self._tell_exit(rank)
         elif self._starter is None and rank.escort and not processes.look_up(rank.leader):
-            self._tell_exit(rank)  # MPI has killed it, with the shell that would have said so.
+            rank.is_swept = True  # With the shell that would have said so.
+            self._tell_exit(rank)
         elif speaker and speaker.is_stopped != rank.is_stopped:
             rank.is_stopped = speaker.is_stopped
             self._tell("stopped", rank=rank.number, is_stopped=rank.is_stopped)
@@ -161,7 +162,8 @@ class Supervisor:
         if rank.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
             is_oom = processes.oom_kills() > self._oom_kills
             self._oom_kills += is_oom
-        self._tell("exited", rank=rank.number, code=rank.exit_code, is_oom=is_oom)
+        code = -signal.SIGKILL if rank.exit_code is None else rank.exit_code
+        self._tell("exited", rank=rank.number, code=code, is_oom=is_oom, is_swept=rank.is_swept)
 
     def _on_starter_exit(self, code: int) -> None:
         self._starter = None

@@ -155,7 +155,10 @@ def test_a_failing_rank_ends_the_other_hosts(hosts, launcher):
     program = ["sh", "-c", '[ "$(hostname)" = node2 ] && kill -USR2 $$; sleep 100']
     result = run_command(hosts.on_node1([*launcher, "-np", 2, "-H", "node1,node2", *program]))
     assert result.returncode == 128 + signal.SIGUSR2, result.stderr
-    assert re.search("rank 1 .*on (node )?node2", result.stderr)
+    assert re.match(
+        r"roundel: the job failed: rank 1 \(node2, pid \d+\) was killed by signal 12 ",
+        result.stderr,
+    )
     assert_nothing_is_left(hosts)
 
 
@@ -163,9 +166,8 @@ def test_a_lost_connection_ends_the_job(hosts):
     with waiting_job(hosts, [*ROUNDEL, "run", "--no-mpi"]) as (job, process):
         (ssh,) = (child for child in process.children() if child.name() == "ssh")
         ssh.kill()
-        assert job.stderr.readline().startswith("roundel: node2: the connection was lost")
-        process.terminate()  # To save the three seconds that the other rank would get.
         assert job.wait() == 255
+        assert job.stderr.read().startswith("roundel: the job failed: node2: the connection was")
     assert_nothing_is_left(hosts)
 
 
