@@ -84,8 +84,8 @@ class Fleet(Stage):
         return None
 
     def _start(self, agent: RemoteAgent, share: Share) -> None:
+        agent.send("run", share=dataclasses.asdict(share))
         self._outboxes[agent] = Outbox(agent.send)
-        self._outboxes[agent].post("run", share=dataclasses.asdict(share))
         self._last_heard[agent] = self._clock.now()
         self.running.add(str(agent.host))
 
