@@ -61,6 +61,8 @@ nb::object submit_within(double seconds, const Completion* completion, int proce
 }  // namespace
 
 void define_c10d(nb::module_& module) {
+  // PyTorch keeps a group that was never destroyed, and all that it refers to, past the exit.
+  nb::set_leak_warnings(false);
   nb::class_<Completion>(module, "Completion")
       .def(nb::init())
       .def("is_over", &Completion::is_over)

@@ -1,0 +1,142 @@
+"""Completes futures, for which PyTorch waits without calling Roundel."""
+
+import atexit
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+from roundel import _codes as codes
+from roundel.torch.distributed._operations import Operation
+
+_WATCHER_NAME = "roundel-futures"
+_SECONDS_BETWEEN_DEADLINE_CHECKS = 0.2
+
+
+class _ThisThread(threading.local):
+    is_in_callback = False
+
+
+_this_thread = _ThisThread()
+
+
+class _Promise:
+    def __init__(self, operations: Sequence[Operation], result: list[Tensor], seconds: float):
+        self.operations = operations
+        self._result, self._seconds = result, seconds
+        self._deadline = time.monotonic() + seconds
+        self._once = threading.Lock()
+        devices: list[Any] = list({tensor.device for tensor in result if tensor.is_cuda})
+        self._outcome: Future[Any] = Future(devices=devices)
+        # C++ would take an exception that Python sets for a value, but not one that this raises.
+        self.future: Future[list[Tensor]] = self._outcome.then(_value_or_error)
+
+    def keep(self) -> None:
+        """Wait for the operations, and complete the future."""
+        try:
+            for operation in self.operations:
+                operation.wait(self._seconds)
+        except (RuntimeError, ValueError) as error:
+            self._complete(error)
+            raise
+        self._complete(self._result)
+
+    def keep_if_due(self) -> bool:
+        open_ones = [o for o in self.operations if not o.completion.is_over()]
+        if not open_ones:
+            with contextlib.suppress(RuntimeError, ValueError):  # The future has it.
+                self.keep()
+        elif time.monotonic() > self._deadline:
+            self._complete(open_ones[0].timed_out(self._seconds))
+        return self._once.locked()
+
+    def _complete(self, outcome: list[Tensor] | Exception) -> None:
+        if not self._once.acquire(blocking=False):
+            return
+        was_in_callback, _this_thread.is_in_callback = _this_thread.is_in_callback, True
+        try:
+            self._outcome.set_result(outcome)
+        finally:
+            _this_thread.is_in_callback = was_in_callback
+
+
+def _value_or_error(future: Future[Any]) -> Any:
+    if isinstance(value := future.value(), Exception):
+        raise value
+    return value
+
+
+class _Watcher(threading.Thread):
+    """Sleeps until the runtime reports that an operation with a future is over."""
+
+    def __init__(self) -> None:
+        super().__init__(name=_WATCHER_NAME, daemon=True)
+        self._bell = os.eventfd(0)
+        self._promises: dict[_Promise, None] = {}
+        self._is_stopping = False
+        self.start()
+        atexit.register(self._stop)
+
+    def _stop(self) -> None:
+        """A daemon thread that is inside PyTorch when Python ends would abort the process."""
+        self._is_stopping = True
+        os.eventfd_write(self._bell, 1)
+        self.join(timeout=1)
+
+    def watch(self, promise: _Promise) -> None:
+        self._promises[promise] = None
+        for operation in promise.operations:
+            operation.completion.report_to(self._bell)
+
+    def run(self) -> None:
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        while not self._is_stopping:
+            if poller.poll(1000 * _SECONDS_BETWEEN_DEADLINE_CHECKS):
+                os.eventfd_read(self._bell)
+            self._keep_promises()
+
+    def _keep_promises(self) -> None:
+        # The program's callbacks may submit, so meanwhile deadlock detection must count it.
+        self.name = "future callbacks"
+        for promise in list(self._promises):
+            if promise.keep_if_due():
+                del self._promises[promise]
+        self.name = _WATCHER_NAME
+
+
+_watcher: _Watcher | None = None
+_watcher_lock = threading.Lock()
+
+
+def _watch(promise: _Promise) -> None:
+    global _watcher
+    with _watcher_lock:
+        if _watcher is None or not _watcher.is_alive():  # A forked child has no threads.
+            _watcher = _Watcher()
+    _watcher.watch(promise)
+
+
+def future_of(
+    operations: Sequence[Operation], result: list[Tensor], seconds: float
+) -> Future[list[Tensor]]:
+    promise = _Promise(operations, result, seconds)
+    # A callback may wait for the future, and so block the one thread that would complete it.
+    if _this_thread.is_in_callback or not operations:
+        promise.keep()
+        return promise.future
+    _watch(promise)
+    if torch._C._current_graph_task_id() >= 0 and operations[0].collective == codes.ALLREDUCE:
+        # This runs just before DistributedDataParallel waits for its buckets. So the caller waits
+        # inside Roundel instead, which spares a wake-up and lets a deadlock be diagnosed.
+        torch.autograd.Variable._execution_engine.queue_callback(promise.keep)
+    else:
+        operations[0].is_over()
+    return promise.future

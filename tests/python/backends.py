@@ -1,0 +1,61 @@
+"""Runs a test's body on ranks whose default process group is Roundel's."""
+
+import contextlib
+import datetime
+import functools
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import roundel.torch as hvd
+import roundel.torch.distributed  # noqa: F401
+from harness import on_ranks
+
+NEEDS = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def needs_torch(version, feature):
+    reason = f"{feature} needs PyTorch {version}"
+    return pytest.mark.skipif(torch.__version__ < version, reason=reason)
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        yield hvd.broadcast_object(own, name="folder")
+        hvd.allgather_object(None, name="folder is free")
+
+
+@contextlib.contextmanager
+def default_group(backend="roundel", seconds=60):
+    with shared_folder() as folder:
+        limit = datetime.timedelta(seconds=seconds)
+        dist.init_process_group(backend, f"file://{folder}/store", limit, hvd.size(), hvd.rank())
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+def in_group(*sizes, transports=("shm",)):
+    def decorate(body):
+        @functools.wraps(body)
+        def within(**arguments):
+            with default_group():
+                body(**arguments)
+
+        return on_ranks(*sizes, transports=transports, settings=NEEDS)(within)
+
+    return decorate
+
+
+def assert_trains_as_on_gloo(train, **tolerances):
+    """`train` returns the weights, from the default group that it finds."""
+    weights = {}
+    for backend in ("roundel", "gloo"):
+        with default_group(backend):
+            torch.manual_seed(hvd.rank())
+            weights[backend] = train()
+    torch.testing.assert_close(weights["roundel"], weights["gloo"], **tolerances)

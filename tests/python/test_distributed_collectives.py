@@ -1,0 +1,243 @@
+"""torch.distributed's collectives, against what each rank can work out from all ranks' inputs."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+from torch.testing import assert_close
+
+from backends import in_group, needs_torch
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+COMBINE = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+
+
+def input_of(rank, *shape):
+    return torch.randint(-9, 100, shape, generator=torch.Generator().manual_seed(rank))
+
+
+def blank(*shape):
+    return torch.zeros(shape, dtype=torch.int64)
+
+
+def transposed(tensor):
+    """The same values, not contiguous."""
+    return tensor.t().contiguous().t()
+
+
+def check_every_collective(group, ranks):
+    """`ranks` are the members in the group's order."""
+    size, place, root = len(ranks), ranks.index(dist.get_rank()), ranks[-1]
+    for is_async in (False, True):
+        for lay_out in (torch.clone, transposed):
+
+            def call(function, *arguments, is_async=is_async, **options):
+                work = function(*arguments, group=group, async_op=is_async, **options)
+                assert work.wait() if is_async else work is None
+
+            inputs = [input_of(rank, 2 * size, 3) for rank in ranks]
+            check_reductions(call, lay_out, inputs, place, root)
+            check_moves(call, lay_out, inputs, place, root)
+
+
+def check_reductions(call, lay_out, inputs, place, root):
+    own = inputs[place]
+    for name, combine in COMBINE.items():
+        op, total = getattr(ReduceOp, name), functools.reduce(combine, inputs)
+        call(dist.all_reduce, tensor := lay_out(own), op)
+        assert_close(tensor, total)
+        call(dist.reduce, tensor := lay_out(own), root, op)
+        assert_close(tensor, total if dist.get_rank() == root else own)
+        call(dist.reduce_scatter_tensor, share := lay_out(blank(2, 3)), lay_out(own), op)
+        assert_close(share, total.split(2)[place])
+        call(dist.reduce_scatter, share := lay_out(blank(2, 3)), list(own.split(2)), op)
+        assert_close(share, total.split(2)[place])
+    call(dist.all_reduce, tensor := lay_out(own.float()), ReduceOp.AVG)
+    assert_close(tensor, torch.stack(inputs).float().mean(0))
+
+
+def check_moves(call, lay_out, inputs, place, root):
+    own, size, is_root = lay_out(inputs[place]), len(inputs), dist.get_rank() == root
+
+    def blanks(*shape):
+        return [lay_out(blank(*shape)) for _ in inputs]
+
+    call(dist.broadcast, tensor := lay_out(own.clone()), root)
+    assert_close(tensor, inputs[-1])
+    call(dist.all_gather, parts := blanks(*own.shape), own)
+    assert_close(parts, inputs)
+    call(dist.all_gather_into_tensor, whole := lay_out(blank(2 * size * size, 3)), own)
+    assert_close(whole, torch.cat(inputs))
+    call(dist.gather, own, parts := blanks(*own.shape) if is_root else None, root)
+    assert_close(parts, inputs if is_root else None)
+    call(dist.scatter, share := lay_out(blank(2, 3)), list(own.split(2)) if is_root else None, root)
+    assert_close(share, inputs[-1].split(2)[place])
+    dealt = [tensor.split(2)[place] for tensor in inputs]
+    call(dist.all_to_all, parts := blanks(2, 3), list(own.split(2)))
+    assert_close(parts, dealt)
+    call(dist.all_to_all_single, whole := lay_out(blank(*own.shape)), own)
+    assert_close(whole, torch.cat(dealt))
+    # Member k gets k rows from each.
+    rows = list(range(size))
+    whole = lay_out(blank(size * place, 3))
+    call(dist.all_to_all_single, whole, own[: sum(rows)], [place] * size, rows)
+    assert_close(whole, torch.cat([tensor[: sum(rows)].split(rows)[place] for tensor in inputs]))
+    call(dist.barrier)
+
+
+@in_group(1, 3, transports=("shm", "tcp"))
+def test_every_collective():
+    assert dist.get_backend() == "roundel"
+    check_every_collective(None, list(range(dist.get_world_size())))
+
+
+@in_group(3, transports=("shm", "tcp"))
+def test_overlapping_and_repeated_subgroups():
+    for ranks in ([0, 2], [1, 2], [0, 2], [1], [0, 1, 2]):
+        group = dist.new_group(ranks)
+        if dist.get_rank() in ranks:
+            check_every_collective(group, ranks)
+            dist.destroy_process_group(group)
+        else:
+            assert group == dist.GroupMember.NON_GROUP_MEMBER
+
+
+@needs_torch("2.14", "a group in another order")
+@in_group(3)
+def test_a_group_keeps_its_order():
+    check_every_collective(dist.new_group([2, 0, 1], sort_ranks=False), [2, 0, 1])
+
+
+@in_group(3)
+def test_a_group_that_only_its_members_ask_for():
+    if dist.get_rank() > 0:
+        check_every_collective(dist.new_group([1, 2], use_local_synchronization=True), [1, 2])
+
+
+@in_group(2)
+def test_groups_of_the_same_ranks_are_independent():
+    groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
+    tensors = [torch.full((3,), 10.0**k) for k in range(3)]
+    order = (0, 1, 2) if dist.get_rank() == 0 else (2, 0, 1)
+    for work in [dist.all_reduce(tensors[k], group=groups[k], async_op=True) for k in order]:
+        work.wait()
+    assert [tensor[0] for tensor in tensors] == [2, 20, 200]
+
+
+@in_group(3)
+def test_parts_of_unequal_sizes():
+    rank = dist.get_rank()
+    dist.all_gather(parts := [blank(k, 2) for k in range(3)], input_of(rank, rank, 2))
+    assert_close(parts, [input_of(k, k, 2) for k in range(3)])
+    dist.reduce_scatter(share := blank(rank, 2), [input_of(k, k, 2) for k in range(3)])
+    assert_close(share, 3 * input_of(rank, rank, 2))
+
+
+@in_group(2, 3, transports=("shm", "tcp"))
+def test_a_part_may_lie_within_its_whole():
+    rank, size, count = dist.get_rank(), dist.get_world_size(), 300_000
+    whole = blank(size, count)
+    whole[rank] = input_of(rank, count)
+    dist.all_gather_into_tensor(whole, whole[rank])
+    assert_close(whole, torch.stack([input_of(k, count) for k in range(size)]))
+    dist.reduce_scatter_tensor(whole[rank], whole)
+    assert_close(whole[rank], size * input_of(rank, count))
+
+
+@in_group(2)
+def test_kinds_of_tensor():
+    rank = dist.get_rank()
+    for dtype in (torch.bfloat16, torch.float16, torch.uint8, torch.complex64):
+        dist.all_reduce(tensor := torch.full((5,), rank + 1).to(dtype))
+        assert_close(tensor, torch.full((5,), 3).to(dtype))
+    dist.all_reduce(flags := torch.tensor([rank == 0, False]))
+    assert flags.tolist() == [True, False]
+    dist.all_reduce(one := torch.ones([1] * rank))  # Only the number of elements must agree.
+    assert one.item() == 2
+    dist.all_reduce(torch.empty(0, 3))
+    dist.broadcast(weight := torch.nn.Parameter(torch.full((2, 2), float(rank))), 1)
+    assert weight.sum() == 4
+    small = torch.tensor([rank + 1.0]).to(torch.float8_e4m3fn)
+    dist.all_gather_into_tensor(both := small.new_empty(2), small)
+    assert both.float().tolist() == [1, 2]
+    dist.all_reduce(sparse := torch.tensor([[1.0, 0], [0, 0], [0, rank]]).to_sparse(1))
+    assert sparse.to_dense().tolist() == [[2, 0], [0, 0], [0, 1]]
+    dist.all_reduce(scaled := torch.ones(2), dist._make_nccl_premul_sum(0.25))
+    assert scaled.tolist() == [0.5, 0.5]
+    with torch.inference_mode():
+        work = dist.all_gather(parts := [blank(1), blank(1)], blank(1) + rank, async_op=True)
+    work.wait()
+    assert parts == [0, 1]
+
+
+@in_group(2)
+def test_coalesced_collectives():
+    rank = dist.get_rank()
+    tensors = [torch.ones(2), torch.ones(3, 2)]
+    with dist._coalescing_manager():
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+    assert_close(tensors, [torch.full((2,), 2.0), torch.full((3, 2), 2.0)])
+    wholes, shares = [blank(2), blank(4)], [blank(1), blank(2)]
+    with dist._coalescing_manager():
+        for whole in wholes:
+            dist.all_gather_into_tensor(whole, blank(len(whole) // 2) + rank)
+    assert [whole.tolist() for whole in wholes] == [[0, 1], [0, 0, 1, 1]]
+    with dist._coalescing_manager(async_ops=True) as batch:
+        for share, whole in zip(shares, wholes, strict=True):
+            dist.reduce_scatter_tensor(share, whole)
+    batch.wait()
+    assert [share.tolist() for share in shares] == [[2 * rank], [2 * rank] * 2]
+    outputs = [[blank(1), blank(2)] for _ in range(2)]
+    dist.all_gather_coalesced(outputs, shares)
+    assert [[part.tolist() for part in each] for each in outputs] == [[[0], [0, 0]], [[2], [2, 2]]]
+
+
+@in_group(3)
+def test_objects():
+    rank = dist.get_rank()
+    dist.all_gather_object(words := [None] * 3, "x" * rank)
+    assert words == ["", "x", "xx"]
+    dist.broadcast_object_list(objects := [{"from": rank}, rank], src=1)
+    assert objects == [{"from": 1}, 1]
+    dist.gather_object([rank], lists := [None] * 3 if rank == 2 else None, dst=2)
+    assert lists == ([[0], [1], [2]] if rank == 2 else None)
+    dist.scatter_object_list(own := [None], ["a", "bb", "ccc"], src=0)
+    assert len(own[0]) == rank + 1
+
+
+@in_group(3, transports=("shm", "tcp"))
+def test_point_to_point():
+    rank = dist.get_rank()
+    after, before = (rank + 1) % 3, (rank - 1) % 3
+    batch = [
+        dist.P2POp(dist.isend, input_of(rank, 4, 2), after),
+        dist.P2POp(dist.irecv, received := transposed(blank(4, 2)), before),
+    ]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    assert_close(received, input_of(before, 4, 2))
+
+    pair = dist.new_group([0, 2])
+    lanes = [(None, 0), (None, 0), (None, 7), (pair, 0)]
+    if rank == 0:
+        for work in [dist.isend(blank(1) + k, 2, *lane) for k, lane in enumerate(lanes)]:
+            work.wait()
+        dist.send(blank(1) + 9, 2, pair)
+    elif rank == 2:
+        for k in (3, 2, 0, 1):
+            dist.recv(received := blank(1), 0, *lanes[k])
+            assert received == k
+        assert dist.recv(received, group=pair) == 0 and received == 9
+    with pytest.raises(NotImplementedError, match="say which with src="):
+        dist.recv(blank(1))

@@ -1,0 +1,85 @@
+"""The ways to start a program that uses torch.distributed. PyTorch's TCP store listens on all
+addresses, so those with one run on test hosts."""
+
+import shlex
+import sys
+
+import torch
+
+from harness import assert_succeeded, each_launch, run_command
+from testbed import needs_hosts, run_on_hosts, run_script_on_hosts
+
+HAS_ENTRY_POINTS = hasattr(torch.distributed.Backend, "_ensure_backend_registered")
+IMPORTS = f"""
+import os, torch, torch.distributed as dist
+{"" if HAS_ENTRY_POINTS else "import roundel.torch.distributed"}
+"""
+ADD_UP = """
+def add_up(*arguments, **options):
+    dist.init_process_group("roundel", *arguments, **options)
+    dist.all_reduce(total := torch.tensor([dist.get_rank() + 1]), group=dist.new_group())
+    dist.all_reduce(total, async_op=True).get_future().wait()
+    os.write(1, f"rank {dist.get_rank()} has {total.item()}\\n".encode())
+"""
+FROM_THE_ENVIRONMENT = f"""{IMPORTS}{ADD_UP}
+add_up()
+import roundel.torch as hvd
+assert int(os.environ["LOCAL_RANK"]) == hvd.local_rank()
+dist.destroy_process_group()
+"""
+
+
+def assert_added_up(result, times=1):
+    assert_succeeded(result)
+    assert [result.stdout.count(f"rank {rank} has 6") for rank in (0, 1)] == [times, times]
+
+
+@needs_hosts
+@each_launch
+def test_roundel_run(launch):
+    assert_added_up(run_script_on_hosts([1, 1] if launch else [2], FROM_THE_ENVIRONMENT, *launch))
+
+
+@needs_hosts
+def test_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
+    program = [sys.executable, "-c", FROM_THE_ENVIRONMENT]
+    assert_added_up(run_on_hosts(1, [*torchrun, "--nproc-per-node=2", *program]))
+
+
+@needs_hosts
+def test_hosts_that_share_only_a_store():
+    source = (
+        f"{IMPORTS}{ADD_UP}add_up('tcp://node1:29500', rank=int(os.environ['K']), world_size=2)"
+    )
+    program = shlex.join([sys.executable, "-c", source])
+    script = f"""
+    K=1 nsenter --target "$(</run/node2.pid)" --net --uts --mount {program} &
+    K=0 {program} && wait $!
+    """
+    assert_added_up(run_on_hosts(2, ["bash", "-c", script]))
+
+
+def test_spawned_ranks_start_again_and_learn_of_a_death(tmp_path):
+    source = f"""{IMPORTS}{ADD_UP}
+def main(rank):
+    store = dist.FileStore({str(tmp_path / "store")!r})
+    add_up(store=store, rank=rank, world_size=2)
+    dist.destroy_process_group()
+    add_up(store=store, rank=1 - rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    loss = model(torch.ones(2)).sum()
+    if dist.get_rank() == 1:
+        dist.recv(torch.ones(1), 0)
+        os._exit(0)
+    dist.isend(torch.ones(1), 1)
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        print(type(error).__name__, error, flush=True)
+
+torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+    result = run_command([sys.executable, "-c", source])
+    assert_added_up(result, times=2)
+    assert "rank 1" in result.stdout.partition("RoundelInternalError")[2]

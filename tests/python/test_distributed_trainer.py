@@ -1,0 +1,51 @@
+"""Hugging Face's Trainer, and so Accelerate. `./dev test-trainer` installs them."""
+
+import importlib.util
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from backends import NEEDS, assert_trains_as_on_gloo, shared_folder
+from harness import on_ranks
+
+pytestmark = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("accelerate", "transformers"))),
+    reason="accelerate or transformers is not installed; ./dev test-trainer runs this",
+)
+
+
+@on_ranks(2, transports=("shm",), settings=NEEDS, timeout=280)
+def test_trainer():
+    import transformers
+    from accelerate.state import AcceleratorState
+
+    def train():
+        config = transformers.GPT2Config(32, 8, n_embd=16, n_layer=2, n_head=2)
+        model = transformers.GPT2LMHeadModel(config)
+        texts = torch.randint(32, (48, 8), generator=torch.Generator().manual_seed(0))
+        examples = [{"input_ids": text, "labels": text} for text in texts]
+        # Accelerate writes to the environment.
+        with shared_folder() as folder, mock.patch.dict(os.environ):
+            arguments = transformers.TrainingArguments(
+                folder,
+                use_cpu=True,
+                num_train_epochs=2,
+                learning_rate=0.01,
+                per_device_train_batch_size=4,
+                gradient_accumulation_steps=2,
+                report_to="none",
+                disable_tqdm=True,
+            )
+            trainer = transformers.Trainer(model, arguments, train_dataset=examples)
+            before = trainer.evaluate(examples)["eval_loss"]
+            assert trainer.train().global_step == 6
+            assert trainer.model_wrapped.process_group is dist.group.WORLD
+            after = trainer.evaluate(examples)["eval_loss"]
+        AcceleratorState._reset_state(reset_partial_state=True)
+        assert after < before
+        return model.state_dict(), after
+
+    assert_trains_as_on_gloo(train, rtol=0, atol=0)

@@ -1,0 +1,112 @@
+"""Models that train through torch.distributed must end with the weights that Gloo gives."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from backends import NEEDS, assert_trains_as_on_gloo, needs_torch, shared_folder
+from harness import on_ranks
+
+
+def with_gloo(ranks):
+    return on_ranks(ranks, transports=("shm",), settings=NEEDS)
+
+
+class Classifier(nn.Module):
+    def __init__(self, is_sparse=False):
+        super().__init__()
+        self.embedding = nn.EmbeddingBag(20, 16, sparse=is_sparse)
+        self.norm = nn.BatchNorm1d(16)
+        self.layers = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16))
+
+    def forward(self, words):
+        return self.layers(self.norm(self.embedding(words)))
+
+
+def take_steps(model, optimizer, steps=4):
+    for _ in range(steps):
+        words = torch.randint(20, (8, 3))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(words), words[:, 0] % 16).backward()
+        optimizer.step()
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+@pytest.mark.parametrize(
+    "variant", ["buckets", "views", "unused", "static", "sparse", "fp16", "uneven"]
+)
+@with_gloo(2)
+def test_ddp(variant):
+    def train():
+        model = Classifier(is_sparse=variant == "sparse")
+        if variant == "unused":
+            model.spare = nn.Linear(2, 2)
+        replica = DistributedDataParallel(
+            model,
+            bucket_cap_mb=0.001,
+            gradient_as_bucket_view=variant == "views",
+            find_unused_parameters=variant == "unused",
+            static_graph=variant == "static",
+        )
+        if variant == "fp16":
+            from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+            replica.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        with replica.join(enable=variant == "uneven"):
+            take_steps(replica, sgd(model), 4 + (variant == "uneven") * dist.get_rank())
+        return model.state_dict()
+
+    # Two addends give the same bits in either order.
+    assert_trains_as_on_gloo(train, rtol=0, atol=0)
+
+
+def whole_weights(model):
+    return {name: weight.full_tensor() for name, weight in model.named_parameters()}
+
+
+@needs_torch("2.6", "FSDP2")
+@with_gloo(4)
+def test_fsdp2_on_a_mesh_resumes_from_a_checkpoint_with_tensor_parallelism():
+    import torch.distributed.checkpoint as checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    def state_of(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    def train():
+        torch.manual_seed(0)
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+        first = Classifier()
+        fully_shard(first.layers[0], mesh=mesh)
+        fully_shard(first, mesh=mesh)
+        torch.manual_seed(dist.get_rank())
+        take_steps(first, optimizer := sgd(first))
+
+        second = Classifier()
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(second.layers, mesh["inner"], plan)
+        fully_shard(second, mesh=mesh["outer"])
+        with shared_folder() as folder:
+            checkpoint.async_save(state_of(first, optimizer), checkpoint_id=folder).result()
+            loaded = state_of(second, optimizer := sgd(second))
+            checkpoint.load(loaded, checkpoint_id=folder)
+        set_state_dict(
+            second,
+            optimizer,
+            model_state_dict=loaded["model"],
+            optim_state_dict=loaded["optimizer"],
+        )
+        torch.testing.assert_close(whole_weights(second), whole_weights(first), rtol=0, atol=0)
+        torch.manual_seed(mesh["outer"].get_local_rank())
+        take_steps(second, optimizer)
+        return whole_weights(first), whole_weights(second)
+
+    assert_trains_as_on_gloo(train)
