@@ -15,11 +15,12 @@ class TimeLimit {
   TimeLimit(const TimeLimit&) = delete;
   ~TimeLimit() { current_ = outer_; }
 
-  /// A waiting thread calls it now and then, with the GIL.
+  /// A waiting thread calls it now and then.
   static void check() {
     if (current_ == nullptr) return;
     const std::chrono::duration<double> waited = Clock::now() - current_->start_;
     if (waited.count() < current_->seconds_) return;
+    const nanobind::gil_scoped_acquire acquire;
     PyErr_SetNone(PyExc_TimeoutError);
     throw nanobind::python_error();
   }

@@ -1,0 +1,35 @@
+# Tests on the oldest PyTorch that Roundel supports, in a second environment. `dev` sources it.
+
+OLD_TORCH=build/old-torch
+
+need_old_torch() {
+  [[ -x $OLD_TORCH/bin/pip ]] || .venv/bin/python -m venv $OLD_TORCH
+  cmp -s requirements/old-torch.txt $OLD_TORCH/stamp && return
+  .venv/bin/python -c 'import sys; sys.exit(sys.version_info >= (3, 12))' ||
+    die "PyTorch 2.1 needs Python 3.10 or 3.11; remove .venv, and name one in PYTHON"
+  echo "dev: installing requirements/old-torch.txt (a download of a few gigabytes)"
+  $OLD_TORCH/bin/pip install -q --no-compile -r requirements/old-torch.txt
+  cp requirements/old-torch.txt $OLD_TORCH/stamp
+}
+
+# Copies Roundel's files out of .venv, so that nothing is built against the other PyTorch.
+share_roundel() {
+  local from to script
+  from=$(echo .venv/lib/python3*/site-packages)
+  to=$(echo $OLD_TORCH/lib/python3*/site-packages)
+  rm -rf "$to"/*roundel*
+  cp -r "$from"/*roundel* "$to"
+  for script in roundel roundel-bench; do
+    sed "1s|.*|#!$PWD/$OLD_TORCH/bin/python|" .venv/bin/$script >$OLD_TORCH/bin/$script
+    chmod +x $OLD_TORCH/bin/$script
+  done
+}
+
+# Without arguments, it runs every test file that mentions PyTorch.
+test_on_old_torch() {
+  need_old_torch
+  share_roundel
+  local arguments=("$@")
+  (($#)) || mapfile -t arguments < <(grep -l torch tests/python/test_*.py)
+  PATH=$PWD/$OLD_TORCH/bin:$PATH pytest "${arguments[@]}"
+}
