@@ -29,7 +29,7 @@ constexpr DType wire_type(DType dtype, Compression compression) {
 inline constexpr std::array<std::string_view, 15> kDTypeNames{
     "float32", "float64", "float16", "bfloat16", "int8", "int16",     "int32",     "int64",
     "uint8",   "uint16",  "uint32",  "uint64",   "bool", "complex64", "complex128"};
-inline constexpr std::array<std::string_view, 6> kReduceOpNames{"average", "sum", "",
+inline constexpr std::array<std::string_view, 6> kReduceOpNames{"average", "sum", "adasum",
                                                                 "min",     "max", "product"};
 inline constexpr std::array<std::string_view, 11> kCollectiveNames{
     "allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier",

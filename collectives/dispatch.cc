@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "collectives/adasum.h"
 #include "collectives/algorithms.h"
 #include "collectives/hosts/algorithms.h"
 #include "collectives/hosts/arithmetic.h"
@@ -68,16 +69,19 @@ Task<> run_hierarchical(Group& group, const Plan& plan) {
 }  // namespace
 
 Task<> run_on_cpu(Group& group, const Plan& plan) {
+  if (plan.reduction.op == ReduceOp::adasum) return allreduce_adasum(group, plan);
   if (is_hierarchical(group, plan)) return run_hierarchical(group, plan);
   return flat_algorithm(group, plan).run(group.flat(), plan);
 }
 
 std::string_view cpu_algorithm_name(const Group& group, const Plan& plan) {
+  if (plan.reduction.op == ReduceOp::adasum) return "adasum";
   return is_hierarchical(group, plan) ? hierarchical_algorithm(group, plan).name
                                       : flat_algorithm(group, plan).name;
 }
 
 bool should_piggyback(const Group& group, std::int64_t bytes, DType scalar, ReduceOp op) {
+  if (op == ReduceOp::adasum) return false;
   const Selector& selector = group.selector();
   if (!group.spans_hosts()) {
     return bytes <= group.forum().capacity() / 2 &&

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "collectives/findings.h"
 #include "collectives/kernels/kernels.h"
 #include "collectives/sequence.h"
 
@@ -30,6 +31,13 @@ struct Plan {
     reduction = {.ranks = members};
     absent.clear();
     longest = 0;
+    findings = nullptr;
+    seats = {};
+  }
+  /// Has the CPU's algorithms look for NaNs and Infs.
+  void report_to(Findings& found) {
+    findings = &found;
+    for (Sequence& sequence : sends) sequence.report_to(found);
   }
 
   bool reduces() const { return pattern <= Pattern::reducescatter; }
@@ -45,6 +53,10 @@ struct Plan {
   std::vector<int> absent;
   /// The longest sequence that any member sends. It is the same on all of them.
   std::int64_t longest = 0;
+  /// Null unless the reduction is checked for being finite.
+  Findings* findings = nullptr;
+  /// If this is a larger plan's stage within a host: that plan's member in each seat.
+  std::span<const int> seats;
 };
 
 }  // namespace roundel

@@ -2,6 +2,7 @@
 #include <memory_resource>
 
 #include "collectives/algorithms.h"
+#include "collectives/inspection.h"
 #include "collectives/windows.h"
 
 namespace roundel {
@@ -57,10 +58,33 @@ class Reducer {
         sources_.push_back(is_local ? view_of(own, at, length, scratch) : data + skip);
       }
       std::byte* direct = output.address(piece, at);
-      reduce(plan_.wire(), plan_.reduction, sources_, length, direct != nullptr ? direct : scratch,
-             copy != nullptr ? copy + skip : nullptr);
+      std::byte* out = direct != nullptr ? direct : scratch;
+      std::byte* also = copy != nullptr ? copy + skip : nullptr;
+      if (plan_.findings == nullptr) {
+        reduce(plan_.wire(), plan_.reduction, sources_, length, out, also);
+      } else {
+        reduce_checked({&own, at, length}, out, also);
+      }
       if (direct == nullptr) output.write(at, length, scratch);
     });
+  }
+
+  /// Only a result that is not finite costs a look at its sources.
+  void reduce_checked(const Stretch& place, std::byte* out, std::byte* copy) {
+    const std::int64_t done =
+        reduce_while_finite(plan_.wire(), plan_.reduction, sources_, place.count, out, copy);
+    if (done == place.count) return;
+    const Stretch rest{place.sequence, place.start + done, place.count - done};
+    const std::int64_t skip = plan_.bytes(done);
+    const bool is_stage = !plan_.seats.empty();
+    for (std::size_t index = 0; index < sources_.size(); ++index) {
+      const int member = inputs_[index].member;
+      sources_[index] += skip;
+      inspect_input(plan_, rest, sources_[index], is_stage ? plan_.seats[member] : member);
+    }
+    reduce(plan_.wire(), plan_.reduction, sources_, rest.count, out + skip,
+           copy != nullptr ? copy + skip : nullptr);
+    if (!is_stage) inspect_result(plan_, rest, out + skip);
   }
 
   Channel& channel_;

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "collectives/findings.h"
 #include "collectives/kernels/kernels.h"
 
 namespace roundel {
@@ -75,6 +76,9 @@ void Sequence::read(std::int64_t start, std::int64_t count, std::byte* to) const
     for (std::int64_t done = 0; done < length; done += kCastBlock) {
       const std::int64_t size = std::min(kCastBlock, length - done);
       load(piece, scalar_, skip + done, size, floats.data());
+      if (findings_ != nullptr && !all_finite(scalar_, floats.data(), size)) {
+        findings_->note_own(piece.operand, NonFinite::Cause::input);
+      }
       narrow(wire_, floats.data(), size, target + bytes(done));
     }
   });

@@ -23,6 +23,7 @@ struct Piece {
   std::int64_t start = 0;                         ///< Its position in the sequence.
 };
 
+class Findings;
 struct Stretch;
 
 /// Pieces of tensors, laid end to end in name only. This is how tensors are fused without a fusion
@@ -37,7 +38,10 @@ class Sequence {
     size_ = 0;
     scalar_ = scalar;
     wire_ = wire;
+    findings_ = nullptr;
   }
+  /// Makes `read` note the values that are not finite before it casts them, which nobody else sees.
+  void report_to(Findings& findings) { findings_ = &findings; }
   /// Leaves a gap before the piece if `alignment` asks for one.
   void append(Piece piece, std::int64_t alignment = 1) {
     if (piece.count == 0) return;
@@ -110,6 +114,7 @@ class Sequence {
   std::int64_t size_ = 0;
   DType scalar_ = DType::uint8;
   DType wire_ = DType::uint8;
+  Findings* findings_ = nullptr;
 };
 
 /// Consecutive positions of a sequence.

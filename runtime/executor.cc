@@ -15,8 +15,8 @@ bool is_fusable(const Match& match) {
 bool are_alike(const Match& first, const Match& second) {
   const auto key = [](const Match& match) {
     const Signature& s = *match.signature;
-    return std::tie(s.collective, s.op, s.prescale, s.postscale, s.compression, s.on_gpu, s.root,
-                    match.absent);
+    return std::tie(s.collective, s.op, s.prescale, s.postscale, s.compression, s.on_non_finite,
+                    s.on_gpu, s.root, match.absent);
   };
   return key(first) == key(second);
 }
@@ -27,16 +27,10 @@ std::string label_of(std::span<const Match> batch) {
                            : fmt::format("{} (fused with {} more)", first, batch.size() - 1);
 }
 
-std::vector<std::string> operand_names(std::span<const Match> batch) {
-  std::vector<std::string> names;
-  for (const Match& match : batch) {
-    const std::size_t count = match.signature->forms.size();
-    for (std::size_t index = 0; index < count; ++index) {
-      const std::string label = match.signature->label();
-      names.push_back(count == 1 ? label : fmt::format("tensor {} of {}", index, label));
-    }
-  }
-  return names;
+std::size_t operand_count(std::span<const Match> batch) {
+  std::size_t count = 0;
+  for (const Match& match : batch) count += match.signature->forms.size();
+  return count;
 }
 
 }  // namespace
@@ -56,10 +50,11 @@ Task<> Executor::run(std::span<Match> ready) {
     if (has_free_rows(signature.collective)) {
       row_counts = co_await allgather_messages(forum_, planner_.row_counts(batch[0]));
     }
-    const std::span<const Plan> plans = planner_.plan(batch, row_counts);
+    Findings* findings = guard_.findings_for(batch);
+    const std::span<const Plan> plans = planner_.plan(batch, row_counts, findings);
     context_.journal.begin_transfer(group_, batch, plans);
     if (signature.on_gpu) {
-      co_await run_on_gpu(batch, plans);
+      co_await run_on_gpu(batch, plans, findings);
       continue;
     }
     for (const Plan& plan : plans) {
@@ -71,6 +66,10 @@ Task<> Executor::run(std::span<Match> ready) {
                                           : context_.transport.within_hosts());
       }
       co_await run_on_cpu(group_, plan);
+    }
+    if (findings != nullptr) {
+      co_await guard_.confer();
+      guard_.judge(batch);
     }
     context_.journal.end_transfer(group_, batch);
     context_.registry.finish(take(batch), nullptr);
@@ -90,15 +89,14 @@ std::size_t Executor::batch_size(std::span<const Match> ready) const {
   return size;
 }
 
-Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans) {
+Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
+                            Findings* findings) {
   if (!gpu_group_) {
     gpu_group_ = std::make_unique<GpuGroup>(context_.gpu, context_.transport, context_.settings,
                                             context_.log, group_);
   }
   GpuBatch work{.plans = plans, .label = label_of(batch)};
-  if (context_.settings.check_finite != FiniteCheck::off && plans[0].reduces()) {
-    work.operand_names = operand_names(batch);
-  }
+  if (findings != nullptr) work.checked_operands = operand_count(batch);
   for (const Match& match : batch) {
     if (match.local == nullptr) continue;
     if (!work.problem) work.problem = match.local->error;
@@ -109,12 +107,22 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans)
 
   const GpuLaunch launch = co_await gpu_group_->launch(work);
   context_.journal.end_transfer(group_, batch);
-  const std::span<Operation* const> operations = take(batch);
   if (launch.refusal) {
-    context_.registry.finish(operations, &*launch.refusal);
+    context_.registry.finish(take(batch), &*launch.refusal);
     co_return;
   }
-  for (Operation* operation : operations) operation->done = launch.flight->done;
+  for (const Match& match : batch) {
+    if (match.local != nullptr) match.local->done = launch.flight->done;
+  }
+  // The members can confer only at a place in their common order, so the team waits for the device.
+  if (findings != nullptr) {
+    co_await gpu_group_->inspect(work, *launch.flight, *findings);
+    co_await guard_.confer();
+    guard_.judge(batch);
+    context_.registry.finish(take(batch), nullptr);
+    co_return;
+  }
+  const std::span<Operation* const> operations = take(batch);
   launch.flight->landed = [&registry = context_.registry, operations = taken_](const Error* error) {
     registry.finish(operations, error);
   };
@@ -131,13 +139,14 @@ bool Executor::can_piggyback(const Operation& operation) const {
 
 void Executor::run_piggybacked(Match& match) {
   const std::span batch(&match, 1);
-  const Plan& plan = planner_.plan(batch, {})[0];
+  const Plan& plan = planner_.plan(batch, {}, guard_.findings_for(batch))[0];
   if (context_.log.shows(LogLevel::trace)) {
     context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation", label_of(batch),
                  plan.bytes(plan.longest), name_of(plan.wire()), cpu_algorithm_name(group_, plan));
   }
   context_.journal.begin_transfer(group_, batch, {&plan, 1});
   finish_piggybacked(group_, plan);
+  guard_.judge(batch);
   context_.journal.end_transfer(group_, batch);
   context_.registry.finish(take(batch), nullptr);
 }
@@ -147,7 +156,7 @@ bool Executor::can_take_shortcut(const Operation& operation) const {
   const Hooks& hooks = operation.request.hooks;
   const std::optional<Tensor>& output = operation.request.operands[0].output;
   return output && is_contiguous(*output) && output->dtype != DType::boolean &&
-         !hooks.input_ready && !hooks.completed;
+         !hooks.input_ready && !hooks.completed && !guard_.checks(operation.request);
 }
 
 void Executor::finish_shortcut(const Operation& operation) {

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "collectives/cuda/group.h"
+#include "runtime/guard.h"
 #include "runtime/planner.h"
 
 namespace roundel {
@@ -15,7 +16,8 @@ class Executor {
       : context_(context),
         group_(group),
         forum_(group.forum()),
-        planner_(context, group.key().members) {}
+        planner_(context, group.key().members),
+        guard_(context, group) {}
 
   /// Clears each match's `local` as it hands that operation on, so an abort can tell what is left.
   Task<> run(std::span<Match> ready);
@@ -24,13 +26,14 @@ class Executor {
   bool can_piggyback(const Operation& operation) const;
   /// Completes an allreduce whose inputs came with the step that has just arrived.
   void run_piggybacked(Match& match);
-  /// The same for one that needs no plan either: it has a contiguous output, and no hooks.
+  /// The same for one that needs no plan either: it has a contiguous output, and no hooks or
+  /// check for NaN and Inf.
   bool can_take_shortcut(const Operation& operation) const;
   void finish_shortcut(const Operation& operation);
 
  private:
   std::size_t batch_size(std::span<const Match> ready) const;
-  Task<> run_on_gpu(std::span<Match> batch, std::span<const Plan> plans);
+  Task<> run_on_gpu(std::span<Match> batch, std::span<const Plan> plans, Findings* findings);
   /// Moves the batch's local operations into `taken_`.
   std::span<Operation* const> take(std::span<Match> batch);
 
@@ -38,6 +41,7 @@ class Executor {
   Group& group_;
   Forum& forum_;
   Planner planner_;
+  Guard guard_;
   std::unique_ptr<GpuGroup> gpu_group_;
   std::vector<Operation*> taken_;
   std::vector<const std::byte*> sources_ = std::vector<const std::byte*>(forum_.size());

@@ -85,7 +85,8 @@ std::string Planner::row_counts(const Match& match) const {
 }
 
 std::span<const Plan> Planner::plan(std::span<const Match> batch,
-                                    std::span<const std::string> all_row_counts) {
+                                    std::span<const std::string> all_row_counts,
+                                    Findings* findings) {
   used_ = 0;
   shared_.clear();
   std::uint32_t number = 0;
@@ -107,6 +108,11 @@ std::span<const Plan> Planner::plan(std::span<const Match> batch,
   // Tied weights are one tensor under two names. Its first result must not become the second input.
   for (const std::size_t index : shared_) {
     if (plans_[index].pattern == Pattern::allreduce) plans_[index].receives[0].drop_repeats();
+  }
+  if (findings != nullptr && !batch[0].signature->on_gpu) {
+    for (Plan& plan : std::span(plans_).first(used_)) {
+      if (is_float(plan.scalar())) plan.report_to(*findings);
+    }
   }
   return std::span(plans_).first(used_);
 }

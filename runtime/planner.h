@@ -19,9 +19,10 @@ class Planner {
 
   /// Where members may differ in their rows: what this one tells the others before they plan.
   std::string row_counts(const Match& match) const;
-  /// `all_row_counts` holds every member's, or nothing. The plans last until the next call.
+  /// `all_row_counts` holds every member's, or nothing. Plans that reduce floats on the CPU
+  /// report to `findings`, unless that is null. The plans last until the next call.
   std::span<const Plan> plan(std::span<const Match> batch,
-                             std::span<const std::string> all_row_counts);
+                             std::span<const std::string> all_row_counts, Findings* findings);
 
  private:
   /// One operand of one match.

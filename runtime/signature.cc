@@ -19,7 +19,9 @@ struct Head {
   Control control;
   ReduceOp op;
   Compression compression;
-  std::uint32_t on_gpu;
+  OnNonFinite on_non_finite;
+  bool on_gpu;
+  std::uint16_t unused;
 };
 static_assert(sizeof(Head) == 32);
 
@@ -68,7 +70,9 @@ void Signature::encode(const Operation& operation, int rank, Writer& writer) {
             operation.control,
             request.op,
             request.compression,
-            operation.on_gpu() ? 1U : 0U};
+            request.on_non_finite,
+            operation.on_gpu(),
+            0};
   if (request.collective == Collective::send) head.root = rank;
   if (request.collective == Collective::receive) head.collective = Collective::send;
   writer.put(head).put_text(request.name);
@@ -98,7 +102,8 @@ Signature Signature::decode(std::string_view bytes) {
                       .control = head.control,
                       .op = head.op,
                       .compression = head.compression,
-                      .on_gpu = head.on_gpu != 0,
+                      .on_non_finite = head.on_non_finite,
+                      .on_gpu = head.on_gpu,
                       .root = head.root,
                       .prescale = head.prescale,
                       .postscale = head.postscale,
@@ -138,6 +143,7 @@ std::optional<std::string> find_disagreement(const Signature& a, int rank_a, con
   compare("the prescale factor", a.prescale, b.prescale);
   compare("the postscale factor", a.postscale, b.postscale);
   compare("the compression", name_of(a.compression), name_of(b.compression));
+  compare("the check for NaN and Inf", name_of(a.on_non_finite), name_of(b.on_non_finite));
   const auto device = [](const Signature& s) {
     return std::string_view(s.on_gpu ? "cuda" : "cpu");
   };

@@ -35,6 +35,7 @@ struct Signature {
   Control control = Control::none;
   ReduceOp op = ReduceOp::sum;
   Compression compression = Compression::none;
+  OnNonFinite on_non_finite = OnNonFinite::as_configured;
   bool on_gpu = false;
   int root = 0;
   double prescale = 1;

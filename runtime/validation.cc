@@ -75,6 +75,10 @@ void validate_output(const Request& request, const Tensor& input, const Tensor& 
 }
 
 void validate_arithmetic(const Request& request, DType dtype) {
+  if (request.op == ReduceOp::adasum) {
+    if (is_float(scalar_type(dtype))) return;
+    reject("Adasum needs floating-point tensors, not {}", name_of(dtype));
+  }
   if (is_complex(dtype) && request.op != ReduceOp::sum && request.op != ReduceOp::average) {
     reject("complex tensors can be summed or averaged, but have no {}", name_of(request.op));
   }
@@ -109,7 +113,13 @@ void validate_options(Request& request, std::span<const int> members, int rank) 
     request.op = ReduceOp::sum;
     request.prescale = request.postscale = 1;
     request.compression = Compression::none;
+    request.on_non_finite = OnNonFinite::as_configured;
   }
+  if (request.op == ReduceOp::adasum && request.collective == Collective::reducescatter) {
+    fail(ErrorCode::unsupported,
+         "Adasum combines whole tensors; use an allreduce, and slice its result");
+  }
+  if (name_of(request.on_non_finite).empty()) reject("on_non_finite has none of its values");
   if (name_of(request.op).empty()) reject("{} is not a reduce op", static_cast<int>(request.op));
   if (name_of(request.compression).empty()) reject("the compression is not one of Roundel's");
   if (!std::isfinite(request.prescale) || !std::isfinite(request.postscale)) {

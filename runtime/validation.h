@@ -2,9 +2,16 @@
 
 #include <span>
 
+#include "base/dtype.h"
 #include "roundel/request.h"
 
 namespace roundel {
+
+inline constexpr std::array<std::string_view, 5> kOnNonFiniteNames{"as configured", "ignore",
+                                                                   "record", "warn", "raise"};
+constexpr std::string_view name_of(OnNonFinite action) {
+  return name_in(kOnNonFiniteNames, action);
+}
 
 constexpr bool reduces(Collective collective) {
   return collective == Collective::allreduce || collective == Collective::reducescatter ||

@@ -18,6 +18,9 @@ namespace roundel {
 namespace {
 
 static_assert(ROUNDEL_SYSTEM_ERROR == static_cast<int>(ErrorCode::system));
+static_assert(ROUNDEL_NON_FINITE == static_cast<int>(ErrorCode::non_finite));
+static_assert(ROUNDEL_ON_NON_FINITE_RAISE == static_cast<int>(OnNonFinite::raise));
+static_assert(ROUNDEL_CAUSE_OVERFLOW == static_cast<int>(NonFinite::Cause::overflow));
 static_assert(ROUNDEL_COMPLEX128 == static_cast<int>(DType::complex128));
 static_assert(ROUNDEL_RECEIVE == static_cast<int>(Collective::receive));
 
@@ -102,7 +105,9 @@ Hooks hooks_of(const roundel_request& request) {
 }
 
 Request convert(const roundel_request& request) {
-  if (request.struct_size != sizeof request) {
+  // A program that was compiled before `on_non_finite` was added has a request that ends there.
+  const bool is_whole = request.struct_size == sizeof request;
+  if (!is_whole && request.struct_size != offsetof(roundel_request, on_non_finite)) {
     throw Error(ErrorCode::invalid_argument, "start a request from ROUNDEL_REQUEST_INIT");
   }
   const auto splits = array_of(request.splits, request.split_count, "splits");
@@ -117,6 +122,7 @@ Request convert(const roundel_request& request) {
                     .process_set = request.process_set,
                     .stream = request.stream,
                     .hooks = hooks_of(request)};
+  if (is_whole) converted.on_non_finite = to_enum<OnNonFinite>(request.on_non_finite);
   const auto inputs = array_of(request.inputs, request.tensor_count, "inputs");
   for (std::size_t index = 0; index < inputs.size(); ++index) {
     Operand& operand = converted.operands.emplace_back(Operand{convert(inputs[index])});
@@ -246,6 +252,18 @@ roundel_status roundel_received_splits(roundel_handle* handle, size_t index, con
   });
 }
 
+roundel_status roundel_non_finite(roundel_handle* handle, roundel_verdict* verdict) {
+  return guarded([&] {
+    const roundel::Handle& operation = given(handle, "handle").handle;
+    roundel::require(operation.ready(), "the operation is not complete; wait for it first");
+    given(verdict, "verdict") = {};
+    if (const roundel::NonFinite* found = operation.non_finite()) {
+      *verdict = {found->message.c_str(), found->operand, static_cast<int>(found->cause),
+                  found->rank};
+    }
+  });
+}
+
 void roundel_release(roundel_handle* handle) { delete handle; }
 
 roundel_status roundel_join(roundel_runtime* runtime, int device, int* last_rank) {
@@ -266,4 +284,15 @@ roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* rank
 
 roundel_status roundel_remove_process_set(roundel_runtime* runtime, int id) {
   return guarded([&] { roundel::resolve(runtime)->remove_process_set(id); });
+}
+
+roundel_status roundel_should_stop(roundel_runtime* runtime, int* should_stop) {
+  return guarded([&] {
+    int& result = given(should_stop, "should_stop");
+    result = roundel::resolve(runtime)->should_stop() ? 1 : 0;
+  });
+}
+
+roundel_status roundel_abort(roundel_runtime* runtime, const char* reason) {
+  return guarded([&] { roundel::resolve(runtime)->abort(&given(reason, "reason")); });
 }

@@ -9,6 +9,7 @@
 
 #include "base/half.h"
 #include "base/scalars.h"
+#include "collectives/kernels/overflow.h"
 
 // Kernel arguments are plain arrays, as device code cannot call std::array's members.
 // NOLINTBEGIN(modernize-avoid-c-arrays)
@@ -24,11 +25,16 @@ inline constexpr std::uint32_t kMostDimensions = 64;
 
 enum class Direction : std::uint8_t { pack, unpack };
 
+/// Whether a kernel has met a NaN or an Inf in an operand, before its conversion and after it.
+struct Flags {
+  std::uint8_t before;
+  std::uint8_t after;
+};
+
 /// What happens to every value of a launch.
 struct Treatment {
   void* buffer;
-  /// If not null, the byte of each operand that holds a NaN or an Inf is set to 1.
-  std::uint8_t* non_finite;
+  Flags* non_finite;  ///< By operand, or null.
   double scale;
   std::uint64_t fill;    ///< The wire bits that are packed for a null tensor.
   std::int32_t divisor;  ///< Integers are divided by it when they are unpacked.
@@ -78,8 +84,10 @@ class Converter {
   ROUNDEL_HOST_DEVICE To operator()(From value) {
     if constexpr (!std::is_integral_v<Scalar>) {
       const auto wide = static_cast<Factor>(value);
-      finite_ &= wide * 0 == 0;
-      return static_cast<To>(wide * scale_);
+      const Factor scaled = wide * scale_;
+      finite_before_ &= wide * 0 == 0;
+      finite_after_ &= -kOverflow<To> < scaled && scaled < kOverflow<To>;
+      return static_cast<To>(scaled);
     } else if constexpr (kPacks) {
       return scale_integer(value, scale_);
     } else {
@@ -89,7 +97,9 @@ class Converter {
   }
 
   ROUNDEL_HOST_DEVICE void report(const Treatment& treatment, std::uint32_t operand) const {
-    if (!finite_ && treatment.non_finite != nullptr) treatment.non_finite[operand] = 1;
+    if (finite_after_ || treatment.non_finite == nullptr) return;
+    treatment.non_finite[operand].after = 1;
+    if (!finite_before_) treatment.non_finite[operand].before = 1;
   }
 
  private:
@@ -98,7 +108,8 @@ class Converter {
 
   Factor scale_;
   std::int32_t divisor_;
-  bool finite_ = true;
+  bool finite_before_ = true;
+  bool finite_after_ = true;
 };
 
 /// Values that move in one access, or in a few if they are longer than 16 bytes.

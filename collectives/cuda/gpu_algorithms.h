@@ -27,6 +27,8 @@ Task<> run_flat(const GpuJob& job, const Communicator& all);
 
 /// Packs into pinned memory, runs the CPU's algorithm there, and unpacks from it.
 Task<> run_staged(const GpuJob& job, Group& all);
+/// The same, for each of Adasum's passes.
+Task<> run_staged_adasum(const GpuJob& job, Group& all);
 
 /// Reduce-scatter within the host, allreduce of each shard between hosts, allgather within the
 /// host.

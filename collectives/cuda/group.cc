@@ -58,7 +58,7 @@ Task<GpuLaunch> GpuGroup::launch(const GpuBatch& batch) {
   try {
     Device& device = gpu_.open_any();
     for (const Event& ready : batch.inputs_ready) device.api().wait(device.stream(), ready.get());
-    Flight& flight = gpu_.tracker().begin({batch.label, batch.operand_names});
+    Flight& flight = gpu_.tracker().begin({batch.label, batch.checked_operands});
     flight.communicators = {all_, within_, between_};
     std::erase(flight.communicators, nullptr);
     co_await enqueue(batch.plans, flight);
@@ -68,6 +68,24 @@ Task<GpuLaunch> GpuGroup::launch(const GpuBatch& batch) {
     if (error.code() == ErrorCode::peer_lost) throw;
     gpu_.tracker().check_health(batch.label);
     fail(error.code(), "launching {} failed on rank {}: {}", batch.label, rank_, error.what());
+  }
+}
+
+Task<> GpuGroup::inspect(const GpuBatch& batch, const Flight& flight, Findings& findings) {
+  using enum NonFinite::Cause;
+  const fusion::Flags* inputs = flight.non_finite;
+  const fusion::Flags* results = inputs + batch.checked_operands;
+  const std::uint64_t number = flight.number;  // The flight is gone once it has landed.
+  co_await until([this, number] { return gpu_.tracker().has_landed(number); });
+  for (const Plan& plan : batch.plans) {
+    const NonFinite::Cause conversion = plan.wire() == plan.scalar() ? prescale : cast;
+    for (const Sequence& sequence : plan.sends) {
+      for (const Piece& piece : sequence.pieces()) {
+        const auto [before, after] = inputs[piece.operand];
+        if (after != 0) findings.note_own(piece.operand, before != 0 ? input : conversion);
+        if (results[piece.operand].after != 0) findings.note_result(piece.operand);
+      }
+    }
   }
 }
 
@@ -81,11 +99,13 @@ Task<std::optional<Error>> GpuGroup::prepare(const GpuBatch& batch) {
     problem = co_await start(problem);
     if (problem) co_return problem;
   }
-  if (!problem && (staged_ || between_group_)) {
+  const bool is_on_host =
+      std::ranges::any_of(batch.plans, [this](const Plan& plan) { return runs_on_host(plan); });
+  if (!problem && (is_on_host || between_group_)) {
     problem = problem_with([&] { gpu_.open_any().staging(); });
   }
 
-  const bool is_checked = !batch.operand_names.empty();
+  const bool is_checked = batch.checked_operands > 0;
   std::string own;
   for (const Plan& plan : batch.plans) own += !is_checked && Window::in_place(plan) ? 'y' : 'n';
   const Agreement agreement = co_await agree(forum_, problem, own);
@@ -97,7 +117,7 @@ Task<std::optional<Error>> GpuGroup::prepare(const GpuBatch& batch) {
     in_place_.push_back(std::all_of(agreement.statements.begin(), agreement.statements.end(), can));
     needs_buffer |= !in_place_.back() || algorithm_for(plan) != GpuAllreduceChoice::flat;
   }
-  if (needs_buffer && !staged_ && buffer_.empty()) problem = co_await agree_on_buffer();
+  if (needs_buffer && !is_on_host && buffer_.empty()) problem = co_await agree_on_buffer();
   co_return problem;
 }
 
@@ -201,16 +221,17 @@ Task<> GpuGroup::enqueue(std::span<const Plan> plans, const Flight& flight) {
     const Plan& plan = plans[index];
     if (plan.longest == 0) continue;
     const Packer packer(device.api(), device.stream(), plan, flight.non_finite,
-                        flight.operand_names.size());
+                        flight.checked_operands);
     const GpuJob job{device, plan, packer, in_place_[index], buffer_};
     log_(LogLevel::trace, "{}: {} bytes by {}, {}", flight.label, plan.bytes(plan.longest),
-         staged_ ? "host memory" : name_of(algorithm_for(plan)),
-         job.in_place && !staged_ ? "in place" : "packed");
+         runs_on_host(plan) ? "host memory" : name_of(algorithm_for(plan)),
+         job.in_place && !runs_on_host(plan) ? "in place" : "packed");
     co_await run(job);
   }
 }
 
 Task<> GpuGroup::run(const GpuJob& job) {
+  if (job.plan.reduction.op == ReduceOp::adasum) return run_staged_adasum(job, group_);
   if (staged_) return run_staged(job, group_);
   switch (algorithm_for(job.plan)) {
     case GpuAllreduceChoice::hierarchical: return allreduce_hierarchical(job, *within_, *between_);

@@ -15,8 +15,8 @@ namespace roundel {
 struct GpuBatch {
   std::span<const Plan> plans;
   std::string label;
-  /// The name of each operand, if they are to be checked for being finite.
-  std::vector<std::string> operand_names{};
+  /// How many operands it has, if they are to be checked for being finite.
+  std::size_t checked_operands = 0;
   /// Recorded behind the kernels that produce the inputs.
   std::vector<Event> inputs_ready{};
   /// Why this rank cannot take part, if it cannot.
@@ -37,6 +37,8 @@ class GpuGroup {
 
   /// An exception means that only a part may have been launched, which the job cannot survive.
   Task<GpuLaunch> launch(const GpuBatch& batch);
+  /// Waits until the device has run a checked batch, and notes what its kernels have met.
+  Task<> inspect(const GpuBatch& batch, const Flight& flight, Findings& findings);
 
  private:
   /// Where this rank stands among the set's hosts.
@@ -56,6 +58,9 @@ class GpuGroup {
   Task<std::optional<Error>> start_communicators();
   std::optional<Error> fall_back(const Error& obstacle);
 
+  bool runs_on_host(const Plan& plan) const {
+    return staged_ || plan.reduction.op == ReduceOp::adasum;
+  }
   GpuAllreduceChoice algorithm_for(const Plan& plan) const;
   Task<> enqueue(std::span<const Plan> plans, const Flight& flight);
   Task<> run(const GpuJob& job);

@@ -62,7 +62,7 @@ bool needs_no_kernel(const Plan& plan) {
          packed_op(plan) == plan.reduction.op;
 }
 
-Packer::Packer(GpuApi& api, GpuStream stream, const Plan& plan, std::uint8_t* non_finite,
+Packer::Packer(GpuApi& api, GpuStream stream, const Plan& plan, fusion::Flags* non_finite,
                std::size_t operands)
     : api_(api), stream_(stream) {
   const bool computes = plan.reduces() && (is_float(plan.scalar()) || !needs_no_kernel(plan));

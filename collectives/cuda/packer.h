@@ -17,8 +17,8 @@ ReduceOp packed_op(const Plan& plan);
 /// Launches the fusion kernels for stretches of a plan's sequences, in as few launches as it can.
 class Packer {
  public:
-  /// `non_finite` is null, or has a flag for each of `operands` inputs and then for each result.
-  Packer(GpuApi& api, GpuStream stream, const Plan& plan, std::uint8_t* non_finite = nullptr,
+  /// `non_finite` is null, or has flags for each of `operands` inputs and then for each result.
+  Packer(GpuApi& api, GpuStream stream, const Plan& plan, fusion::Flags* non_finite = nullptr,
          std::size_t operands = 0);
 
   /// A part of a buffer, and the stretch of a sequence that it holds.

@@ -40,8 +40,9 @@ Task<> run_pipeline(Device& device, std::int64_t chunks, Stages& stages) {
   }
 }
 
-/// Runs `like`'s collective on a window of packed values in host memory.
-inline Task<> run_packed(Group& group, const Plan& like, Window window, std::int64_t longest) {
+/// `like`'s collective, for a window of packed values in host memory.
+inline Plan packed_plan(const Group& group, const Plan& like, const Window& window,
+                        std::int64_t longest) {
   Plan plan;
   plan.reset(like.pattern, group.size(), like.wire(), like.wire());
   plan.reduction.op = packed_op(like);
@@ -52,6 +53,11 @@ inline Task<> run_packed(Group& group, const Plan& like, Window window, std::int
   for (std::size_t i = 0; i < plan.receives.size(); ++i) {
     plan.receives[i].append({window.receives[i].memory, window.receives[i].count});
   }
+  return plan;
+}
+
+inline Task<> run_packed(Group& group, const Plan& like, Window window, std::int64_t longest) {
+  const Plan plan = packed_plan(group, like, window, longest);
   co_await run_on_cpu(group, plan);
 }
 

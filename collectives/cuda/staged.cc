@@ -1,3 +1,4 @@
+#include "collectives/adasum.h"
 #include "collectives/cuda/gpu_algorithms.h"
 #include "collectives/cuda/pipeline.h"
 
@@ -6,8 +7,12 @@ namespace {
 
 /// The kernels address pinned memory themselves, so this needs no memory on the device.
 struct Staged {
+  std::int64_t chunks() const { return ceil_div(plan.longest, length); }
+  std::int64_t longest(std::int64_t chunk) const {
+    return std::min(length, plan.longest - (chunk * length));
+  }
   Window window(std::int64_t chunk) const {
-    return Window::in_buffer(job.plan, chunk * length, length, slot_of(staging, chunk).data());
+    return Window::in_buffer(plan, chunk * length, length, slot_of(staging, chunk).data());
   }
 
   Task<> down(std::int64_t chunk) const {
@@ -15,8 +20,7 @@ struct Staged {
     co_return;
   }
   Task<> on_host(std::int64_t chunk) const {
-    const std::int64_t longest = std::min(length, job.plan.longest - (chunk * length));
-    return run_packed(group, job.plan, window(chunk), longest);
+    return run_packed(group, plan, window(chunk), longest(chunk));
   }
   Task<> up(std::int64_t chunk) const {
     job.packer.unpack(window(chunk).receives);
@@ -24,16 +28,42 @@ struct Staged {
   }
 
   const GpuJob& job;
+  const Plan& plan;
   Group& group;
   std::span<std::byte> staging = job.device.staging();
-  std::int64_t length = Window::capacity(job.plan, std::ssize(slot_of(staging, 0)));
+  std::int64_t length = Window::capacity(plan, std::ssize(slot_of(staging, 0)));
+};
+
+struct StagedAdasumPass {
+  Task<> down(std::int64_t chunk) const { return shares.down(chunk); }
+  Task<> on_host(std::int64_t chunk) const {
+    const Plan part =
+        packed_plan(shares.group, shares.plan, shares.window(chunk), shares.longest(chunk));
+    co_await adasum.pass_over(part, chunk * shares.length);
+  }
+  Task<> up(std::int64_t chunk) const {
+    if (adasum.is_in_last_pass()) co_await shares.up(chunk);
+  }
+
+  const Staged& shares;
+  Adasum& adasum;
 };
 
 }  // namespace
 
 Task<> run_staged(const GpuJob& job, Group& all) {
-  const Staged stages{job, all};
-  co_await run_pipeline(job.device, ceil_div(job.plan.longest, stages.length), stages);
+  const Staged stages{job, job.plan, all};
+  co_await run_pipeline(job.device, stages.chunks(), stages);
+}
+
+Task<> run_staged_adasum(const GpuJob& job, Group& all) {
+  Adasum adasum(all, job.plan, false);  // The kernels scale.
+  const Staged shares{job, adasum.shares(), all};
+  const StagedAdasumPass stages{shares, adasum};
+  while (!adasum.is_done()) {
+    co_await run_pipeline(job.device, shares.chunks(), stages);
+    co_await adasum.end_pass();
+  }
 }
 
 }  // namespace roundel

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 #include "base/errors.h"
 
 namespace roundel {
 namespace {
 
-constexpr std::size_t kFlagRing = 4 << 20;
+constexpr std::size_t kFlagRing = 2 << 20;
 /// A rank that waits inside NCCL gives the one that it waits for time to name itself.
 constexpr double kBystanderPatience = 1.5;
 
@@ -30,7 +29,7 @@ Tracker::Tracker(Device& device, const Settings& settings, const Log& log, int r
 Flight& Tracker::begin(Flight flight) {
   if (flights_.empty()) last_movement_ = Clock::now();
   flight.number = ++launched_;
-  flight.non_finite = claim_flags(2 * flight.operand_names.size());
+  flight.non_finite = claim_flags(2 * flight.checked_operands);
   device_.api().mark(&marks_->begun, flight.number, device_.stream());
   return flights_.emplace_back(std::move(flight));
 }
@@ -40,13 +39,21 @@ void Tracker::end(Flight& flight) {
   device_.api().mark(&marks_->ended, flight.number, device_.stream());
 }
 
-std::uint8_t* Tracker::claim_flags(std::size_t count) {
-  if (count == 0 || count > kFlagRing) return nullptr;
-  if (flags_ == nullptr)
-    flags_ = reinterpret_cast<std::uint8_t*>(device_.allocate_pinned(kFlagRing));
+bool Tracker::is_mid_launch() const {
+  return std::ranges::any_of(
+      flights_, [](const Flight& flight) { return !flight.done || flight.checked_operands > 0; });
+}
+
+fusion::Flags* Tracker::claim_flags(std::size_t count) {
+  if (count == 0) return nullptr;
+  if (count > kFlagRing)
+    fail(ErrorCode::unsupported, "{} tensors are too many to check", count / 2);
+  if (flags_ == nullptr) {
+    flags_ = reinterpret_cast<fusion::Flags*>(device_.allocate_pinned(kFlagRing * sizeof *flags_));
+  }
   if (next_flag_ + count > kFlagRing) next_flag_ = 0;
-  std::uint8_t* flags = flags_ + std::exchange(next_flag_, next_flag_ + count);
-  std::memset(flags, 0, count);
+  fusion::Flags* flags = flags_ + std::exchange(next_flag_, next_flag_ + count);
+  std::fill_n(flags, count, fusion::Flags{});
   return flags;
 }
 
@@ -56,7 +63,6 @@ bool Tracker::poll() {
   while (busy() && flights_.front().done && read_mark(marks_->ended) >= flights_.front().number) {
     Flight flight = std::move(flights_.front());
     flights_.pop_front();
-    report_non_finite(flight);
     last_fine_ = std::move(flight.label);
     if (flight.landed) flight.landed(nullptr);
     moved = true;
@@ -124,21 +130,6 @@ void Tracker::watch_for_stall() {
   }
   if (exceeds(settings_.stall_warning) && !std::exchange(warned_, true)) {
     log_(LogLevel::warning, "{}", describe());
-  }
-}
-
-void Tracker::report_non_finite(const Flight& flight) const {
-  if (flight.non_finite == nullptr) return;
-  const std::size_t operands = flight.operand_names.size();
-  const std::uint8_t* flags = flight.non_finite;
-  const std::size_t first = std::find(flags, flags + (2 * operands), 1) - flags;
-  if (first < operands) {
-    log_(LogLevel::warning, "this rank's input to {} holds a NaN or Inf",
-         flight.operand_names[first]);
-  } else if (first < 2 * operands) {
-    log_(LogLevel::warning,
-         "the result of {} holds a NaN or Inf, from another rank's input or from an overflow",
-         flight.operand_names[first - operands]);
   }
 }
 

@@ -16,8 +16,8 @@ namespace roundel {
 /// A batch of collectives, from its launch until the device has run it.
 struct Flight {
   std::string label;
-  /// The name of each operand, if they are checked for being finite.
-  std::vector<std::string> operand_names{};
+  /// How many operands it has, if they are checked for being finite.
+  std::size_t checked_operands = 0;
   /// Called once: with null when the device has finished, or with what went wrong.
   std::function<void(const Error*)> landed{};
   /// They stay open, and are watched for errors, until the work is done.
@@ -25,8 +25,8 @@ struct Flight {
 
   std::uint64_t number = 0;
   Event done{};
-  /// Pinned flags: one for each operand's input, then one for each result.
-  std::uint8_t* non_finite = nullptr;
+  /// Pinned flags: for each operand's input, and then for each result.
+  fusion::Flags* non_finite = nullptr;
 };
 
 /// Follows launched work on the device. The stream writes each batch's number to pinned memory as
@@ -40,7 +40,11 @@ class Tracker {
   void end(Flight& flight);
 
   bool busy() const { return !flights_.empty(); }
-  bool is_mid_launch() const { return !flights_.back().done; }
+  /// Whether a team is still busy with a flight: with launching it, or with awaiting its flags.
+  bool is_mid_launch() const;
+  bool has_landed(std::uint64_t number) const {
+    return !busy() || flights_.front().number > number;
+  }
   /// Lands what has finished, and says whether anything did.
   bool poll();
   /// Throws if the device has faulted, and says when it did. `next` was about to be launched.
@@ -57,8 +61,7 @@ class Tracker {
 
   Error explain(const Error& fault, const std::string& next) const;
   void watch_for_stall();
-  void report_non_finite(const Flight& flight) const;
-  std::uint8_t* claim_flags(std::size_t count);
+  fusion::Flags* claim_flags(std::size_t count);
 
   Device& device_;
   const Settings& settings_;
@@ -66,7 +69,7 @@ class Tracker {
   int rank_;
   Marks* marks_;
   Event probe_;
-  std::uint8_t* flags_ = nullptr;
+  fusion::Flags* flags_ = nullptr;
   std::size_t next_flag_ = 0;
   std::deque<Flight> flights_;
   std::uint64_t launched_ = 0;

@@ -51,8 +51,8 @@ bool HostArithmetic::suits(DType scalar, ReduceOp op) {
   return op != ReduceOp::average || !is_integer(scalar);
 }
 
-bool HostArithmetic::has_nothing_to_reduce() const {
-  return hosts_.here().size() == 1 && within_.prescale == 1 && within_.postscale == 1;
+bool HostArithmetic::passes_input_on(int host) const {
+  return hosts_.on(host).size() == 1 && within_.prescale == 1 && within_.postscale == 1;
 }
 
 bool HostArithmetic::contributes(HostRun hosts) const {

@@ -23,7 +23,9 @@ class HostArithmetic {
   const Reduction& local_reduction() const { return within_; }
   const std::vector<int>& absent_seats() const { return absent_seats_; }
   /// Whether this host's partial is simply its one member's input.
-  bool has_nothing_to_reduce() const;
+  bool has_nothing_to_reduce() const { return passes_input_on(hosts_.host()); }
+  /// The same for any host.
+  bool passes_input_on(int host) const;
   /// Whether any of the hosts has a member that has not joined.
   bool contributes(HostRun hosts) const;
   bool contributes(int host) const { return contributes_[host]; }

@@ -41,7 +41,8 @@ class Direct {
       const Stretch result = share(rail_.result(chunk), here);
       co_await partials.fetch(result.count);
       co_await rail_.supplied.passes(chunk);
-      partials.reduce(share(rail_.partial(chunk), here), result, copy);
+      partials.reduce(share(rail_.partial(chunk), here), result, share(rail_.place(chunk), here),
+                      copy);
       reduced_.count();
       for (const int host : others_) {
         traffic.send(stream(host, Flow::results)).add(copy, plan_.bytes(result.count));

@@ -1,11 +1,12 @@
 #include "collectives/hosts/algorithms.h"
 #include "collectives/hosts/rail.h"
 #include "collectives/hosts/traffic.h"
+#include "collectives/inspection.h"
 
 namespace roundel::across_hosts {
 namespace {
 
-Task<> climb_tree(Group& group, const HostArithmetic& arithmetic, Rail& rail) {
+Task<> climb_tree(Group& group, const Plan& plan, const HostArithmetic& arithmetic, Rail& rail) {
   if (!rail.carries()) co_return;
   const HostMap& hosts = group.hosts();
   const std::vector<Meeting> meetings = meetings_of(hosts.host(), hosts.count());
@@ -19,7 +20,12 @@ Task<> climb_tree(Group& group, const HostArithmetic& arithmetic, Rail& rail) {
     co_await rail.supplied.passes(chunk);
     const auto [input, start, count] = rail.partial(chunk);
     const std::int64_t bytes = arithmetic.total_bytes(count);
-    arithmetic.to_total(view_of(*input, start, count, theirs), count, total);
+    const std::byte* partial = view_of(*input, start, count, theirs);
+    if (plan.findings != nullptr && arithmetic.has_nothing_to_reduce() &&
+        arithmetic.contributes(hosts.host())) {
+      inspect_input(plan, rail.place(chunk), partial, hosts.self());
+    }
+    arithmetic.to_total(partial, count, total);
     for (const Meeting& meeting : meetings) {
       const bool gives = arithmetic.contributes(meeting.own);
       const bool gets = arithmetic.contributes(meeting.other);
@@ -31,6 +37,7 @@ Task<> climb_tree(Group& group, const HostArithmetic& arithmetic, Rail& rail) {
       arithmetic.combine(is_lower ? total : theirs, is_lower ? theirs : total, count, total);
     }
     arithmetic.to_result(total, count, theirs, nullptr);
+    if (plan.findings != nullptr) inspect_result(plan, rail.place(chunk), theirs);
     rail.result(chunk).write(theirs);
     rail.delivered.count();
   }
@@ -41,7 +48,7 @@ Task<> climb_tree(Group& group, const HostArithmetic& arithmetic, Rail& rail) {
 Task<> allreduce_doubling(Group& group, const Plan& plan) {
   const HostArithmetic arithmetic(group.hosts(), plan);
   Rail rail(group, plan, arithmetic, 1);
-  co_await together(rail.serve_host(), climb_tree(group, arithmetic, rail));
+  co_await together(rail.serve_host(), climb_tree(group, plan, arithmetic, rail));
 }
 
 void reduce_piggybacked(Group& group, const Plan& plan) {
@@ -49,19 +56,25 @@ void reduce_piggybacked(Group& group, const Plan& plan) {
   HostArithmetic arithmetic(hosts, plan);
   const std::int64_t bytes = plan.bytes(plan.longest);
   std::byte* result = group.borrow((hosts.count() + 1) * bytes);
+  const auto input_of = [&](int member) {
+    return group.forum().message(member).last(bytes).data();
+  };
   std::vector<const std::byte*> inputs;
   std::vector<const std::byte*> partials;
   for (int host = 0; host < hosts.count(); ++host) {
     inputs.clear();
-    for (const int member : hosts.on(host)) {
-      inputs.push_back(group.forum().message(member).last(bytes).data());
-    }
+    for (const int member : hosts.on(host)) inputs.push_back(input_of(member));
     std::byte* partial = result + ((1 + host) * bytes);
     reduce(plan.wire(), arithmetic.local_reduction(), inputs, plan.longest, partial);
     partials.push_back(partial);
   }
   arithmetic.reduce_partials(partials, plan.longest, result, nullptr);
   plan.receives[0].write(0, plan.longest, result);
+  const Stretch whole{&plan.sends[0], 0, plan.longest};
+  if (plan.findings == nullptr || inspect_result(plan, whole, result)) return;
+  for (int member = 0; member < group.size(); ++member) {
+    inspect_input(plan, whole, input_of(member), member);
+  }
 }
 
 }  // namespace roundel::across_hosts

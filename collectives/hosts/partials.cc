@@ -1,5 +1,6 @@
 #include "collectives/hosts/partials.h"
 
+#include "collectives/inspection.h"
 #include "collectives/windows.h"
 
 namespace roundel {
@@ -23,7 +24,8 @@ Task<> Partials::fetch(std::int64_t count) {
   return traffic_.complete();
 }
 
-void Partials::reduce(const Stretch& own, const Stretch& result, std::byte* copy) {
+void Partials::reduce(const Stretch& own, const Stretch& result, const Stretch& place,
+                      std::byte* copy) {
   const int here = group_.hosts().host();
   std::byte* scratch = inbox_of(here);
   const Sequence& output = *result.sequence;
@@ -35,11 +37,23 @@ void Partials::reduce(const Stretch& own, const Stretch& result, std::byte* copy
                                     : inbox_of(host) + plan_.bytes(done);
     }
     std::byte* direct = output.address(piece, position);
-    arithmetic_.reduce_partials(sources_, count, direct != nullptr ? direct : scratch,
+    std::byte* out = direct != nullptr ? direct : scratch;
+    const Stretch part{place.sequence, place.start + done, count};
+    if (plan_.findings != nullptr) inspect(here, part);  // The result may overwrite it.
+    arithmetic_.reduce_partials(sources_, count, out,
                                 copy != nullptr ? copy + plan_.bytes(done) : nullptr);
+    if (plan_.findings != nullptr && !inspect_result(plan_, part, out)) {
+      for (const int host : group_.hosts().others()) inspect(host, part);
+    }
     if (direct == nullptr) output.write(position, count, scratch);
   };
   output.for_each(result.start, result.count, visit);
+}
+
+void Partials::inspect(int host, const Stretch& place) const {
+  if (arithmetic_.passes_input_on(host) && arithmetic_.contributes(host)) {
+    inspect_input(plan_, place, sources_[host], group_.hosts().on(host)[0]);
+  }
 }
 
 }  // namespace roundel

@@ -14,10 +14,13 @@ class Partials {
            std::int64_t longest);
 
   Task<> fetch(std::int64_t count);
-  /// `own` is this host's partial. Unless it is null, `copy` gets the result too.
-  void reduce(const Stretch& own, const Stretch& result, std::byte* copy);
+  /// `own` is this host's partial, and `place` the positions of the tensors that it stands for.
+  /// Unless it is null, `copy` gets the result too.
+  void reduce(const Stretch& own, const Stretch& result, const Stretch& place, std::byte* copy);
 
  private:
+  /// Looks at a host's source if that is a member's input. Any other host has looked for itself.
+  void inspect(int host, const Stretch& place) const;
   std::byte* inbox_of(int host) const { return inboxes_ + (host * inbox_bytes_); }
 
   Group& group_;

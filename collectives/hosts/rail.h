@@ -22,6 +22,10 @@ class Rail {
   int peer_on(int host) const { return group_.hosts().on(host)[group_.hosts().seat()]; }
   std::int64_t chunks() const { return ceil_div(plan_.longest, rails_ * slice_size_); }
   std::int64_t slice_size() const { return slice_size_; }
+  /// The positions of the tensors that this rail carries.
+  Stretch place(std::int64_t chunk) const {
+    return slice(plan_.sends[0], chunk, group_.hosts().seat());
+  }
   Stretch partial(std::int64_t chunk) const { return own(plan_.sends[0], chunk); }
   Stretch result(std::int64_t chunk) const { return own(plan_.receives[0], chunk); }
 

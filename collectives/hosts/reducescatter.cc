@@ -59,7 +59,7 @@ class Scatter {
       const Stretch result = Stretch::of(plan_.receives[0], chunk * window_, window_);
       co_await partials.fetch(result.count);
       co_await sent_.passes(chunk);
-      partials.reduce(partial(own, chunk), result, nullptr);
+      partials.reduce(partial(own, chunk), result, result, nullptr);
       summed_.count();
     }
   }

@@ -54,6 +54,8 @@ inline void reset_stage(Plan& stage, Pattern pattern, const Group& group, const 
   stage.reset(pattern, group.local().size(), plan.scalar(), plan.wire());
   Sequence& slot = pattern == Pattern::reducescatter ? stage.receives[0] : stage.sends[0];
   slot.reset(plan.wire(), plan.wire());
+  stage.seats = group.hosts().here();
+  if (plan.findings != nullptr) stage.report_to(*plan.findings);
 }
 
 }  // namespace roundel

@@ -5,6 +5,8 @@
 #include <cstring>
 
 #include "base/scalars.h"
+#include "collectives/kernels/float_mode.h"
+#include "collectives/kernels/overflow.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "collectives/kernels/kernels.cc"
@@ -30,9 +32,16 @@ HWY_INLINE Vector combine_floats(Vector a, Vector b) {
   }
 }
 
+/// The lanes that are finite, and stay so when they are stored.
+template <class Stored, class Vector>
+HWY_INLINE auto fits(Vector value) {
+  return hn::Lt(hn::Abs(value), hn::Set(typename Format<Stored>::Tag(), kOverflow<Stored>));
+}
+
+/// Returns how many scalars it has reduced, which is all unless it `checks`.
 template <class Stored, ReduceOp kOp>
-void reduce_floats(const Reduction& reduction, Sources sources, std::size_t count, std::byte* out,
-                   std::byte* copy) {
+std::size_t reduce_floats(const Reduction& reduction, Sources sources, std::size_t count,
+                          std::byte* out, std::byte* copy, bool checks) {
   using F = Format<Stored>;
   const typename F::Tag tag;
   using Lane = hn::TFromD<typename F::Tag>;
@@ -52,6 +61,9 @@ void reduce_floats(const Reduction& reduction, Sources sources, std::size_t coun
     }
     low = hn::Mul(low, after);
     high = hn::Mul(high, after);
+    if (checks && !hn::AllTrue(tag, hn::And(fits<Stored>(low), fits<Stored>(high)))) {
+      return at / sizeof(Stored);
+    }
     F::store(low, out + at);
     F::store(high, out + at + stride);
     if (copy == nullptr) continue;
@@ -64,9 +76,35 @@ void reduce_floats(const Reduction& reduction, Sources sources, std::size_t coun
     for (const std::byte* source : sources.subspan(1)) {
       total = combine_floats<kOp>(total, hn::Mul(load_some<Stored>(source + at, left), before));
     }
-    store_some<Stored>(hn::Mul(total, after), out + at, left);
+    total = hn::Mul(total, after);
+    if (checks && !hn::AllTrue(tag, fits<Stored>(total))) return at / sizeof(Stored);
+    store_some<Stored>(total, out + at, left);
     if (copy != nullptr) std::memcpy(copy + at, out + at, left * sizeof(Stored));
   }
+  return count;
+}
+
+template <class Stored>
+bool floats_are_finite(const std::byte* values, std::size_t count, double factor) {
+  const typename Format<Stored>::Tag tag;
+  const auto scale = hn::Set(tag, static_cast<hn::TFromD<decltype(tag)>>(factor));
+  const std::size_t lanes = hn::Lanes(tag);
+  auto all = hn::FirstN(tag, lanes);
+  for (; count >= lanes; count -= lanes, values += lanes * sizeof(Stored)) {
+    all = hn::And(all, fits<Stored>(hn::Mul(Format<Stored>::load(values), scale)));
+  }
+  all = hn::And(all, fits<Stored>(hn::Mul(load_some<Stored>(values, count), scale)));
+  return hn::AllTrue(tag, all);
+}
+
+bool are_finite(DType scalar, const std::byte* values, std::size_t count, double factor) {
+  return with_scalar(scalar, [&]<class Stored>(Stored) {
+    if constexpr (std::is_integral_v<Stored>) {
+      return true;
+    } else {
+      return floats_are_finite<Stored>(values, count, factor);
+    }
+  });
 }
 
 template <class Int>
@@ -101,8 +139,8 @@ Int reduce_scaled_integer(const Reduction& reduction, Sources sources, std::size
 
 /// Plain loops over a block, which the compiler vectorises for each instruction set.
 template <class Int, ReduceOp kOp>
-void reduce_integers(const Reduction& reduction, Sources sources, std::size_t count, std::byte* out,
-                     std::byte* copy) {
+std::size_t reduce_integers(const Reduction& reduction, Sources sources, std::size_t count,
+                            std::byte* out, std::byte* copy, bool /*checks*/) {
   const bool scaled =
       reduction.op == ReduceOp::average || reduction.prescale != 1 || reduction.postscale != 1;
   std::array<Int, 2048 / sizeof(Int)> block;
@@ -124,9 +162,11 @@ void reduce_integers(const Reduction& reduction, Sources sources, std::size_t co
     std::memcpy(out + at, block.data(), size * sizeof(Int));
     if (copy != nullptr) std::memcpy(copy + at, block.data(), size * sizeof(Int));
   }
+  return count;
 }
 
-using Kernel = void (*)(const Reduction&, Sources, std::size_t, std::byte*, std::byte*);
+using Kernel = std::size_t (*)(const Reduction&, Sources, std::size_t, std::byte*, std::byte*,
+                               bool);
 
 template <ReduceOp kOp>
 Kernel kernel_for(DType scalar) {
@@ -173,42 +213,33 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 
-#if HWY_ARCH_X86
-#include <xmmintrin.h>
-#endif
-
 namespace roundel {
 namespace {
 
 HWY_EXPORT(select_kernel);
+HWY_EXPORT(are_finite);
 HWY_EXPORT(select_converter);
 HWY_EXPORT(target_in_use);
-
-/// Any thread may do the arithmetic, so its result must not follow one that flushes denormals.
-class StandardFloatMode {
-#if HWY_ARCH_X86
- public:
-  StandardFloatMode() {
-    if ((saved_ & kModeBits) != 0) _mm_setcsr(saved_ & ~kModeBits);
-  }
-  StandardFloatMode(const StandardFloatMode&) = delete;
-  StandardFloatMode& operator=(const StandardFloatMode&) = delete;
-  ~StandardFloatMode() {
-    if ((saved_ & kModeBits) != 0) _mm_setcsr(saved_);
-  }
-
- private:
-  static constexpr unsigned kModeBits = 0xe040;  // Flush to zero, rounding, denormals are zero
-  unsigned saved_ = _mm_getcsr();
-#endif
-};
 
 }  // namespace
 
 void reduce(DType scalar, const Reduction& reduction, Sources sources, std::int64_t count,
             std::byte* out, std::byte* copy) {
   [[maybe_unused]] const StandardFloatMode mode;
-  HWY_DYNAMIC_DISPATCH(select_kernel)(scalar, reduction.op)(reduction, sources, count, out, copy);
+  HWY_DYNAMIC_DISPATCH(select_kernel)(scalar, reduction.op)(reduction, sources, count, out, copy,
+                                                            false);
+}
+
+std::int64_t reduce_while_finite(DType scalar, const Reduction& reduction, Sources sources,
+                                 std::int64_t count, std::byte* out, std::byte* copy) {
+  [[maybe_unused]] const StandardFloatMode mode;
+  const auto kernel = HWY_DYNAMIC_DISPATCH(select_kernel)(scalar, reduction.op);
+  return static_cast<std::int64_t>(kernel(reduction, sources, count, out, copy, true));
+}
+
+bool all_finite(DType scalar, const std::byte* values, std::int64_t count, double factor) {
+  [[maybe_unused]] const StandardFloatMode mode;
+  return HWY_DYNAMIC_DISPATCH(are_finite)(scalar, values, count, factor);
 }
 
 void narrow(DType half, const std::byte* floats, std::int64_t count, std::byte* halves) {

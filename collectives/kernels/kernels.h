@@ -26,6 +26,14 @@ using Sources = std::span<const std::byte* const>;
 void reduce(DType scalar, const Reduction& reduction, Sources sources, std::int64_t count,
             std::byte* out, std::byte* copy = nullptr);
 
+/// The same, but it stops a few scalars short of the first result that is a NaN or an Inf, and
+/// returns how many it has done. So even in place, the sources of that result are still there.
+std::int64_t reduce_while_finite(DType scalar, const Reduction& reduction, Sources sources,
+                                 std::int64_t count, std::byte* out, std::byte* copy);
+
+/// Whether all values, multiplied by `factor`, are finite in their type.
+bool all_finite(DType scalar, const std::byte* values, std::int64_t count, double factor = 1);
+
 /// Between float32 and `half`, which is float16 or bfloat16.
 void narrow(DType half, const std::byte* floats, std::int64_t count, std::byte* halves);
 void widen(DType half, const std::byte* halves, std::int64_t count, std::byte* floats);

@@ -24,7 +24,9 @@ typedef enum {
   ROUNDEL_UNSUPPORTED,
   ROUNDEL_OUT_OF_MEMORY,
   ROUNDEL_DEVICE_ERROR,
-  ROUNDEL_SYSTEM_ERROR
+  ROUNDEL_SYSTEM_ERROR,
+  ROUNDEL_STALLED,
+  ROUNDEL_NON_FINITE
 } roundel_status;
 
 enum {
@@ -62,11 +64,20 @@ enum {
 enum {
   ROUNDEL_AVERAGE = 0,
   ROUNDEL_SUM = 1,
+  ROUNDEL_ADASUM = 2,
   ROUNDEL_MIN = 3,
   ROUNDEL_MAX = 4,
   ROUNDEL_PRODUCT = 5
 };
 enum { ROUNDEL_COMPRESSION_NONE, ROUNDEL_COMPRESSION_FP16, ROUNDEL_COMPRESSION_BF16 };
+enum {
+  ROUNDEL_ON_NON_FINITE_AS_CONFIGURED,
+  ROUNDEL_ON_NON_FINITE_IGNORE,
+  ROUNDEL_ON_NON_FINITE_RECORD,
+  ROUNDEL_ON_NON_FINITE_WARN,
+  ROUNDEL_ON_NON_FINITE_RAISE
+};
+enum { ROUNDEL_CAUSE_INPUT, ROUNDEL_CAUSE_CAST, ROUNDEL_CAUSE_PRESCALE, ROUNDEL_CAUSE_OVERFLOW };
 enum { ROUNDEL_CPU = -1, ROUNDEL_WORLD = 0 };
 
 typedef struct roundel_runtime roundel_runtime;
@@ -112,6 +123,7 @@ typedef struct {
   void* (*allocate_output)(void* user_data, size_t index, int dtype, size_t ndim,
                            const int64_t* shape);
   void (*completed)(void* user_data, roundel_status status, const char* message);
+  int on_non_finite;
 } roundel_request;
 #define ROUNDEL_REQUEST_INIT \
   {sizeof(roundel_request),  \
@@ -132,7 +144,16 @@ typedef struct {
    NULL,                     \
    NULL,                     \
    NULL,                     \
-   NULL}
+   NULL,                     \
+   0}
+
+/* Why a reduction's result holds a NaN or an Inf. */
+typedef struct {
+  const char* message; /* Null if it holds none, or was not checked. The rest is then zero. */
+  size_t index;        /* The request's first tensor with such a result. */
+  int cause;
+  int rank; /* The lowest to which the cause applies, or -1 for ROUNDEL_CAUSE_OVERFLOW. */
+} roundel_verdict;
 
 ROUNDEL_API const char* roundel_version(void);
 /* The message of this thread's last failed call. */
@@ -162,17 +183,21 @@ ROUNDEL_API roundel_status roundel_run(roundel_runtime* runtime, const roundel_r
 ROUNDEL_API roundel_status roundel_wait(roundel_handle* handle);
 ROUNDEL_API roundel_status roundel_wait_on_stream(roundel_handle* handle, void* stream);
 ROUNDEL_API roundel_status roundel_poll(roundel_handle* handle, int* is_complete);
-/* What these two point to lasts until the handle is released. */
+/* What these three point to lasts until the handle is released. */
 ROUNDEL_API roundel_status roundel_output(roundel_handle* handle, size_t index,
                                           roundel_tensor* output);
 ROUNDEL_API roundel_status roundel_received_splits(roundel_handle* handle, size_t index,
                                                    const int64_t** splits, size_t* count);
+ROUNDEL_API roundel_status roundel_non_finite(roundel_handle* handle, roundel_verdict* verdict);
 ROUNDEL_API void roundel_release(roundel_handle* handle);
 
 ROUNDEL_API roundel_status roundel_join(roundel_runtime* runtime, int device, int* last_rank);
 ROUNDEL_API roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* ranks,
                                                    size_t count, int* id);
 ROUNDEL_API roundel_status roundel_remove_process_set(roundel_runtime* runtime, int id);
+
+ROUNDEL_API roundel_status roundel_should_stop(roundel_runtime* runtime, int* should_stop);
+ROUNDEL_API roundel_status roundel_abort(roundel_runtime* runtime, const char* reason);
 
 #ifdef __cplusplus
 }

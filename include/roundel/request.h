@@ -27,8 +27,9 @@ enum class Collective : std::uint8_t {
   receive,        ///< Takes what rank `root` sends, which must look like the input.
 };
 
-/// The values are Horovod's, in which 2 is Adasum.
-enum class ReduceOp : std::uint8_t { average = 0, sum = 1, min = 3, max = 4, product = 5 };
+/// The values are Horovod's. `adasum` adds what is orthogonal in the ranks' tensors and averages
+/// what is parallel. It takes floats, in an allreduce or a reduce.
+enum class ReduceOp : std::uint8_t { average, sum, adasum, min, max, product };
 
 /// The type in which float32 tensors travel during a reduction. Other tensors are unaffected.
 enum class Compression : std::uint8_t { none, fp16, bf16 };
@@ -52,9 +53,32 @@ struct Hooks {
   std::function<void(const Error* error)> completed{};
 };
 
-/// Where a reduction first met a NaN or an Inf. All members get the same verdict.
+/// What a reduction does if its result holds a NaN or an Inf. All members must ask for the same.
+/// The outputs are written in any case.
+enum class OnNonFinite : std::uint8_t {
+  as_configured,  ///< What ROUNDEL_CHECK_FINITE says.
+  ignore,         ///< It is not checked.
+  record,         ///< `Handle::non_finite` gives the verdict, as it does for the next two.
+  warn,           ///< The verdict is logged.
+  raise,          ///< The operation fails with `ErrorCode::non_finite`.
+};
+
+/// Why a reduction's result holds a NaN or an Inf. All members get the same verdict.
 struct NonFinite {
-  std::string message;
+  /// If several apply, the first is given.
+  enum class Cause : std::uint8_t {
+    input,     ///< A rank's input held one.
+    cast,      ///< A rank's finite input overflowed the type that it was compressed to.
+    prescale,  ///< A rank's finite input overflowed when it was prescaled.
+    overflow,  ///< The reduction itself overflowed, or its postscaling.
+  };
+
+  Cause cause = Cause::overflow;
+  /// The request's first operand with such a result.
+  std::size_t operand = 0;
+  /// The lowest rank of the job to which the cause applies, or -1 for an overflow.
+  int rank = -1;
+  std::string message{};
 };
 
 /// The process set of all ranks.
@@ -81,6 +105,7 @@ struct Request {
   /// Held until nothing, a GPU included, uses the tensors. Like the hooks, it is destroyed inside
   /// one of the program's own calls, never on the coordinator's thread.
   std::shared_ptr<void> keep_alive{};
+  OnNonFinite on_non_finite = OnNonFinite::as_configured;
 };
 
 }  // namespace roundel

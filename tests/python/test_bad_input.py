@@ -73,7 +73,7 @@ def test_bad_arguments(framework):
         "splits must hold": lambda: api.alltoall(x, [2**70, 0]),
         "overflow|too large": lambda: api.alltoall(x, [2**62, 2**62]),
         "no dimension": lambda: api.reducescatter(make(1.0)),
-        "2 is not a reduce op": lambda: api.allreduce(x, op=2),
+        "6 is not a reduce op": lambda: api.allreduce(x, op=6),
         "99 is not a reduce op": lambda: api.allreduce(x, op=99),
         "must be finite": lambda: api.allreduce(x, prescale_factor=float("nan")),
         "complex": lambda: api.allreduce(make(1j), op=api.Max),

@@ -80,7 +80,7 @@ def test_wrong_calls_get_the_general_errors(form):
         ("not a name", (x,), {"name": "\udc80"}),
         ("True is not a reduce op", (x,), {"op": True}),
         ("not a reduce op", (x,), {"op": 2**70}),
-        ("2 is not a reduce op", (x,), {"op": 2}),
+        ("6 is not a reduce op", (x,), {"op": 6}),
         ("incompatible", (x,), {"prescale_factor": None}),
         ("must be a ProcessSet", (x,), {"process_set": None}),
         ("cannot use this str", ("text",), {}),

@@ -6,12 +6,17 @@ namespace roundel::python {
 namespace {
 
 PyObject* internal_error = nullptr;
+PyObject* non_finite_error = nullptr;
+
+PyObject* exception_type(ErrorCode code) {
+  if (code == ErrorCode::invalid_argument) return PyExc_ValueError;
+  return code == ErrorCode::non_finite ? non_finite_error : internal_error;
+}
 
 void raise_error(const Error& error) {
   // After Ctrl-C, a peer may leave before this rank's wait has looked for signals.
   if (error.code() == ErrorCode::peer_lost && PyErr_CheckSignals() != 0) return;
-  const bool is_callers = error.code() == ErrorCode::invalid_argument;
-  PyErr_SetString(is_callers ? PyExc_ValueError : internal_error, error.what());
+  PyErr_SetString(exception_type(error.code()), error.what());
 }
 
 }  // namespace
@@ -21,6 +26,10 @@ void define_errors(nb::module_& module) {
       "roundel.RoundelInternalError", "Ranks disagree, a peer is lost, or a backend has failed.",
       PyExc_RuntimeError, nullptr);
   module.attr("RoundelInternalError") = nb::handle(internal_error);
+  non_finite_error = PyErr_NewExceptionWithDoc(
+      "roundel.NonFiniteError", "A reduction's result holds a NaN or an Inf. All ranks can go on.",
+      internal_error, nullptr);
+  module.attr("NonFiniteError") = nb::handle(non_finite_error);
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*unused*/) {
     try {
       std::rethrow_exception(thrown);

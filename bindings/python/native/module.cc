@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "c10d.h"
 #include "diagnostics.h"
 #include "errors.h"
 #include "fast_allreduce.h"
@@ -26,13 +27,14 @@ ReduceOp reduce_op(nb::handle op) {
   if (const std::optional<ReduceOp> known = as_reduce_op(op)) return *known;
   throw nb::value_error(
       (nb::repr(op).c_str() +
-       std::string(" is not a reduce op; use Roundel's Average, Sum, Min, Max or Product"))
+       std::string(" is not a reduce op; use Roundel's Average, Sum, Adasum, Min, Max or Product"))
           .c_str());
 }
 
 nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::handle result,
                   bool waits, nb::handle name, int process_set, nb::handle op, double prescale,
-                  double postscale, int compression, nb::handle root, nb::handle splits) {
+                  double postscale, int compression, nb::handle root, nb::handle splits,
+                  int on_non_finite) {
   return session()->submit(
       {.collective = static_cast<Collective>(collective),
        .name = name.is_none() ? "" : argument<std::string>(name, " is not a name; give a string"),
@@ -43,7 +45,8 @@ nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::han
        .root = argument<int>(root, " is not a rank"),
        .splits = splits.is_none() ? std::vector<std::int64_t>()
                                   : nb::cast<std::vector<std::int64_t>>(splits),
-       .process_set = process_set},
+       .process_set = process_set,
+       .on_non_finite = static_cast<OnNonFinite>(on_non_finite)},
       inputs, outputs, result, waits);
 }
 
@@ -54,7 +57,8 @@ void define_operations(nb::module_& module) {
              nb::arg("outputs").none(), nb::arg("result").none(), nb::arg("waits"),
              nb::arg("name").none(), nb::arg("process_set"), nb::arg("op").none() = 1,
              nb::arg("prescale") = 1.0, nb::arg("postscale") = 1.0, nb::arg("compression") = 0,
-             nb::arg("root").none() = 0, nb::arg("splits") = nb::none());
+             nb::arg("root").none() = 0, nb::arg("splits") = nb::none(),
+             nb::arg("on_non_finite") = 0);
   module.def(
       "synchronize", [](std::int64_t handle) { return session()->synchronize(handle); },
       nb::arg("handle"),
@@ -91,6 +95,7 @@ NB_MODULE(_core, module) {
   python::define_errors(module);
   python::define_lifecycle(module);
   python::define_operations(module);
+  python::define_c10d(module);
   python::define_diagnostics(module);
   python::define_info(module);
 }

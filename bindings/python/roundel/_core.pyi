@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 class RoundelInternalError(RuntimeError): ...
+class NonFiniteError(RoundelInternalError): ...
 
 class SettingInfo:
     name: str
@@ -16,6 +17,10 @@ class BackendInfo:
     built: bool
     available: bool
     detail: str
+
+class Completion:
+    def is_over(self) -> bool: ...
+    def report_to(self, eventfd: int, /) -> None: ...
 
 def init(
     comm_address: int,
@@ -54,9 +59,27 @@ def submit(
     compression: int = 0,
     root: int = 0,
     splits: Sequence[int] | None = None,
+    on_non_finite: int = 0,
 ) -> Any: ...
 def synchronize(handle: int) -> Any: ...
 def poll(handle: int) -> bool: ...
+def submit_within(
+    seconds: float,
+    completion: Completion | None,
+    process_set: int,
+    collective: int,
+    inputs: Any,
+    outputs: Any,
+    result: Any,
+    op: int,
+    prescale: float,
+    root: int,
+    splits: Sequence[int],
+    name: str,
+    /,
+) -> Any: ...
+def synchronize_within(seconds: float, handle: int, /) -> Any: ...
+def open_process_set(number: int, ranks: Sequence[int], /) -> int: ...
 def join(device: int, /) -> int: ...
 def add_process_set(ranks: Sequence[int], /) -> int: ...
 def remove_process_set(id: int, /) -> None: ...

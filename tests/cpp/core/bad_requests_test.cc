@@ -76,7 +76,7 @@ TEST_CASE("A request that is wrong by itself is refused before it takes a place 
     refuses(sum, "strides", [](Request& r) { first_input(r).strides = {1}; });
     refuses(sum, "null", [](Request& r) { first_input(r).data = nullptr; });
     refuses(sum, "not a dtype", [](Request& r) { first_input(r).dtype = DType{99}; });
-    refuses(sum, "not a reduce op", [](Request& r) { r.op = ReduceOp{2}; });
+    refuses(sum, "not a reduce op", [](Request& r) { r.op = ReduceOp{6}; });
     refuses(sum, "finite", [](Request& r) { r.prescale = NAN; });
     refuses(sum, "bool", [](Request& r) { first_input(r).dtype = DType::boolean; });
     refuses(sum, "limit", [](Request& r) { r.name.assign(5000, 'n'); });
