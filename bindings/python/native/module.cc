@@ -83,7 +83,14 @@ void define_info(nb::module_& module) {
       .def_ro("built", &BackendInfo::built)
       .def_ro("available", &BackendInfo::available)
       .def_ro("detail", &BackendInfo::detail);
+  nb::class_<HorovodVariableInfo>(module, "HorovodVariableInfo")
+      .def_ro("name", &HorovodVariableInfo::name)
+      .def_ro("setting", &HorovodVariableInfo::setting)
+      .def_ro("meaning", &HorovodVariableInfo::meaning)
+      .def_ro("gives", &HorovodVariableInfo::gives);
   module.def("settings", describe_settings);
+  module.def("horovod_variables", describe_horovod_variables);
+  module.def("environment_warnings", environment_warnings);
   module.def("backends", describe_backends);
 }
 
