@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from roundel import __version__
 from roundel_launcher import doctor, info, report, run, status, tune
@@ -23,8 +23,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     report.define(commands.add_parser("report", help="explain recorder dumps or a timeline"))
     tune.define(commands.add_parser("tune", help="measure the algorithms, and write a tuning file"))
     info.define(commands.add_parser("info", help="show the version, backends and settings"))
-    options = parser.parse_args(run.mark_program(sys.argv[1:] if arguments is None else arguments))
+    return _serve(parser, lambda: run.mark_program(_words(arguments)))
+
+
+def horovodrun(arguments: Sequence[str] | None = None) -> int:
+    """The `horovodrun` command. It is `roundel run`, but sets none of torchrun's variables."""
+    parser = argparse.ArgumentParser(prog="horovodrun", allow_abbrev=False)
+    run.define(parser)
+    parser.set_defaults(is_for_torch=False)
+    return _serve(parser, lambda: run.mark_program(["run", *_words(arguments)])[1:])
+
+
+def _words(arguments: Sequence[str] | None) -> Sequence[str]:
+    return sys.argv[1:] if arguments is None else arguments
+
+
+def _serve(parser: argparse.ArgumentParser, words: Callable[[], list[str]]) -> int:
     try:
+        options = parser.parse_args(words())
         outcome: int = options.handler(options)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -37,8 +53,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"roundel: {error}", file=sys.stderr)
         return error.status
     return outcome
-
-
-def horovodrun(arguments: Sequence[str] | None = None) -> int:
-    """The `horovodrun` command, which is `roundel run`."""
-    return main(["run", *(sys.argv[1:] if arguments is None else arguments)])

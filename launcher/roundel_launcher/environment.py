@@ -13,6 +13,14 @@ IDENTITY_VARIABLES = (
     *("ROUNDEL_RANK", "ROUNDEL_SIZE", "ROUNDEL_RENDEZVOUS"),
     *("ROUNDEL_SECRET", "ROUNDEL_SECRET_FILE", "ROUNDEL_LAUNCHER"),
 )
+HOROVOD_SEAT = """
+    HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE HOROVOD_CROSS_RANK
+    HOROVOD_CROSS_SIZE HOROVOD_HOSTNAME HOROVOD_GLOO_RENDEZVOUS_ADDR HOROVOD_GLOO_RENDEZVOUS_PORT
+"""
+# horovodrun has their flags too, and takes whole numbers that are out of Roundel's range.
+LENIENT_SETTINGS = ("ROUNDEL_CACHE_CAPACITY", "ROUNDEL_START_TIMEOUT")
+# The launcher reads them itself, by these names.
+OWN_SETTINGS = ("ROUNDEL_IFACE", "ROUNDEL_START_TIMEOUT")
 # What describes this machine, this login or this process's place in another job.
 HOST_SPECIFIC = """
     HOME USER LOGNAME SHELL MAIL HOST HOSTNAME TMPDIR OLDPWD SHLVL _ BASH_FUNC_* SSH_* KRB5CCNAME
@@ -24,13 +32,19 @@ HOST_SPECIFIC = """
 def prepare(flags: dict[str, str]) -> None:
     """Put the flags' values into this process's environment, and check all settings."""
     os.environ.update(flags)
-    for name in IDENTITY_VARIABLES:
+    for name in (*IDENTITY_VARIABLES, *HOROVOD_SEAT.split()):
         os.environ.pop(name, None)
+    _reconcile_with_horovod(flags)
     for setting in _core.settings():
         if setting.problem:
             raise LaunchError(setting.problem)
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     os.environ["PWD"] = _working_directory()
+
+
+def logs_info() -> bool:
+    (level,) = (s.value for s in _core.settings() if s.name == "ROUNDEL_LOG_LEVEL")
+    return level.lower() in ("trace", "debug", "info")
 
 
 def forwarded() -> dict[str, str]:
@@ -55,6 +69,19 @@ def meeting(size: int, rendezvous: str) -> dict[str, str]:
         "ROUNDEL_RENDEZVOUS": rendezvous,
         "ROUNDEL_SECRET": secrets.token_hex(16),
     }
+
+
+def _reconcile_with_horovod(flags: dict[str, str]) -> None:
+    """Horovod's variables stay what they are, so that a program can still change them."""
+    for setting in _core.settings():
+        name = setting.name
+        if setting.problem and name in LENIENT_SETTINGS and flags.get(name, "").isdecimal():
+            os.environ[name.replace("ROUNDEL", "HOROVOD")] = os.environ.pop(name)
+    for variable in _core.horovod_variables():
+        if variable.gives and variable.name in flags and variable.setting not in flags:
+            os.environ.pop(variable.setting, None)  # A flag beats a variable.
+        if variable.gives and variable.setting in OWN_SETTINGS:
+            os.environ[variable.setting] = os.environ.get(variable.setting) or variable.gives
 
 
 def _working_directory() -> str:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from roundel_launcher.interfaces import own_addresses
 from roundel_launcher.job import LaunchError
+from roundel_launcher.typed import read_text
 
-LARGEST_FILE = 1 << 20
 # Neither can start with "-", so ssh never takes one for an option.
 NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 USER = re.compile(r"\w[\w.@-]{0,252}", re.ASCII)
@@ -60,13 +60,7 @@ def parse_list(text: str) -> Slots:
 
 
 def read_file(path: str) -> Slots:
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise LaunchError(f"cannot read the host file {path}: {error.strerror}") from None
-    if len(text) > LARGEST_FILE:
-        raise LaunchError(f"the host file {path} is longer than {LARGEST_FILE >> 20} MiB")
+    text = read_text(path, "host file")
     entries = []
     for number, line in enumerate(text.split("\n"), 1):
         if entry := line.partition("#")[0].strip():

@@ -29,10 +29,13 @@ def _show(options: argparse.Namespace) -> int:
         print(f"  {backend.name:7}{'on' if backend.available else 'off':5}{backend.detail}")
     print("\nSettings")
     settings = _core.settings()
+    width = max(len(setting.name) for setting in settings) + 2
     for setting in settings:
         changed = f"  (default: {setting.default_value or 'none'})"
         note = changed if setting.value != setting.default_value else ""
-        print(f"  {setting.name:26}{setting.value}{note}".rstrip())
+        print(f"  {setting.name:{width}}{setting.value}{note}".rstrip())
+    for warning in _core.environment_warnings():
+        print(f"\nWarning: {warning}")
     problems = [setting.problem for setting in settings if setting.problem]
     for problem in problems:
         print(f"\nError: {problem}")

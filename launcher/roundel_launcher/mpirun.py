@@ -19,7 +19,13 @@ from roundel import _core
 from roundel_launcher.mpi_ranks import HYDRA_SCRIPT, OPEN_MPI_SCRIPT, rank_command
 
 # By default mpirun would pin each of two ranks, with all its threads, to a single core.
-OPEN_MPI_OPTIONS = "--allow-run-as-root --oversubscribe --bind-to none --stdin none"
+OPEN_MPI_OPTIONS = {
+    "allow-run-as-root": [],
+    "oversubscribe": [],
+    "bind-to": ["none"],
+    "stdin": ["none"],
+}
+MCA_FLAGS = ("mca", "gmca", "prtemca")
 OPEN_MPI_ACROSS_HOSTS = {
     "plm": "^slurm,tm,lsf",  # The hosts are those given, also inside a batch job.
     "ras": "^slurm,tm,lsf,gridengine",
@@ -52,6 +58,7 @@ class Daemon(NamedTuple):
 @dataclass(frozen=True)
 class OpenMpi:
     program: str
+    arguments: tuple[str, ...] = ()
     name = "Open MPI"
 
     def can_span(self, nodes: Sequence[Node]) -> bool:
@@ -59,11 +66,19 @@ class OpenMpi:
         return len({node.ip for node in nodes}) == len(nodes)
 
     def command(self, nodes: Sequence[Node], command: list[str]) -> list[str]:
-        words = [self.program, *OPEN_MPI_OPTIONS.split(), "--mca", "plm_rsh_agent", "/bin/echo"]
+        options, parameters = dict(OPEN_MPI_OPTIONS), {"plm_rsh_agent": "/bin/echo"}
+        given = {word.lstrip("-") for word in self.arguments}
         if len(nodes) > 1:
-            words.append("--leave-session-attached")
-            for name, value in OPEN_MPI_ACROSS_HOSTS.items():
-                words += ["--mca", name, value]
+            options["leave-session-attached"] = []
+            parameters |= OPEN_MPI_ACROSS_HOSTS
+            if "map-by" in given:  # A host's ranks must still be neighbours.
+                del parameters["rmaps_base_mapping_policy"]
+                options["rank-by"] = ["slot"]
+        words = [self.program, *self.arguments]
+        for name, values in options.items():
+            words += [] if name in given else [f"--{name}", *values]
+        for name, value in parameters.items():
+            words += ["--mca", name, value]
         slots = [f"{MADE_UP_NAME}{at}:{node.ranks}" for at, node in enumerate(nodes)]
         slots[0] = f"localhost:{nodes[0].ranks}"
         words += ["--host", ",".join(slots), "-np", _size(nodes)]
@@ -84,6 +99,7 @@ class Hydra:
     """The launcher of MPICH and Intel MPI."""
 
     program: str
+    arguments: tuple[str, ...] = ()
     name = "MPICH"
 
     def can_span(self, nodes: Sequence[Node]) -> bool:
@@ -93,7 +109,7 @@ class Hydra:
     def command(self, nodes: Sequence[Node], command: list[str]) -> list[str]:
         words = [self.program, "-genvnone", "-wdir", "/", "-localhost", nodes[0].ip, "-launcher"]
         words += ["fork"] if len(nodes) == 1 else ["rsh", "-launcher-exec", PRINT_COMMAND]
-        words += ["-machinefile", "/dev/fd/8", "-np", _size(nodes)]
+        words += ["-machinefile", "/dev/fd/8", "-np", _size(nodes), *self.arguments]
         words += rank_command(HYDRA_SCRIPT, command)
         machines = "\n".join(f"{node.ip}:{node.ranks}" for node in nodes)
         return ["/bin/sh", "-c", HYDRA_START, "roundel", machines, *words]
@@ -110,17 +126,18 @@ class Hydra:
 Mpi = OpenMpi | Hydra
 
 
-def find() -> Mpi | None:
-    """The launcher on the path, if Roundel has a module for its MPI."""
+def find(arguments: Sequence[str] = ()) -> Mpi | None:
+    """The launcher on the path, if Roundel has a module for its MPI. `arguments` are the user's."""
     program = next(filter(shutil.which, ["mpirun", "mpiexec"]), None)
     if program is None:
         return None
     modules = {b.name: b.detail for b in _core.backends() if b.available}
     asked = subprocess.run([program, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
     if b"open-mpi.org" in asked.stdout or b"Open MPI" in asked.stdout:
-        return OpenMpi(program) if "Open MPI" in modules.get("mpi", "") else None
+        is_built = "Open MPI" in modules.get("mpi", "")
+        return OpenMpi(program, _adopt_parameters(arguments)) if is_built else None
     if b"HYDRA" in asked.stdout or b"Intel(R) MPI" in asked.stdout:
-        return Hydra(program) if "mpich" in modules else None
+        return Hydra(program, tuple(arguments)) if "mpich" in modules else None
     return None
 
 
@@ -132,6 +149,23 @@ def is_usable() -> bool:
 def with_real_names(message: bytes, hosts: Sequence[str]) -> bytes:
     names = {f"{MADE_UP_NAME}{at}".encode(): host.encode() for at, host in enumerate(hosts)}
     return re.sub(rb"[\w-]+", lambda word: names.get(word[0], word[0]), message)
+
+
+def _adopt_parameters(arguments: Sequence[str]) -> tuple[str, ...]:
+    """Drop the parameters for starting daemons, which is the agents' job, and export the others.
+
+    There, the launcher's choice of a network sees them, and gives way.
+    """
+    kept, rest = [], list(arguments)
+    while rest:
+        if not (rest[0].startswith("-") and rest[0].lstrip("-") in MCA_FLAGS and len(rest) >= 3):
+            kept.append(rest.pop(0))
+            continue
+        flag, name, value, *rest = rest
+        if not name.startswith("plm_rsh_") and name not in OPEN_MPI_ACROSS_HOSTS:
+            kept += [flag, name, value]
+            os.environ[f"OMPI_MCA_{name}"] = value
+    return tuple(kept)
 
 
 def _size(nodes: Sequence[Node]) -> str:

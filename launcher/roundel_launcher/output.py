@@ -1,10 +1,13 @@
 """Passes the ranks' output on as whole lines, each tagged with where it came from."""
 
+import contextlib
 import functools
 import os
 import re
 import select
+import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,62 +24,78 @@ Sink = Callable[[bytes], None]
 SinkOpener = Callable[[int | None, str], Sink]
 
 
-@dataclass
-class _Source:
-    tag: bytes
-    target: int
-    copy: Path | None
-    unfinished: bytes = b""
+def tell(text: str) -> None:
+    """Say something in the launcher's own name."""
+    with contextlib.suppress(OSError):
+        print(f"roundel: {text}", file=sys.stderr, flush=True)
 
 
-class Printer:
-    """Its sinks may be called from any thread."""
+class RankFiles:
+    """The files of --output-filename."""
 
-    def __init__(self) -> None:
-        self.on_closed_output: Callable[[], None] = lambda: None
-        self._is_closed = False
-        self._lock = threading.Lock()
-        self._copies: dict[tuple[int | None, str], Path] = {}
-        self._terminals = {target for target in STREAMS.values() if os.isatty(target)}
-        # The source whose unfinished line, a prompt or a progress bar, is on the terminal.
-        self._live: _Source | None = None
-
-    def copy_into(self, folder: Path, size: int) -> None:
-        """Also keep each stream of each rank in a file, byte for byte."""
+    def __init__(self, folder: Path, size: int) -> None:
+        self._paths: dict[tuple[int, str], Path] = {}
         try:
             for rank in range(size):
                 own = folder / f"rank.{rank:0{len(str(size - 1))}}"
                 own.mkdir(parents=True, exist_ok=True)
                 for stream in STREAMS:
                     (own / stream).write_bytes(b"")
-                    self._copies[rank, stream] = own / stream
+                    self._paths[rank, stream] = own / stream
         except OSError as error:
             raise LaunchError(f"cannot write {error.filename}: {error.strerror}") from None
 
+    def append(self, rank: int, stream: str, data: bytes) -> None:
+        if (path := self._paths.get((rank, stream))) is None:
+            return
+        try:
+            # Opened for each piece, since a large job has more streams than a process has files.
+            with path.open("ab") as file:
+                file.write(data)
+        except OSError as error:
+            tell(f"{path} ends here: {error.strerror}")
+            del self._paths[rank, stream]
+
+
+@dataclass
+class _Source:
+    rank: int | None
+    stream: str
+    tag: bytes
+    target: int
+    unfinished: bytes = b""
+
+
+class Printer:
+    """Its sinks may be called from any thread."""
+
+    def __init__(self, shows_time: bool = False) -> None:
+        self.on_closed_output: Callable[[], None] = lambda: None
+        self._is_closed = False
+        self._lock = threading.Lock()
+        self._files: RankFiles | None = None
+        self._shows_time = shows_time
+        self._terminals = {target for target in STREAMS.values() if os.isatty(target)}
+        # The source whose unfinished line, a prompt or a progress bar, is on the terminal.
+        self._live: _Source | None = None
+
+    def copy_into(self, folder: Path, size: int) -> None:
+        """Also keep each stream of each rank in a file, byte for byte."""
+        self._files = RankFiles(folder, size)
+
     def open(self, rank: int | None, stream: str) -> Sink:
         tag = b"" if rank is None else f"[{rank}]<{stream}>:".encode()
-        source = _Source(tag, STREAMS[stream], self._copies.get((rank, stream)))
+        source = _Source(rank, stream, tag, STREAMS[stream])
         return functools.partial(self._accept, source)
 
     def _accept(self, source: _Source, data: bytes) -> None:
         with self._lock:
             if data:
-                self._copy(source, data)
+                if self._files and source.rank is not None:
+                    self._files.append(source.rank, source.stream, data)
                 self._take(source, data)
             elif source.unfinished:
                 self._take(source, b"\n")
-
-    def _copy(self, source: _Source, data: bytes) -> None:
-        if source.copy is None:
-            return
-        try:
-            # Opened for each piece, since a large job has more streams than a process has files.
-            with source.copy.open("ab") as file:
-                file.write(data)
-        except OSError as error:
-            warning = f"roundel: {source.copy} ends here: {error.strerror}\n"
-            self._write(STREAMS["stderr"], os.fsencode(warning))
-            source.copy = None
 
     def _take(self, source: _Source, data: bytes) -> None:
         text = source.unfinished + data
@@ -89,7 +108,8 @@ class Printer:
         if len(source.unfinished) > LONGEST_LINE:
             lines.append(source.unfinished)
             source.unfinished = b""
-        whole = b"".join(source.tag + line + b"\n" for line in lines)
+        stamp = time.ctime().encode() if self._shows_time and source.tag else b""
+        whole = b"".join(stamp + source.tag + line + b"\n" for line in lines)
         if source.target in self._terminals:
             whole = (ERASE_LINE if self._live else b"") + whole
             if source.unfinished:

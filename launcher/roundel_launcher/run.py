@@ -3,115 +3,64 @@
 import argparse
 import os
 import secrets
+import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from roundel import _core
-from roundel_launcher import cluster, environment, hosts, local, mpirun
+from roundel_launcher import cluster, environment, hosts, local, mpirun, run_flags
 from roundel_launcher.cores import usable_cores
-from roundel_launcher.environment import IDENTITY_VARIABLES
+from roundel_launcher.elastic import flags as elastic_flags
 from roundel_launcher.environment import THREAD_VARIABLES as THREAD_VARIABLES
+from roundel_launcher.horovodrun import flags as horovod_flags
 from roundel_launcher.job import MOST_RANKS, LaunchError, Share
-from roundel_launcher.output import Printer
+from roundel_launcher.output import Printer, tell
 from roundel_launcher.remote import Ssh
-
-BIND_CHOICES = ("cores", "none")
-SHORT_FLAGS_WITH_VALUE = ("-np", "-H", "-hostfile", "-p", "-i")
-LONG_FLAGS_WITHOUT_VALUE = ("--help", "--no-mpi", "--bind")
+from roundel_launcher.run_flags import define_placement as define_placement
+from roundel_launcher.run_flags import mark_program as mark_program
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    define_placement(parser)
-    parser.add_argument(
-        "--output-filename",
-        type=Path,
-        metavar="DIR",
-        help="also write each rank's output to DIR/rank.N/stdout and stderr",
-    )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
+    run_flags.define(parser)
     parser.set_defaults(handler=_run)
 
 
-def define_placement(parser: argparse.ArgumentParser, needs_size: bool = True) -> None:
-    """Add the flags that `launch` reads."""
-    parser.add_argument(
-        "-np", "--num-proc", type=int, required=needs_size, metavar="N", help="the number of ranks"
-    )
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("-H", "--hosts", help="hosts and their slots, as in a:4,b:4")
-    where.add_argument(
-        "-hostfile", "--hostfile", metavar="FILE", help="lines of `host slots=4` or `host:4`"
-    )
-    parser.add_argument("-p", "--ssh-port", type=int, metavar="PORT", help="the port for ssh")
-    parser.add_argument("-i", "--ssh-identity-file", metavar="FILE", help="the key for ssh")
-    parser.add_argument(
-        "--no-mpi",
-        action="store_true",
-        help="start the ranks without mpirun; the default where MPI is absent",
-    )
-    parser.set_defaults(output_filename=None)
-    _define_settings(parser)
+def launch(
+    options: argparse.Namespace,
+    command: list[str],
+    variables: Mapping[str, str] | None = None,
+    notes: Sequence[str] = (),
+) -> int:
+    """Run a job to its end, and return its exit status.
 
-
-def mark_program(arguments: Sequence[str]) -> list[str]:
-    """Put "--" before the program of `run`, since argparse would see flags in its arguments."""
-    words, at = list(arguments), 1
-    while words[:1] == ["run"] and at < len(words) and (word := words[at]) != "--":
-        if not word.startswith("-"):
-            return [*words[:at], "--", *words[at:]]
-        if word == "--bind" and (value := "".join(words[at + 1 : at + 2]).lower()) in BIND_CHOICES:
-            words[at : at + 2] = [f"--bind={value}"]
-        is_long = word.startswith("--") and "=" not in word and word not in LONG_FLAGS_WITHOUT_VALUE
-        at += 2 if is_long or word in SHORT_FLAGS_WITH_VALUE else 1
-    return words
-
-
-def launch(options: argparse.Namespace, command: list[str]) -> int:
-    """Run a job to its end, and return its exit status."""
+    The flags for settings beat `variables`. `notes` are told at the info level.
+    """
     size = options.num_proc
     if not 1 <= size <= MOST_RANKS:
         raise LaunchError(f"-np is {size}, but it must be from 1 to {MOST_RANKS}")
     places = hosts.place(size, slots_of(options))
     ssh = ssh_of(options)
-    environment.prepare(settings_of(options))
     with ThreadPoolExecutor(32) as pool:  # A name may be slow to resolve.
         is_here = dict(zip(places, pool.map(hosts.Host.is_this_one, places), strict=True))
-    printer = Printer()
+    is_local = all(is_here.values())
+    chosen = {"ROUNDEL_TRANSPORT": "tcp"} if options.tcp and not is_local else {}
+    chosen |= {**(variables or {}), **settings_of(options)}
+    environment.prepare(chosen)
+    mpi = _mpi(options, is_required=chosen.get("HOROVOD_CONTROLLER") == "mpi")
+    printer = Printer(shows_time=options.prefix_output_with_timestamp)
     if options.output_filename is not None:
         printer.copy_into(options.output_filename, size)
-    mpi = None if options.no_mpi else mpirun.find()
-    if all(is_here.values()):
-        return _launch_here(size, command, mpi, printer)
+    if options.verbose:
+        _describe(places, chosen, mpi, command)
+    if options.mpi_args and mpi is None:
+        notes = [*notes, "the arguments for mpirun have no effect in a launch without MPI"]
+    if options.verbose or environment.logs_info():
+        for note in notes:
+            tell(note)
+    if is_local:
+        return _launch_here(size, command, mpi, printer, options.is_for_torch)
     ways = {host: None if is_here[host] else ssh for host in places}
     return cluster.launch(places, ways, command, mpi, printer)
-
-
-def _define_settings(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("settings", "Each sets its ROUNDEL_ variable for the job.")
-    for setting in _core.settings():
-        name = setting.name
-        flag = "--" + name.removeprefix("ROUNDEL_").lower().replace("_", "-")
-        if flag == "--bind":
-            # With an optional value, it would swallow the program's name.
-            for choice, flags in zip(BIND_CHOICES, ([flag], []), strict=True):
-                text = setting.help if flags else argparse.SUPPRESS
-                spellings = [*flags, f"{flag}={choice}"]
-                group.add_argument(
-                    *spellings, dest=name, action="store_const", const=choice, help=text
-                )
-        elif name not in IDENTITY_VARIABLES:
-            default = setting.default_value or "none"
-            text = f"{setting.help} It is {setting.accepts} (default: {default})."
-            group.add_argument(flag, dest=name, metavar="VALUE", help=text.replace("%", "%%"))
-
-
-def _run(options: argparse.Namespace) -> int:
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command:
-        raise LaunchError("no program to run; try: roundel run -np 2 python train.py")
-    return launch(options, command)
 
 
 def settings_of(options: argparse.Namespace) -> dict[str, str]:
@@ -136,7 +85,45 @@ def ssh_of(options: argparse.Namespace) -> Ssh:
     return Ssh(port, key)
 
 
-def _launch_here(size: int, command: list[str], mpi: mpirun.Mpi | None, printer: Printer) -> int:
+def _run(options: argparse.Namespace) -> int:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        raise LaunchError("no program to run; try: roundel run -np 2 python train.py")
+    variables = horovod_flags.variables(options)
+    if elastic_flags.read(options) is not None:
+        raise LaunchError(
+            "elastic training is not available yet; leave out --min-np and --host-discovery-script"
+        )
+    return launch(options, command, variables, horovod_flags.idle(options))
+
+
+def _mpi(options: argparse.Namespace, is_required: bool) -> mpirun.Mpi | None:
+    controller = os.environ.pop("HOROVOD_CONTROLLER", "").strip().lower()
+    mpi = None if options.no_mpi or controller == "gloo" else mpirun.find(options.mpi_args or ())
+    if mpi is None and is_required:
+        raise LaunchError(
+            "MPI was asked for, but the path has no mpirun that Roundel has a module for (see "
+            "`roundel info`); --gloo launches without MPI"
+        )
+    return mpi
+
+
+def _describe(
+    places: Mapping[hosts.Host, list[int]],
+    variables: Mapping[str, str],
+    mpi: mpirun.Mpi | None,
+    command: list[str],
+) -> None:
+    tell(f"starting {shlex.join(command)} {f'through {mpi.name}' if mpi else 'without MPI'}")
+    for host, ranks in places.items():
+        tell(f"{host} has ranks {ranks[0]} to {ranks[-1]}")
+    for name, value in variables.items():
+        tell(f"setting {name}={shlex.quote(value)}")
+
+
+def _launch_here(
+    size: int, command: list[str], mpi: mpirun.Mpi | None, printer: Printer, is_for_torch: bool
+) -> int:
     if shutil.which(command[0]) is None:
         raise LaunchError(f"cannot run {command[0]!r}: no such executable", 127)
     variables = os.environ | environment.thread_counts(usable_cores(), size)

@@ -2,6 +2,7 @@
 
 from roundel import _core
 from roundel._core import RoundelInternalError
+from roundel._run import run
 
-__all__ = ["RoundelInternalError", "__version__"]
+__all__ = ["RoundelInternalError", "__version__", "run"]
 __version__ = _core.version()

@@ -1,0 +1,1 @@
+"""`roundel.run`: calls a function on the ranks of a new job."""

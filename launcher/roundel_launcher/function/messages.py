@@ -1,0 +1,53 @@
+"""What passes between the caller and the ranks.
+
+The call goes to rank 0's standard input, and an outcome comes back in marked lines of a rank's
+standard output. The launcher carries both inside ssh, so no file or port is needed.
+"""
+
+import base64
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+# In base 64 and with its mark, a piece is short enough for a pipe to keep it whole.
+PIECE = 2970
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # The result or the exception, still pickled: the caller may lack what it takes to load it.
+    pickled: bytes
+    # Empty if the function returned.
+    error: str = ""
+    traceback: str = ""
+    # An error of Roundel's own is often only the echo of another rank's.
+    is_internal: bool = False
+
+
+def lines_of(outcome: Outcome, mark: bytes) -> Iterator[bytes]:
+    """The last holds only the mark."""
+    data = pickle.dumps(outcome)
+    for start in range(0, len(data) + PIECE, PIECE):
+        yield mark + base64.b64encode(data[start : start + PIECE]) + b"\n"
+
+
+class Inbox:
+    """`outcomes` are in the order in which they came."""
+
+    def __init__(self) -> None:
+        self.outcomes: dict[int, Outcome] = {}
+        self._unfinished: dict[int, bytearray] = {}
+
+    def add(self, rank: int, after_mark: bytes) -> None:
+        if piece := after_mark.strip():
+            self._unfinished.setdefault(rank, bytearray()).extend(base64.b64decode(piece))
+        elif rank in self._unfinished:
+            self.outcomes[rank] = pickle.loads(self._unfinished.pop(rank))

@@ -1,0 +1,1 @@
+"""What `roundel run` takes from `horovodrun`: its flags, its YAML file and its report."""
