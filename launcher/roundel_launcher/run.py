@@ -1,10 +1,12 @@
 """`roundel run`: starts a program on several ranks."""
 
 import argparse
+import dataclasses
 import os
 import secrets
 import shlex
 import shutil
+import socket
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +20,9 @@ from roundel_launcher.output import Printer, tell
 from roundel_launcher.remote import Ssh
 from roundel_launcher.run_flags import define_placement as define_placement
 from roundel_launcher.run_flags import mark_program as mark_program
+from roundel_launcher.seats import Seating
+
+LOOPBACK = "127.0.0.1"
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -57,10 +62,11 @@ def launch(
     if options.verbose or environment.logs_info():
         for note in notes:
             tell(note)
+    seating = Seating(places, options.is_for_torch)
     if is_local:
-        return _launch_here(size, command, mpi, printer, options.is_for_torch)
+        return _launch_here(seating, command, mpi, printer)
     ways = {host: None if is_here[host] else ssh for host in places}
-    return cluster.launch(places, ways, command, mpi, printer)
+    return cluster.launch(places, ways, command, mpi, printer, seating)
 
 
 def settings_of(options: argparse.Namespace) -> dict[str, str]:
@@ -122,13 +128,23 @@ def _describe(
 
 
 def _launch_here(
-    size: int, command: list[str], mpi: mpirun.Mpi | None, printer: Printer, is_for_torch: bool
+    seating: Seating, command: list[str], mpi: mpirun.Mpi | None, printer: Printer
 ) -> int:
     if shutil.which(command[0]) is None:
         raise LaunchError(f"cannot run {command[0]!r}: no such executable", 127)
+    ranks = list(range(size := seating.size()))
     variables = os.environ | environment.thread_counts(usable_cores(), size)
     if mpi is None:
         variables |= environment.meeting(size, secrets.token_hex(16))
-    starter = mpi.command([mpirun.Node("127.0.0.1", size)], command) if mpi else None
-    share = Share(list(range(size)), command, variables, starter, mpi.name if mpi else "")
+    starter = mpi.command([mpirun.Node(LOOPBACK, size)], command) if mpi else None
+    here = next(iter(seating.places))  # It may be listed under several names.
+    seating = dataclasses.replace(seating, places={here: ranks})
+    seats = seating.variables(here, LOOPBACK, _free_port(), has_mpi=mpi is not None)
+    share = Share(ranks, command, variables, starter, mpi.name if mpi else "", seats)
     return local.launch(share, printer)
+
+
+def _free_port() -> int:
+    with socket.socket() as trial:
+        trial.bind(("", 0))
+        return int(trial.getsockname()[1])

@@ -30,7 +30,7 @@ class Seating:
     def _as_torchrun(self, host: Host, local_rank: int) -> dict[str, object]:
         return {
             "RANK": self.places[host][local_rank],
-            "WORLD_SIZE": self._size(),
+            "WORLD_SIZE": self.size(),
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": len(self.places[host]),
             "GROUP_RANK": list(self.places).index(host),
@@ -40,7 +40,7 @@ class Seating:
         across = [other for other, ranks in self.places.items() if local_rank < len(ranks)]
         return {
             "HOROVOD_RANK": self.places[host][local_rank],
-            "HOROVOD_SIZE": self._size(),
+            "HOROVOD_SIZE": self.size(),
             "HOROVOD_LOCAL_RANK": local_rank,
             "HOROVOD_LOCAL_SIZE": len(self.places[host]),
             "HOROVOD_CROSS_RANK": across.index(host),
@@ -51,5 +51,5 @@ class Seating:
             "HOROVOD_CPU_OPERATIONS": "gloo",
         }
 
-    def _size(self) -> int:
+    def size(self) -> int:
         return sum(map(len, self.places.values()))

@@ -260,7 +260,7 @@ def test_misspelt_keys(text, meant, clean, capsys):
         ("params: {cycle_time_ms: -1}", "params.cycle_time_ms is '-1', but it must not be"),
         ("timeline: {filename: [a]}", "must be a single word"),
         ("controller: nccl", "must be gloo or mpi"),
-        ("[" * 9999, "is not YAML"),
+        ("- " * 999, "is not YAML"),
     ],
     ids=lambda value: value[:20],
 )
@@ -309,7 +309,7 @@ def test_arguments_reach_mpirun():
 @needs_mpi
 def test_the_users_network_for_mpi_holds(clean):
     mpirun.find(["--mca", "btl_tcp_if_include", "eth7"])
-    assert os.environ["OMPI_MCA_btl_tcp_if_include"] == "eth7"
+    assert os.environ["OMPI_MCA_btl_tcp_if_include"] == "eth7"  # noqa: SIM112
 
 
 def test_check_build_and_help(capsys):
