@@ -135,7 +135,7 @@ def _error(status: int, size: int, outcomes: dict[int, Outcome], notices: list[s
         with contextlib.suppress(Exception):  # Many an exception cannot be rebuilt from its pickle.
             error.__cause__ = pickle.loads(outcome.pickled)
         return error
-    if status == BAD_USAGE and not outcomes and not any(re.match(r"rank \d", n) for n in own):
+    if status == BAD_USAGE and not outcomes and not any(re.search(r"rank \d", n) for n in own):
         return ValueError("\n".join(own))
     silent = [str(rank) for rank in range(size) if rank not in outcomes]
     lack = f", with no result from rank {', '.join(silent[:8])}" if silent else ""
