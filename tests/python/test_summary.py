@@ -1,0 +1,146 @@
+"""Finding the first cause of a failed job from its events, in whatever order they arrive."""
+
+import itertools
+import random
+import select
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from roundel_launcher import summary
+from roundel_launcher.fates import Fates, Mishap
+from roundel_launcher.processes import oom_kills
+from roundel_launcher.rank_line import RankLine
+
+
+def exited(code, **more):
+    return {"kind": "exited", "code": code, "is_oom": False, "is_swept": False} | more
+
+
+def lost(culprit, text="it is gone"):
+    return {"kind": "lost", "numbers": [0, culprit], "text": text}
+
+
+def failed(text):
+    return {"kind": "failed", "numbers": [0], "text": text}
+
+
+STOPPED = {"kind": "stopped", "is_stopped": True}
+
+
+def play(stories, seed=0, own_rank=lambda rank: rank, step=0.001):
+    """Each rank's events keep their order, and the ranks' are shuffled into each other."""
+    fates = Fates({f"h{rank}": [rank] for rank in range(len(stories))})
+    for rank in fates.of:
+        fates.record({"kind": "hello", "rank": rank, "numbers": [own_rank(rank), 100 + rank]}, 0)
+    turns = [rank for rank, story in enumerate(stories) for _ in story]
+    random.Random(seed).shuffle(turns)
+    events = [iter(story) for story in stories]
+    for rank, now in zip(turns, itertools.count(step, step)):
+        fates.record(next(events[rank]) | {"rank": rank}, now)
+    return fates
+
+
+@pytest.mark.parametrize(
+    ("story", "status", "words"),
+    [
+        ([exited(-11)], 139, "was killed by signal 11 (Segmentation fault)"),
+        ([exited(-9, is_oom=True)], 137, "because memory ran out"),
+        ([failed("KeyError: 3"), exited(5)], 5, "status 5:\nroundel:     KeyError: 3"),
+        ([failed("KeyError: 3")], 1, "had this error:\nroundel:     KeyError: 3"),
+        ([exited(0)], 1, "exited with status 0 while other ranks needed it"),
+        ([STOPPED], 1, "froze"),
+        ([], 1, "still running, but the others lost it. Rank 1 saw:\nroundel:     it is gone"),
+        ([lost(1), exited(1)], 1, "the others lost it"),
+    ],
+)
+def test_the_cause_does_not_depend_on_the_order(story, status, words):
+    victim = [lost(2), failed("RuntimeError: so I give up"), exited(1)]
+    stories = [[lost(1), exited(1)], victim, story, [lost(-1), exited(1)], victim]
+    for seed in range(50):
+        fates = play(stories, seed)
+        text = summary.of_failure(fates)
+        assert text.startswith("roundel: the job failed: rank 2 (h2, pid 102) "), text
+        assert words in text and "ranks 1, 4: lost rank 2, then exited with status 1" in text
+        assert fates.status() == status
+
+
+def test_ranks_that_recover_are_no_failure():
+    assert play([[failed("a deadlock"), exited(0)], [lost(0), exited(0)]]).status() == 0
+
+
+def test_an_error_that_was_got_over_long_ago_is_not_the_cause():
+    fates = play([[exited(0)], [lost(0), failed("OSError: disk full"), exited(1)]], step=60)
+    assert fates.first_cause().rank == 1 and "disk full" in summary.of_failure(fates)
+
+
+def test_a_sub_communicators_rank_is_told_by_its_pid():
+    stories = [[], [], [lost(1, "rank 1 (h3, pid 103) has left"), exited(1)], [exited(0)]]
+    assert play(stories, own_rank=lambda rank: rank % 2).first_cause().rank == 3
+
+
+def test_a_lost_host_is_the_cause_of_what_its_ranks_are_blamed_for():
+    fates = play([[lost(1), exited(1)], []])
+    fates.mishaps.append(Mishap("h1", "no answer", 255, 5, is_host_lost=True))
+    lines = summary.of_failure(fates).splitlines()
+    assert lines[0] == "roundel: the job failed: h1: no answer"
+    assert lines[-1] == "roundel: rank 1: out of reach"
+
+
+def test_a_large_jobs_summary_is_short_and_only_text():
+    note = {"kind": "note", "text": "dumped in /x"}
+    stories = [[lost(7), note, exited(1 + rank % 50)] for rank in range(1024)]
+    stories[7] = [failed("\x1b[2J" + "x" * 9000 + "\nline" * 900 + "\nthe point"), exited(1)]
+    text = summary.of_failure(play(stories))
+    assert len(text.splitlines()) < 55 and len(text) < 3000 and "\x1b" not in text
+    assert "the point" in text and text.endswith("like these\nroundel: dumped in /x\n")
+
+
+@pytest.fixture
+def line():
+    yield (line := RankLine())
+    line.close()
+
+
+def test_the_line_skips_nonsense_and_keeps_a_dead_ranks_last_words(line):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as rank:
+        rank.connect("\0" + line.name)
+        assert list(line.receive()) == []
+        line.announce_end(1, 101, "which is never read")
+        for packet in (b"\n", b"hello", b"lost 1 x\n", b"news 1\n", b"\xff", b"failed 3\n\xc3"):
+            rank.send(packet)
+    assert select.select([line], [], [], 10)[0]
+    assert [packet[1:] for packet in line.receive()] == [("failed", [3], "\ufffd")]
+
+
+def test_the_line_admits_no_other_user(line):
+    source = f"""if True:
+        import os, socket
+        os.setuid(65534)
+        rank = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        rank.connect("\\0{line.name}"), rank.send(b"failed 0\\nforged")
+    """
+    result = subprocess.run([sys.executable, "-Sc", source], capture_output=True, timeout=60)
+    if b"PermissionError" in result.stderr:
+        pytest.skip("only root can become another user")
+    assert result.returncode == 0, result.stderr
+    assert list(line.receive()) == []
+
+
+@pytest.mark.parametrize(
+    ("membership", "file", "kills"),
+    [
+        ("0::/job", "job/memory.events", 2),
+        ("0::/not/visible", "memory.events", 2),
+        ("4:memory:/job\n0::/", "memory/job/memory.oom_control", 2),
+        ("0::/", "job/memory.events", 0),
+    ],
+)
+def test_the_count_of_oom_kills(membership, file, kills, tmp_path):
+    counts = "oom 9\noom_kill_disable 1\noom_kill 2"
+    for name, text in {"proc/self/cgroup": membership, f"sys/fs/cgroup/{file}": counts}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert oom_kills(tmp_path) == kills
