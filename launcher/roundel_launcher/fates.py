@@ -95,6 +95,7 @@ class Fates:
             case "exited":
                 fate.ended_at, fate.code, fate.is_oom = now, event["code"], event["is_oom"]
                 fate.is_swept = event["is_swept"]
+                fate.is_stopped &= fate.was_signalled
                 if fate.code < 0 and fate.has_failed and _is_over_it(fate, now):
                     fate.report = None
 

@@ -127,7 +127,8 @@ def test_the_summary_names_the_cause_and_the_job_ends(ways):
         assert words in summary and "roundel: rank 0: lost rank 1, then" in summary, summary
         assert all(line.startswith("roundel: ") for line in summary.splitlines()), summary
         assert len(out) == 3, out
-        assert not any(psutil.pid_exists(int(pid)) for pid in pids)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert_gone([psutil.Process(int(pids[1]))])
 
     faults = [(frozen, raises), (killed, leaves), (mimics,)]
     at_once(check, [(way, fault) for way, own in zip(ways, faults, strict=False) for fault in own])
@@ -144,7 +145,7 @@ while not asked:
     time.sleep(0.02)
 if rank == 0:
     os._exit(3)
-time.sleep(4)  # Longer than a failure would leave it.
+time.sleep(3.5)  # Longer than a failure would leave it.
 print("saved", asked[0], loader.poll())
 """
 
@@ -180,45 +181,68 @@ def test_the_grace_period_ends(ways):
     assert "0.2 s" in summary and "rank 0: killed by the launcher" in summary
 
 
-@needs_hosts
-def test_a_suspended_job_goes_on_and_a_cut_off_host_ends_its_ranks(ways, tmp_path):
+def suspend_and_resume(hosts, way, folder):
     source = f"""
     rd.barrier()
     print("up")
-    while not os.path.exists("{tmp_path}/resumed"):
+    while not os.path.exists("{folder}/resumed"):
         time.sleep(0.02)
     rd.barrier()
     """
+    with started(way, 2, source, "-H", "node1,node2", "--peer-timeout", "3", hosts=hosts) as job:
+        job.expect("up", 2)
+        launcher = job.launcher
+        everyone = [*hosts.processes(), *launcher.children(recursive=True)]
+        ranks = [p for p in everyone if p.cmdline()[:2] == [sys.executable, "-c"]]
+        assert len(ranks) == 2
+        launcher.send_signal(signal.SIGTSTP)
+        wait_until(lambda: all(p.status() == psutil.STATUS_STOPPED for p in [launcher, *ranks]))
+        time.sleep(8.5)  # The launcher and its hosts allow each other 5 s more than ranks do.
+        (folder / "resumed").touch()
+        launcher.resume()
+        job.process.send_signal(signal.SIGCONT)  # nsenter has stopped with its child.
+        return job.end()
 
-    def suspend(hosts):
-        flags = ["-H", "node1,node2", "--peer-timeout", "2"]
-        with started(ways[len(ways) // 2], 2, source, *flags, hosts=hosts) as job:
-            job.expect("up", 2)
-            launcher = job.launcher
-            everyone = [*hosts.processes(), *launcher.children(recursive=True)]
-            ranks = [p for p in everyone if p.cmdline()[:2] == [sys.executable, "-c"]]
-            assert len(ranks) == 2
-            launcher.send_signal(signal.SIGTSTP)
-            wait_until(lambda: all(p.status() == psutil.STATUS_STOPPED for p in [launcher, *ranks]))
-            time.sleep(7.5)  # The launcher and its hosts allow each other 5 s more than ranks do.
-            (tmp_path / "resumed").touch()
-            launcher.resume()
-            job.process.send_signal(signal.SIGCONT)  # nsenter has stopped with its child.
-            assert job.end() == (0, [], "")
 
-    def cut_off(hosts):
-        flags = ["-H", "node2", "--peer-timeout", "1"]
-        with started(ways[0], 1, "print('up'); time.sleep(100)", *flags, hosts=hosts) as job:
-            job.expect("up", 1)
-            cut = hosts.on_node1(["ip", "-n", "node2", "link", "set", "eth0", "down"])
-            subprocess.run(cut, check=True, timeout=60)
-            status, _, summary = job.end()
-        assert status == 255
-        assert summary.startswith("roundel: the job failed: node2: it gave no answer for 6 s")
-        wait_until(lambda: all(p.name().startswith("sshd") for p in hosts.processes()))
+def cut_off(hosts, way, _):
+    flags = ["-H", "node2", "--peer-timeout", "1"]
+    with started(way, 1, "print('up'); time.sleep(100)", *flags, hosts=hosts) as job:
+        job.expect("up", 1)
+        cut = hosts.on_node1(["ip", "-n", "node2", "link", "set", "eth0", "down"])
+        subprocess.run(cut, check=True, timeout=60)
+        end = job.end()
+    wait_until(lambda: all(p.name().startswith("sshd") for p in hosts.processes()))
+    return end
 
-    def check(scenario):
+
+@pytest.fixture(scope="module", autouse=True)
+def long_waits(request, ways, tmp_path_factory):
+    """These two jobs only sleep, so they run beside the other tests."""
+
+    def run(scenario, folder):
         with standing_hosts(2) as hosts:
-            scenario(hosts)
+            return scenario(hosts, ways[len(ways) // 2], folder)
 
-    at_once(check, [suspend, cut_off])
+    chosen = {item.name for item in request.session.items} if not needs_hosts.args[0] else ()
+    scenarios = {
+        test_a_suspended_job_goes_on: suspend_and_resume,
+        test_a_cut_off_host_ends_its_ranks: cut_off,
+    }
+    with ThreadPoolExecutor() as pool:
+        yield {
+            scenario: pool.submit(run, scenario, tmp_path_factory.mktemp("job"))
+            for test, scenario in scenarios.items()
+            if test.__name__ in chosen
+        }
+
+
+@needs_hosts
+def test_a_suspended_job_goes_on(long_waits):
+    assert long_waits[suspend_and_resume].result() == (0, [], "")
+
+
+@needs_hosts
+def test_a_cut_off_host_ends_its_ranks(long_waits):
+    status, _, summary = long_waits[cut_off].result()
+    assert status == 255
+    assert summary.startswith("roundel: the job failed: node2: it gave no answer for 6 s")

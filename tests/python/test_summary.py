@@ -53,7 +53,7 @@ def play(stories, seed=0, own_rank=lambda rank: rank, step=0.001):
         ([exited(0)], 1, "exited with status 0 while other ranks needed it"),
         ([STOPPED], 1, "froze"),
         ([], 1, "still running, but the others lost it. Rank 1 saw:\nroundel:     it is gone"),
-        ([lost(1), exited(1)], 1, "the others lost it"),
+        ([lost(0), exited(1)], 1, "the others lost it"),
     ],
 )
 def test_the_cause_does_not_depend_on_the_order(story, status, words):
