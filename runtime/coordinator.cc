@@ -22,7 +22,7 @@ Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience
       transport_(bootstrap, settings_, log_, patience),
       gpu_(gpu_driver, settings_, transport_.topology(), log_),
       journal_(settings_, log_, transport_),
-      registry_([this] { scheduler_.notify_waiters(); }),
+      registry_(journal_, [this] { scheduler_.notify_waiters(); }),
       context_{settings_, log_, selector_, transport_, gpu_, registry_, journal_},
       engine_(context_, std::move(describe_caller)),
       sets_(context_, engine_),
@@ -40,6 +40,11 @@ void Coordinator::check_process() const {
     fail(ErrorCode::not_running,
          "this process was forked from a rank; only the rank itself can use Roundel");
   }
+}
+
+Journal& Coordinator::journal() {
+  check_process();
+  return journal_;
 }
 
 // Asked before anything is submitted, so that a refused call leaves nothing in flight.
@@ -78,12 +83,12 @@ std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait
 // For the world alone: a rank that lives on shortcuts must be in a position to miss any peer.
 bool Coordinator::try_shortcut(const std::shared_ptr<Operation>& operation) {
   auto outcome = Team::Shortcut::declined;
-  if (transport_.is_networked()) return false;
+  if (transport_.is_networked() || !journal_.allows_shortcuts()) return false;
   scheduler_.if_engine_is_free([&](int spins) {
     if (registry_.is_empty()) outcome = world_->try_shortcut(*operation, spins);
     if (outcome == Team::Shortcut::begun) {
       registry_.claim_name(*operation);
-      registry_.admit(operation);
+      registry_.admit(operation, world_->log(), true);
     }
   });
   if (outcome == Team::Shortcut::finished)
@@ -96,7 +101,7 @@ void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& tea
     reject("{} '{}' is already in flight; wait for it before using its name again",
            name_of(operation->request.collective), operation->request.name);
   }
-  registry_.admit(operation);
+  registry_.admit(operation, team.log(), will_wait);
   const SubmissionQueue::Outcome outcome = team.queue().push(*operation, will_wait);
   if (outcome == SubmissionQueue::Outcome::closed) {
     Operation* const refused = operation.get();
@@ -110,10 +115,16 @@ void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& tea
 
 void Coordinator::wait(Operation& operation, GpuStream consumer) {
   check_process();
-  scheduler_.wait(operation);
+  block_on(operation);
   collect();
   operation.throw_if_failed();
   if (operation.done) order_behind(operation, consumer);
+}
+
+void Coordinator::block_on(const Operation& operation) {
+  if (operation.stage != Stage::pending) return;
+  const Journal::Blocked blocked(journal_, operation);
+  scheduler_.wait(operation);
 }
 
 void Coordinator::order_behind(Operation& operation, GpuStream consumer) {
@@ -170,7 +181,7 @@ std::shared_ptr<Operation> Coordinator::run_control(Control control,
              !std::ranges::equal(open_controls_[0]->request.splits, ranks)) {
     reject("a join or a change to the process sets was interrupted; repeat that call first");
   }
-  for (const auto& operation : open_controls_) scheduler_.wait(*operation);
+  for (const auto& operation : open_controls_) block_on(*operation);
   const std::vector<std::shared_ptr<Operation>> ended = std::exchange(open_controls_, {});
   for (const auto& operation : ended) wait(*operation, nullptr);
   return ended[0];
@@ -202,11 +213,13 @@ void Coordinator::remove_process_set(int id) {
 
 void Coordinator::abort(const std::string& reason) {
   scheduler_.abort(reason.empty() ? "it gave no reason" : reason);
+  journal_.close();
   registry_.collect();
 }
 
 void Coordinator::shut_down(std::string_view circumstance) {
   scheduler_.shut_down(circumstance);
+  journal_.close();
   registry_.collect();
 }
 

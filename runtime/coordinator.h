@@ -18,7 +18,7 @@ class Coordinator {
   ~Coordinator();
 
   const Transport& transport() const { return transport_; }
-  Journal& journal() { return journal_; }
+  Journal& journal();
   /// False in a forked child, which must not touch anything here.
   bool is_in_own_process() const;
 
@@ -47,6 +47,7 @@ class Coordinator {
   std::shared_ptr<Operation> run_control(Control control,
                                          const std::vector<std::shared_ptr<Team>>& teams,
                                          std::span<const int> ranks = {});
+  void block_on(const Operation& operation);
   void order_behind(Operation& operation, GpuStream consumer);
   void collect();
 

@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "collectives/cuda/device.h"
 #include "roundel/request.h"
+#include "runtime/journal/trail.h"
 
 namespace roundel {
 
@@ -61,6 +62,8 @@ struct Operation {
   NameLink name_link;
   /// When the watchdog first saw it waiting, on the watchdog's own clock. 0 until then.
   Seconds noticed{};
+
+  Trail trail;
 
   Event inputs_ready;
   Event done;

@@ -22,7 +22,8 @@ bool Registry::claim_name(Operation& operation) {
   return names_.insert(operation);
 }
 
-void Registry::admit(const std::shared_ptr<Operation>& operation) {
+void Registry::admit(const std::shared_ptr<Operation>& operation, SetLog& set, bool will_wait) {
+  journal_.note_submitted(*operation, set, will_wait);
   operation->self = operation;
   ++unfinished_;
 }
@@ -53,6 +54,7 @@ void Registry::finish(std::span<Operation* const> operations, const Error* error
     }
     call_completed_hook(*operation, operation->error);
   }
+  journal_.note_finished(operations);
   {
     const std::scoped_lock lock(mutex_);
     has_garbage_.store(true, std::memory_order_relaxed);

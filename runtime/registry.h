@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/journal/journal.h"
 #include "runtime/name_table.h"
 
 namespace roundel {
@@ -15,11 +16,12 @@ namespace roundel {
 class Registry {
  public:
   /// `changed` is called after operations have moved to another stage.
-  explicit Registry(std::function<void()> changed) : changed_(std::move(changed)) {}
+  Registry(Journal& journal, std::function<void()> changed)
+      : journal_(journal), changed_(std::move(changed)) {}
 
   /// Returns false if the name is in flight.
   bool claim_name(Operation& operation);
-  void admit(const std::shared_ptr<Operation>& operation);
+  void admit(const std::shared_ptr<Operation>& operation, SetLog& set, bool will_wait);
   void mark_launched(std::span<Operation* const> operations);
   /// Ends them, with `error` unless it is null or they have their own. They may be gone afterwards.
   void finish(std::span<Operation* const> operations, const Error* error);
@@ -35,6 +37,7 @@ class Registry {
   int unfinished() const { return unfinished_; }
 
  private:
+  Journal& journal_;
   std::function<void()> changed_;
   std::mutex mutex_;
   NameTable names_;

@@ -45,6 +45,7 @@ bool is_input_ready(const Operation& operation) {
 Team::Team(const Context& context, ChannelKey key)
     : context_(context),
       key_(std::move(key)),
+      log_(context.journal.add_set(key_)),
       queue_(std::chrono::microseconds(context.settings.batch_delay_us)),
       ledger_(key_.members, index_of(key_.members, context.transport.topology().rank),
               context.settings.cache_capacity) {
@@ -60,8 +61,10 @@ Task<> Team::run() {
     is_in_round_ = has_round_arrived_ = false;
     co_await until([this] { return is_in_round_ || should_start_round(); });
     if (!is_in_round_) begin_round();
+    context_.journal.note_announced(*log_, announcing_);
     co_await until([this] { return forum_->arrived(); });
     has_round_arrived_ = true;
+    const Clock::time_point arrival = Clock::now();
 
     bool all_have_payloads = true;
     bool any_is_oversized = false;
@@ -74,6 +77,7 @@ Task<> Team::run() {
     if (any_is_oversized) oversized = co_await allgather_messages(*forum_, announcements_.bytes());
     const std::uint64_t first_new = ledger_.next_number();
     enter_announcements(oversized);
+    context_.journal.note_matched(*log_, ready_, arrival, ledger_.has_own());
 
     // With one announcement each, a match that is both new and ready is the one that all announced.
     if (all_have_payloads && ready_.size() == 1 && ready_[0].number == first_new &&
@@ -122,6 +126,7 @@ Team::Shortcut Team::try_shortcut(Operation& operation, int spins) {
     return Shortcut::begun;
   }
   executor_->finish_shortcut(operation);
+  context_.journal.note_shortcut(operation, *log_);
   announcing_.clear();
   is_in_round_ = false;
   ++*rounds_;

@@ -25,8 +25,9 @@ class Team {
 
   const ChannelKey& key() const { return key_; }
   const std::vector<int>& members() const { return key_.members; }
-  /// The one part that any thread may use.
+  /// The two parts that any thread may use, the second only through the journal.
   SubmissionQueue& queue() { return queue_; }
+  SetLog& log() { return *log_; }
 
   enum class Shortcut : std::uint8_t { declined, begun, finished };
   /// Takes a whole round at once for a small allreduce, on a rank with nothing else in flight. If
@@ -68,6 +69,7 @@ class Team {
 
   const Context& context_;
   ChannelKey key_;
+  std::shared_ptr<SetLog> log_;
   SubmissionQueue queue_;
   Ledger ledger_;
   /// An operation moves from the queue through these three, with the ledger before the last.

@@ -1,28 +1,102 @@
 #pragma once
 
+#include <atomic>
+#include <ctime>
+#include <memory>
+#include <mutex>
 #include <span>
+#include <string>
 
 #include "base/log.h"
 #include "base/settings.h"
 #include "collectives/group.h"
 #include "collectives/plan.h"
+#include "runtime/journal/dump.h"
+#include "runtime/journal/recorder.h"
+#include "runtime/journal/tape.h"
 #include "runtime/match.h"
 #include "transports/transport.h"
 
 namespace roundel {
 
+class Desk;
+
 /// Observes a rank's operations, for the flight recorder, the timeline and the counters.
 class Journal {
  public:
-  Journal(const Settings& /*settings*/, const Log& /*log*/, Transport& /*transport*/) {}
+  /// While it lives, a thread of the program counts as waiting for the operation.
+  class Blocked {
+   public:
+    Blocked(Journal& journal, const Operation& operation);
+    Blocked(const Blocked&) = delete;
+    Blocked& operator=(const Blocked&) = delete;
+    ~Blocked();
 
+   private:
+    Journal& journal_;
+    Clock::time_point since_;
+  };
+
+  Journal(const Settings& settings, const Log& log, Transport& transport);
+  Journal(const Journal&) = delete;
+  Journal& operator=(const Journal&) = delete;
+  ~Journal();
+
+  std::shared_ptr<SetLog> add_set(const ChannelKey& key) { return recorder_.add_set(key); }
+
+  // An operation's way, in order.
+  void note_submitted(Operation& operation, SetLog& set, bool is_blocking);
+  /// A round has begun, with these operations in this rank's announcement.
+  void note_announced(SetLog& set, std::span<Operation* const> operations);
+  /// Its last message had come by `arrival`. `waits_on` says that others are still unmatched.
+  void note_matched(SetLog& set, std::span<const Match> ready, Clock::time_point arrival,
+                    bool waits_on);
   /// A batch of ready operations begins to move, by the first of its plans.
-  void begin_transfer(const Group& /*group*/, std::span<const Match> /*batch*/,
-                      std::span<const Plan> /*plans*/) {}
+  void begin_transfer(const Group& group, std::span<const Match> batch,
+                      std::span<const Plan> plans);
   /// It is complete, or on the GPU's stream.
-  void end_transfer(const Group& /*group*/, std::span<const Match> /*batch*/) {}
+  void end_transfer(const Group& group, std::span<const Match> batch);
+  void note_finished(std::span<Operation* const> operations);
+
+  /// A timeline needs the phases that a shortcut leaves out.
+  bool allows_shortcuts() const { return !tape_.is_running(); }
+  /// All of the above, for an operation that has succeeded by a shortcut.
+  void note_shortcut(Operation& operation, SetLog& set) {
+    recorder_.record_whole(operation, set, rough_time());
+  }
+
   /// The job has failed. Returns a sentence on where the record is, or nothing.
-  std::string note_failure(const Error& /*error*/) { return ""; }
+  std::string note_failure(const Error& error);
+  /// After the engine has shut down: dumps if the last operation failed, and ends the timeline.
+  void close();
+
+  Stats stats() const { return recorder_.stats(); }
+  std::string dump(const std::string& folder) const { return dumper_.dump(folder); }
+  void start_timeline(const std::string& path, bool marks_cycles);
+  void stop_timeline();
+
+ private:
+  /// As of the kernel's last tick, a few milliseconds ago at most. It takes a fifth of the time.
+  static Clock::time_point rough_time() {
+    timespec time{};
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    return Clock::time_point(std::chrono::seconds(time.tv_sec) +
+                             std::chrono::nanoseconds(time.tv_nsec));
+  }
+  Clock::time_point time_to_record() const {
+    return tape_.is_running() ? Clock::now() : rough_time();
+  }
+
+  const Settings& settings_;
+  const Log& log_;
+  Transport& transport_;
+  Recorder recorder_;
+  Tape tape_;
+  Dumper dumper_;
+  std::atomic<bool> has_failed_ = false;
+  std::mutex desk_mutex_;
+  /// Null once the journal is closed.
+  std::unique_ptr<Desk> desk_;
 };
 
 }  // namespace roundel

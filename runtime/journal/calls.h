@@ -1,0 +1,43 @@
+// How `roundel status` and rank 0's timeline reach a rank.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "transports/tcp/conversation.h"
+#include "transports/topology.h"
+
+namespace roundel {
+
+/// A caller's first message starts with one of these.
+inline constexpr std::string_view kStatusCall = "status";
+inline constexpr std::string_view kDumpCall = "dump";
+inline constexpr std::string_view kTimelineCall = "timeline";
+inline constexpr std::string_view kTimelineWithCyclesCall = "timeline with cycles";
+
+/// Rank 0's reply to each batch of events.
+struct Receipt {
+  /// By rank 0's clock.
+  Clock::time_point now;
+  Clock::time_point origin;
+  /// Unless it is negative, the timeline ends after that many operations of the set of all ranks.
+  std::int64_t ends_after;
+};
+
+/// The name of a rank's local socket. `roundel status` looks for such names in /proc/net/unix.
+std::string desk_name(const Topology& topology, int rank);
+
+/// Opens a local socket such that no forked child gets it.
+Socket own_socket(const std::function<Descriptor()>& open);
+
+/// Nothing if the peer hangs up, or once `has_expired`.
+Task<std::optional<std::string>> hear(Conversation& line, std::function<bool()> has_expired);
+Task<> sleep_on(Reactor& reactor, Seconds time);
+
+/// Runs a task on the reactor's thread, and returns when it has ended.
+void run_on(Reactor& reactor, Task<> task);
+
+}  // namespace roundel

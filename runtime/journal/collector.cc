@@ -1,0 +1,107 @@
+#include "runtime/journal/collector.h"
+
+#include "base/wire.h"
+#include "transports/local_socket.h"
+#include "transports/tcp/side_lines.h"
+
+namespace roundel {
+namespace {
+
+/// How long rank 0's program waits for ranks that have left, or are frozen.
+constexpr Seconds kTimeToRespond{2};
+/// How long a rank that is slow to answer is still let in, and how often it is looked for.
+constexpr Seconds kTimeToJoin{60};
+constexpr Seconds kJoiningBeat{0.01};
+
+}  // namespace
+
+void Collector::start(const std::string& path, std::int64_t most_bytes, bool marks_cycles) {
+  if (recording_ && recording_->file.path() == path && recording_->marks_cycles == marks_cycles) {
+    return;
+  }
+  stop();
+  recording_ = std::make_shared<Recording>(
+      Recording{TimelineFile(path, most_bytes, transport_.topology()), marks_cycles});
+  run_on(reactor_, call_ranks(recording_));
+}
+
+void Collector::stop() {
+  if (recording_) run_on(reactor_, wind_up(std::move(recording_)));
+}
+
+Task<> Collector::call_ranks(Shared recording) {
+  const int size = transport_.topology().size();
+  SideLines* const side_lines = transport_.side_lines();
+  for (int rank = 0; rank < size; ++rank) {
+    if (rank > 0 && side_lines != nullptr) {
+      side_lines->dial(rank);
+    } else {
+      reactor_.spawn(call_locally(recording, rank));
+    }
+  }
+  if (side_lines != nullptr) reactor_.spawn(take_side_lines(recording));
+  const Clock::time_point deadline = after(kTimeToRespond);
+  co_await until([&] { return recording->answered >= size || reactor_.is_past(deadline); });
+}
+
+// A rank that is still starting has no socket yet.
+Task<> Collector::call_locally(Shared recording, int rank) {
+  const std::string name = desk_name(transport_.topology(), rank);
+  for (const auto deadline = after(kTimeToJoin); !recording->is_over && Clock::now() < deadline;) {
+    Socket socket = own_socket([&] { return connect_locally(name, {after(kJoiningBeat), {}}); });
+    if (socket) {
+      reactor_.spawn(collect(std::move(recording), std::move(socket)));
+      co_return;
+    }
+    co_await sleep_on(reactor_, kJoiningBeat);
+  }
+}
+
+Task<> Collector::take_side_lines(Shared recording) {
+  int missing = transport_.topology().size() - 1;
+  const Clock::time_point deadline = after(kTimeToJoin);
+  while (missing > 0 && !recording->is_over && Clock::now() < deadline) {
+    for (Socket& socket : transport_.side_lines()->take()) {
+      reactor_.spawn(collect(recording, std::move(socket)));
+      --missing;
+    }
+    co_await sleep_on(reactor_, kJoiningBeat);
+  }
+}
+
+Task<> Collector::collect(Shared recording, Socket socket) {
+  TimelineFile& file = recording->file;
+  Conversation line(reactor_, std::move(socket));
+  line.say(recording->marks_cycles ? kTimelineWithCyclesCall : kTimelineCall);
+  const std::function<bool()> is_unwanted = [&] { return recording->is_over || file.is_full(); };
+  std::optional<std::string> events = co_await hear(line, is_unwanted);
+  ++recording->answered;
+  while (events && !is_unwanted()) {
+    try {
+      file.append(*events);
+      if (file.is_full()) {
+        log_(LogLevel::warning, "the timeline {} ends here: it has reached ROUNDEL_TIMELINE_BYTES",
+             file.path());
+      }
+    } catch (const Error& error) {
+      log_(LogLevel::warning, "{}", error.what());
+    }
+    line.say(Writer().put(Receipt{Clock::now(), file.origin(), recording->ends_after}).view());
+    events = co_await hear(line, is_unwanted);
+  }
+  ++recording->gone;
+}
+
+Task<> Collector::wind_up(Shared recording) {
+  recording->ends_after = recorder_.world_sequence();
+  const Clock::time_point deadline = after(kTimeToRespond);
+  co_await until(
+      [&] { return recording->gone == recording->answered || reactor_.is_past(deadline); });
+  recording->is_over = true;
+  if (const int missing = transport_.topology().size() - recording->answered; missing > 0) {
+    log_(LogLevel::warning, "the timeline {} lacks {} of the ranks, which did not answer",
+         recording->file.path(), missing);
+  }
+}
+
+}  // namespace roundel

@@ -1,0 +1,65 @@
+#include "runtime/journal/courier.h"
+
+#include "base/wire.h"
+#include "runtime/journal/trace_events.h"
+
+namespace roundel {
+namespace {
+
+constexpr int kFirstClockReadings = 8;
+constexpr std::size_t kLargestDelivery = 1 << 20;
+constexpr Seconds kTimeToDeliver{2};
+
+}  // namespace
+
+struct Courier::Run {
+  Conversation& line;
+  int number;
+  ClockOffset offset{};
+  Receipt receipt{};
+};
+
+Task<> Courier::serve(Conversation& line, bool marks_cycles) {
+  Run run{line, ++latest_run_};
+  tape_.start(marks_cycles);
+  bool is_heard = true;
+  for (int count = 0; count < kFirstClockReadings && is_heard; ++count) {
+    is_heard = co_await deliver(run, "");
+  }
+  TraceEvents events(topology_);
+  for (bool is_last = false; is_heard;) {
+    const std::string text = events.format(tape_.take(), run.receipt.origin - run.offset.get());
+    is_heard = co_await deliver(run, text);
+    if (is_last) break;
+    // Rank 0 may be through with an operation that is still running here.
+    const std::int64_t end = run.receipt.ends_after;
+    is_last = is_finishing_ || (end >= 0 && recorder_.has_finished(end));
+    const Clock::time_point next = after(kBeat);
+    co_await until([&] { return is_finishing_ || !is_heard || reactor_.is_past(next); });
+  }
+  if (run.number == latest_run_) tape_.stop();
+}
+
+Task<bool> Courier::deliver(Run& run, std::string_view events) {
+  const std::function<bool()> is_outdated = [&] { return run.number != latest_run_; };
+  do {
+    const std::string_view lines = events.substr(0, events.rfind('\n', kLargestDelivery) + 1);
+    events.remove_prefix(lines.size());
+    const Clock::time_point asked = Clock::now();
+    run.line.say(lines);
+    const std::optional<std::string> reply = co_await hear(run.line, is_outdated);
+    if (!reply || is_outdated()) co_return false;
+    run.receipt = Reader(*reply).get<Receipt>();
+    run.offset.add(asked, run.receipt.now, Clock::now());
+  } while (!events.empty());
+  co_return true;
+}
+
+// ROUNDEL_TIMELINE starts the tape before rank 0 calls, which a short job must wait for.
+Task<> Courier::finish() {
+  is_finishing_ = true;
+  const Clock::time_point deadline = after(kTimeToDeliver);
+  co_await until([&] { return !tape_.is_running() || reactor_.is_past(deadline); });
+}
+
+}  // namespace roundel

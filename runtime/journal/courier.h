@@ -1,0 +1,38 @@
+#pragma once
+
+#include "runtime/journal/calls.h"
+#include "runtime/journal/clock_offset.h"
+#include "runtime/journal/recorder.h"
+#include "runtime/journal/tape.h"
+
+namespace roundel {
+
+/// Takes a rank's events to rank 0, in the times of that rank's clock. It runs on the reactor.
+class Courier {
+ public:
+  /// The timeline is never much further behind the job than this.
+  static constexpr Seconds kBeat{0.025};
+
+  Courier(Reactor& reactor, const Topology& topology, const Recorder& recorder, Tape& tape)
+      : reactor_(reactor), topology_(topology), recorder_(recorder), tape_(tape) {}
+
+  /// Runs the tape for as long as rank 0 wants it.
+  Task<> serve(Conversation& line, bool marks_cycles);
+  /// Delivers what is left, as the rank shuts down.
+  Task<> finish();
+
+ private:
+  struct Run;
+
+  /// Returns false once rank 0 has hung up, or has called again for a later timeline.
+  Task<bool> deliver(Run& run, std::string_view events);
+
+  Reactor& reactor_;
+  const Topology& topology_;
+  const Recorder& recorder_;
+  Tape& tape_;
+  int latest_run_ = 0;
+  bool is_finishing_ = false;
+};
+
+}  // namespace roundel

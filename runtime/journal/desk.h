@@ -1,0 +1,37 @@
+#pragma once
+
+#include "base/log.h"
+#include "runtime/journal/collector.h"
+#include "runtime/journal/courier.h"
+#include "runtime/journal/dump.h"
+#include "runtime/journal/inquiries.h"
+#include "transports/transport.h"
+
+namespace roundel {
+
+/// The journal's thread, which answers for a rank whatever the program is doing. Its callers are
+/// `roundel status`, on a local socket that only this user gets through to, and rank 0's timeline.
+class Desk {
+ public:
+  Desk(Transport& transport, const Log& log, const Recorder& recorder, Tape& tape, Dumper& dumper);
+  Desk(const Desk&) = delete;
+  Desk& operator=(const Desk&) = delete;
+  /// Completes the timeline.
+  ~Desk();
+
+  Collector& collector() { return collector_; }
+
+ private:
+  Task<> answer_calls(Socket listener);
+  Task<> attend(Socket socket);
+  /// Looks for what comes without a wake-up.
+  Task<> make_rounds();
+
+  Transport& transport_;
+  Reactor reactor_;
+  Inquiries inquiries_;
+  Courier courier_;
+  Collector collector_;
+};
+
+}  // namespace roundel

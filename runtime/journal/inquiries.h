@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/journal/calls.h"
+#include "runtime/journal/dump.h"
+#include "transports/board.h"
+
+namespace roundel {
+
+/// Has every rank dump its recorder for this failure, even one that makes no further call.
+void ask_all_to_dump(Board& board, const Error& failure);
+
+/// Puts questions to all ranks through the board, and answers theirs. It runs on the reactor.
+class Inquiries {
+ public:
+  Inquiries(Reactor& reactor, Board& board, const Topology& topology, const Recorder& recorder,
+            Dumper& dumper);
+
+  /// Tells the caller who is in the job, and then passes on each rank's answer as it comes. It is
+  /// for the caller to hang up on ranks that take too long.
+  Task<> serve(Conversation& line, bool wants_dumps);
+  void answer_questions();
+
+ private:
+  std::string roster() const;
+  /// Dumps the recorder, and returns the member of an answer that says how that went.
+  std::string dump_json() const;
+  std::string answer(bool wants_dump) const;
+
+  Reactor& reactor_;
+  Board& board_;
+  const Topology& topology_;
+  const Recorder& recorder_;
+  Dumper& dumper_;
+  std::uint64_t edition_ = 0;
+  /// The last question from each rank.
+  std::vector<std::string> questions_;
+  /// Those of the latest questions, all of which one answer serves.
+  std::string tokens_;
+  std::string own_token_;
+  int callers_for_dumps_ = 0;
+};
+
+}  // namespace roundel
