@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from roundel_launcher.interfaces import Address, preference
 from roundel_launcher.job import LaunchError
@@ -30,21 +31,26 @@ class Station:
     word: str
 
 
+class Failure(NamedTuple):
+    """A call that did not get through, between two places in the list of stations."""
+
+    caller: int
+    callee: int
+    address: Address
+    problem: str
+
+
 def find_routes(stations: Sequence[Station], wish: str, caller: Caller) -> list[list[Address]]:
     """Each host's working addresses. The first ones lie in one subnet, if any joins all hosts."""
-    candidates = [_candidates(station, stations, wish) for station in stations]
-    tests = [_tests_by(at, stations, candidates) for at in range(len(stations))]
-    calls = [[Call(a.ip, stations[to].port, stations[to].word) for to, a in own] for own in tests]
+    candidates = [candidates_of(station, stations, wish) for station in stations]
     for grace in (GRACE_SECONDS, SECONDS_TO_ANSWER):
         failures = {
-            (to, address): f"from {station.name}: {problem}"
-            for station, own, problems in zip(stations, tests, caller(calls, grace), strict=True)
-            for (to, address), problem in zip(own, problems, strict=True)
-            if problem
+            (to, address): f"from {stations[at].name}: {problem}"
+            for at, to, address, problem in try_addresses(stations, candidates, caller, grace)
         }
         working = [[a for a in own if (to, a) not in failures] for to, own in enumerate(candidates)]
         if all(working):
-            return _common_subnet_first(working)
+            return common_subnet_first(working)
         if not any(failure.endswith(NO_ANSWER_YET) for failure in failures.values()):
             break
     to = working.index([])
@@ -53,6 +59,20 @@ def find_routes(stations: Sequence[Station], wish: str, caller: Caller) -> list[
         f"the other hosts cannot connect to {stations[to].name} at port {stations[to].port}:{tried}"
         "\nIf a firewall is in the way, open a range of ports and name it with --ports."
     )
+
+
+def try_addresses(
+    stations: Sequence[Station], candidates: list[list[Address]], caller: Caller, grace: float
+) -> list[Failure]:
+    """Have each host call the others at their candidates."""
+    tests = [_tests_by(at, stations, candidates) for at in range(len(stations))]
+    calls = [[Call(a.ip, stations[to].port, stations[to].word) for to, a in own] for own in tests]
+    return [
+        Failure(at, to, address, problem)
+        for at, (own, problems) in enumerate(zip(tests, caller(calls, grace), strict=True))
+        for (to, address), problem in zip(own, problems, strict=True)
+        if problem
+    ]
 
 
 def library_variables(address: Address) -> dict[str, str]:
@@ -82,7 +102,7 @@ def _open_mpi_has(parameter: str) -> bool:
     )
 
 
-def _candidates(station: Station, stations: Sequence[Station], wish: str) -> list[Address]:
+def candidates_of(station: Station, stations: Sequence[Station], wish: str) -> list[Address]:
     """The best first: by the user's wish, then speed, then IPv4 before IPv6."""
     # A call to an address that the caller has too, as with docker0, would stay on its own machine.
     machines = [other for other in stations if other.addresses != station.addresses]
@@ -100,7 +120,7 @@ def _candidates(station: Station, stations: Sequence[Station], wish: str) -> lis
     )
 
 
-def _common_subnet_first(working: list[list[Address]]) -> list[list[Address]]:
+def common_subnet_first(working: list[list[Address]]) -> list[list[Address]]:
     subnets = [{address.subnet for address in own} for own in working]
     best = next((a.subnet for a in working[0] if all(a.subnet in own for own in subnets)), None)
     return [sorted(own, key=lambda address: address.subnet != best) for own in working]

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import secrets
 import selectors
 import socket
@@ -29,6 +30,8 @@ class Responder:
 
     def __init__(self, ports: range) -> None:
         self.word = secrets.token_hex(8)
+        # Bytes that follow the word, so that it travels in a packet of full size.
+        self.padding = 0
         self._socket = _listener(ports)
         self.port: int = self._socket.getsockname()[1]
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -46,18 +49,26 @@ class Responder:
         while True:
             try:
                 with self._socket.accept()[0] as caller:
-                    caller.sendall(self.word.encode())
+                    caller.sendall(self.word.encode() + bytes(self.padding))
             except ConnectionError:
                 continue
             except OSError:
                 return
 
 
-def make_calls(calls: Sequence[Call], grace: float) -> list[str]:
+def allowed_ports() -> tuple[int, int]:
+    """The first port in a valid ROUNDEL_PORTS, and the one after the last."""
+    ends = re.split("[-:]", os.environ.get("ROUNDEL_PORTS", "").strip() or "0")
+    return int(float(ends[0])), int(float(ends[-1])) + 1
+
+
+def make_calls(
+    calls: Sequence[Call], grace: float, patience: float = SECONDS_TO_ANSWER
+) -> list[str]:
     """Each call's problem, or "". Once every host has answered, the rest get `grace` seconds."""
     problems = [NO_ANSWER_YET] * len(calls)
     unheard = {call.word for call in calls}
-    deadline = limit = time.monotonic() + SECONDS_TO_ANSWER
+    deadline = limit = time.monotonic() + patience
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as sockets:
         for index, call in enumerate(calls):
             try:

@@ -51,8 +51,11 @@ class RemoteAgent:
         ssh: Ssh | None,
         open_sink: SinkOpener,
         deliver: Callable[["RemoteAgent", Message], None],
+        module: str = "roundel_launcher.agent",
     ) -> None:
         self.host = host
+        # The first line that the login printed before the agent's greeting.
+        self.noise = ""
         self.input_is_wanted = threading.Semaphore()
         self._is_local = ssh is None
         self._open_sink = functools.cache(open_sink)
@@ -70,7 +73,7 @@ class RemoteAgent:
         assert self._process.stdin and self._process.stdout
         self._channel = Channel(self._process.stdout, self._process.stdin)
         self.send = self._channel.send
-        self._channel.write(os.fsencode(_startup_script()))
+        self._channel.write(os.fsencode(_startup_script(module)))
         threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
 
     def seconds_of_silence(self) -> float:
@@ -87,14 +90,18 @@ class RemoteAgent:
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
 
+    def complaints(self) -> str:
+        """What ssh, the login and the agent have written to standard error."""
+        file = self._complaints.fileno()
+        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace").strip()
+
     def _listen(self, incoming: IO[bytes]) -> None:
-        greeting = next((line for line in incoming if line.startswith(GREETING)), None)
-        if greeting is None:
-            self._deliver({"kind": "gone", "text": self._why_it_never_started(), "status": 2})
+        if (greeting := self._await_greeting(incoming)) is None:
+            self._deliver({"kind": "gone", **self._why_it_never_started(), "status": 2})
             return
         if (version := greeting.split()[-1].decode()) != __version__:
             text = f"it has Roundel {version}, but the launcher is {__version__}"
-            self._deliver({"kind": "gone", "text": text, "status": 2})
+            self._deliver({"kind": "gone", "cause": "version", "text": text, "status": 2})
             return
         self._deliver({"kind": "ready"})
         sinks: set[Sink] = set()
@@ -111,32 +118,40 @@ class RemoteAgent:
         text = f"the connection was lost ({self._last_words()})"
         self._deliver({"kind": "gone", "text": text, "status": SSH_FAILED})
 
+    def _await_greeting(self, incoming: IO[bytes]) -> bytes | None:
+        for line in incoming:
+            if line.startswith(GREETING):
+                return line
+            self.noise = self.noise or line.decode(errors="replace").strip()
+        return None
+
     def _receive(self) -> Message | None:
         self._silent_since = time.monotonic()
         message = self._channel.receive()
         self._silent_since = math.inf
         return message
 
-    def _why_it_never_started(self) -> str:
+    def _why_it_never_started(self) -> Message:
         if self._process.wait() == SSH_FAILED and not self._is_local:
-            return f"ssh failed ({self._last_words()}); it must work without a prompt"
-        return (
+            text = f"ssh failed ({self._last_words()}); it must work without a prompt"
+            return {"cause": "ssh", "text": text}
+        text = (
             f"{sys.executable} cannot start Roundel {__version__} there ({self._last_words()}); "
             "install it at the same path on every host"
         )
+        return {"cause": "start", "text": text}
 
     def _last_words(self) -> str:
         status = self._process.wait()
-        self._complaints.seek(0)
-        lines = self._complaints.read().decode(errors="replace").strip().splitlines()
+        lines = self.complaints().splitlines() or self.noise.splitlines()
         return lines[-1].strip() if lines else f"status {status}"
 
 
-def _startup_script() -> str:
+def _startup_script(module: str) -> str:
     variables = {k: v for k, v in os.environ.items() if STARTUP_VARIABLES.fullmatch(k)}
     exports = "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items())
     if search := os.environ.get("PYTHONPATH"):
         folders = os.pathsep.join(map(os.path.abspath, search.split(os.pathsep)))
         exports += f"export PYTHONPATH={shlex.quote(folders)}\n"
     # `python -m` imports from the current folder, where a user's file may shadow a module.
-    return f"{exports}cd /\nexec {shlex.quote(sys.executable)} -m roundel_launcher.agent\n"
+    return f"{exports}cd /\nexec {shlex.quote(sys.executable)} -m {module}\n"
