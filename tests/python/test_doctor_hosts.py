@@ -43,6 +43,9 @@ class Report:
         self.status = result.returncode
         self.json = json.loads(result.stdout)
 
+    def __repr__(self):
+        return json.dumps(self.json["findings"], indent=1)
+
     def expect(self, severity, check, hosts, problem, fix):
         lines = [
             f"{f['severity']} {f['check']} {','.join(f['hosts'])}: {f['problem']} FIX {f['fix']}"
@@ -119,7 +122,7 @@ def test_each_failed_login_gets_its_own_fix(bad_logins, finding):
 
 def test_the_hosts_that_are_left_are_still_tried(bad_logins):
     assert bad_logins.status == bad_logins.json["exit_status"] == 1
-    assert bad_logins.json["checks"]["allreduce"] == "ok"
+    assert bad_logins.json["checks"]["allreduce"] == "ok", str(bad_logins)
     assert bad_logins.timed_hosts() == {"node1", "node8"}
     assert bad_logins.json["hosts"]["node2"] is None
 
@@ -197,4 +200,4 @@ def test_a_switch_that_drops_jumbo_frames():
     """
     report = Report(doctor(3, damage, "--json", "--no-mpi", "--iface", "fast0"))
     report.expect("error", "network", "node3", "node1, node2, but full ones are lost", "MTU")
-    assert report.timed_hosts() == {"node1", "node2"}
+    assert report.timed_hosts() == {"node1", "node2"}, str(report)

@@ -73,15 +73,15 @@ def _time_links(leaders: Sequence[int]) -> list[Link]:
 def _time_round(pairs: Sequence[tuple[int, int]], leaders: Sequence[int]) -> list[Link]:
     """Every rank gets all results."""
     _tell(step="timing the links")
-    groups = [rd.add_process_set([leaders[a], leaders[b]]) for a, b in pairs]
+    added = [rd.add_process_set([leaders[a], leaders[b]]) for a, b in pairs if rd.size() > 2]
     own = []
-    for (a, b), group in zip(pairs, groups, strict=True):
+    for (a, b), group in zip(pairs, added or [rd.global_process_set], strict=True):
         if rd.rank() in (leaders[a], leaders[b]):
             seconds = _latency(group)
             both = [Link(x, y, seconds, _bandwidth(leaders[x], group)) for x, y in ((a, b), (b, a))]
             own = [link for link in both if leaders[link.sender] == rd.rank()]
     results = [link for some in rd.allgather_object(own) for link in some]
-    for group in groups:
+    for group in added:
         rd.remove_process_set(group)
     return results
 
