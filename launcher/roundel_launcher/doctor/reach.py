@@ -83,16 +83,23 @@ class Reach:
             else:
                 addresses = [Address(*fields) for fields in answer["addresses"]]
                 everyone.append(Station(host, addresses, answer["port"], answer["word"]))
+        wish = os.environ.get("ROUNDEL_IFACE", "")
         for station in everyone:
             try:
-                wish = os.environ.get("ROUNDEL_IFACE", "")
                 self._candidates.append(network.candidates_of(station, everyone, wish))
                 self._stations.append(station)
-            except LaunchError as problem:
-                fix = "give it an address that no other host has and that ROUNDEL_IFACE allows"
-                text = str(problem).replace(station.name, "it", 1)
-                self._findings.append(error(station.name, text, fix + self._down(station.name)))
+            except LaunchError:
+                self._findings.append(self._explain_no_address(station, wish))
         return everyone
+
+    def _explain_no_address(self, station: Station, wish: str) -> Finding:
+        interfaces = named(address.interface for address in station.addresses)
+        problem = f"none of its interfaces ({interfaces}) has an address of its own"
+        fix = "give it one that no other host has"
+        if wish:
+            problem += f" that ROUNDEL_IFACE={wish} allows"
+            fix = "correct ROUNDEL_IFACE, or bring that interface up"
+        return error(station.name, problem, fix + self._down(station.name))
 
     def _call(self, candidates: list[list[Address]], patience: float) -> list[Failure]:
         """A host without candidates takes no part."""
@@ -107,8 +114,8 @@ class Reach:
             }
             answers = self._visit.ask("call", STEP, requests)
             return [
-                answers[name]["problems"] if name in answers else [""] * len(request["calls"])
-                for name, request in requests.items()
+                answers[name]["problems"] if name in answers else [""] * len(own)
+                for name, own in zip(names, calls, strict=True)
             ]
 
         offered = [candidates[at] for at in places]
