@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from harness import ROUNDEL, needs_mpi, run_command
-from roundel_launcher.doctor import display, hardware, links
+from harness import ROUNDEL, needs_mpi, run_command, run_script
+from roundel_launcher.doctor import display, hardware, links, trial
 from roundel_launcher.doctor.facts import Facts
 from roundel_launcher.doctor.findings import Severity, named
 
@@ -44,6 +44,25 @@ def test_a_warning_fails_only_with_strict(flags, status, tmp_path):
     assert result.returncode == status, result.stdout + result.stderr
     assert "fix: rename it to ROUNDEL_FUSION_BYTES" in result.stdout
     assert re.search("ok +allreduce +right on 2 ranks", result.stdout)
+
+
+def test_one_wrong_sum_on_one_rank_fails_the_trial():
+    source = """
+        from roundel_launcher.doctor import trial_rank
+
+        def faulty(data, op, right=trial_rank.allreduce_):
+            total = right(data, op=op)
+            total[1000:1001] += trial_rank.rd.rank()
+            return total
+
+        trial_rank.allreduce_ = faulty
+        trial_rank.main([0])
+    """
+    outcome = trial.Outcome()
+    for line in run_script(2, source, "--no-mpi").stdout.splitlines():
+        outcome.take(line)
+    assert re.match(r"rank 1 \(.*\) got 1 of 1021 sums wrong", outcome.failure)
+    assert not outcome.is_checked
 
 
 @pytest.mark.parametrize("flags", [["--timeout", "nan"], ["-H", "a:b"], ["-np", "3", "-H", "a"]])

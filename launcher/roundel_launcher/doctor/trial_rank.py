@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import sys
 import time
 from collections.abc import Sequence
@@ -48,11 +49,14 @@ def _check_sums() -> None:
     for length in CHECKED_LENGTHS:
         pattern = np.arange(length, dtype=np.float32) % 4093
         total = allreduce_(pattern + rd.rank(), op=rd.Sum)
-        if wrong := np.count_nonzero(total != pattern * size + size * (size - 1) // 2):
-            raise ValueError(
-                f"rank {rd.rank()} got {wrong} wrong sums of {length}; test the hosts' memory "
-                "and NICs, and try another --transport"
-            )
+        own = np.count_nonzero(total != pattern * size + size * (size - 1) // 2)
+        # All ranks fail alike, so that none reports only the loss of another.
+        for rank, (host, wrong) in enumerate(rd.allgather_object((socket.gethostname(), own))):
+            if wrong:
+                raise ValueError(
+                    f"rank {rank} ({host}) got {wrong} of {length} sums wrong; test the hosts' "
+                    "memory and NICs, and try another --transport"
+                )
 
 
 def _time_links(leaders: Sequence[int]) -> list[Link]:
