@@ -122,6 +122,7 @@ GOOD = Facts(
     has_peer_memory=True,
 )
 OLD_DRIVER = "the NVIDIA driver runs CUDA 12.4 at most; update the driver"
+NO_PORT = "no RDMA port can be used. a:1: rejected, since it has no GID; x. b:1: rejected, since y"
 
 
 @pytest.mark.parametrize(
@@ -134,11 +135,11 @@ OLD_DRIVER = "the NVIDIA driver runs CUDA 12.4 at most; update the driver"
         ({"nccl": "2.9.9"}, Severity.WARNING, "NCCL 2.9.9 is too old"),
         ({"nccl": ""}, Severity.WARNING, "NCCL is missing"),
         ({"has_peer_memory": False}, Severity.NOTE, "nvidia-peermem"),
+        ({"rdma_problem": NO_PORT}, Severity.WARNING, "^RDMA fails: a:1: .* no GID$"),
         ({"memlock_limit": 8 << 20}, Severity.WARNING, "memlock is 8 MiB"),
         ({"rdma_ports": GOOD.rdma_ports.replace("200", "50")}, Severity.WARNING, " 50 Gbit/s"),
         ({"rdma_ports": GOOD.rdma_ports + ", mlx5_1:1 (RoCE, down)"}, Severity.NOTE, "mlx5_1:1"),
     ],
-    ids=str,
 )
 def test_made_up_hardware_with_one_odd_host(change, severity, problem):
     facts = dict.fromkeys(HUNDRED, GOOD) | {"node001": replace(GOOD, **change)}

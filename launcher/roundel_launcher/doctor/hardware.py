@@ -62,10 +62,10 @@ def check_gpus(facts: Mapping[str, Facts]) -> Check:
 def _rdma_findings(host: str, facts: Facts) -> Iterator[Finding]:
     if facts.rdma_problem:
         is_required = os.environ.get("ROUNDEL_TRANSPORT", "").strip().lower() == "verbs"
-        for rejection in re.split(r"\. (?=\S+: rejected)", facts.rdma_problem):
-            if ";" in rejection or rejection == facts.rdma_problem or "rejected" in rejection:
-                problem, fix = split_advice(rejection, "check the device with `ibv_devinfo -v`")
-                yield (error if is_required else warning)(host, f"RDMA fails: {problem}", fix)
+        rejections = re.findall(r"\S+: rejected.*?(?=\. \S+: rejected|$)", facts.rdma_problem)
+        for text in rejections or [facts.rdma_problem]:
+            problem, fix = split_advice(text, "check the device with `ibv_devinfo -v`")
+            yield (error if is_required else warning)(host, f"RDMA fails: {problem}", fix)
     elif down := re.findall(r"(\S+) \(\w+, down\)", facts.rdma_ports):
         fix = "if that is not meant, check the cable, and the subnet manager or the interface"
         yield note(host, f"down: {', '.join(down)}", fix)
