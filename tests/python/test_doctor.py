@@ -42,7 +42,7 @@ def test_a_warning_fails_only_with_strict(flags, status, tmp_path):
     start = [ROUNDEL[0], "-I", *DOCTOR[1:], "--no-mpi", *flags]
     result = run_command(start, env={"ROUNDEL_FUSION_BYTE": "1M"}, cwd=tmp_path)
     assert result.returncode == status, result.stdout + result.stderr
-    assert "fix: rename it to ROUNDEL_FUSION_BYTES" in result.stdout
+    assert "fix: did you mean ROUNDEL_FUSION_BYTES?" in result.stdout
     assert re.search("ok +allreduce +right on 2 ranks", result.stdout)
 
 

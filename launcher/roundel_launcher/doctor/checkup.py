@@ -25,11 +25,11 @@ OUTPUT_VARIABLES = ("ROUNDEL_LOG_FILE", "ROUNDEL_LOG_LEVEL", "ROUNDEL_TIMELINE",
 
 def examine(options: argparse.Namespace) -> int:
     slots, ssh = _slots(options), run.ssh_of(options)
-    os.environ.update(run.settings_of(options))
+    os.environ.update(flags := run.settings_of(options))
     bad_settings = setup.drop_bad_settings()
     for name in OUTPUT_VARIABLES:
-        os.environ.pop(name, None)
-    environment.prepare({})
+        setup.unset(name)
+    environment.prepare({name: flags[name] for name in flags if name in os.environ})
     checkup = Checkup(slots, ssh, options.timeout, None if options.json else display.show_check)
     checkup.run(bad_settings, may_use_mpi=not options.no_mpi)
     failing = ("error", "warning") if options.strict else ("error",)

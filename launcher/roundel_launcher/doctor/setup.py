@@ -1,6 +1,5 @@
 """Judges the settings, and each host's software and limits."""
 
-import difflib
 import os
 from collections.abc import Iterator, Mapping
 
@@ -14,6 +13,7 @@ from roundel_launcher.doctor.findings import (
     differences,
     error,
     named,
+    split_advice,
     usual,
     warning,
 )
@@ -33,20 +33,21 @@ CORRECT_SETTING = "correct or unset it; `roundel run --help` lists what each set
 
 def drop_bad_settings() -> list[Finding]:
     """Take them out of this process's environment, so that the other checks can still run."""
-    findings = []
-    settings = {setting.name: setting.problem for setting in _core.settings()}
-    for name, problem in settings.items():
-        if problem:
-            findings.append(Finding(Severity.ERROR, (), problem, CORRECT_SETTING))
-            os.environ.pop(name, None)
-    known = [name.removeprefix("ROUNDEL_") for name in settings]
-    for name in os.environ:
-        if name.upper().startswith("ROUNDEL_") and name not in settings:
-            word = name.upper().removeprefix("ROUNDEL_")
-            for meant in difflib.get_close_matches(word, known, 1, cutoff=0.8):
-                problem, fix = f"{name} is no setting", f"rename it to ROUNDEL_{meant}"
-                findings.append(Finding(Severity.WARNING, (), problem, fix))
+    findings = [
+        Finding(Severity.WARNING, (), *split_advice(text, CORRECT_SETTING))
+        for text in _core.environment_warnings()
+    ]
+    for setting in _core.settings():
+        if setting.problem:
+            findings.append(Finding(Severity.ERROR, (), setting.problem, CORRECT_SETTING))
+            unset(setting.name)
     return findings
+
+
+def unset(setting: str) -> None:
+    aliases = [other.name for other in _core.horovod_variables() if other.setting == setting]
+    for name in (setting, *aliases):
+        os.environ.pop(name, None)
 
 
 def check_settings(

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO
 
+from roundel import _core
 from roundel_launcher.doctor.findings import Check, Finding, Severity, counted, split_advice
 from roundel_launcher.doctor.links import Link
 from roundel_launcher.hosts import Host
@@ -74,6 +75,7 @@ class Trial:
         findings = [
             Finding(Severity.WARNING, (), *split_advice(text, LOOK_CLOSER))
             for text in outcome.warnings
+            if text not in _core.environment_warnings()  # The check of the settings has those.
         ]
         if outcome.failure:
             problem, fix = split_advice(outcome.failure, LOOK_CLOSER)
