@@ -7,6 +7,7 @@
 #include "base/process.h"
 #include "base/wire.h"
 #include "runtime/journal/json_text.h"
+#include "runtime/watchdog/standing.h"
 
 namespace roundel {
 namespace {
@@ -106,6 +107,17 @@ std::string Inquiries::dump_json() const {
   }
 }
 
+// The watchdog asks for them, once a rank has stood still for a while.
+std::string Inquiries::locations_json() const {
+  std::vector<std::string> locations;
+  const std::string note = board_.read(Topic::standing, topology_.rank);
+  const Standing standing = Standing::decode(note).value_or(Standing());
+  for (const Vigil& vigil : standing.vigils) {
+    if (!vigil.location.empty()) locations.push_back(json_text(vigil.location));
+  }
+  return fmt::format("[{}]", fmt::join(locations, ","));
+}
+
 std::string Inquiries::answer(bool wants_dump) const {
   Snapshot snapshot = recorder_.snapshot(1, kOpenOperationsShown);
   // A note is short. Only the sets in use go in it, and not the world, whose ranks are known.
@@ -117,10 +129,11 @@ std::string Inquiries::answer(bool wants_dump) const {
   });
   const Stats& stats = snapshot.stats;
   return fmt::format(
-      R"({{{},"finished":{},"in_flight":{},"blocked_threads":{},"failure":{},{}{}}})",
+      R"({{{},"finished":{},"in_flight":{},"blocked_threads":{},"blocked_at":{},"failure":{},{}{}}})",
       whereabouts_json(topology_, topology_.rank), stats.operations + stats.failures,
-      stats.in_flight, snapshot.blocked_threads, dumper_.failure_json(), snapshot_json(snapshot),
-      wants_dump ? dump_json() : "");
+      stats.in_flight, snapshot.blocked_threads,
+      snapshot.blocked_threads > 0 ? locations_json() : "[]", dumper_.failure_json(),
+      snapshot_json(snapshot), wants_dump ? dump_json() : "");
 }
 
 }  // namespace roundel

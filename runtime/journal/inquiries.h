@@ -27,6 +27,8 @@ class Inquiries {
   std::string roster() const;
   /// Dumps the recorder, and returns the member of an answer that says how that went.
   std::string dump_json() const;
+  /// Where in the program its threads are blocked.
+  std::string locations_json() const;
   std::string answer(bool wants_dump) const;
 
   Reactor& reactor_;

@@ -49,10 +49,11 @@ def test_it_shows_a_waiting_a_busy_and_a_frozen_rank(tmp_path, capsys, transport
     with started_script(2, STUCK, "--no-mpi", env=env) as launcher:
         job = launcher.stdout.readline().split()[-1]
         deadline = time.monotonic() + 40
-        while "not submitted by rank 1" not in (text := status("--timeout", "20")[1]):
+        while "is blocked at" not in (text := status("--timeout", "20")[1]):
             assert time.monotonic() < deadline, text
             time.sleep(0.2)
-        assert re.search(r"rank 0 .* is blocked on allreduce 'fc.\\x1b\[2Jweight', open for", text)
+        assert re.search(r"rank 0 .* at <string>:8 on allreduce 'fc.\\x1b\[2Jweight', open", text)
+        assert "not submitted by rank 1" in text
         assert re.search(r"rank 1 .* is in the program, .* s after allreduce 'first'", text)
 
         outcome, text = status("--json", "--dump", "--timeout", "20")

@@ -51,7 +51,8 @@ def _activity(rank: Json, job: Json) -> str:
         state = f"not submitted by {_name_ranks(absent)}"
     else:
         state = "negotiating"
-    where = "is blocked on" if rank["blocked_threads"] else "is in the program, with"
+    at = f" at {' and '.join(rank['blocked_at'])}" if rank["blocked_at"] else ""
+    where = f"is blocked{at} on" if rank["blocked_threads"] else "is in the program, with"
     more = f"; {rank['in_flight'] - 1:,} more in flight" if rank["in_flight"] > 1 else ""
     return f"{where} {_label(oldest)}, open for {_duration(age)}, {state}{more}; {done}"
 
