@@ -1,115 +1,115 @@
-// Random programs. All ranks draw the same one from a seed, and each runs it in an order of its
-// own.
-#include <random>
+// Random programs on random layouts, most of which meet a fault. The watchdog's patience is a few
+// milliseconds, far less than messages are delayed, so only its logic keeps valid programs alive.
+#include <future>
+#include <thread>
 
 #include "core/media.h"
+#include "core/network.h"
+#include "core/random_program.h"
 #include "support/catch.h"
-#include "support/exercise.h"
 
 namespace roundel::test {
 namespace {
 
-class RandomProgram {
+enum class Fault : std::uint8_t { none, slow_rank, deadlock, exit, abort, cut };
+constexpr int kFaults = 6;
+constexpr int kMostSimulatedRanks = 6;
+
+class Simulation {
  public:
-  RandomProgram(Runtime& runtime, int seed)
-      : runtime_(runtime), shared_(seed), own_((100 * seed) + runtime.rank()) {
-    for (int rank = 0; rank < runtime.size(); ++rank) sets_[kWorld].push_back(rank);
-  }
+  explicit Simulation(int seed)
+      : seed_(seed), random_(seed), fault_(static_cast<Fault>(seed % kFaults)), network_(seed) {}
 
-  void run_phase() {
-    if (draw(2) == 0) toggle_set(some_ranks());
-    const bool has_join = draw(3) == 0;
-    const std::vector<int> joined = has_join ? some_ranks() : std::vector<int>{};
-    std::array<std::vector<Exercise>, 2> by_thread;
-    for (int index = 0; index < 10; ++index) {
-      const Exercise exercise = draw_exercise(index, joined);
-      if (includes_me(exercise.members) && !includes_me(joined)) {
-        by_thread[own_() % 2].push_back(exercise);
-      }
-    }
-    for (auto& exercises : by_thread) std::shuffle(exercises.begin(), exercises.end(), own_);
-
-    std::optional<Handle> refused;
-    if (!has_join && runtime_.size() > 1 && draw(2) == 0) {
-      Request request = sum_request(1, "disputed");
-      request.prescale = runtime_.rank();
-      refused = runtime_.submit(request);
-    }
-    on_threads(2, [&](int thread) { perform_together(runtime_, by_thread[thread]); });
-    if (refused) expect_error(ErrorCode::mismatch, {"'disputed'"}, [&] { refused->wait(); });
-    if (has_join) runtime_.join();
+  void run() {
+    JobOptions options = lay_out();
+    options.settings = {{"ROUNDEL_CACHE_CAPACITY", draw(2) == 0 ? "2" : "1000"},
+                        {"ROUNDEL_ALLREDUCE", draw(3) == 0 ? "two_shot" : "auto"},
+                        {"ROUNDEL_BATCH_DELAY_US", draw(2) == 0 ? "0" : "500"},
+                        {"ROUNDEL_DEADLOCK_TIMEOUT", "0.004"},
+                        {"ROUNDEL_LOG_LEVEL", "error"}};
+    options.caller = [this](int rank) { return Caller{.threads = threads_[rank]}; };
+    victim_ = draw(options.ranks);
+    moment_ = std::chrono::microseconds(draw(10000));
+    run_job(options, [this](Runtime& runtime) { run_rank(runtime); });
   }
 
  private:
-  int draw(std::size_t choices) { return static_cast<int>(shared_() % choices); }
+  int draw(int choices) { return static_cast<int>(random_() % choices); }
 
-  bool includes_me(const std::vector<int>& ranks) const {
-    return std::count(ranks.begin(), ranks.end(), runtime_.rank()) > 0;
+  JobOptions lay_out() {
+    std::string layout(2 + draw(kMostSimulatedRanks - 1), 'a');
+    // A cut is felt only by a rank that uses the network, which on one host all do.
+    const int medium = fault_ == Fault::cut ? 1 : draw(3);
+    for (char& host : layout) host = static_cast<char>(host + (medium == 2 ? draw(3) : 0));
+    JobOptions options = spread_over(layout);
+    if (medium > 0) options.fabric = [this](int rank) { return network_.fabric(rank); };
+    return options;
   }
 
-  std::vector<int> some_ranks() {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < runtime_.size(); ++rank) {
-      if (draw(2) == 0) ranks.push_back(rank);
+  void run_rank(Runtime& runtime) {
+    RandomProgram program(runtime, seed_, threads_[runtime.rank()]);
+    const bool is_victim = runtime.rank() == victim_;
+    switch (fault_) {
+      case Fault::none:
+      case Fault::slow_rank:
+        for (int phase = 0; phase < 3; ++phase) {
+          if (is_victim && fault_ == Fault::slow_rank) std::this_thread::sleep_for(2 * moment_);
+          program.run_phase();
+        }
+        return;
+      case Fault::deadlock:
+        // A rank that is still in the first phase gets the error of those that are ahead.
+        return expect_error(ErrorCode::stalled, {"deadlock", "'this'", "'that'"}, [&] {
+          program.run_phase();
+          program.run_into_deadlock();
+        });
+      case Fault::exit:
+        program.run_phase();
+        if (!is_victim) program.run_without(victim_);
+        return;
+      case Fault::abort:
+      case Fault::cut: return run_until_struck(runtime, program);
     }
-    return ranks;
   }
 
-  void toggle_set(const std::vector<int>& ranks) {
-    if (ranks.empty() || ranks == sets_[kWorld]) return;
-    for (const auto& [id, members] : sets_) {
-      if (members != ranks && (id == kWorld || draw(4) != 0)) continue;
-      runtime_.remove_process_set(id);
-      sets_.erase(sets_.find(id));
-      return;
-    }
-    sets_[runtime_.add_process_set(ranks)] = ranks;
+  void run_until_struck(Runtime& runtime, RandomProgram& program) {
+    const bool is_victim = runtime.rank() == victim_;
+    const std::future<void> striker = std::async(std::launch::async, [&] {
+      if (!is_victim) return;
+      std::this_thread::sleep_for(moment_);
+      fault_ == Fault::cut ? network_.cut(victim_) : runtime.abort("it is fed up");
+    });
+    const ErrorCode own = fault_ == Fault::cut ? ErrorCode::system : ErrorCode::not_running;
+    expect_error(is_victim ? own : ErrorCode::peer_lost,
+                 {is_victim ? "" : "rank " + std::to_string(victim_) + " (",
+                  fault_ == Fault::cut ? "the cable is cut" : "it is fed up"},
+                 [&] {
+                   while (true) {
+                     program.run_phase();
+                     barrier(runtime);
+                   }
+                 });
   }
 
-  Exercise draw_exercise(int index, const std::vector<int>& joined) {
-    const auto& [id, members] = *std::next(sets_.begin(), draw(sets_.size()));
-    // The first two are those that can do without a rank.
-    Exercise exercise{.collective = kDataCollectives[draw(joined.empty() ? 8 : 2)],
-                      .dtypes = {},
-                      .rows = draw(8) == 0 ? 40 : draw(4),
-                      .columns = 1 + draw(3),
-                      .op = kAllOps[draw(kAllOps.size())],
-                      .root = members[draw(members.size())],
-                      .placement = kAllPlacements[draw(kAllPlacements.size())],
-                      .name = std::to_string(index),
-                      .process_set = id,
-                      .members = members,
-                      .joined = joined,
-                      .salt = draw(100)};
-    for (int left = draw(3); left >= 0; --left) exercise.dtypes.push_back(kAllTypes[draw(12)]);
-    return exercise;
-  }
-
-  Runtime& runtime_;
-  std::mt19937 shared_;
-  std::mt19937 own_;
-  std::map<int, std::vector<int>> sets_;
+  int seed_;
+  std::mt19937 random_;
+  Fault fault_;
+  Network network_;
+  std::array<std::atomic<int>, kMostSimulatedRanks> threads_{};
+  int victim_ = 0;
+  std::chrono::microseconds moment_{};
 };
 
-void simulate(int seed) {
-  CAPTURE(seed);
-  const SettingValues settings{{"ROUNDEL_CACHE_CAPACITY", seed % 2 == 0 ? "2" : "1000"},
-                               {"ROUNDEL_ALLREDUCE", seed % 3 == 0 ? "two_shot" : "auto"},
-                               {"ROUNDEL_BATCH_DELAY_US", seed % 4 < 2 ? "0" : "500"}};
-  const RankBody body = [&](Runtime& runtime) {
-    RandomProgram program(runtime, seed);
-    for (int phase = 0; phase < 6; ++phase) program.run_phase();
-  };
-  on_each_medium(1 + (seed % 5), body, settings);
+void simulate(int first_seed, int count) {
+  for (int seed = first_seed; seed < first_seed + count; ++seed) {
+    CAPTURE(seed);
+    Simulation(seed).run();
+  }
 }
 
-TEST_CASE("Random programs give the right answers") {
-  for (int seed = 1; seed <= 5; ++seed) simulate(seed);
-}
+TEST_CASE("Random programs end with the right answers or the right error") { simulate(0, 48); }
 
-TEST_CASE("Many more random programs give the right answers", "[.soak]") {
-  for (int seed = 6; seed <= 100; ++seed) simulate(seed);
-}
+TEST_CASE("Ten thousand random programs do so too", "[.soak]") { simulate(0, 10000); }
 
 }  // namespace
 }  // namespace roundel::test

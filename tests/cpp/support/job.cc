@@ -49,8 +49,9 @@ std::shared_ptr<Coordinator> assemble(const JobOptions& options, SettingValues v
   const Settings settings = read_settings(values);
   const Patience patience{after(kTimeLimit), nullptr};
   TestBootstrap bootstrap(options, settings, patience);
-  return std::make_shared<Coordinator>(bootstrap, settings, patience,
-                                       options.gpu ? options.gpu(rank) : nullptr);
+  return std::make_shared<Coordinator>(
+      bootstrap, settings, patience, options.gpu ? options.gpu(rank) : nullptr,
+      [&options, rank] { return options.caller ? options.caller(rank) : Caller{}; });
 }
 
 }  // namespace

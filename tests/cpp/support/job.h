@@ -27,6 +27,8 @@ struct JobOptions {
   /// If given, it takes the place of MPI, and is the transport.
   std::function<std::unique_ptr<Fabric>(int rank)> fabric{};
   std::function<GpuDriver*(int rank)> gpu{};
+  /// Asked by each thread that has been waiting for a while.
+  std::function<Caller(int rank)> caller{};
 };
 
 /// Fails the test if a rank throws. A job that hangs ends the program after a time limit.
