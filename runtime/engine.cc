@@ -18,6 +18,11 @@ constexpr Clock::duration kLongestPoll = 2ms;
 /// An engine that some teams keep busy takes no naps, but must still notice a lost peer.
 constexpr std::uint32_t kMovesPerCheck = 1024;
 
+/// Roundel's own launcher is told the cause, and need not go by the order of exits.
+void defer_exit(const Context& context) {
+  if (context.settings.launcher.empty()) let_peer_exit_first();
+}
+
 }  // namespace
 
 void Engine::adopt(std::shared_ptr<Team> team) {
@@ -124,7 +129,7 @@ void Engine::handle_failure(Team& team, const Error& error) {
   if (error.code() != ErrorCode::peer_lost || context_.gpu.is_mid_launch()) {
     abort(error);
   } else if (!check_for_faults()) {
-    let_peer_exit_first();
+    defer_exit(context_);
     context_.transport.launcher().report(error);
     last_loss_ = error;
     team.end(error);
@@ -132,7 +137,7 @@ void Engine::handle_failure(Team& team, const Error& error) {
 }
 
 void Engine::abort(const Error& error) {
-  if (error.code() == ErrorCode::peer_lost) let_peer_exit_first();
+  if (error.code() == ErrorCode::peer_lost) defer_exit(context_);
   // With work on the GPU, there may be nobody waiting who would see the error.
   context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
   const std::string record = context_.journal.note_failure(error);

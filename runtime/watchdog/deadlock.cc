@@ -10,21 +10,21 @@ const Standing* if_blocked(const Standing* standing) {
 }
 
 /// Whether the team's next round cannot end unless a member submits something.
-bool is_at_rest(const Seat& known, const Standings& standings) {
+bool is_at_rest(const Stance& known, const Standings& standings) {
   bool has_absentee = false;
   bool has_begun = false;
   for (const int member : known.members) {
     const Standing* standing = if_blocked(standings(member));
     if (standing == nullptr) return false;
-    const Seat unopened{known.team};
-    const Seat* listed = standing->seat_in(known.team);
-    const Seat& seat = listed != nullptr ? *listed : unopened;
-    if (seat.rounds != known.rounds || seat.phase == Phase::preparing ||
-        seat.phase == Phase::transferring) {
+    const Stance unopened{known.team};
+    const Stance* listed = standing->stance_in(known.team);
+    const Stance& stance = listed != nullptr ? *listed : unopened;
+    if (stance.rounds != known.rounds || stance.phase == Phase::preparing ||
+        stance.phase == Phase::transferring) {
       return false;
     }
-    has_absentee |= seat.phase == Phase::absent;
-    has_begun |= seat.phase == Phase::posted;
+    has_absentee |= stance.phase == Phase::absent;
+    has_begun |= stance.phase == Phase::posted;
   }
   return has_absentee || !has_begun;
 }
@@ -38,10 +38,10 @@ std::vector<int> find_deadlock(int rank, const Standings& standings) {
     const Standing* standing = if_blocked(standings(unvisited.back()));
     unvisited.pop_back();
     if (standing == nullptr) return {};
-    for (const Seat& seat : standing->seats) {
-      if (seat.phase == Phase::absent || !examined.insert(seat.team).second) continue;
-      if (!is_at_rest(seat, standings)) return {};
-      for (const int member : seat.members) {
+    for (const Stance& stance : standing->stances) {
+      if (stance.phase == Phase::absent || !examined.insert(stance.team).second) continue;
+      if (!is_at_rest(stance, standings)) return {};
+      for (const int member : stance.members) {
         if (involved.insert(member).second) unvisited.push_back(member);
       }
     }

@@ -18,19 +18,19 @@ void get_each(Reader& reader, Get get) {
   for (auto left = reader.get<std::uint32_t>(); left > 0; --left) get();
 }
 
-Seat read_seat(Reader& reader) {
-  Seat seat{.team = reader.get<TeamId>(),
-            .rounds = reader.get<std::uint64_t>(),
-            .phase = reader.get<Phase>(),
-            .count = reader.get<std::uint64_t>()};
+Stance read_stance(Reader& reader) {
+  Stance stance{.team = reader.get<TeamId>(),
+                .rounds = reader.get<std::uint64_t>(),
+                .phase = reader.get<Phase>(),
+                .count = reader.get<std::uint64_t>()};
   get_each(reader, [&] {
     const int first = reader.get<int>();
     for (int rank = first, last = reader.get<int>(); rank <= last; ++rank) {
-      seat.members.push_back(rank);
+      stance.members.push_back(rank);
     }
   });
-  get_each(reader, [&] { seat.operations.emplace_back(reader.get_text()); });
-  return seat;
+  get_each(reader, [&] { stance.operations.emplace_back(reader.get_text()); });
+  return stance;
 }
 
 }  // namespace
@@ -45,17 +45,17 @@ std::vector<std::pair<int, int>> runs_of(std::span<const int> ranks) {
 }
 
 std::string Standing::encode() const {
-  if (seats.empty()) return "";
+  if (stances.empty()) return "";
   Writer writer;
   writer.put(other_threads).put(mood);
   put_each(writer, vigils, [&](const Vigil& vigil) {
     writer.put_text(vigil.operation).put(vigil.team).put_text(vigil.location);
   });
-  put_each(writer, seats, [&](const Seat& seat) {
-    writer.put(seat.team).put(seat.rounds).put(seat.phase).put(seat.count);
-    put_each(writer, runs_of(seat.members),
+  put_each(writer, stances, [&](const Stance& stance) {
+    writer.put(stance.team).put(stance.rounds).put(stance.phase).put(stance.count);
+    put_each(writer, runs_of(stance.members),
              [&](auto run) { writer.put(run.first).put(run.second); });
-    put_each(writer, seat.operations, [&](const std::string& label) { writer.put_text(label); });
+    put_each(writer, stance.operations, [&](const std::string& label) { writer.put_text(label); });
   });
   return writer.bytes();
 }
@@ -69,16 +69,16 @@ std::optional<Standing> Standing::decode(std::string_view note) {
       standing.vigils.push_back(
           {std::string(reader.get_text()), reader.get<TeamId>(), std::string(reader.get_text())});
     });
-    get_each(reader, [&] { standing.seats.push_back(read_seat(reader)); });
+    get_each(reader, [&] { standing.stances.push_back(read_stance(reader)); });
     return standing;
   } catch (const Error&) {
     return std::nullopt;
   }
 }
 
-const Seat* Standing::seat_in(const TeamId& team) const {
-  const auto found = std::ranges::find(seats, team, &Seat::team);
-  return found != seats.end() ? &*found : nullptr;
+const Stance* Standing::stance_in(const TeamId& team) const {
+  const auto found = std::ranges::find(stances, team, &Stance::team);
+  return found != stances.end() ? &*found : nullptr;
 }
 
 }  // namespace roundel

@@ -33,7 +33,7 @@ struct TeamId {
 };
 
 /// A rank's place in one of its teams.
-struct Seat {
+struct Stance {
   TeamId team;
   std::uint64_t rounds = 0;
   Phase phase = Phase::absent;
@@ -60,12 +60,12 @@ struct Standing {
   /// Nothing for a note that is empty or was cut short.
   static std::optional<Standing> decode(std::string_view note);
 
-  const Seat* seat_in(const TeamId& team) const;
+  const Stance* stance_in(const TeamId& team) const;
 
-  /// If it has vigils, nothing has moved on the rank, and it lists every seat with its round and
+  /// If it has vigils, nothing has moved on the rank, and it lists every stance with its round and
   /// phase. Otherwise it lists only old operations, so that a busy rank's note does not change.
   std::vector<Vigil> vigils{};
-  std::vector<Seat> seats{};
+  std::vector<Stance> stances{};
   /// The program's threads that are not blocked, and could still submit something.
   int other_threads = 0;
   Mood mood = Mood::patient;

@@ -23,22 +23,22 @@ Survey::Findings Survey::take(std::span<const std::shared_ptr<Team>> teams, Seco
 
   for (std::size_t index = 0; index < teams.size(); ++index) {
     const Team& team = *teams[index];
-    Seat seat{.team = TeamId::of(team.key()), .count = open[index].size()};
+    Stance stance{.team = TeamId::of(team.key()), .count = open[index].size()};
     if (!standing.vigils.empty()) {
-      seat.rounds = team.rounds();
-      seat.phase = team.phase();
-    } else if (seat.count == 0) {
+      stance.rounds = team.rounds();
+      stance.phase = team.phase();
+    } else if (stance.count == 0) {
       continue;
     }
-    if (seat.count > 0 || seat.phase != Phase::absent) seat.members = team.members();
+    if (stance.count > 0 || stance.phase != Phase::absent) stance.members = team.members();
     for (const Operation* operation : open[index]) {
-      if (seat.operations.size() == kMostLabelsPosted) break;
-      seat.operations.push_back(label(*operation, team));
+      if (stance.operations.size() == kMostLabelsPosted) break;
+      stance.operations.push_back(label(*operation, team));
     }
-    standing.seats.push_back(std::move(seat));
+    standing.stances.push_back(std::move(stance));
     if (open[index].empty() || now - open[index][0]->noticed <= findings.longest_wait) continue;
     findings.longest_wait = now - open[index][0]->noticed;
-    std::swap(standing.seats.front(), standing.seats.back());
+    std::swap(standing.stances.front(), standing.stances.back());
   }
   return findings;
 }

@@ -14,7 +14,7 @@ class Survey {
  public:
   struct Findings {
     Standing standing;
-    /// The age of the oldest operation, whose seat comes first.
+    /// The age of the oldest operation, whose stance comes first.
     Seconds longest_wait{0};
   };
 

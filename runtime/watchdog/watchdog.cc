@@ -45,11 +45,11 @@ void Watchdog::look(std::span<const std::shared_ptr<Team>> teams) {
   if (!has_passed(context_.settings.stall_warning, longest_wait)) mood_ = Standing::Mood::patient;
   standing.mood = mood_;
   post(standing);
-  if (standing.seats.empty()) return;
+  if (standing.stances.empty()) return;
   const std::uint64_t edition = board_.edition(Topic::standing);
   if (std::exchange(edition_read_, edition) != edition) read_.clear();
   check_for_deadlock();
-  check_for_stall(standing.seats[0], longest_wait);
+  check_for_stall(standing.stances[0], longest_wait);
 }
 
 void Watchdog::post(const Standing& standing) {
@@ -57,7 +57,7 @@ void Watchdog::post(const Standing& standing) {
     deadlocked_since_.reset();
     has_warned_of_deadlock_ = false;
   }
-  if (standing.seats.empty()) mood_ = Standing::Mood::patient;
+  if (standing.stances.empty()) mood_ = Standing::Mood::patient;
   std::string note = standing.encode();
   if (note == posted_) return;
   posted_ = std::move(note);
@@ -98,9 +98,9 @@ void Watchdog::check_for_deadlock() {
                list_waits(topology, ranks, standings_), name_ranks(topology, with_threads));
 }
 
-void Watchdog::check_for_stall(const Seat& seat, Seconds waited) {
+void Watchdog::check_for_stall(const Stance& stance, Seconds waited) {
   const auto explain = [&] {
-    return explain_stall(context_.transport.topology(), seat, waited, standings_);
+    return explain_stall(context_.transport.topology(), stance, waited, standings_);
   };
   if (has_passed(context_.settings.stall_timeout, waited)) {
     fail(ErrorCode::stalled, "ROUNDEL_STALL_TIMEOUT has passed: {}", explain());
@@ -110,16 +110,16 @@ void Watchdog::check_for_stall(const Seat& seat, Seconds waited) {
     mood_ = Standing::Mood::overdue;
     overdue_since_ = now_;
   } else if (mood_ == Standing::Mood::overdue && now_ - overdue_since_ > kTimeToSpread &&
-             is_spokesman(seat)) {
+             is_spokesman(stance)) {
     mood_ = Standing::Mood::has_warned;
     context_.log(LogLevel::warning, "{}", explain());
   }
 }
 
-bool Watchdog::is_spokesman(const Seat& seat) {
-  return std::ranges::none_of(seat.members, [&](int member) {
+bool Watchdog::is_spokesman(const Stance& stance) {
+  return std::ranges::none_of(stance.members, [&](int member) {
     const Standing* other = standing_of(member);
-    if (other == nullptr || other->seats[0].team != seat.team) return false;
+    if (other == nullptr || other->stances[0].team != stance.team) return false;
     return other->mood == Standing::Mood::has_warned ||
            (other->mood == Standing::Mood::overdue && member < context_.transport.topology().rank);
   });

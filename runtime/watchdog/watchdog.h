@@ -30,8 +30,8 @@ class Watchdog {
   void post(const Standing& standing);
   const Standing* standing_of(int rank);
   void check_for_deadlock();
-  void check_for_stall(const Seat& seat, Seconds waited);
-  bool is_spokesman(const Seat& seat);
+  void check_for_stall(const Stance& stance, Seconds waited);
+  bool is_spokesman(const Stance& stance);
 
   const Context& context_;
   Board& board_;

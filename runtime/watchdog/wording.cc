@@ -24,9 +24,9 @@ std::string rank_numbers(std::span<const int> ranks) {
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(parts, ", "));
 }
 
-std::string where_in_job(const Seat& seat) {
-  if (seat.team.tag <= ChannelKey::kFirstFreeTag) return "";
-  return " in the process set of " + rank_numbers(seat.members);
+std::string where_in_job(const Stance& stance) {
+  if (stance.team.tag <= ChannelKey::kFirstFreeTag) return "";
+  return " in the process set of " + rank_numbers(stance.members);
 }
 
 std::string some_of(std::span<const std::string> labels, std::uint64_t count) {
@@ -40,29 +40,29 @@ std::string activity_of(const Standing& standing) {
   std::vector<std::string> parts;
   parts.reserve(standing.vigils.size());
   for (const Vigil& vigil : standing.vigils) {
-    const Seat* seat = standing.seat_in(vigil.team);
+    const Stance* stance = standing.stance_in(vigil.team);
     parts.push_back(fmt::format("waiting for {}{}{}{}", vigil.operation,
-                                seat != nullptr ? where_in_job(*seat) : "",
+                                stance != nullptr ? where_in_job(*stance) : "",
                                 vigil.location.empty() ? "" : " at ", vigil.location));
   }
   std::ranges::sort(parts);
-  for (const Seat& seat : standing.seats) {
-    std::vector<std::string> others = seat.operations;
+  for (const Stance& stance : standing.stances) {
+    std::vector<std::string> others = stance.operations;
     for (const Vigil& vigil : standing.vigils) {
       const auto awaited = std::ranges::find(others, vigil.operation);
-      if (vigil.team == seat.team && awaited != others.end()) others.erase(awaited);
+      if (vigil.team == stance.team && awaited != others.end()) others.erase(awaited);
     }
     if (others.empty()) continue;
-    const std::uint64_t count = seat.count - (seat.operations.size() - others.size());
-    parts.push_back(fmt::format("submitted {}{}", some_of(others, count), where_in_job(seat)));
+    const std::uint64_t count = stance.count - (stance.operations.size() - others.size());
+    parts.push_back(fmt::format("submitted {}{}", some_of(others, count), where_in_job(stance)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
 bool may_have(const Standing* standing, const TeamId& team, const std::string& operation) {
-  const Seat* seat = standing != nullptr ? standing->seat_in(team) : nullptr;
-  if (seat == nullptr) return false;
-  const auto& labels = seat->operations;
+  const Stance* stance = standing != nullptr ? standing->stance_in(team) : nullptr;
+  if (stance == nullptr) return false;
+  const auto& labels = stance->operations;
   return std::ranges::any_of(
       labels, [&](const std::string& label) { return label == operation || label == "join"; });
 }
@@ -110,15 +110,15 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
   return fmt::format("{}\n  and {} more", lines, groups.size() - kMostLinesShown);
 }
 
-std::string explain_stall(const Topology& topology, const Seat& seat, Seconds waited,
+std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
                           const Standings& standings) {
   std::vector<int> missing;
-  for (const int member : seat.members) {
-    if (!may_have(standings(member), seat.team, seat.operations[0])) missing.push_back(member);
+  for (const int member : stance.members) {
+    if (!may_have(standings(member), stance.team, stance.operations[0])) missing.push_back(member);
   }
   const std::string opening =
-      fmt::format("{}{} {} waited {:.0f} s", some_of(seat.operations, seat.count),
-                  where_in_job(seat), seat.count == 1 ? "has" : "have", waited.count());
+      fmt::format("{}{} {} waited {:.0f} s", some_of(stance.operations, stance.count),
+                  where_in_job(stance), stance.count == 1 ? "has" : "have", waited.count());
   if (missing.empty()) {
     return opening +
            ", although all members have submitted it: the network passes heartbeats, "

@@ -17,8 +17,8 @@ std::string label_in_team(const Operation& operation, const ChannelKey& team, in
 /// A line for each of those ranks on what it waits for. Ranks that are alike share one.
 std::string list_waits(const Topology& topology, std::span<const int> ranks,
                        const Standings& standings);
-/// Says that the oldest operation of a seat has waited that long, and for whom.
-std::string explain_stall(const Topology& topology, const Seat& seat, Seconds waited,
+/// Says that the oldest operation of a stance has waited that long, and for whom.
+std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
                           const Standings& standings);
 /// Such as "ranks 0-3, 7", or for a few, each with its host and process.
 std::string name_ranks(const Topology& topology, std::span<const int> ranks);

@@ -1,6 +1,7 @@
 """Starting and stopping the default runtime, and asking where this rank stands."""
 
 import atexit
+import os
 import sys
 import threading
 import time
@@ -88,6 +89,8 @@ def _sets_to_register(process_sets: Any) -> list[ProcessSet]:
 
 def _let_the_cause_exit_first() -> None:
     """Launchers report the first rank to exit, which must not be one that only lost a peer."""
+    if "ROUNDEL_LAUNCHER" in os.environ:
+        return  # It has been told.
     if isinstance(getattr(sys, "last_value", None), _core.RoundelInternalError):
         time.sleep(1)
 
