@@ -17,7 +17,7 @@ QUICK = {"ROUNDEL_DEADLOCK_TIMEOUT": "0.2"}
 def test_a_deadlock_gives_each_ranks_file_and_line():
     with pytest.raises(rd.RoundelInternalError, match="deadlock") as caught:
         rd.allreduce(np.ones(2), name="loss") if rd.rank() == 1 else rd.barrier()
-    place = f"test_waits.py:{caught.tb.tb_lineno}"
+    place = f" at {caught.tb.tb_frame.f_code.co_filename}:{caught.tb.tb_lineno}"
     odd, others = str(caught.value).splitlines()[1:3]
     assert odd.startswith("  rank 1 (") and "allreduce 'loss'" in odd and odd.endswith(place)
     assert others.startswith("  ranks 0, 2: ") and "barrier" in others and others.endswith(place)
