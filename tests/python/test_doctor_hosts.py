@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -127,14 +128,6 @@ def test_the_hosts_that_are_left_are_still_tried(bad_logins):
     assert bad_logins.json["hosts"]["node2"] is None
 
 
-def test_a_login_that_hangs_does_not_hang_the_doctor():
-    command = shlex.join([*ROUNDEL, "doctor", "-H", "node2", "--json", "--timeout", "1"])
-    script = f"{TOOLS}at_login 2 'sleep 1000'\n{command}"
-    report = Report(run_on_hosts(2, ["sh", "-ec", script]))
-    report.expect("error", "ssh", "node2", "no answer in 1 s while logging in", "start-up file")
-    assert report.status == 1
-
-
 @pytest.fixture(scope="module")
 def bad_hosts():
     """Only the RDMA device and the GPU are made up, in sysfs."""
@@ -175,7 +168,7 @@ def bad_hosts():
         ("warning", "network", "node3", "cut off from 10.88.0.0/24", r"down there: .*fast0"),
         ("warning", "network", "node3", "MTU is 1400, but 1500", "ip link set"),
         ("warning", "network", "node2,node3", "address 10.77.0.99", "its own address"),
-        ("warning", "links", "node2", "slow to node1, node3", "of this host"),
+        ("warning", "links", "node2", "slow to (and from )?node1, node3", "of this host"),
     ],
     ids=lambda finding: finding[3],
 )
@@ -190,7 +183,12 @@ def test_only_the_hosts_at_fault_are_blamed(bad_hosts):
     assert max(capped) < 12e6
 
 
-def test_a_switch_that_drops_jumbo_frames():
+def _hanging_login():
+    command = shlex.join([*ROUNDEL, "doctor", "-H", "node2", "--json", "--timeout", "1"])
+    return Report(run_on_hosts(2, ["sh", "-ec", f"{TOOLS}at_login 2 'sleep 1000'\n{command}"]))
+
+
+def _lost_jumbo_frames():
     # Without offloading, a virtual link sees packets as a wire would.
     damage = """
         fast_network 3
@@ -198,6 +196,23 @@ def test_a_switch_that_drops_jumbo_frames():
         ip link set port3 mtu 1500
         ip link set fast0 mtu 9000
     """
-    report = Report(doctor(3, damage, "--json", "--no-mpi", "--iface", "fast0"))
+    return Report(doctor(3, damage, "--json", "--no-mpi", "--iface", "fast0"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def in_background():
+    """These mostly wait, so they run beside the other tests."""
+    with ThreadPoolExecutor(1) as pool:
+        yield {case: pool.submit(case) for case in (_hanging_login, _lost_jumbo_frames)}
+
+
+def test_a_login_that_hangs_does_not_hang_the_doctor(in_background):
+    report = in_background[_hanging_login].result()
+    report.expect("error", "ssh", "node2", "no answer in 1 s while logging in", "start-up file")
+    assert report.status == 1
+
+
+def test_a_switch_that_drops_jumbo_frames(in_background):
+    report = in_background[_lost_jumbo_frames].result()
     report.expect("error", "network", "node3", "node1, node2, but full ones are lost", "MTU")
     assert report.timed_hosts() == {"node1", "node2"}, str(report)

@@ -20,7 +20,7 @@ CHECKED_LENGTHS = (1, 1021, 131071)
 PINGS = 30
 SMALLEST, LARGEST = 128 << 10, 32 << 20
 SECONDS_PER_TRANSFER = 0.04
-MOST_TIMED_AGAIN = 10
+MOST_TIMED_AGAIN = 16
 
 
 def main(leaders: list[int]) -> None:
@@ -63,8 +63,7 @@ def _time_links(leaders: Sequence[int]) -> list[Link]:
     timed = [link for pairs in links.rounds(len(leaders)) for link in _time_round(pairs, leaders)]
     best = {link[:2]: link for link in timed}
     # Pairs of one round may have shared a switch or a core, so a slow one gets a round of its own.
-    suspects = {(min(link[:2]), max(link[:2])) for link in links.narrow(timed) + links.late(timed)}
-    for pair in sorted(suspects)[:MOST_TIMED_AGAIN]:
+    for pair in sorted({*_some_pairs(links.narrow(timed)), *_some_pairs(links.late(timed))}):
         for again in _time_round([pair], leaders):
             first = best[again[:2]]
             best[again[:2]] = again._replace(
@@ -72,6 +71,10 @@ def _time_links(leaders: Sequence[int]) -> list[Link]:
                 bits_per_second=max(first.bits_per_second, again.bits_per_second),
             )
     return sorted(best.values())
+
+
+def _some_pairs(slow: Sequence[Link]) -> list[tuple[int, int]]:
+    return sorted({(min(link[:2]), max(link[:2])) for link in slow})[:MOST_TIMED_AGAIN]
 
 
 def _time_round(pairs: Sequence[tuple[int, int]], leaders: Sequence[int]) -> list[Link]:
