@@ -35,4 +35,5 @@ def longest_silence() -> float:
 
 
 def _seconds_in(name: str) -> float:
-    return next(float(setting.value) for setting in _core.settings() if setting.name == name)
+    (typed,) = (setting.value for setting in _core.settings() if setting.name == name)
+    return float(typed.strip().rstrip("sS"))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import queue
+import re
 import signal
 import threading
 import time
@@ -21,6 +22,8 @@ from roundel_launcher.stage import Stage
 
 # One piece is under way at a time and fits into a pipe, so input never holds up an order.
 INPUT_PIECE = 1 << 15
+# A shell that stayed around MPI's daemon would neither outlast SIGTERM nor keep it from the daemon.
+BEFORE_DAEMON = re.compile(r"(?<![^;\s])(?=[^;\s]*(orted|prted|pmi_proxy)\"?\s)")
 
 
 class Fleet(Stage):
@@ -92,7 +95,9 @@ class Fleet(Stage):
     def _sort(self, agent: RemoteAgent | None, event: Message) -> Message | None:
         if event["kind"] == "daemon":
             if share := self._waiting.pop(agent := self._crew.agents[event["node"]], None):
-                self._start(agent, dataclasses.replace(share, starter=event["command"]))
+                *shell, script = event["command"]
+                starter = [*shell, BEFORE_DAEMON.sub("exec ", script, count=1)]
+                self._start(agent, dataclasses.replace(share, starter=starter))
             return None
         if agent is None:
             return event

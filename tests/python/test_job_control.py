@@ -172,7 +172,7 @@ def test_a_preempted_rank_gets_its_whole_grace(ways):
 
 def test_the_grace_period_ends(ways):
     with started(
-        ways[0], 1, "rd.should_stop(); print('up'); time.sleep(100)", "--grace-period", "0.2"
+        ways[0], 1, "rd.should_stop(); print('up'); time.sleep(100)", "--grace-period", "0.2 S"
     ) as job:
         job.expect("up", 1)
         job.launcher.terminate()
@@ -204,6 +204,16 @@ def suspend_and_resume(hosts, way, folder):
         return job.end()
 
 
+def preempt_every_process(hosts, way, _):
+    with started(way, 2, SAVING, "-H", "node1,node2", hosts=hosts) as job:
+        job.expect("up", 2)
+        remote = [process for process in hosts.processes() if not process.name().startswith("sshd")]
+        for process in (job.launcher, *job.launcher.children(recursive=True), *remote):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        return job.end()
+
+
 def cut_off(hosts, way, _):
     flags = ["-H", "node2", "--peer-timeout", "1"]
     with started(way, 1, "print('up'); time.sleep(100)", *flags, hosts=hosts) as job:
@@ -217,7 +227,7 @@ def cut_off(hosts, way, _):
 
 @pytest.fixture(scope="module", autouse=True)
 def long_waits(request, ways, tmp_path_factory):
-    """These two jobs only sleep, so they run beside the other tests."""
+    """These jobs mostly sleep, so they run beside the other tests."""
 
     def run(scenario, folder):
         with standing_hosts(2) as hosts:
@@ -227,6 +237,7 @@ def long_waits(request, ways, tmp_path_factory):
     scenarios = {
         test_a_suspended_job_goes_on: suspend_and_resume,
         test_a_cut_off_host_ends_its_ranks: cut_off,
+        test_a_scheduler_signals_every_process_on_every_host: preempt_every_process,
     }
     with ThreadPoolExecutor() as pool:
         yield {
@@ -246,3 +257,10 @@ def test_a_cut_off_host_ends_its_ranks(long_waits):
     status, _, summary = long_waits[cut_off].result()
     assert status == 255
     assert summary.startswith("roundel: the job failed: node2: it gave no answer for 6 s")
+
+
+@needs_hosts
+def test_a_scheduler_signals_every_process_on_every_host(long_waits):
+    status, out, summary = long_waits[preempt_every_process].result()
+    assert (status, out) == (143, ["[1]<stdout>:saved 15 -15"]), summary
+    assert re.search("rank 0: exited with status 3\nroundel: rank 1: .*with status 0", summary)

@@ -162,6 +162,24 @@ def test_a_failing_rank_ends_the_other_hosts(hosts, launcher):
     assert_nothing_is_left(hosts)
 
 
+def test_a_ranks_end_is_announced_on_other_hosts(hosts, tmp_path):
+    source = f"""if True:
+        import os, socket, time
+        line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        line.connect("\\0" + os.environ["ROUNDEL_LAUNCHER"])
+        if os.environ["ROUNDEL_RANK"] == "0":
+            open("{tmp_path}/listening", "w")
+            raise SystemExit(print(line.recv(100)))
+        while not os.path.exists("{tmp_path}/listening"):
+            time.sleep(0.02)
+        line.send(b"hello 7 1234\\n")
+        os.kill(os.getpid(), 9)
+    """
+    flags = ["--no-mpi", "-np", 2, "-H", "node1,node2"]
+    result = run_command(hosts.on_node1([*ROUNDEL, "run", *flags, sys.executable, "-c", source]))
+    assert lines_of(result.stdout) == [repr(b"ended 7 1234\nwas killed by signal 9 (Killed)")]
+
+
 def test_a_lost_connection_ends_the_job(hosts):
     with waiting_job(hosts, [*ROUNDEL, "run", "--no-mpi"]) as (job, process):
         (ssh,) = (child for child in process.children() if child.name() == "ssh")
