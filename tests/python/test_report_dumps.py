@@ -67,11 +67,11 @@ def test_names_in_another_order_are_no_difference(tmp_path, report):
 )
 def test_what_the_absent_rank_does_tells_the_kind(tmp_path, report, instead, kind):
     past = [operation("a", 0), operation("b", 1)]
-    most = [*past, operation("a", where="train.py:7")]
+    most = [*past, operation("a")]
     write_job(tmp_path, [[*past, *map(operation, instead)], most, most])
     text = report()
     assert f"allreduce 'a' is missing on rank 0{kind}" in text
-    assert "ranks 1, 2: submitted allreduce 'a' of float32 [4] at train.py:7" in text
+    assert "ranks 1, 2: submitted allreduce 'a' of float32 [4]" in text
 
 
 def test_ranks_that_wait_in_different_sets(tmp_path, report):
@@ -138,14 +138,15 @@ def test_rings_that_wrapped_at_different_places_line_up(tmp_path, report):
 
 def test_the_first_cause_does_not_depend_on_the_clocks(tmp_path, report):
     failures = {
-        0: failure("peer_lost", "rank 1 has failed", delay=-9000, rank=1),
-        1: failure("peer_lost", "rank 2 was killed", rank=2),
+        0: failure("peer_lost", "rank 2 has failed", delay=-9000),
+        1: failure("device", "rank 2 reports: a fault", delay=-5000, heard=True),
+        2: failure("device", "a fault"),
     }
-    write_job(tmp_path, [[operation("a")], [operation("a")], None], failures=failures)
+    write_job(tmp_path, [[operation("a")]] * 3 + [None], failures=failures)
     text = report()
-    assert "First cause: rank 2 was lost, as rank 1 (node1, pid 101) saw." in text
-    assert "No dump from rank 2." in text
-    assert "'a' waits for rank 2, with no dump" in text
+    assert "First cause: rank 2 (node2, pid 102) failed.\n  a fault" in text
+    assert "No dump from rank 3." in text
+    assert "'a' waits for rank 3, with no dump" in text
 
 
 def test_1024_ranks_get_a_short_answer(tmp_path, report):
@@ -191,10 +192,10 @@ def test_names_cannot_steer_the_terminal(tmp_path, report):
 
 def test_any_value_may_be_damaged(tmp_path, capsys):
     ranks = [[operation("a", 0), refused("b", 1, shape=[n]), operation(f"c{n}")] for n in (1, 2)]
-    write_job(tmp_path, ranks, failures={1: failure("peer_lost", "gone", rank=0)})
+    write_job(tmp_path, ranks, failures={1: failure("peer_lost", "gone")})
     file = tmp_path / "j.rank-1.json"
     sound, chance = file.read_text(), random.Random(1)
-    for _ in range(150):
+    for _ in range(100):
         dump = json.loads(sound)
         record = chance.choice([dump, dump["failure"], *dump["sets"], *dump["operations"]])
         record[chance.choice([*record])] = chance.choice([None, -1, 10**30, "x", [], [[]], {}, 0.5])

@@ -142,8 +142,9 @@ def test_damaged_events_are_counted_and_left_out(file, report):
 
 
 def test_figures_end_where_the_timeline_was_full(file, report):
-    full = {"ph": "i", "name": "TRUNCATED", "pid": 0, "ts": 2000}
-    write_timeline(file, 2, [*steps(2, 9, lambda _, rank: rank), full])
+    full = {"ph": "i", "name": "TRUNCATED", "pid": 0, "ts": 5000}
+    events = [*steps(2, 3, lambda _, rank: rank)][:-1]  # The last block is lost.
+    write_timeline(file, 2, [*events, span("BLOCKED", 1, 1990, 2000), full])
     text = report()
     assert "2 operations in 2 ms" in text
     assert "ROUNDEL_TIMELINE_BYTES" in text

@@ -32,9 +32,7 @@ def _report(options: argparse.Namespace) -> int:
     try:
         timelines = [path for path in options.paths if _is_timeline(path)]
         if not timelines:
-            if options.output:
-                raise LaunchError("--output is for a timeline; dumps are explained in text alone")
-            _explain_dumps(options.paths, options.job)
+            _explain_dumps(options)
         elif len(options.paths) > 1 or options.job:
             raise LaunchError(f"{timelines[0]} is a timeline; give it alone, and without --job")
         else:
@@ -57,10 +55,13 @@ def _is_timeline(path: Path) -> bool:
 
 
 # The rest is imported late, so that the other commands start without it and without NumPy.
-def _explain_dumps(paths: list[Path], job: str | None) -> None:
+def _explain_dumps(options: argparse.Namespace) -> None:
     from roundel_launcher.report import dumps, verdict
 
-    _show(verdict.lines(dumps.read(paths), job))
+    collection = dumps.read(options.paths)
+    if options.output:
+        raise LaunchError("--output is for a timeline; dumps are explained in text alone")
+    _show(verdict.lines(collection, options.job))
 
 
 def _explain_timeline(path: Path, output: Path) -> None:

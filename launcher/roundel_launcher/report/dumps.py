@@ -1,6 +1,7 @@
 """Reads the flight recorder's dumps."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -25,7 +26,7 @@ TRAITS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Operation:
     set: str
     seq: int | None
@@ -35,7 +36,6 @@ class Operation:
     traits: dict[str, Any]
     error: str | None
     message: str | None
-    where: str | None
 
     @staticmethod
     def parse(record: Any) -> "Operation":
@@ -47,7 +47,8 @@ class Operation:
             field(record, "name", str),
             field(record, "state", str),
             {trait: record[key] for key, trait in TRAITS.items() if record.get(key) is not None},
-            *(optional(record, key, str) for key in ("error", "message", "where")),
+            optional(record, "error", str),
+            optional(record, "message", str),
         )
 
     @property
@@ -63,8 +64,7 @@ class Operation:
 
     def __str__(self) -> str:
         form = " ".join(str(self.traits[key]) for key in ("dtype", "shape") if key in self.traits)
-        text = f"{self.label} of {shortened(form)}" if form else self.label
-        return f"{text} at {shortened(self.where)}" if self.where else text
+        return f"{self.label} of {shortened(form)}" if form else self.label
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Failure:
     code: str
     message: str
     time: int
-    lost_rank: int | None
+    is_hearsay: bool
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Job:
         self.dumps: dict[int, Dump] = {}
         self.sets: dict[str, ProcessSet] = {}
         # By set and seq. Members agree on these, so one rank's record of each is enough.
-        self.completed: dict[tuple[str, int], Operation] = {}
+        self.completed: dict[str, dict[int, Operation]] = defaultdict(dict)
 
     @property
     def time(self) -> datetime:
@@ -114,12 +114,12 @@ class Job:
         listed = field(record, "sets", list)
         sets = {field(each, "set", str): self._parse_set(each) for each in listed}
         operations = field(record, "operations", list)
-        completed, unfinished = {}, []
+        completed, unfinished = [], []
         for each in operations:
             if each["state"] != "done":
                 unfinished.append(Operation.parse(each))
-            elif (each["set"], each["seq"]) not in self.completed:
-                completed[each["set"], field(each, "seq", int)] = Operation.parse(each)
+            elif each["seq"] not in self.completed[each["set"]]:
+                completed.append((field(each, "seq", int), Operation.parse(each)))
         dump = Dump(
             rank=self._check_rank(record["rank"]),
             host=field(record, "host", str),
@@ -134,7 +134,8 @@ class Job:
         if dump.time >= self.dumps.get(dump.rank, dump).time:
             self.dumps[dump.rank] = dump
         self.sets |= sets
-        self.completed |= completed
+        for seq, operation in completed:
+            self.completed[operation.set][seq] = operation
 
     def _parse_set(self, record: Any) -> ProcessSet:
         ranks = tuple(map(self._check_rank, field(record, "ranks", list)))
@@ -151,7 +152,7 @@ def _parse_failure(record: Any) -> Failure:
         field(record, "code", str),
         field(record, "message", str),
         field(record, "time", int),
-        optional(record, "rank", int),
+        bool(record.get("heard")),
     )
 
 

@@ -22,10 +22,16 @@ class Parting:
     unmatched: list[Meeting]
     history: list[Operation]
 
+    @property
+    def is_quiet(self) -> bool:
+        return not self.matched and not self.unmatched
+
 
 def line_up(job: Job, key: str) -> Parting:
-    members = [dump for _, dump in sorted(job.dumps.items()) if key in dump.matched]
-    history = {seq: each for (owner, seq), each in job.completed.items() if owner == key}
+    members = [
+        dump for dump in map(job.dumps.get, job.sets[key].ranks) if dump and key in dump.matched
+    ]
+    history = job.completed[key]
     matched: dict[int, Meeting] = defaultdict(dict)
     for dump in members:
         for each in dump.unfinished:

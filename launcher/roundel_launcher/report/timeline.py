@@ -16,6 +16,7 @@ from roundel_launcher.report.stored import DAMAGE, field, job_size
 LONGEST_EVENT = 1 << 16
 MOST_DAMAGED = 1000
 LATEST = 2.0**53
+WRITING_DELAY = 200e3  # At most, in microseconds from an event to its line.
 COLLECTIVES = (
     *("allreduce", "allgather", "broadcast", "alltoall", "reducescatter"),
     *("reduce", "gather", "scatter", "send", "receive"),
@@ -102,7 +103,7 @@ class _Collector:
         damaged = self.damaged + sum(map(len, tables)) - sum(map(len, spans))
         end = min(self.truncations, default=None)
         if end is not None:
-            # A rank whose events are missing would seem never to be blocked or late.
+            end = _whole_until(end, spans[-1])
             spans = [each[each["start"] + each["length"] <= end] for each in spans]
         operations, transfers, waits, blocks = spans
         return Timeline(
@@ -118,6 +119,14 @@ class _Collector:
             damaged,
             end,
         )
+
+
+def _whole_until(cut: float, blocks: Spans) -> float:
+    """A rank's last transfers may be written without its last blocks, and would seem hidden."""
+    ranks, places = np.unique(blocks["rank"], return_inverse=True)
+    latest = np.zeros(len(ranks))
+    np.maximum.at(latest, places, blocks["start"] + blocks["length"])
+    return max(float(latest.min(initial=cut)), cut - WRITING_DELAY)
 
 
 def read(path: Path) -> Timeline:

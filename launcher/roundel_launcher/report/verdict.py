@@ -28,7 +28,7 @@ def lines(collection: Collection, wanted: str | None) -> list[str]:
         raise LaunchError(f"there are no dumps of job {wanted}, only of {names}")
     partings = {key: line_up(job, key) for key in job.sets}
     # Sets in which something went wrong come first.
-    keys = sorted(partings, key=lambda key: not (partings[key].matched or partings[key].unmatched))
+    keys = sorted(partings, key=lambda key: (partings[key].is_quiet, len(key), key))
     sections = [
         [f"Job {_job_text(job)}", *_gaps(job)],
         _first_cause(job),
@@ -38,7 +38,7 @@ def lines(collection: Collection, wanted: str | None) -> list[str]:
         ),
     ]
     if rest := keys[MOST:]:
-        troubled = sum(bool(partings[key].matched or partings[key].unmatched) for key in rest)
+        troubled = sum(not partings[key].is_quiet for key in rest)
         sections.append(
             [f"Not shown: {counted(len(rest), 'set')}, {troubled} with unfinished operations."]
         )
@@ -80,8 +80,8 @@ def _job_text(job: Job) -> str:
 def _gaps(job: Job) -> Iterator[str]:
     if missing := set(range(job.size)) - set(job.dumps):
         yield (
-            f"No dump from {ranks_text(missing)}. A rank that is killed or frozen writes none, "
-            "and one on another host writes it there."
+            f"No dump from {ranks_text(missing)}. A rank that was killed, froze or had exited "
+            "writes none; other hosts keep their own."
         )
     if wrapped := [rank for rank, dump in job.dumps.items() if dump.has_wrapped]:
         yield f"Only the latest operations of {ranks_text(wrapped)} are on record."
@@ -92,19 +92,15 @@ def _first_cause(job: Job) -> list[str]:
     if not failures:
         return ["No rank had failed. These dumps were made on request, so ranks may only be late."]
 
-    # Who lost whom says more than the time, since the hosts' clocks differ.
-    def precedence(item: tuple[int, Failure]) -> tuple[bool, int]:
-        rank, failure = item
-        if failure.lost_rank is None:
-            return failure.code == "peer_lost", failure.time
-        return failure.lost_rank != rank and failure.lost_rank in failures, failure.time
+    # The time decides last, since the hosts' clocks differ.
+    def precedence(item: tuple[int, Failure]) -> tuple[bool, bool, int]:
+        _, failure = item
+        return failure.code == "peer_lost", failure.is_hearsay, failure.time
 
     rank, failure = min(failures.items(), key=precedence)
-    dump = job.dumps[rank]
-    witness = f"rank {rank} ({shortened(dump.host)}, pid {dump.pid})"
-    if failure.lost_rank in (None, rank):
-        return [f"First cause: {witness} failed.", *_quoted(failure.message)]
-    title = f"First cause: rank {failure.lost_rank} was lost, as {witness} saw."
+    witness = f"rank {rank} ({shortened(job.dumps[rank].host)}, pid {job.dumps[rank].pid})"
+    is_own = failure.code not in ("peer_lost", "stalled") and not failure.is_hearsay
+    title = f"First cause: {witness} failed." if is_own else f"First cause, as {witness} saw it:"
     return [title, *_quoted(failure.message)]
 
 
@@ -198,7 +194,7 @@ def _absence(job: Job, key: str, parting: Parting) -> Iterator[str]:
         doings = {rank: f"submitted {each}" for rank, each in meeting.items()}
         doings |= dict.fromkeys(joined - set(meeting), "joined")
         yield from _grouped(doings | {rank: _doing(job, rank, key) for rank in absent})
-    if len(parting.unmatched) > 1:
+    if sum(map(len, parting.unmatched)) > len(set().union(*parting.unmatched)):
         yield f"  In all, {len(parting.unmatched):,} operations are unmatched."
 
 
