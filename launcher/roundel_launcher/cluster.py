@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Mapping
 
 from roundel_launcher import environment, network
@@ -15,7 +14,7 @@ from roundel_launcher.interfaces import Address
 from roundel_launcher.job import Share
 from roundel_launcher.mpirun import Mpi, Node
 from roundel_launcher.output import Printer
-from roundel_launcher.probe import Call
+from roundel_launcher.probe import Call, allowed_ports
 from roundel_launcher.remote import Ssh
 from roundel_launcher.seats import Seating
 
@@ -37,7 +36,7 @@ def launch(
                 "environment": environment.forwarded(),
                 "program": command[0],
                 "mpi": mpi and mpi.name,
-                "ports": _port_range(),
+                "ports": allowed_ports(),
             }
         )
         routes = _find_routes(crew, reports)
@@ -72,8 +71,3 @@ def _find_routes(crew: Crew, reports: list[Message]) -> list[list[Address]]:
         addresses = [Address(*fields) for fields in report["addresses"]]
         stations.append(network.Station(str(agent.host), addresses, report["port"], report["word"]))
     return network.find_routes(stations, os.environ.get("ROUNDEL_IFACE", ""), caller)
-
-
-def _port_range() -> tuple[int, int]:
-    ends = re.split("[-:]", os.environ.get("ROUNDEL_PORTS", "").strip() or "0")
-    return int(float(ends[0])), int(float(ends[-1])) + 1

@@ -129,7 +129,8 @@ class Fates:
                 return 1, blame, -_first_sign(suspect)
             return 2 * (suspect.is_swept and not blame), blame, _first_sign(suspect)
 
-        suspects = [*sorted(roots, key=lambda fate: fate.rank), *self.mishaps]
+        suspects: list[Fate | Mishap] = [fate for fate in self.of.values() if fate in roots]
+        suspects += self.mishaps
         cause = min(suspects, key=weakness, default=None)
         if isinstance(cause, Fate) and not cause.has_ended:
             return lost.get(cause.host, cause)

@@ -107,7 +107,8 @@ class Pipes:
 def piped(share: Share) -> Iterator[Pipes]:
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="roundel-"))
-        output, statuses = {}, []
+        output: dict[tuple[int, str], int] = {}
+        statuses = []
         # mpirun gives every rank its own directory and Open MPI variables, not those of this host.
         names = fnmatch.filter(share.environment, "OMPI_MCA_???_tcp_if_include")
         of_host = {name: share.environment[name] for name in ("ROUNDEL_LAUNCHER", *names)}

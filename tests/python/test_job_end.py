@@ -47,8 +47,9 @@ def assert_gone(processes):
 
 @each_launch
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
-def test_a_signal_ends_everything(launch, number, scratch):
-    with started_script(2, STUCK, *launch, env={"TMPDIR": str(scratch)}) as job:
+def test_a_signal_ends_everything(launch, number, scratch, tmp_path):
+    folders = {"TMPDIR": str(scratch), "ROUNDEL_DUMP_DIR": str(tmp_path)}
+    with started_script(2, STUCK, *launch, env=folders) as job:
         processes = processes_in(job.stdout.readline(), job.stdout.readline())
         processes += psutil.Process(job.pid).children()
         job.send_signal(number)
