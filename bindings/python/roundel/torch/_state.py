@@ -117,7 +117,7 @@ def broadcast_optimizer_state(
     if state is not None:
         _load(optimizer, parameters, state)
     if not optimizer.state:
-        _add_placeholders(parameters, model, isinstance(optimizer, torch.optim.SparseAdam))
+        fill_gradients(optimizer, model)
 
 
 def _load(optimizer: Optimizer, parameters: list[Tensor], state: dict[str, Any]) -> None:
@@ -181,18 +181,23 @@ class _Outline:
         return state, [tensors[number] for number in sorted(tensors)]
 
 
-def _add_placeholders(parameters: list[Tensor], model: nn.Module | None, all_sparse: bool) -> None:
+def zero_gradient(parameter: Tensor, is_sparse: bool) -> Tensor:
+    if is_sparse:
+        return sparse_zeros(parameter, 1, parameter.device)
+    return torch.zeros_like(parameter)
+
+
+def fill_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:
+    """Give placeholders to the trainable parameters that have no gradient."""
+    all_sparse = isinstance(optimizer, torch.optim.SparseAdam)
     sparse = {
         id(module.weight)
         for module in (model.modules() if model is not None else ())
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
     }
-    for parameter in parameters:
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if parameter.requires_grad and parameter.grad is None:
-            if all_sparse or id(parameter) in sparse:
-                parameter.grad = sparse_zeros(parameter, 1, parameter.device)
-            else:
-                parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = zero_gradient(parameter, all_sparse or id(parameter) in sparse)
             _placeholders[parameter.grad] = True
 
 

@@ -1,0 +1,3 @@
+"""Ways to make gradients smaller on their way between ranks."""
+
+from roundel.torch.compression import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""The collectives and the queries."""
+
+from roundel.torch import *  # noqa: F403

@@ -1,0 +1,152 @@
+"""Roundel's optimizer with `sync="step"`, and the habits by which programs know Horovod's."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer, SparseAdam
+
+import roundel.torch
+from roundel.torch import Adasum, Average, Compression, ProcessSet, global_process_set
+from roundel.torch._optimizer import _Distributed
+from roundel.torch._state import zero_gradient
+
+
+def _policy_field(name: str) -> Any:
+    """An attribute that takes effect when it is assigned."""
+    return property(
+        lambda self: getattr(self._link.policy, name),
+        lambda self, value: setattr(self._link.policy, name, value),
+    )
+
+
+class _Twin(Optimizer):
+    """Shares its groups and state with the optimizer that was wrapped, which stays local."""
+
+    _original: Optimizer
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super().load_state_dict(*args, **kwargs)
+        # Loading replaces both, and a scheduler may hold the original.
+        self._original.param_groups, self._original.state = self.param_groups, self.state
+
+
+class _Habits(_Twin, _Distributed):
+    # The parameters that get a gradient in every step, used or not.
+    _trained: list[Tensor]
+    _synchronized = False
+
+    op = _policy_field("op")
+    gradient_predivide_factor = _policy_field("predivide")
+    sparse_as_dense = _policy_field("sparse_as_dense")
+
+    def synchronize(self) -> None:
+        """Reduce every gradient, including one that has been reduced already."""
+        self._link.resend(slot for slot in self._link.slots() if not slot.passes)
+        super().synchronize()
+        self._finish()
+
+    def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, LBFGS):  # Its line search needs the same loss on all ranks.
+            loss = super()._evaluate(closure, *args, **kwargs)
+        else:
+            loss = closure(*args, **kwargs)
+            super().synchronize()
+        self._finish()
+        return loss
+
+    def _finish(self) -> None:
+        self._forget_passes()
+        self._synchronized = True
+        is_active, needs_sparse = self._link.is_active, isinstance(self, SparseAdam)
+        for parameter in self._trained:
+            if parameter.grad is None:
+                if is_active:  # Zeros from every rank would reduce to zeros, so none travelled.
+                    parameter.grad = zero_gradient(parameter, needs_sparse)
+            elif needs_sparse and self.sparse_as_dense:
+                parameter.grad = parameter.grad.to_sparse()
+
+    def _forget_passes(self) -> None:
+        for slot in self._link.slots():
+            slot.passes = 0
+
+    def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._synchronized and not self._skips_synchronize:
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() after "
+                "optimizer.synchronize(), so the gradients are reduced twice; call it inside "
+                "`with optimizer.skip_synchronize():`",
+                stacklevel=3,
+            )
+        try:
+            return super()._step_with(step, *args, **kwargs)
+        finally:
+            self._synchronized = False
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if any(slot.passes for slot in self._link.slots()):
+            raise AssertionError(
+                "optimizer.zero_grad() would clear gradients that are being reduced; "
+                "after backward(), first call optimizer.step() or optimizer.synchronize()"
+            )
+        super().zero_grad(*args, **kwargs)
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        super().set_backward_passes_per_step(passes)
+        self._forget_passes()
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super().load_state_dict(*args, **kwargs)
+        self._forget_passes()
+        self._synchronized = False
+
+
+@functools.cache
+def _class_with(habits: type, distributed: type) -> type[Optimizer]:
+    return type(distributed.__name__, (habits, distributed), {})
+
+
+def _twin_of(optimizer: Optimizer) -> Optimizer:
+    twin: Optimizer = object.__new__(getattr(optimizer, "_plain_class", type(optimizer)))
+    # A scheduler's `step` is bound to the original.
+    vars(twin).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    vars(twin)["_original"] = optimizer
+    return twin
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """A new optimizer like `optimizer`, whose `step()` first reduces the gradients."""
+    twin = roundel.torch.DistributedOptimizer(
+        _twin_of(optimizer) if isinstance(optimizer, Optimizer) else optimizer,
+        named_parameters,
+        compression,
+        backward_passes_per_step,
+        op,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        sparse_as_dense,
+        process_set,
+        sync="step",
+    )
+    distributed: type = type(twin)
+    if op == Adasum:  # It combines steps, so the habits with gradients do not apply.
+        twin.__class__ = _class_with(_Twin, distributed)
+        return twin
+    twin.__class__ = _class_with(_Habits, distributed)
+    twin._link.policy.limits_passes = True
+    twin._trained = [p for group in twin.param_groups for p in group["params"] if p.requires_grad]
+    return twin

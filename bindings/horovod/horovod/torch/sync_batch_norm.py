@@ -1,0 +1,3 @@
+"""Batch normalization over the batches of all ranks."""
+
+from roundel.torch import SyncBatchNorm as SyncBatchNorm
