@@ -8,7 +8,9 @@ namespace roundel {
 namespace {
 
 /// How long rank 0's program waits for ranks that have left, or are frozen.
-constexpr Seconds kTimeToRespond{2};
+constexpr std::chrono::seconds kTimeToRespond{2};
+/// The same at the end, for ranks that still deliver.
+constexpr Seconds kTimeToCatchUp{20};
 /// How long a rank that is slow to answer is still let in, and how often it is looked for.
 constexpr Seconds kTimeToJoin{60};
 constexpr Seconds kJoiningBeat{0.01};
@@ -77,6 +79,7 @@ Task<> Collector::collect(Shared recording, Socket socket) {
   std::optional<std::string> events = co_await hear(line, is_unwanted);
   ++recording->answered;
   while (events && !is_unwanted()) {
+    if (!events->empty()) recording->last_events = Clock::now();
     try {
       file.append(*events);
       if (file.is_full()) {
@@ -94,12 +97,15 @@ Task<> Collector::collect(Shared recording, Socket socket) {
 
 Task<> Collector::wind_up(Shared recording) {
   recording->ends_after = recorder_.world_sequence();
-  const Clock::time_point deadline = after(kTimeToRespond);
-  co_await until(
-      [&] { return recording->gone == recording->answered || reactor_.is_past(deadline); });
+  recording->last_events = Clock::now();
+  const Clock::time_point deadline = after(kTimeToCatchUp);
+  co_await until([&] {
+    return recording->gone == recording->answered ||
+           reactor_.is_past(std::min(deadline, recording->last_events + kTimeToRespond));
+  });
   recording->is_over = true;
-  if (const int missing = transport_.topology().size() - recording->answered; missing > 0) {
-    log_(LogLevel::warning, "the timeline {} lacks {} of the ranks, which did not answer",
+  if (const int missing = transport_.topology().size() - recording->gone; missing > 0) {
+    log_(LogLevel::warning, "the timeline {} is incomplete: {} of the ranks did not answer",
          recording->file.path(), missing);
   }
 }

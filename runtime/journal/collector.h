@@ -31,6 +31,7 @@ class Collector {
     int answered = 0;
     int gone = 0;
     std::int64_t ends_after = -1;
+    Clock::time_point last_events{};
     bool is_over = false;
   };
   using Shared = std::shared_ptr<Recording>;

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kFirstClockReadings = 8;
 constexpr std::size_t kLargestDelivery = 1 << 20;
-constexpr Seconds kTimeToDeliver{2};
+constexpr std::chrono::seconds kTimeToBeHeard{2};
 
 }  // namespace
 
@@ -50,7 +50,8 @@ Task<bool> Courier::deliver(Run& run, std::string_view events) {
     const std::optional<std::string> reply = co_await hear(run.line, is_outdated);
     if (!reply || is_outdated()) co_return false;
     run.receipt = Reader(*reply).get<Receipt>();
-    run.offset.add(asked, run.receipt.now, Clock::now());
+    last_receipt_ = Clock::now();
+    run.offset.add(asked, run.receipt.now, last_receipt_);
   } while (!events.empty());
   co_return true;
 }
@@ -58,8 +59,9 @@ Task<bool> Courier::deliver(Run& run, std::string_view events) {
 // ROUNDEL_TIMELINE starts the tape before rank 0 calls, which a short job must wait for.
 Task<> Courier::finish() {
   is_finishing_ = true;
-  const Clock::time_point deadline = after(kTimeToDeliver);
-  co_await until([&] { return !tape_.is_running() || reactor_.is_past(deadline); });
+  last_receipt_ = Clock::now();
+  co_await until(
+      [&] { return !tape_.is_running() || reactor_.is_past(last_receipt_ + kTimeToBeHeard); });
 }
 
 }  // namespace roundel

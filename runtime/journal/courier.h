@@ -32,6 +32,7 @@ class Courier {
   const Recorder& recorder_;
   Tape& tape_;
   int latest_run_ = 0;
+  Clock::time_point last_receipt_;
   bool is_finishing_ = false;
 };
 

@@ -67,7 +67,8 @@ std::string set_json(const SetLog& set) {
                                  fmt::join(set.members, ","), set.matched);
   // `ProcessSets` gives each set two tags.
   const int id = (set.name.tag - ChannelKey::kFirstFreeTag) / 2;
-  return set.name.sender < 0 ? fmt::format(R"({},"id":{}}})", json, id) : json + "}";
+  return set.name.tag < ChannelKey::kFirstFreeTag ? json + "}"
+                                                  : fmt::format(R"({},"id":{}}})", json, id);
 }
 
 std::string private_folder_of(const Topology& job) {
@@ -109,9 +110,10 @@ bool Dumper::note_failure(const Error& error, bool is_own) {
   const bool is_first = !failure_json_;
   if (!is_first && (has_own_failure_ || !is_own)) return false;
   has_own_failure_ = is_own;
-  failure_json_ = fmt::format(R"({{"code":"{}","message":{},"time":{}}})", name_of(error.code()),
-                              json_text(std::string_view(error.what()).substr(0, kLongestFailure)),
-                              Calendar().now());
+  failure_json_ =
+      fmt::format(R"({{"code":"{}","message":{},"heard":{},"time":{}}})", name_of(error.code()),
+                  json_text(std::string_view(error.what()).substr(0, kLongestFailure)), !is_own,
+                  Calendar().now());
   return is_first;
 }
 

@@ -16,8 +16,11 @@ std::string Entry::action() const {
   return signature.label();
 }
 
-std::string label_of(const SetName& set) {
-  return set.sender < 0 ? std::to_string(set.tag) : fmt::format("{}>{}", set.sender, set.receiver);
+std::string label_of(const TeamId& set) {
+  if (set.tag == ChannelKey::kPairUp) return fmt::format("{}>{}", set.first, set.last);
+  if (set.tag == ChannelKey::kPairDown) return fmt::format("{}>{}", set.last, set.first);
+  // Sets with no member in common may share a tag.
+  return set.first == 0 ? std::to_string(set.tag) : fmt::format("{}@{}", set.tag, set.first);
 }
 
 std::string_view name_of(ErrorCode code) {

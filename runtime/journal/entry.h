@@ -60,7 +60,7 @@ struct Entry {
 };
 
 /// As the stored formats spell them.
-std::string label_of(const SetName& set);
+std::string label_of(const TeamId& set);
 std::string_view name_of(ErrorCode code);
 
 }  // namespace roundel

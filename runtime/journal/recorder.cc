@@ -4,18 +4,9 @@
 #include <utility>
 
 namespace roundel {
-namespace {
-
-SetName set_name_of(const ChannelKey& key) {
-  if (key.tag == ChannelKey::kPairUp) return {key.tag, key.members.front(), key.members.back()};
-  if (key.tag == ChannelKey::kPairDown) return {key.tag, key.members.back(), key.members.front()};
-  return {key.tag};
-}
-
-}  // namespace
 
 std::shared_ptr<SetLog> Recorder::add_set(const ChannelKey& key) {
-  auto set = std::make_shared<SetLog>(SetLog{set_name_of(key), key.members});
+  auto set = std::make_shared<SetLog>(SetLog{TeamId::of(key), key.members});
   const std::scoped_lock lock(lock_);
   // A removed set is forgotten with its last operation.
   std::erase_if(sets_, [this](const std::shared_ptr<SetLog>& old) {

@@ -16,7 +16,7 @@ namespace roundel {
 
 /// What the recorder knows of a team.
 struct SetLog {
-  SetName name;
+  TeamId name;
   std::vector<int> members;
   /// The next sequence number.
   std::int64_t matched = 0;

@@ -4,24 +4,15 @@
 #include <cstdint>
 
 #include "base/clock.h"
+#include "runtime/watchdog/standing.h"
 
 namespace roundel {
 
 struct Operation;
 
-/// Tells a team from all others in the job.
-struct SetName {
-  int tag = 0;
-  /// Negative unless it is a pair.
-  int sender = -1;
-  int receiver = -1;
-
-  bool operator==(const SetName&) const = default;
-};
-
 /// Where an operation stands among the others. The recorder's lock guards it.
 struct Serial {
-  SetName set;
+  TeamId set;
   /// Counts this rank's submissions.
   std::int64_t index = 0;
   /// Counts the set's matches, so all members agree on it. Negative until there is one.

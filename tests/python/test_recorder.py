@@ -142,6 +142,7 @@ def test_survivors_dump_when_a_rank_is_killed_even_one_that_makes_no_call(tmp_pa
     for dump in dumps.values():
         assert dump["failure"]["code"] == "peer_lost"
         assert "rank 2" in dump["failure"]["message"]
+    assert not dumps[0]["failure"]["heard"]
     assert [one["name"] for one in dumps[0]["operations"]] == ["first", "", "second"]
     assert [one["name"] for one in dumps[1]["operations"]] == ["first", ""]
 

@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from collections import defaultdict
 
 import numpy as np
+import psutil
 import pytest
 
 import roundel.numpy as rd
@@ -130,6 +132,25 @@ def test_a_bad_path_is_an_error_and_the_job_goes_on(tmp_path):
     with pytest.raises(rd.RoundelInternalError, match="No space left"):
         rd.start_timeline("/dev/full")
     assert rd.allreduce(np.ones(1)) == 1
+
+
+def test_a_frozen_rank_holds_up_neither_call_and_is_in_the_next_timeline(tmp_path):
+    def body():
+        other = int(rd.allgather(np.array([os.getpid()]))[1])
+        if rd.rank() == 0:
+            os.kill(other, signal.SIGSTOP)
+            try:
+                while psutil.Process(other).status() != psutil.STATUS_STOPPED:
+                    time.sleep(0.01)
+                rd.start_timeline(tmp_path / "without.json")
+                rd.stop_timeline()
+            finally:
+                os.kill(other, signal.SIGCONT)
+            rd.start_timeline(tmp_path / "with.json")
+        rd.allreduce(np.ones(1), name="thawed")
+
+    assert "1 of the ranks did not answer" in run_on_ranks(2, body)
+    assert named(load(tmp_path / "with.json"), "allreduce.thawed", 1)
 
 
 def test_it_can_be_read_while_the_job_runs_and_after_it_is_killed(tmp_path):
