@@ -229,21 +229,4 @@ TEST_CASE("A tensor on a second GPU, or on the CPU of one rank, is refused") {
   });
 }
 
-TEST_CASE("The fusion kernels tell a bad input from a bad result") {
-  const std::string log =
-      run_gpu_job({.settings = {{"ROUNDEL_CHECK_FINITE", "warn"}}}, [](GpuRank& self) {
-        const double bad = self.rank == 1 ? std::numeric_limits<double>::quiet_NaN() : 0;
-        self.run({.operands = {{self.upload({1, 2})}}, .name = "good"});
-        self.run({.operands = {{self.upload({1})}, {self.upload({1, bad})}}, .name = "pair"});
-        self.run({.operands = {{self.upload({60000}, DType::float16)}},
-                  .name = "large",
-                  .op = ReduceOp::sum});
-      });
-  INFO(log);
-  CHECK(occurrences(log, "'good'") == 0);
-  CHECK(occurrences(log, "rank 1 warning: this rank's input to tensor 1 of allreduce 'pair'") == 1);
-  CHECK(occurrences(log, "rank 0 warning: the result of tensor 1 of allreduce 'pair'") == 1);
-  CHECK(occurrences(log, "the result of allreduce 'large'") == 2);
-}
-
 }  // namespace roundel::test

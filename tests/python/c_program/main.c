@@ -1,4 +1,5 @@
 /* Exercises the C ABI from C, on two or more ranks. */
+#include <math.h>
 #include <roundel/c_api.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -110,6 +111,51 @@ static void errors(void) {
   CHECK(roundel_wait(NULL) == ROUNDEL_INVALID_ARGUMENT);
 }
 
+static void non_finite_values(void) {
+  float value = rank == 1 ? NAN : 1;
+  const roundel_tensor tensor = {&value, ROUNDEL_FLOAT32, ROUNDEL_CPU, 0, NULL, NULL};
+  roundel_request request = request_for(ROUNDEL_ALLREDUCE, &tensor, NULL);
+  roundel_handle* handle = NULL;
+  roundel_verdict verdict;
+  request.on_non_finite = ROUNDEL_ON_NON_FINITE_RAISE;
+  OK(roundel_submit(NULL, &request, &handle));
+  CHECK(roundel_wait(handle) == ROUNDEL_NON_FINITE);
+  OK(roundel_non_finite(handle, &verdict));
+  CHECK(verdict.cause == ROUNDEL_CAUSE_INPUT && verdict.rank == 1 && verdict.index == 0);
+  CHECK(strcmp(verdict.message, roundel_last_error()) == 0);
+  roundel_release(handle);
+
+  /* As from a program that was compiled before the field was added. */
+  request.struct_size = offsetof(roundel_request, on_non_finite);
+  OK(roundel_run(NULL, &request, &handle));
+  OK(roundel_non_finite(handle, &verdict));
+  CHECK(verdict.message == NULL);
+  roundel_release(handle);
+}
+
+static void adasum_of_equal_tensors(void) {
+  double value = 3;
+  const roundel_tensor tensor = {&value, ROUNDEL_FLOAT64, ROUNDEL_CPU, 0, NULL, NULL};
+  roundel_request request = request_for(ROUNDEL_ALLREDUCE, &tensor, &tensor);
+  request.op = ROUNDEL_ADASUM;
+  OK(roundel_run(NULL, &request, NULL));
+  CHECK(value == 3);
+}
+
+static void stopping(void) {
+  roundel_runtime* runtimes[2];
+  roundel_request barrier = ROUNDEL_REQUEST_INIT;
+  int should_stop = 1;
+  OK(roundel_should_stop(NULL, &should_stop));
+  CHECK(!should_stop);
+  barrier.collective = ROUNDEL_BARRIER;
+  OK(roundel_runtime_create_all(2, runtimes));
+  OK(roundel_abort(runtimes[1], "the disk is full"));
+  CHECK(roundel_run(runtimes[0], &barrier, NULL) == ROUNDEL_PEER_LOST);
+  CHECK(strstr(roundel_last_error(), "the disk is full") != NULL);
+  for (int i = 0; i < 2; ++i) roundel_runtime_destroy(runtimes[i]);
+}
+
 static void process_sets_and_join(void) {
   const int member = 1;
   int last = -1;
@@ -153,6 +199,9 @@ int main(void) {
   uneven_allgather();
   hooks();
   errors();
+  non_finite_values();
+  adasum_of_equal_tensors();
+  stopping();
   process_sets_and_join();
   a_job_within_this_process();
   printf("rank %d of %d, Roundel %s\n", rank, size, roundel_version());

@@ -140,7 +140,7 @@ def test_non_finite_values_are_named():
         hvd.allreduce(torch.tensor([1, torch.nan], device=own_gpu()), name="bad").cpu()
 
     output = run_on_ranks(1, body, settings=nccl_settings(ROUNDEL_CHECK_FINITE="warn"))
-    assert "input to allreduce 'bad' holds a NaN or Inf" in output
+    assert "allreduce 'bad' is not finite: the input of rank 0 holds" in output
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is missing")

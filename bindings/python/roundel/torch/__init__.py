@@ -1,6 +1,7 @@
 """Roundel for PyTorch: `import roundel.torch as hvd`."""
 
 from roundel._common import *  # noqa: F403
+from roundel._core import NonFiniteError as NonFiniteError
 from roundel._core import RoundelInternalError as _InternalError
 from roundel.torch._autograd import allgather as allgather
 from roundel.torch._autograd import allreduce as allreduce
@@ -12,6 +13,7 @@ from roundel.torch._autograd import grouped_reducescatter as grouped_reducescatt
 from roundel.torch._autograd import reducescatter as reducescatter
 from roundel.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from roundel.torch._optimizer import DistributedOptimizer as DistributedOptimizer
+from roundel.torch._replicas import check_replicas as check_replicas
 from roundel.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 from roundel.torch._state import broadcast_optimizer_state as broadcast_optimizer_state
 from roundel.torch._state import broadcast_parameters as broadcast_parameters

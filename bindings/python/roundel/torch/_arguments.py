@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from roundel._codes import Average, Max, Min, Product, Sum
+from roundel._codes import Adasum, Average, Max, Min, Product, Sum
 
 
 def check_passes(passes: Any) -> int:
@@ -18,6 +18,20 @@ def check_passes(passes: Any) -> int:
     if not hasattr(passes, "__index__") or passes < 1:
         raise ValueError(f"backward_passes_per_step must be a positive integer, not {passes!r}")
     return operator.index(passes)
+
+
+def check_skips(limit: Any, op: int) -> int:
+    if isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < 0:
+        raise ValueError(
+            f"skip_nonfinite must be the number of skipped steps in a row at which to stop, or 0 "
+            f"to skip none, not {limit!r}"
+        )
+    if limit and op == Adasum:
+        raise ValueError(
+            "skip_nonfinite cannot be used with op=Adasum, where each rank has stepped before any "
+            "hears from another; use a GradScaler, or ROUNDEL_CHECK_FINITE"
+        )
+    return operator.index(limit)
 
 
 def check_compression(compression: Any) -> None:
@@ -33,9 +47,9 @@ def check_reduction(op: int, predivide: float, compression: Any, sync: str) -> N
     if (
         not isinstance(op, int)
         or isinstance(op, bool)
-        or op not in (Average, Sum, Min, Max, Product)
+        or op not in (Average, Sum, Adasum, Min, Max, Product)
     ):
-        raise ValueError(f"op must be Average, Sum, Min, Max or Product, not {op!r}")
+        raise ValueError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     if not 0 < predivide < math.inf:
         raise ValueError(f"gradient_predivide_factor must be positive, not {predivide!r}")
     if predivide != 1 and op != Average:

@@ -22,8 +22,7 @@ class Link:
         policy.count()
         self._names = names
         self._reducer = _hooks.reducer_of(policy.process_set)
-        self._number = self._reducer.optimizer_count
-        self._reducer.optimizer_count += 1
+        self._number = self._reducer.number_optimizer()
         # An ordered set of the attached parameters' ids.
         self._ids: dict[int, None] = {}
         self._has_warned = False
@@ -34,7 +33,7 @@ class Link:
         ids = self._ids
         for number, group in enumerate(param_groups):
             for index, parameter in enumerate(group["params"]):
-                if id(parameter) not in ids and _can_have_gradient(parameter):
+                if id(parameter) not in ids and can_have_gradient(parameter):
                     name = self._names.setdefault(parameter, f"allreduce.noname.{number}.{index}")
                     label = f"optimizer{self._number}.{name}"
                     _hooks.attach(parameter, label, self.policy, self._reducer)
@@ -143,7 +142,7 @@ class Link:
             policy.restart()
 
 
-def _can_have_gradient(parameter: Tensor) -> bool:
+def can_have_gradient(parameter: Tensor) -> bool:
     if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
         return False
     return parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import numbers
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -12,21 +11,27 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel import _core
-from roundel._codes import Average, Sum
-from roundel._in_place import allreduce_
-from roundel._process_sets import ProcessSet
+from roundel._codes import ALLREDUCE, Adasum, Average, Sum
+from roundel._process_sets import ProcessSet, id_of
 from roundel._process_sets import global_process_set as everyone
-from roundel.torch import _arguments
+from roundel.torch import _arguments, _hooks
+from roundel.torch._adasum import AdasumOptimizer
 from roundel.torch._link import Link
-from roundel.torch._policy import Policy
+from roundel.torch._policy import AS_CONFIGURED, IGNORE, RAISE, Policy
+from roundel.torch._skipping import Skipper
+from roundel.torch._wrapping import Front, put_in_front
 from roundel.torch.compression import Compression
 
 
-class _Distributed(Optimizer):
-    """Goes in front of the optimizer's own class."""
+class _Skip(Exception):
+    """Leaves a step, even from inside its closure. The argument is what `step` returns."""
+
+
+class _Distributed(Front):
+    """Reduces the gradients before the optimizer's own class uses them."""
 
     _link: Link
-    _plain_class: type[Optimizer]
+    _skipper: Skipper | None
     _skips_synchronize = False
 
     @property
@@ -38,15 +43,17 @@ class _Distributed(Optimizer):
         self.set_backward_passes_per_step(passes)
 
     @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # GradScaler.step reads this first. It is the only sign of a scaler, which may skip `step`.
-        self._link.check_before_scaler()
-        inherited = getattr(super(), "_step_supports_amp_scaling", False)
-        return bool(vars(self).get("_step_supports_amp_scaling", inherited))
+    def skipped_steps(self) -> int:
+        """How many steps `skip_nonfinite` has skipped so far."""
+        return self._skipper.skipped if self._skipper else 0
 
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, supports: bool) -> None:
-        vars(self)["_step_supports_amp_scaling"] = supports
+    def _meet_scaler(self) -> bool:
+        self._link.check_before_scaler()
+        self._must_skip()
+        return self._plain_supports_amp_scaling()
+
+    # GradScaler.step reads this first. It is the only sign of a scaler, which may skip `step`.
+    _step_supports_amp_scaling = property(_meet_scaler, Front._set_supports_amp_scaling)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Keep the first `passes - 1` backward passes of each step local."""
@@ -78,38 +85,49 @@ class _Distributed(Optimizer):
         """Finish reducing the gradients. Every rank of the process set must call it."""
         self._link.synchronize(self.param_groups)
 
-    def step(self, *args: Any, **kwargs: Any) -> Any:
-        """Finish reducing the gradients, and update the parameters."""
-        return self._step_with(super().step, *args, **kwargs)
-
-    # The plain class's step runs the step hooks. This keeps PyTorch from adding them here too.
-    step.hooked = True  # type: ignore[attr-defined]
-
     def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        has_closure = (args and callable(args[0])) or kwargs.get("closure") is not None
         if self._skips_synchronize:
             pass
-        elif args and callable(args[0]):
-            args = functools.partial(self._evaluate, args[0]), *args[1:]
-        elif kwargs.get("closure") is not None:
-            kwargs["closure"] = functools.partial(self._evaluate, kwargs["closure"])
-        else:
+        elif not has_closure:
             self._link.check_before_step()
             self.synchronize()
-        with self.skip_synchronize():
-            result = step(*args, **kwargs)
+        elif args and callable(args[0]):
+            args = functools.partial(self._evaluate, args[0]), *args[1:]
+        else:
+            kwargs["closure"] = functools.partial(self._evaluate, kwargs["closure"])
+        try:
+            if not has_closure and self._must_skip():
+                raise _Skip(None)
+            with self.skip_synchronize():
+                result = step(*args, **kwargs)
+            if self._skipper:
+                self._skipper.note_step()
+        except _Skip as skip:
+            (result,) = skip.args
         self._link.mark_used()
         return result
+
+    def _must_skip(self) -> bool:
+        link = self._link
+        return self._skipper is not None and self._skipper.must_skip(link.slots(), link.is_active)
 
     def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a closure. Its loss is reduced too, or line searches would part the replicas."""
         loss = closure(*args, **kwargs)
-        has_loss = isinstance(loss, Tensor | numbers.Real)
-        if not self._link.synchronize(self.param_groups, has_loss):
-            return loss
+        if self._link.synchronize(self.param_groups, isinstance(loss, Tensor | numbers.Real)):
+            loss = self._reduce_loss(loss)
+        if self._must_skip():
+            raise _Skip(loss)
+        return loss
+
+    def _reduce_loss(self, loss: Any) -> Any:
         policy, is_tensor = self._link.policy, isinstance(loss, Tensor)
         total = loss.detach().clone() if is_tensor else torch.tensor(loss, dtype=torch.float64)
+        where = "optimizer.loss", id_of(policy.process_set)
         op = Sum if policy.op == Sum else Average
-        allreduce_(total, name="optimizer.loss", op=op, process_set=policy.process_set)
+        # It is the gradients that are judged. A line search may well meet an infinite loss.
+        _core.submit(ALLREDUCE, total, total, None, True, *where, op, on_non_finite=IGNORE)
         return total if is_tensor else total.item()
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -121,27 +139,6 @@ class _Distributed(Optimizer):
         """Add parameters, on every rank."""
         super().add_param_group(param_group)
         self._link.adopt(self.param_groups)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # Often one rank alone makes a copy, so a copy cannot take part in the job.
-        return object.__new__, (self._plain_class,), self.__getstate__()
-
-
-@functools.cache
-def _distributed_class(plain: type) -> type[Optimizer]:
-    return type(plain.__name__, (_Distributed, plain), {"_plain_class": plain})
-
-
-def _wrap_instance_step(optimizer: Any) -> None:
-    """A scheduler that was made earlier has put a `step` on the object that would hide ours."""
-    inner, reference = optimizer.step, weakref.ref(optimizer)
-
-    @functools.wraps(inner)
-    def step(*args: Any, **kwargs: Any) -> Any:
-        owner: Any = reference()
-        return owner._step_with(inner, *args, **kwargs)
-
-    optimizer.step = step
 
 
 def DistributedOptimizer(
@@ -157,35 +154,46 @@ def DistributedOptimizer(
     process_set: ProcessSet = everyone,
     *,
     sync: Literal["backward", "step"] = "backward",
+    skip_nonfinite: int = 0,
 ) -> Any:
     """Make `optimizer` reduce its gradients over the ranks during the backward pass, and return it.
 
     With `sync="backward"` they are reduced when `backward()` returns; with `sync="step"`, only
     once `step()` or `synchronize()` has been called. Every rank of the process set must wrap the
     same optimizers in the same order.
+
+    With `skip_nonfinite=N`, all ranks skip a step whose gradients hold a NaN or Inf, and the N-th
+    such step in a row raises `NonFiniteError`. With `op=Adasum`, each rank steps on its own
+    gradients, and the steps are combined.
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     _core.rank()  # Raises before init.
     _arguments.check_reduction(op, gradient_predivide_factor, compression, sync)
     passes = _arguments.check_passes(backward_passes_per_step)
+    skips = _arguments.check_skips(skip_nonfinite, op)
     names = _arguments.check_names(named_parameters, optimizer.param_groups)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     together = _arguments.check_groups(groups, num_groups, parameters)
 
     predivide, waits = gradient_predivide_factor, sync == "backward"
-    link = Link(
-        Policy(process_set, op, compression, predivide, sparse_as_dense, waits, passes), names
-    )
-    link.adopt(optimizer.param_groups)
-    link.group(together)
-    if not isinstance(optimizer, _Distributed):
-        plain: type = type(optimizer)
-        optimizer.__class__ = _distributed_class(plain)
-        if "step" in vars(optimizer):
-            _wrap_instance_step(optimizer)
+    policy = Policy(process_set, op, compression, predivide, sparse_as_dense, waits, passes)
+    if op == Adasum:
+        put_in_front(AdasumOptimizer, optimizer)
+        vars(optimizer).update(
+            _link=None,  # That of an earlier wrapping would go on reducing gradients.
+            _policy=policy,
+            _number=_hooks.reducer_of(process_set).number_optimizer(),
+            backward_passes_per_step=passes,
+        )
+    else:
+        policy.on_non_finite = RAISE if skips else AS_CONFIGURED
+        link = Link(policy, names)
+        link.adopt(optimizer.param_groups)
+        link.group(together)
+        put_in_front(_Distributed, optimizer)
+        vars(optimizer).update(_link=link, _skipper=Skipper(skips) if skips else None)
     vars(optimizer).update(
-        _link=link,
         _parameter_names=names,
         op=op,
         gradient_predivide_factor=predivide,

@@ -22,14 +22,14 @@ from roundel.torch._ballot import (
     extend_roster,
     vote,
 )
-from roundel.torch._policy import Policy, wait
+from roundel.torch._policy import IGNORE, Policy, wait
 from roundel.torch._slot import Leg, Slot, separate_gradients
 
 
 class Reducer:
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
-        self.optimizer_count = 0
+        self._optimizer_count = 0
         # False where there is nobody to reduce with.
         self.is_active = False
         # A sum that is reduced again must come from one rank only: the leader.
@@ -50,8 +50,12 @@ class Reducer:
         self._wave = 0
         # For gradients that some ranks took only in `synchronize`: a rank that had them earlier.
         self._sources: dict[Slot, int] = {}
-        self._copying = Policy(process_set, Sum)
+        self._copying = Policy(process_set, Sum, on_non_finite=IGNORE)
         self._session: object = None
+
+    def number_optimizer(self) -> int:
+        self._optimizer_count += 1
+        return self._optimizer_count - 1
 
     def add(self, slot: Slot) -> None:
         slot.number = self._slot_count
@@ -164,7 +168,7 @@ class Reducer:
         if ballots is not None:
             self._stand_in(ballots, place)
             self._forget_retired(ballots)
-        self._land()
+        self._land(place)
         return ballots
 
     def _forget_retired(self, ballots: dict[int, Ballot]) -> None:
@@ -197,24 +201,30 @@ class Reducer:
         elif slot.policy.op == Sum and not self.is_leader and slot.holds_result():
             slot.parameter.grad = None
 
-    def _land(self) -> None:
+    def _land(self, place: int) -> None:
         """Wait for every flight, even after an error, so that their names can be used again."""
-        problem = None
+        problem: Exception | None = None
         for slot in list(self.flying):
             results: list[Tensor] = []
+            verdict = None
             for leg in sorted(slot.flights):
                 flight = slot.flights[leg]
                 try:
-                    result = wait(flight.pending)
+                    result, why = wait(flight.pending, flight.tensor)
                 except _core.RoundelInternalError as error:
                     problem = problem or error
                 else:
                     if flight.is_wanted:
                         results.append(result)
+                        verdict = verdict or why
             slot.flights = {}
             del self.flying[slot]
             if results:
                 slot.land(results)
+            if verdict and not slot.policy.skips_non_finite:
+                problem = problem or _core.NonFiniteError(verdict)
+            elif results and (verdict or slot.verdict) and place != IN_COPY:
+                slot.note_verdict(verdict)
         self._wave = 0
         if problem is not None:
             raise problem

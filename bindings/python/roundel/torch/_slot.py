@@ -48,6 +48,9 @@ class Slot:
         self.shown: tuple[Tensor, int] | None = None
         # The id and version of `.grad` after the last pass that left it unsent.
         self.local: tuple[int, int] | None = None
+        # Why the last result was not finite, and the policy's epoch when that was first found.
+        self.verdict: str | None = None
+        self._verdict_epoch = -1
         # The last result, its version after the last step, and the policy's epoch when it landed.
         self._result: Any = None
         self._version = -1
@@ -118,6 +121,11 @@ class Slot:
         self.parameter.grad = total
         self._result = weakref.ref(total)
         self._epoch = self.policy.epoch
+
+    def note_verdict(self, verdict: str | None) -> None:
+        """The first of a step counts. In further passes, every rank's input has inherited it."""
+        if not (verdict and self.verdict and self._verdict_epoch == self.policy.epoch):
+            self.verdict, self._verdict_epoch = verdict, self.policy.epoch
 
     def stamp(self) -> tuple[int, int] | None:
         gradient = self.parameter.grad

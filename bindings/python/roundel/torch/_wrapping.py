@@ -1,0 +1,60 @@
+"""Puts a class of Roundel's in front of an optimizer's own."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+
+class Front(Optimizer):
+    _plain_class: type[Optimizer]
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Update the parameters, together with the other ranks."""
+        return self._step_with(super().step, *args, **kwargs)
+
+    # The plain class's step runs the step hooks. This keeps PyTorch from adding them here too.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Take a step by way of the plain one, which may in turn come through here again."""
+        raise NotImplementedError
+
+    def _plain_supports_amp_scaling(self) -> bool:
+        inherited = getattr(super(), "_step_supports_amp_scaling", False)
+        return bool(vars(self).get("_step_supports_amp_scaling", inherited))
+
+    def _set_supports_amp_scaling(self, supports: bool) -> None:
+        vars(self)["_step_supports_amp_scaling"] = supports
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Often one rank alone makes a copy, so a copy cannot take part in the job.
+        return object.__new__, (self._plain_class,), self.__getstate__()
+
+
+def put_in_front(front: type[Front], optimizer: Optimizer) -> None:
+    if isinstance(optimizer, front):
+        return
+    if "step" in vars(optimizer) and not isinstance(optimizer, Front):
+        _wrap_instance_step(optimizer)
+    plain: type = getattr(optimizer, "_plain_class", type(optimizer))
+    optimizer.__class__ = _joined_class(front, plain)
+
+
+@functools.cache
+def _joined_class(front: type, plain: type) -> type[Optimizer]:
+    return type(plain.__name__, (front, plain), {"_plain_class": plain})
+
+
+def _wrap_instance_step(optimizer: Any) -> None:
+    """A scheduler that was made earlier has put a `step` on the object that would hide ours."""
+    inner, reference = optimizer.step, weakref.ref(optimizer)
+
+    @functools.wraps(inner)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        owner: Any = reference()
+        return owner._step_with(inner, *args, **kwargs)
+
+    optimizer.step = step
