@@ -46,10 +46,11 @@ def test_it_shows_a_waiting_a_busy_and_a_frozen_rank(tmp_path, capsys, transport
         return cli.main(["status", job, *flags]), capsys.readouterr().out
 
     env = {"ROUNDEL_TRANSPORT": transport, "ROUNDEL_DUMP_DIR": str(tmp_path)}
+    env["ROUNDEL_STALL_WARNING"] = "1"  # So that the watchdog soon asks where the program stands.
     with started_script(2, STUCK, "--no-mpi", env=env) as launcher:
         job = launcher.stdout.readline().split()[-1]
         deadline = time.monotonic() + 40
-        while "is blocked at" not in (text := status("--timeout", "20")[1]):
+        while not re.search("blocked at.*not submitted", text := status("--timeout", "20")[1]):
             assert time.monotonic() < deadline, text
             time.sleep(0.2)
         assert re.search(r"rank 0 .* at <string>:8 on allreduce 'fc.\\x1b\[2Jweight', open", text)

@@ -56,7 +56,11 @@ def ask(name: str, local_ranks: list[int], wants_dumps: bool, timeout: float) ->
                 break
         if not lines:
             return None
-        job = {"job": name, "size": None, "command": _command_of(next(iter(ranks.values()))["pid"])}
+        job: Json = {
+            "job": name,
+            "size": None,
+            "command": _command_of(next(iter(ranks.values()))["pid"]),
+        }
         for line in select.select(lines, [], [], timeout)[0][:1]:
             if everyone := _gather(line, time.monotonic() + timeout):
                 ranks, job["size"] = everyone, len(everyone)
