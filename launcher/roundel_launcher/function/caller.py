@@ -68,7 +68,9 @@ def run(
         "-m",
         f"{__package__}.worker",
     ]
-    status = _launch([*flags, "--", *worker, listener.mark, os.getcwd()], payload, listener.take)
+    command = "horovodrun" if "horovod" in sys.modules else "run"  # This is `horovod.run` too.
+    words = [command, *flags, "--", *worker, listener.mark, os.getcwd()]
+    status = _launch(words, payload, listener.take)
     outcomes = listener.inbox.outcomes
     if status == 0 and len(outcomes) == size and not any(o.error for o in outcomes.values()):
         return [pickle.loads(outcomes[rank].pickled) for rank in range(size)]

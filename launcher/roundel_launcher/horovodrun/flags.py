@@ -13,7 +13,8 @@ from roundel_launcher.job import LaunchError
 
 def define(group: Flags) -> None:
     add = group.add_argument
-    add("-v", "--version", action="version", version=_core.version(), help="show the version")
+    version = f"0.28.1 (Horovod's interface, by Roundel {_core.version()})"
+    add("-v", "--version", action="version", version=version, help="show the versions")
     add("-cb", "--check-build", action=Show, const=check_build.report, help="show what was built")
     add("--config-file", metavar="FILE", help="a YAML file of these values; flags beat it")
     add("--tcp", action="store_true", help="use only TCP between hosts, in NCCL too")
