@@ -17,9 +17,9 @@ share_roundel() {
   local from to script
   from=$(echo .venv/lib/python3*/site-packages)
   to=$(echo $OLD_TORCH/lib/python3*/site-packages)
-  rm -rf "$to"/*roundel*
-  cp -r "$from"/*roundel* "$to"
-  for script in roundel roundel-bench; do
+  rm -rf "$to"/*roundel* "$to"/*horovod*
+  find "$from" -maxdepth 1 \( -name '*roundel*' -o -name '*horovod*' \) -exec cp -r {} "$to" \;
+  for script in horovodrun roundel roundel-bench; do
     sed "1s|.*|#!$PWD/$OLD_TORCH/bin/python|" .venv/bin/$script >$OLD_TORCH/bin/$script
     chmod +x $OLD_TORCH/bin/$script
   done

@@ -79,4 +79,5 @@ build() {
   if nvidia-smi -L >/dev/null 2>&1; then architecture=native; fi
   pip install -q --no-build-isolation --no-deps -e . -Cbuild-dir=build/release \
     -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-$architecture}" "$@"
+  pip install -q --no-build-isolation --no-deps -e bindings/horovod
 }

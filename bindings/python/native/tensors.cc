@@ -15,6 +15,8 @@ struct Torch {
   nb::handle tensor_type;
   nb::handle to_dlpack;
   nb::handle current_stream;
+  nb::handle bool_type;
+  nb::handle byte_type;
   const ExchangeApi* exchange = nullptr;
 } torch;
 
@@ -80,10 +82,18 @@ std::shared_ptr<void> import_array(nb::handle object, nb::handle source, Tensor&
   return array;
 }
 
+/// For releases without the exchange table. The oldest of them cannot export bools as such.
+std::shared_ptr<void> import_through_capsule(nb::handle object, Tensor& view) {
+  const bool is_bool = object.attr("dtype").is(torch.bool_type);
+  const nb::object source = is_bool ? object.attr("view")(torch.byte_type) : nb::borrow(object);
+  std::shared_ptr<void> owner = import_array<nb::ndarray<>>(object, torch.to_dlpack(source), view);
+  if (is_bool) view.dtype = DType::boolean;
+  return owner;
+}
+
 std::shared_ptr<void> import_torch_tensor(nb::handle object, Tensor& view) {
   try {
-    if (torch.exchange == nullptr)
-      return import_array<nb::ndarray<>>(object, torch.to_dlpack(object), view);
+    if (torch.exchange == nullptr) return import_through_capsule(object, view);
     VersionedTensor* exported = nullptr;
     if (torch.exchange->export_owning(object.ptr(), &exported) != 0) throw nb::python_error();
     std::shared_ptr<void> owner(exported, exported->deleter);
@@ -112,7 +122,9 @@ void refuse_lazy_view(nb::handle object, const Tensor& view) {
 }  // namespace
 
 void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle current_stream) {
-  torch = {tensor_type.inc_ref(), to_dlpack.inc_ref(), current_stream.inc_ref()};
+  const nb::module_ package = nb::module_::import_("torch");
+  torch = {tensor_type.inc_ref(), to_dlpack.inc_ref(), current_stream.inc_ref(),
+           nb::getattr(package, "bool").release(), nb::getattr(package, "uint8").release()};
   const nb::object table = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
   constexpr const char* kName = "dlpack_exchange_api";
   if (PyCapsule_IsValid(table.ptr(), kName) == 0) return;
@@ -162,16 +174,19 @@ void* current_stream(int device) {
 }
 
 nb::object export_tensor(const Tensor& tensor, std::shared_ptr<void> owner, bool as_torch) {
+  const bool as_bytes = as_torch && tensor.dtype == DType::boolean && torch.exchange == nullptr;
+  const DType type = as_bytes ? DType::uint8 : tensor.dtype;
   const nb::capsule keeper(new std::shared_ptr<void>(std::move(owner)), [](void* kept) noexcept {
     delete static_cast<std::shared_ptr<void>*>(kept);
   });
   const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.end());
-  const nb::dlpack::dtype dtype{kTypeCodes[static_cast<std::size_t>(tensor.dtype)],
-                                static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1};
+  const nb::dlpack::dtype dtype{kTypeCodes[static_cast<std::size_t>(type)],
+                                static_cast<std::uint8_t>(8 * size_of(type)), 1};
   const nb::ndarray<> array(tensor.data, shape.size(), shape.data(), keeper, nullptr, dtype,
                             tensor.device == kCpu ? kDLCPU : kDLCUDA, std::max(tensor.device, 0));
-  return as_torch ? nb::cast(nb::ndarray<nb::pytorch>(array))
-                  : nb::cast(nb::ndarray<nb::numpy>(array));
+  if (!as_torch) return nb::cast(nb::ndarray<nb::numpy>(array));
+  const nb::object exported = nb::cast(nb::ndarray<nb::pytorch>(array));
+  return as_bytes ? exported.attr("view")(torch.bool_type) : exported;
 }
 
 }  // namespace roundel::python
