@@ -40,7 +40,7 @@ def test_a_deadlock_across_hosts_ends_the_job_beside_a_queues_feeder():
 def test_another_thread_makes_it_a_warning():
     def body():
         names = ["a", "b"][:: 1 if rd.rank() == 0 else -1]
-        late = threading.Timer(1.5, rd.allreduce, [np.ones(2)], {"name": names[1]})
+        late = threading.Timer(1.5, rd.allreduce, [np.ones(2)], {"name": names[1], "op": rd.Sum})
         late.start()
         assert rd.allreduce(np.ones(2), name=names[0], op=rd.Sum).tolist() == [2, 2]
         late.join()
@@ -80,7 +80,7 @@ def test_should_stop_turns_true_at_one_step(name):
             os.kill(os.getpid(), signal.{name})
     assert step == 7
     assert heard == (["SIGUSR1"] if rd.rank() == 1 and "{name}" == "SIGUSR1" else [])
-    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
     worker.start(), worker.terminate(), worker.join()
     assert worker.exitcode == -signal.SIGTERM
     """
