@@ -5,8 +5,8 @@
 namespace roundel {
 namespace {
 
-/// A reader takes no lock, which a frozen writer would hold for ever. It sees from `version`, which
-/// is odd during a write, whether what it copied is whole.
+/// Processes share no lock, which a frozen writer would hold for ever. A reader sees from
+/// `version`, which is odd during a write, whether what it copied is whole.
 struct PinnedNote {
   std::atomic<std::uint64_t> version;
   std::atomic<std::size_t> length;
@@ -22,7 +22,7 @@ class ShmBoard final : public Board {
         mapping_(machine.map_board(offset_of(Topic{}, machine.topology().size()))) {}
 
   void post(Topic topic, std::string_view note) override {
-    const std::scoped_lock lock(writing_);
+    const std::scoped_lock lock(mutex_);
     PinnedNote& own = *mapping_.at<PinnedNote>(offset_of(topic, self_));
     ++own.version;
     own.length = note.copy(own.text.data(), own.text.size());
@@ -31,6 +31,8 @@ class ShmBoard final : public Board {
   }
 
   std::string read(Topic topic, int rank) const override {
+    // Needless but for ThreadSanitizer, which does not understand `version`.
+    const std::scoped_lock lock(mutex_);
     const PinnedNote& pinned = *mapping_.at<PinnedNote>(offset_of(topic, rank));
     for (int tries = 0; tries < kMostTries; ++tries, std::this_thread::yield()) {
       const std::uint64_t version = pinned.version;
@@ -56,7 +58,7 @@ class ShmBoard final : public Board {
 
   int self_;
   Mapping mapping_;
-  std::mutex writing_;
+  mutable std::mutex mutex_;
 };
 
 }  // namespace

@@ -45,6 +45,7 @@ class AssembledRuntime : public Runtime {
 std::shared_ptr<Coordinator> assemble(const JobOptions& options, SettingValues values, int rank) {
   if (options.rank_settings) values.merge(options.rank_settings(rank));
   values.insert(options.settings.begin(), options.settings.end());
+  values.emplace("ROUNDEL_DUMP_DIR", "/dev/null");
   values.emplace("ROUNDEL_TRANSPORT", options.fabric ? "mpi" : "auto");
   const Settings settings = read_settings(values);
   const Patience patience{after(kTimeLimit), nullptr};
