@@ -296,3 +296,30 @@ roundel_status roundel_should_stop(roundel_runtime* runtime, int* should_stop) {
 roundel_status roundel_abort(roundel_runtime* runtime, const char* reason) {
   return guarded([&] { roundel::resolve(runtime)->abort(&given(reason, "reason")); });
 }
+
+roundel_status roundel_start_timeline(roundel_runtime* runtime, const char* path, int mark_cycles) {
+  return guarded(
+      [&] { roundel::resolve(runtime)->start_timeline(&given(path, "path"), mark_cycles != 0); });
+}
+
+roundel_status roundel_stop_timeline(roundel_runtime* runtime) {
+  return guarded([&] { roundel::resolve(runtime)->stop_timeline(); });
+}
+
+roundel_status roundel_get_stats(roundel_runtime* runtime, roundel_stats* stats) {
+  return guarded([&] {
+    const roundel::Stats all = roundel::resolve(runtime)->stats();
+    given(stats, "stats") = {all.operations,      all.failures,         all.in_flight,
+                             all.bytes,           all.rounds,           all.transfers,
+                             all.waiting_seconds, all.transfer_seconds, all.blocked_seconds};
+  });
+}
+
+roundel_status roundel_dump_recorder(roundel_runtime* runtime, const char* folder,
+                                     const char** path) {
+  return guarded([&] {
+    thread_local std::string written;
+    written = roundel::resolve(runtime)->dump_recorder(folder != nullptr ? folder : "");
+    if (path != nullptr) *path = written.c_str();
+  });
+}

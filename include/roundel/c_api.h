@@ -155,6 +155,18 @@ typedef struct {
   int rank; /* The lowest to which the cause applies, or -1 for ROUNDEL_CAUSE_OVERFLOW. */
 } roundel_verdict;
 
+typedef struct {
+  int64_t operations;
+  int64_t failures;
+  int64_t in_flight;
+  int64_t bytes;
+  int64_t rounds;
+  int64_t transfers;
+  double waiting_seconds;
+  double transfer_seconds;
+  double blocked_seconds;
+} roundel_stats;
+
 ROUNDEL_API const char* roundel_version(void);
 /* The message of this thread's last failed call. */
 ROUNDEL_API const char* roundel_last_error(void);
@@ -198,6 +210,14 @@ ROUNDEL_API roundel_status roundel_remove_process_set(roundel_runtime* runtime, 
 
 ROUNDEL_API roundel_status roundel_should_stop(roundel_runtime* runtime, int* should_stop);
 ROUNDEL_API roundel_status roundel_abort(roundel_runtime* runtime, const char* reason);
+
+ROUNDEL_API roundel_status roundel_start_timeline(roundel_runtime* runtime, const char* path,
+                                                  int mark_cycles);
+ROUNDEL_API roundel_status roundel_stop_timeline(roundel_runtime* runtime);
+ROUNDEL_API roundel_status roundel_get_stats(roundel_runtime* runtime, roundel_stats* stats);
+/* `folder` and `path` may be null. The path lasts until this thread's next such call. */
+ROUNDEL_API roundel_status roundel_dump_recorder(roundel_runtime* runtime, const char* folder,
+                                                 const char** path);
 
 #ifdef __cplusplus
 }

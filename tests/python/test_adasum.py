@@ -25,7 +25,7 @@ def adasum(tensors):
 def test_the_collective():
     rank, size = hvd.rank(), hvd.size()
     random = np.random.default_rng(0)
-    for shape in (), (7, 5), (200_001,):
+    for shape in (), (0, 2), (7, 5), (200_001,):
         inputs = (random.normal(size=(size, *shape)) + 0.5).astype(np.float32)
         result = roundel.numpy.allreduce(np.array(inputs[rank]), op=hvd.Adasum)
         np.testing.assert_allclose(result, adasum(inputs.astype(np.float64)), rtol=1e-6, atol=1e-9)

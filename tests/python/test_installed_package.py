@@ -51,7 +51,8 @@ def test_processes_learn_what_threads_learn(trainer, launch):
 
 
 @each_launch
-def test_the_c_interface(c_program, launch):
-    result = run_command([*ROUNDEL, "run", "-np", 3, *launch, c_program])
+def test_the_c_interface(c_program, launch, tmp_path):
+    result = run_command([*ROUNDEL, "run", "-np", 3, *launch, c_program, tmp_path])
     assert_succeeded(result)
     assert f"rank 2 of 3, Roundel {roundel.__version__}" in result.stdout
+    assert "ALLREDUCE" in (tmp_path / "timeline.json").read_text()

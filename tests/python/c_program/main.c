@@ -156,6 +156,21 @@ static void stopping(void) {
   for (int i = 0; i < 2; ++i) roundel_runtime_destroy(runtimes[i]);
 }
 
+static void diagnostics(const char* folder) {
+  char timeline[4096];
+  const char* dump = NULL;
+  roundel_stats before, after;
+  snprintf(timeline, sizeof timeline, "%s/timeline.json", folder);
+  OK(roundel_start_timeline(NULL, timeline, 0));
+  OK(roundel_get_stats(NULL, &before));
+  strided_allreduce();
+  OK(roundel_get_stats(NULL, &after));
+  OK(roundel_stop_timeline(NULL));
+  CHECK(after.operations == before.operations + 1 && after.bytes == before.bytes + 8);
+  OK(roundel_dump_recorder(NULL, folder, &dump));
+  CHECK(strstr(dump, folder) == dump && remove(dump) == 0);
+}
+
 static void process_sets_and_join(void) {
   const int member = 1;
   int last = -1;
@@ -186,7 +201,7 @@ static void a_job_within_this_process(void) {
   }
 }
 
-int main(void) {
+int main(int argc, char** argv) {
   const char* const settings[] = {"ROUNDEL_FUSION_BYTES", "lots", NULL};
   roundel_config config = ROUNDEL_CONFIG_INIT;
   config.settings = settings;
@@ -202,6 +217,7 @@ int main(void) {
   non_finite_values();
   adasum_of_equal_tensors();
   stopping();
+  if (argc > 1) diagnostics(argv[1]);
   process_sets_and_join();
   a_job_within_this_process();
   printf("rank %d of %d, Roundel %s\n", rank, size, roundel_version());

@@ -38,7 +38,7 @@ def check_replicas(
 
 
 def _checksum(tensor: Tensor) -> str:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin) or tensor.is_meta:
+    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) or tensor.is_meta:
         return "no values"
     flat = tensor.detach().to_dense().resolve_conj().cpu().contiguous().view(-1)
     # PyTorch calls a single element contiguous whatever its stride, but will not view it so.

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,9 @@ class Front(Optimizer):
     # The plain class's step runs the step hooks. This keeps PyTorch from adding them here too.
     step.hooked = True  # type: ignore[attr-defined]
 
+    @abstractmethod
     def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Take a step by way of the plain one, which may in turn come through here again."""
-        raise NotImplementedError
 
     def _plain_supports_amp_scaling(self) -> bool:
         inherited = getattr(super(), "_step_supports_amp_scaling", False)
@@ -34,7 +35,7 @@ class Front(Optimizer):
         return object.__new__, (self._plain_class,), self.__getstate__()
 
 
-def put_in_front(front: type[Front], optimizer: Optimizer) -> None:
+def put_in_front(front: type, optimizer: Optimizer) -> None:
     if isinstance(optimizer, front):
         return
     if "step" in vars(optimizer) and not isinstance(optimizer, Front):
