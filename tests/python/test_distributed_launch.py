@@ -1,13 +1,12 @@
 """The ways to start a program that uses torch.distributed. PyTorch's TCP store listens on all
-addresses, so those with one run on test hosts."""
+addresses, so those with one run on test hosts. test_torchrun.py has torchrun."""
 
-import shlex
 import sys
 
 import torch
 
-from harness import assert_succeeded, each_launch, run_command
-from testbed import needs_hosts, run_on_hosts, run_script_on_hosts
+from harness import assert_succeeded, needs_mpi, run_command
+from testbed import needs_hosts, run_script_on_hosts
 
 HAS_ENTRY_POINTS = hasattr(torch.distributed.Backend, "_ensure_backend_registered")
 IMPORTS = f"""
@@ -35,29 +34,21 @@ def assert_added_up(result, times=1):
 
 
 @needs_hosts
-@each_launch
-def test_roundel_run(launch):
-    assert_added_up(run_script_on_hosts([1, 1] if launch else [2], FROM_THE_ENVIRONMENT, *launch))
+@needs_mpi
+def test_roundel_run_with_mpi():
+    assert_added_up(run_script_on_hosts([2], FROM_THE_ENVIRONMENT))
 
 
 @needs_hosts
-def test_torchrun():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
-    program = [sys.executable, "-c", FROM_THE_ENVIRONMENT]
-    assert_added_up(run_on_hosts(1, [*torchrun, "--nproc-per-node=2", *program]))
-
-
-@needs_hosts
-def test_hosts_that_share_only_a_store():
-    source = (
-        f"{IMPORTS}{ADD_UP}add_up('tcp://node1:29500', rank=int(os.environ['K']), world_size=2)"
-    )
-    program = shlex.join([sys.executable, "-c", source])
-    script = f"""
-    K=1 nsenter --target "$(</run/node2.pid)" --net --uts --mount {program} &
-    K=0 {program} && wait $!
-    """
-    assert_added_up(run_on_hosts(2, ["bash", "-c", script]))
+def test_roundel_run_across_hosts_and_then_with_only_a_store():
+    source = f"""{FROM_THE_ENVIRONMENT}
+assert not hvd.is_initialized()
+for name in [name for name in os.environ if name.startswith("ROUNDEL_")]:
+    del os.environ[name]
+add_up("tcp://node1:29500", rank=int(os.environ["RANK"]), world_size=2)
+dist.barrier()
+"""
+    assert_added_up(run_script_on_hosts([1, 1], source, "--no-mpi"), times=2)
 
 
 def test_spawned_ranks_start_again_and_learn_of_a_death(tmp_path):
@@ -67,16 +58,14 @@ def main(rank):
     add_up(store=store, rank=rank, world_size=2)
     dist.destroy_process_group()
     add_up(store=store, rank=1 - rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-    loss = model(torch.ones(2)).sum()
     if dist.get_rank() == 1:
         dist.recv(torch.ones(1), 0)
         os._exit(0)
     dist.isend(torch.ones(1), 1)
     try:
-        loss.backward()
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
     except RuntimeError as error:
-        print(type(error).__name__, error, flush=True)
+        print(error, flush=True)
 
 torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """

@@ -23,12 +23,14 @@ def test_trainer():
     from accelerate.state import AcceleratorState
 
     def train():
-        config = transformers.GPT2Config(32, 8, n_embd=16, n_layer=2, n_head=2)
+        config = transformers.GPT2Config(
+            vocab_size=32, n_positions=8, n_embd=16, n_layer=2, n_head=2
+        )
         model = transformers.GPT2LMHeadModel(config)
         texts = torch.randint(32, (48, 8), generator=torch.Generator().manual_seed(0))
         examples = [{"input_ids": text, "labels": text} for text in texts]
-        # Accelerate writes to the environment.
-        with shared_folder() as folder, mock.patch.dict(os.environ):
+        # Accelerate writes to the environment, and cannot pick the CPU itself on PyTorch 2.1.
+        with shared_folder() as folder, mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="cpu"):
             arguments = transformers.TrainingArguments(
                 folder,
                 use_cpu=True,

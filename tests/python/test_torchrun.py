@@ -37,6 +37,11 @@ dist.init_process_group("gloo")
 dist.all_reduce(total := torch.ones(1))
 assert total.item() == 2
 dist.destroy_process_group()
+
+import roundel.torch.distributed
+dist.init_process_group("roundel")
+dist.all_reduce(total, group=dist.new_group())
+assert total.item() == 4
 """
     node = shlex.join([*TORCHRUN, "--nnodes=2"])
     rank = shlex.join([sys.executable, "-c", source])
