@@ -91,7 +91,9 @@ void run() {
     }
     plan.receives = plan.sends;
     plan.longest = plan.sends[0].size();
-    auto* flags = checked ? reinterpret_cast<std::uint8_t*>(device->allocate_pinned(2)) : nullptr;
+    auto* flags =
+        checked ? reinterpret_cast<fusion::Flags*>(device->allocate_pinned(sizeof(fusion::Flags)))
+                : nullptr;
     const Packer packer(api, device->stream(), plan, flags, 1);
     const Window window = Window::in_buffer(plan, 0, plan.longest, buffer);
     const double kernels = median_microseconds(*device, [&] {
