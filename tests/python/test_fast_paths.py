@@ -187,7 +187,7 @@ def test_queued_operations_start_with_no_wait_or_poll():
 def test_a_wait_that_comes_in_time_leaves_the_background_thread_asleep():
     def sleeps():
         texts = [path.read_text() for path in Path("/proc/self/task").glob("*/status")]
-        (status,) = [text for text in texts if text.startswith("Name:\troundel\n")]
+        (status,) = [text for text in texts if text.startswith("Name:\troundel-engine\n")]
         return int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0])
 
     time.sleep(0.2)

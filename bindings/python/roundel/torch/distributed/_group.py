@@ -18,7 +18,7 @@ from roundel.torch.distributed._work import FINISHED, Work
 Tensors: TypeAlias = list[Tensor]
 # PyTorch's methods have overloads that no Python method could match, and it does not call them.
 _ProcessGroup: Any = dist.ProcessGroup
-_SUM = dist.AllreduceOptions()  # type: ignore[attr-defined]
+_SUM = dist.AllreduceOptions()
 
 
 class Group(_ProcessGroup):  # type: ignore[misc]

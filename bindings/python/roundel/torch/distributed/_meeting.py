@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from roundel import _core, _lifecycle, _torchrun
 from roundel.torch.distributed import _calls as calls
@@ -42,7 +43,7 @@ def create_group(options: Any, _backend_options: Any) -> Group:
     return Group(members, _core.open_process_set(number, ranks), options.timeout, options.group_id)
 
 
-def _join(store: dist.Store, rank: int, size: int) -> None:
+def _join(store: Store, rank: int, size: int) -> None:
     if not _core.is_initialized():
         _lifecycle.borrow({} if _has_launcher(size) else _meet_through(store, rank, size))
     if (_core.rank(), _core.size()) != (rank, size):
@@ -60,16 +61,16 @@ def _leave() -> None:
 
 def _has_launcher(size: int) -> bool:
     """Whether these very ranks were started by something through which Roundel can meet."""
-    variables = _SIZE_VARIABLES
+    variables: tuple[str, ...] = _SIZE_VARIABLES
     if "TORCHELASTIC_RUN_ID" in os.environ or "ROUNDEL_RENDEZVOUS" in os.environ:
         variables = ("ROUNDEL_SIZE", "WORLD_SIZE")
     return any(os.environ.get(variable) == str(size) for variable in variables)
 
 
-def _meet_through(store: dist.Store, rank: int, size: int) -> dict[str, str]:
+def _meet_through(store: Store, rank: int, size: int) -> dict[str, str]:
     """The settings with which ranks meet that have only PyTorch's store in common."""
     # A store may outlive its group, and still hold the keys of the last meeting.
-    store = dist.PrefixStore(f"roundel/{store.add(f'roundel/meetings/{rank}', 1)}", store)
+    store = PrefixStore(f"roundel/{store.add(f'roundel/meetings/{rank}', 1)}", store)
     store.set(f"machine/{rank}", _this_machine())
     if rank == 0:
         is_one_machine = len({store.get(f"machine/{other}") for other in range(size)}) == 1
@@ -100,7 +101,7 @@ def _own_tcp_place() -> str:
 def _addresses_of_rank_0(store: Any) -> str:
     """It is usually where the store is, which may be known by a better address than its name."""
     name = json.loads(store.get("machine/0"))[0]
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
     hosts = dict.fromkeys([getattr(store, "host", name), name])
     return ",".join(f"[{host}]" if ":" in host else host for host in hosts)

@@ -61,7 +61,7 @@ class Operation:
             with contextlib.suppress(ValueError):  # Another thread has just finished it.
                 poll(self._handle)
             self.finish_if_over()
-        return self.is_finished and (self._delivered is None or self._delivered.query())
+        return self.is_finished and (self._delivered is None or self._delivered.query())  # type: ignore[no-untyped-call]
 
     def wait(self, seconds: float) -> None:
         """Raise its error. For CUDA tensors, make the current stream wait for the result."""
