@@ -12,6 +12,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 from roundel import __version__
 from roundel_launcher import mpirun, signals
@@ -79,12 +80,10 @@ class Agent:
         self._channel.send("called", problems=make_calls(calls, request["grace"]))
 
     def _run(self, request: Message) -> None:
-        if self._responder:
-            self._responder.stop()
         share = Share(**request["share"])
         share = dataclasses.replace(share, environment=os.environ | share.environment)
         outbox = Outbox(self._channel.send)
-        supervisor = Supervisor(share, self._open_sink, outbox.post)
+        supervisor = self._supervisor_for(share, request, outbox.post)
         threading.Thread(target=self._obey, args=[supervisor], daemon=True).start()
         threading.Thread(target=self._feed_input, daemon=True).start()
         threading.Thread(target=self._watch_silence, args=[supervisor], daemon=True).start()
@@ -93,6 +92,13 @@ class Agent:
             supervisor.run()
             outbox.post("done")
             outbox.close(None)
+
+    def _supervisor_for(
+        self, share: Share, request: Message, tell: Callable[..., None]
+    ) -> Supervisor:
+        if self._responder:
+            self._responder.stop()
+        return Supervisor(share, self._open_sink, tell)
 
     def _open_sink(self, rank: int | None, stream: str) -> Sink:
         return lambda data: self._channel.send("output", data, rank=rank, stream=stream)

@@ -31,7 +31,15 @@ def grace_period() -> float:
 
 def longest_silence() -> float:
     """How long the launcher and a host's agent may hear nothing of each other."""
-    return (_seconds_in("ROUNDEL_PEER_TIMEOUT") or math.inf) + HEAD_START_OF_RANKS
+    return peer_timeout() + HEAD_START_OF_RANKS
+
+
+def peer_timeout() -> float:
+    return _seconds_in("ROUNDEL_PEER_TIMEOUT") or math.inf
+
+
+def start_timeout() -> float:
+    return _seconds_in("ROUNDEL_START_TIMEOUT")
 
 
 def _seconds_in(name: str) -> float:

@@ -31,22 +31,14 @@ def launch(
     with Crew() as crew:
         fleet = Fleet(crew, printer)
         crew.connect(ways, fleet.open_sink)
-        reports = crew.check(
-            {
-                "environment": environment.forwarded(),
-                "program": command[0],
-                "mpi": mpi and mpi.name,
-                "ports": allowed_ports(),
-            }
-        )
+        reports = crew.check(check_request(command, mpi))
         routes = _find_routes(crew, reports)
         pairs = zip(routes, places.values(), strict=True)
         nodes = [Node(route[0].ip, len(ranks)) for route, ranks in pairs]
         common, starter = {}, None
         if mpi is None or not mpi.can_span(nodes):
-            ips = ",".join(f"[{a.ip}]" if ":" in a.ip else a.ip for a in routes[0])
             size = sum(map(len, places.values()))
-            common = environment.meeting(size, f"tcp://{ips}:{reports[0]['port']}")
+            common = environment.meeting(size, network.rendezvous(routes[0], reports[0]["port"]))
         else:
             starter = mpi.command(nodes, command)
             fleet.expect_daemons(functools.partial(mpi.daemon, nodes))
@@ -61,13 +53,25 @@ def launch(
         return Conductor(fleet).run()
 
 
+def check_request(command: list[str], mpi: Mpi | None = None) -> Message:
+    return {
+        "environment": environment.forwarded(),
+        "program": command[0],
+        "mpi": mpi and mpi.name,
+        "ports": allowed_ports(),
+    }
+
+
+def station_of(host: Host, report: Message) -> network.Station:
+    addresses = [Address(*fields) for fields in report["addresses"]]
+    return network.Station(str(host), addresses, report["port"], report["word"])
+
+
 def _find_routes(crew: Crew, reports: list[Message]) -> list[list[Address]]:
     def caller(calls: list[list[Call]], grace: float) -> list[list[str]]:
         answers = crew.ask("call", [{"calls": own, "grace": grace} for own in calls])
         return [answer["problems"] for answer in answers]
 
-    stations = []
-    for agent, report in zip(crew.agents, reports, strict=True):
-        addresses = [Address(*fields) for fields in report["addresses"]]
-        stations.append(network.Station(str(agent.host), addresses, report["port"], report["word"]))
+    pairs = zip(crew.agents, reports, strict=True)
+    stations = [station_of(agent.host, report) for agent, report in pairs]
     return network.find_routes(stations, os.environ.get("ROUNDEL_IFACE", ""), caller)

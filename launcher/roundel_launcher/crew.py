@@ -21,34 +21,40 @@ SECONDS_TO_LEAVE = 1.0
 class Crew:
     """`events` holds what the agents say, and what the launcher posts for itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = "roundel_launcher.agent") -> None:
+        self._module = module
         self.agents: list[RemoteAgent] = []
         self.events: queue.SimpleQueue[tuple[RemoteAgent | None, Message]] = queue.SimpleQueue()
         timeout = os.environ.get("ROUNDEL_START_TIMEOUT", "").lower().strip().removesuffix("s")
-        self._patience = float(timeout or SECONDS_TO_ANSWER)
+        self.patience = float(timeout or SECONDS_TO_ANSWER)
+        self.silence = {"text": f"no answer in {self.patience:g} s (--start-timeout)", "status": 2}
 
     def __enter__(self) -> "Crew":
         return self
 
     def __exit__(self, *_: object) -> None:
         deadline = time.monotonic() + SECONDS_TO_LEAVE
-        for agent in self.agents:
+        agents = list(self.agents)  # Another thread may be sending some off.
+        for agent in agents:
             agent.hang_up()
-        for agent in self.agents:
+        for agent in agents:
             agent.wait_or_kill(deadline)
 
     def post(self, kind: str, **fields: Any) -> None:
         """Safe in a signal handler, and on any thread."""
         self.events.put((None, {"kind": kind, **fields}))
 
-    def connect(self, ways: Mapping[Host, Ssh | None], open_sink: SinkOpener) -> None:
+    def connect(self, ways: Mapping[Host, Ssh | None], open_sink: SinkOpener) -> list[RemoteAgent]:
+        new = []
         for host, ssh in ways.items():
             try:
                 with children_shielded():
-                    agent = RemoteAgent(host, ssh, open_sink, lambda *event: self.events.put(event))
+                    agent = RemoteAgent(host, ssh, open_sink, self._deliver, self._module)
             except OSError as error:
                 raise LaunchError(f"cannot start ssh for {host}: {error.strerror}") from None
             self.agents.append(agent)
+            new.append(agent)
+        return new
 
     def check(self, request: Message) -> list[Message]:
         """Have each host checked as soon as its agent is up."""
@@ -59,10 +65,13 @@ class Crew:
             agent.send(kind, **request)
         return self._answers(lambda _: None)
 
+    def _deliver(self, agent: RemoteAgent, message: Message) -> None:
+        self.events.put((agent, message))
+
     def _answers(self, on_ready: Callable[[RemoteAgent], None]) -> list[Message]:
         """One from each agent, or an error that names every host with a problem."""
         answers: dict[RemoteAgent, Message] = {}
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self.patience
         with contextlib.suppress(queue.Empty):
             while len(answers) < len(self.agents):
                 agent, message = self.events.get(timeout=max(0, deadline - time.monotonic()))
@@ -71,8 +80,7 @@ class Crew:
                     on_ready(agent)
                 else:
                     answers[agent] = message
-        silence = {"text": f"no answer in {self._patience:g} s (--start-timeout)", "status": 2}
-        ordered = {agent.host: answers.get(agent, silence) for agent in self.agents}
+        ordered = {agent.host: answers.get(agent, self.silence) for agent in self.agents}
         if problems := {host: answer for host, answer in ordered.items() if "text" in answer}:
             lines = [f"{host}: {problem['text']}" for host, problem in problems.items()]
             raise LaunchError(

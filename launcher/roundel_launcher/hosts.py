@@ -60,16 +60,19 @@ def parse_list(text: str) -> Slots:
 
 
 def read_file(path: str) -> Slots:
-    text = read_text(path, "host file")
+    return _added_up(parse_lines(read_text(path, "host file"), path), path)
+
+
+def parse_lines(text: str, source: str, default_slots: int = 1) -> list[tuple[Host, int]]:
     entries = []
     for number, line in enumerate(text.split("\n"), 1):
         if entry := line.partition("#")[0].strip():
             try:
-                entries.append(_parse_entry(entry))
+                entries.append(_parse_entry(entry, default_slots))
             except ValueError as error:
                 hint = "a line is `host slots=4` or `host:4`, in UTF-8"
-                raise LaunchError(f"{path}, line {number}: {error}; {hint}") from None
-    return _added_up(entries, path)
+                raise LaunchError(f"{source}, line {number}: {error}; {hint}") from None
+    return entries
 
 
 def place(size: int, slots: Slots) -> dict[Host, list[int]]:
@@ -98,7 +101,7 @@ def _added_up(entries: Iterable[tuple[Host, int]], source: str) -> Slots:
     return slots
 
 
-def _parse_entry(entry: str) -> tuple[Host, int]:
+def _parse_entry(entry: str, default_slots: int = 1) -> tuple[Host, int]:
     entry = re.sub(r" ?= ?", "=", " ".join(entry.split()))
     first, *rest = re.sub(r"^([^: ]+|\S+\]) ?: ?(?=\d+( |$))", r"\1:", entry).split()
     host, count = _parse_host(first)
@@ -111,7 +114,7 @@ def _parse_entry(entry: str) -> tuple[Host, int]:
         if key in values:
             raise ValueError(f"{key} is given twice")
         values[key] = _number(key, value)
-    slots = values.get("slots", values.get("max_slots", 1))
+    slots = values.get("slots", values.get("max_slots", default_slots))
     if slots > (values.get("max_slots") or slots):
         raise ValueError(f"slots={slots} is more than max_slots={values['max_slots']}")
     return dataclasses.replace(host, port=values.get("port")), slots

@@ -75,6 +75,11 @@ def try_addresses(
     ]
 
 
+def rendezvous(route: Sequence[Address], port: int) -> str:
+    ips = ",".join(f"[{a.ip}]" if ":" in a.ip else a.ip for a in route)
+    return f"tcp://{ips}:{port}"
+
+
 def library_variables(address: Address) -> dict[str, str]:
     """What points MPI and NCCL at a host's address, less what the user has set."""
     # Open MPI takes subnets of IPv4 only. NCCL takes a bare name for a prefix.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import select
@@ -34,27 +35,36 @@ class RankFiles:
     """The files of --output-filename."""
 
     def __init__(self, folder: Path, size: int) -> None:
-        self._paths: dict[tuple[int, str], Path] = {}
+        self._folder = folder
+        self._digits = len(str(size - 1))
+        self._begun: set[Path] = set()
+        self._ended: set[Path] = set()
         try:
-            for rank in range(size):
-                own = folder / f"rank.{rank:0{len(str(size - 1))}}"
-                own.mkdir(parents=True, exist_ok=True)
-                for stream in STREAMS:
-                    (own / stream).write_bytes(b"")
-                    self._paths[rank, stream] = own / stream
+            for rank, stream in itertools.product(range(size), STREAMS):
+                self._write(self._path(rank, stream), b"")
         except OSError as error:
             raise LaunchError(f"cannot write {error.filename}: {error.strerror}") from None
 
     def append(self, rank: int, stream: str, data: bytes) -> None:
-        if (path := self._paths.get((rank, stream))) is None:
+        """In an elastic job, `rank` may be one that came later."""
+        if (path := self._path(rank, stream)) in self._ended:
             return
         try:
-            # Opened for each piece, since a large job has more streams than a process has files.
-            with path.open("ab") as file:
-                file.write(data)
+            self._write(path, data)
         except OSError as error:
             tell(f"{path} ends here: {error.strerror}")
-            del self._paths[rank, stream]
+            self._ended.add(path)
+
+    def _path(self, rank: int, stream: str) -> Path:
+        return self._folder / f"rank.{rank:0{self._digits}}" / stream
+
+    def _write(self, path: Path, data: bytes) -> None:
+        if is_new := path not in self._begun:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._begun.add(path)
+        # Opened for each piece, since a large job has more streams than a process has files.
+        with path.open("wb" if is_new else "ab") as file:
+            file.write(data)
 
 
 @dataclass

@@ -56,6 +56,13 @@ class Responder:
                 return
 
 
+def reserve(ports: range) -> socket.socket:
+    """Hold a free port, which the kernel then hands to nobody, but on which a rank may listen."""
+    with _listener(ports) as trial:
+        port = trial.getsockname()[1]
+    return _bound(port)
+
+
 def allowed_ports() -> tuple[int, int]:
     """The first port in a valid ROUNDEL_PORTS, and the one after the last."""
     ends = re.split("[-:]", os.environ.get("ROUNDEL_PORTS", "").strip() or "0")

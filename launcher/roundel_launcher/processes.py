@@ -25,7 +25,7 @@ class Child:
         environment: Mapping[str, str],
         *,
         if_orphaned: int,
-        reads_input: bool = False,
+        stdin: int | None = subprocess.DEVNULL,
         blocked: Collection[int] = (),
     ) -> None:
         prctl = ctypes.CDLL(None).prctl
@@ -38,7 +38,7 @@ class Child:
         self._process = subprocess.Popen(
             command,
             env=environment,
-            stdin=None if reads_input else subprocess.DEVNULL,
+            stdin=stdin,
             stdout=pipes["stdout"][1],
             stderr=pipes["stderr"][1],
             start_new_session=True,

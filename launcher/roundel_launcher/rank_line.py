@@ -4,6 +4,11 @@ A packet is a header of words, a newline, and free text. Unknown headers are ign
 
     from a rank   hello RANK PID | failed RANK | lost RANK CULPRIT | note RANK
     to all ranks  ended RANK PID
+
+An elastic job adds these, in which GEN numbers its generations.
+
+    from a worker  seek WORKER GEN | synced WORKER COMMITS
+    to a worker    wait | seat GEN | void GEN | change GEN added/removed/mixed | dismissed
 """
 
 import contextlib
@@ -18,7 +23,9 @@ from typing import NamedTuple
 
 LONGEST_PACKET = 32 << 10
 CREDENTIALS = struct.Struct("iII")
-HEADER = re.compile(r"(hello|lost) (\d{1,9}) (-?\d{1,9})|(failed|note) (\d{1,9})")
+HEADER = re.compile(
+    r"(hello|lost|seek) (\d{1,9}) (-?\d{1,9})|(failed|note) \d{1,9}|synced \d{1,9} \d{1,19}"
+)
 
 
 class Packet(NamedTuple):
@@ -52,9 +59,15 @@ class RankLine:
             yield from self._read(connection)
 
     def announce_end(self, rank: int, pid: int, text: str) -> None:
-        for connection in self._senders:
-            with contextlib.suppress(OSError):  # A rank that does not read has no use for it.
-                connection.send(f"ended {rank} {pid}\n{text}".encode(), socket.MSG_NOSIGNAL)
+        self.send(f"ended {rank} {pid}", text)
+
+    def send(self, header: str, text: str, receiver: int | None = None) -> None:
+        """To the process of that id, or to all."""
+        packet = f"{header}\n{text}".encode(errors="replace")[:LONGEST_PACKET]
+        for connection, pid in self._senders.items():
+            if receiver in (None, pid):
+                with contextlib.suppress(OSError):  # A rank that does not read has no use for it.
+                    connection.send(packet, socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
         for connection in (*self._senders, self._listener):

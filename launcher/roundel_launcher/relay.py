@@ -18,7 +18,7 @@ class Relay:
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def add(self, pipe: int, sink: Sink) -> None:
-        """Read a pipe once started."""
+        """Read a pipe once started, and close it at its end."""
         self._selector.register(pipe, selectors.EVENT_READ, sink)
 
     def start(self) -> None:
@@ -39,6 +39,9 @@ class Relay:
             pass
         for key in self._selector.get_map().values():
             key.data(b"")
+            os.close(key.fd)
+        os.close(self._stop_signal)
+        self._selector.close()
 
     def _read_ready(self, timeout: float | None) -> bool:
         ready = [key for key, _ in self._selector.select(timeout)]
@@ -47,4 +50,5 @@ class Relay:
                 key.data(data := os.read(key.fd, LARGEST_READ))
                 if not data:
                     self._selector.unregister(key.fd)
+                    os.close(key.fd)
         return bool(ready) and all(key.data is not None for key in ready)

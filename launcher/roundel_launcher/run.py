@@ -12,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from roundel_launcher import cluster, environment, hosts, local, mpirun, run_flags
 from roundel_launcher.cores import usable_cores
+from roundel_launcher.elastic import conductor as elastic_conductor
 from roundel_launcher.elastic import flags as elastic_flags
+from roundel_launcher.elastic.pool import ElasticJob
 from roundel_launcher.environment import THREAD_VARIABLES as THREAD_VARIABLES
 from roundel_launcher.horovodrun import flags as horovod_flags
 from roundel_launcher.job import MOST_RANKS, LaunchError, Share
@@ -52,9 +54,7 @@ def launch(
     chosen |= {**(variables or {}), **settings_of(options)}
     environment.prepare(chosen)
     mpi = _mpi(options, is_required=chosen.get("HOROVOD_CONTROLLER") == "mpi")
-    printer = Printer(shows_time=options.prefix_output_with_timestamp)
-    if options.output_filename is not None:
-        printer.copy_into(options.output_filename, size)
+    printer = _printer(options)
     if options.verbose:
         _describe(places, chosen, mpi, command)
     if options.mpi_args and mpi is None:
@@ -96,11 +96,39 @@ def _run(options: argparse.Namespace) -> int:
     if not command:
         raise LaunchError("no program to run; try: roundel run -np 2 python train.py")
     variables = horovod_flags.variables(options)
-    if elastic_flags.read(options) is not None:
-        raise LaunchError(
-            "elastic training is not available yet; leave out --min-np and --host-discovery-script"
-        )
+    if elasticity := elastic_flags.read(options):
+        return _launch_elastic(options, elasticity, command, variables)
     return launch(options, command, variables, horovod_flags.idle(options))
+
+
+def _launch_elastic(
+    options: argparse.Namespace,
+    elasticity: elastic_flags.Elasticity,
+    command: list[str],
+    variables: Mapping[str, str],
+) -> int:
+    if variables.get("HOROVOD_CONTROLLER") == "mpi":
+        raise LaunchError("an elastic job cannot use --mpi, since mpirun ends at the first death")
+    slots = None if elasticity.discovery_script is not None else slots_of(options)
+    if slots and options.hosts is None and options.hostfile is None:
+        slots = dict.fromkeys(slots, options.max_num_proc or options.num_proc)
+    size = min(max(options.num_proc, elasticity.fewest_ranks), elasticity.most_ranks)
+    if slots:
+        hosts.place(size, slots)
+    chosen = {"ROUNDEL_TRANSPORT": "tcp"} if options.tcp else {}
+    chosen |= {**variables, **settings_of(options)}
+    environment.prepare(chosen)
+    if options.verbose:
+        _describe({}, chosen, None, command)
+    job = ElasticJob(command, size, elasticity, slots, ssh_of(options), options.is_for_torch)
+    return elastic_conductor.launch(job, _printer(options))
+
+
+def _printer(options: argparse.Namespace) -> Printer:
+    printer = Printer(shows_time=options.prefix_output_with_timestamp)
+    if options.output_filename is not None:
+        printer.copy_into(options.output_filename, options.num_proc)
+    return printer
 
 
 def _mpi(options: argparse.Namespace, is_required: bool) -> mpirun.Mpi | None:

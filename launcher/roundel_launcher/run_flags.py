@@ -28,7 +28,9 @@ def define(parser: argparse.ArgumentParser) -> None:
         "horovodrun", "All its flags work, such as --gloo, --config-file and --check-build."
     )
     horovod_flags.define(horovod)
-    elastic = parser.add_argument_group("elastic jobs", "Their flags are not available yet.")
+    elastic = parser.add_argument_group(
+        "elastic jobs", "With --min-np or --host-discovery-script, ranks may come and go."
+    )
     elastic_flags.define(elastic)
     arguments.fold_help(parser, [settings, horovod, elastic])
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

@@ -35,6 +35,10 @@ def of_preemption(fates: Fates, number: int, grace: float) -> str:
     return _closed([line], fates, fates.of.values())
 
 
+def of_lines(lines: Iterable[str]) -> str:
+    return "".join(f"roundel: {_printable(line)}\n" for line in lines)
+
+
 def _cause(fate: Fate, witnesses: Sequence[Fate]) -> list[str]:
     who = f"the job failed: rank {fate.rank} ({fate.host}, pid {fate.pid or 'unknown'})"
     has_exited = fate.has_ended and not fate.was_signalled
@@ -62,7 +66,7 @@ def _closed(lines: list[str], fates: Fates, others: Iterable[Fate]) -> str:
         groups["out of reach" if is_cut_off else _story(fate)].append(fate.rank)
     stories = [f"{_ranks(ranks)}: {story}" for story, ranks in groups.items()]
     lines += _at_most(MOST_GROUPS, stories) + _at_most(MOST_NOTES, list(fates.notes))
-    return "".join(f"roundel: {_printable(line)}\n" for line in lines)
+    return of_lines(lines)
 
 
 def _story(fate: Fate) -> str:

@@ -12,6 +12,7 @@ import os
 import queue
 import selectors
 import signal
+import subprocess
 from collections.abc import Callable
 
 from roundel_launcher import mpi_ranks, processes, ranks
@@ -96,9 +97,13 @@ class Supervisor:
     def _start_rank(self, number: int) -> None:
         share = self._share
         variables = share.environment | share.seat_of(number) | {"ROUNDEL_RANK": str(number)}
-        child = Child(share.command, variables, if_orphaned=signal.SIGKILL, reads_input=number == 0)
+        self._spawn(number, variables, None if number == 0 else subprocess.DEVNULL)
+
+    def _spawn(self, number: int, variables: dict[str, str], stdin: int | None) -> Rank:
+        child = Child(self._share.command, variables, if_orphaned=signal.SIGKILL, stdin=stdin)
         self._enrol(rank := Rank(number, child.pid, child.pid))
         self._adopt(child, number, functools.partial(setattr, rank, "exit_code"))
+        return rank
 
     def _adopt(self, child: Child, number: int | None, on_exit: Callable[[int], None]) -> None:
         self._children.append(child)
@@ -136,13 +141,16 @@ class Supervisor:
                 self._inspect(rank)
 
     def _pass_on(self, packet: Packet) -> None:
-        by_pid = {pid: rank for rank in self._held() for pid in (rank.pid, rank.leader)}
-        relatives = (by_pid[pid] for pid in processes.lineage(packet.sender) if pid in by_pid)
-        # Of a rank's child that is gone already, only its own word is left.
-        if rank := next(relatives, None) or self._ranks.get(packet.numbers[0]):
+        if rank := self._sender_of(packet):
             if packet.kind == "hello":
                 rank.speaker = packet.sender
             self._tell(packet.kind, rank=rank.number, numbers=packet.numbers, text=packet.text)
+
+    def _sender_of(self, packet: Packet) -> Rank | None:
+        by_pid = {pid: rank for rank in self._held() for pid in (rank.pid, rank.leader)}
+        relatives = (by_pid[pid] for pid in processes.lineage(packet.sender) if pid in by_pid)
+        # Of a rank's child that is gone already, only its own word is left.
+        return next(relatives, None) or self._ranks.get(packet.numbers[0])
 
     def _inspect(self, rank: Rank) -> None:
         speaker = rank.live_speaker()

@@ -16,7 +16,7 @@ LONGEST_COOLDOWN = 3600
 class Elasticity:
     fewest_ranks: int
     most_ranks: int
-    # A shell command that prints the hosts. Without one, they are those of -H or --hostfile.
+    # A shell command that prints the hosts. Without one, they are those of a usual job.
     discovery_script: str | None
     # For a host that the script prints without a number.
     slots_per_host: int | None
@@ -50,8 +50,9 @@ def read(options: argparse.Namespace) -> Elasticity | None:
     script, size = options.host_discovery_script, options.num_proc
     if script is None and options.min_num_proc is None:
         return None
-    if (script is None) == (options.hosts is None and options.hostfile is None):
-        raise LaunchError("an elastic job needs one of --host-discovery-script, -H and --hostfile")
+    if script is not None and (options.hosts is not None or options.hostfile is not None):
+        raise LaunchError("--host-discovery-script cannot go with -H or --hostfile")
+    _check("-np", size, 1, MOST_RANKS)
     # As in Horovod, 0 ranks or seconds is the default.
     fewest = options.min_num_proc or size
     most = min(options.max_num_proc or MOST_RANKS, MOST_RANKS)

@@ -1,0 +1,163 @@
+"""The hosts and workers of an elastic job: where workers are started, and where not for now."""
+
+import enum
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from roundel_launcher.elastic.effects import Effects
+from roundel_launcher.elastic.flags import Elasticity
+from roundel_launcher.hosts import Host, Slots
+
+# A job's only host is never given up, but a program that keeps failing there is started less often.
+LONGEST_BACK_OFF = 60.0
+
+
+@dataclass(eq=False)
+class Worker:
+    number: int
+    host: Host
+    slot: int
+    # Its rank in the latest generation, if it is a member.
+    rank: int | None = None
+    has_met: bool = False
+    has_state: bool = False
+    # Since when. They are infinite for a worker to which they do not apply.
+    seeking: float = math.inf
+    stopped: float = math.inf
+    blamed: float = math.inf
+    dismissed: float = math.inf
+
+    @property
+    def is_seeking(self) -> bool:
+        return self.seeking < math.inf
+
+    @property
+    def is_ready(self) -> bool:
+        return self.is_seeking and self.stopped == math.inf
+
+    def __str__(self) -> str:
+        rank = "" if self.rank is None else f"rank {self.rank}, "
+        return f"worker {self.number} ({rank}{self.host})"
+
+
+class Link(enum.Enum):
+    NONE = enum.auto()
+    CONNECTING = enum.auto()
+    CHECKED = enum.auto()
+    SURVEYED = enum.auto()  # It reaches the others, and may get workers.
+
+
+@dataclass
+class Site:
+    slots: int = 0
+    link: Link = Link.NONE
+    checked_at: float = math.inf
+    # With those that were dismissed but have not ended, since they still hold their slots' devices.
+    workers: list[Worker] = field(default_factory=list)
+    failures: int = 0
+    # Until then it gets no new workers. Those that it has stay, since they hold the state.
+    barred_until: float = -math.inf
+    # Whether a scheduler has said that it is about to go.
+    is_preempted: bool = False
+
+
+class Roster:
+    def __init__(self, rules: Elasticity, effects: Effects, chance: random.Random) -> None:
+        self.sites: dict[Host, Site] = {}
+        self.by_number: dict[int, Worker] = {}
+        self.is_listed = False
+        self._rules = rules
+        self._effects = effects
+        self._chance = chance
+        self._numbers = itertools.count()
+
+    def list_hosts(self, slots: Slots) -> None:
+        self.is_listed = True
+        for host in {**self.sites, **slots}:
+            self.sites.setdefault(host, Site()).slots = slots.get(host, 0)
+
+    def workers(self) -> Iterator[Worker]:
+        """Those that were not dismissed, the oldest first."""
+        return (worker for worker in self.by_number.values() if worker.dismissed == math.inf)
+
+    def hosts(self, *links: Link) -> list[Host]:
+        return [host for host, site in self.sites.items() if site.link in links]
+
+    def is_leaving(self, worker: Worker) -> bool:
+        site = self.sites[worker.host]
+        return worker.slot >= site.slots or site.is_preempted
+
+    def capacity(self, when: float) -> int:
+        """How many workers there can be by then."""
+        return sum(
+            site.slots if site.barred_until < when else len(self._staying(site))
+            for site in self.sites.values()
+        )
+
+    def staff(self, now: float, may_refill: bool = True) -> None:
+        """Fill the free slots. Without `may_refill`, only those of hosts that never failed."""
+        room = self._rules.most_ranks - sum(len(self._staying(s)) for s in self.sites.values())
+        for host, site in self.sites.items():
+            is_usable = site.slots and now >= site.barred_until and not site.is_preempted
+            if not is_usable and not site.workers:
+                self.drop(host)
+            if not is_usable or (site.failures and site.link is Link.SURVEYED and not may_refill):
+                continue
+            taken = {worker.slot for worker in site.workers}
+            free = [slot for slot in range(site.slots) if slot not in taken][: max(0, room)]
+            room -= len(free)
+            if free and site.link is Link.NONE:
+                site.link = Link.CONNECTING
+                self._effects.connect(host)
+            elif site.link is Link.SURVEYED:
+                for slot in free:
+                    self._start(host, slot)
+
+    def remove(self, worker: Worker) -> None:
+        self.sites[worker.host].workers.remove(self.by_number.pop(worker.number))
+
+    def drop(self, host: Host) -> None:
+        site = self.sites[host]
+        for worker in list(site.workers):
+            self.remove(worker)
+        if site.link is not Link.NONE:
+            site.link, site.is_preempted = Link.NONE, False
+            self._effects.disconnect(host)
+
+    def bar(self, host: Host, now: float) -> str:
+        """Returns the end of a sentence. Failures that come together count as one."""
+        site = self.sites[host]
+        if now < site.barred_until:
+            return ""
+        site.failures += 1
+        if self._rules.cooldown is None:
+            site.barred_until = math.inf
+            return f", so {host} gets no new workers"
+        shortest, longest = self._rules.cooldown
+        seconds = min(longest, shortest * (2 ** min(site.failures - 1, 12) + self._chance.random()))
+        site.barred_until = now + seconds
+        return f", so {host} gets no new workers for {seconds:.0f} s"
+
+    def bar_for_worker(self, host: Host, now: float, may_recur: bool) -> str:
+        """As `bar`, for the loss of one worker."""
+        listed = [other for other, site in self.sites.items() if site.slots]
+        if listed != [host] or self._rules.cooldown:
+            return self.bar(host, now)
+        site = self.sites[host]
+        if now >= site.barred_until:
+            is_streak = may_recur and now < site.barred_until + LONGEST_BACK_OFF
+            site.failures = site.failures + 1 if is_streak else 1
+            site.barred_until = now + min(LONGEST_BACK_OFF, 2 ** min(site.failures - 1, 12) - 1)
+        return ""
+
+    def _staying(self, site: Site) -> list[Worker]:
+        return [w for w in site.workers if w.dismissed == math.inf and not self.is_leaving(w)]
+
+    def _start(self, host: Host, slot: int) -> None:
+        worker = Worker(next(self._numbers), host, slot)
+        self.by_number[worker.number] = worker
+        self.sites[host].workers.append(worker)
+        self._effects.start(worker.number, host, slot)
