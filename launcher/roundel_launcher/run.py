@@ -110,9 +110,9 @@ def _launch_elastic(
     if variables.get("HOROVOD_CONTROLLER") == "mpi":
         raise LaunchError("an elastic job cannot use --mpi, since mpirun ends at the first death")
     slots = None if elasticity.discovery_script is not None else slots_of(options)
-    if slots and options.hosts is None and options.hostfile is None:
-        slots = dict.fromkeys(slots, options.max_num_proc or options.num_proc)
     size = min(max(options.num_proc, elasticity.fewest_ranks), elasticity.most_ranks)
+    if slots and options.hosts is None and options.hostfile is None:
+        slots = dict.fromkeys(slots, options.max_num_proc or size)
     if slots:
         hosts.place(size, slots)
     chosen = {"ROUNDEL_TRANSPORT": "tcp"} if options.tcp else {}

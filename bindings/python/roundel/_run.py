@@ -1,6 +1,7 @@
 """Starts a job from Python."""
 
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -40,7 +41,8 @@ def run(
     """Call `func(*args, **kwargs)` on each rank of a new job, and return the results by rank.
 
     `func` calls `init` itself. It travels by cloudpickle, as do its arguments and results, so the
-    hosts need no shared files. What the ranks print appears on `sys.stdout` and `sys.stderr`.
+    hosts need no shared files. What the ranks print appears on `sys.stdout` and `sys.stderr`. Of an
+    elastic job, the results are those of the ranks that it had at its end.
 
     `executable` is the ranks' Python. The other arguments are the flags of `roundel run`, and
     `np`, `min_np`, `max_np` and `network_interface` are older names for four of them. A bad one is
@@ -60,7 +62,7 @@ def run(
         "--reset-limit": reset_limit,
         "--hosts": hosts or None,
         "--hostfile": _absolute(hostfile),
-        "--host-discovery-script": host_discovery_script,
+        "--host-discovery-script": _from_here(host_discovery_script),
         "--start-timeout": start_timeout,
         "--ssh-port": ssh_port,
         "--ssh-identity-file": _absolute(ssh_identity_file),
@@ -79,6 +81,15 @@ def run(
         flags += ["--blacklist-cooldown-range", *map(str, cooldown_range)]
     call = caller.Call(func, tuple(args), dict(kwargs or {}))
     return caller.run(call, size, flags, executable, _absolute(output_filename))
+
+
+def _from_here(script: PathName | None) -> str | None:
+    """The launcher has another working directory. Text is a shell command, unless it is a file."""
+    if script is None:
+        return None
+    if not isinstance(script, str) or os.path.isfile(script):
+        script = shlex.quote(os.path.abspath(script))
+    return f"cd {shlex.quote(os.getcwd())} || exit; {script}"
 
 
 def _absolute(path: PathName | None) -> str | None:

@@ -52,6 +52,8 @@ def read(options: argparse.Namespace) -> Elasticity | None:
         return None
     if script is not None and (options.hosts is not None or options.hostfile is not None):
         raise LaunchError("--host-discovery-script cannot go with -H or --hostfile")
+    if script is not None and not script.strip():
+        raise LaunchError("--host-discovery-script is empty, but it must be a command")
     _check("-np", size, 1, MOST_RANKS)
     # As in Horovod, 0 ranks or seconds is the default.
     fewest = options.min_num_proc or size

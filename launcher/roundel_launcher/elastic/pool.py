@@ -8,6 +8,7 @@ import os
 import queue
 import secrets
 import stat
+import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -50,8 +51,9 @@ class Pool(Fleet):
         super().__init__(crew, printer)
         self._job = job
         self._call_patience = min(call_patience, probe.SECONDS_TO_ANSWER)
-        is_file = stat.S_ISREG(os.fstat(0).st_mode)
-        self._input = open(0, "rb", closefd=False).read() if is_file else b""  # noqa: SIM115
+        # No one worker lasts long enough to be given a stream, but each can have a copy of a file.
+        is_file = sys.stdin is not None and stat.S_ISREG(os.fstat(0).st_mode)
+        self._input = sys.stdin.buffer.read() if is_file else b""
         self._is_here = functools.cache(Host.is_this_one)
         self._agents: dict[Host, RemoteAgent] = {}
         self._deadlines: dict[RemoteAgent, float] = {}

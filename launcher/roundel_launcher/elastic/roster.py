@@ -4,7 +4,7 @@ import enum
 import itertools
 import math
 import random
-from collections.abc import Iterator
+import sys
 from dataclasses import dataclass, field
 
 from roundel_launcher.elastic.effects import Effects
@@ -20,6 +20,7 @@ class Worker:
     number: int
     host: Host
     slot: int
+    started: float
     # Its rank in the latest generation, if it is a member.
     rank: int | None = None
     has_met: bool = False
@@ -29,6 +30,11 @@ class Worker:
     stopped: float = math.inf
     blamed: float = math.inf
     dismissed: float = math.inf
+
+    @property
+    def is_in(self) -> bool:
+        """It is neither dismissed nor gone."""
+        return self.dismissed == math.inf
 
     @property
     def is_seeking(self) -> bool:
@@ -54,7 +60,6 @@ class Link(enum.Enum):
 class Site:
     slots: int = 0
     link: Link = Link.NONE
-    checked_at: float = math.inf
     # With those that were dismissed but have not ended, since they still hold their slots' devices.
     workers: list[Worker] = field(default_factory=list)
     failures: int = 0
@@ -63,12 +68,15 @@ class Site:
     # Whether a scheduler has said that it is about to go.
     is_preempted: bool = False
 
+    def takes_workers(self, now: float) -> bool:
+        return self.slots > 0 and now >= self.barred_until and not self.is_preempted
+
 
 class Roster:
     def __init__(self, rules: Elasticity, effects: Effects, chance: random.Random) -> None:
         self.sites: dict[Host, Site] = {}
-        self.by_number: dict[int, Worker] = {}
         self.is_listed = False
+        self._workers: dict[int, Worker] = {}
         self._rules = rules
         self._effects = effects
         self._chance = chance
@@ -79,9 +87,20 @@ class Roster:
         for host in {**self.sites, **slots}:
             self.sites.setdefault(host, Site()).slots = slots.get(host, 0)
 
-    def workers(self) -> Iterator[Worker]:
-        """Those that were not dismissed, the oldest first."""
-        return (worker for worker in self.by_number.values() if worker.dismissed == math.inf)
+    def listed(self) -> list[Host]:
+        return [host for host, site in self.sites.items() if site.slots]
+
+    def everyone(self) -> list[Worker]:
+        """All that have a process, the oldest first."""
+        return list(self._workers.values())
+
+    def applicants(self) -> list[Worker]:
+        return [w for w in self._workers.values() if w.is_in and w.rank is None and w.is_ready]
+
+    def find(self, number: int) -> Worker | None:
+        """None for one that was dismissed, whose word counts no more."""
+        worker = self._workers.get(number)
+        return worker if worker and worker.is_in else None
 
     def hosts(self, *links: Link) -> list[Host]:
         return [host for host, site in self.sites.items() if site.link in links]
@@ -90,10 +109,10 @@ class Roster:
         site = self.sites[worker.host]
         return worker.slot >= site.slots or site.is_preempted
 
-    def capacity(self, when: float) -> int:
-        """How many workers there can be by then."""
+    def capacity(self, when: float = sys.float_info.max) -> int:
+        """How many workers there can be by then, or ever."""
         return sum(
-            site.slots if site.barred_until < when else len(self._staying(site))
+            site.slots if site.barred_until <= when else len(self._staying(site))
             for site in self.sites.values()
         )
 
@@ -101,10 +120,8 @@ class Roster:
         """Fill the free slots. Without `may_refill`, only those of hosts that never failed."""
         room = self._rules.most_ranks - sum(len(self._staying(s)) for s in self.sites.values())
         for host, site in self.sites.items():
-            is_usable = site.slots and now >= site.barred_until and not site.is_preempted
-            if not is_usable and not site.workers:
-                self.drop(host)
-            if not is_usable or (site.failures and site.link is Link.SURVEYED and not may_refill):
+            has_failed = site.failures and site.link is Link.SURVEYED
+            if not site.takes_workers(now) or (has_failed and not may_refill):
                 continue
             taken = {worker.slot for worker in site.workers}
             free = [slot for slot in range(site.slots) if slot not in taken][: max(0, room)]
@@ -114,15 +131,26 @@ class Roster:
                 self._effects.connect(host)
             elif site.link is Link.SURVEYED:
                 for slot in free:
-                    self._start(host, slot)
+                    self._start(host, slot, now)
 
-    def remove(self, worker: Worker) -> None:
-        self.sites[worker.host].workers.remove(self.by_number.pop(worker.number))
+    def release_idle_hosts(self, now: float) -> None:
+        for host, site in self.sites.items():
+            if not site.workers and not site.takes_workers(now):
+                self.drop(host)
+
+    def kill(self, worker: Worker, now: float) -> None:
+        worker.dismissed = now
+        self._effects.kill(worker.number)
+
+    def remove(self, number: int) -> None:
+        if worker := self._workers.pop(number, None):
+            worker.dismissed = -math.inf
+            self.sites[worker.host].workers.remove(worker)
 
     def drop(self, host: Host) -> None:
         site = self.sites[host]
         for worker in list(site.workers):
-            self.remove(worker)
+            self.remove(worker.number)
         if site.link is not Link.NONE:
             site.link, site.is_preempted = Link.NONE, False
             self._effects.disconnect(host)
@@ -143,8 +171,7 @@ class Roster:
 
     def bar_for_worker(self, host: Host, now: float, may_recur: bool) -> str:
         """As `bar`, for the loss of one worker."""
-        listed = [other for other, site in self.sites.items() if site.slots]
-        if listed != [host] or self._rules.cooldown:
+        if self.listed() != [host] or self._rules.cooldown:
             return self.bar(host, now)
         site = self.sites[host]
         if now >= site.barred_until:
@@ -154,10 +181,10 @@ class Roster:
         return ""
 
     def _staying(self, site: Site) -> list[Worker]:
-        return [w for w in site.workers if w.dismissed == math.inf and not self.is_leaving(w)]
+        return [w for w in site.workers if w.is_in and not self.is_leaving(w)]
 
-    def _start(self, host: Host, slot: int) -> None:
-        worker = Worker(next(self._numbers), host, slot)
-        self.by_number[worker.number] = worker
+    def _start(self, host: Host, slot: int, now: float) -> None:
+        worker = Worker(next(self._numbers), host, slot, now)
+        self._workers[worker.number] = worker
         self.sites[host].workers.append(worker)
         self._effects.start(worker.number, host, slot)

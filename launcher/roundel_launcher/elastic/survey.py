@@ -25,9 +25,9 @@ def survey(
     """Each host's working addresses, and the links that none of them serves."""
     hosts, everyone = list(stations), list(stations.values())
     candidates: list[list[Address]] = []
-    for host, station in stations.items():
+    for host, station in reversed(list(stations.items())):  # Of two at fault, the newer is named.
         try:
-            candidates.append(network.candidates_of(station, everyone, wish))
+            candidates.insert(0, network.candidates_of(station, everyone, wish))
         except LaunchError as error:
             return {}, [Cut(host, host, str(error))]
     for grace in (network.GRACE_SECONDS, SECONDS_TO_ANSWER):
@@ -48,17 +48,25 @@ def survey(
     return dict(zip(hosts, routes, strict=True)), cuts
 
 
-def outcasts(cuts: Collection[Cut], worth: Callable[[Host], Any]) -> dict[Host, str]:
-    """Hosts without which no link is cut, with the reasons. Of two equals, the worthier stays."""
+def outcasts(
+    cuts: Collection[Cut], veterans: Collection[Host], worth: Callable[[Host], Any]
+) -> dict[Host, str]:
+    """Hosts without which no link is cut, with the reasons.
+
+    Those with the most cuts go first, and of two equals the worthier stays. A veteran holds the
+    job's state, and never makes way for a host that does not.
+    """
     chosen = {}
     while cuts:
+        inner = [cut for cut in cuts if cut.caller in veterans and cut.callee in veterans]
         strangers = collections.defaultdict(set)
-        for caller, callee, _ in cuts:
+        for caller, callee, _ in inner or cuts:
             strangers[caller].add(callee)
             strangers[callee].add(caller)
-        most = max(map(len, strangers.values()))
-        host = min((host for host in strangers if len(strangers[host]) == most), key=worth)
-        caller, callee, problem = next(cut for cut in cuts if host in cut[:2])
+        suspects = [host for host in strangers if inner or host not in veterans]
+        most = max(len(strangers[host]) for host in suspects)
+        host = min((host for host in suspects if len(strangers[host]) == most), key=worth)
+        caller, callee, problem = next(cut for cut in inner or cuts if host in cut[:2])
         chosen[host] = (
             problem if caller == callee else f"{caller} cannot reach {callee} ({problem})"
         )

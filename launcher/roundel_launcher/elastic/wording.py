@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from roundel_launcher.elastic.roster import Worker
+from roundel_launcher.elastic.roster import Site, Worker
 from roundel_launcher.hosts import Host
 
 MOST_ITEMS = 6
@@ -26,6 +26,14 @@ def arrivals(newcomers: Sequence[Worker]) -> list[str]:
         f"worker{'s' * (len(own) > 1)} {_listed(own, ', ')} joined on {host}"
         for host, own in numbers.items()
     ]
+
+
+def departure(host: Host, site: Site) -> str:
+    if site.is_preempted:
+        return f"{host} was told to stop"
+    if site.slots:
+        return f"{host} is down to {counted(site.slots, 'slot')}"
+    return f"{host} is no longer listed"
 
 
 def with_news(text: str, news: Sequence[str]) -> str:

@@ -72,9 +72,25 @@ def run(
     words = [command, *flags, "--", *worker, listener.mark, os.getcwd()]
     status = _launch(words, payload, listener.take)
     outcomes = listener.inbox.outcomes
+    if any(flag.startswith(("--min-np", "--host-discovery-script")) for flag in flags):
+        return _elastic_results(status, outcomes, listener.notices)
     if status == 0 and len(outcomes) == size and not any(o.error for o in outcomes.values()):
         return [pickle.loads(outcomes[rank].pickled) for rank in range(size)]
     raise _error(status, size, outcomes, listener.notices)
+
+
+def _elastic_results(status: int, outcomes: dict[int, Outcome], notices: list[str]) -> list[Any]:
+    """Those of the last generation. The job may have got over the errors of earlier ones."""
+    if status == 0:
+        results = sorted((o for o in outcomes.values() if not o.error), key=lambda o: o.rank)
+        return [pickle.loads(outcome.pickled) for outcome in results]
+    ends = (at for at, n in enumerate(notices) if re.match("roundel: the job (failed|cannot)", n))
+    error = _error(status, 0, {}, notices[next(ends, 0) :])
+    own = [o for o in outcomes.values() if o.error and not o.is_internal]
+    with contextlib.suppress(Exception):
+        if isinstance(cause := pickle.loads(own[-1].pickled), Exception):
+            error.__cause__ = cause
+    raise error
 
 
 def _files(folder: str | None, size: int) -> RankFiles | None:

@@ -1,7 +1,8 @@
 """What passes between the caller and the ranks.
 
-The call goes to rank 0's standard input, and an outcome comes back in marked lines of a rank's
-standard output. The launcher carries both inside ssh, so no file or port is needed.
+The call goes to rank 0's standard input, or in an elastic job to every worker's, and an outcome
+comes back in marked lines of a rank's standard output. The launcher carries both inside ssh, so no
+file or port is needed.
 """
 
 import base64
@@ -30,6 +31,8 @@ class Outcome:
     traceback: str = ""
     # An error of Roundel's own is often only the echo of another rank's.
     is_internal: bool = False
+    # In an elastic job, where lines are tagged with the worker's number, its last rank.
+    rank: int = 0
 
 
 def lines_of(outcome: Outcome, mark: bytes) -> Iterator[bytes]:

@@ -26,7 +26,7 @@ def main(mark: str, directory: str) -> None:
     try:
         call = _fetch_call()
         result = call.function(*call.args, **call.kwargs)
-        outcome = Outcome(cloudpickle.dumps(result))
+        outcome = Outcome(cloudpickle.dumps(result), rank=int(os.environ.get("HOROVOD_RANK", 0)))
     except BaseException as error:
         if os.getpid() != process:
             raise  # A child that the function forked is on its way out.
@@ -38,21 +38,26 @@ def main(mark: str, directory: str) -> None:
 
 
 def _fetch_call() -> Call:
-    """Only rank 0 has a standard input, so the ranks meet once before the function's `init`."""
     data = sys.stdin.buffer.read()
+    search_path, pickled = pickle.loads(data if "ROUNDEL_ELASTIC" in os.environ else _shared(data))
+    sys.path[:1] = [folder for folder in search_path if folder not in sys.path[1:]]
+    call: Call = pickle.loads(pickled)
+    return call
+
+
+def _shared(data: bytes) -> bytes:
+    """Only rank 0 has a standard input, so the ranks meet once before the function's `init`."""
     settings = {name: os.environ.get(name) for name in UNOBSERVED}
     os.environ.update(UNOBSERVED)
     try:
         rd.init()
-        search_path, pickled = pickle.loads(rd.broadcast_object(data))
+        shared: bytes = rd.broadcast_object(data)
         rd.shutdown()
     finally:
         for name, value in settings.items():
             del os.environ[name]
             os.environ.update({} if value is None else {name: value})
-    sys.path[:1] = [folder for folder in search_path if folder not in sys.path[1:]]
-    call: Call = pickle.loads(pickled)
-    return call
+    return shared
 
 
 def _failure(error: BaseException) -> Outcome:
