@@ -30,6 +30,7 @@ dist.destroy_process_group()
 
 def assert_added_up(result, times=1):
     assert_succeeded(result)
+    assert "Traceback" not in result.stderr
     assert [result.stdout.count(f"rank {rank} has 6") for rank in (0, 1)] == [times, times]
 
 

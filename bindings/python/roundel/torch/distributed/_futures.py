@@ -82,9 +82,9 @@ class _Watcher(threading.Thread):
         self._promises: dict[_Promise, None] = {}
         self._is_stopping = False
         self.start()
-        atexit.register(self._stop)
+        atexit.register(self._retire)
 
-    def _stop(self) -> None:
+    def _retire(self) -> None:
         """A daemon thread that is inside PyTorch when Python ends would abort the process."""
         self._is_stopping = True
         os.eventfd_write(self._bell, 1)
