@@ -68,6 +68,13 @@ std::string seconds_unless_0(HorovodReading& reading) {
   return seconds > 0 ? whole_within(seconds, 1, 1e6) : "";
 }
 
+/// Horovod limits only its launcher with this, and lets ranks reach `init` as late as they like.
+std::string longer_start_timeout(HorovodReading& reading) {
+  constexpr double kDefaultSeconds = 300;
+  const double seconds = leading_number(reading);
+  return seconds > kDefaultSeconds ? whole_within(seconds, 1, 1e6) : "";
+}
+
 std::string shutdown_seconds(HorovodReading& reading) {
   const double seconds = leading_number(reading);
   const bool is_ignored = horovod_number("STALL_CHECK_DISABLE", 0) >= 1 ||
@@ -114,7 +121,8 @@ std::vector<HorovodVariable> horovod_table() {
        "seconds; never, if it is below the warning's time or the check is off"},
       {"LOG_LEVEL", "ROUNDEL_LOG_LEVEL", level_name, "the same names"},
       {"LOG_HIDE_TIME", "ROUNDEL_LOG_TIME", switched("0", "1"), "1 becomes 0"},
-      {"START_TIMEOUT", "ROUNDEL_START_TIMEOUT", seconds_unless_0, "seconds"},
+      {"START_TIMEOUT", "ROUNDEL_START_TIMEOUT", longer_start_timeout,
+       "seconds, if they are more than the default"},
       {"GLOO_TIMEOUT_SECONDS", "ROUNDEL_PEER_TIMEOUT", seconds_unless_0, "seconds"},
       {"GLOO_IFACE", "ROUNDEL_IFACE", as_given, "an interface's name"},
       // With these, ranks that a launcher of Horovod's started fail, and do not each train alone.

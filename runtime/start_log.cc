@@ -1,5 +1,7 @@
 #include "runtime/start_log.h"
 
+#include <mutex>
+#include <set>
 #include <sstream>
 
 #include "base/remarks.h"
@@ -27,13 +29,25 @@ StartFacts start_facts(const Context& context) {
   return facts;
 }
 
+/// The environment is the process's, so a runtime that starts later has nothing new to say of it.
+void remark_once(const Log& log) {
+  static std::mutex mutex;
+  static std::set<std::string> said;
+  const std::scoped_lock lock(mutex);
+  for (const Remark& remark : remarks_on_environment()) {
+    if (log.shows(remark.level) && said.insert(remark.text).second) {
+      log(remark.level, "{}", remark.text);
+    }
+  }
+}
+
 }  // namespace
 
 void report_start(const Context& context) {
   const Log& log = context.log;
   const Topology& topology = context.transport.topology();
   if (topology.rank != 0) return;
-  for (const Remark& remark : remarks_on_environment()) log(remark.level, "{}", remark.text);
+  remark_once(log);
   for (const std::string& line : binding_warnings(topology.peers)) {
     log(LogLevel::warning, "{}", line);
   }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from roundel import __version__
 from roundel_launcher import doctor, info, report, run, status, tune
+from roundel_launcher.horovodrun import flags as horovod_flags
 from roundel_launcher.job import LaunchError
 
 
@@ -31,6 +32,7 @@ def horovodrun(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="horovodrun", allow_abbrev=False)
     run.define(parser)
     parser.set_defaults(is_for_torch=False)
+    horovod_flags.relax_start_timeout(parser)
     return _serve(parser, lambda: run.mark_program(["run", *_words(arguments)])[1:])
 
 

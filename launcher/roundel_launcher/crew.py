@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,13 @@ SECONDS_TO_ANSWER = 60.0
 SECONDS_TO_LEAVE = 1.0
 
 
+def _chosen_seconds() -> float:
+    if own := os.environ.get("ROUNDEL_START_TIMEOUT", "").lower().strip().removesuffix("s"):
+        return float(own)
+    horovods = re.match(r"\s*[0-9]+(\.[0-9]+)?", os.environ.get("HOROVOD_START_TIMEOUT", ""))
+    return float(horovods[0]) if horovods else 0
+
+
 class Crew:
     """`events` holds what the agents say, and what the launcher posts for itself."""
 
@@ -25,8 +33,7 @@ class Crew:
         self._module = module
         self.agents: list[RemoteAgent] = []
         self.events: queue.SimpleQueue[tuple[RemoteAgent | None, Message]] = queue.SimpleQueue()
-        timeout = os.environ.get("ROUNDEL_START_TIMEOUT", "").lower().strip().removesuffix("s")
-        self.patience = float(timeout or SECONDS_TO_ANSWER)
+        self.patience = _chosen_seconds() or SECONDS_TO_ANSWER
         self.silence = {"text": f"no answer in {self.patience:g} s (--start-timeout)", "status": 2}
 
     def __enter__(self) -> "Crew":

@@ -14,6 +14,7 @@ import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, each_launch, needs_mpi, run_command, run_on_ranks
 from roundel import _core
 from roundel_launcher import cli, environment, mpirun, run
+from roundel_launcher.crew import Crew
 from roundel_launcher.elastic import flags as elastic_flags
 from roundel_launcher.horovodrun import config_file, flags
 from roundel_launcher.horovodrun.knobs import KNOBS
@@ -99,7 +100,8 @@ def read(text):
         ("HIERARCHICAL_ALLREDUCE=1 TORUS_ALLREDUCE=1", "GPU_ALLREDUCE=hierarchical"),
         ("HIERARCHICAL_ALLREDUCE=true TIMELINE=DYNAMIC START_TIMEOUT=0 CYCLE_TIME=5", ""),
         ("TIMELINE=t.json TIMELINE_MARK_CYCLES=2", "TIMELINE=t.json TIMELINE_MARK_CYCLES=1"),
-        ("STALL_SHUTDOWN_TIME_SECONDS=59", ""),
+        ("STALL_SHUTDOWN_TIME_SECONDS=59 START_TIMEOUT=30", ""),
+        ("START_TIMEOUT=900", "START_TIMEOUT=900"),
         (
             "STALL_SHUTDOWN_TIME_SECONDS=59 STALL_CHECK_TIME_SECONDS=2",
             "STALL_TIMEOUT=59 STALL_WARNING=2",
@@ -144,6 +146,8 @@ def test_a_job_says_each_thing_once_and_takes_rank_0s_value():
     def work():
         handles = [rd.allreduce_async(np.ones(9999), name=name, op=rd.Sum) for name in "abc"]
         assert all((rd.synchronize(handle) == 2).all() for handle in handles)
+        rd.shutdown()
+        rd.init()
 
     settings = pairs("LOG_LEVEL=info CYCLE_TIME=5 AUTOTUN=1 LOG_HIDE_TIME=1x", "HOROVOD_")
     settings["HOROVOD_FUSION_THRESHOLD"] = "{rank}000000"
@@ -214,6 +218,13 @@ def test_bad_flags(line, cause, clean, capsys):
     with pytest.raises(SystemExit, match="2"):
         sys.exit(cli.horovodrun(["-np", "2", *line.split(), "true"]))
     assert cause in capsys.readouterr().err
+
+
+def test_horovodruns_start_timeout_is_for_the_hosts_and_not_for_init(clean):
+    with mock.patch.object(run, "_launch_here", return_value=0):
+        assert cli.horovodrun(["-np", "2", "--gloo", "--start-timeout", "7", "true"]) == 0
+    assert Crew().patience == 7
+    assert changed_settings() == {}
 
 
 def test_elastic_flags(clean):

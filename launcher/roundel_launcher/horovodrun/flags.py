@@ -7,7 +7,7 @@ import shlex
 from roundel import _core
 from roundel_launcher.arguments import Flags, Show, checked
 from roundel_launcher.horovodrun import check_build
-from roundel_launcher.horovodrun.knobs import KNOBS, Knob
+from roundel_launcher.horovodrun.knobs import KNOBS, Knob, number
 from roundel_launcher.job import LaunchError
 
 
@@ -36,6 +36,13 @@ def define(group: Flags) -> None:
     constant = functools.partial(add, dest="HOROVOD_LOG_HIDE_TIME", action="store_const")
     constant("--log-with-timestamp", const="0", help="as --log-time 1")
     constant("--log-without-timestamp", const="1", help="as --log-time 0")
+
+
+def relax_start_timeout(parser: argparse.ArgumentParser) -> None:
+    """Horovod's limit is for the hosts to answer, and does not hurry the ranks to `init`."""
+    action = parser._option_string_actions["--start-timeout"]
+    action.dest, action.type = "HOROVOD_START_TIMEOUT", checked(number)
+    action.help = "How many seconds the hosts have to answer."
 
 
 def variables(options: argparse.Namespace) -> dict[str, str]:
