@@ -4,13 +4,11 @@ usage: roundel run -np 2 python benchmarks/torch_distributed.py
 """
 
 import functools
-import importlib.util
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from types import ModuleType
 
 import torch
 import torch.distributed as dist
@@ -81,13 +79,6 @@ def compare_backends() -> None:
         compare(f"DDP step, {make_model.__name__}", steps)
 
 
-def compare_with_alias(alias: ModuleType) -> None:
-    tensor = torch.zeros(1024)
-    for function in ("allreduce", "allreduce_"):
-        steps = {m.__name__: functools.partial(getattr(m, function), tensor) for m in (hvd, alias)}
-        compare(f"{function}, 4 KiB", steps)
-
-
 def main() -> None:
     hvd.init()
     if hvd.local_size() == hvd.size():
@@ -98,10 +89,6 @@ def main() -> None:
         compare_backends()
         dist.destroy_process_group()
         hvd.barrier()
-    if importlib.util.find_spec("horovod") is not None:
-        compare_with_alias(importlib.import_module("horovod.torch"))
-    elif hvd.rank() == 0:
-        print("To time the alias too: pip install ./bindings/horovod")
 
 
 if __name__ == "__main__":
