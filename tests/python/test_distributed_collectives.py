@@ -203,6 +203,16 @@ def test_coalesced_collectives():
     assert [[part.tolist() for part in each] for each in outputs] == [[[0], [0, 0]], [[2], [2, 2]]]
 
 
+@in_group(2)
+def test_the_short_forms_of_a_groups_methods():
+    group, tensor = dist.group.WORLD, torch.tensor([dist.get_rank() + 1])
+    group.allreduce(tensor, op=ReduceOp.MAX).wait()
+    group.allreduce([tensor], ReduceOp.PRODUCT).wait()
+    assert group.allreduce([tensor]).get_future().wait() == [8]
+    group.broadcast(tensor := tensor + dist.get_rank(), 1).wait()
+    assert tensor == 9
+
+
 @in_group(3)
 def test_objects():
     rank = dist.get_rank()

@@ -65,6 +65,16 @@ def test_ddp(variant):
     assert_trains_as_on_gloo(train, rtol=0, atol=0)
 
 
+@with_gloo(2)
+def test_compiled_ddp():
+    def train():
+        model = Classifier()
+        take_steps(torch.compile(DistributedDataParallel(model), backend="eager"), sgd(model))
+        return model.state_dict()
+
+    assert_trains_as_on_gloo(train, rtol=0, atol=0)
+
+
 def whole_weights(model):
     return {name: weight.full_tensor() for name, weight in model.named_parameters()}
 

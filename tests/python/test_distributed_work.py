@@ -1,6 +1,8 @@
 """Asynchronous work, futures, time limits and errors, through torch.distributed."""
 
 import datetime
+import os
+import secrets
 import time
 import weakref
 
@@ -105,6 +107,16 @@ def test_the_timeout_of_a_group():
         keep_busy_until(dist.barrier(async_op=True))
         dist.broadcast(torch.ones(1), 1, group, async_op=True).wait(600 * MOMENT)
         dist.isend(torch.ones(1), 0, group).wait(600 * MOMENT)
+
+
+@on_ranks(1, transports=("shm",))
+def test_the_timeout_limits_the_wait_for_a_rank_that_never_starts():
+    hvd.shutdown()
+    os.environ.update(ROUNDEL_RANK="0", ROUNDEL_SIZE="2", ROUNDEL_RENDEZVOUS=secrets.token_hex())
+    os.environ.update(ROUNDEL_SECRET=secrets.token_hex(16))
+    with pytest.raises(ValueError, match=r"rank 1 .*within"):
+        dist.init_process_group("roundel", None, MOMENT, 2, 0, dist.HashStore())
+    dist.distributed_c10d._world.group_count = 0  # PyTorch has counted the group that failed.
 
 
 @in_group(2)

@@ -52,8 +52,8 @@ def _start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> N
     with _starting:
         if _core.is_initialized():
             return
-        if comm is None and not settings:
-            settings = _torchrun.settings()
+        if comm is None and "ROUNDEL_RANK" not in settings:
+            settings = settings | _torchrun.settings(settings.get("ROUNDEL_START_TIMEOUT"))
         try:
             _core.init(*_where_to_run(comm), settings)
         except _core.RoundelInternalError as error:

@@ -14,7 +14,7 @@ from roundel import _core
 _PORTS = range(20000, 29000)
 
 
-def settings() -> dict[str, str]:
+def settings(start_timeout: str | None = None) -> dict[str, str]:
     """What the user has not set. The store keeps each value for later inits and for restarts."""
     wants_secret = not _given("ROUNDEL_SECRET") and not _given("ROUNDEL_SECRET_FILE")
     wants_port = not _given("ROUNDEL_RENDEZVOUS") and _given("ROUNDEL_PORTS") in ("", "0")
@@ -37,7 +37,7 @@ def settings() -> dict[str, str]:
             # It listens on all addresses even if it was told "localhost".
             host, port = "0.0.0.0", agree("port", str(_free_port()))
         else:
-            port = _await_port(store)
+            port = _await_port(store, float(start_timeout or _start_timeout()))
         agreed["ROUNDEL_RENDEZVOUS"] = f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
     return agreed
 
@@ -63,9 +63,9 @@ def _free_port() -> int:
     raise ValueError("Roundel found no free port; name some in ROUNDEL_PORTS")
 
 
-def _await_port(store: Any) -> str:
+def _await_port(store: Any, seconds: float) -> str:
     """Polled, since the store's own wait ignores Ctrl-C."""
-    deadline = time.monotonic() + _start_timeout()
+    deadline = time.monotonic() + seconds
     while not store.check(["roundel/port"]):
         if time.monotonic() > deadline:
             raise ValueError(

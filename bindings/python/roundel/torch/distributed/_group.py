@@ -13,14 +13,16 @@ from roundel import _codes as codes
 from roundel.torch.distributed import _calls as calls
 from roundel.torch.distributed._calls import Call, Members
 from roundel.torch.distributed._operations import Operation, run, unfinished
+from roundel.torch.distributed._uncompiled import uncompiled
 from roundel.torch.distributed._work import FINISHED, Work
 
 Tensors: TypeAlias = list[Tensor]
-# PyTorch's methods have overloads that no Python method could match, and it does not call them.
+# PyTorch's methods have overloads that no typed Python method could match.
 _ProcessGroup: Any = dist.ProcessGroup
 _SUM = dist.AllreduceOptions()
 
 
+@uncompiled
 class Group(_ProcessGroup):  # type: ignore[misc]
     supports_coalescing = False
     supports_splitting = False
@@ -50,17 +52,28 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             work.wait()
         return work
 
-    def allreduce(self, tensors: Tensors, opts: Any = _SUM) -> Work:
+    def _spell_out(self, method: str, *args: Any, **kwargs: Any) -> Work:
+        """For short forms such as `broadcast(tensor, 0)`. PyTorch calls back with the long one."""
+        work: Work = getattr(_ProcessGroup, method)(self, *args, **kwargs)
+        return work
+
+    def allreduce(self, *args: Any, **kwargs: Any) -> Work:
+        if len(args) == 2 and type(args[1]) is type(_SUM):
+            return self.allreduce_coalesced(*args)
+        return self._spell_out("allreduce", *args, **kwargs)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _SUM) -> Work:
         op = opts.reduceOp
         return self._launch([calls.allreduce(tensor, op) for tensor in tensors], tensors, opts)
-
-    allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         call = calls.reduce(self._members, _only(tensors), opts.reduceOp, opts.rootRank)
         return self._launch([call], tensors, opts)
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+    def broadcast(self, *args: Any, **kwargs: Any) -> Work:
+        if len(args) != 2 or isinstance(args[0], Tensor):
+            return self._spell_out("broadcast", *args, **kwargs)
+        tensors, opts = args
         call = calls.broadcast(self._members, _only(tensors), opts.rootRank)
         return self._launch([call], tensors, opts)
 

@@ -1,5 +1,6 @@
 """Makes groups: the default one starts the runtime, and each other one opens a process set."""
 
+import datetime
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.constants import default_pg_timeout
 
 from roundel import _core, _lifecycle, _torchrun
 from roundel.torch.distributed import _calls as calls
@@ -29,7 +31,7 @@ def create_group(options: Any, _backend_options: Any) -> Group:
     ranks = options.global_ranks_in_group
     if not ranks:
         _leave()  # Older releases do not say when they destroy a group.
-        _join(options.store, rank, size)
+        _join(options, rank, size)
         members = calls.Members(range(size), rank)
         return Group(members, _WORLD, options.timeout, options.group_id, on_shutdown=_leave)
     if not _core.is_initialized() and len(ranks) < dist.get_world_size():
@@ -37,20 +39,28 @@ def create_group(options: Any, _backend_options: Any) -> Group:
             "beside another default backend, Roundel's first group must have all ranks; "
             "make one with new_group(backend='roundel'), or call roundel.torch.init()"
         )
-    _join(options.store, dist.get_rank(), dist.get_world_size())
+    _join(options, dist.get_rank(), dist.get_world_size())
     members = calls.Members(ranks, rank)
     number = _agree_on_number(members, options.timeout.total_seconds())
     return Group(members, _core.open_process_set(number, ranks), options.timeout, options.group_id)
 
 
-def _join(store: Store, rank: int, size: int) -> None:
+def _join(options: Any, rank: int, size: int) -> None:
     if not _core.is_initialized():
-        _lifecycle.borrow({} if _has_launcher(size) else _meet_through(store, rank, size))
+        meeting = {} if _has_launcher(size) else _meet_through(options.store, rank, size)
+        _lifecycle.borrow(meeting | _start_timeout(options.timeout))
     if (_core.rank(), _core.size()) != (rank, size):
         raise ValueError(
             f"this process is rank {rank} of {size} for torch.distributed, "
             f"but rank {_core.rank()} of {_core.size()} for Roundel"
         )
+
+
+def _start_timeout(timeout: datetime.timedelta) -> dict[str, str]:
+    """A timeout that the program chose also limits its wait for the other ranks."""
+    if timeout == default_pg_timeout or os.environ.get("ROUNDEL_START_TIMEOUT"):
+        return {}
+    return {"ROUNDEL_START_TIMEOUT": f"{min(max(timeout.total_seconds(), 0.1), 1e6):f}"}
 
 
 def _leave() -> None:

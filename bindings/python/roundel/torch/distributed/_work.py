@@ -10,6 +10,7 @@ from torch.futures import Future
 
 from roundel.torch.distributed._futures import future_of
 from roundel.torch.distributed._operations import Operation
+from roundel.torch.distributed._uncompiled import uncompiled
 
 # Older releases let a Work lose its Python half while only C++ refers to it. So there, the latest
 # ones are held until they are used.
@@ -17,6 +18,7 @@ _MOST_HELD = 64 if torch.__version__ < "2.7" else 0
 _held: dict["Work", None] = {}
 
 
+@uncompiled
 class Work(TorchWork):
     def __init__(
         self, operations: Sequence[Operation], result: list[Tensor], seconds: float, peer: int = -1
@@ -72,6 +74,7 @@ class Work(TorchWork):
     _source_rank = source_rank
 
 
+@uncompiled
 class _Finished(Work):
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         return True
