@@ -85,3 +85,21 @@ def test_should_stop_turns_true_at_one_step(name):
     assert worker.exitcode == -signal.SIGTERM
     """
     assert_succeeded(run_script(3, source, "--no-mpi"))
+
+
+def test_should_stop_outlasts_handlers_that_are_set_later():
+    source = """
+    import faulthandler, signal, roundel.numpy as rd
+    rd.init()
+    heard = []
+    rd.should_stop()
+    signal.signal(signal.SIGTERM, lambda *_: heard.append("SIGTERM"))
+    faulthandler.register(signal.SIGUSR1, chain=True)  # It passes the signal back.
+    assert not rd.should_stop()
+    signal.raise_signal(signal.SIGTERM)
+    assert rd.should_stop() and heard == ["SIGTERM"]
+    signal.raise_signal(signal.SIGUSR1)
+    """
+    result = run_script(1, source, "--no-mpi", timeout=60)
+    assert_succeeded(result)
+    assert result.stderr.count("most recent call first") == 1, result.stderr
