@@ -136,6 +136,16 @@ def test_rings_that_wrapped_at_different_places_line_up(tmp_path, report):
     assert "missing on rank 1." in text
 
 
+def test_the_larger_side_of_a_cut_link_is_believed(tmp_path, report):
+    def silence(of, to, delay):
+        text = f"rank {of} (node{of}, pid 1) has sent rank {to} no heartbeat for 30 s"
+        return failure("peer_lost", text, delay=delay)
+
+    failures = {0: silence(1, 0, 0), 1: silence(2, 1, -5000), 2: silence(1, 2, 1000)}
+    write_job(tmp_path, [[operation("a")]] * 3, failures=failures)
+    assert "saw it:\n  rank 1 (node1, pid 1) has sent rank 0 no heartbeat" in report()
+
+
 def test_the_first_cause_does_not_depend_on_the_clocks(tmp_path, report):
     failures = {
         0: failure("peer_lost", "rank 2 has failed", delay=-9000),

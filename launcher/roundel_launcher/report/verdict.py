@@ -1,6 +1,7 @@
 """Says what a job's dumps show: the first cause, and where the ranks parted."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from roundel_launcher.job import LaunchError
@@ -19,6 +20,7 @@ from roundel_launcher.report.words import counted, ranks_text, shortened
 # Of anything that is listed, so that the answer is short for any number of ranks.
 MOST = 5
 MOST_MESSAGE_LINES = 12
+SILENT_HOST = re.compile(r"\(([^()]*), pid \d+\) has sent rank \d+ no heartbeat")
 
 
 def lines(collection: Collection, wanted: str | None) -> list[str]:
@@ -97,11 +99,23 @@ def _first_cause(job: Job) -> list[str]:
         _, failure = item
         return failure.code == "peer_lost", failure.is_hearsay, failure.time
 
-    rank, failure = min(failures.items(), key=precedence)
+    rank, failure = min(_without_the_cut_off(failures).items(), key=precedence)
     witness = f"rank {rank} ({shortened(job.dumps[rank].host)}, pid {job.dumps[rank].pid})"
     is_own = failure.code not in ("peer_lost", "stalled") and not failure.is_hearsay
     title = f"First cause: {witness} failed." if is_own else f"First cause, as {witness} saw it:"
+    alike = [other for other, each in failures.items() if each.message == failure.message]
+    if is_own and len(alike) > 1:
+        title = f"First cause: {ranks_text(alike)} failed alike."
     return [title, *_quoted(failure.message)]
+
+
+def _without_the_cut_off(failures: dict[int, Failure]) -> dict[int, Failure]:
+    """The two sides of a cut link blame each other. The larger one is believed."""
+    found = {rank: SILENT_HOST.search(each.message) for rank, each in failures.items()}
+    blamed = {rank: match[1] for rank, match in found.items() if match}
+    votes = Counter(blamed.values())
+    outvoted = {rank for rank, host in blamed.items() if votes[host] < max(votes.values())}
+    return {rank: each for rank, each in failures.items() if rank not in outvoted}
 
 
 def _set_title(job: Job, key: str) -> str:
