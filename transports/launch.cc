@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/errors.h"
+#include "transports/launcher_line.h"
 #include "transports/local_group.h"
 #include "transports/mpi/choice.h"
 #include "transports/mpi/module.h"
@@ -115,11 +116,21 @@ class Launch {
           "ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SECRET is not, and neither is "
           "ROUNDEL_SECRET_FILE");
     }
+    const bool is_launchers_job = !config_.settings.contains("ROUNDEL_RENDEZVOUS");
+    const auto roll_call = std::make_shared<RollCall>(is_launchers_job ? settings_.launcher : "",
+                                                      seat.rank, seat.size);
+    // The bootstrap keeps its patience, but once all have come, a rank may finish before this one.
+    const auto check = [given = patience_.check_interrupt, until_met = std::weak_ptr(roll_call)] {
+      if (given) given();
+      if (const auto open = until_met.lock()) open->check();
+    };
+    const Patience patience{patience_.deadline, check};
     if (settings_.rendezvous.find(':') == std::string::npos) {
       return std::make_unique<LocalGroup>(settings_.rendezvous, *secret, seat.rank, seat.size,
-                                          patience_);
+                                          patience);
     }
-    return over_tcp(MeetingPlace::parse(settings_.rendezvous), *secret, seat);
+    return std::make_unique<TcpRendezvous>(
+        MeetingPlace::parse(settings_.rendezvous), [&] { return *secret; }, seat, patience);
   }
 
   std::unique_ptr<Bootstrap> at(const Venue& venue) const {
@@ -133,7 +144,9 @@ class Launch {
     }
     // As PyTorch allows, rank 0 may be told "localhost" while the others are told its address.
     if (seat.rank == 0 && place.is_loopback()) place.hosts = {"0.0.0.0"};
-    if (secret) return over_tcp(place, *secret, seat);
+    if (secret) {
+      return std::make_unique<TcpRendezvous>(place, [&] { return *secret; }, seat, patience_);
+    }
     if (!venue.may_use_home) {
       reject(
           "a job that is started with RANK, WORLD_SIZE and MASTER_ADDR needs a secret; give all "
@@ -142,11 +155,6 @@ class Launch {
     const auto file = seat.rank == 0 ? std::make_unique<HomeSecret>(venue.job) : nullptr;
     return std::make_unique<TcpRendezvous>(
         place, [&] { return HomeSecret::read(venue.job); }, seat, patience_);
-  }
-
-  std::unique_ptr<Bootstrap> over_tcp(const MeetingPlace& place, const std::string& secret,
-                                      Seat seat) const {
-    return std::make_unique<TcpRendezvous>(place, [&] { return secret; }, seat, patience_);
   }
 
   const Config& config_;

@@ -43,4 +43,21 @@ void LauncherLine::say(std::string_view header, std::string_view text) const {
   send_bytes(socket_, packet, {after(kLauncherPatience), nullptr});
 }
 
+RollCall::RollCall(const std::string& name, int rank, int size)
+    : socket_(name.empty() ? Descriptor() : connect_for_packets(name)), rank_(rank), size_(size) {}
+
+void RollCall::check() const {
+  // The size tells the launcher's job from one that the program has put together itself.
+  const std::string header = fmt::format("absent {}\n", size_);
+  std::string packet;
+  if (!socket_ || !receive_more(socket_, packet, kLongestPacket) || !packet.starts_with(header)) {
+    return;
+  }
+  const Error loss = make_error(ErrorCode::peer_lost, "{} while rank {} waited for it in init",
+                                packet.substr(header.size()), rank_);
+  send_bytes(socket_, fmt::format("lost {} {}\n{}", rank_, culprit_of(loss), loss.what()),
+             {after(kLauncherPatience), nullptr});
+  throw Error(loss);
+}
+
 }  // namespace roundel

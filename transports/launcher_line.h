@@ -28,4 +28,18 @@ class LauncherLine {
   Descriptor socket_;
 };
 
+/// A rendezvous needs every rank, so it is hopeless once the launcher has seen one of them end.
+class RollCall {
+ public:
+  RollCall(const std::string& name, int rank, int size);
+
+  /// Throws `peer_lost` if a rank has ended. It does not wait.
+  void check() const;
+
+ private:
+  Descriptor socket_;
+  int rank_;
+  int size_;
+};
+
 }  // namespace roundel

@@ -40,6 +40,7 @@ class Conductor:
         # The signal that ends the job, and whether one came at all.
         self._stop_signal: int | None = None
         self._is_interrupted = False
+        self._has_a_rank_ended = False
         self._has_mpi_quit = False
         self._is_abandoned = False
         self._unsuspended: set[str] | None = None
@@ -82,6 +83,9 @@ class Conductor:
     def _on_exit(self, fate: Fate) -> None:
         if fate.code and fate.own_rank is not None:
             self._stage.order("announce", rank=fate.own_rank, pid=fate.pid, text=fate.exit_text())
+        if not self._has_a_rank_ended:
+            self._has_a_rank_ended = True
+            self._stage.order("absent", size=len(self._fates.of), text=f"{fate} {fate.exit_text()}")
         self._has_mpi_quit |= fate.is_swept
         if fate.code != 0:
             self._fail()
@@ -204,6 +208,8 @@ class Conductor:
         if (number := self._stop_signal) is not None:
             if number in signals.PREEMPTION:
                 self._stage.say(summary.of_preemption(self._fates, number, self._grace), patience)
+            elif self._fates.notes and number != signal.SIGPIPE:
+                self._stage.say(summary.of_notes(self._fates), patience)
             return 128 + number
         if status := self._fates.status():
             self._stage.say(summary.of_failure(self._fates), patience)

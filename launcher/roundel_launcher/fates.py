@@ -56,6 +56,9 @@ class Fate:
     def is_victim(self) -> bool:
         return self.report is not None and self.report.is_loss
 
+    def __str__(self) -> str:
+        return f"rank {self.rank} ({self.host}, pid {self.pid or 'unknown'})"
+
     def exit_text(self) -> str:
         return describe_exit(self.code) + OOM_REMARK * self.is_oom
 
@@ -114,6 +117,11 @@ class Fates:
             if fate.report and fate.report.is_loss:
                 blamed[fate.report.culprit].append(fate)
         return blamed
+
+    def with_the_error_of(self, fate: Fate) -> list[Fate]:
+        """The ranks that had the same error of their own, that one included."""
+        own = {f: f.report.text for f in self.of.values() if f.report and not f.is_victim}
+        return [other for other, text in own.items() if text == own.get(fate)]
 
     def first_cause(self) -> Fate | Mishap | None:
         """Blame is followed to its end, since the cause may exit last, with 0, or never."""

@@ -3,7 +3,7 @@
 A packet is a header of words, a newline, and free text. Unknown headers are ignored both ways.
 
     from a rank   hello RANK PID | failed RANK | lost RANK CULPRIT | note RANK
-    to all ranks  ended RANK PID
+    to all ranks  ended RANK PID | absent SIZE
 
 An elastic job adds these, in which GEN numbers its generations.
 
@@ -45,6 +45,7 @@ class RankLine:
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
         self._senders: dict[socket.socket, int] = {}
+        self._absence: tuple[str, str] | None = None
         self._selector = selectors.EpollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
 
@@ -69,6 +70,11 @@ class RankLine:
                 with contextlib.suppress(OSError):  # A rank that does not read has no use for it.
                     connection.send(packet, socket.MSG_NOSIGNAL)
 
+    def announce_absence(self, size: int, text: str) -> None:
+        """Tell those that are in `init`, and those that come later, that a rank never will."""
+        self._absence = f"absent {size}", text
+        self.send(*self._absence)
+
     def close(self) -> None:
         for connection in (*self._senders, self._listener):
             connection.close()
@@ -88,6 +94,8 @@ class RankLine:
                 connection.setblocking(False)
                 self._senders[connection] = pid
                 self._selector.register(connection, selectors.EVENT_READ)
+                if self._absence:
+                    self.send(*self._absence, pid)
 
     def _read(self, connection: socket.socket) -> Iterator[Packet]:
         while True:

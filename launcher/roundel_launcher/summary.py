@@ -19,13 +19,24 @@ def of_failure(fates: Fates) -> str:
     """The first cause, then what became of the other ranks, then their notes."""
     cause = fates.first_cause()
     assert cause is not None
+    alike = fates.with_the_error_of(cause) if isinstance(cause, Fate) else []
     if isinstance(cause, Mishap):
         lines = [f"the job failed: {cause.host}: {cause.text}"]
+    elif len(alike) > 1 and cause.report:
+        # Which of them was first is chance, and naming it would send the reader the wrong way.
+        who = _ranks([fate.rank for fate in alike])
+        lines = [f"the job failed: {who} had this error:", *_quoted(cause.report.text)]
     else:
         lines = _cause(cause, fates.witnesses().get(cause, []))
     mishaps = [f"{m.host}: {m.text}" for m in fates.mishaps if m is not cause]
     lines += _at_most(MOST_GROUPS, mishaps)
-    return _closed(lines, fates, [fate for fate in fates.of.values() if fate is not cause])
+    told = {cause, *alike}
+    return _closed(lines, fates, [fate for fate in fates.of.values() if fate not in told])
+
+
+def of_notes(fates: Fates) -> str:
+    """All there is to say of a job that the user has interrupted."""
+    return of_lines(_at_most(MOST_NOTES, list(fates.notes)))
 
 
 def of_preemption(fates: Fates, number: int, grace: float) -> str:
@@ -40,21 +51,23 @@ def of_lines(lines: Iterable[str]) -> str:
 
 
 def _cause(fate: Fate, witnesses: Sequence[Fate]) -> list[str]:
-    who = f"the job failed: rank {fate.rank} ({fate.host}, pid {fate.pid or 'unknown'})"
+    who = f"the job failed: {fate}"
     has_exited = fate.has_ended and not fate.was_signalled
     if fate.report and not (fate.is_victim and witnesses):
         end = f", and {fate.exit_text()}" if has_exited else ""
         return [f"{who} had this error{end}:", *_quoted(fate.report.text)]
     if fate.has_failed and not fate.is_victim:
         return [f"{who} {fate.exit_text()}"]
+    reports = [(witness.rank, witness.report.text) for witness in witnesses if witness.report]
+    rank, text = reports[0]
     if has_exited and not fate.is_victim:
         what = f"{fate.exit_text()} while other ranks needed it"
     elif fate.is_stopped:
         what = "froze: its process was stopped by a signal"
+    elif "has exited or shut Roundel down" in text:  # Its process may be held up in MPI_Finalize.
+        what = "left the job while other ranks needed it"
     else:
         what = "was still running, but the others lost it"
-    reports = [(witness.rank, witness.report.text) for witness in witnesses if witness.report]
-    rank, text = reports[0]
     return [f"{who} {what}. Rank {rank} saw:", *_quoted(text)]
 
 

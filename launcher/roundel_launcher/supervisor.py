@@ -1,7 +1,7 @@
 """Starts and watches the processes of one host. It tells what happens, and decides nothing.
 
 events  started, hello, failed, lost, note, stopped, exited, starter exited, suspended, problem
-orders  signal, release, announce, suspend, resume, finish
+orders  signal, release, announce, absent, suspend, resume, finish
 """
 
 import contextlib
@@ -189,6 +189,8 @@ class Supervisor:
                 ranks.signal_everything(self._held(), signal.SIGCONT)
             case {"kind": "announce", "rank": rank, "pid": pid, "text": text}:
                 self._line.announce_end(rank, pid, text)
+            case {"kind": "absent", "size": size, "text": text}:
+                self._line.announce_absence(size, text)
             case {"kind": "release", "rank": number} if number in self._ranks:
                 self._release(self._ranks[number])
             case {"kind": "suspend"}:

@@ -67,6 +67,11 @@ def test_the_cause_does_not_depend_on_the_order(story, status, words):
         assert fates.status() == status
 
 
+def test_a_rank_that_is_held_up_on_its_way_out_has_left():
+    fates = play([[], [lost(0, "rank 0 (h0, pid 100) has exited or shut Roundel down"), exited(1)]])
+    assert "rank 0 (h0, pid 100) left the job while" in summary.of_failure(fates)
+
+
 def test_ranks_that_recover_are_no_failure():
     assert play([[failed("a deadlock"), exited(0)], [lost(0), exited(0)]]).status() == 0
 
