@@ -95,11 +95,13 @@ bool Engine::aborts_on(Check check) {
   }
 }
 
+void Engine::check_peers_and_gpu() {
+  context_.transport.check_peers();
+  context_.gpu.check();
+}
+
 bool Engine::check_for_faults() {
-  return aborts_on([this] {
-    context_.transport.check_peers();
-    context_.gpu.check();
-  });
+  return aborts_on([this] { check_peers_and_gpu(); });
 }
 
 bool Engine::check() {
@@ -142,20 +144,24 @@ void Engine::abort(const Error& error) {
   context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
   const std::string record = context_.journal.note_failure(error);
   context_.transport.leave_after(error);
-  if (!record.empty()) {
-    context_.log(LogLevel::info, "{}", record);
-    context_.transport.launcher().note(record);
-  }
+  context_.journal.announce(record);
   if (!context_.gpu.abort()) context_.registry.keep_gpu_tensors();
   end_teams(error);
   context_.gpu.fail_flights(error);
 }
 
 void Engine::give_up(const std::string& reason) {
-  if (ended_by_ || check_for_faults()) return;
   // A program that gives up over a lost peer is not the cause.
   const bool is_echo = last_loss_ && reason.find(last_loss_->what()) != std::string::npos;
-  abort(is_echo ? *last_loss_ : Error(ErrorCode::not_running, reason));
+  aborts_on([&] {
+    try {
+      check_peers_and_gpu();
+    } catch (const Error& fault) {
+      // A peer that gave up for the very same reason was only quicker.
+      if (!std::string_view(fault.what()).ends_with(" failed: " + reason)) throw;
+    }
+    throw is_echo ? *last_loss_ : Error(ErrorCode::not_running, reason);
+  });
 }
 
 void Engine::shut_down(std::string_view circumstance) {

@@ -65,6 +65,7 @@ class Engine {
   /// Both say whether they found a reason to abort. Only the first looks at waits too.
   bool check();
   bool check_for_faults();
+  void check_peers_and_gpu();
   template <class Check>
   bool aborts_on(Check check);
   /// Arranges the wake-ups, and returns how long the nap may last.

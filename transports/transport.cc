@@ -71,10 +71,19 @@ void Transport::require_members(const ChannelKey& team, std::uint64_t round) con
   }
 }
 
+std::optional<Farewell> Transport::find_failure() const {
+  const auto heard = interconnect_ ? interconnect_->watch().failure() : std::nullopt;
+  return heard ? heard : machine_.failure();
+}
+
+std::optional<Error> Transport::find_death() const {
+  const std::optional<Farewell> failure = find_failure();
+  if (!failure || failure->reason != death_reason(topology_, failure->rank)) return std::nullopt;
+  return departure_error(topology_, *failure);
+}
+
 void Transport::check_peers() {
-  std::optional<Farewell> failure;
-  if (interconnect_) failure = interconnect_->watch().failure();
-  if (!failure) failure = machine_.failure();
+  std::optional<Farewell> failure = find_failure();
   if (!failure) return;
   has_seen_death_ = failure->is_death;
   if (has_seen_death_ && uses_mpi_) load_mpi_module().note_lost_peer();

@@ -56,11 +56,14 @@ class Transport {
   void require_members(const ChannelKey& team, std::uint64_t round) const;
   /// Throws if a rank has died, frozen or failed.
   void check_peers();
+  /// The error for a rank whose process is gone. Any thread may ask.
+  std::optional<Error> find_death() const;
   /// Both tell the others that this rank takes no more steps.
   void leave(std::string_view circumstance);
   void leave_after(const Error& cause);
 
  private:
+  std::optional<Farewell> find_failure() const;
   void say_farewell(Farewell farewell);
   bool shares_memory(std::span<const int> members) const;
   std::string_view name_between_hosts(Flow flow) const;

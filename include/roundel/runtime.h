@@ -118,7 +118,7 @@ class ROUNDEL_API Runtime {
   /// get the same answer. From the first call on, those signals no longer end the process.
   bool should_stop();
 
-  /// Records a timeline of all ranks. Every rank calls both.
+  /// Records a timeline of all ranks. Rank 0's calls act for the job, and the others' do nothing.
   void start_timeline(const std::string& path, bool mark_cycles = false);
   void stop_timeline();
   Stats stats() const;

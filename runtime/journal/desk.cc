@@ -11,8 +11,9 @@ constexpr Seconds kTimeToSpeak{10};
 }  // namespace
 
 Desk::Desk(Transport& transport, const Log& log, const Recorder& recorder, Tape& tape,
-           Dumper& dumper)
+           Dumper& dumper, std::function<void(const Error&)> on_death)
     : transport_(transport),
+      on_death_(std::move(on_death)),
       reactor_([&log](const Error& error) {
         log(LogLevel::warning, "the status service or the timeline failed: {}", error.what());
       }),
@@ -60,6 +61,9 @@ Task<> Desk::make_rounds() {
   SideLines* const side_lines = transport_.topology().rank > 0 ? transport_.side_lines() : nullptr;
   while (true) {
     inquiries_.answer_questions();
+    if (const auto death = on_death_ ? transport_.find_death() : std::nullopt) {
+      std::exchange(on_death_, nullptr)(*death);
+    }
     if (side_lines != nullptr) {
       for (Socket& socket : side_lines->take()) reactor_.spawn(attend(std::move(socket)));
     }

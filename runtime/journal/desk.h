@@ -13,7 +13,9 @@ namespace roundel {
 /// `roundel status`, on a local socket that only this user gets through to, and rank 0's timeline.
 class Desk {
  public:
-  Desk(Transport& transport, const Log& log, const Recorder& recorder, Tape& tape, Dumper& dumper);
+  /// `on_death` is called once if a peer's process is gone, which a busy rank would not notice.
+  Desk(Transport& transport, const Log& log, const Recorder& recorder, Tape& tape, Dumper& dumper,
+       std::function<void(const Error&)> on_death);
   Desk(const Desk&) = delete;
   Desk& operator=(const Desk&) = delete;
   /// Completes the timeline.
@@ -28,6 +30,7 @@ class Desk {
   Task<> make_rounds();
 
   Transport& transport_;
+  std::function<void(const Error&)> on_death_;
   Reactor reactor_;
   Inquiries inquiries_;
   Courier courier_;

@@ -49,7 +49,8 @@ Journal::Journal(const Settings& settings, const Log& log, Transport& transport)
   const bool marks_cycles = settings.timeline_mark_cycles != 0;
   // The program does not wait for rank 0's call.
   if (has_timeline && transport.topology().rank > 0) tape_.start(marks_cycles);
-  desk_ = std::make_unique<Desk>(transport, log, recorder_, tape_, dumper_);
+  const auto on_death = [this](const Error& death) { announce(note_failure(death, false)); };
+  desk_ = std::make_unique<Desk>(transport, log, recorder_, tape_, dumper_, on_death);
   if (has_timeline) start_timeline(settings.timeline, marks_cycles);
 }
 
@@ -108,10 +109,10 @@ void Journal::note_finished(std::span<Operation* const> operations) {
   if (tape_.is_running()) tape_.add_finished(operations, now);
 }
 
-std::string Journal::note_failure(const Error& error) {
-  has_failed_ = true;
+std::string Journal::note_failure(const Error& error, bool is_own) {
+  if (is_own) has_failed_ = true;
   try {
-    if (dumper_.note_failure(error, true)) ask_all_to_dump(transport_.board(), error);
+    if (dumper_.note_failure(error, is_own)) ask_all_to_dump(transport_.board(), error);
     dumper_.dump();
     return fmt::format("The flight recorder is in {0}; `roundel report {0}` explains it.",
                        dumper_.folder());
@@ -120,13 +121,20 @@ std::string Journal::note_failure(const Error& error) {
   }
 }
 
+void Journal::announce(const std::string& record) const {
+  if (record.empty()) return;
+  log_(LogLevel::info, "{}", record);
+  transport_.launcher().note(record);
+}
+
 void Journal::close() {
   const std::scoped_lock lock(desk_mutex_);
   if (!desk_) return;
   // These errors end only an operation, but if nothing followed, they have ended the program.
   for (const Entry& last : recorder_.snapshot(has_failed_ ? 0 : 1, 0).operations) {
-    if (last.error == ErrorCode::peer_lost || last.error == ErrorCode::mismatch) {
-      log_(LogLevel::info, "{}", note_failure({*last.error, last.message}));
+    if (last.error == ErrorCode::peer_lost || last.error == ErrorCode::mismatch ||
+        last.error == ErrorCode::non_finite) {
+      announce(note_failure({*last.error, last.message}));
     }
   }
   desk_.reset();

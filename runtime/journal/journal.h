@@ -66,7 +66,10 @@ class Journal {
   }
 
   /// The job has failed. Returns a sentence on where the record is, or nothing.
-  std::string note_failure(const Error& error);
+  /// An error that no operation here has met is not `is_own`, and gives way to one that is.
+  std::string note_failure(const Error& error, bool is_own = true);
+  /// Gives that sentence to the log and to the launcher's summary.
+  void announce(const std::string& record) const;
   /// After the engine has shut down: dumps if the last operation failed, and ends the timeline.
   void close();
 

@@ -1,11 +1,13 @@
 """Real ranks are killed and stopped at random moments inside each collective."""
 
 import json
+import os
+import re
 import sys
 
 import pytest
 
-from harness import HERE, assert_succeeded, each_launch, run_command, run_script
+from harness import HERE, ROUNDEL, assert_succeeded, each_launch, run_command, run_script
 from testbed import needs_hosts, run_script_on_hosts
 
 
@@ -71,3 +73,65 @@ def test_a_signal_is_known_on_other_hosts():
     result = run_script_on_hosts([1, 1], source, "--no-mpi")
     assert "rank 1 (node2, pid" in result.stdout, result
     assert "died: it was killed by signal 9" in result.stdout, result
+
+
+@pytest.mark.parametrize("absentee", [0, 1])
+def test_a_rank_that_exits_before_init_is_not_waited_for(absentee):
+    source = f"""
+    import os
+    if os.environ["RANK"] != "{absentee}":
+        import roundel.numpy as rd
+        rd.init()
+    """
+    result = run_script(2, source, "--no-mpi", timeout=60)
+    who = rf"rank {absentee} \(\S+, pid \d+\) exited with status 0"
+    assert re.search(rf"ValueError: .*{who} while rank . waited for it in init", result.stderr)
+    assert re.search(rf"the job failed: {who} while other ranks needed it", result.stderr)
+
+
+def test_an_error_that_all_ranks_raise_is_blamed_on_none(tmp_path):
+    os.mkfifo(tmp_path / "meeting")
+    source = f"""
+    import time, numpy as np, roundel.numpy as rd
+    rd.init()
+    try:
+        rd.allreduce(np.full(1, [0, np.nan][rd.rank()]))
+    finally:
+        open("{tmp_path}/meeting", "rw"[rd.rank()]).close()  # Both have their error by now.
+        time.sleep(0.3 * rd.rank())
+    """
+    result = run_script(2, source, "--no-mpi", "--check-finite", "raise", "--dump-dir", tmp_path)
+    assert "the job failed: ranks 0-1 had this error:" in result.stderr, result.stderr
+    assert "lost rank" not in result.stderr
+    assert "ranks 0, 1 failed alike" in run_command([*ROUNDEL, "report", tmp_path]).stdout
+
+
+def test_a_rank_that_is_busy_dumps_when_a_peer_dies(tmp_path):
+    source = f"""
+    import glob, os, time, roundel.numpy as rd
+    rd.init()
+    rd.barrier()
+    if rd.rank() == 1:
+        os.kill(os.getpid(), 9)
+    while not glob.glob("{tmp_path}/*.json"):
+        time.sleep(0.05)
+    os._exit(0)
+    """
+    result = run_script(2, source, "--no-mpi", "--dump-dir", tmp_path)
+    (dump,) = tmp_path.iterdir()
+    assert re.match(r"rank 1 .* died", json.loads(dump.read_text())["failure"]["message"])
+    assert result.returncode == 137
+
+
+def test_the_summary_names_the_dump_of_a_program_that_handles_its_error(tmp_path):
+    source = """
+    import numpy as np, roundel.numpy as rd
+    rd.init()
+    try:
+        rd.allreduce(np.full(1, np.nan))
+    except rd.NonFiniteError:
+        raise SystemExit(3)
+    """
+    result = run_script(2, source, "--no-mpi", "--check-finite", "raise", "--dump-dir", tmp_path)
+    assert f"`roundel report {tmp_path}`" in result.stderr, result.stderr
+    assert "is not finite" in run_command([*ROUNDEL, "report", tmp_path]).stdout
