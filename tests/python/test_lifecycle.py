@@ -44,6 +44,7 @@ def test_several_ranks_never_become_jobs_of_one(variable):
 def test_a_rank_that_never_starts():
     source = """
     import os, roundel.numpy as rd
+    del os.environ["ROUNDEL_LAUNCHER"]  # It would tell of the other rank's exit.
     if os.environ["ROUNDEL_RANK"] == "0":
         rd.init()
     """
