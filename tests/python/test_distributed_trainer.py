@@ -1,6 +1,7 @@
 """Hugging Face's Trainer, and so Accelerate. `./dev test-trainer` installs them."""
 
 import importlib.util
+import math
 import os
 from unittest import mock
 
@@ -42,12 +43,12 @@ def test_trainer():
                 disable_tqdm=True,
             )
             trainer = transformers.Trainer(model, arguments, train_dataset=examples)
-            before = trainer.evaluate(examples)["eval_loss"]
+            # After an evaluation, some releases would train without DDP, on any backend.
             assert trainer.train().global_step == 6
             assert trainer.model_wrapped.process_group is dist.group.WORLD
             after = trainer.evaluate(examples)["eval_loss"]
         AcceleratorState._reset_state(reset_partial_state=True)
-        assert after < before
+        assert after < math.log(config.vocab_size)
         return model.state_dict(), after
 
     assert_trains_as_on_gloo(train, rtol=0, atol=0)

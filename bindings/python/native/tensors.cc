@@ -111,10 +111,10 @@ void refuse_lazy_view(nb::handle object, const Tensor& view) {
     refuse(object, "it is a lazily conjugated view; call resolve_conj() first");
   }
   // Only the imaginary part of a conjugate is lazily negated, so the usual tensor is spared the
-  // call.
+  // call. Older releases hide its gaps, by exporting a stride of 1 wherever the size is 1.
   const bool may_have_gaps =
       view.strides.empty() ? view.shape.empty() : view.strides[view.strides.size() - 1] != 1;
-  if (may_have_gaps && nb::cast<bool>(object.attr("is_neg")())) {
+  if ((may_have_gaps || torch.exchange == nullptr) && nb::cast<bool>(object.attr("is_neg")())) {
     refuse(object, "it is a lazily negated view; call resolve_neg() first");
   }
 }
