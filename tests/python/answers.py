@@ -64,4 +64,5 @@ def assert_close(actual, expected):
     if expected.dtype.kind not in "fc":
         return assert_equal(actual, expected)
     limits = np.finfo(expected.dtype)
-    return np.testing.assert_allclose(actual, expected, 2 * limits.eps, limits.tiny, strict=True)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    return np.testing.assert_allclose(actual, expected, 2 * limits.eps, limits.tiny)

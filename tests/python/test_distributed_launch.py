@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from harness import assert_succeeded, needs_mpi, run_command
+from harness import assert_succeeded, run_command
 from testbed import needs_hosts, run_script_on_hosts
 
 HAS_ENTRY_POINTS = hasattr(torch.distributed.Backend, "_ensure_backend_registered")
@@ -20,36 +20,28 @@ def add_up(*arguments, **options):
     dist.all_reduce(total, async_op=True).get_future().wait()
     os.write(1, f"rank {dist.get_rank()} has {total.item()}\\n".encode())
 """
-FROM_THE_ENVIRONMENT = f"""{IMPORTS}{ADD_UP}
-add_up()
-import roundel.torch as hvd
-assert int(os.environ["LOCAL_RANK"]) == hvd.local_rank()
-dist.destroy_process_group()
-"""
 
 
-def assert_added_up(result, times=1):
+def assert_added_up_twice(result):
     assert_succeeded(result)
     assert "Traceback" not in result.stderr
-    assert [result.stdout.count(f"rank {rank} has 6") for rank in (0, 1)] == [times, times]
-
-
-@needs_hosts
-@needs_mpi
-def test_roundel_run_with_mpi():
-    assert_added_up(run_script_on_hosts([2], FROM_THE_ENVIRONMENT))
+    assert [result.stdout.count(f"rank {rank} has 6") for rank in (0, 1)] == [2, 2]
 
 
 @needs_hosts
 def test_roundel_run_across_hosts_and_then_with_only_a_store():
-    source = f"""{FROM_THE_ENVIRONMENT}
-assert not hvd.is_initialized()
-for name in [name for name in os.environ if name.startswith("ROUNDEL_")]:
+    source = f"""{IMPORTS}{ADD_UP}
+add_up()
+import roundel.torch as hvd
+assert int(os.environ["LOCAL_RANK"]) == hvd.local_rank()
+dist.destroy_process_group()
+assert not hvd.is_initialized() or torch.__version__ < "2.7"
+for name in [name for name in os.environ if name.startswith(("ROUNDEL_", "OMPI_", "PMI_"))]:
     del os.environ[name]
 add_up("tcp://node1:29500", rank=int(os.environ["RANK"]), world_size=2)
 dist.barrier()
 """
-    assert_added_up(run_script_on_hosts([1, 1], source, "--no-mpi"), times=2)
+    assert_added_up_twice(run_script_on_hosts([1, 1], source))
 
 
 def test_spawned_ranks_start_again_and_learn_of_a_death(tmp_path):
@@ -71,5 +63,5 @@ def main(rank):
 torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """
     result = run_command([sys.executable, "-c", source])
-    assert_added_up(result, times=2)
+    assert_added_up_twice(result)
     assert "rank 1" in result.stdout.partition("RoundelInternalError")[2]

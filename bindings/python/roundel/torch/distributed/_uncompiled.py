@@ -26,7 +26,6 @@ def uncompiled(cls: Class) -> Class:
 def _with_tracing_off(method: Callable[..., Any]) -> Callable[..., Any]:
     """Older releases can skip a function, but not those that it calls."""
 
-    @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         tracer = _frames.set_eval_frame(None)
         try:
@@ -35,4 +34,4 @@ def _with_tracing_off(method: Callable[..., Any]) -> Callable[..., Any]:
             _frames.set_eval_frame(tracer)
 
     _frames.skip_code(call.__code__)
-    return call
+    return functools.wraps(method)(call)
