@@ -20,6 +20,9 @@ class Bootstrap {
   virtual int rank() const = 0;
   virtual int size() const = 0;
   virtual bool uses_mpi() const { return false; }
+  /// A simulated job may go without the watch, whose sockets for a thousand ranks would not fit
+  /// into one process. Its ranks then never learn that another has left.
+  virtual bool needs_watch() const { return true; }
   /// Every rank's message, in rank order.
   virtual std::vector<std::string> allgather(const std::string& message) = 0;
   /// Throws why this rank cannot have `open_fabric`, if it cannot.

@@ -5,18 +5,15 @@
 #include "transports/verbs_startup.h"
 
 namespace roundel {
-namespace {
-
-constexpr int kFlows = 4;
-
-}  // namespace
 
 // By default, MPI negotiates where it can. Data goes through it only on RDMA hardware, for which
 // its owners have tuned it: on Ethernet, the TCP fabric copies less and can sleep.
 Interconnect::Interconnect(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
                            Doorbell& doorbell, const Log& log, const Patience& patience,
                            std::vector<std::vector<std::string>>& verdicts)
-    : tcp_(bootstrap, topology, settings, doorbell, patience, verdicts), waker_(doorbell) {
+    : tcp_(bootstrap, topology, settings, doorbell, patience, verdicts),
+      is_watched_(bootstrap.needs_watch()),
+      waker_(doorbell) {
   const TransportChoice wish = settings.transport;
   if (wish == TransportChoice::tcp) return;
   const Consensus mpi(bootstrap, topology, [&] {
@@ -55,7 +52,7 @@ std::string_view Interconnect::name_for(Flow flow) const {
 }
 
 std::unique_ptr<Stream> Interconnect::connect(int peer, int team_tag, Flow flow) {
-  watch().follow(peer);
+  if (is_watched_) watch().follow(peer);
   return fabric_for(flow).open(peer, (team_tag * kFlows) + static_cast<int>(flow));
 }
 

@@ -11,6 +11,7 @@ namespace roundel {
 
 /// What a team's streams to one peer are for.
 enum class Flow : std::uint8_t { negotiation, inputs, results, flat };
+inline constexpr int kFlows = 4;
 
 /// Everything that does not go through shared memory. All ranks choose the same fabrics.
 class Interconnect {
@@ -31,6 +32,7 @@ class Interconnect {
   Fabric& fabric_for(Flow flow);
 
   TcpNetwork tcp_;
+  bool is_watched_;
   std::unique_ptr<Fabric> verbs_;
   std::unique_ptr<Fabric> mpi_;
   Fabric* data_ = &tcp_.fabric();

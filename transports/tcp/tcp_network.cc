@@ -37,6 +37,7 @@ TcpNetwork::TcpNetwork(Bootstrap& bootstrap, const Topology& topology, const Set
           fabric_.deliver(line, {std::move(socket), ""});
         }
       }));
+  if (!bootstrap.needs_watch()) return;
   const Consensus reached(bootstrap, topology, [&] {
     std::promise<std::string> promise;
     std::future<std::string> findings = promise.get_future();

@@ -1,5 +1,7 @@
 #include "core/network.h"
 
+#include <utility>
+
 #include "roundel/error.h"
 #include "transports/parts.h"
 

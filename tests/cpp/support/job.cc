@@ -12,8 +12,6 @@
 namespace roundel::test {
 namespace {
 
-constexpr Seconds kTimeLimit{120};
-
 class TestBootstrap final : public Bootstrap {
  public:
   TestBootstrap(const JobOptions& options, const Settings& settings, const Patience& patience)
@@ -23,6 +21,7 @@ class TestBootstrap final : public Bootstrap {
 
   int rank() const override { return group_.rank(); }
   int size() const override { return group_.size(); }
+  bool needs_watch() const override { return options_.is_watched; }
   std::vector<std::string> allgather(const std::string& message) override {
     return group_.allgather(message);
   }
@@ -48,7 +47,7 @@ std::shared_ptr<Coordinator> assemble(const JobOptions& options, SettingValues v
   values.emplace("ROUNDEL_DUMP_DIR", "/dev/null");
   values.emplace("ROUNDEL_TRANSPORT", options.fabric ? "mpi" : "auto");
   const Settings settings = read_settings(values);
-  const Patience patience{after(kTimeLimit), nullptr};
+  const Patience patience{after(options.time_limit), nullptr};
   TestBootstrap bootstrap(options, settings, patience);
   return std::make_shared<Coordinator>(
       bootstrap, settings, patience, options.gpu ? options.gpu(rank) : nullptr,
@@ -72,7 +71,7 @@ void run_job(const JobOptions& options, const std::function<void(Runtime&)>& bod
       }
     }));
   }
-  const auto deadline = after(kTimeLimit);
+  const auto deadline = after(options.time_limit);
   std::string failures;
   for (auto& rank : ranks) {
     if (rank.wait_until(deadline) != std::future_status::ready) {

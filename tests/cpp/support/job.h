@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "roundel/roundel.h"
 #include "support/expect.h"
 #include "transports/fabric.h"
@@ -29,6 +30,9 @@ struct JobOptions {
   std::function<GpuDriver*(int rank)> gpu{};
   /// Asked by each thread that has been waiting for a while.
   std::function<Caller(int rank)> caller{};
+  /// See `Bootstrap::needs_watch`.
+  bool is_watched = true;
+  Seconds time_limit{120};
 };
 
 /// Fails the test if a rank throws. A job that hangs ends the program after a time limit.
