@@ -15,7 +15,7 @@ namespace roundel {
 
 enum class TransportChoice : std::uint8_t { automatic, shm, mpi, tcp, verbs };
 enum class AllreduceChoice : std::uint8_t { automatic, one_shot, two_shot };
-enum class CrossAllreduceChoice : std::uint8_t { automatic, doubling, direct };
+enum class CrossAllreduceChoice : std::uint8_t { automatic, doubling, direct, halving };
 enum class CrossBroadcastChoice : std::uint8_t { automatic, tree, chain };
 enum class Binding : std::uint8_t { none, cores };
 enum class GpuBackendChoice : std::uint8_t { automatic, nccl, host };

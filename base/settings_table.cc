@@ -42,9 +42,9 @@ std::vector<Setting> settings_table() {
       {"ROUNDEL_ALLREDUCE", "auto", choice(&Settings::allreduce, {"auto", "one_shot", "two_shot"}),
        Scope::job, "The allreduce algorithm for CPU tensors on one host. All give the same bits."},
       {"ROUNDEL_CROSS_ALLREDUCE", "auto",
-       choice(&Settings::cross_allreduce, {"auto", "doubling", "direct"}), Scope::job,
-       "The allreduce algorithm between hosts. doubling takes the fewest steps and direct sends "
-       "the fewest bytes. Both give the same bits."},
+       choice(&Settings::cross_allreduce, {"auto", "doubling", "direct", "halving"}), Scope::job,
+       "The allreduce algorithm between hosts. doubling takes the fewest steps, direct sends the "
+       "fewest bytes, and halving about as few to far fewer peers. All give the same bits."},
       {"ROUNDEL_CROSS_BROADCAST", "auto",
        choice(&Settings::cross_broadcast, {"auto", "tree", "chain"}), Scope::job,
        "The broadcast algorithm between hosts. tree takes few steps, and in a chain each host "

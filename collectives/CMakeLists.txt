@@ -2,7 +2,8 @@ roundel_layer(collectives BELOW transports SOURCES
   adasum.cc dispatch.cc findings.cc group.cc inspection.cc kernels/kernels.cc messages.cc moves.cc
   reductions.cc sequence.cc selector.cc tuning.cc
   hosts/allgather.cc hosts/alltoall.cc hosts/arithmetic.cc hosts/direct.cc hosts/doubling.cc
-  hosts/partials.cc hosts/rail.cc hosts/reducescatter.cc hosts/tiered_forum.cc hosts/traffic.cc
+  hosts/halving.cc hosts/leaders.cc hosts/partials.cc hosts/rail.cc hosts/reducescatter.cc
+  hosts/riding_total.cc hosts/tiered_forum.cc hosts/traffic.cc
   cuda/communicator.cc cuda/compatibility.cc cuda/device.cc cuda/flat.cc cuda/gpu.cc cuda/group.cc
   cuda/hierarchical.cc cuda/launch_order.cc cuda/nccl_startup.cc cuda/packer.cc cuda/roster.cc
   cuda/staged.cc cuda/tracker.cc cuda/window.cc)

@@ -10,8 +10,8 @@
 namespace roundel {
 namespace {
 
-/// Every host gets every member's input, so it is their sum that has to be small.
-constexpr std::int64_t kMostPiggybackedAcrossHosts = 32 << 10;
+/// An input that rides along is sent in vain if the round has anything else.
+constexpr std::int64_t kMostPiggybackedAcrossHosts = 16 << 10;
 
 template <class Where>
 struct Algorithm {
@@ -44,6 +44,9 @@ Algorithm<Group> hierarchical_algorithm(const Group& group, const Plan& plan) {
   if (plan.pattern == Pattern::allreduce) {
     const auto choice = group.selector().cross_allreduce(bytes, group.size(), hosts);
     if (choice == CrossAllreduceChoice::direct) return {"direct", across_hosts::allreduce_direct};
+    if (choice == CrossAllreduceChoice::halving) {
+      return {"halving", across_hosts::allreduce_halving};
+    }
     return {"doubling", across_hosts::allreduce_doubling};
   }
   const auto is_source = [](const Sequence& part) { return part.size() > 0; };
@@ -87,18 +90,10 @@ bool should_piggyback(const Group& group, std::int64_t bytes, DType scalar, Redu
     return bytes <= group.forum().capacity() / 2 &&
            selector.allreduce(bytes, group.size()) == AllreduceChoice::one_shot;
   }
-  return bytes <= kMostPiggybackedAcrossHosts / group.size() && HostArithmetic::suits(scalar, op) &&
+  return bytes > 0 && bytes <= kMostPiggybackedAcrossHosts && scalar != DType::boolean &&
+         HostArithmetic::suits(scalar, op) &&
          selector.cross_allreduce(bytes, group.size(), group.hosts().count()) ==
              CrossAllreduceChoice::doubling;
-}
-
-void finish_piggybacked(Group& group, const Plan& plan) {
-  if (!group.spans_hosts()) {
-    reduce_piggybacked(group.local(), plan);
-  } else if (plan.longest > 0) {
-    group.return_all();
-    across_hosts::reduce_piggybacked(group, plan);
-  }
 }
 
 }  // namespace roundel

@@ -14,7 +14,5 @@ std::string_view cpu_algorithm_name(const Group& group, const Plan& plan);
 
 /// Whether an allreduce is best served by sending its whole input with its announcement.
 bool should_piggyback(const Group& group, std::int64_t bytes, DType scalar, ReduceOp op);
-/// Completes one whose inputs ended the messages that have just arrived in the group's forum.
-void finish_piggybacked(Group& group, const Plan& plan);
 
 }  // namespace roundel

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "collectives/hosts/host_map.h"
+#include "collectives/hosts/leaders.h"
 #include "collectives/selector.h"
 #include "transports/local_buffer.h"
 #include "transports/transport.h"
@@ -27,6 +28,7 @@ class Group {
 
   /// For short messages among all members.
   Forum& forum() const { return *forum_; }
+  Leaders& leaders() { return leaders_; }
   /// Among the members on this host.
   Channel& local() const { return *local_; }
   /// Among all members, with no regard for hosts.
@@ -46,6 +48,7 @@ class Group {
   const Selector& selector_;
   ChannelKey key_;
   HostMap hosts_;
+  Leaders leaders_{*this};
   std::int64_t chunk_bytes_;
   std::vector<LocalBuffer> buffers_;
   std::size_t borrowed_ = 0;

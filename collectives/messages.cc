@@ -1,6 +1,8 @@
 #include "collectives/messages.h"
 
-#include <algorithm>
+#include <numeric>
+
+#include "collectives/group.h"
 
 namespace roundel {
 
@@ -21,6 +23,14 @@ Task<std::vector<std::string>> allgather_messages(Forum& forum, std::string mess
     }
   }
   co_return messages;
+}
+
+Task<std::string> merge_messages(Group& group, std::string message, const Merge& merge) {
+  const std::vector<std::string> here =
+      co_await allgather_messages(group.local(), std::move(message));
+  std::string merged = std::accumulate(here.begin() + 1, here.end(), here[0], std::cref(merge));
+  if (group.spans_hosts()) merged = co_await group.leaders().merge_all(std::move(merged), merge);
+  co_return merged;
 }
 
 }  // namespace roundel

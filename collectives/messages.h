@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -8,7 +9,15 @@
 
 namespace roundel {
 
+class Group;
+
 /// Every member's message, of any length, in member order. Short ones take a single step.
 Task<std::vector<std::string>> allgather_messages(Forum& forum, std::string message);
+
+/// Makes one message of two. The result must depend on nothing else.
+using Merge = std::function<std::string(std::string_view lower, std::string_view upper)>;
+/// All members' messages as one, which is the same on all. They are merged on their way between
+/// hosts, so if that keeps them short, the cost grows only with the depth of the tree of hosts.
+Task<std::string> merge_messages(Group& group, std::string message, const Merge& merge);
 
 }  // namespace roundel

@@ -23,7 +23,9 @@ constexpr std::array kBuiltInRules{
     rule_for(AllreduceChoice::two_shot),
     rule_for(CrossAllreduceChoice::doubling, {.hosts = {2, 2}, .most_bytes = 64 << 10}),
     rule_for(CrossAllreduceChoice::doubling, {.most_bytes = 32 << 10}),
-    rule_for(CrossAllreduceChoice::direct),
+    // Direct has fewer steps, but its connections and messages grow with the hosts.
+    rule_for(CrossAllreduceChoice::direct, {.hosts = {2, 16}}),
+    rule_for(CrossAllreduceChoice::halving),
     rule_for(CrossBroadcastChoice::tree, {.most_bytes = 256 << 10}),
     rule_for(CrossBroadcastChoice::chain),
 };

@@ -28,8 +28,9 @@ class Selector {
     return AllreduceChoice{choose(Tunable::allreduce, bytes, ranks, 1)};
   }
   CrossAllreduceChoice cross_allreduce(std::int64_t bytes, int ranks, int hosts) const {
-    if (bytes > kLongestDoubling) return CrossAllreduceChoice::direct;
-    return CrossAllreduceChoice{choose(Tunable::cross_allreduce, bytes, ranks, hosts)};
+    using enum CrossAllreduceChoice;
+    const auto barred = static_cast<std::uint8_t>(bytes > kLongestDoubling ? doubling : automatic);
+    return CrossAllreduceChoice{choose(Tunable::cross_allreduce, bytes, ranks, hosts, barred)};
   }
   CrossBroadcastChoice cross_broadcast(std::int64_t bytes, int ranks, int hosts) const {
     return CrossBroadcastChoice{choose(Tunable::cross_broadcast, bytes, ranks, hosts)};
@@ -41,10 +42,12 @@ class Selector {
   std::string table() const;
 
  private:
-  std::uint8_t choose(Tunable collective, std::int64_t bytes, int ranks, int hosts) const {
+  std::uint8_t choose(Tunable collective, std::int64_t bytes, int ranks, int hosts,
+                      std::uint8_t barred = 0) const {
     // The last rule fits everything.
     const TuningRule* rule = by_collective_[static_cast<std::size_t>(collective)].data();
-    while (bytes > rule->most_bytes || !rule->ranks.holds(ranks) || !rule->hosts.holds(hosts)) {
+    while (bytes > rule->most_bytes || !rule->ranks.holds(ranks) || !rule->hosts.holds(hosts) ||
+           (barred != 0 && rule->algorithm == barred)) {
       ++rule;
     }
     return rule->algorithm;

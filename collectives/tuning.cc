@@ -29,8 +29,11 @@ constexpr std::string_view kRuleColumns = "{:<16} {:<7} {:<7} {:<7} {}\n";
 /// In the order of `Tunable`, and of each `...Choice` after `automatic`.
 constexpr std::array<std::string_view, 3> kTunableNames{"allreduce", "cross_allreduce",
                                                         "cross_broadcast"};
-constexpr std::array<std::array<std::string_view, 2>, 3> kAlgorithmNames{
-    {{"one_shot", "two_shot"}, {"doubling", "direct"}, {"tree", "chain"}}};
+constexpr std::array<std::string_view, 2> kAllreduceNames{"one_shot", "two_shot"};
+constexpr std::array<std::string_view, 3> kCrossAllreduceNames{"doubling", "direct", "halving"};
+constexpr std::array<std::string_view, 2> kCrossBroadcastNames{"tree", "chain"};
+constexpr std::array<std::span<const std::string_view>, 3> kAlgorithmNames{
+    kAllreduceNames, kCrossAllreduceNames, kCrossBroadcastNames};
 
 /// A line's words in lower case, up to any comment.
 std::vector<std::string> tuning_words(std::string line) {

@@ -1,6 +1,7 @@
 #include "runtime/executor.h"
 
 #include "base/dtype.h"
+#include "collectives/algorithms.h"
 #include "collectives/dispatch.h"
 #include "runtime/validation.h"
 
@@ -137,18 +138,29 @@ bool Executor::can_piggyback(const Operation& operation) const {
          should_piggyback(group_, operation.bytes, request.operands[0].input.dtype, request.op);
 }
 
-void Executor::run_piggybacked(Match& match) {
+bool Executor::run_piggybacked(Match& match, std::span<const std::byte> result) {
   const std::span batch(&match, 1);
-  const Plan& plan = planner_.plan(batch, {}, guard_.findings_for(batch))[0];
+  Findings* findings = guard_.findings_for(batch);
+  const Form& form = match.signature->forms[0];
+  if (group_.spans_hosts() && findings != nullptr &&
+      !all_finite(scalar_type(form.dtype), result.data(), form.scalars)) {
+    return false;
+  }
+  const Plan& plan = planner_.plan(batch, {}, findings)[0];
   if (context_.log.shows(LogLevel::trace)) {
     context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation", label_of(batch),
                  plan.bytes(plan.longest), name_of(plan.wire()), cpu_algorithm_name(group_, plan));
   }
   context_.journal.begin_transfer(group_, batch, {&plan, 1});
-  finish_piggybacked(group_, plan);
+  if (group_.spans_hosts()) {
+    plan.receives[0].write(0, plan.longest, result.data());
+  } else {
+    reduce_piggybacked(group_.local(), plan);
+  }
   guard_.judge(batch);
   context_.journal.end_transfer(group_, batch);
   context_.registry.finish(take(batch), nullptr);
+  return true;
 }
 
 bool Executor::can_take_shortcut(const Operation& operation) const {

@@ -24,8 +24,9 @@ class Executor {
 
   /// Whether an operation is small and simple enough to ride with its announcement.
   bool can_piggyback(const Operation& operation) const;
-  /// Completes an allreduce whose inputs came with the step that has just arrived.
-  void run_piggybacked(Match& match);
+  /// Completes an allreduce whose inputs came with the step that has just arrived, and across
+  /// hosts gave `result`. It declines if that is not finite and the guard must find out why.
+  bool run_piggybacked(Match& match, std::span<const std::byte> result);
   /// The same for one that needs no plan either: it has a contiguous output, and no hooks or
   /// check for NaN and Inf.
   bool can_take_shortcut(const Operation& operation) const;
@@ -44,7 +45,7 @@ class Executor {
   Guard guard_;
   std::unique_ptr<GpuGroup> gpu_group_;
   std::vector<Operation*> taken_;
-  std::vector<const std::byte*> sources_ = std::vector<const std::byte*>(forum_.size());
+  std::vector<const std::byte*> sources_ = std::vector<const std::byte*>(group_.local().size());
 };
 
 }  // namespace roundel

@@ -72,9 +72,14 @@ Findings* Guard::findings_for(std::span<const Match> batch) {
 }
 
 Task<> Guard::confer() {
-  const std::vector<std::string> all =
-      co_await allgather_messages(group_.forum(), findings_.encode());
-  for (const std::string& theirs : all) findings_.merge(theirs);
+  const Merge pool = [](std::string_view lower, std::string_view upper) {
+    Findings both(0);
+    both.merge(lower);
+    both.merge(upper);
+    return both.encode();
+  };
+  const std::string all = co_await merge_messages(group_, findings_.encode(), pool);
+  findings_.merge(all);
 }
 
 void Guard::judge(std::span<const Match> batch) {

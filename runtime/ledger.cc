@@ -4,14 +4,12 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "runtime/validation.h"
 #include "transports/channel.h"
 
 namespace roundel {
 namespace {
-
-/// In place of an id: the whole signature follows.
-constexpr std::uint32_t kSpelledOut = 0xffffffff;
 
 /// A joined rank can add nothing to a reduction or a gather, but it cannot take a result that
 /// only it would get, and would miss a broadcast that the others count on.
@@ -28,42 +26,78 @@ bool allows_absence(const Signature& signature) {
 
 }  // namespace
 
-Ledger::Ledger(std::span<const int> members, int self, std::size_t cache_capacity)
-    : members_(members), self_(self), cache_(cache_capacity), round_(members.size()) {}
-
 void Ledger::announce(std::span<Operation* const> operations, Writer& out) {
   cache_.sweep();
+  announced_.clear();
+  bool has_joined = own_join_ != nullptr;
   for (const Operation* operation : operations) {
     scratch_.clear();
     Signature::encode(*operation, members_[self_], scratch_);
     const std::optional<std::uint32_t> id = cache_.find(scratch_.view());
-    out.put(id.value_or(kSpelledOut));
-    if (!id) out.put_text(scratch_.view());
+    Own own{id.value_or(Announcement::kSpelledOut), static_cast<std::uint64_t>(self_), nullptr};
+    if (operation->control == Control::join) {
+      has_joined = true;
+    } else {
+      own.queue = id ? &cache_.queue_of(*id) : cache_.queue_named(operation->request.name).get();
+      // A member that had joined skips the uses that ran without it.
+      own.use = std::max(own.queue->own_end, own.queue->begin);
+      own.queue->own_end = own.use + 1;
+    }
+    Announcement{own.id, static_cast<std::uint32_t>(own.use), scratch_.view()}.write(out);
+    announced_.push_back(own);
   }
+  if (has_joined && !operations.empty()) write_reminder(out);
 }
 
-void Ledger::enter(int member, std::string_view announcements, std::span<Operation*> local,
+// A count does not show whether a member that has joined is in it.
+void Ledger::write_reminder(Writer& out) {
+  scratch_.clear();
+  cache_.for_each_queue([&](const std::string& name, const NameQueue& queue) {
+    if (queue.own_end > queue.begin) scratch_.put_text(name).put(queue.own_end);
+  });
+  if (scratch_.view().empty()) return;
+  Announcement{Announcement::kReminder, static_cast<std::uint32_t>(self_), scratch_.view()}.write(
+      out);
+}
+
+void Ledger::enter(std::span<const Statement> statements, std::span<Operation*> local,
                    std::vector<Match>& ready) {
-  round_[member] = announcements;
-  if (member + 1 < std::ssize(round_)) return;
-  const std::size_t settled = enter_common_start(local, ready);
-  for (int each = 0; each <= member; ++each) {
-    enter_rest(each, round_[each].substr(settled * sizeof kSpelledOut), local.subspan(settled),
-               ready);
+  const std::size_t joined_before = joined_.size();
+  std::size_t settled = 0;
+  for (const Statement& statement : statements) {
+    std::string_view rest = statement.announcements;
+    if (&statement == statements.data() && statement.members == std::ssize(members_)) {
+      settled = settle_start(rest, local, ready);
+    }
+    while (!rest.empty()) enter_one(Announcement::take(rest), statement);
   }
+  for (std::size_t index = settled; index < local.size(); ++index) {
+    attach(announced_[index], std::exchange(local[index], nullptr));
+  }
+  if (joined_.size() > joined_before) {
+    cache_.for_each_queue(
+        [&](const std::string&, NameQueue& queue) { touched_.push_back(&queue); });
+  }
+  for (NameQueue* queue : touched_) release(*queue, ready);
+  touched_.clear();
+  if (ready.size() > settled && !std::ranges::is_sorted(ready, {}, &Match::number)) {
+    std::ranges::sort(ready, {}, &Match::number);
+  }
+  if (joined_.size() < members_.size()) return;
+  joined_.clear();
+  --own_count_;
+  own_join_->last_joined = members_[last_joined_];
+  ready.push_back({.signature = join_signature_, .local = std::exchange(own_join_, nullptr)});
 }
 
-// Ranks mostly submit the same tensors in the same order, and then one pass serves for them all.
-std::size_t Ledger::enter_common_start(std::span<Operation*> local, std::vector<Match>& ready) {
-  std::string_view common = round_[0];
-  for (const std::string_view other : round_) {
-    if (other.starts_with(common)) continue;
-    common = {common.begin(), std::ranges::mismatch(common, other).in1};
-  }
-  Reader reader(common);
+std::size_t Ledger::settle_start(std::string_view& unanimous, std::span<Operation*> local,
+                                 std::vector<Match>& ready) {
   std::size_t count = 0;
-  for (; count < common.size() / sizeof kSpelledOut; ++count) {
-    const Signature* signature = ready_if_unanimous(reader.get<std::uint32_t>());
+  for (std::string_view rest = unanimous; count < local.size() && !rest.empty(); ++count) {
+    const Announcement next = Announcement::take(rest);
+    const Own& own = announced_[count];
+    if (next.id != own.id || next.use != static_cast<std::uint32_t>(own.use)) break;
+    const Signature* signature = settle(own);
     if (signature == nullptr) break;
     Match& match = ready.emplace_back();
     match.signature = signature;
@@ -71,53 +105,55 @@ std::size_t Ledger::enter_common_start(std::span<Operation*> local, std::vector<
     match.number = next_number_++;
     match.local = std::exchange(local[count], nullptr);
   }
+  unanimous.remove_prefix(count * Announcement::kShort);
   return count;
 }
 
-void Ledger::enter_rest(int member, std::string_view announcements, std::span<Operation*> local,
-                        std::vector<Match>& ready) {
-  std::size_t index = 0;
-  for (Reader reader(announcements); !reader.done(); ++index) {
-    const auto id = reader.get<std::uint32_t>();
-    const auto& entry = id == kSpelledOut ? cache_.learn(reader.get_text()) : cache_.recall(id);
-    Operation* operation = member == self_ ? std::exchange(local[index], nullptr) : nullptr;
-    if (operation != nullptr) ++own_count_;
-    if (entry.signature.control == Control::join) {
-      enter_join(member, entry.signature, operation, ready);
-    } else {
-      enter_one(member, entry, operation, ready);
-    }
+const Signature* Ledger::settle(const Own& own) {
+  if (own.id == Announcement::kSpelledOut || own.queue == nullptr || !own.queue->empty()) {
+    return nullptr;
   }
+  own.queue->begin = ++own.queue->end;
+  return &cache_.recall(own.id).signature;
 }
 
-bool Ledger::settle_unanimous(std::string_view announcement) {
-  return ready_if_unanimous(Reader(announcement).get<std::uint32_t>()) != nullptr;
-}
-
-const Signature* Ledger::ready_if_unanimous(std::uint32_t id) {
-  if (id == kSpelledOut || !joined_.empty()) return nullptr;
-  const SignatureCache::Entry& entry = cache_.recall(id);
-  const bool is_plain = entry.signature.control == Control::none;
-  return is_plain && entry.queue->empty() ? &entry.signature : nullptr;
-}
-
-void Ledger::enter_one(int member, const SignatureCache::Entry& entry, Operation* local,
-                       std::vector<Match>& ready) {
+void Ledger::enter_one(const Announcement& announcement, const Statement& statement) {
+  const auto& [id, use, text] = announcement;
+  if (id == Announcement::kReminder) return enter_reminder(statement.witness, text);
+  const auto& entry = id == Announcement::kSpelledOut ? cache_.learn(text) : cache_.recall(id);
+  if (entry.signature.control == Control::join) {
+    last_joined_ = statement.witness;
+    join_signature_ = &entry.signature;
+    joined_.insert(std::ranges::lower_bound(joined_, last_joined_), last_joined_);
+    return;
+  }
   NameQueue& queue = *entry.queue;
-  queue.uses_by_member.resize(members_.size());
-  // A member that had joined skips the uses that ran without it.
-  const std::uint64_t use = std::max(queue.uses_by_member[member], queue.begin);
-  queue.uses_by_member[member] = use + 1;
-  if (use == queue.end) {
-    queue.matches.push_back(
-        {.signature = &entry.signature, .first_member = member, .number = next_number_++});
+  const std::uint64_t full_use = queue.begin + static_cast<std::uint32_t>(use - queue.begin);
+  if (full_use > queue.end) {
+    fail(ErrorCode::system, "a peer announced {} out of turn", entry.signature.label());
+  }
+  if (full_use == queue.end) {
+    queue.matches.push_back({.signature = &entry.signature,
+                             .first_member = statement.witness,
+                             .number = next_number_++});
     ++queue.end;
   }
-  Match& match = queue.at(use);
-  ++match.announcers;
-  if (local != nullptr) match.local = local;
-  if (match.signature != &entry.signature) compare(match, member, entry.signature);
-  release(queue, ready);
+  Match& match = queue.at(full_use);
+  match.announcers += statement.members;
+  if (match.signature != &entry.signature) compare(match, statement.witness, entry.signature);
+  if (match.announcers + joined_.size() >= members_.size()) touched_.push_back(&queue);
+}
+
+void Ledger::enter_reminder(int member, std::string_view reminder) {
+  for (Reader reader(reminder); !reader.done();) {
+    NameQueue& queue = *cache_.queue_named(std::string(reader.get_text()));
+    queue.ends_of_joined[member] = reader.get<std::uint64_t>();
+  }
+}
+
+void Ledger::attach(const Own& own, Operation* operation) {
+  ++own_count_;
+  (own.queue != nullptr ? own.queue->at(own.use).local : own_join_) = operation;
 }
 
 void Ledger::compare(Match& match, int member, const Signature& signature) const {
@@ -133,7 +169,7 @@ void Ledger::release(NameQueue& queue, std::vector<Match>& ready) {
     Match& match = queue.at(queue.begin);
     match.absent.clear();
     for (const int member : joined_) {
-      if (queue.uses_by_member[member] <= queue.begin) match.absent.push_back(member);
+      if (!queue.is_oldest_announced_by(member)) match.absent.push_back(member);
     }
     if (match.announcers + match.absent.size() < members_.size()) break;
     if (!match.absent.empty()) check_absences(match);
@@ -156,25 +192,10 @@ void Ledger::check_absences(Match& match) const {
                               lacks_root ? signature.root : members_[match.absent[0]]);
 }
 
-void Ledger::enter_join(int member, const Signature& signature, Operation* local,
-                        std::vector<Match>& ready) {
-  joined_.insert(std::lower_bound(joined_.begin(), joined_.end(), member), member);
-  if (local != nullptr) own_join_ = local;
-  const auto first_released = std::ssize(ready);
-  cache_.for_each_queue([&](NameQueue& queue) { release(queue, ready); });
-  std::sort(ready.begin() + first_released, ready.end(),
-            [](const Match& a, const Match& b) { return a.number < b.number; });
-  if (joined_.size() < members_.size()) return;
-  joined_.clear();
-  --own_count_;
-  own_join_->last_joined = members_[member];
-  ready.push_back({.signature = &signature, .local = std::exchange(own_join_, nullptr)});
-}
-
 std::vector<Match*> Ledger::own_matches() {
   std::vector<Match*> matches;
   if (own_count_ == 0) return matches;
-  cache_.for_each_queue([&](NameQueue& queue) {
+  cache_.for_each_queue([&](const std::string&, NameQueue& queue) {
     for (std::uint64_t use = queue.begin; use < queue.end; ++use) {
       if (queue.at(use).local != nullptr) matches.push_back(&queue.at(use));
     }

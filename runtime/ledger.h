@@ -4,29 +4,31 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/announcement.h"
 #include "runtime/signature_cache.h"
 
 namespace roundel {
 
 /// Works out which operations are ready on all members of a process set.
 ///
-/// Every member keeps one and enters everyone's announcements in the same order. So all reach the
-/// same verdicts, and nobody has to send one.
+/// Every member keeps one and enters the same statements. So all reach the same verdicts, and
+/// nobody has to send one. It counts announcers, and knows by name only those that have joined.
 class Ledger {
  public:
-  Ledger(std::span<const int> members, int self, std::size_t cache_capacity);
+  Ledger(std::span<const int> members, int self, std::size_t cache_capacity)
+      : members_(members), self_(self), cache_(cache_capacity) {}
 
-  /// Writes this member's announcements for a round, before any of that round's are entered.
+  /// Writes this member's announcements for a round.
   void announce(std::span<Operation* const> operations, Writer& out);
-  /// Takes each member's announcements in turn, which must last until the final member's are in.
-  /// Then it appends what they complete to `ready`, whose signatures last until the next
-  /// `announce`. This member's operations are taken from `local`.
-  void enter(int member, std::string_view announcements, std::span<Operation*> local,
+  /// Takes what all members have announced in that round, and fills `ready` with what it completes,
+  /// the oldest first. Those signatures last until the next `announce`. This member's operations
+  /// are taken from `local`.
+  void enter(std::span<const Statement> statements, std::span<Operation*> local,
              std::vector<Match>& ready);
 
-  /// In place of `enter`, for a round in which every member made this same single announcement.
+  /// In place of `enter`, for a round in which every member made the same single announcement.
   /// Returns whether that makes it ready with nothing left to record; if not, enter the round.
-  bool settle_unanimous(std::string_view announcement);
+  bool settle_unanimous() { return settle(announced_[0]) != nullptr; }
 
   /// This member's operations that are not ready, in the order of their first announcements.
   std::vector<Operation*> own();
@@ -38,16 +40,24 @@ class Ledger {
   std::uint64_t next_number() const { return next_number_; }
 
  private:
-  /// Settles the known tensors with which all members' announcements begin, and counts them.
-  std::size_t enter_common_start(std::span<Operation*> local, std::vector<Match>& ready);
-  void enter_rest(int member, std::string_view announcements, std::span<Operation*> local,
-                  std::vector<Match>& ready);
-  /// The signature, if every member announcing this id makes it ready with nothing to record.
-  const Signature* ready_if_unanimous(std::uint32_t id);
-  void enter_one(int member, const SignatureCache::Entry& entry, Operation* local,
-                 std::vector<Match>& ready);
-  void enter_join(int member, const Signature& signature, Operation* local,
-                  std::vector<Match>& ready);
+  /// One of this member's announcements in the current round.
+  struct Own {
+    std::uint32_t id;
+    std::uint64_t use;
+    /// Null for a join.
+    NameQueue* queue;
+  };
+
+  void write_reminder(Writer& out);
+  /// Settles the known tensors with which both this member's announcements and a statement of all
+  /// begin, takes them off that statement, and counts them. It only saves work.
+  std::size_t settle_start(std::string_view& unanimous, std::span<Operation*> local,
+                           std::vector<Match>& ready);
+  /// For what every member has announced: its signature, if it is ready with nothing to record.
+  const Signature* settle(const Own& own);
+  void enter_one(const Announcement& announcement, const Statement& statement);
+  void enter_reminder(int member, std::string_view reminder);
+  void attach(const Own& own, Operation* operation);
   void compare(Match& match, int member, const Signature& signature) const;
   /// Moves the matches that have become ready from the front of a queue.
   void release(NameQueue& queue, std::vector<Match>& ready);
@@ -58,11 +68,15 @@ class Ledger {
   int self_;
   SignatureCache cache_;
   Writer scratch_;
-  /// This round's announcements, by member.
-  std::vector<std::string_view> round_;
+  std::vector<Own> announced_;
+  /// The queues in which this round may have completed a match.
+  std::vector<NameQueue*> touched_;
   std::uint64_t next_number_ = 0;
   /// In ascending order.
   std::vector<int> joined_;
+  /// The latest of them, and what it announced.
+  int last_joined_ = 0;
+  const Signature* join_signature_ = nullptr;
   int own_count_ = 0;
   Operation* own_join_ = nullptr;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -31,11 +32,19 @@ struct Match {
 struct NameQueue {
   Match& at(std::uint64_t use) { return matches[matches.size() - (end - use)]; }
   bool empty() const { return begin == end; }
+  /// For a member that has joined.
+  bool is_oldest_announced_by(int member) const {
+    const auto found = ends_of_joined.find(member);
+    return found != ends_of_joined.end() && found->second > begin;
+  }
 
   std::vector<Match> matches;
   std::uint64_t begin = 0;  ///< The uses from `begin` up to `end` are open.
   std::uint64_t end = 0;
-  std::vector<std::uint64_t> uses_by_member;
+  /// Past the last use that this member has announced.
+  std::uint64_t own_end = 0;
+  /// The same for members that had a use open when they joined.
+  std::map<int, std::uint64_t> ends_of_joined;
 };
 
 }  // namespace roundel

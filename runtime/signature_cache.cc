@@ -22,12 +22,17 @@ SignatureCache::Entry& SignatureCache::recall(std::uint32_t id) {
 SignatureCache::Entry& SignatureCache::learn(std::string_view encoded) {
   if (const std::optional<std::uint32_t> id = find(encoded)) return *entries_[*id];
   Signature signature = Signature::decode(encoded);
-  std::shared_ptr<NameQueue>& queue = queues_[signature.name];
-  if (!queue) queue = std::make_shared<NameQueue>();
+  const std::shared_ptr<NameQueue>& queue = queue_named(signature.name);
   Entry& entry = *entries_.emplace_back(
       std::make_unique<Entry>(Entry{std::string(encoded), std::move(signature), queue}));
   ids_.emplace(entry.encoded, entries_.size() - 1);
   return entry;
+}
+
+const std::shared_ptr<NameQueue>& SignatureCache::queue_named(const std::string& name) {
+  std::shared_ptr<NameQueue>& queue = queues_[name];
+  if (!queue) queue = std::make_shared<NameQueue>();
+  return queue;
 }
 
 void SignatureCache::sweep() {

@@ -12,7 +12,7 @@
 
 namespace roundel {
 
-/// The signatures that a process set has seen, so that announcing one again takes four bytes.
+/// The signatures that a process set has seen, so that announcing one again takes only an id.
 /// Every member makes the same changes in the same order, so their ids agree without a word.
 class SignatureCache {
  public:
@@ -29,13 +29,16 @@ class SignatureCache {
   std::optional<std::uint32_t> find(std::string_view encoded) const;
   Entry& recall(std::uint32_t id);
   Entry& learn(std::string_view encoded);
+  NameQueue& queue_of(std::uint32_t id) const { return *entries_[id]->queue; }
+  /// A new name's queue lasts until the next sweep, unless a signature is learnt for it.
+  const std::shared_ptr<NameQueue>& queue_named(const std::string& name);
   /// Once `capacity` new signatures have come, forgets those that are not in use. A model's tensors
   /// come back every step, so they stay; names such as "loss.4711" go.
   void sweep();
 
   template <class Visit>
   void for_each_queue(Visit visit) {
-    for (auto& [name, queue] : queues_) visit(*queue);
+    for (auto& [name, queue] : queues_) visit(name, *queue);
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/exchange.h"
 #include "runtime/executor.h"
 #include "runtime/ledger.h"
 #include "runtime/submission_queue.h"
@@ -61,10 +62,6 @@ class Team {
   bool should_start_round();
   void admit_ready_inputs();
   void begin_round();
-  std::int64_t write_announcements();
-  bool arrives_within(int spins);
-  bool is_unanimous() const;
-  void enter_announcements(std::span<const std::string> oversized);
   void trace_round() const;
 
   const Context& context_;
@@ -84,7 +81,7 @@ class Team {
   /// How many are complete. The transport keeps the count, for this rank's farewell.
   std::uint64_t* rounds_ = nullptr;
   std::unique_ptr<Group> group_;
-  Forum* forum_ = nullptr;
+  std::unique_ptr<Exchange> exchange_;
   std::unique_ptr<Executor> executor_;
   std::optional<Strand> strand_;
 };

@@ -12,6 +12,19 @@ namespace roundel {
 
 /// What the members said before a step that all must take, or none.
 struct Agreement {
+  static std::string encode(const std::optional<Error>& problem, std::string_view statement) {
+    Writer writer;
+    writer.put_text(problem ? problem->what() : "");
+    return writer.put(problem ? problem->code() : ErrorCode::system).put_text(statement).bytes();
+  }
+  void hear(std::string_view message) {
+    Reader reader(message);
+    const std::string text(reader.get_text());
+    const auto code = reader.get<ErrorCode>();
+    if (!text.empty() && !problem) problem.emplace(code, text);
+    statements.emplace_back(reader.get_text());
+  }
+
   /// The problem of the first member that had one.
   std::optional<Error> problem;
   std::vector<std::string> statements;
@@ -19,19 +32,26 @@ struct Agreement {
 
 /// Shares each member's statement, or its problem, with all.
 inline Task<Agreement> agree(Forum& forum, std::optional<Error> problem, std::string statement) {
-  Writer writer;
-  writer.put_text(problem ? problem->what() : "")
-      .put(problem ? problem->code() : ErrorCode::system);
-  writer.put_text(statement);
-  const std::vector<std::string> messages = co_await allgather_messages(forum, writer.bytes());
+  const std::vector<std::string> messages =
+      co_await allgather_messages(forum, Agreement::encode(problem, statement));
   Agreement agreement;
-  for (const std::string& message : messages) {
-    Reader reader(message);
-    const std::string text(reader.get_text());
-    const auto code = reader.get<ErrorCode>();
-    if (!text.empty() && !agreement.problem) agreement.problem.emplace(code, text);
-    agreement.statements.emplace_back(reader.get_text());
-  }
+  for (const std::string& message : messages) agreement.hear(message);
+  co_return agreement;
+}
+
+/// The same, but the statements are merged into one, so that its cost does not grow with the job.
+inline Task<Agreement> agree_on_one(Group& group, std::optional<Error> problem,
+                                    std::string statement, const Merge& merge) {
+  const Merge merge_both = [&merge](std::string_view lower, std::string_view upper) {
+    Agreement both;
+    both.hear(lower);
+    both.hear(upper);
+    return Agreement::encode(both.problem, merge(both.statements[0], both.statements[1]));
+  };
+  const std::string merged =
+      co_await merge_messages(group, Agreement::encode(problem, statement), merge_both);
+  Agreement agreement;
+  agreement.hear(merged);
   co_return agreement;
 }
 

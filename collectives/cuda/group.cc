@@ -51,7 +51,7 @@ std::optional<Error> GpuGroup::problem_with(Step step) const {
 }
 
 Task<GpuLaunch> GpuGroup::launch(const GpuBatch& batch) {
-  const auto turn = co_await gpu_.launch_order().take_turn(forum_, key_);
+  const auto turn = co_await gpu_.launch_order().take_turn(group_);
   const std::optional<Error> refusal = co_await prepare(batch);
   if (refusal) co_return GpuLaunch{nullptr, refusal};
 
@@ -108,13 +108,17 @@ Task<std::optional<Error>> GpuGroup::prepare(const GpuBatch& batch) {
   const bool is_checked = batch.checked_operands > 0;
   std::string own;
   for (const Plan& plan : batch.plans) own += !is_checked && Window::in_place(plan) ? 'y' : 'n';
-  const Agreement agreement = co_await agree(forum_, problem, own);
+  const Merge both_can = [](std::string_view lower, std::string_view upper) {
+    std::string both(lower);
+    for (std::size_t i = 0; i < both.size(); ++i) both[i] = upper.at(i) == 'y' ? lower[i] : 'n';
+    return both;
+  };
+  const Agreement agreement = co_await agree_on_one(group_, problem, own, both_can);
   if (agreement.problem) co_return agreement.problem;
   in_place_.clear();
   bool needs_buffer = false;
   for (const Plan& plan : batch.plans) {
-    const auto can = [&](const std::string& member) { return member[in_place_.size()] == 'y'; };
-    in_place_.push_back(std::all_of(agreement.statements.begin(), agreement.statements.end(), can));
+    in_place_.push_back(agreement.statements[0][in_place_.size()] == 'y');
     needs_buffer |= !in_place_.back() || algorithm_for(plan) != GpuAllreduceChoice::flat;
   }
   if (needs_buffer && !is_on_host && buffer_.empty()) problem = co_await agree_on_buffer();

@@ -1,6 +1,6 @@
 #include "collectives/cuda/launch_order.h"
 
-#include <cstring>
+#include "base/wire.h"
 
 namespace roundel {
 
@@ -12,16 +12,17 @@ void LaunchOrder::Turn::postpone(std::uint64_t time) {
   order_.clock_ = std::max(order_.clock_, time);
 }
 
-Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Forum& forum,
-                                                                const ChannelKey& key) {
-  auto turn = std::make_unique<Turn>(*this, key);
-  std::uint64_t time = turn->time();
-  std::memcpy(forum.outbox(), &time, sizeof time);
-  co_await forum.step(sizeof time);
-  for (int member = 0; member < forum.size(); ++member) {
-    std::memcpy(&time, forum.message(member).data(), sizeof time);
-    turn->postpone(time);
-  }
+Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Group& group) {
+  auto turn = std::make_unique<Turn>(*this, group.key());
+  const auto time_in = [](std::string_view message) {
+    return Reader(message).get<std::uint64_t>();
+  };
+  const Merge later = [time_in](std::string_view lower, std::string_view upper) {
+    return std::string(std::ranges::max(lower, upper, {}, time_in));
+  };
+  std::string time = Writer().put(turn->time()).bytes();
+  time = co_await merge_messages(group, std::move(time), later);
+  turn->postpone(time_in(time));
   co_await until([waiting = turn.get()] { return waiting->is_first(); });
   co_return turn;
 }

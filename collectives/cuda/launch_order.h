@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/task.h"
-#include "transports/channel.h"
+#include "collectives/group.h"
 
 namespace roundel {
 
@@ -21,7 +21,7 @@ class LaunchOrder {
   class Turn;
 
   /// The turn lasts until it is destroyed.
-  Task<std::unique_ptr<Turn>> take_turn(Forum& forum, const ChannelKey& key);
+  Task<std::unique_ptr<Turn>> take_turn(Group& group);
 
  private:
   using Stamp = std::pair<std::uint64_t, const ChannelKey*>;

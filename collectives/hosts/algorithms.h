@@ -13,8 +13,8 @@ namespace roundel::across_hosts {
 Task<> allreduce_doubling(Group& group, const Plan& plan);
 /// Each host reduces one share of every chunk for all: 2 (hosts - 1) / hosts of the bytes.
 Task<> allreduce_direct(Group& group, const Plan& plan);
-/// Completes an allreduce whose inputs ended the messages that have just arrived in the forum.
-void reduce_piggybacked(Group& group, const Plan& plan);
+/// About as many bytes, in 2 log2(hosts) steps with as few peers.
+Task<> allreduce_halving(Group& group, const Plan& plan);
 
 Task<> reducescatter(Group& group, const Plan& plan);
 /// Each member's data goes down a tree of hosts, in which a host passes it on to `fan_out` others.

@@ -31,19 +31,17 @@ HostArithmetic::HostArithmetic(const HostMap& hosts, const Plan& plan)
     : hosts_(hosts),
       wire_(plan.wire()),
       total_(is_half(wire_) ? DType::float32 : wire_),
-      contributes_(hosts.count()) {
+      contributes_(hosts.count(), true) {
   const auto [op, prescale, postscale, ranks] = plan.reduction;
   const double headroom = headroom_for(hosts, plan);
   within_ = {op == ReduceOp::average ? ReduceOp::sum : op, prescale, 1 / headroom};
   between_ = {op, 1, postscale * headroom, ranks};
-  for (int host = 0; host < hosts.count(); ++host) {
-    for (const int member : hosts.on(host)) {
-      if (index_of(plan.absent, member) < 0) {
-        contributes_[host] = true;
-      } else if (host == hosts.host()) {
-        absent_seats_.push_back(hosts.seat_of(member));
-      }
-    }
+  const auto is_absent = [&](int member) { return index_of(plan.absent, member) >= 0; };
+  for (const int member : plan.absent) {
+    const int host = hosts.host_of(member);
+    if (host == hosts.host()) absent_seats_.push_back(hosts.seat_of(member));
+    if (hosts.seat_of(member) == 0)
+      contributes_[host] = !std::ranges::all_of(hosts.on(host), is_absent);
   }
 }
 

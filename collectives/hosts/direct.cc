@@ -5,9 +5,6 @@
 namespace roundel::across_hosts {
 namespace {
 
-/// Another rail brings its own core and NIC, but also messages of its own.
-constexpr std::int64_t kBytesPerRail = 128 << 10;
-
 /// The three stages between hosts. Host h owns share h of each of the rail's slices. Partials and
 /// results have separate streams, so that neither waits behind the other.
 class Direct {
@@ -89,9 +86,7 @@ class Direct {
 
 Task<> allreduce_direct(Group& group, const Plan& plan) {
   HostArithmetic arithmetic(group.hosts(), plan);
-  const std::int64_t rails =
-      std::clamp<std::int64_t>(plan.bytes(plan.longest) / kBytesPerRail, 1, group.hosts().fewest());
-  Rail rail(group, plan, arithmetic, static_cast<int>(rails));
+  Rail rail(group, plan, arithmetic, Rail::count_for(group, plan), group.hosts().count());
   Direct direct(group, plan, arithmetic, rail);
   if (!rail.carries()) {
     co_await rail.serve_host();

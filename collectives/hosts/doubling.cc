@@ -47,34 +47,8 @@ Task<> climb_tree(Group& group, const Plan& plan, const HostArithmetic& arithmet
 
 Task<> allreduce_doubling(Group& group, const Plan& plan) {
   const HostArithmetic arithmetic(group.hosts(), plan);
-  Rail rail(group, plan, arithmetic, 1);
+  Rail rail(group, plan, arithmetic, 1, 1);
   co_await together(rail.serve_host(), climb_tree(group, plan, arithmetic, rail));
-}
-
-void reduce_piggybacked(Group& group, const Plan& plan) {
-  const HostMap& hosts = group.hosts();
-  HostArithmetic arithmetic(hosts, plan);
-  const std::int64_t bytes = plan.bytes(plan.longest);
-  std::byte* result = group.borrow((hosts.count() + 1) * bytes);
-  const auto input_of = [&](int member) {
-    return group.forum().message(member).last(bytes).data();
-  };
-  std::vector<const std::byte*> inputs;
-  std::vector<const std::byte*> partials;
-  for (int host = 0; host < hosts.count(); ++host) {
-    inputs.clear();
-    for (const int member : hosts.on(host)) inputs.push_back(input_of(member));
-    std::byte* partial = result + ((1 + host) * bytes);
-    reduce(plan.wire(), arithmetic.local_reduction(), inputs, plan.longest, partial);
-    partials.push_back(partial);
-  }
-  arithmetic.reduce_partials(partials, plan.longest, result, nullptr);
-  plan.receives[0].write(0, plan.longest, result);
-  const Stretch whole{&plan.sends[0], 0, plan.longest};
-  if (plan.findings == nullptr || inspect_result(plan, whole, result)) return;
-  for (int member = 0; member < group.size(); ++member) {
-    inspect_input(plan, whole, input_of(member), member);
-  }
 }
 
 }  // namespace roundel::across_hosts

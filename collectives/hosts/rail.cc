@@ -5,23 +5,30 @@
 namespace roundel {
 namespace {
 
+/// Another rail brings its own core and NIC, but also messages of its own.
+constexpr std::int64_t kBytesPerRail = 128 << 10;
+
 /// A message of middling size is cut finer than a chunk, so that its stages overlap too.
-std::int64_t slice_size_for(const Group& group, const Plan& plan, int rails) {
+std::int64_t slice_size_for(const Group& group, const Plan& plan, int rails, int parts) {
   const std::int64_t finest = (256 << 10) / plan.bytes(1);
   const std::int64_t share = ceil_div(plan.longest, rails);
   const std::int64_t wanted = std::min(share, std::max(finest, share / kChunksUnderWay));
-  const int hosts = group.hosts().count();
-  return hosts * part_size(group, plan, hosts, ceil_div(wanted, hosts));
+  return parts * part_size(group, plan, parts, ceil_div(wanted, parts));
 }
 
 }  // namespace
 
-Rail::Rail(Group& group, const Plan& plan, const HostArithmetic& arithmetic, int rails)
+int Rail::count_for(const Group& group, const Plan& plan) {
+  const std::int64_t wanted = plan.bytes(plan.longest) / kBytesPerRail;
+  return static_cast<int>(std::clamp<std::int64_t>(wanted, 1, group.hosts().fewest()));
+}
+
+Rail::Rail(Group& group, const Plan& plan, const HostArithmetic& arithmetic, int rails, int parts)
     : group_(group),
       plan_(plan),
       arithmetic_(arithmetic),
       rails_(rails),
-      slice_size_(slice_size_for(group, plan, rails)) {
+      slice_size_(slice_size_for(group, plan, rails, parts)) {
   if (!arithmetic.has_nothing_to_reduce()) slots_.emplace(group, plan, carries() ? slice_size_ : 0);
 }
 

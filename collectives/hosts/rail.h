@@ -14,8 +14,10 @@ namespace roundel {
 /// A rank that is alone on its host needs no slots: its rail works on the tensors themselves.
 class Rail {
  public:
-  /// Seats from `rails` on carry nothing.
-  Rail(Group& group, const Plan& plan, const HostArithmetic& arithmetic, int rails);
+  /// How many rails a message is worth.
+  static int count_for(const Group& group, const Plan& plan);
+  /// Seats from `rails` on carry nothing. A whole slice divides evenly into `parts` messages.
+  Rail(Group& group, const Plan& plan, const HostArithmetic& arithmetic, int rails, int parts);
 
   bool carries() const { return group_.hosts().seat() < rails_; }
   /// The member that has this rail on a host.

@@ -14,6 +14,7 @@ ALGORITHMS = {
     "cross_allreduce": ("doubling", "direct"),
     "cross_broadcast": ("tree", "chain"),
 }
+MOST_DIRECT_HOSTS = 16  # As in the selector. With more, halving takes the place of direct.
 MARK = "roundel-tune-timing "
 
 
@@ -24,6 +25,11 @@ class Contest:
     collective: str
     ranks: int
     hosts: int
+
+    @property
+    def algorithms(self) -> tuple[str, str]:
+        small, large = ALGORITHMS[self.collective]
+        return small, "halving" if large == "direct" and self.hosts > MOST_DIRECT_HOSTS else large
 
 
 @dataclass(frozen=True)
@@ -86,14 +92,14 @@ def _medians(timings: Sequence[Timing]) -> dict[int, list[float]]:
     return {
         size: [
             median(t.seconds for t in timings if (t.size, t.algorithm) == (size, algorithm))
-            for algorithm in ALGORITHMS[timings[0].contest.collective]
+            for algorithm in timings[0].contest.algorithms
         ]
         for size in sorted({timing.size for timing in timings})
     }
 
 
 def _rules(contest: Contest, medians: dict[int, list[float]]) -> list[str]:
-    small, large = ALGORITHMS[contest.collective]
+    small, large = contest.algorithms
     sizes, count = list(medians), crossover(list(medians.values()))
     choices = [(size_text(sizes[count - 1]), small)] if count > 0 else []
     # If the first algorithm won to the end, nothing is known of larger sizes.
@@ -108,7 +114,7 @@ def _evidence(contest: Contest, medians: dict[int, list[float]]) -> list[str]:
     return [
         "",
         f"# {contest.collective}, {contest.ranks} ranks on {hosts}: median microseconds",
-        "# {:>6} {:>12} {:>12}".format("size", *ALGORITHMS[contest.collective]),
+        "# {:>6} {:>12} {:>12}".format("size", *contest.algorithms),
         *(
             f"# {size_text(size):>6} {first * 1e6:12.1f} {second * 1e6:12.1f}"
             for size, (first, second) in medians.items()

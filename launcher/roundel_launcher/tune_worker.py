@@ -36,7 +36,7 @@ def main(rounds: int, max_bytes: int) -> None:
     for turn in range(rounds):
         for contest, members in contests.items():
             # The algorithms take turns to go first, so that a drift in speed favours neither.
-            for algorithm in ALGORITHMS[contest.collective][:: -1 if turn % 2 else 1]:
+            for algorithm in contest.algorithms[:: -1 if turn % 2 else 1]:
                 for size, seconds in _measure(contest, members, algorithm, max_bytes):
                     if rd.rank() == 0:
                         print(Timing(contest, algorithm, size, seconds, planned).to_line())

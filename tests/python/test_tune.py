@@ -11,7 +11,7 @@ import pytest
 
 import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, run_command, run_on_ranks
-from roundel_launcher.tune_table import ALGORITHMS, Contest, Timing, tuning_file
+from roundel_launcher.tune_table import Contest, Timing, tuning_file
 from testbed import needs_hosts, run_on_hosts
 
 QUICK = ["--rounds", "2", "--max-bytes", "2k"]
@@ -32,7 +32,7 @@ def modelled_rules(first, second, seed):
     chance, contest = random.Random(seed), Contest("cross_broadcast", 8, 4)
     timings = []
     for size in (256 << step for step in range(17)):
-        for algorithm, cost in zip(ALGORITHMS[contest.collective], (first, second), strict=True):
+        for algorithm, cost in zip(contest.algorithms, (first, second), strict=True):
             factors = [chance.uniform(0.9, 1.1) for _ in range(4)] + [chance.uniform(1, 100)]
             timings += [Timing(contest, algorithm, size, cost(size) * f, 0) for f in factors]
     return [rule[3:] for rule in rules_in(tuning_file(timings, "a test"))]

@@ -2,7 +2,7 @@
 #include <cstring>
 #include <random>
 
-#include "collectives/hosts/tree.h"
+#include "collectives/hosts/stakes.h"
 #include "core/media.h"
 #include "core/network.h"
 #include "support/catch.h"
@@ -33,6 +33,53 @@ TEST_CASE("In its meetings, each host hears of every other exactly once") {
   }
 }
 
+TEST_CASE("In halving, neighbours agree on their trades, and those cover each new stake") {
+  constexpr std::int64_t kCount = 10007;
+  const auto of = [](const Stake& stake) { return stake.of(kCount, 16); };
+  for (int hosts = 2; hosts <= 70; ++hosts) {
+    std::multiset<std::tuple<int, int, std::int64_t, std::int64_t>> sent;
+    auto received = sent;
+    std::int64_t owned = 0;
+    bool is_sound = true;
+    for (int host = 0; host < hosts; ++host) {
+      const std::vector<Trade> trades = trades_of(host, hosts);
+      for (const auto& [meeting, self, neighbours] : trades) {
+        std::int64_t given = 0;
+        std::int64_t got = 0;
+        for (const Trader& other : neighbours) {
+          const Interval out = of(self.before) & of(other.after);
+          const Interval in = of(self.after) & of(other.before);
+          sent.emplace(host, other.host, out.first, out.end);
+          received.emplace(other.host, host, in.first, in.end);
+          given += out.size();
+          got += in.size();
+        }
+        const std::int64_t kept = of(self.after).size();
+        is_sound &= got == kept && given == of(self.before).size() - kept;
+      }
+      owned += of(trades.back().self.after).size();
+    }
+    CAPTURE(hosts);
+    REQUIRE((is_sound && sent == received && owned == kCount));
+  }
+}
+
+TEST_CASE("Halving works for many chunks, however the tensors lie") {
+  const RankBody body = [](Runtime& runtime) {
+    for (int salt = 0; const Placement placement : kAllPlacements) {
+      perform(runtime, {.collective = ++salt == 2 ? Collective::reduce : Collective::allreduce,
+                        .dtypes = {DType::float64, DType::float64},
+                        .rows = 3,
+                        .columns = 601,
+                        .placement = placement,
+                        .salt = salt});
+    }
+    perform(runtime, {.dtypes = {DType::bfloat16}, .rows = 11000, .columns = 1});
+  };
+  on_hosts(GENERATE("ab", "abcab", "abcdefg"), body,
+           {kTinyChunks, {"ROUNDEL_CROSS_ALLREDUCE", "halving"}});
+}
+
 TEST_CASE("Collectives of many chunks work on uneven and interleaved hosts") {
   const auto [layout, tree] = GENERATE(table<std::string, bool>(
       {{"ab", true}, {"aabbb", false}, {"abcab", true}, {"abcdefg", true}, {"abcc", false}}));
@@ -55,14 +102,15 @@ TEST_CASE("Collectives of many chunks work on uneven and interleaved hosts") {
 }
 
 TEST_CASE("Several rails share an allreduce") {
-  on_hosts("aabbb",
-           [](Runtime& runtime) {
-             perform(runtime, {.dtypes = {DType::float64},
-                               .rows = 33001,
-                               .columns = 1,
-                               .placement = Placement::in_place});
-           },
-           {{"ROUNDEL_CHUNK_BYTES", "16K"}});
+  on_hosts(
+      "aabbb",
+      [](Runtime& runtime) {
+        perform(runtime, {.dtypes = {DType::float64},
+                          .rows = 33001,
+                          .columns = 1,
+                          .placement = Placement::in_place});
+      },
+      {{"ROUNDEL_CHUNK_BYTES", "16K"}, {"ROUNDEL_CROSS_ALLREDUCE", GENERATE("direct", "halving")}});
 }
 
 TEST_CASE("Whole hosts may have joined") {
@@ -76,7 +124,8 @@ TEST_CASE("Whole hosts may have joined") {
     }
     runtime.join();
   };
-  on_hosts("abbcdde", body, {{"ROUNDEL_CROSS_ALLREDUCE", GENERATE("doubling", "direct")}});
+  on_hosts("abbcdde", body,
+           {{"ROUNDEL_CROSS_ALLREDUCE", GENERATE("doubling", "direct", "halving")}});
 }
 
 /// Sums in the promised order, one scalar at a time.
@@ -139,7 +188,7 @@ TEST_CASE("Across hosts, a sum has the promised bits whatever the algorithm and 
       EXPECT(runtime.rank() > 0 || std::equal(share.begin(), share.end(), answers[type].begin()));
     }
   };
-  on_hosts(layout, body, {{"ROUNDEL_CROSS_ALLREDUCE", GENERATE("doubling", "direct")}});
+  on_hosts(layout, body, {{"ROUNDEL_CROSS_ALLREDUCE", GENERATE("doubling", "direct", "halving")}});
 }
 
 TEST_CASE("Across hosts, a mean of the largest values neither overflows nor wraps") {

@@ -87,5 +87,22 @@ TEST_CASE("What a rank submitted before it joined still counts") {
   });
 }
 
+TEST_CASE("So does what is still open when it joins, and only that") {
+  on_each_medium(3, [](Runtime& runtime) {
+    if (runtime.rank() == 1) {
+      const Handle open = runtime.submit(sum_request(10, "weight"));
+      barrier(runtime);
+      runtime.join();
+      EXPECT(result_of(open) == Values{12});
+      return;
+    }
+    barrier(runtime);
+    barrier(runtime);  // It ends only once rank 1 has joined.
+    EXPECT(result_of(runtime.run(sum_request(1, "weight"))) == Values{12});
+    EXPECT(result_of(runtime.run(sum_request(1, "weight"))) == Values{2});
+    runtime.join();
+  });
+}
+
 }  // namespace
 }  // namespace roundel::test

@@ -38,7 +38,7 @@ bool blames(const Handle& handle, Cause cause, int rank, std::size_t operand = 0
 void on_every_reduction_path(const RankBody& body) {
   run_job({.ranks = 3, .settings = {{"ROUNDEL_ALLREDUCE", "one_shot"}}}, body);
   run_job({.ranks = 3, .settings = {{"ROUNDEL_ALLREDUCE", "two_shot"}}}, body);
-  for (const std::string algorithm : {"direct", "doubling"}) {
+  for (const std::string algorithm : {"direct", "doubling", "halving"}) {
     for (const std::string layout : {"aba", "abcdd"}) {
       on_hosts(layout, body,
                {{"ROUNDEL_CROSS_ALLREDUCE", algorithm}, {"ROUNDEL_CHUNK_BYTES", "4K"}});

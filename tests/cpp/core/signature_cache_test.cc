@@ -36,7 +36,7 @@ TEST_CASE("Names that never come back do not pile up") {
     cache.learn(encoded_sum("loss." + std::to_string(step)));
   }
   int names = 0;
-  cache.for_each_queue([&](NameQueue&) { ++names; });
+  cache.for_each_queue([&](const std::string&, NameQueue&) { ++names; });
   CHECK(names <= 4);
 }
 

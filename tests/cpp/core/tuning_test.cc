@@ -50,6 +50,8 @@ TEST_CASE("The built-in rules change algorithm at their thresholds", "[tuning]")
     CHECK(selector.cross_allreduce(bytes, 6, hosts) == CrossAllreduceChoice::doubling);
     CHECK(selector.cross_allreduce(bytes + 1, 6, hosts) == CrossAllreduceChoice::direct);
   }
+  CHECK(selector.cross_allreduce(1 << 30, 64, 16) == CrossAllreduceChoice::direct);
+  CHECK(selector.cross_allreduce(1 << 30, 68, 17) == CrossAllreduceChoice::halving);
   CHECK(selector.cross_broadcast(262144, 6, 3) == CrossBroadcastChoice::tree);
   CHECK(selector.cross_broadcast(262145, 6, 3) == CrossBroadcastChoice::chain);
 }
@@ -77,6 +79,7 @@ TEST_CASE("Nothing gives doubling more than it can hold", "[tuning]") {
   const Selector forced = selector_with(kTunedTable, {{"ROUNDEL_CROSS_ALLREDUCE", "doubling"}});
   CHECK(forced.cross_allreduce(4 << 20, 8, 2) == CrossAllreduceChoice::doubling);
   CHECK(forced.cross_allreduce((4 << 20) + 1, 8, 2) == CrossAllreduceChoice::direct);
+  CHECK(forced.cross_allreduce((4 << 20) + 1, 80, 20) == CrossAllreduceChoice::halving);
 }
 
 TEST_CASE("A tuning file reads the same as people type it", "[tuning]") {

@@ -1,0 +1,54 @@
+#include "runtime/digest.h"
+
+namespace roundel {
+
+// Members mostly announce longer or shorter starts of one sequence, and then nothing is looked up.
+// What follows all known announcements is new, since nobody makes one twice.
+void Digest::add(std::span<const Statement> statements) {
+  bool is_in_step = true;
+  std::size_t next = 0;
+  for (const auto& [witness, members, announcements] : statements) {
+    for (std::string_view rest = announcements; !rest.empty();) {
+      const char* start = rest.data();
+      Announcement::take(rest);
+      const std::string_view one(start, rest.data());
+      is_in_step = is_in_step && (next == size() || counts_[next].announcements == one);
+      const std::size_t place = is_in_step ? next++ : find(one);
+      if (place == size()) counts_.push_back({witness, 0, one});
+      counts_[place].members += members;
+    }
+  }
+}
+
+std::size_t Digest::find(std::string_view announcement) {
+  for (std::size_t place = places_.size(); place < size(); ++place) {
+    places_.emplace(counts_[place].announcements, place);
+  }
+  const auto found = places_.find(announcement);
+  return found != places_.end() ? found->second : size();
+}
+
+std::string Digest::encode() const {
+  Writer writer;
+  std::string run;
+  for (std::size_t place = 0; place < size(); ++place) {
+    const Statement& count = counts_[place];
+    run += count.announcements;
+    const bool goes_on = place + 1 < size() && counts_[place + 1].witness == count.witness &&
+                         counts_[place + 1].members == count.members;
+    if (goes_on) continue;
+    writer.put(count.witness).put(count.members).put_text(run);
+    run.clear();
+  }
+  return writer.bytes();
+}
+
+std::vector<Statement> Digest::decode(std::string_view encoded) {
+  std::vector<Statement> statements;
+  for (Reader reader(encoded); !reader.done();) {
+    statements.push_back({reader.get<int>(), reader.get<int>(), reader.get_text()});
+  }
+  return statements;
+}
+
+}  // namespace roundel
