@@ -41,6 +41,21 @@ def test_training_matches_one_process():
     torch.testing.assert_close(shared.state_dict(), alone.state_dict())
 
 
+@on_gpus(2, 3)
+def test_sharded_training_matches_one_process():
+    generator = torch.Generator().manual_seed(1)
+    batches = torch.randn(5, 6, 3, 8, 8, generator=generator).to(own_gpu(), torch.float64)
+    batches[2, 0] = torch.inf
+    for fused in False, True:
+        alone, shared = make_model(0), make_model(0)
+        plain, optimizer = (torch.optim.AdamW(m.parameters(), fused=fused) for m in (alone, shared))
+        train(alone, plain, batches)
+        train(shared, hvd.ShardedOptimizer(optimizer), batches[:, hvd.rank() :: hvd.size()])
+        torch.testing.assert_close(shared.state_dict(), alone.state_dict())
+        states = optimizer.state_dict()["state"], plain.state_dict()["state"]
+        torch.testing.assert_close(*states, check_device=False)
+
+
 @on_gpus(2)
 def test_gradients_flow_through_collectives():
     own = torch.ones(1 + hvd.rank(), 2, device=own_gpu(), requires_grad=True)

@@ -14,6 +14,8 @@ from roundel.torch._autograd import reducescatter as reducescatter
 from roundel.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from roundel.torch._optimizer import DistributedOptimizer as DistributedOptimizer
 from roundel.torch._replicas import check_replicas as check_replicas
+from roundel.torch._shard_state import merge_optimizer_shards as merge_optimizer_shards
+from roundel.torch._sharded import ShardedOptimizer as ShardedOptimizer
 from roundel.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 from roundel.torch._state import broadcast_optimizer_state as broadcast_optimizer_state
 from roundel.torch._state import broadcast_parameters as broadcast_parameters

@@ -11,6 +11,7 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._backward import BackwardWatch, current_task
 from roundel.torch._policy import Policy
 from roundel.torch._reducer import Reducer
+from roundel.torch._sharded_gradient import ShardedGradient
 from roundel.torch._slot import Slot
 
 _reducers: dict[ProcessSet, Reducer] = {}
@@ -30,6 +31,7 @@ def reducer_of(process_set: ProcessSet) -> Reducer:
 
 def attach(parameter: Tensor, name: str, policy: Policy, reducer: Reducer) -> None:
     """Reduce the parameter's gradient until `release`. The latest policy replaces earlier ones."""
+    policy.admit(parameter, name)
     hooks = _Hooks(Slot(parameter, name, policy), reducer)
     earlier = _hooked.get(id(parameter))
     _hooked[id(parameter)] = hooks
@@ -58,7 +60,7 @@ class _Hooks:
         self._after = self._register(slot.parameter.register_post_accumulate_grad_hook, self._added)
         self._all_after: Any = self._after.hooks_dict_ref()
         self._before: RemovableHandle | None = None
-        if slot.policy.op == Sum:
+        if slot.policy.op == Sum or slot.policy.is_sharded:
             self.guard()
 
     def guard(self) -> None:
@@ -92,7 +94,9 @@ class _Hooks:
         except RuntimeError:
             reducer.drop_changed()
             raise
-        if slot.policy.op == Sum and reducer.is_active and not reducer.is_leader:
+        if isinstance(slot.parameter.grad, ShardedGradient):
+            _set_aside[slot], slot.parameter.grad = slot.parameter.grad, None
+        elif slot.policy.op == Sum and reducer.is_active and not reducer.is_leader:
             total = slot.parameter.grad
             if total is not None and slot not in reducer.unsent and slot.holds_result():
                 _set_aside[slot], slot.parameter.grad = total, None
@@ -105,7 +109,9 @@ class _Hooks:
             return
         if _set_aside and slot in _set_aside and slot.parameter.grad is not None:
             earlier = _set_aside.pop(slot)
-            if earlier._is_view():  # Of a buffer through which the program reads its gradients.
+            if isinstance(earlier, ShardedGradient):
+                slot.parameter.grad = earlier.add_to(slot.parameter.grad)
+            elif earlier._is_view():  # Of a buffer through which the program reads its gradients.
                 slot.parameter.grad = earlier.copy_(slot.parameter.grad)
         policy = slot.policy
         reducer.reached.add(policy)

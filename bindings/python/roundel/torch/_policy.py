@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ Pending = int | Callable[[], Landing]
 
 @dataclass(eq=False, slots=True)
 class Policy:
+    # Whether a rank gets only its shard of each result.
+    is_sharded: ClassVar[bool] = False
+
     process_set: ProcessSet
     op: int = Average
     compression: Any = Compression.none
@@ -44,6 +47,9 @@ class Policy:
     is_due: bool = True
     # Moves on whenever the gradients are used or cleared.
     epoch: int = 0
+
+    def admit(self, parameter: Tensor, name: str) -> None:
+        """Hear of a parameter whose gradient will be reduced under this name."""
 
     def count(self, passes: int = 0, holds: int = 0) -> None:
         self.passes += passes

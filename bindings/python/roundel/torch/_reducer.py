@@ -192,13 +192,17 @@ class Reducer:
                 slot.stand_in(leg, self._copying if place == IN_COPY else slot.policy, is_wanted)
                 self.flying[slot] = None
             slot.flights[leg].is_wanted = is_wanted
-            if is_wanted and 0 < len(ahead) < len(ballots):
+            if is_wanted and 0 < len(ahead) < len(ballots) and not slot.policy.is_sharded:
                 self._sources[slot] = ahead[0]
 
     def _prepare_share(self, slot: Slot) -> None:
         if slot in self.unsent:
             del self.unsent[slot]
-        elif slot.policy.op == Sum and not self.is_leader and slot.holds_result():
+        elif (
+            slot.policy.op == Sum
+            and not (self.is_leader or slot.policy.is_sharded)
+            and slot.holds_result()
+        ):
             slot.parameter.grad = None
 
     def _land(self, place: int) -> None:

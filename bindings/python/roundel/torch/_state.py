@@ -109,6 +109,8 @@ def broadcast_optimizer_state(
     parameters = [parameter for group in groups for parameter in group]
     devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
 
+    if hasattr(optimizer, "_prepare_broadcast"):
+        optimizer._prepare_broadcast(root_rank)
     is_root = _core.rank() == root_rank
     outline = _Outline(optimizer, devices) if is_root else None
     outline = broadcast_object(outline, root_rank, "optimizer.state")
@@ -128,7 +130,7 @@ def _load(optimizer: Optimizer, parameters: list[Tensor], state: dict[str, Any])
         for key, sent in state.get("state", {}).get(index, {}).items():
             own = loaded.get(key)
             if isinstance(sent, Tensor) and isinstance(own, Tensor) and own.dtype != sent.dtype:
-                loaded[key] = sent
+                loaded[key] = sent if own.shape == sent.shape else own  # It may be a shard.
 
 
 class _Outline:

@@ -1,0 +1,55 @@
+"""Which elements of a parameter belong to which rank."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from roundel import _core
+from roundel._process_sets import ProcessSet
+
+# A parameter's dimensions, from the slowest in memory to the fastest. Its elements are numbered in
+# that order, so that a shard of a dense tensor is a view, whatever its memory format.
+Order = tuple[int, ...]
+
+
+class Place(NamedTuple):
+    """A rank's place among those that divide the parameters."""
+
+    rank: int
+    size: int
+
+    @classmethod
+    def within(cls, process_set: ProcessSet) -> "Place":
+        """A rank outside the set is on its own."""
+        rank, ranks = _core.rank(), process_set.ranks or []
+        return cls(ranks.index(rank), len(ranks)) if rank in ranks else cls(0, 1)
+
+    def bounds(self, elements: int) -> tuple[int, int]:
+        """Where this rank's shard starts and stops, as in a reducescatter."""
+        even, odd = divmod(elements, self.size)
+        start = self.rank * even + min(self.rank, odd)
+        return start, start + even + (self.rank < odd)
+
+    def has_state_for(self, elements: int) -> bool:
+        """Not without an element, except that the first rank has state for every parameter."""
+        return self.rank < max(elements, 1)
+
+    def shard_of(self, flat: Tensor) -> Tensor:
+        return flat[slice(*self.bounds(len(flat)))]
+
+
+def order_of(tensor: Tensor) -> Order:
+    if tensor.is_contiguous():
+        return tuple(range(tensor.dim()))
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
+
+
+def flatten(tensor: Tensor, order: Order) -> Tensor:
+    """The elements in that order: a view if they lie so, and otherwise a copy."""
+    return tensor.permute(order).contiguous().view(-1)
+
+
+def unflatten(flat: Tensor, shape: tuple[int, ...], order: Order) -> Tensor:
+    """The view that undoes `flatten`."""
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return flat.view([shape[dimension] for dimension in order]).permute(inverse)
