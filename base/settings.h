@@ -69,6 +69,11 @@ struct Settings {
   std::string secret;
   std::string secret_file;
   std::string launcher;
+  std::int64_t worker{};
+  std::int64_t slot{};
+
+  /// Which generation of an elastic job this is, as the launcher has said. Otherwise -1.
+  int generation = -1;
 
   /// The settings that all ranks must share, each in one spelling.
   std::map<std::string, std::string> shared;

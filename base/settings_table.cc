@@ -121,6 +121,12 @@ std::vector<Setting> settings_table() {
       {"ROUNDEL_LAUNCHER", "", text(&Settings::launcher, kWord), Scope::rank,
        "The local socket on which a rank and its launcher tell each other of failures. The "
        "launcher sets it."},
+      {"ROUNDEL_ELASTIC", "-1", integer(&Settings::worker, -1, 1 << 30), Scope::rank,
+       "This worker's number in an elastic job, where it asks for a rank at each start. The "
+       "launcher sets it."},
+      {"ROUNDEL_SLOT", "0", integer(&Settings::slot, 0, kMostRanks - 1), Scope::rank,
+       "An elastic worker's place on its host. Unlike its local rank it never changes, so it is "
+       "what picks a GPU. The launcher sets it."},
   };
 }
 

@@ -85,7 +85,8 @@ std::vector<int> ProcessSets::check_new(std::vector<int> ranks) {
   sort_and_check(ranks, context_.transport.topology().size());
   const std::scoped_lock lock(mutex_);
   for (const auto& [id, set] : sets_) {
-    if (id < kFirstOpenedId && set.ranks == ranks)
+    // Sets that differed may come to the same ranks when an elastic job shrinks.
+    if (id < kFirstOpenedId && set.ranks == ranks && context_.transport.generation() < 0)
       reject("process set {} already has the ranks [{}]", id, fmt::join(ranks, ", "));
   }
   if (next_id_ == kFirstOpenedId) {

@@ -1,20 +1,22 @@
 #include "roundel/runtime.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/errors.h"
 #include "base/process.h"
 #include "runtime/coordinator.h"
 #include "runtime/preemption.h"
+#include "runtime/regrouping.h"
 #include "runtime/watchdog/thread_census.h"
 #include "transports/launch.h"
+#include "transports/membership.h"
 
 namespace roundel {
 namespace {
 
-std::shared_ptr<Coordinator> start(const Config& config) {
-  Settings settings = read_settings(config.settings);
-  const Patience patience{after(settings.start_timeout), config.check_interrupt};
+std::shared_ptr<Coordinator> meet(const Config& config, Settings settings,
+                                  const Patience& patience) {
   const auto census = std::make_shared<ThreadCensus>();
   const auto describe_caller = [census, given = config.describe_caller] {
     return given ? given() : (*census)();
@@ -28,6 +30,15 @@ std::shared_ptr<Coordinator> start(const Config& config) {
       });
   census->discount_new_threads();
   return coordinator;
+}
+
+std::shared_ptr<Coordinator> start(const Config& config) {
+  const Settings settings = read_settings(config.settings);
+  // A worker may still run a job of its own threads.
+  if (settings.worker >= 0 && settings.rendezvous.empty()) {
+    return join_next_generation(config, settings, std::bind_front(meet, std::cref(config)));
+  }
+  return meet(config, settings, {after(settings.start_timeout), config.check_interrupt});
 }
 
 const Topology& topology_of(const std::shared_ptr<Coordinator>& coordinator) {
@@ -137,6 +148,29 @@ bool Runtime::should_stop() {
        .op = ReduceOp::max,
        .keep_alive = is_asked});
   return *is_asked == 1;
+}
+
+int Runtime::generation() const { return coordinator_->transport().generation(); }
+
+HostChange Runtime::check_hosts(HostChange known) {
+  // The enumerators are two bits, of which each is reduced by itself.
+  const int own = static_cast<int>(known) | static_cast<int>(coordinator_->transport().check_job());
+  const auto bits = std::make_shared<std::array<std::int32_t, 2>>(std::array{own & 1, own & 2});
+  run({.operands = {in_place({.data = bits->data(), .dtype = DType::int32, .shape = {2}})},
+       .name = "roundel.check_hosts",
+       .op = ReduceOp::max,
+       .keep_alive = bits});
+  return static_cast<HostChange>((*bits)[0] | (*bits)[1]);
+}
+
+void Runtime::confirm_state(std::int64_t commits) {
+  if (commits < 0) reject("the number of commits is {}, but cannot be negative", commits);
+  if (generation() >= 0) Membership::of_this_process().confirm_state(commits);
+}
+
+std::map<std::string, std::string> Runtime::seat_variables() const {
+  if (generation() < 0) return {};
+  return Membership::of_this_process().foreign_variables();
 }
 
 void Runtime::abort(const std::string& reason) {

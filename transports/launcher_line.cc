@@ -6,7 +6,6 @@
 namespace roundel {
 namespace {
 
-constexpr std::size_t kLongestPacket = 32 << 10;
 constexpr Seconds kLauncherPatience{0.3};
 
 }  // namespace

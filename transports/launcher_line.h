@@ -9,6 +9,8 @@
 
 namespace roundel {
 
+inline constexpr std::size_t kLongestPacket = 32 << 10;
+
 /// A rank knows why it fails, and the launcher how a process has ended. Here they tell each other,
 /// in packets of a header line and free text. Without `roundel run`, nothing is said or heard.
 class LauncherLine {

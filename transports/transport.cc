@@ -2,6 +2,7 @@
 
 #include "base/errors.h"
 #include "transports/departure.h"
+#include "transports/membership.h"
 #include "transports/mpi/module.h"
 #include "transports/shm/shm_board.h"
 #include "transports/shm/shm_channel.h"
@@ -18,6 +19,7 @@ constexpr std::size_t kLongestReason = 16000;
 Transport::Transport(Bootstrap& bootstrap, const Settings& settings, const Log& log,
                      const Patience& patience)
     : uses_mpi_(bootstrap.uses_mpi()),
+      generation_(settings.generation),
       topology_(bootstrap, settings),
       has_several_hosts_(settings.transport != TransportChoice::shm &&
                          std::ssize(topology_.sharing(&Peer::host)) < topology_.size()),
@@ -84,14 +86,22 @@ std::optional<Error> Transport::find_death() const {
 
 void Transport::check_peers() {
   std::optional<Farewell> failure = find_failure();
-  if (!failure) return;
+  if (!failure) {
+    check_job();
+    return;
+  }
   has_seen_death_ = failure->is_death;
   if (has_seen_death_ && uses_mpi_) load_mpi_module().note_lost_peer();
-  if (failure->reason == death_reason(topology_, failure->rank)) {
+  // The launcher of an elastic job logs the fate itself, and the survivors are in a hurry.
+  if (generation_ < 0 && failure->reason == death_reason(topology_, failure->rank)) {
     const std::optional<std::string> fate = launcher_.ask_fate(failure->rank);
     if (fate) failure->reason = death_reason(topology_, failure->rank, *fate);
   }
   throw departure_error(topology_, *failure);
+}
+
+HostChange Transport::check_job() const {
+  return generation_ < 0 ? HostChange::none : Membership::of_this_process().check(generation_);
 }
 
 void Transport::leave(std::string_view circumstance) {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/settings.h"
+#include "roundel/runtime.h"
 #include "transports/board.h"
 #include "transports/bootstrap.h"
 #include "transports/channel.h"
@@ -23,6 +24,8 @@ class Transport {
 
   const Topology& topology() const { return topology_; }
   bool uses_mpi() const { return uses_mpi_; }
+  /// Of an elastic job, or -1.
+  int generation() const { return generation_; }
   Doorbell& doorbell() const { return doorbell_; }
   Board& board() const { return interconnect_ ? interconnect_->watch().board() : *shm_board_; }
   /// Null unless the job is networked.
@@ -58,6 +61,8 @@ class Transport {
   void check_peers();
   /// The error for a rank whose process is gone. Any thread may ask.
   std::optional<Error> find_death() const;
+  /// Throws if the launcher has ended this generation. Any thread may call it.
+  HostChange check_job() const;
   /// Both tell the others that this rank takes no more steps.
   void leave(std::string_view circumstance);
   void leave_after(const Error& cause);
@@ -69,6 +74,7 @@ class Transport {
   std::string_view name_between_hosts(Flow flow) const;
 
   bool uses_mpi_;
+  int generation_;
   Topology topology_;
   /// ROUNDEL_TRANSPORT=shm makes one host of a machine, whatever ROUNDEL_HOST_ID says.
   bool has_several_hosts_;

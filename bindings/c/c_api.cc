@@ -18,7 +18,8 @@ namespace roundel {
 namespace {
 
 static_assert(ROUNDEL_SYSTEM_ERROR == static_cast<int>(ErrorCode::system));
-static_assert(ROUNDEL_NON_FINITE == static_cast<int>(ErrorCode::non_finite));
+static_assert(ROUNDEL_DISMISSED == static_cast<int>(ErrorCode::dismissed));
+static_assert(ROUNDEL_HOSTS_MIXED == static_cast<int>(HostChange::mixed));
 static_assert(ROUNDEL_ON_NON_FINITE_RAISE == static_cast<int>(OnNonFinite::raise));
 static_assert(ROUNDEL_CAUSE_OVERFLOW == static_cast<int>(NonFinite::Cause::overflow));
 static_assert(ROUNDEL_COMPLEX128 == static_cast<int>(DType::complex128));
@@ -295,6 +296,21 @@ roundel_status roundel_should_stop(roundel_runtime* runtime, int* should_stop) {
 
 roundel_status roundel_abort(roundel_runtime* runtime, const char* reason) {
   return guarded([&] { roundel::resolve(runtime)->abort(&given(reason, "reason")); });
+}
+
+roundel_status roundel_generation(roundel_runtime* runtime, int* generation) {
+  return roundel::query(&Runtime::generation, runtime, generation);
+}
+
+roundel_status roundel_check_hosts(roundel_runtime* runtime, int* change) {
+  return guarded([&] {
+    int& result = given(change, "change");
+    result = static_cast<int>(roundel::resolve(runtime)->check_hosts());
+  });
+}
+
+roundel_status roundel_confirm_state(roundel_runtime* runtime, int64_t commits) {
+  return guarded([&] { roundel::resolve(runtime)->confirm_state(commits); });
 }
 
 roundel_status roundel_start_timeline(roundel_runtime* runtime, const char* path, int mark_cycles) {

@@ -26,7 +26,8 @@ typedef enum {
   ROUNDEL_DEVICE_ERROR,
   ROUNDEL_SYSTEM_ERROR,
   ROUNDEL_STALLED,
-  ROUNDEL_NON_FINITE
+  ROUNDEL_NON_FINITE,
+  ROUNDEL_DISMISSED
 } roundel_status;
 
 enum {
@@ -78,6 +79,7 @@ enum {
   ROUNDEL_ON_NON_FINITE_RAISE
 };
 enum { ROUNDEL_CAUSE_INPUT, ROUNDEL_CAUSE_CAST, ROUNDEL_CAUSE_PRESCALE, ROUNDEL_CAUSE_OVERFLOW };
+enum { ROUNDEL_HOSTS_SAME, ROUNDEL_HOSTS_REMOVED, ROUNDEL_HOSTS_ADDED, ROUNDEL_HOSTS_MIXED };
 enum { ROUNDEL_CPU = -1, ROUNDEL_WORLD = 0 };
 
 typedef struct roundel_runtime roundel_runtime;
@@ -210,6 +212,11 @@ ROUNDEL_API roundel_status roundel_remove_process_set(roundel_runtime* runtime, 
 
 ROUNDEL_API roundel_status roundel_should_stop(roundel_runtime* runtime, int* should_stop);
 ROUNDEL_API roundel_status roundel_abort(roundel_runtime* runtime, const char* reason);
+
+/* In an elastic job, roundel_shutdown and then roundel_init lead into the next generation. */
+ROUNDEL_API roundel_status roundel_generation(roundel_runtime* runtime, int* generation);
+ROUNDEL_API roundel_status roundel_check_hosts(roundel_runtime* runtime, int* change);
+ROUNDEL_API roundel_status roundel_confirm_state(roundel_runtime* runtime, int64_t commits);
 
 ROUNDEL_API roundel_status roundel_start_timeline(roundel_runtime* runtime, const char* path,
                                                   int mark_cycles);

@@ -19,6 +19,7 @@ enum class ErrorCode : std::uint8_t {
   system,      ///< The operating system or MPI failed.
   stalled,     ///< Ranks wait for operations that cannot match, or past ROUNDEL_STALL_TIMEOUT.
   non_finite,  ///< A reduction met a NaN or an Inf. All members get the error and can go on.
+  dismissed,   ///< This process is no member of its elastic job any more, and should exit.
 };
 
 class ROUNDEL_API Error : public std::runtime_error {

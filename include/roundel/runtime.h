@@ -39,6 +39,9 @@ struct Config {
   std::function<Caller()> describe_caller{};
 };
 
+/// What the launcher of an elastic job has in store for the next generation.
+enum class HostChange : std::uint8_t { none, removed, added, mixed };
+
 /// Configurations for a job whose ranks are threads: each thread builds a `Runtime` from its own.
 ROUNDEL_API std::vector<Config> thread_configs(int ranks);
 
@@ -77,7 +80,8 @@ class ROUNDEL_API Handle {
 /// One rank of a job. Any thread may call any method.
 class ROUNDEL_API Runtime {
  public:
-  /// Meets the job's other ranks. With no launcher, the job has one rank.
+  /// Meets the job's other ranks. With no launcher, the job has one rank. In an elastic job, each
+  /// new runtime of the process joins the next generation, or throws `dismissed`.
   explicit Runtime(const Config& config = {});
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
@@ -117,6 +121,17 @@ class ROUNDEL_API Runtime {
   /// Whether any rank has been sent SIGTERM or SIGUSR1. Every rank calls it, once a step, and all
   /// get the same answer. From the first call on, those signals no longer end the process.
   bool should_stop();
+
+  /// Counts an elastic job's memberships from 0. In any other job it is -1.
+  int generation() const;
+  /// Whether ranks are to come or go, so that it is time for a new runtime. Every rank calls it,
+  /// and all get the same answer. `known` is what this rank has learnt from elsewhere.
+  HostChange check_hosts(HostChange known = HostChange::none);
+  /// Tells the launcher that this rank now holds the job's state, as of that many commits. It can
+  /// then keep a holder in the job, and end a job that has none left.
+  void confirm_state(std::int64_t commits);
+  /// This generation's values of RANK, WORLD_SIZE and the like, which other libraries read.
+  std::map<std::string, std::string> seat_variables() const;
 
   /// Records a timeline of all ranks. Rank 0's calls act for the job, and the others' do nothing.
   void start_timeline(const std::string& path, bool mark_cycles = false);

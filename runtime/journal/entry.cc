@@ -24,7 +24,7 @@ std::string label_of(const TeamId& set) {
 }
 
 std::string_view name_of(ErrorCode code) {
-  static constexpr std::array<std::string_view, 11> kNames{"",
+  static constexpr std::array<std::string_view, 12> kNames{"",
                                                            "invalid_argument",
                                                            "mismatch",
                                                            "peer_lost",
@@ -34,7 +34,8 @@ std::string_view name_of(ErrorCode code) {
                                                            "device",
                                                            "system",
                                                            "stalled",
-                                                           "non_finite"};
+                                                           "non_finite",
+                                                           "dismissed"};
   return name_in(kNames, code);
 }
 

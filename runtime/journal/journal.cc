@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/errors.h"
 #include "runtime/journal/desk.h"
@@ -14,6 +15,14 @@ namespace {
 Operation* first_local(std::span<const Match> batch) {
   const auto found = std::ranges::find_if(batch, [](const Match& one) { return one.local; });
   return found != batch.end() ? found->local : nullptr;
+}
+
+/// Later generations of an elastic job leave the first one's file alone: run.json, run.1.json.
+std::string timeline_path(const Settings& settings) {
+  std::filesystem::path path = settings.timeline;
+  if (settings.generation <= 0) return path;
+  return path.replace_extension(
+      fmt::format("{}{}", settings.generation, path.extension().string()));
 }
 
 template <class Visit>
@@ -51,7 +60,7 @@ Journal::Journal(const Settings& settings, const Log& log, Transport& transport)
   if (has_timeline && transport.topology().rank > 0) tape_.start(marks_cycles);
   const auto on_death = [this](const Error& death) { announce(note_failure(death, false)); };
   desk_ = std::make_unique<Desk>(transport, log, recorder_, tape_, dumper_, on_death);
-  if (has_timeline) start_timeline(settings.timeline, marks_cycles);
+  if (has_timeline) start_timeline(timeline_path(settings), marks_cycles);
 }
 
 Journal::~Journal() = default;
@@ -111,6 +120,9 @@ void Journal::note_finished(std::span<Operation* const> operations) {
 
 std::string Journal::note_failure(const Error& error, bool is_own) {
   if (is_own) has_failed_ = true;
+  // To an elastic job a loss is routine, and worth a record only if a folder was named for it.
+  const bool is_routine = settings_.generation >= 0 && error.code() == ErrorCode::peer_lost;
+  if (is_routine && settings_.dump_dir.empty()) return "";
   try {
     if (dumper_.note_failure(error, is_own)) ask_all_to_dump(transport_.board(), error);
     dumper_.dump();

@@ -56,3 +56,11 @@ def test_the_c_interface(c_program, launch, tmp_path):
     assert_succeeded(result)
     assert f"rank 2 of 3, Roundel {roundel.__version__}" in result.stdout
     assert "ALLREDUCE" in (tmp_path / "timeline.json").read_text()
+
+
+def test_an_elastic_job_in_c(c_program):
+    result = run_command([*ROUNDEL, "run", "-np", 3, "--min-np", 2, c_program.with_name("elastic")])
+    assert_succeeded(result)
+    assert re.search(r"generation 1: rank 0 of [23] has 7\n", result.stdout)
+    assert re.search(r"generation [12]: rank 2 of 3 has (7|8|9|10)\n", result.stdout)
+    assert result.stdout.count("counted to 20") == 3

@@ -10,6 +10,7 @@ PyObject* non_finite_error = nullptr;
 
 PyObject* exception_type(ErrorCode code) {
   if (code == ErrorCode::invalid_argument) return PyExc_ValueError;
+  if (code == ErrorCode::dismissed) return PyExc_SystemExit;
   return code == ErrorCode::non_finite ? non_finite_error : internal_error;
 }
 
@@ -17,6 +18,10 @@ void raise_error(const Error& error) {
   // After Ctrl-C, a peer may leave before this rank's wait has looked for signals.
   if (error.code() == ErrorCode::peer_lost && PyErr_CheckSignals() != 0) return;
   PyErr_SetString(exception_type(error.code()), error.what());
+  // Elastic training tells by this which errors a new generation can cure.
+  nb::python_error raised;
+  raised.value().attr("_code") = static_cast<int>(error.code());
+  raised.restore();
 }
 
 }  // namespace

@@ -60,7 +60,8 @@ class HandleTable {
 
   std::vector<Slot> slots_ = std::vector<Slot>(16);  // Always a power of two.
   std::size_t size_ = 0;
-  std::int64_t last_id_ = 0;
+  /// Shared, so that a handle from before a shutdown never names a later operation.
+  static inline std::int64_t last_id_ = 0;
 };
 
 }  // namespace roundel::python

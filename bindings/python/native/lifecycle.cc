@@ -51,6 +51,15 @@ void define_lifecycle(nb::module_& module) {
   module.def("abort",
              [](const std::string& reason) { without_gil([&](Runtime& r) { r.abort(reason); }); });
   module.def("should_stop", [] { return without_gil([](Runtime& r) { return r.should_stop(); }); });
+  module.def("generation", [] { return session()->runtime()->generation(); });
+  module.def("check_hosts", [](int known) {
+    return without_gil([&](Runtime& r) {
+      return static_cast<int>(r.check_hosts(static_cast<HostChange>(known)));
+    });
+  });
+  module.def("confirm_state",
+             [](std::int64_t commits) { session()->runtime()->confirm_state(commits); });
+  module.def("seat_variables", [] { return session()->runtime()->seat_variables(); });
   module.def("is_initialized", [] { return default_session() != nullptr; });
   module.def("rank", [] { return session()->runtime()->rank(); });
   module.def("size", [] { return session()->runtime()->size(); });

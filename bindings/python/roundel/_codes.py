@@ -24,3 +24,6 @@ Max: Final = 4
 Product: Final = 5
 
 UNCOMPRESSED, FP16, BF16 = range(3)
+
+# Some of ErrorCode.
+PEER_LOST, DEVICE, SYSTEM, STALLED = 3, 7, 8, 9

@@ -28,6 +28,11 @@ def abort_because_of(error: BaseException) -> None:
         _core.abort(summarize(error))
 
 
+def code_of(error: BaseException) -> int | None:
+    """The runtime's ErrorCode, or None for an error that was raised in Python."""
+    return getattr(error, "_code", None)
+
+
 def circumstance() -> str:
     """What a rank is in the middle of, if it shuts down in an `except` or `finally` block."""
     error = sys.exc_info()[1]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from roundel import _core, _exceptions, _process_sets, _torchrun
+from roundel._codes import PEER_LOST
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet, add_process_set, global_process_set
 
@@ -55,23 +56,38 @@ def _start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> N
         if comm is None and "ROUNDEL_RANK" not in settings:
             settings = settings | _torchrun.settings(settings.get("ROUNDEL_START_TIMEOUT"))
         try:
-            _core.init(*_where_to_run(comm), settings)
+            while not _meet(comm, sets, settings):
+                pass
         except _core.RoundelInternalError as error:
             raise ValueError(f"Roundel could not start: {error}") from None
-        if _core.size() > 1:
-            atexit.unregister(_let_the_cause_exit_first)
-            atexit.register(_let_the_cause_exit_first)
-            _exceptions.report_uncaught()
-        atexit.register(_shut_down_at_exit)
-        global_process_set.ranks = list(range(_core.size()))
-        global_process_set.mpi_comm = comm if hasattr(comm, "Get_group") else None
-        try:
-            _register(sets)
-        except BaseException as error:
-            shutdown()
-            if isinstance(error, _core.RoundelInternalError):
-                raise ValueError(f"Roundel could not start: {error}") from None
-            raise
+
+
+def _meet(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> bool:
+    """False if an elastic job has lost a rank before it could register the sets."""
+    _core.init(*_where_to_run(comm), settings)
+    os.environ.update(_core.seat_variables())
+    if _core.size() > 1:
+        atexit.unregister(_let_the_cause_exit_first)
+        atexit.register(_let_the_cause_exit_first)
+        _exceptions.report_uncaught()
+    atexit.register(_shut_down_at_exit)
+    global_process_set.ranks = list(range(_core.size()))
+    global_process_set.mpi_comm = comm if hasattr(comm, "Get_group") else None
+    try:
+        _register(sets)
+    except BaseException as error:
+        is_elastic = _core.generation() >= 0
+        shutdown()
+        if is_elastic and _exceptions.code_of(error) == PEER_LOST:
+            return False
+        raise
+    return True
+
+
+def regroup(sets: Sequence[ProcessSet]) -> None:
+    """Go on to the next generation of an elastic job. Raises `SystemExit` if dismissed."""
+    shutdown()
+    _start(None, sets, {})
 
 
 def _sets_to_register(process_sets: Any) -> list[ProcessSet]:

@@ -16,6 +16,8 @@ class ProcessSet:
         self.ranks: list[int] | None = None
         if self.mpi_comm is None:
             self.ranks = sorted(map(operator.index, ranks_or_comm))
+        # In an elastic job, `ranks` has only those of them that exist at present.
+        self._declared = self.ranks
 
     def size(self) -> int | None:
         """The number of ranks, or None while it is not registered."""
@@ -49,6 +51,8 @@ global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
 _registered: list[ProcessSet] = []
+# The id of a set that has none of its ranks in this generation of an elastic job.
+_VACANT = -1
 
 
 def _not_a_set(value: Any) -> ValueError:
@@ -82,7 +86,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         process_set = ProcessSet(process_set)
     if process_set.ranks is None:
         raise NotImplementedError("a set made from a communicator can only be passed to init")
-    process_set.process_set_id = _core.add_process_set(process_set.ranks)
+    if _core.generation() >= 0 and process_set._declared:
+        process_set.ranks = [rank for rank in process_set._declared if rank < _core.size()]
+    is_vacant = process_set._declared and not process_set.ranks
+    process_set.process_set_id = _VACANT if is_vacant else _core.add_process_set(process_set.ranks)
     _registered.append(process_set)
     return process_set
 
@@ -93,10 +100,15 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         raise _not_a_set(process_set)
     if not process_set.process_set_id:
         return False
-    _core.remove_process_set(process_set.process_set_id)
+    if process_set.process_set_id != _VACANT:
+        _core.remove_process_set(process_set.process_set_id)
     process_set.process_set_id = None
     _registered.remove(process_set)
     return True
+
+
+def registered() -> list[ProcessSet]:
+    return _registered.copy()
 
 
 def forget_all() -> None:

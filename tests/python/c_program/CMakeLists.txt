@@ -3,7 +3,10 @@ project(CProgram LANGUAGES C)
 
 find_package(Roundel REQUIRED)
 
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_C_EXTENSIONS OFF)
+add_compile_options(-Wall -Wextra -Wpedantic -Werror)
+link_libraries(Roundel::roundel)
+
 add_executable(c_program main.c)
-set_target_properties(c_program PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
-target_compile_options(c_program PRIVATE -Wall -Wextra -Wpedantic -Werror)
-target_link_libraries(c_program PRIVATE Roundel::roundel)
+add_executable(elastic elastic.c)

@@ -1,16 +1,9 @@
 """The exceptions that Horovod's programs catch."""
 
 from roundel import RoundelInternalError
+from roundel.elastic import HostsUpdatedInterrupt as HostsUpdatedInterrupt
 
 HorovodInternalError = RoundelInternalError
-
-
-class HostsUpdatedInterrupt(RuntimeError):
-    """The hosts of an elastic job have changed. `skip_sync` says that none was added."""
-
-    def __init__(self, skip_sync: bool) -> None:
-        super().__init__(skip_sync)
-        self.skip_sync = skip_sync
 
 
 class HorovodVersionMismatchError(ImportError):

@@ -3,6 +3,7 @@
 from roundel._common import *  # noqa: F403
 from roundel._core import NonFiniteError as NonFiniteError
 from roundel._core import RoundelInternalError as _InternalError
+from roundel.torch import elastic as elastic
 from roundel.torch._autograd import allgather as allgather
 from roundel.torch._autograd import allreduce as allreduce
 from roundel.torch._autograd import alltoall as alltoall

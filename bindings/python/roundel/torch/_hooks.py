@@ -52,6 +52,20 @@ def slots_of(parameter_ids: Iterable[int]) -> list[Slot]:
     return [_hooked[key].slot for key in parameter_ids]
 
 
+def abandon_steps() -> None:
+    """Forget every gradient and count of passes, which a rank that is new to the job lacks."""
+    for reducer in _reducers.values():
+        reducer.refresh()
+        reducer.unsent.clear()
+    for slot in slots_of(list(_hooked)):
+        slot.passes, slot.verdict = 0, None
+        slot.policy.restart()
+        gradient = slot.parameter.grad
+        # A view is of a buffer through which the program reads its gradients.
+        is_view = gradient is not None and gradient._is_view()
+        slot.parameter.grad = gradient.zero_() if gradient is not None and is_view else None
+
+
 class _Hooks:
     def __init__(self, slot: Slot, reducer: Reducer) -> None:
         self.slot = slot

@@ -117,14 +117,15 @@ def broadcast_optimizer_state(
     state, tensors = (None, outline.tensors) if is_root else outline.fill(devices)
     _broadcast_all(((f"optimizer.state.{i}", t) for i, t in enumerate(tensors)), root_rank)
     if state is not None:
-        _load(optimizer, parameters, state)
+        load_exactly(optimizer, state)
     if not optimizer.state:
         fill_gradients(optimizer, model)
 
 
-def _load(optimizer: Optimizer, parameters: list[Tensor], state: dict[str, Any]) -> None:
+def load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Undo the casts to the parameters' dtypes, which would part this rank from the others."""
     optimizer.load_state_dict(state)
-    # Loading casts to the parameter's dtype, but the root goes on with what it has.
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     for index, parameter in enumerate(parameters):
         loaded = optimizer.state.get(parameter, {})
         for key, sent in state.get("state", {}).get(index, {}).items():

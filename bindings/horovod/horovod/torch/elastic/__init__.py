@@ -1,0 +1,5 @@
+"""Training that goes on when ranks come and go."""
+
+from horovod.torch.elastic import sampler as sampler
+from horovod.torch.elastic import state as state
+from roundel.torch.elastic import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""The sampler that follows the job's size."""
+
+from roundel.torch.elastic.sampler import *  # noqa: F403

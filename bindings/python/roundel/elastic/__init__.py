@@ -1,0 +1,6 @@
+"""Training that goes on when ranks come and go. `roundel.torch.elastic` adds PyTorch's state."""
+
+from roundel.elastic._loop import generation, run
+from roundel.elastic._state import HostsUpdatedInterrupt, ObjectState, State
+
+__all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "generation", "run"]

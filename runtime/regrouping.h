@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "base/clock.h"
+#include "base/settings.h"
+#include "roundel/runtime.h"
+
+namespace roundel {
+
+/// Meets the other ranks that the settings lead to, and assembles this one.
+using Meeting = std::function<std::shared_ptr<Coordinator>(Settings, const Patience&)>;
+
+/// Asks the launcher of an elastic job for seats, until a generation has started with this worker.
+std::shared_ptr<Coordinator> join_next_generation(const Config& config, const Settings& settings,
+                                                  const Meeting& meet);
+
+}  // namespace roundel

@@ -1,0 +1,258 @@
+"""Elastic jobs whose workers kill themselves at chosen moments."""
+
+import inspect
+import json
+
+import pytest
+
+from harness import assert_succeeded, run_script
+
+PRELUDE = """
+import json, os, signal, sys, time
+import numpy as np
+import roundel.numpy as rd
+from roundel import elastic
+
+WORKER = int(os.environ["ROUNDEL_ELASTIC"])
+
+def say(**facts):
+    os.write(1, (json.dumps(facts | {"worker": WORKER}) + "\\n").encode())
+
+def die_if(worker, holds=True):
+    if worker == WORKER and holds:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+def wait_for_size(state, size):
+    while rd.size() < size:
+        time.sleep(0.02)
+        state.commit()
+"""
+
+
+def run_elastic(ranks, source, *flags, fewest=1, **options):
+    """The result, and all that the workers said."""
+    script = PRELUDE + inspect.cleandoc(source)
+    result = run_script(ranks, script, "--min-np", fewest, *flags, **options)
+    lines = [line[line.index("{") :] for line in result.stdout.splitlines() if "{" in line]
+    return result, [json.loads(line) for line in lines]
+
+
+def having(key, said):
+    return [facts for facts in said if key in facts]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_losses_at_every_stage_cost_no_committed_step(transport, tmp_path):
+    source = """
+        class Counting(elastic.ObjectState):
+            # It is saved but never spread, so it shows what each survivor decided by itself.
+            own = saved_own = 0
+
+            def save(self):
+                die_if(4, self.step == 12)  # All have agreed to this commit.
+                super().save()
+                self.saved_own = self.own
+
+            def restore(self):
+                super().restore()
+                self.own = self.saved_own
+
+            def sync(self):
+                die_if(2, self.step == 4)  # A third loss in one recovery.
+                super().sync()
+
+        rd.init()
+        state = Counting(step=0, total=np.zeros(50_000))
+        state.register_reset_callbacks([lambda: die_if(1)])
+
+        @elastic.run
+        def train(state):
+            say(resumed=state.step, own=state.own, generation=elastic.generation())
+            assert os.environ["WORLD_SIZE"] == str(rd.size())
+            while state.step < 16:
+                die_if(0, state.step == 7)
+                state.total += rd.allreduce(np.full(50_000, 2.0**state.step), op=rd.Max)
+                state.step += 1
+                state.own += 1
+                if state.step % 4 == 0:
+                    state.commit()
+                    die_if(3, state.step == 8)
+            return state.total
+
+        say(total=np.unique(train(state)).tolist())
+    """
+    settings = {"ROUNDEL_TRANSPORT": transport, "TMPDIR": str(tmp_path)}
+    result, said = run_elastic(7, source, env=settings)
+    assert_succeeded(result)
+    for worker in (5, 6):
+        own = [facts for facts in said if facts["worker"] == worker]
+        resumptions = having("resumed", own)
+        assert {0, 4, 8, 12} <= {facts["resumed"] for facts in resumptions} <= {0, 4, 8, 12, 16}
+        assert all(facts["own"] == facts["resumed"] for facts in resumptions)
+        assert own[-1]["total"] == [2**16 - 1]
+    assert "Traceback" not in result.stderr
+    assert not list(tmp_path.rglob("*.json")), "the flight recorder was dumped"
+
+
+def test_a_newcomer_gets_the_state_and_the_process_sets():
+    source = """
+        low, high, last = rd.ProcessSet([0, 1]), rd.ProcessSet([1, 2]), rd.ProcessSet([2])
+        rd.init(process_sets=[low, last])
+        rd.add_process_set(high)
+        state = elastic.ObjectState(origin=WORKER)
+
+        @elastic.run
+        def train(state):
+            sums = [
+                rd.allreduce(np.ones(1), op=rd.Sum, process_set=one)[0] if one.included() else 0
+                for one in (low, high, last)
+            ]
+            sums = rd.allgather_object(sums)
+            say(sums=sums, origin=state.origin)
+            if elastic.generation() == 0:
+                state.origin += 100
+                state.commit()
+                die_if(0)
+                state.stale = rd.allreduce_async(np.ones(1), name="never finished")
+                rd.barrier()
+            fresh = rd.allreduce_async(np.ones(1))
+            assert rd.synchronize(getattr(state, "stale", 0)) is None
+            assert rd.synchronize(fresh) == 1
+            wait_for_size(state, 3)
+
+        train(state)
+    """
+    result, said = run_elastic(3, source)
+    assert_succeeded(result)
+    full, short = [[2, 0, 0], [2, 2, 0], [0, 2, 1]], [[2, 0, 0], [2, 1, 0]]
+    assert [facts["sums"] for facts in said if facts["worker"] == 1] == [full, short, full]
+    assert [facts for facts in said if facts["worker"] == 3] == [
+        {"sums": full, "origin": 100, "worker": 3}
+    ]
+
+
+def test_the_last_duty_of_a_lost_rank_0_falls_to_the_next():
+    source = """
+        rd.init()
+
+        @elastic.run
+        def train(state):
+            state.commit()
+            if rd.rank() == 0:
+                die_if(0)
+                say(saved=True)
+
+        train(elastic.ObjectState())
+    """
+    result, said = run_elastic(3, source)
+    assert_succeeded(result)
+    assert said == [{"saved": True, "worker": 1}]
+
+
+def test_a_frozen_worker_is_left_behind():
+    source = """
+        rd.init()
+
+        @elastic.run
+        def train(state):
+            if WORKER == 0:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            state.commit()
+
+        train(elastic.ObjectState())
+        say(rank=rd.rank())
+    """
+    result, said = run_elastic(2, source, env={"ROUNDEL_PEER_TIMEOUT": "2"})
+    assert_succeeded(result)
+    assert {"rank": 0, "worker": 1} in said
+    assert all(facts["worker"] != 0 for facts in said)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message", "calls"),
+    [
+        ("rd.allreduce(np.ones(1 + rd.rank()))", "ranks disagree on allreduce", 1),
+        ("{}['label']", "KeyError: 'label'", 1),
+        ("raise rd.RoundelInternalError('of unknown cause')", "of unknown cause", 3),
+    ],
+)
+def test_what_is_no_loss_is_not_retried_for_ever(mistake, message, calls):
+    source = f"""
+        rd.init()
+
+        @elastic.run
+        def train(state):
+            say(called=True)
+            try:
+                {mistake}
+            finally:
+                rd.barrier()
+
+        train(elastic.ObjectState())
+    """
+    result, said = run_elastic(2, source, fewest=2)
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert calls <= max(sum(facts["worker"] == w for facts in said) for w in (0, 1)) <= calls + 1
+
+
+def test_pytorch_goes_on_as_if_nothing_had_happened():
+    """The reference is one process that takes the committed batches whole."""
+    source = """
+        import torch
+        from torch import nn
+        import horovod.torch as hvd
+
+        torch.set_default_dtype(torch.float64)
+        data = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
+
+        def assemble(norm, seed):
+            torch.manual_seed(seed)
+            model = nn.Sequential(nn.Linear(4, 3, bias=False), norm(3), nn.Linear(3, 1))
+            optimizer = torch.optim.Adam(model.parameters(), 0.1)
+            return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        def backward(model, rows):
+            (model(data[rows]) - data[rows, :1]).square().mean().backward()
+
+        hvd.init()
+        model, optimizer, scheduler = assemble(hvd.SyncBatchNorm, WORKER)
+        optimizer = hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2)
+        sampler = hvd.elastic.ElasticSampler(data)
+        state = hvd.elastic.TorchState(
+            model, optimizer, scheduler=scheduler, sampler=sampler, steps=[]
+        )
+
+        @hvd.elastic.run
+        def train(state):
+            sampler.set_epoch(0)
+            rows = torch.tensor(list(sampler))
+            for index, own in enumerate(rows.split(12 // hvd.size())):
+                if len(state.steps) == 3:
+                    wait_for_size(state, 3)
+                for half in own.chunk(2):
+                    backward(model, half)
+                    die_if(0, len(state.steps) == 2)
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step()
+                state.steps.append([hvd.allgather(half) for half in own.chunk(2)])
+                sampler.record_batch(index, len(own))
+                state.commit()
+
+        train(state)
+        hvd.check_replicas(model, buffers=True)
+        alone, plain, schedule = assemble(nn.BatchNorm1d, 0)
+        for halves in state.steps:
+            for half in halves:
+                backward(alone, half)
+            plain.step()
+            plain.zero_grad()
+            schedule.step()
+        torch.testing.assert_close(model.state_dict(), alone.state_dict())
+        say(seen=sorted(torch.cat(sum(state.steps, [])).tolist()))
+    """
+    pytest.importorskip("horovod")
+    result, said = run_elastic(3, source, timeout=300)
+    assert_succeeded(result)
+    assert {facts["worker"]: facts["seen"] for facts in said} == {w: list(range(60)) for w in (1, 2, 3)}
