@@ -16,14 +16,6 @@ constexpr Seconds kLeastTimeToMeet{10};
 /// Such a worker may hold the job's state, and its own set-up is known to work.
 std::atomic<bool> is_veteran = false;
 
-Settings settings_for(const Membership::Ticket& ticket, const Config& config) {
-  std::map<std::string, std::string> overrides = ticket.settings;
-  overrides.insert(config.settings.begin(), config.settings.end());
-  Settings settings = read_settings(overrides);
-  settings.generation = ticket.generation;
-  return settings;
-}
-
 Seconds time_to_meet(const Settings& settings) {
   if (settings.peer_timeout == Seconds(0)) return settings.start_timeout;
   return std::min(settings.start_timeout, std::max(settings.peer_timeout, kLeastTimeToMeet));
@@ -43,7 +35,12 @@ std::shared_ptr<Coordinator> join_next_generation(const Config& config, const Se
   }
   Membership& membership = Membership::of_this_process();
   for (int attempt = 1;; ++attempt) {
-    const Settings seated = settings_for(membership.seek(settings, config.check_interrupt), config);
+    const Membership::Ticket ticket = membership.seek(settings, config.check_interrupt);
+    // As part of the config, the seat also beats the variables that the last one has left.
+    Config own = config;
+    own.settings.insert(ticket.settings.begin(), ticket.settings.end());
+    Settings seated = read_settings(own.settings);
+    seated.generation = ticket.generation;
     // The runtime keeps this function for its later waits, which the engine ends in good order.
     const auto is_meeting = std::make_shared<bool>(true);
     const auto check = [&membership, is_meeting, generation = seated.generation,
@@ -53,7 +50,8 @@ std::shared_ptr<Coordinator> join_next_generation(const Config& config, const Se
     };
     try {
       membership.check(seated.generation);
-      std::shared_ptr<Coordinator> coordinator = meet(seated, {after(time_to_meet(seated)), check});
+      std::shared_ptr<Coordinator> coordinator =
+          meet(own, seated, {after(time_to_meet(seated)), check});
       *is_meeting = false;
       is_veteran = true;
       return coordinator;

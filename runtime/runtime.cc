@@ -36,7 +36,7 @@ std::shared_ptr<Coordinator> start(const Config& config) {
   const Settings settings = read_settings(config.settings);
   // A worker may still run a job of its own threads.
   if (settings.worker >= 0 && settings.rendezvous.empty()) {
-    return join_next_generation(config, settings, std::bind_front(meet, std::cref(config)));
+    return join_next_generation(config, settings, meet);
   }
   return meet(config, settings, {after(settings.start_timeout), config.check_interrupt});
 }
