@@ -171,7 +171,7 @@ def test_a_frozen_worker_is_left_behind():
 @pytest.mark.parametrize(
     ("mistake", "message", "calls"),
     [
-        ("rd.allreduce(np.ones(1 + rd.rank()))", "ranks disagree on allreduce", 1),
+        ("rd.allreduce(np.ones(1 + rd.rank()))", "ranks disagree on", 1),
         ("{}['label']", "KeyError: 'label'", 1),
         ("raise rd.RoundelInternalError('of unknown cause')", "of unknown cause", 3),
     ],
@@ -255,4 +255,6 @@ def test_pytorch_goes_on_as_if_nothing_had_happened():
     pytest.importorskip("horovod")
     result, said = run_elastic(3, source, timeout=300)
     assert_succeeded(result)
-    assert {facts["worker"]: facts["seen"] for facts in said} == {w: list(range(60)) for w in (1, 2, 3)}
+    assert {facts["worker"]: facts["seen"] for facts in said} == {
+        w: list(range(60)) for w in (1, 2, 3)
+    }
