@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import torch
-from bench_runs import BENCH, compare, launch
+from bench_runs import BENCH, compare, table
+from jobs import launch
 
 from roundel_launcher.info import prefix
 
@@ -28,7 +29,8 @@ def main() -> None:
     sharing = "" if gpus > 1 else ", sharing one GPU and talking over sockets"
     print(f"\nAllreduce on {ranks} ranks{sharing}", flush=True)
     sizes = ["-b", "64M", "-e", "256M", "-f", "4", "-w", "2"]
-    compare(ranks, [*wrapper, *BENCH, "--device", "cuda", *sizes], "nccl", rounds)
+    rows = compare(ranks, [*wrapper, *BENCH, "--device", "cuda", *sizes], "nccl", rounds)
+    print(table(rows, "NCCL"))
 
     print(f"\nTraining on {ranks} ranks{sharing}", flush=True)
     script = Path(__file__).with_name("training_step.py")

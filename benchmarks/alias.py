@@ -3,61 +3,46 @@
 The model is many small layers, which makes the most of any cost for each parameter.
 """
 
+import functools
 import statistics
-import time
+from types import ModuleType
 
 import horovod.torch
+import tables
 import torch
+from models import training_step
 from torch import nn
+from turns import Step, parse_rounds, ratio, take_turns
 
 import roundel.torch
 
-ROUNDS, LAYERS, WIDTH = 21, 50, 64
+LAYERS, WIDTH = 50, 64
 
 
-def training_step(hvd, **options):
+def train(hvd: ModuleType) -> Step:
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+    options = {"sync": "step"} if hvd is roundel.torch else {}  # As the alias does.
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.01), **options)
-    batch = torch.randn(32, WIDTH)
-
-    def step():
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-
-    return step
+    return training_step(model, optimizer, torch.randn(32, WIDTH))
 
 
-def allreduce(hvd):
-    tensor = torch.zeros(1024)
-    return lambda: hvd.allreduce_(tensor)
+WORKS = {
+    "`allreduce` of 4 KiB": lambda hvd: functools.partial(hvd.allreduce, torch.zeros(1024)),
+    "`allreduce_` of 4 KiB": lambda hvd: functools.partial(hvd.allreduce_, torch.zeros(1024)),
+    "A training step": train,
+}
 
 
-def microseconds(work, repeats):
-    roundel.torch.barrier()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    return (time.perf_counter() - start) / repeats * 1e6
-
-
-def main():
+def main() -> None:
+    rounds, rows = parse_rounds(__doc__, 21), []
     torch.set_num_threads(1)
     roundel.torch.init()
-    cases = {
-        "allreduce of 4 KiB": (2000, allreduce(roundel.torch), allreduce(horovod.torch)),
-        "training step": (
-            10,
-            training_step(roundel.torch, sync="step"),
-            training_step(horovod.torch),
-        ),
-    }
-    for name, (repeats, *works) in cases.items():
-        rounds = [[microseconds(work, repeats) for work in works] for _ in range(ROUNDS)]
-        direct, alias = map(statistics.median, zip(*rounds, strict=True))
-        ratio = statistics.median(second / first for first, second in rounds)
-        if roundel.torch.rank() == 0:
-            print(f"{name:20} roundel {direct:9.1f} us  alias {alias:9.1f} us  ratio {ratio:.3f}")
+    for title, work in WORKS.items():
+        times = take_turns({"direct": work(roundel.torch), "alias": work(horovod.torch)}, rounds)
+        medians = (tables.duration(statistics.median(each)) for each in times.values())
+        rows.append([title, *medians, f"{ratio(times['alias'], times['direct']):.3f}"])
+    if roundel.torch.rank() == 0:
+        print(tables.table(["Work", "`roundel.torch`", "`horovod.torch`", "Ratio"], rows))
 
 
 if __name__ == "__main__":

@@ -4,91 +4,59 @@ usage: roundel run -np 2 python benchmarks/torch_distributed.py
 """
 
 import functools
-import os
 import statistics
-import tempfile
-import time
 from collections.abc import Callable
 
+import tables
 import torch
 import torch.distributed as dist
+from models import training_step, transformer
 from torch import nn
+from turns import Step, parse_rounds, ratio, take_turns, torch_distributed
 
 import roundel.torch as hvd
 import roundel.torch.distributed  # noqa: F401
 
-ROUNDS = 15
-SECONDS_PER_TURN = 0.1
-SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
-Step = Callable[[], object]
+
+def all_reduce(size: int, group: object) -> Step:
+    return functools.partial(dist.all_reduce, torch.zeros(size // 4), group=group)
 
 
-def seconds_of(step: Step, repeats: int) -> float:
-    """For one step, on the slowest rank."""
-    hvd.barrier()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    own = torch.tensor((time.perf_counter() - start) / repeats, dtype=torch.float64)
-    return float(hvd.allreduce(own, op=hvd.Max))
-
-
-def compare(title: str, steps: dict[str, Step]) -> None:
-    """Print each one's median, and how many times as long the second takes."""
-    repeats = {}
-    for name, step in steps.items():
-        seconds_of(step, 3)
-        repeats[name] = max(2, round(SECONDS_PER_TURN / seconds_of(step, 3)))
-    rounds = [[seconds_of(steps[name], repeats[name]) for name in steps] for _ in range(ROUNDS)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    if hvd.rank() == 0:
-        cells = (f"{name:>14} {1e6 * t:10.1f} µs" for name, t in zip(steps, medians, strict=True))
-        print(f"{title:26}{''.join(cells)}{medians[1] / medians[0]:8.2f}x")
-
-
-def ddp_step(make_model: Callable[[], nn.Module], batch: torch.Tensor, group: object) -> Step:
+def ddp_step(make_model: Callable[[], nn.Module], shape: tuple[int, ...], group: object) -> Step:
     model = nn.parallel.DistributedDataParallel(make_model(), process_group=group)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-
-    return step
+    return training_step(model, torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(shape))
 
 
 def perceptron() -> nn.Module:
     return nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(1024, 1024), nn.ReLU())))
 
 
-def transformer() -> nn.Module:
-    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
-    return nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
-
-
-def compare_backends() -> None:
-    groups = {"roundel": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
-    for label, size in SIZES.items():
-        reduce = functools.partial(dist.all_reduce, torch.zeros(size // 4))
-        steps = {name: functools.partial(reduce, group=group) for name, group in groups.items()}
-        compare(f"all_reduce, {label}", steps)
-    models = {perceptron: torch.randn(32, 1024), transformer: torch.randn(4, 32, 128)}
-    for make_model, batch in models.items():
-        steps = {name: ddp_step(make_model, batch, group) for name, group in groups.items()}
-        compare(f"DDP step, {make_model.__name__}", steps)
+WORKS: dict[str, Callable[[object], Step]] = {
+    **{
+        f"`all_reduce` of {tables.size(size)}": functools.partial(all_reduce, size)
+        for size in (4 << 10, 1 << 20, 64 << 20)
+    },
+    "DDP's step, a perceptron of 8 M parameters": functools.partial(
+        ddp_step, perceptron, (32, 1024)
+    ),
+    "DDP's step, a transformer of 0.8 M": functools.partial(
+        ddp_step, lambda: transformer(128, 4), (4, 32, 128)
+    ),
+}
 
 
 def main() -> None:
+    rounds, rows = parse_rounds(__doc__, 15), []
+    torch.set_num_threads(1)
     hvd.init()
-    if hvd.local_size() == hvd.size():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as folder:
-        store = f"file://{hvd.broadcast_object(folder)}/store"
-        dist.init_process_group("roundel", store, world_size=hvd.size(), rank=hvd.rank())
-        compare_backends()
-        dist.destroy_process_group()
-        hvd.barrier()
+    with torch_distributed("roundel"):
+        groups = {"roundel": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
+        for title, work in WORKS.items():
+            times = take_turns({name: work(group) for name, group in groups.items()}, rounds)
+            medians = (tables.duration(statistics.median(each)) for each in times.values())
+            rows.append([title, *medians, tables.lead(ratio(times["gloo"], times["roundel"]))])
+    if hvd.rank() == 0:
+        print(tables.table(["Work", "Roundel", "Gloo", "Lead"], rows))
 
 
 if __name__ == "__main__":

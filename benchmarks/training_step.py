@@ -1,28 +1,25 @@
 """One rank of a job that times a transformer's step on GPUs, under Roundel and DDP in turn."""
 
 import statistics
-import tempfile
-import time
-from collections.abc import Callable
 
+import tables
 import torch
-import torch.distributed as dist
+from models import transformer
 from torch import nn
+from turns import Step, parse_rounds, take_turns, torch_distributed
 
 import roundel.torch as hvd
 
 WIDTH = 1024
-Step = Callable[[], None]
 
 
 def make_step(library: str) -> Step:
-    layer = nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH, dropout=0.0, batch_first=True)
-    model: nn.Module = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False).cuda()
+    model = transformer(WIDTH, 16).cuda()
     optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    if library == "roundel":
+    if library == "Roundel":
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
-    elif library == "ddp":
+    elif library == "DDP":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     tokens = torch.randn(64, 512, WIDTH, device="cuda")
 
@@ -36,31 +33,19 @@ def make_step(library: str) -> Step:
     return step
 
 
-def milliseconds(step: Step, repeats: int = 8) -> float:
-    torch.cuda.synchronize()
-    hvd.barrier()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / repeats * 1e3
-
-
 def main() -> None:
+    rounds = parse_rounds(__doc__, 7)
     hvd.init()
     torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
-    with tempfile.TemporaryDirectory() as folder:
-        store = f"file://{hvd.broadcast_object(folder)}/store"
-        dist.init_process_group("nccl", store, world_size=hvd.size(), rank=hvd.rank())
-        steps = {library: make_step(library) for library in ("no communication", "roundel", "ddp")}
-        rounds = [{name: milliseconds(step) for name, step in steps.items()} for _ in range(8)][1:]
-        dist.destroy_process_group()
-        hvd.barrier()
+    with torch_distributed("nccl"):
+        steps = {library: make_step(library) for library in ("No communication", "Roundel", "DDP")}
+        times = take_turns(steps, rounds, least_repeats=8)
     if hvd.rank() == 0:
-        for name in steps:
-            times = [times[name] for times in rounds]
-            spread = f"{min(times):.1f} to {max(times):.1f}"
-            print(f"{name:18}{statistics.median(times):8.1f} ms  ({spread})")
+        rows = (
+            [name, *(tables.duration(pick(own)) for pick in (statistics.median, min, max))]
+            for name, own in times.items()
+        )
+        print(tables.table(["Step", "Median", "Least", "Most"], rows))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 # Runs the programs in tests/horovod on Horovod itself and on the alias. `dev` sources it.
 
 # conda-forge has a build of Horovod, with MPICH and PyTorch 2.1. HOROVOD_ENV names one made before.
-test_against_horovod() {
-  local prefix=${HOROVOD_ENV:-$PWD/build/real-horovod}
+need_horovod() {
+  export HOROVOD_ENV=${HOROVOD_ENV:-$PWD/build/real-horovod}
+  local prefix=$HOROVOD_ENV
   if [[ ! -x $prefix/bin/horovodrun ]]; then
     command -v micromamba >/dev/null ||
       die "install micromamba, or set HOROVOD_ENV to an environment with Horovod 0.28.1 and mpi4py"
@@ -10,5 +11,9 @@ test_against_horovod() {
     micromamba create -qy -p "$prefix" -c conda-forge \
       'horovod=0.28.1=*mpich*' 'pytorch=2.1.*=cpu*' 'numpy<2' mpi4py
   fi
-  REAL_HOROVOD=$prefix pytest tests/python/test_horovod.py -k horovod_itself "$@"
+}
+
+test_against_horovod() {
+  need_horovod
+  REAL_HOROVOD=$HOROVOD_ENV pytest tests/python/test_horovod.py -k horovod_itself "$@"
 }

@@ -1,0 +1,66 @@
+"""Times rivals within one job. They take turns, so that a drift of the machine meets all alike."""
+
+import argparse
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+
+import roundel.torch as hvd
+
+SECONDS_PER_TURN = 0.1
+Step = Callable[[], object]
+# For each rival, a step's seconds in each round.
+Times = dict[str, list[float]]
+
+
+def parse_rounds(description: str | None, default: int) -> int:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=default)
+    return parser.parse_args().rounds
+
+
+def seconds_of(step: Step, repeats: int) -> float:
+    """For one step, on the slowest rank."""
+    hvd.barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    own = torch.tensor((time.perf_counter() - start) / repeats, dtype=torch.float64)
+    return float(hvd.allreduce(own, op=hvd.Max))
+
+
+def take_turns(steps: dict[str, Step], rounds: int, least_repeats: int = 2) -> Times:
+    repeats = {}
+    for name, step in steps.items():
+        seconds_of(step, 2)
+        repeats[name] = max(least_repeats, round(SECONDS_PER_TURN / seconds_of(step, 2)))
+    times: Times = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            times[name].append(seconds_of(step, repeats[name]))
+    return times
+
+
+def ratio(times: list[float], base: list[float]) -> float:
+    """The median over the rounds."""
+    return statistics.median(own / other for own, other in zip(times, base, strict=True))
+
+
+@contextlib.contextmanager
+def torch_distributed(backend: str) -> Iterator[None]:
+    """PyTorch's default group, over the ranks of a job on one host."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        store = f"file://{hvd.broadcast_object(folder)}/store"
+        dist.init_process_group(backend, store, world_size=hvd.size(), rank=hvd.rank())
+        yield
+        dist.destroy_process_group()
+        hvd.barrier()
