@@ -94,8 +94,10 @@ def test_losses_at_every_stage_cost_no_committed_step(transport, tmp_path):
     assert not list(tmp_path.rglob("*.json")), "the flight recorder was dumped"
 
 
-def test_a_newcomer_gets_the_state_and_the_process_sets():
+def test_a_newcomer_gets_the_state_and_the_process_sets(tmp_path):
     source = """
+        while WORKER == 3 and not os.path.exists("has shrunk"):
+            time.sleep(0.02)
         low, high, last = rd.ProcessSet([0, 1]), rd.ProcessSet([1, 2]), rd.ProcessSet([2])
         rd.init(process_sets=[low, last])
         rd.add_process_set(high)
@@ -118,17 +120,44 @@ def test_a_newcomer_gets_the_state_and_the_process_sets():
             fresh = rd.allreduce_async(np.ones(1))
             assert rd.synchronize(getattr(state, "stale", 0)) is None
             assert rd.synchronize(fresh) == 1
+            open("has shrunk", "w").close()
             wait_for_size(state, 3)
 
         train(state)
     """
-    result, said = run_elastic(3, source)
+    result, said = run_elastic(3, source, cwd=tmp_path)
     assert_succeeded(result)
     full, short = [[2, 0, 0], [2, 2, 0], [0, 2, 1]], [[2, 0, 0], [2, 1, 0]]
     assert [facts["sums"] for facts in said if facts["worker"] == 1] == [full, short, full]
     assert [facts for facts in said if facts["worker"] == 3] == [
         {"sums": full, "origin": 100, "worker": 3}
     ]
+
+
+def test_planned_regroupings_lose_nothing_and_leak_nothing():
+    source = """
+        rd.init()
+
+        @elastic.run
+        def train(state):
+            rd.allreduce(np.ones(1000))
+            held = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+            say(step=state.step, own=state.own, held=held)
+            state.step, state.own = state.step + 1, WORKER
+            if state.step < 12:
+                state.on_hosts_updated(0, 2 if state.step == 6 else 1)
+                state.check_host_updates()
+
+        train(elastic.ObjectState(step=0, own=0))
+    """
+    result, said = run_elastic(2, source, env={"ROUNDEL_TRANSPORT": "tcp"})
+    assert_succeeded(result)
+    said = [facts for facts in said if facts["worker"] == 1]
+    assert [facts["step"] for facts in said] == list(range(12))
+    # The state spreads only at the start, and when hosts are said to have been added.
+    assert [facts["step"] for facts in said if facts["own"] == 0] == [0, 6]
+    for kind in range(2):
+        assert said[-1]["held"][kind] <= said[1]["held"][kind] + 4  # Some come and go.
 
 
 def test_the_last_duty_of_a_lost_rank_0_falls_to_the_next():
@@ -255,6 +284,8 @@ def test_pytorch_goes_on_as_if_nothing_had_happened():
     pytest.importorskip("horovod")
     result, said = run_elastic(3, source, timeout=300)
     assert_succeeded(result)
+    assert "Traceback" not in result.stderr
+    assert "going back to the last commit" not in result.stderr
     assert {facts["worker"]: facts["seen"] for facts in said} == {
         w: list(range(60)) for w in (1, 2, 3)
     }

@@ -68,6 +68,8 @@ def test_a_commit_can_be_restored_again_and_again():
     assert not state.optimizer.state
     take_step(state)
     take_step(twin)
+    with torch.inference_mode():
+        state.commit()
     state.commit()
     for _ in range(2):
         take_step(state)

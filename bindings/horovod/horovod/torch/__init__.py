@@ -1,7 +1,6 @@
 """The very objects of `roundel.torch`, but for two that keep habits of Horovod's."""
 
 from horovod.torch import compression as compression
-from horovod.torch import elastic as elastic
 from horovod.torch import functions, optimizer
 from horovod.torch import mpi_ops as mpi_ops
 from horovod.torch import sync_batch_norm as sync_batch_norm

@@ -1,5 +1,6 @@
 """`TorchState`, and the handlers that keep its objects' state and put it back in place."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,7 @@ __all__ = [
 
 
 @refill.register(Tensor)
+@torch.inference_mode(False)  # A buffer that was made in that mode could not be refilled.
 def _refill_tensor(item: Tensor, spare: Any) -> Tensor | None:
     if type(item) not in (Tensor, nn.Parameter):
         return None
@@ -98,8 +100,7 @@ class ModelStateHandler(_StateDictHandler):
 
     def restore(self) -> None:
         # Loading copies the tensors, but hands a module's extra state over as it is.
-        saved = self._saved.copy()
-        vars(saved).update(vars(self._saved))
+        saved = copy.copy(self._saved)
         saved.update(copy_of(_extra_state(saved)))
         self.value.load_state_dict(saved)
 
