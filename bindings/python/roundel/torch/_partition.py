@@ -35,7 +35,7 @@ class Place(NamedTuple):
         return self.rank < max(elements, 1)
 
     def shard_of(self, flat: Tensor) -> Tensor:
-        return flat[slice(*self.bounds(len(flat)))]
+        return flat[slice(*self.bounds(flat.numel()))]
 
 
 def order_of(tensor: Tensor) -> Order:
@@ -46,7 +46,9 @@ def order_of(tensor: Tensor) -> Order:
 
 def flatten(tensor: Tensor, order: Order) -> Tensor:
     """The elements in that order: a view if they lie so, and otherwise a copy."""
-    return tensor.permute(order).contiguous().view(-1)
+    if order != tuple(range(len(order))):
+        tensor = tensor.permute(order)
+    return tensor.contiguous().view(-1)
 
 
 def unflatten(flat: Tensor, shape: tuple[int, ...], order: Order) -> Tensor:

@@ -48,10 +48,11 @@ class ShardStep:
         for part in self._parts:
             parameter, shard = part.parameter, part.shard
             parameter.grad = None
-            if self._place.has_state_for(len(part.flat)):
-                shape = shard.shape if part.order else ()
-                parameter.data = shard.view(shape)
-                parameter.grad = self._own_gradient(part).view(shape)
+            if self._place.has_state_for(part.flat.numel()):
+                gradient = self._own_gradient(part)
+                if not part.order:  # A scalar stays one, as `cut` expects.
+                    shard, gradient = shard[0], gradient[0]
+                parameter.data, parameter.grad = shard, gradient
 
     def end(self, *_hook_arguments: object) -> None:
         self._depth -= 1
@@ -71,7 +72,7 @@ class ShardStep:
             parameter = part.parameter
             # Some optimizers assign to `.data` instead of changing it.
             untouched = part.shard.data_ptr(), part.weights.data_ptr()
-            if len(part.shard) and parameter.data_ptr() not in untouched:
+            if part.shard.numel() and parameter.data_ptr() not in untouched:
                 part.shard.copy_(parameter.data)
             parameter.grad = None
             parameter.data = part.weights
