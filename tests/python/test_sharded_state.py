@@ -10,6 +10,7 @@ import torch
 from torch import nn, optim
 
 import roundel.torch as hvd
+from harness import assert_succeeded, run_script
 from loops import Alone, batch, mlp, sgd, shm
 from sharding import Sharded, check, train
 
@@ -236,3 +237,45 @@ def test_a_save_on_one_rank_alone_is_explained():
         if hvd.rank() == 0:
             optimizer.state_dict()
         train(job, model, optimizer)
+
+
+def test_elastic_training_from_a_gathered_state():
+    source = """
+        import os, torch
+        import roundel.torch as hvd
+
+        def start():
+            model = torch.nn.ParameterList([torch.arange(5.0)])
+            return model, torch.optim.AdamW(model.parameters(), lr=0.1)
+
+        def take_step(model, optimizer, step):
+            optimizer.zero_grad()
+            (model[0] - step).square().sum().backward()
+            optimizer.step()
+
+        hvd.init()
+        model, optimizer = start()
+        optimizer = hvd.ShardedOptimizer(optimizer)
+
+        @hvd.elastic.run
+        def train(state):
+            optimizer.load_state_dict(state.gathered)
+            while state.step < 6:
+                if state.step == 3 and hvd.rank() == 1:
+                    os.kill(os.getpid(), 9)
+                take_step(model, optimizer, state.step)
+                state.step += 1
+                if state.step % 2 == 0:
+                    state.gathered = optimizer.state_dict()
+                    state.commit()
+
+        train(hvd.elastic.TorchState(model, gathered=optimizer.state_dict(), step=0))
+        alone, plain = start()
+        for step in range(6):
+            take_step(alone, plain, step)
+        torch.testing.assert_close(model[0], alone[0])
+        print("finished on", hvd.size())
+    """
+    done = run_script(2, source, "--min-np", 1)
+    assert_succeeded(done)
+    assert "finished on 1" in done.stdout
