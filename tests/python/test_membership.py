@@ -65,7 +65,7 @@ def test_a_preempted_host_leaves_at_a_commit():
 def test_without_a_cooldown_a_failing_host_keeps_its_workers_but_gets_no_more():
     job = Job("a:2,b:2").run().exit(3).run(5000)
     assert job.layout() == "aab"
-    assert job.lines[-1].endswith("so b gets no new workers")
+    assert job.lines[-1].endswith("; b gets no new workers")
 
 
 def test_the_cooldown_doubles_up_to_its_maximum():

@@ -224,11 +224,10 @@ class Membership:
             self._wait(count)
         elif current.is_working():
             self._short_since, self._is_shortage_told = math.inf, False
-            is_shrinking = staying != members and (bool(newcomers) or not needs_courier)
-            if is_shrinking:
+            if newcomers and self._have_gathered(newcomers):
+                current.announce_change("added" if staying == members else "mixed")
+            elif staying != members and not needs_courier:
                 current.announce_change("mixed" if newcomers else "removed")
-            elif newcomers and self._have_gathered(newcomers):
-                current.announce_change("added")
         elif not all(worker.is_ready for worker in members) or self._admission.doubts(current):
             return
         elif reason := self._reason_to_give_up({*staying, *newcomers} != {*current.seated}):

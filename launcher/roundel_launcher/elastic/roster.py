@@ -163,11 +163,11 @@ class Roster:
         site.failures += 1
         if self._rules.cooldown is None:
             site.barred_until = math.inf
-            return f", so {host} gets no new workers"
+            return f"; {host} gets no new workers"
         shortest, longest = self._rules.cooldown
         seconds = min(longest, shortest * (2 ** min(site.failures - 1, 12) + self._chance.random()))
         site.barred_until = now + seconds
-        return f", so {host} gets no new workers for {seconds:.0f} s"
+        return f"; {host} gets no new workers for {seconds:.0f} s"
 
     def bar_for_worker(self, host: Host, now: float, may_recur: bool) -> str:
         """As `bar`, for the loss of one worker."""
