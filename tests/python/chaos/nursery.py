@@ -1,0 +1,69 @@
+"""Makes new workers cheap: each is forked from one process that has imported PyTorch already.
+
+The launcher starts this file. It stands in for the fork, which takes over its host, environment and
+output. If either of the two is killed, so is the other.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+
+NAMESPACES = ("net", "uts", "mnt")
+
+
+def stand_in(address):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
+        line.connect(address)
+        namespaces = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in NAMESPACES]
+        socket.send_fds(line, [json.dumps(dict(os.environ)).encode()], [1, 2, *namespaces])
+        code = int(line.recv(16))
+    if code < 0:
+        os.kill(os.getpid(), -code)
+    sys.exit(code)
+
+
+def serve(address):
+    """Returns twice: with the nursery's pid, and with 0 in each worker."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        if nursery := os.fork():
+            return nursery
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        while True:
+            line = listener.accept()[0]
+            if os.fork() == 0:
+                break
+            line.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    variables, descriptors, *_ = socket.recv_fds(line, 1 << 20, 5)
+    if worker := os.fork():
+        _mind(worker, line)
+    line.close()
+    os.setsid()
+    for target, descriptor in enumerate(descriptors[:2], 1):
+        os.dup2(descriptor, target)
+    for namespace in descriptors[2:]:
+        assert ctypes.CDLL(None).setns(namespace, 0) == 0
+    os.environ.update(json.loads(variables))
+    return 0
+
+
+def _mind(worker, line):
+    def follow():
+        line.recv(1)
+        os.kill(worker, signal.SIGKILL)
+
+    threading.Thread(target=follow, daemon=True).start()
+    try:
+        line.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    stand_in(sys.argv[1])
