@@ -29,7 +29,7 @@ bool is_worth_another_try(const Error& error) {
 }  // namespace
 
 std::shared_ptr<Coordinator> join_next_generation(const Config& config, const Settings& settings,
-                                                  const Meeting& meet) {
+                                                  const Convene& meet) {
   if (config.mpi_comm != nullptr || !config.mpi_ranks.empty()) {
     reject("an elastic job runs without MPI, so it takes no communicator or list of ranks");
   }

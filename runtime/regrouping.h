@@ -10,11 +10,11 @@
 namespace roundel {
 
 /// Meets the other ranks that the settings lead to, and assembles this one.
-using Meeting =
+using Convene =
     std::function<std::shared_ptr<Coordinator>(const Config&, Settings, const Patience&)>;
 
 /// Asks the launcher of an elastic job for seats, until a generation has started with this worker.
 std::shared_ptr<Coordinator> join_next_generation(const Config& config, const Settings& settings,
-                                                  const Meeting& meet);
+                                                  const Convene& meet);
 
 }  // namespace roundel
