@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import pytest
 import torch
 from torch import nn
 
@@ -10,6 +11,9 @@ import roundel.torch as hvd
 from harness import on_ranks
 
 shm = functools.partial(on_ranks, transports=("shm",))
+needs_scaler = pytest.mark.skipif(
+    torch.__version__ < "2.4", reason="before PyTorch 2.4, scaling and fusing need a GPU"
+)
 
 
 class Alone:

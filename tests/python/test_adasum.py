@@ -9,7 +9,7 @@ import torch
 import roundel.numpy
 import roundel.torch as hvd
 from harness import on_ranks
-from loops import assert_same_bits, error_of, mlp, sgd, shm
+from loops import assert_same_bits, error_of, mlp, needs_scaler, sgd, shm
 
 
 def adasum(tensors):
@@ -93,7 +93,7 @@ def test_the_optimizer_combines_the_ranks_steps():
             pass
 
 
-@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this PyTorch has no CPU scaler")
+@needs_scaler
 @shm(2, settings={"ROUNDEL_CHECK_FINITE": "raise"})
 def test_a_rank_that_overflows_adds_no_step():
     torch.manual_seed(0)

@@ -10,7 +10,7 @@ from torch import nn
 import roundel.numpy
 import roundel.torch as hvd
 from harness import on_ranks, run_on_ranks
-from loops import assert_same_bits, check, error_of, mlp, sgd, shm, snapshot
+from loops import assert_same_bits, check, error_of, mlp, needs_scaler, sgd, shm, snapshot
 
 
 @on_ranks(3, settings={"ROUNDEL_CHECK_FINITE": "raise"})
@@ -123,7 +123,7 @@ def test_too_many_skips_stop_all_ranks_with_the_diagnosis():
     assert "weight" in text and "is not finite: the input of rank 1 holds" in text
 
 
-@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this PyTorch has no CPU scaler")
+@needs_scaler
 @shm(1, 2)
 def test_the_steps_that_a_scaler_skips_count_once():
     for fused in False, True:

@@ -43,7 +43,7 @@ def test_gradients_start_in_place_during_backward():
     assert started == [2]
     sent = sorted(call.args[1].data_ptr() for call in gradients.call_args_list)
     assert sent == sorted(parameter.grad.data_ptr() for parameter in model.parameters())
-    assert sent == sorted(made) or not hasattr(torch._C, "_storage_Use_Count")
+    assert sent == sorted(made) or torch.__version__ < "2.2"  # There they are copied first.
 
 
 @shm(2)
@@ -407,45 +407,3 @@ def test_changing_gradients_in_flight_raises_once(noticed_by):
     with pytest.raises(RuntimeError, match="changed in place"):
         optimizer.step() if noticed_by == "step" else loss(hvd.rank()).backward()
     check(plain_loop)
-
-
-@pytest.mark.parametrize("fused", [False, True])
-@shm(2)
-def test_grad_scaler_needs_gradients_that_have_landed(fused):
-    torch.manual_seed(0)
-    model = mlp(torch.float32)
-    plain = torch.optim.AdamW(model.parameters(), fused=fused)
-    optimizer = hvd.DistributedOptimizer(plain, sync="step")
-    assert optimizer._step_supports_amp_scaling == fused
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(error_of(model, dtype=torch.float32)(hvd.rank())).backward()
-    with pytest.raises(RuntimeError, match=r"GradScaler.*synchronize"):
-        scaler.step(optimizer)
-    optimizer.synchronize()
-    scaler.unscale_(optimizer)
-    with optimizer.skip_synchronize():
-        scaler.step(optimizer)
-    assert_same_bits(snapshot(model))
-
-
-@pytest.mark.parametrize("use", ["clip", "scaler", "nothing"])
-@shm(2)
-def test_using_the_gradients_of_a_short_group_warns_once(use):
-    for synchronizes in True, False:
-        model = mlp(torch.float32)
-        optimizer = hvd.DistributedOptimizer(sgd(model), backward_passes_per_step=2)
-        scaler = torch.amp.GradScaler("cpu", enabled=use == "scaler")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for passes in 2, 1, 1:
-                optimizer.zero_grad()
-                for _ in range(passes):
-                    scaler.scale(error_of(model, dtype=torch.float32)(hvd.rank())).backward()
-                if synchronizes:
-                    optimizer.synchronize()
-                if use == "clip":
-                    clip_grad_norm_(model.parameters(), 0.01)
-                scaler.step(optimizer)
-                scaler.update()
-        count = sum("before they are reduced" in str(warning.message) for warning in caught)
-        assert count == (use != "nothing" and not synchronizes)

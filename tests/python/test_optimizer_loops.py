@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from harness import on_ranks
-from loops import batch, check, error_of, in_every_mode, mlp, plain_loop, sgd, shm
+from loops import batch, check, error_of, in_every_mode, mlp, needs_scaler, plain_loop, sgd, shm
 
 
 @on_ranks(1, 2, 3)
@@ -120,6 +120,7 @@ def test_closures(job):
     return model
 
 
+@needs_scaler
 @shm(2, 3)
 def test_grad_scaler():
     def loop(job, fused):
@@ -139,9 +140,8 @@ def test_grad_scaler():
         assert scaler.get_scale() == 512
         return model
 
-    if torch.__version__ >= "2.4":  # Earlier ones scale and fuse only on GPUs.
-        check(functools.partial(loop, fused=False), 1e-4)
-        check(functools.partial(loop, fused=True), 1e-4)
+    check(functools.partial(loop, fused=False), 1e-4)
+    check(functools.partial(loop, fused=True), 1e-4)
 
 
 def random_loop(job, seed):
