@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import psutil
 import pytest
 
 from roundel_launcher import mpirun
+from worker import END_OF_OUTPUT
 
 HERE = Path(__file__).resolve().parent
 ROUNDEL = [sys.executable, "-m", "roundel"]
@@ -134,6 +136,18 @@ class Pool:
                     problems[connection] = "the process died"
         return [f"rank {rank}: {text}" for rank, text in enumerate(problems.values()) if text]
 
+    def output_from(self, start, patience):
+        """The ranks' lines pass through the launcher, so they may come after their answers."""
+        deadline = time.monotonic() + patience
+        while True:
+            text = self.log.read_bytes()[start:].decode(errors="replace")
+            if (
+                text.count(END_OF_OUTPUT) == 2 * len(self.connections)
+                or time.monotonic() > deadline
+            ):
+                return re.sub(rf"(\[\d+\]<\w+>:)?{re.escape(END_OF_OUTPUT)}\n", "", text)
+            time.sleep(0.002)
+
     def close(self, patience=20):
         for connection in self.connections:
             connection.close()
@@ -166,7 +180,7 @@ def run_on_ranks(ranks, function, *, settings=None, env=None, timeout=90):
     pool = _pools[key]
     start = pool.log.stat().st_size
     problems = pool.run(function, settings or {}, timeout)
-    output = pool.log.read_bytes()[start:].decode(errors="replace")
+    output = pool.output_from(start, patience=1 if problems else 10)
     if problems:
         _pools.pop(key).close(patience=0)
         pytest.fail("\n".join([*problems, output]), pytrace=False)

@@ -9,6 +9,8 @@ from unittest import mock
 
 import roundel.numpy as rd
 
+END_OF_OUTPUT = "(the end of a call)"
+
 
 def serve(connection):
     rank = int(os.environ.get("ROUNDEL_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
@@ -27,6 +29,8 @@ def serve(connection):
             except BaseException:
                 problem = traceback.format_exc()
             rd.shutdown()
+        for stream in sys.stdout, sys.stderr:
+            print(END_OF_OUTPUT, file=stream, flush=True)
         connection.send(problem)
 
 

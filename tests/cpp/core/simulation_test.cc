@@ -1,6 +1,5 @@
 // Random programs on random layouts, most of which meet a fault. The watchdog's patience is a few
 // milliseconds, far less than messages are delayed, so only its logic keeps valid programs alive.
-#include <future>
 #include <thread>
 
 #include "core/media.h"
@@ -74,7 +73,7 @@ class Simulation {
 
   void run_until_struck(Runtime& runtime, RandomProgram& program) {
     const bool is_victim = runtime.rank() == victim_;
-    const std::future<void> striker = std::async(std::launch::async, [&] {
+    const std::jthread striker([&] {
       if (!is_victim) return;
       std::this_thread::sleep_for(moment_);
       fault_ == Fault::cut ? network_.cut(victim_) : runtime.abort("it is fed up");
