@@ -18,6 +18,8 @@ HOROVOD_SEAT = """
     HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE HOROVOD_CROSS_RANK
     HOROVOD_CROSS_SIZE HOROVOD_HOSTNAME HOROVOD_GLOO_RENDEZVOUS_ADDR HOROVOD_GLOO_RENDEZVOUS_PORT
 """
+# From a torchrun around this launcher. With them, ranks would look for its store.
+TORCHRUN_SIGNS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")
 # horovodrun has their flags too, and takes whole numbers that are out of Roundel's range.
 LENIENT_SETTINGS = ("ROUNDEL_CACHE_CAPACITY", "ROUNDEL_START_TIMEOUT")
 # The launcher reads them itself, by these names.
@@ -33,7 +35,7 @@ HOST_SPECIFIC = """
 def prepare(flags: dict[str, str]) -> None:
     """Put the flags' values into this process's environment, and check all settings."""
     os.environ.update(flags)
-    for name in (*IDENTITY_VARIABLES, *HOROVOD_SEAT.split()):
+    for name in (*IDENTITY_VARIABLES, *HOROVOD_SEAT.split(), *TORCHRUN_SIGNS):
         os.environ.pop(name, None)
     _reconcile_with_horovod(flags)
     for setting in _core.settings():
