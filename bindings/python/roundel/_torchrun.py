@@ -66,13 +66,14 @@ def _free_port() -> int:
 def _await_port(store: Any, seconds: float) -> str:
     """Polled, since the store's own wait ignores Ctrl-C."""
     deadline = time.monotonic() + seconds
-    while not store.check(["roundel/port"]):
+    # An empty proposal only reads. PyTorch 2.1 has no `check`.
+    while not (port := store.compare_set("roundel/port", "", "")):
         if time.monotonic() > deadline:
             raise ValueError(
                 "Roundel could not start: rank 0 did not call init within ROUNDEL_START_TIMEOUT"
             )
         time.sleep(0.02)
-    return bytes(store.get("roundel/port")).decode()
+    return bytes(port).decode()
 
 
 def _start_timeout() -> float:
