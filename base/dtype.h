@@ -20,9 +20,11 @@ constexpr DType scalar_type(DType dtype) {
 
 constexpr int scalars_per_element(DType dtype) { return is_complex(dtype) ? 2 : 1; }
 
-/// The scalar in which elements travel. Only float32 is compressed, not the parts of a complex64.
+/// The scalar in which elements cross between hosts. Only float32 is cast, not the parts of a
+/// complex64. int8 is no cast: its algorithm takes float32.
 constexpr DType wire_type(DType dtype, Compression compression) {
-  if (dtype != DType::float32 || compression == Compression::none) return scalar_type(dtype);
+  const bool casts = compression == Compression::fp16 || compression == Compression::bf16;
+  if (dtype != DType::float32 || !casts) return scalar_type(dtype);
   return compression == Compression::fp16 ? DType::float16 : DType::bfloat16;
 }
 
@@ -34,7 +36,7 @@ inline constexpr std::array<std::string_view, 6> kReduceOpNames{"average", "sum"
 inline constexpr std::array<std::string_view, 11> kCollectiveNames{
     "allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier",
     "reduce",    "gather",    "scatter",   "send",     "receive"};
-inline constexpr std::array<std::string_view, 3> kCompressionNames{"none", "fp16", "bf16"};
+inline constexpr std::array<std::string_view, 4> kCompressionNames{"none", "fp16", "bf16", "int8"};
 
 /// Empty for a value outside its enumeration.
 template <class Enum>

@@ -41,6 +41,7 @@ Algorithm<Group> hierarchical_algorithm(const Group& group, const Plan& plan) {
   const int hosts = group.hosts().count();
   if (plan.pattern == Pattern::reducescatter) return {"direct", across_hosts::reducescatter};
   if (plan.pattern == Pattern::alltoall) return {"direct", across_hosts::alltoall};
+  if (plan.compression == Compression::int8) return {"int8", across_hosts::allreduce_quantized};
   if (plan.pattern == Pattern::allreduce) {
     const auto choice = group.selector().cross_allreduce(bytes, group.size(), hosts);
     if (choice == CrossAllreduceChoice::direct) return {"direct", across_hosts::allreduce_direct};

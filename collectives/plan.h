@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "collectives/findings.h"
+#include "collectives/kernels/int8_format.h"
 #include "collectives/kernels/kernels.h"
 #include "collectives/sequence.h"
 
@@ -33,6 +34,8 @@ struct Plan {
     longest = 0;
     findings = nullptr;
     seats = {};
+    compression = Compression::none;
+    feedback.clear();
   }
   /// Has the CPU's algorithms look for NaNs and Infs.
   void report_to(Findings& found) {
@@ -57,6 +60,10 @@ struct Plan {
   Findings* findings = nullptr;
   /// If this is a larger plan's stage within a host: that plan's member in each seat.
   std::span<const int> seats;
+  /// What an allreduce of float32 does between hosts, where a narrower wire type cannot say it.
+  Compression compression = Compression::none;
+  /// With that, one for each piece that it sends.
+  std::vector<Feedback> feedback;
 };
 
 }  // namespace roundel

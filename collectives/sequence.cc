@@ -15,6 +15,10 @@ namespace {
 constexpr std::int64_t kCastBlock = 1024;
 using CastBuffer = std::array<std::byte, kCastBlock * sizeof(float)>;
 
+std::byte* float_at(const Piece& piece, std::int64_t index) {
+  return piece.data + (index * sizeof(float));
+}
+
 void load(const Piece& piece, DType scalar, std::int64_t skip, std::int64_t count, std::byte* to) {
   if (piece.layout) {
     piece.layout->gather(piece.data, piece.first + skip, count, to);
@@ -75,11 +79,12 @@ void Sequence::read(std::int64_t start, std::int64_t count, std::byte* to) const
     CastBuffer floats;
     for (std::int64_t done = 0; done < length; done += kCastBlock) {
       const std::int64_t size = std::min(kCastBlock, length - done);
-      load(piece, scalar_, skip + done, size, floats.data());
-      if (findings_ != nullptr && !all_finite(scalar_, floats.data(), size)) {
+      if (piece.layout) load(piece, scalar_, skip + done, size, floats.data());
+      const std::byte* wide = piece.layout ? floats.data() : float_at(piece, skip + done);
+      if (findings_ != nullptr && !all_finite(scalar_, wide, size)) {
         findings_->note_own(piece.operand, NonFinite::Cause::input);
       }
-      narrow(wire_, floats.data(), size, target + bytes(done));
+      narrow(wire_, wide, size, target + bytes(done));
     }
   });
 }
@@ -91,6 +96,10 @@ void Sequence::write(std::int64_t start, std::int64_t count, const std::byte* fr
     const std::int64_t skip = position - piece.start;
     if (scalar_ == wire_) {
       store(piece, scalar_, skip, length, source);
+      return;
+    }
+    if (!piece.layout) {
+      widen(wire_, source, length, float_at(piece, skip));
       return;
     }
     CastBuffer floats;

@@ -50,8 +50,8 @@ class Sequence {
     pieces_.push_back(std::move(piece));
   }
 
-  /// The stretch must have the same types.
-  void append(const Stretch& stretch);
+  /// The stretch must have the same scalar type. Its gaps are left out.
+  void append(const Stretch& stretch, std::int64_t alignment = 1);
 
   /// Of pieces that are the same memory, leaves only the last to be written.
   void drop_repeats();
@@ -138,8 +138,8 @@ struct Stretch {
   std::int64_t count;
 };
 
-inline void Sequence::append(const Stretch& stretch) {
-  const auto add = [this](Piece piece, std::int64_t position, std::int64_t count) {
+inline void Sequence::append(const Stretch& stretch, std::int64_t alignment) {
+  const auto add = [this, alignment](Piece piece, std::int64_t position, std::int64_t count) {
     const std::int64_t skip = position - piece.start;
     if (piece.layout) {
       piece.first += skip;
@@ -147,7 +147,7 @@ inline void Sequence::append(const Stretch& stretch) {
       piece.data += skip * size_of(scalar_);
     }
     piece.count = count;
-    append(std::move(piece));
+    append(std::move(piece), alignment);
   };
   stretch.sequence->for_each(stretch.start, stretch.count, add);
 }

@@ -16,7 +16,7 @@ class Executor {
       : context_(context),
         group_(group),
         forum_(group.forum()),
-        planner_(context, group.key().members),
+        planner_(context, group),
         guard_(context, group) {}
 
   /// Clears each match's `local` as it hands that operation on, so an abort can tell what is left.

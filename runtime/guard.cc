@@ -21,8 +21,7 @@ std::string name_suspects(std::span<const int> ranks) {
 }
 
 std::string explain_cause(NonFinite::Cause cause, std::span<const int> ranks,
-                          const Signature& signature, DType dtype) {
-  const std::string_view wire = name_of(wire_type(dtype, signature.compression));
+                          const Signature& signature, std::string_view wire) {
   switch (cause) {
     case NonFinite::Cause::input:
       return fmt::format("the input of {} holds a NaN or Inf", name_suspects(ranks));
@@ -106,10 +105,12 @@ NonFinite Guard::verdict_on(const Signature& signature, std::size_t operand,
     if (cause == verdict.cause) ranks.push_back(group_.key().members[member]);
   }
   if (!ranks.empty()) verdict.rank = ranks[0];
-  verdict.message = fmt::format(
-      "{}{} is not finite: {}",
-      signature.forms.size() > 1 ? fmt::format("tensor {} of ", operand) : "", signature.label(),
-      explain_cause(verdict.cause, ranks, signature, signature.forms[operand].dtype));
+  const DType wire = wire_type(signature.forms[operand].dtype,
+                               group_.spans_hosts() ? signature.compression : Compression::none);
+  verdict.message =
+      fmt::format("{}{} is not finite: {}",
+                  signature.forms.size() > 1 ? fmt::format("tensor {} of ", operand) : "",
+                  signature.label(), explain_cause(verdict.cause, ranks, signature, name_of(wire)));
   return verdict;
 }
 

@@ -51,6 +51,13 @@ struct Planner::Item {
   }
   Piece whole(const Tensor* tensor) const { return piece(tensor, 0, form.scalars); }
 
+  Feedback feedback() const {
+    if (match.local == nullptr || match.local->request.residuals.empty()) return {};
+    const auto& [before, after, factor] = match.local->request.residuals[index];
+    return {static_cast<const BFloat16*>(before.data), static_cast<BFloat16*>(after.data),
+            static_cast<float>(factor)};
+  }
+
   const Match& match;
   const Signature& signature;
   const Form& form;
@@ -58,10 +65,11 @@ struct Planner::Item {
   std::uint32_t number;  ///< In the whole batch.
 };
 
-Planner::Planner(const Context& context, std::span<const int> members)
+Planner::Planner(const Context& context, const Group& group)
     : context_(context),
-      members_(members),
-      self_(index_of(members, context.transport.topology().rank)) {}
+      members_(group.key().members),
+      self_(group.hosts().self()),
+      hosts_(group.hosts()) {}
 
 // For each operand, the rows that go to each member.
 std::string Planner::row_counts(const Match& match) const {
@@ -117,6 +125,12 @@ std::span<const Plan> Planner::plan(std::span<const Match> batch,
   return std::span(plans_).first(used_);
 }
 
+bool Planner::has_algorithm_for(const Signature& signature) const {
+  if (!signature.on_gpu) return signature.compression == Compression::int8;
+  return signature.collective != Collective::reducescatter && hosts_.fewest() == hosts_.most() &&
+         (signature.op == ReduceOp::sum || signature.op == ReduceOp::average);
+}
+
 Plan& Planner::plan_for(const Item& item, Pattern pattern) {
   const Signature& signature = item.signature;
   const Form& form = item.form;
@@ -126,12 +140,17 @@ Plan& Planner::plan_for(const Item& item, Pattern pattern) {
                             signature.postscale, size()};
   const bool is_alone = signature.on_gpu && is_elementwise(signature.collective) &&
                         byte_count(dtype, form.shape) >= kGpuAloneBytes;
+  const Compression compression =
+      hosts_.count() > 1 && dtype == DType::float32 ? signature.compression : Compression::none;
+  const Compression coding = has_algorithm_for(signature) ? compression : Compression::none;
+  const Compression cast = coding == compression ? Compression::none : nearest_cast(compression);
   const DType wire = signature.on_gpu && reduces(signature.collective)
-                         ? gpu_wire_type(dtype, reduction, signature.compression)
-                         : wire_type(dtype, signature.compression);
+                         ? gpu_wire_type(dtype, reduction, cast)
+                         : wire_type(dtype, cast);
   for (const std::size_t index : shared_) {
     Plan& plan = plans_[index];
-    const bool has_same_types = plan.scalar() == scalar && plan.wire() == wire;
+    const bool has_same_types =
+        plan.scalar() == scalar && plan.wire() == wire && plan.compression == coding;
     if (!is_alone && has_same_types && plan.reduction.op == reduction.op) return plan;
   }
 
@@ -140,6 +159,7 @@ Plan& Planner::plan_for(const Item& item, Pattern pattern) {
   Plan& plan = plans_[used_++];
   plan.reset(pattern, size(), scalar, wire);
   plan.reduction = reduction;
+  plan.compression = coding;
   plan.absent = item.match.absent;
   return plan;
 }
@@ -160,6 +180,9 @@ void Planner::add_allreduce(const Item& item) {
   plan.receives[0].append(item.whole(gets_result ? output_of(item, item.form.shape) : nullptr),
                           alignment);
   plan.longest = plan.sends[0].size();
+  if (plan.compression != Compression::none && item.form.scalars > 0) {
+    plan.feedback.push_back(item.feedback());
+  }
 }
 
 void Planner::add_broadcast(const Item& item) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "collectives/group.h"
 #include "collectives/plan.h"
 #include "runtime/context.h"
 #include "runtime/match.h"
@@ -15,7 +16,7 @@ namespace roundel {
 /// the same outline. It also provides the outputs.
 class Planner {
  public:
-  Planner(const Context& context, std::span<const int> members);
+  Planner(const Context& context, const Group& group);
 
   /// Where members may differ in their rows: what this one tells the others before they plan.
   std::string row_counts(const Match& match) const;
@@ -29,6 +30,8 @@ class Planner {
   struct Item;
 
   int size() const { return static_cast<int>(members_.size()); }
+  /// Whether an algorithm does the compression itself. Otherwise it is a narrower wire type.
+  bool has_algorithm_for(const Signature& signature) const;
   Plan& plan_for(const Item& item, Pattern pattern);
   const Tensor* output_of(const Item& item, const Dims& shape) const;
   void add_allreduce(const Item& item);
@@ -40,6 +43,7 @@ class Planner {
   const Context& context_;
   std::span<const int> members_;
   int self_;
+  const HostMap& hosts_;
   std::vector<Plan> plans_;
   std::size_t used_ = 0;
   /// The plans that may take more tensors.

@@ -108,6 +108,41 @@ void validate_splits(const Request& request, std::int64_t rows, std::int64_t mem
   if (total > rows) reject("the splits add up to {} rows, but the tensor has {}", total, rows);
 }
 
+void validate_residual(const Tensor& input, const Residual& residual) {
+  for (const Tensor* tensor : {&residual.before, &residual.after}) {
+    validate_tensor(*tensor);
+    if (tensor->dtype != DType::bfloat16 || !is_contiguous(*tensor) ||
+        element_count(tensor->shape) != element_count(input.shape)) {
+      reject("a residual must be {} contiguous elements of bfloat16, but is {} {}",
+             element_count(input.shape), name_of(tensor->dtype), to_string(tensor->shape));
+    }
+    if (tensor->device != input.device) reject("a residual is on another device than its input");
+  }
+  if (!std::isfinite(static_cast<float>(residual.factor))) {
+    reject("a residual's factor, {}, must be finite in float32", residual.factor);
+  }
+}
+
+void validate_compression(const Request& request) {
+  if (request.compression != Compression::int8) {
+    if (!request.residuals.empty()) reject("only the compression int8 takes residuals");
+    return;
+  }
+  if (request.collective == Collective::reducescatter ||
+      (request.op != ReduceOp::sum && request.op != ReduceOp::average)) {
+    fail(ErrorCode::unsupported,
+         "the compression int8 serves only an allreduce or a reduce that sums or averages; use "
+         "bf16 or fp16");
+  }
+  if (!request.residuals.empty() && request.residuals.size() != request.operands.size()) {
+    reject("there are {} residuals for {} tensors", request.residuals.size(),
+           request.operands.size());
+  }
+  for (std::size_t index = 0; index < request.residuals.size(); ++index) {
+    validate_residual(request.operands[index].input, request.residuals[index]);
+  }
+}
+
 void validate_options(Request& request, std::span<const int> members, int rank) {
   if (!reduces(request.collective)) {
     request.op = ReduceOp::sum;
@@ -171,6 +206,7 @@ std::int64_t validate(Request& request, std::span<const int> members, int rank) 
   try {
     validate_options(request, members, rank);
     const std::int64_t bytes = validate_operands(request, members, rank);
+    validate_compression(request);
     for (Operand& operand : request.operands) {
       // A scalar is gathered as one row.
       if (operand.input.shape.empty() && has_free_rows(request.collective))

@@ -106,9 +106,10 @@ Hooks hooks_of(const roundel_request& request) {
 }
 
 Request convert(const roundel_request& request) {
-  // A program that was compiled before `on_non_finite` was added has a request that ends there.
+  // A program that was compiled before a field was added has a request that ends there.
   const bool is_whole = request.struct_size == sizeof request;
-  if (!is_whole && request.struct_size != offsetof(roundel_request, on_non_finite)) {
+  const bool has_check = is_whole || request.struct_size == offsetof(roundel_request, residuals);
+  if (!has_check && request.struct_size != offsetof(roundel_request, on_non_finite)) {
     throw Error(ErrorCode::invalid_argument, "start a request from ROUNDEL_REQUEST_INIT");
   }
   const auto splits = array_of(request.splits, request.split_count, "splits");
@@ -123,11 +124,14 @@ Request convert(const roundel_request& request) {
                     .process_set = request.process_set,
                     .stream = request.stream,
                     .hooks = hooks_of(request)};
-  if (is_whole) converted.on_non_finite = to_enum<OnNonFinite>(request.on_non_finite);
+  if (has_check) converted.on_non_finite = to_enum<OnNonFinite>(request.on_non_finite);
   const auto inputs = array_of(request.inputs, request.tensor_count, "inputs");
   for (std::size_t index = 0; index < inputs.size(); ++index) {
     Operand& operand = converted.operands.emplace_back(Operand{convert(inputs[index])});
     if (request.outputs != nullptr) operand.output = convert(request.outputs[index]);
+    if (!is_whole || request.residuals == nullptr) continue;
+    const auto& [before, after, factor] = request.residuals[index];
+    converted.residuals.push_back({convert(before), convert(after), factor});
   }
   return converted;
 }

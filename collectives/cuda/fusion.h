@@ -145,17 +145,20 @@ ROUNDEL_HOST_DEVICE auto either(A first, B second) {
   }
 }
 
-ROUNDEL_HOST_DEVICE Segment segment_of(const Batch& batch, std::uint32_t tile) {
+/// Which of a launch's parts has a tile.
+template <class Part>
+ROUNDEL_HOST_DEVICE std::uint32_t part_with(const Part* parts, std::uint32_t count,
+                                            std::uint32_t tile) {
   std::uint32_t low = 0;
-  for (std::uint32_t high = batch.segment_count; high - low > 1;) {
+  for (std::uint32_t high = count; high - low > 1;) {
     const std::uint32_t middle = (low + high) / 2;
-    if (batch.segments[middle].first_tile <= tile) {
+    if (parts[middle].first_tile <= tile) {
       low = middle;
     } else {
       high = middle;
     }
   }
-  return batch.segments[low];
+  return low;
 }
 
 template <class Scalar, class Wire>
@@ -177,7 +180,7 @@ ROUNDEL_HOST_DEVICE void move_tile(const Batch& batch, std::uint32_t tile, std::
   using In = Packet<typename Convert::From, kWidth>;
   using Out = Packet<typename Convert::To, kWidth>;
 
-  const Segment segment = segment_of(batch, tile);
+  const Segment segment = batch.segments[part_with(batch.segments, batch.segment_count, tile)];
   tile -= segment.first_tile;
   auto* tensor = static_cast<Scalar*>(segment.tensor);
   Wire* buffer = static_cast<Wire*>(batch.treatment.buffer) + segment.offset;

@@ -36,5 +36,9 @@ Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within,
                               const Communicator& between);
 /// The same, but shards cross between hosts through pinned memory and the network.
 Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, Group& between);
+/// The same three stages for a plan with compression, which applies only to the middle one.
+/// `within` is null if each host has one rank.
+Task<> allreduce_compressed(const GpuJob& job, const Communicator* within,
+                            const Communicator& between);
 
 }  // namespace roundel

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include "collectives/cuda/coding.h"
 #include "collectives/cuda/fusion.h"
 #include "roundel/request.h"
 
@@ -84,6 +85,7 @@ class GpuApi {
 
   virtual void launch(const fusion::Batch& batch, GpuStream stream) = 0;
   virtual void launch(const fusion::Strided& job, GpuStream stream) = 0;
+  virtual void launch(const coding::Launch& batch, GpuStream stream) = 0;
   /// Has the stream write to pinned memory, which stays readable after a fault.
   virtual void mark(std::uint64_t* pinned, std::uint64_t value, GpuStream stream) = 0;
   virtual void copy(void* to, const void* from, std::int64_t bytes, GpuStream stream) = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/dtype.h"
 #include "collectives/cuda/nccl_startup.h"
 #include "collectives/cuda/roster.h"
 #include "collectives/cuda/window.h"
@@ -14,6 +15,8 @@ std::string_view name_of(GpuAllreduceChoice algorithm) {
   if (algorithm == GpuAllreduceChoice::flat) return "flat NCCL";
   return algorithm == GpuAllreduceChoice::hierarchical ? "hierarchical" : "hierarchical_host";
 }
+
+bool is_compressed(const Plan& plan) { return plan.compression != Compression::none; }
 
 }  // namespace
 
@@ -121,7 +124,17 @@ Task<std::optional<Error>> GpuGroup::prepare(const GpuBatch& batch) {
     in_place_.push_back(agreement.statements[0][in_place_.size()] == 'y');
     needs_buffer |= !in_place_.back() || algorithm_for(plan) != GpuAllreduceChoice::flat;
   }
-  if (needs_buffer && !is_on_host && buffer_.empty()) problem = co_await agree_on_buffer();
+  // Only a program that compresses pays for these communicators.
+  if (!staged_ && std::ranges::any_of(batch.plans, is_compressed)) {
+    needs_buffer = true;
+    if (hosts_.ranks_each > 1) problem = co_await start_communicator(within_, hosts_.within);
+    if (hosts_.ranks_each > 1 && !problem) {
+      problem = co_await start_communicator(between_, hosts_.between);
+    }
+  }
+  if (!problem && needs_buffer && !is_on_host && buffer_.empty()) {
+    problem = co_await agree_on_buffer();
+  }
   co_return problem;
 }
 
@@ -180,25 +193,30 @@ Task<std::optional<Error>> GpuGroup::start(std::optional<Error> problem) {
 }
 
 Task<std::optional<Error>> GpuGroup::start_communicators() {
-  std::vector<std::pair<std::shared_ptr<Communicator>*, std::span<const int>>> wanted;
-  wanted.emplace_back(&all_, key_.members);
-  if (allreduce_ != GpuAllreduceChoice::flat) wanted.emplace_back(&within_, hosts_.within);
-  if (allreduce_ == GpuAllreduceChoice::hierarchical)
-    wanted.emplace_back(&between_, hosts_.between);
-  for (const auto& entry : wanted) {
-    const NcclStart result =
-        co_await start_nccl(gpu_, forum_, key_, entry.second, settings_.start_timeout);
-    if (result.problem) {
-      all_ = within_ = between_ = nullptr;
-      co_return result.problem;
-    }
-    *entry.first = result.communicator;
+  std::optional<Error> problem = co_await start_communicator(all_, key_.members);
+  if (!problem && allreduce_ != GpuAllreduceChoice::flat) {
+    problem = co_await start_communicator(within_, hosts_.within);
+  }
+  if (!problem && allreduce_ == GpuAllreduceChoice::hierarchical) {
+    problem = co_await start_communicator(between_, hosts_.between);
+  }
+  if (problem) {
+    all_ = within_ = between_ = nullptr;
+    co_return problem;
   }
   if (allreduce_ == GpuAllreduceChoice::hierarchical_host) {
     between_group_ = std::make_unique<Group>(transport_, group_.selector(), settings_,
                                              ChannelKey{key_.tag + 1, hosts_.between});
   }
   co_return std::nullopt;
+}
+
+Task<std::optional<Error>> GpuGroup::start_communicator(std::shared_ptr<Communicator>& communicator,
+                                                        std::span<const int> part) {
+  if (communicator) co_return std::nullopt;
+  const NcclStart result = co_await start_nccl(gpu_, forum_, key_, part, settings_.start_timeout);
+  communicator = result.communicator;
+  co_return result.problem;
 }
 
 std::optional<Error> GpuGroup::fall_back(const Error& obstacle) {
@@ -219,6 +237,11 @@ GpuAllreduceChoice GpuGroup::algorithm_for(const Plan& plan) const {
   return plan.pattern == Pattern::allreduce ? allreduce_ : GpuAllreduceChoice::flat;
 }
 
+std::string_view GpuGroup::route_of(const Plan& plan) const {
+  if (runs_on_host(plan)) return "host memory";
+  return is_compressed(plan) ? name_of(plan.compression) : name_of(algorithm_for(plan));
+}
+
 Task<> GpuGroup::enqueue(std::span<const Plan> plans, const Flight& flight) {
   Device& device = gpu_.open_any();
   for (std::size_t index = 0; index < plans.size(); ++index) {
@@ -228,8 +251,8 @@ Task<> GpuGroup::enqueue(std::span<const Plan> plans, const Flight& flight) {
                         flight.checked_operands);
     const GpuJob job{device, plan, packer, in_place_[index], buffer_};
     log_(LogLevel::trace, "{}: {} bytes by {}, {}", flight.label, plan.bytes(plan.longest),
-         runs_on_host(plan) ? "host memory" : name_of(algorithm_for(plan)),
-         job.in_place && !runs_on_host(plan) ? "in place" : "packed");
+         route_of(plan),
+         job.in_place && !runs_on_host(plan) && !is_compressed(plan) ? "in place" : "packed");
     co_await run(job);
   }
 }
@@ -237,6 +260,10 @@ Task<> GpuGroup::enqueue(std::span<const Plan> plans, const Flight& flight) {
 Task<> GpuGroup::run(const GpuJob& job) {
   if (job.plan.reduction.op == ReduceOp::adasum) return run_staged_adasum(job, group_);
   if (staged_) return run_staged(job, group_);
+  if (is_compressed(job.plan)) {
+    return hosts_.ranks_each > 1 ? allreduce_compressed(job, within_.get(), *between_)
+                                 : allreduce_compressed(job, nullptr, *all_);
+  }
   switch (algorithm_for(job.plan)) {
     case GpuAllreduceChoice::hierarchical: return allreduce_hierarchical(job, *within_, *between_);
     case GpuAllreduceChoice::hierarchical_host:

@@ -56,12 +56,16 @@ class GpuGroup {
   Task<std::optional<Error>> agree_on_buffer();
   Task<std::optional<Error>> start(std::optional<Error> problem);
   Task<std::optional<Error>> start_communicators();
+  /// Unless it is there already.
+  Task<std::optional<Error>> start_communicator(std::shared_ptr<Communicator>& communicator,
+                                                std::span<const int> part);
   std::optional<Error> fall_back(const Error& obstacle);
 
   bool runs_on_host(const Plan& plan) const {
     return staged_ || plan.reduction.op == ReduceOp::adasum;
   }
   GpuAllreduceChoice algorithm_for(const Plan& plan) const;
+  std::string_view route_of(const Plan& plan) const;
   Task<> enqueue(std::span<const Plan> plans, const Flight& flight);
   Task<> run(const GpuJob& job);
 

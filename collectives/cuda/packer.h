@@ -9,6 +9,11 @@ namespace roundel {
 /// where scaling or an exact average needs room.
 DType gpu_wire_type(DType dtype, const Reduction& reduction, Compression compression);
 
+/// For a path on which the device's own compression cannot run. Only that can reach the residuals.
+constexpr Compression nearest_cast(Compression compression) {
+  return compression == Compression::int8 ? Compression::bf16 : compression;
+}
+
 /// Whether reducing the tensors as they are would give the plan's result.
 bool needs_no_kernel(const Plan& plan);
 /// The operation to apply to packed values. The kernels do the rest of the plan's arithmetic.

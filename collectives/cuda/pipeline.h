@@ -3,6 +3,7 @@
 #include <array>
 #include <span>
 
+#include "base/dtype.h"
 #include "base/task.h"
 #include "collectives/cuda/device.h"
 #include "collectives/cuda/window.h"
@@ -43,8 +44,9 @@ Task<> run_pipeline(Device& device, std::int64_t chunks, Stages& stages) {
 /// `like`'s collective, for a window of packed values in host memory.
 inline Plan packed_plan(const Group& group, const Plan& like, const Window& window,
                         std::int64_t longest) {
+  const Compression cast = nearest_cast(like.compression);
   Plan plan;
-  plan.reset(like.pattern, group.size(), like.wire(), like.wire());
+  plan.reset(like.pattern, group.size(), like.wire(), wire_type(like.wire(), cast));
   plan.reduction.op = packed_op(like);
   plan.longest = longest;
   for (std::size_t i = 0; i < plan.sends.size(); ++i) {

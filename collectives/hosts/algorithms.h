@@ -15,6 +15,8 @@ Task<> allreduce_doubling(Group& group, const Plan& plan);
 Task<> allreduce_direct(Group& group, const Plan& plan);
 /// About as many bytes, in 2 log2(hosts) steps with as few peers.
 Task<> allreduce_halving(Group& group, const Plan& plan);
+/// Like `direct`, in blocks of int8, whose owners do not follow their place in the plan.
+Task<> allreduce_quantized(Group& group, const Plan& plan);
 
 Task<> reducescatter(Group& group, const Plan& plan);
 /// Each member's data goes down a tree of hosts, in which a host passes it on to `fan_out` others.

@@ -31,13 +31,13 @@ inline std::int64_t part_size(const Group& group, const Plan& plan, int parts, s
   return std::max<std::int64_t>(ceil_div(bytes, 64), 1) * scalars_per_line(plan);
 }
 
-/// Room for the chunks that are under way, in the wire type.
+/// Room for the chunks that are under way. Like the tensors, it is cast only for another host.
 class Slots {
  public:
   Slots(Group& group, const Plan& plan, std::int64_t chunk_size) : chunk_size_(chunk_size) {
     const std::int64_t count = kChunksUnderWay * chunk_size;
-    memory_.reset(plan.wire(), plan.wire());
-    memory_.append({group.borrow(plan.bytes(count)), count});
+    memory_.reset(plan.scalar(), plan.wire());
+    memory_.append({group.borrow(byte_count(plan.scalar(), {count})), count});
   }
 
   Stretch at(std::int64_t chunk, std::int64_t first, std::int64_t count) const {
@@ -49,11 +49,9 @@ class Slots {
   Sequence memory_;
 };
 
-/// Prepares a plan for a stage within the host, between a plan's tensors and slots.
+/// Prepares a plan for a stage within the host, between a plan's tensors and slots. It never casts.
 inline void reset_stage(Plan& stage, Pattern pattern, const Group& group, const Plan& plan) {
-  stage.reset(pattern, group.local().size(), plan.scalar(), plan.wire());
-  Sequence& slot = pattern == Pattern::reducescatter ? stage.receives[0] : stage.sends[0];
-  slot.reset(plan.wire(), plan.wire());
+  stage.reset(pattern, group.local().size(), plan.scalar(), plan.scalar());
   stage.seats = group.hosts().here();
   if (plan.findings != nullptr) stage.report_to(*plan.findings);
 }

@@ -70,7 +70,12 @@ enum {
   ROUNDEL_MAX = 4,
   ROUNDEL_PRODUCT = 5
 };
-enum { ROUNDEL_COMPRESSION_NONE, ROUNDEL_COMPRESSION_FP16, ROUNDEL_COMPRESSION_BF16 };
+enum {
+  ROUNDEL_COMPRESSION_NONE,
+  ROUNDEL_COMPRESSION_FP16,
+  ROUNDEL_COMPRESSION_BF16,
+  ROUNDEL_COMPRESSION_INT8
+};
 enum {
   ROUNDEL_ON_NON_FINITE_AS_CONFIGURED,
   ROUNDEL_ON_NON_FINITE_IGNORE,
@@ -93,6 +98,13 @@ typedef struct {
   const int64_t* shape;
   const int64_t* strides; /* In elements. Null means row-major and dense. */
 } roundel_tensor;
+
+/* Error feedback for ROUNDEL_COMPRESSION_INT8. See Residual in request.h. */
+typedef struct {
+  roundel_tensor before;
+  roundel_tensor after;
+  double factor;
+} roundel_residual;
 
 /* Start from ROUNDEL_CONFIG_INIT and ROUNDEL_REQUEST_INIT. They fill in struct_size, which lets
  * later releases add fields. */
@@ -126,6 +138,7 @@ typedef struct {
                            const int64_t* shape);
   void (*completed)(void* user_data, roundel_status status, const char* message);
   int on_non_finite;
+  const roundel_residual* residuals; /* One for each tensor, or null. */
 } roundel_request;
 #define ROUNDEL_REQUEST_INIT \
   {sizeof(roundel_request),  \
@@ -147,7 +160,8 @@ typedef struct {
    NULL,                     \
    NULL,                     \
    NULL,                     \
-   0}
+   0,                        \
+   NULL}
 
 /* Why a reduction's result holds a NaN or an Inf. */
 typedef struct {

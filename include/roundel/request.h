@@ -31,8 +31,19 @@ enum class Collective : std::uint8_t {
 /// what is parallel. It takes floats, in an allreduce or a reduce.
 enum class ReduceOp : std::uint8_t { average, sum, adasum, min, max, product };
 
-/// The type in which float32 tensors travel during a reduction. Other tensors are unaffected.
-enum class Compression : std::uint8_t { none, fp16, bf16 };
+/// How float32 tensors cross between hosts during a reduction. Other tensors are unaffected, and so
+/// is a process set on one host. `int8` takes a sum or an average, in an allreduce or a reduce.
+enum class Compression : std::uint8_t { none, fp16, bf16, int8 };
+
+/// Error feedback for `Compression::int8`: what rounding has kept from one reduction of a tensor is
+/// added to the next. Both tensors are contiguous bfloat16 with as many elements as the input, on
+/// its device. They start as zeros, and may be the same memory; with two, a step can be undone.
+struct Residual {
+  Tensor before;
+  Tensor after;
+  /// Multiplies `before`: the loss scale now, divided by the one under which that was written.
+  double factor = 1.0;
+};
 
 struct Operand {
   Tensor input;
@@ -106,6 +117,8 @@ struct Request {
   /// one of the program's own calls, never on the coordinator's thread.
   std::shared_ptr<void> keep_alive{};
   OnNonFinite on_non_finite = OnNonFinite::as_configured;
+  /// One for each operand, or none. Ranks need not agree on that.
+  std::vector<Residual> residuals{};
 };
 
 }  // namespace roundel

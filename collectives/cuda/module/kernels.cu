@@ -17,6 +17,24 @@ __global__ void __launch_bounds__(fusion::kThreads) move_strided(const fusion::S
       job, blockIdx.x * fusion::kThreads + threadIdx.x);
 }
 
+__device__ std::uint32_t largest_in_block(std::uint32_t own) {
+  constexpr unsigned kWarp = 32;
+  __shared__ std::uint32_t by_warp[kBlockScalars / kWarp];
+  for (unsigned distance = kWarp / 2; distance > 0; distance /= 2) {
+    own = max(own, __shfl_xor_sync(~0U, own, distance));
+  }
+  if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = own;
+  __syncthreads();
+  for (const std::uint32_t theirs : by_warp) own = max(own, theirs);
+  return own;
+}
+
+__global__ void __launch_bounds__(kBlockScalars) code_blocks(const coding::Launch batch) {
+  const coding::Scalar scalar(batch, blockIdx.x, threadIdx.x);
+  const bool rounds = batch.format == Compression::int8 && batch.action != coding::Action::decode;
+  scalar.finish(rounds ? largest_in_block(scalar.magnitude_bits()) : 0);
+}
+
 __global__ void write_mark(volatile std::uint64_t* pinned, std::uint64_t value) { *pinned = value; }
 
 template <class... Args>
@@ -45,6 +63,10 @@ cudaError_t launch_kernel(const fusion::Strided& job, cudaStream_t stream) {
   return result;
 }
 
+cudaError_t launch_kernel(const coding::Launch& batch, cudaStream_t stream) {
+  return launch(code_blocks, batch.tiles, kBlockScalars, stream, batch);
+}
+
 cudaError_t launch_mark(std::uint64_t* pinned, std::uint64_t value, cudaStream_t stream) {
   return launch(write_mark, 1, 1, stream, static_cast<volatile std::uint64_t*>(pinned), value);
 }
@@ -52,6 +74,7 @@ cudaError_t launch_mark(std::uint64_t* pinned, std::uint64_t value, cudaStream_t
 cudaError_t load_kernels() {
   cudaFuncAttributes attributes;
   cudaError_t result = cudaFuncGetAttributes(&attributes, write_mark);
+  if (result == cudaSuccess) result = cudaFuncGetAttributes(&attributes, code_blocks);
   const auto load = [&](auto variant) {
     if (result == cudaSuccess)
       result = cudaFuncGetAttributes(&attributes, move_tiles<decltype(variant)>);

@@ -2,12 +2,14 @@
 
 #include <cuda_runtime_api.h>
 
+#include "collectives/cuda/coding.h"
 #include "collectives/cuda/fusion.h"
 
 namespace roundel {
 
 cudaError_t launch_kernel(const fusion::Batch& batch, cudaStream_t stream);
 cudaError_t launch_kernel(const fusion::Strided& job, cudaStream_t stream);
+cudaError_t launch_kernel(const coding::Launch& batch, cudaStream_t stream);
 cudaError_t launch_mark(std::uint64_t* pinned, std::uint64_t value, cudaStream_t stream);
 
 /// Loads every kernel now. Loading one lazily can wait for all that runs on the device.

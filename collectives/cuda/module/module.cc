@@ -104,6 +104,9 @@ class Cuda final : public GpuApi {
   void launch(const fusion::Strided& job, GpuStream stream) override {
     CUDA_CALL(launch_kernel, job, as_stream(stream));
   }
+  void launch(const coding::Launch& batch, GpuStream stream) override {
+    CUDA_CALL(launch_kernel, batch, as_stream(stream));
+  }
   void mark(std::uint64_t* pinned, std::uint64_t value, GpuStream stream) override {
     CUDA_CALL(launch_mark, pinned, value, as_stream(stream));
   }

@@ -108,7 +108,7 @@ TEST_CASE("Scale factors apply before and after the reduction") {
 }
 
 TEST_CASE("Compression rounds float32, and nothing else") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_hosts("ab", [](Runtime& runtime) {
     const double fine = 1 + 0x1p-9 + 0x1p-20;
     for (const Compression compression : {Compression::fp16, Compression::bf16}) {
       const Array floats(DType::float32, {1100}, Values(1100, fine), {2});

@@ -1,12 +1,11 @@
 #include "collectives/kernels/kernels.h"
 
-#include <hwy/targets.h>
-
 #include <cmath>
 #include <cstring>
 #include <random>
 
 #include "base/dtype.h"
+#include "core/targets.h"
 #include "support/arrays.h"
 #include "support/catch.h"
 
@@ -16,22 +15,6 @@ namespace {
 using Scalars = std::vector<std::byte>;
 
 constexpr std::array kHalfTypes{DType::float16, DType::bfloat16};
-
-void on_every_target(const std::function<void()>& body) {
-  struct Restore {
-    ~Restore() { hwy::SetSupportedTargetsForTest(0); }
-  };
-  const Restore restore;
-  int ran = 0;
-  for (std::int64_t left = hwy::SupportedTargets(); left != 0; left &= left - 1) {
-    const std::int64_t target = left & -left;
-    hwy::SetSupportedTargetsForTest(target);
-    INFO(kernel_target());  // A target that was not compiled gives the portable one.
-    ran += kernel_target() == hwy::TargetName(target) ? 1 : 0;
-    body();
-  }
-  REQUIRE(ran > 0);
-}
 
 Scalars packed(DType dtype, const Values& values) {
   return *Array(dtype, {std::ssize(values)}, values).memory();

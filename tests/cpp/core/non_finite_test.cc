@@ -105,7 +105,12 @@ TEST_CASE("An overflow is told from a bad input, and so is where it happened") {
       const auto plain = [](Request&) {};
       const auto compressed = [](Request& request) { request.compression = Compression::fp16; };
       EXPECT(blames(run(DType::float16, 4e4, 4e4, plain), Cause::overflow, -1));
-      EXPECT(blames(run(DType::float32, 1, 1e5, compressed), Cause::cast, 1));
+      const auto quantized = [](Request& request) { request.compression = Compression::int8; };
+      const Handle large = run(DType::float32, 1, 1e5, compressed);
+      EXPECT(runtime.local_size() < runtime.size() ? blames(large, Cause::cast, 1)
+                                                   : !large.non_finite());
+      EXPECT(blames(run(DType::float32, 1, kSomeInf, quantized), Cause::input, 1));
+      EXPECT(blames(run(DType::float32, 3e38, 3e38, quantized), Cause::overflow, -1));
       EXPECT(blames(run(DType::float32, 1e5, kSomeNan, compressed), Cause::input, 1));
       EXPECT(blames(run(DType::float32, 1, 1e30, [](Request& r) { r.prescale = 1e10; }),
                     Cause::prescale, 1));

@@ -121,6 +121,21 @@ void SimulatedGpu::launch(const fusion::Strided& job, GpuStream stream) {
   enqueue(stream, [job] { run_kernel(job); });
 }
 
+void SimulatedGpu::launch(const coding::Launch& batch, GpuStream stream) {
+  ++kernel_launches;
+  enqueue(stream, [batch] {
+    for (std::uint32_t tile = batch.tiles; tile-- > 0;) {
+      std::vector<coding::Scalar> threads;
+      threads.reserve(kBlockScalars);
+      std::uint32_t largest = 0;
+      for (std::uint32_t thread = kBlockScalars; thread-- > 0;) {
+        largest = std::max(largest, threads.emplace_back(batch, tile, thread).magnitude_bits());
+      }
+      for (const coding::Scalar& thread : threads) thread.finish(largest);
+    }
+  });
+}
+
 // NOLINTNEXTLINE(readability-non-const-parameter)
 void SimulatedGpu::mark(std::uint64_t* pinned, std::uint64_t value, GpuStream stream) {
   enqueue(stream, [=] { std::atomic_ref(*pinned).store(value); });

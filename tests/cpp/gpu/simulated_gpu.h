@@ -81,6 +81,7 @@ class SimulatedGpu final : public GpuApi,
   bool has_happened(GpuEvent event) override;
   void launch(const fusion::Batch& batch, GpuStream stream) override;
   void launch(const fusion::Strided& job, GpuStream stream) override;
+  void launch(const coding::Launch& batch, GpuStream stream) override;
   void mark(std::uint64_t* pinned, std::uint64_t value, GpuStream stream) override;
   void copy(void* to, const void* from, std::int64_t bytes, GpuStream stream) override;
 

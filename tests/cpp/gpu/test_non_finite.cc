@@ -27,7 +27,11 @@ TEST_CASE("Every rank learns what the fusion kernels of any have met") {
             {.collective = collective, .operands = {with(1), with(kGpuNan)}, .name = "pair"});
     }
     fails("rank 2 is finite, but overflowed when it was compressed to float16",
-          {.operands = {with(1e5)}, .compression = Compression::fp16});
+          {.operands = {with(1e5)}, .op = ReduceOp::max, .compression = Compression::fp16});
+    fails("their average overflowed float16",
+          {.operands = {with(1e6)}, .compression = Compression::fp16});
+    fails("the input of rank 2 holds",
+          {.operands = {with(kGpuNan)}, .compression = Compression::int8});
     fails("rank 2 is finite, but overflowed float32 when it was prescaled",
           {.operands = {with(1e30)}, .prescale = 1e10});
     fails("all inputs are finite", {.operands = {with(1e30)}, .postscale = 1e10});

@@ -201,6 +201,29 @@ static void a_job_within_this_process(void) {
   }
 }
 
+/* In steps of 1, a quarter is lost each time, until the residual has gathered more than a half. */
+static void int8_between_hosts(void) {
+  const char* const settings[] = {"ROUNDEL_HOST_ID", rank == 0 ? "a" : "b", NULL};
+  roundel_config config = ROUNDEL_CONFIG_INIT;
+  const int64_t count = 2;
+  float values[2] = {rank == 0 ? 127 : 0, rank == 0 ? 0.25F : 0}, result[2];
+  uint16_t owed[2] = {0, 0};
+  const roundel_tensor input = {values, ROUNDEL_FLOAT32, ROUNDEL_CPU, 1, &count, NULL};
+  const roundel_tensor output = {result, ROUNDEL_FLOAT32, ROUNDEL_CPU, 1, &count, NULL};
+  const roundel_tensor kept = {owed, ROUNDEL_BFLOAT16, ROUNDEL_CPU, 1, &count, NULL};
+  const roundel_residual residual = {kept, kept, 1.0};
+  roundel_request request = request_for(ROUNDEL_ALLREDUCE, &input, &output);
+  request.compression = ROUNDEL_COMPRESSION_INT8;
+  request.residuals = &residual;
+  config.settings = settings;
+  OK(roundel_shutdown());
+  OK(roundel_init(&config));
+  for (int step = 0; step < 4; ++step) {
+    OK(roundel_run(NULL, &request, NULL));
+    CHECK(result[0] == 127 && result[1] == (step == 2 ? 1 : 0));
+  }
+}
+
 int main(int argc, char** argv) {
   const char* const settings[] = {"ROUNDEL_FUSION_BYTES", "lots", NULL};
   roundel_config config = ROUNDEL_CONFIG_INIT;
@@ -220,6 +243,7 @@ int main(int argc, char** argv) {
   if (argc > 1) diagnostics(argv[1]);
   process_sets_and_join();
   a_job_within_this_process();
+  int8_between_hosts();
   printf("rank %d of %d, Roundel %s\n", rank, size, roundel_version());
   return 0; /* The default runtime shuts down at exit. */
 }

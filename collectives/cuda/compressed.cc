@@ -1,0 +1,146 @@
+// The CPU's scheme on the device. Chunk c is the c-th window of every share. The host reduces it in
+// float32, so that each seat has a shard with a window for each host; the hosts swap compressed
+// partials, and then compressed totals; and the host gathers the shards again.
+#include "base/errors.h"
+#include "collectives/block_shares.h"
+#include "collectives/cuda/gpu_algorithms.h"
+
+namespace roundel {
+namespace {
+
+using Kind = NcclCall::Kind;
+using coding::Action;
+
+class Compressed {
+ public:
+  Compressed(const GpuJob& job, const Communicator* within, const Communicator& between)
+      : job_(job), within_(within), between_(between) {
+    const std::int64_t least =
+        hosts_ * ((seats_ * plan_.bytes(kBlockScalars)) + (2 * block_bytes_));
+    most_blocks_ = std::ssize(job.buffer) / least;
+    if (most_blocks_ == 0) {
+      fail(ErrorCode::device, "compression among {} GPUs needs ROUNDEL_FUSION_BYTES of {} or more",
+           hosts_ * seats_, least);
+    }
+  }
+
+  Task<> run() {
+    for (; start_ < shares_.longest(); start_ += window()) {
+      blocks_ = std::min(most_blocks_, (shares_.longest() - start_) / kBlockScalars);
+      job_.packer.pack(stretches(&BlockShares::Share::inputs));
+      co_await within_host(Kind::reducescatter, job_.buffer.data(), shard(seat_));
+      launch(Action::encode);
+      co_await swap(Action::encode);
+      launch(Action::sum);
+      co_await swap(Action::sum);
+      launch(Action::decode);
+      co_await within_host(Kind::allgather, shard(seat_), job_.buffer.data());
+      job_.packer.unpack(stretches(&BlockShares::Share::outputs));
+    }
+  }
+
+ private:
+  // The buffer holds the seats' shards, and then two more in encoded form.
+  std::int64_t window() const { return blocks_ * kBlockScalars; }
+  std::byte* shard(int seat) const {
+    return job_.buffer.data() + plan_.bytes(window() * hosts_ * seat);
+  }
+  std::byte* encoded(int host) const { return shard(seats_) + (host * blocks_ * block_bytes_); }
+  std::byte* partial_from(int host) const { return encoded(hosts_ + host); }
+
+  std::vector<Packer::Stretch> stretches(Sequence BlockShares::Share::* side) const {
+    std::vector<Packer::Stretch> all;
+    for (int seat = 0; seat < seats_; ++seat) {
+      for (int host = 0; host < hosts_; ++host) {
+        const Sequence& sequence = shares_.of(host, seat).*side;
+        all.push_back({&sequence, start_, sequence.available(start_, window()),
+                       shard(seat) + plan_.bytes(host * window())});
+      }
+    }
+    return all;
+  }
+
+  /// An average is the mean of the hosts' means.
+  Task<> within_host(Kind kind, const std::byte* from, std::byte* to) const {
+    if (within_ == nullptr) co_return;
+    const NcclCall call{kind, from, to, hosts_ * window(), DType::float32, plan_.reduction.op};
+    co_await within_->enqueue(call, job_.device.stream());
+  }
+
+  /// Sends what an action has made: the partials to their owners, or the own total to all.
+  Task<> swap(Action made) const {
+    std::vector<NcclCall> calls;
+    const auto add = [&](Kind kind, std::byte* memory, int owner, int peer) {
+      const std::int64_t count = shares_.of(owner, seat_).inputs.available(start_, window());
+      const std::int64_t bytes = ceil_div(count, kBlockScalars) * block_bytes_;
+      if (bytes > 0)
+        calls.push_back({kind, memory, memory, bytes, DType::uint8, ReduceOp::sum, peer});
+    };
+    for (int peer = 0; peer < hosts_; ++peer) {
+      if (peer == host_) continue;
+      if (made == Action::encode) {
+        add(Kind::send, encoded(peer), peer, peer);
+        add(Kind::receive, partial_from(peer), host_, peer);
+      } else {
+        add(Kind::send, encoded(host_), host_, peer);
+        add(Kind::receive, encoded(peer), peer, peer);
+      }
+    }
+    if (!calls.empty()) co_await between_.enqueue(calls, job_.device.stream());
+  }
+
+  void launch(Action action) const {
+    const bool averages = plan_.reduction.op == ReduceOp::average;
+    coding::Launch batch{.values = reinterpret_cast<float*>(shard(seat_)),
+                         .encoded = encoded(0),
+                         .partials = partial_from(0),
+                         .window_blocks = static_cast<std::uint32_t>(blocks_),
+                         .hosts = static_cast<std::uint32_t>(hosts_),
+                         .host = static_cast<std::uint32_t>(host_),
+                         .scale = averages ? 1 / static_cast<float>(hosts_) : 1,
+                         .format = plan_.compression,
+                         .action = action};
+    const auto flush = [&] {
+      if (batch.run_count > 0) job_.device.api().launch(batch, job_.device.stream());
+      batch.run_count = batch.tiles = 0;
+    };
+    for (int host = 0; host < hosts_; ++host) {
+      if (action != Action::decode && (action == Action::sum) != (host == host_)) continue;
+      const BlockShares::Share& share = shares_.of(host, seat_);
+      share.inputs.for_each(start_, window(), [&](const Piece& piece, auto position, auto count) {
+        const std::int64_t block = (host * blocks_) + ((position - start_) / kBlockScalars);
+        batch.runs[batch.run_count++] = {share.feedback_at(piece, position),
+                                         static_cast<std::uint32_t>(block),
+                                         static_cast<std::uint32_t>(count), batch.tiles};
+        batch.tiles += ceil_div(count, kBlockScalars);
+        if (batch.run_count == coding::kMostRuns) flush();
+      });
+    }
+    flush();
+  }
+
+  const GpuJob& job_;
+  const Plan& plan_ = job_.plan;
+  const Communicator* within_;
+  const Communicator& between_;
+  int seats_ = within_ != nullptr ? within_->size() : 1;
+  int seat_ = within_ != nullptr ? within_->rank() : 0;
+  int hosts_ = between_.size();
+  int host_ = between_.rank();
+  BlockShares shares_{plan_, hosts_, seats_};
+  std::int64_t block_bytes_ = static_cast<std::int64_t>(coding::block_bytes(plan_.compression));
+  /// In a window: at most, and in the current chunk, which begins at `start_`.
+  std::int64_t most_blocks_ = 0;
+  std::int64_t blocks_ = 0;
+  std::int64_t start_ = 0;
+};
+
+}  // namespace
+
+Task<> allreduce_compressed(const GpuJob& job, const Communicator* within,
+                            const Communicator& between) {
+  Compressed compressed(job, within, between);
+  co_await compressed.run();
+}
+
+}  // namespace roundel

@@ -1,0 +1,97 @@
+// The device's compression against the CPU's, which the Python tests hold to a model of the format.
+#include <cmath>
+#include <random>
+
+#include "gpu/gpu_job.h"
+#include "support/arrays.h"
+#include "support/catch.h"
+
+namespace roundel::test {
+namespace {
+
+/// A tensor and its residual, on the device and in host memory.
+struct Twins {
+  Twins(GpuRank& self, const Values& values, int stride)
+      : input(DType::float32, {std::ssize(values)}, values),
+        residual(DType::bfloat16, {std::ssize(values)}),
+        gpu_input(self.upload(values, DType::float32, self.rank, stride)),
+        gpu_residual(self.upload(Values(values.size()), DType::bfloat16)) {}
+
+  Array input;
+  Array residual;
+  Tensor gpu_input;
+  Tensor gpu_residual;
+};
+
+std::vector<Twins> random_twins(GpuRank& self, const std::vector<std::int64_t>& counts) {
+  std::mt19937 random(self.rank);
+  std::vector<Twins> all;
+  for (const std::int64_t count : counts) {
+    Values values(count);
+    for (double& value : values) value = std::normal_distribution<float>()(random);
+    all.emplace_back(self, values, count == 700 ? 2 : 1);
+  }
+  return all;
+}
+
+/// Reduces all on the device as one group, and one by one on the CPU.
+void compare_with_cpu(GpuRank& self, const std::vector<Twins>& all, Request request,
+                      Compression on_cpu) {
+  const bool has_residuals = on_cpu == Compression::int8;
+  Request alone = request;
+  alone.compression = on_cpu;
+  for (const Twins& twins : all) {
+    request.operands.push_back({twins.gpu_input});
+    if (has_residuals) request.residuals.push_back({twins.gpu_residual, twins.gpu_residual, 0.5});
+  }
+  const Handle handle = self.submit(request);
+  handle.wait();
+  for (std::size_t index = 0; const Twins& twins : all) {
+    alone.operands = {{twins.input.tensor()}};
+    if (has_residuals) alone.residuals = {{twins.residual.tensor(), twins.residual.tensor(), 0.5}};
+    EXPECT(self.download(*handle.output(index++)) == result_of(self.runtime.run(alone)));
+    EXPECT(self.download(twins.gpu_residual) == twins.residual.values());
+  }
+}
+
+TEST_CASE("GPUs compress between hosts as CPUs do") {
+  const auto [ranks, hosts] = GENERATE(table<int, int>({{3, 3}, {4, 2}}));
+  run_gpu_job({.ranks = ranks, .hosts = hosts}, [](GpuRank& self) {
+    const std::vector<Twins> all = random_twins(self, {1, 0, 255, 700, 257, 3000});
+    for (int step = 0; step < 2; ++step) {
+      const Request sum{.op = ReduceOp::sum, .prescale = 3, .compression = Compression::int8};
+      compare_with_cpu(self, all, sum, Compression::int8);
+    }
+    if (self.size == 3) return;  // Three hosts' casts are added in another order.
+    for (const Compression cast : {Compression::fp16, Compression::bf16}) {
+      compare_with_cpu(self, all, {.op = ReduceOp::sum, .compression = cast}, cast);
+    }
+    compare_with_cpu(self, all, {.compression = Compression::bf16}, Compression::bf16);
+  });
+}
+
+TEST_CASE("GPU compression takes several chunks, and several launches in one") {
+  run_gpu_job({.ranks = 4, .hosts = 2}, [](GpuRank& self) {
+    std::vector<std::int64_t> counts(coding::kMostRuns + 1, 2);
+    counts.push_back(350001);
+    compare_with_cpu(self, random_twins(self, counts),
+                     {.op = ReduceOp::sum, .compression = Compression::int8}, Compression::int8);
+  });
+}
+
+TEST_CASE("Through host memory and on unequal hosts, a GPU's int8 becomes bf16") {
+  const GpuJobOptions staged{.ranks = 4, .settings = {{"ROUNDEL_GPU_BACKEND", "host"}}, .hosts = 2};
+  run_gpu_job(staged, [](GpuRank& self) {
+    compare_with_cpu(self, random_twins(self, {700, 5}), {.compression = Compression::int8},
+                     Compression::bf16);
+  });
+  run_gpu_job({.ranks = 3, .hosts = 2}, [](GpuRank& self) {
+    const Tensor tensor = self.upload({1 + 0x1p-12, 0x1p-20});
+    const Request sum{
+        .operands = {{tensor}}, .op = ReduceOp::sum, .compression = Compression::int8};
+    EXPECT(self.run(sum) == Values{3, 0x3p-20});
+  });
+}
+
+}  // namespace
+}  // namespace roundel::test
