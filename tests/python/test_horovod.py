@@ -120,7 +120,8 @@ def test_the_alias_adds_no_layer():
 
     shared = [name for name in dir(roundel.torch) if not name.startswith("_")]
     own = {name for name in shared if getattr(horovod.torch, name) != getattr(roundel.torch, name)}
-    assert own <= {"DistributedOptimizer", "broadcast_optimizer_state", "compression", "elastic"}
+    functions = {"DistributedOptimizer", "broadcast_optimizer_state"}
+    assert own <= {*functions, "Compression", "compression", "elastic"}
     assert horovod.run is roundel.run
 
 

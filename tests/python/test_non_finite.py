@@ -9,6 +9,7 @@ from torch import nn
 
 import roundel.numpy
 import roundel.torch as hvd
+from compressed import APART
 from harness import on_ranks, run_on_ranks
 from loops import assert_same_bits, check, error_of, mlp, needs_scaler, sgd, shm, snapshot
 
@@ -82,7 +83,7 @@ def test_a_skipped_step_leaves_no_trace():
         check(loop, skip_nonfinite=3, sync=sync, backward_passes_per_step=passes)
 
 
-@shm(3)
+@shm(3, settings=APART)
 def test_too_many_skips_stop_all_ranks_with_the_diagnosis():
     def diagnosis(model, loss, **options):
         before = snapshot(model)

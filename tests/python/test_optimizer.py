@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import roundel.torch as hvd
+from compressed import APART
 from harness import on_ranks
 from loops import assert_same_bits, batch, check, error_of, mlp, plain_loop, sgd, snapshot
 from roundel.torch import _ballot, _hooks, _policy
@@ -110,7 +111,7 @@ class Doubling:
         return tensor.view(shape) / 2
 
 
-@on_ranks(3)
+@shm(3, settings=APART)
 def test_compression_and_predivide():
     check(plain_loop, compression=Doubling)
     check(plain_loop, gradient_predivide_factor=4.0)

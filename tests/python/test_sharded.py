@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
+from compressed import APART
 from loops import batch, error_of, mlp, sgd, shm
 from sharding import Sharded, check, train
 
@@ -223,7 +224,7 @@ def test_layouts_and_dtypes():
     check(loop, tolerance=1e-6)
 
 
-@shm(2)
+@shm(2, settings=APART)
 def test_half_precision():
     def loop(job, dtype):
         return train(job, *wrapped(job, mlp(dtype)), dtype=dtype)

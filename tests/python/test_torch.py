@@ -93,20 +93,19 @@ def test_bfloat16_is_rounded_once():
 
 
 @on_ranks(1, 3)
-def test_compression():
+def test_float64_is_compressed_on_each_rank():
     narrow = {hvd.Compression.fp16: torch.float16, hvd.Compression.bf16: torch.bfloat16}
     for compression, wire in narrow.items():
-        for dtype in ("float32", "float64"):
-            inputs = [torch.tensor(array) for array in everyones(3000, dtype)]
-            own = inputs[hvd.rank()]
-            expected = sum(t.to(wire).float() for t in inputs).to(own.dtype)
-            close = {"rtol": torch.finfo(wire).eps, "atol": 1e-7}
-            result = hvd.allreduce(own, compression=compression, op=hvd.Sum)
-            torch.testing.assert_close(result, expected, **close)
-            share = hvd.reducescatter(own, compression=compression, op=hvd.Sum)
-            torch.testing.assert_close(share, expected.chunk(hvd.size())[hvd.rank()], **close)
-            small, context = compression.compress(own)
-            assert (small.dtype, compression.decompress(small, context).dtype) == (wire, own.dtype)
+        inputs = [torch.tensor(array) for array in everyones(3000, "float64")]
+        own = inputs[hvd.rank()]
+        expected = sum(t.to(wire).float() for t in inputs).to(own.dtype)
+        close = {"rtol": torch.finfo(wire).eps, "atol": 1e-7}
+        result = hvd.allreduce(own, compression=compression, op=hvd.Sum)
+        torch.testing.assert_close(result, expected, **close)
+        share = hvd.reducescatter(own, compression=compression, op=hvd.Sum)
+        torch.testing.assert_close(share, expected.chunk(hvd.size())[hvd.rank()], **close)
+        small, context = compression.compress(own)
+        assert (small.dtype, compression.decompress(small, context).dtype) == (wire, own.dtype)
         assert_equal(hvd.allreduce(torch.tensor(2**40 + 1), compression=compression), 2**40 + 1)
 
 

@@ -34,7 +34,7 @@ ReduceOp reduce_op(nb::handle op) {
 nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::handle result,
                   bool waits, nb::handle name, int process_set, nb::handle op, double prescale,
                   double postscale, int compression, nb::handle root, nb::handle splits,
-                  int on_non_finite) {
+                  int on_non_finite, nb::handle residual) {
   return session()->submit(
       {.collective = static_cast<Collective>(collective),
        .name = name.is_none() ? "" : argument<std::string>(name, " is not a name; give a string"),
@@ -47,7 +47,7 @@ nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::han
                                   : nb::cast<std::vector<std::int64_t>>(splits),
        .process_set = process_set,
        .on_non_finite = static_cast<OnNonFinite>(on_non_finite)},
-      inputs, outputs, result, waits);
+      inputs, outputs, result, waits, residual);
 }
 
 void define_operations(nb::module_& module) {
@@ -58,7 +58,7 @@ void define_operations(nb::module_& module) {
              nb::arg("name").none(), nb::arg("process_set"), nb::arg("op").none() = 1,
              nb::arg("prescale") = 1.0, nb::arg("postscale") = 1.0, nb::arg("compression") = 0,
              nb::arg("root").none() = 0, nb::arg("splits") = nb::none(),
-             nb::arg("on_non_finite") = 0);
+             nb::arg("on_non_finite") = 0, nb::arg("residual") = nb::none());
   module.def(
       "synchronize", [](std::int64_t handle) { return session()->synchronize(handle); },
       nb::arg("handle"),

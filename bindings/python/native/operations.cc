@@ -33,6 +33,13 @@ void add_operand(Request& request, nb::handle input, nb::handle output, bool is_
   }
 }
 
+void add_residual(Request& request, const nb::tuple& given) {
+  Residual& residual = request.residuals.emplace_back();
+  keep(request, import_tensor(given[0], false, residual.before), false);
+  keep(request, import_tensor(given[1], true, residual.after), false);
+  residual.factor = nb::cast<double>(given[2]);
+}
+
 }  // namespace
 
 std::optional<ReduceOp> as_reduce_op(nb::handle op) {
@@ -56,7 +63,7 @@ std::shared_ptr<Session> session() {
 }
 
 nb::object Session::submit(Request&& request, nb::handle inputs, nb::handle outputs,
-                           nb::handle result, bool waits) {
+                           nb::handle result, bool waits, nb::handle residual) {
   nb::handle first = inputs;
   if (nb::isinstance<nb::tuple>(inputs)) {
     const auto group = nb::borrow<nb::tuple>(inputs);
@@ -71,8 +78,9 @@ nb::object Session::submit(Request&& request, nb::handle inputs, nb::handle outp
     // where the next tensor probably is if the last one was.
     const bool may_borrow = !waits && result.is(inputs) && last_device_ == kCpu;
     request.operands.reserve(1);
-    add_operand(request, inputs, outputs, true, may_borrow);
+    add_operand(request, inputs, outputs, residual.is_none(), may_borrow);
   }
+  if (!residual.is_none()) add_residual(request, nb::cast<nb::tuple>(residual));
   const int device = request.operands.empty() ? kCpu : request.operands[0].input.device;
   if (device != kCpu) request.stream = current_stream(device);
   const std::size_t allocated_outputs = outputs.is_none() ? request.operands.size() : 0;

@@ -26,8 +26,9 @@ class Session {
   /// `inputs` and `outputs` are each one tensor or a tuple of them. The operation's value is
   /// `result`. If `outputs` is None, the runtime allocates them, and the value is
   /// `result(outputs, received_splits)`. Returns the value if it waits, or else a handle.
+  /// `residual` is None, or `(before, after, factor)` for the only input.
   nb::object submit(Request&& request, nb::handle inputs, nb::handle outputs, nb::handle result,
-                    bool waits);
+                    bool waits, nb::handle residual = nb::handle(Py_None));
   /// None for an unknown handle.
   nb::object synchronize(std::int64_t id);
   bool poll(std::int64_t id);

@@ -23,7 +23,7 @@ Min: Final = 3
 Max: Final = 4
 Product: Final = 5
 
-UNCOMPRESSED, FP16, BF16 = range(3)
+UNCOMPRESSED, FP16, BF16, INT8 = range(4)
 
 # Some of ErrorCode.
 PEER_LOST, DEVICE, SYSTEM, STALLED = 3, 7, 8, 9

@@ -1,3 +1,23 @@
 """Ways to make gradients smaller on their way between ranks."""
 
-from roundel.torch.compression import *  # noqa: F403
+import roundel.torch.compression as _own
+from roundel.torch.compression import BF16Compressor, Compressor, Int8Compressor, NoneCompressor
+
+__all__ = [
+    "BF16Compressor",
+    "Compression",
+    "Compressor",
+    "FP16Compressor",
+    "Int8Compressor",
+    "NoneCompressor",
+]
+
+
+class FP16Compressor(_own.FP16Compressor):
+    """Casts each rank's input, as Horovod does. Roundel's own casts only between hosts."""
+
+
+class Compression(_own.Compression):
+    """Horovod's two compressors, and Roundel's others."""
+
+    fp16 = FP16Compressor

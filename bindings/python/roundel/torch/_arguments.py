@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from roundel._codes import Adasum, Average, Max, Min, Product, Sum
+from roundel.torch.compression import Compression
 
 
 def check_passes(passes: Any) -> int:
@@ -55,6 +56,8 @@ def check_reduction(op: int, predivide: float, compression: Any, sync: str) -> N
     if predivide != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=Average")
     check_compression(compression)
+    if compression is Compression.int8 and op not in (Average, Sum):
+        raise ValueError("Compression.int8 needs op=Average or op=Sum; use Compression.bf16")
     if sync not in ("backward", "step"):
         raise ValueError(f"sync must be 'backward' or 'step', not {sync!r}")
 

@@ -120,6 +120,13 @@ class Link:
     def _is_untouched(self, slot: Slot) -> bool:
         return not (slot.flights or slot in self._reducer.unsent or slot.holds_result())
 
+    def settle_residuals(self, found_inf: Tensor | None) -> None:
+        if self.policy.residuals is None or found_inf:
+            return
+        for policy in self.policies():
+            if policy.residuals is not None:
+                policy.residuals.settle(policy.epoch)
+
     def mark_used(self) -> None:
         slots = self.slots()
         for slot in slots:

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -18,6 +20,7 @@ from roundel.torch import _arguments, _hooks
 from roundel.torch._adasum import AdasumOptimizer
 from roundel.torch._link import Link
 from roundel.torch._policy import AS_CONFIGURED, IGNORE, RAISE, Policy
+from roundel.torch._residuals import STATE_KEY, Residuals, check_version
 from roundel.torch._skipping import Skipper
 from roundel.torch._wrapping import Front, put_in_front
 from roundel.torch.compression import Compression
@@ -50,6 +53,11 @@ class _Distributed(Front):
     def _meet_scaler(self) -> bool:
         self._link.check_before_scaler()
         self._must_skip()
+        # A GradScaler tells an optimizer nothing of its scale, but it is the caller.
+        if self._link.policy.residuals is not None:
+            caller = sys._getframe(1).f_locals.get("self")
+            if hasattr(caller, "get_scale"):
+                self._link.policy.residuals.meet(caller)
         return self._plain_supports_amp_scaling()
 
     # GradScaler.step reads this first. It is the only sign of a scaler, which may skip `step`.
@@ -59,6 +67,33 @@ class _Distributed(Front):
         """Keep the first `passes - 1` backward passes of each step local."""
         self._link.policy.passes_per_step = _arguments.check_passes(passes)
         self._link.policy.count()
+
+    def set_loss_scale(self, scale: Any) -> None:
+        """Tell `Compression.int8` what the loss is multiplied by: a number, or a GradScaler's."""
+        is_scaler = hasattr(scale, "get_scale")
+        if not is_scaler and not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
+            raise ValueError(f"the loss scale must be positive, or a GradScaler, not {scale!r}")
+        if self._link.policy.residuals is not None:
+            self._link.policy.residuals.follow(scale.get_scale if is_scaler else lambda: scale)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The plain optimizer's state, and with `Compression.int8` this rank's residuals."""
+        state = super().state_dict(*args, **kwargs)
+        if self._link.policy.residuals is not None:
+            state[STATE_KEY] = self._link.policy.residuals.save(self._parameters_in_order())
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Residuals start from zero, unless this rank has saved them, on the same layout."""
+        residuals = self._link.policy.residuals
+        if residuals is not None:
+            check_version(state_dict.get(STATE_KEY))
+        super().load_state_dict(state_dict, *args, **kwargs)
+        if residuals is not None:
+            residuals.load(self._parameters_in_order(), state_dict.get(STATE_KEY))
+
+    def _parameters_in_order(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -103,6 +138,8 @@ class _Distributed(Front):
                 result = step(*args, **kwargs)
             if self._skipper:
                 self._skipper.note_step()
+            # A scaler leaves it to a fused optimizer to skip the step, and tells it so here.
+            self._link.settle_residuals(vars(self).get("found_inf"))
         except _Skip as skip:
             (result,) = skip.args
         self._link.mark_used()
@@ -188,6 +225,7 @@ def DistributedOptimizer(
         )
     else:
         policy.on_non_finite = RAISE if skips else AS_CONFIGURED
+        policy.residuals = Residuals(process_set) if compression is Compression.int8 else None
         link = Link(policy, names)
         link.adopt(optimizer.param_groups)
         link.group(together)

@@ -10,6 +10,7 @@ from torch import Tensor
 from roundel._codes import ALLREDUCE, Average
 from roundel._core import NonFiniteError, submit, synchronize
 from roundel._process_sets import ProcessSet
+from roundel.torch._residuals import Feedback, Residuals
 from roundel.torch._sparse import sparse_allreduce_async
 from roundel.torch.compression import Compression, _native_code
 
@@ -38,6 +39,7 @@ class Policy:
     limits_passes: bool = False
     # With RAISE the reducer keeps the errors as verdicts, by which steps are skipped.
     on_non_finite: int = AS_CONFIGURED
+    residuals: Residuals | None = None
 
     # Backward passes since the gradients were last used or cleared.
     passes: int = 0
@@ -64,13 +66,16 @@ class Policy:
     def skips_non_finite(self) -> bool:
         return self.on_non_finite == RAISE
 
-    def start(self, gradient: Tensor, name: str) -> Pending:
-        """Start to reduce a gradient, in place unless it is sparse."""
+    def start(self, gradient: Tensor, name: str, parameter: Tensor | None = None) -> Pending:
+        """Start to reduce a gradient, in place unless it is sparse, with a parameter's residual."""
         if gradient.is_sparse:
             return self._start_sparse(gradient, name)
         code = _native_code(self.compression, gradient)
         if code is not None:
-            return self._submit(gradient, name, code)
+            feedback = None
+            if self.residuals is not None and parameter is not None:
+                feedback = self.residuals.feedback(parameter, gradient, self.epoch)
+            return self._submit(gradient, name, code, feedback)
         probe = self._probe(gradient, name)
         compressed, context = self.compression.compress(gradient.detach())
         handle = self._submit(compressed, name, 0)
@@ -106,13 +111,15 @@ class Policy:
         zero_or_nan = (_values_of(gradient) * 0).sum().abs().float()
         return self._submit(zero_or_nan, f"{name}.values", 0)
 
-    def _submit(self, tensor: Tensor, name: str, code: int) -> int:
+    def _submit(
+        self, tensor: Tensor, name: str, code: int, feedback: Feedback | None = None
+    ) -> int:
         set_id: Any = self.process_set.process_set_id
         scale = self.predivide
         # By position, since keywords are slower to match.
         handle: int = submit(
             ALLREDUCE, tensor, tensor, tensor, False, name, set_id, self.op, 1 / scale, scale, code,
-            0, None, self.on_non_finite,
+            0, None, self.on_non_finite, feedback,
         )  # fmt: skip
         return handle
 

@@ -103,13 +103,15 @@ class Slot:
         else:
             dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
             gradient = torch.zeros_like(parameter, dtype=dtype, device=device)
-        self._fly(leg, gradient, policy)
+        self._fly(leg, gradient, policy, is_wanted and not parameter.is_meta)
 
-    def _fly(self, leg: Leg, gradient: Tensor, policy: Policy) -> None:
+    def _fly(self, leg: Leg, gradient: Tensor, policy: Policy, is_used: bool = True) -> None:
         if not leg[1] and is_borrowed(gradient):
             gradient = gradient.clone()
         name = self.name if leg == (0, 0) else f"{self.name}#{leg[0]}.{leg[1]}"
-        self.flights[leg] = Flight(gradient, policy.start(gradient, name))
+        # Only one flight at a time can write the parameter's residual.
+        owner = self.parameter if is_used and not self.flights else None
+        self.flights[leg] = Flight(gradient, policy.start(gradient, name, owner))
 
     def land(self, results: list[Tensor]) -> None:
         """Make the sum of the waves' results the gradient."""

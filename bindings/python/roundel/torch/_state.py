@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from roundel import _core
 from roundel._in_place import broadcast_async_
 from roundel._objects import allgather_object, broadcast_object
+from roundel.torch._residuals import STATE_KEY
 from roundel.torch._sparse import sparse_zeros
 
 # The zero gradients that `broadcast_optimizer_state` has made, until a step has used them.
@@ -117,6 +118,8 @@ def broadcast_optimizer_state(
     state, tensors = (None, outline.tensors) if is_root else outline.fill(devices)
     _broadcast_all(((f"optimizer.state.{i}", t) for i, t in enumerate(tensors)), root_rank)
     if state is not None:
+        if STATE_KEY in state:  # Residuals are each rank's own.
+            state[STATE_KEY] = optimizer.state_dict().get(STATE_KEY)
         load_exactly(optimizer, state)
     if not optimizer.state:
         fill_gradients(optimizer, model)
@@ -162,7 +165,8 @@ class _Outline:
 
         file = io.BytesIO()
         pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": staticmethod(describe)})
-        pickler(file).dump(self._optimizer.state_dict())
+        state = self._optimizer.state_dict()
+        pickler(file).dump(state | {STATE_KEY: None} if STATE_KEY in state else state)
         return {"_pickled": file.getvalue()}
 
     def fill(self, devices: list[torch.device]) -> tuple[Any, list[Tensor]]:

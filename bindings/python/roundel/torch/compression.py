@@ -7,7 +7,14 @@ from torch import Tensor
 
 from roundel import _codes
 
-__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = [
+    "BF16Compressor",
+    "Compression",
+    "Compressor",
+    "FP16Compressor",
+    "Int8Compressor",
+    "NoneCompressor",
+]
 
 
 class Compressor:
@@ -46,7 +53,7 @@ class _CastCompressor(Compressor):
 
 
 class FP16Compressor(_CastCompressor):
-    """Sends wider floats as float16."""
+    """float32 crosses between hosts as float16."""
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
@@ -54,11 +61,15 @@ class FP16Compressor(_CastCompressor):
 
 
 class BF16Compressor(_CastCompressor):
-    """Sends wider floats as bfloat16."""
+    """float32 crosses between hosts as bfloat16."""
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
         return _narrow(tensor, torch.bfloat16)
+
+
+class Int8Compressor(NoneCompressor):
+    """float32 crosses between hosts in blocks of int8. All of that happens inside the runtime."""
 
 
 class Compression:
@@ -67,10 +78,10 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+    int8 = Int8Compressor
 
 
-_BUILT_IN: dict[type, int] = {
-    NoneCompressor: _codes.UNCOMPRESSED,
+_CASTS: dict[type, int] = {
     FP16Compressor: _codes.FP16,
     BF16Compressor: _codes.BF16,
 }
@@ -80,6 +91,8 @@ def _native_code(compressor: Any, *tensors: Tensor) -> int | None:
     """How the runtime can do a compressor's work on its own passes, or None if it cannot."""
     if compressor is NoneCompressor:
         return _codes.UNCOMPRESSED
+    if compressor is Int8Compressor:
+        return _codes.INT8
     if not isinstance(compressor, type) or any(t.dtype == torch.float64 for t in tensors):
         return None
-    return _BUILT_IN.get(compressor)
+    return _CASTS.get(compressor)
