@@ -76,7 +76,9 @@ class Bar(BarColumn):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=15)
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--compression", choices=["none", "fp16", "bf16", "int8"], default="none")
+    arguments = parser.parse_args()
+    epochs, compression = arguments.epochs, getattr(hvd.Compression, arguments.compression)
     if epochs < 1:
         parser.error("--epochs must be at least 1")
 
@@ -93,7 +95,7 @@ def main():
     model = make_model().to(device)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = torch.optim.AdamW(model.parameters())
-    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression)
     steps = epochs * (len(train[1]) // BATCH)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
 

@@ -31,6 +31,7 @@ def parse_arguments():
     parser.add_argument("--batch", type=positive, default=2, help="sequences per rank and step")
     parser.add_argument("--length", type=positive, default=128, help="tokens per sequence")
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--compression", choices=["none", "fp16", "bf16", "int8"], default="none")
     parser.add_argument("--output", type=Path, help="a folder to save the model in")
     arguments = parser.parse_args()
     if not 2 <= arguments.length <= 1024:
@@ -94,7 +95,8 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr)
-    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    compression = getattr(hvd.Compression, arguments.compression)
+    optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression)
 
     say(f"held-out loss before: {evaluate(model, held_out):.3f}")
     sampler = torch.Generator().manual_seed(0)  # The same batches on every rank,
