@@ -13,7 +13,7 @@ const Standing* if_blocked(const Standing* standing) {
 bool is_at_rest(const Stance& known, const Standings& standings) {
   bool has_absentee = false;
   bool has_begun = false;
-  for (const int member : known.members) {
+  for (const int member : known.members()) {
     const Standing* standing = if_blocked(standings(member));
     if (standing == nullptr) return false;
     const Stance unopened{known.team};
@@ -41,7 +41,7 @@ std::vector<int> find_deadlock(int rank, const Standings& standings) {
     for (const Stance& stance : standing->stances) {
       if (stance.phase == Phase::absent || !examined.insert(stance.team).second) continue;
       if (!is_at_rest(stance, standings)) return {};
-      for (const int member : stance.members) {
+      for (const int member : stance.members()) {
         if (involved.insert(member).second) unvisited.push_back(member);
       }
     }

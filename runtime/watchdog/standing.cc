@@ -25,9 +25,7 @@ Stance read_stance(Reader& reader) {
                 .count = reader.get<std::uint64_t>()};
   get_each(reader, [&] {
     const int first = reader.get<int>();
-    for (int rank = first, last = reader.get<int>(); rank <= last; ++rank) {
-      stance.members.push_back(rank);
-    }
+    stance.member_runs.emplace_back(first, reader.get<int>());
   });
   get_each(reader, [&] { stance.operations.emplace_back(reader.get_text()); });
   return stance;
@@ -44,6 +42,14 @@ std::vector<std::pair<int, int>> runs_of(std::span<const int> ranks) {
   return runs;
 }
 
+std::vector<int> Stance::members() const {
+  std::vector<int> ranks;
+  for (const auto& [first, last] : member_runs) {
+    for (int rank = first; rank <= last; ++rank) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 std::string Standing::encode() const {
   if (stances.empty()) return "";
   Writer writer;
@@ -53,8 +59,7 @@ std::string Standing::encode() const {
   });
   put_each(writer, stances, [&](const Stance& stance) {
     writer.put(stance.team).put(stance.rounds).put(stance.phase).put(stance.count);
-    put_each(writer, runs_of(stance.members),
-             [&](auto run) { writer.put(run.first).put(run.second); });
+    put_each(writer, stance.member_runs, [&](auto run) { writer.put(run.first).put(run.second); });
     put_each(writer, stance.operations, [&](const std::string& label) { writer.put_text(label); });
   });
   return writer.bytes();

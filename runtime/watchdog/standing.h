@@ -34,11 +34,14 @@ struct TeamId {
 
 /// A rank's place in one of its teams.
 struct Stance {
+  std::vector<int> members() const;
+
   TeamId team;
   std::uint64_t rounds = 0;
   Phase phase = Phase::absent;
-  /// Only if it has operations open.
-  std::vector<int> members{};
+  /// The members, only if it has operations open. Every rank holds every rank's stances, so a
+  /// plain list would grow with the square of the job.
+  std::vector<std::pair<int, int>> member_runs{};
   /// The labels of the oldest, and how many there are in all.
   std::vector<std::string> operations{};
   std::uint64_t count = 0;

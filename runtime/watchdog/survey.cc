@@ -30,7 +30,9 @@ Survey::Findings Survey::take(std::span<const std::shared_ptr<Team>> teams, Seco
     } else if (stance.count == 0) {
       continue;
     }
-    if (stance.count > 0 || stance.phase != Phase::absent) stance.members = team.members();
+    if (stance.count > 0 || stance.phase != Phase::absent) {
+      stance.member_runs = runs_of(team.members());
+    }
     for (const Operation* operation : open[index]) {
       if (stance.operations.size() == kMostLabelsPosted) break;
       stance.operations.push_back(label(*operation, team));

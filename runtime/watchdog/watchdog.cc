@@ -117,7 +117,7 @@ void Watchdog::check_for_stall(const Stance& stance, Seconds waited) {
 }
 
 bool Watchdog::is_spokesman(const Stance& stance) {
-  return std::ranges::none_of(stance.members, [&](int member) {
+  return std::ranges::none_of(stance.members(), [&](int member) {
     const Standing* other = standing_of(member);
     if (other == nullptr || other->stances[0].team != stance.team) return false;
     return other->mood == Standing::Mood::has_warned ||

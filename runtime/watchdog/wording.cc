@@ -26,7 +26,7 @@ std::string rank_numbers(std::span<const int> ranks) {
 
 std::string where_in_job(const Stance& stance) {
   if (stance.team.tag <= ChannelKey::kFirstFreeTag) return "";
-  return " in the process set of " + rank_numbers(stance.members);
+  return " in the process set of " + rank_numbers(stance.members());
 }
 
 std::string some_of(std::span<const std::string> labels, std::uint64_t count) {
@@ -113,7 +113,7 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
 std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
                           const Standings& standings) {
   std::vector<int> missing;
-  for (const int member : stance.members) {
+  for (const int member : stance.members()) {
     if (!may_have(standings(member), stance.team, stance.operations[0])) missing.push_back(member);
   }
   const std::string opening =
