@@ -1,6 +1,7 @@
 // What the members of a team tell each other in a round.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -15,8 +16,9 @@ struct Announcement {
   static constexpr std::uint32_t kSpelledOut = 0xffffffff;
   /// In place of an id: a member that has joined lists the names that it still has open.
   static constexpr std::uint32_t kReminder = 0xfffffffe;
-  /// The length of one that has no text.
-  static constexpr std::size_t kShort = 8;
+  /// Its id and use, which are all of one that has no text.
+  using Head = std::array<std::uint32_t, 2>;
+  static constexpr std::size_t kShort = sizeof(Head);
 
   /// Takes the first off a list.
   static Announcement take(std::string_view& list) {
@@ -27,7 +29,7 @@ struct Announcement {
     return first;
   }
   void write(Writer& writer) const {
-    writer.put(id).put(use);
+    writer.put(Head{id, use});
     if (has_text()) writer.put_text(text);
   }
   bool has_text() const { return id >= kReminder; }

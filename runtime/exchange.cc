@@ -41,9 +41,10 @@ std::size_t common_start(std::span<const std::string_view> lists) {
     common = {common.begin(), std::ranges::mismatch(common, other).in1};
   }
   std::size_t length = 0;
-  while (length + Announcement::kShort <= common.size() &&
-         Reader(common.substr(length)).get<std::uint32_t>() < Announcement::kReminder) {
-    length += Announcement::kShort;
+  for (; length + Announcement::kShort <= common.size(); length += Announcement::kShort) {
+    std::uint32_t id = 0;
+    std::memcpy(&id, &common[length], sizeof id);
+    if (id >= Announcement::kReminder) break;
   }
   return length;
 }

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/errors.h"
 #include "runtime/validation.h"
@@ -28,13 +29,14 @@ bool allows_absence(const Signature& signature) {
 
 void Ledger::announce(std::span<Operation* const> operations, Writer& out) {
   cache_.sweep();
-  announced_.clear();
+  announced_.resize(operations.size());
   bool has_joined = own_join_ != nullptr;
-  for (const Operation* operation : operations) {
+  for (std::size_t index = 0; const Operation* operation : operations) {
     scratch_.clear();
     Signature::encode(*operation, members_[self_], scratch_);
     const std::optional<std::uint32_t> id = cache_.find(scratch_.view());
-    Own own{id.value_or(Announcement::kSpelledOut), static_cast<std::uint64_t>(self_), nullptr};
+    Own& own = announced_[index++];
+    own = {id.value_or(Announcement::kSpelledOut), static_cast<std::uint64_t>(self_), nullptr};
     if (operation->control == Control::join) {
       has_joined = true;
     } else {
@@ -44,7 +46,6 @@ void Ledger::announce(std::span<Operation* const> operations, Writer& out) {
       own.queue->own_end = own.use + 1;
     }
     Announcement{own.id, static_cast<std::uint32_t>(own.use), scratch_.view()}.write(out);
-    announced_.push_back(own);
   }
   if (has_joined && !operations.empty()) write_reminder(out);
 }
@@ -92,11 +93,12 @@ void Ledger::enter(std::span<const Statement> statements, std::span<Operation*> 
 
 std::size_t Ledger::settle_start(std::string_view& unanimous, std::span<Operation*> local,
                                  std::vector<Match>& ready) {
+  const std::size_t most = std::min(local.size(), unanimous.size() / Announcement::kShort);
   std::size_t count = 0;
-  for (std::string_view rest = unanimous; count < local.size() && !rest.empty(); ++count) {
-    const Announcement next = Announcement::take(rest);
+  for (const char* next = unanimous.data(); count < most; ++count, next += Announcement::kShort) {
     const Own& own = announced_[count];
-    if (next.id != own.id || next.use != static_cast<std::uint32_t>(own.use)) break;
+    const Announcement::Head head{own.id, static_cast<std::uint32_t>(own.use)};
+    if (std::memcmp(next, head.data(), sizeof head) != 0) break;
     const Signature* signature = settle(own);
     if (signature == nullptr) break;
     Match& match = ready.emplace_back();

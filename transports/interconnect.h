@@ -23,6 +23,8 @@ class Interconnect {
   /// "mpi", "tcp" or "verbs".
   std::string_view name_for(Flow flow) const;
   std::unique_ptr<Stream> connect(int peer, int team_tag, Flow flow);
+  /// See `Bootstrap::needs_watch`.
+  bool is_watched() const { return is_watched_; }
   Watch& watch() { return tcp_.watch(); }
   SideLines& side_lines() { return tcp_.side_lines(); }
   /// Has the doorbell rung for what streams wait for. Returns false if some must be polled.

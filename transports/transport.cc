@@ -85,6 +85,7 @@ std::optional<Error> Transport::find_death() const {
 }
 
 void Transport::check_peers() {
+  if (interconnect_ && !interconnect_->is_watched()) return;
   std::optional<Farewell> failure = find_failure();
   if (!failure) {
     check_job();
