@@ -58,7 +58,7 @@ void print_census(const CensusOptions& options) {
 
 TEST_CASE("The census of jobs of up to 1,024 ranks", "[.census]") {
   for (const auto& [hosts, ranks_per_host] :
-       {std::pair{2, 8}, {16, 8}, {32, 8}, {128, 8}, {257, 2}, {1024, 1}}) {
+       {std::pair{2, 8}, {16, 8}, {32, 8}, {128, 8}, {65, 1}, {1024, 1}}) {
     DYNAMIC_SECTION(hosts << "x" << ranks_per_host) { print_census({hosts, ranks_per_host}); }
   }
 }
