@@ -59,6 +59,7 @@ ncclRedOp_t nccl_op(ReduceOp op) {
     case ReduceOp::min: return ncclMin;
     case ReduceOp::max: return ncclMax;
     case ReduceOp::product: return ncclProd;
+    case ReduceOp::adasum:  // It runs on the host.
     case ReduceOp::sum: break;
   }
   return ncclSum;

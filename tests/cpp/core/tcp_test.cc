@@ -30,12 +30,12 @@ std::vector<std::string> chosen_names(std::string_view wish) {
 }
 
 TEST_CASE("Interfaces are offered by speed and nearness, unless the user lists them") {
-  using Names = std::vector<std::string>;
-  CHECK(chosen_names("") == Names{"near", "far", "eth1", "eth0", "docker0"});
-  CHECK(chosen_names("ETH0 , far") == Names{"eth0", "far"});
-  CHECK(chosen_names("10.1.0.0/17,fd00::/8") == Names{"far", "eth0"});
-  CHECK(chosen_names("10.0.0.5") == Names{"eth1"});
-  CHECK(chosen_names("^docker*,10.1.0.0/16") == Names{"eth1", "eth0"});
+  using Chosen = std::vector<std::string>;
+  CHECK(chosen_names("") == Chosen{"near", "far", "eth1", "eth0", "docker0"});
+  CHECK(chosen_names("ETH0 , far") == Chosen{"eth0", "far"});
+  CHECK(chosen_names("10.1.0.0/17,fd00::/8") == Chosen{"far", "eth0"});
+  CHECK(chosen_names("10.0.0.5") == Chosen{"eth1"});
+  CHECK(chosen_names("^docker*,10.1.0.0/16") == Chosen{"eth1", "eth0"});
   expect_error(ErrorCode::invalid_argument, {"unplugged 10.3.0.5: rejected, it is down"},
                [] { chosen_names("unplugged"); });
   for (const char* wish : {"10.0.0.0/33", "10.0.0.0/", "eth0/8", "10.0.0.0/8x"}) {

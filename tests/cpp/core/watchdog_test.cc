@@ -101,8 +101,8 @@ TEST_CASE("Standings that a message under way could explain are no deadlock") {
   const auto is_deadlock = [](Phase phase, std::uint64_t rounds) {
     const TeamId world{2, 0, 1};
     const std::array<Standing, 2> standings{
-        Standing{{{"a", world, ""}}, {{world, 5, Phase::posted, {0, 1}}}},
-        Standing{{{"b", world, ""}}, {{world, rounds, phase, {0, 1}}}}};
+        Standing{{{"a", world, ""}}, {{world, 5, Phase::posted, {{0, 1}}}}},
+        Standing{{{"b", world, ""}}, {{world, rounds, phase, {{0, 1}}}}}};
     return !find_deadlock(0, [&](int rank) { return &standings.at(rank); }).empty();
   };
   CHECK(is_deadlock(Phase::absent, 5));
