@@ -14,15 +14,18 @@ import roundel.numpy as hvd
 # beyond the caches, or their speed would be taken for a cost that grows.
 CASES = {
     "ten times the tensors": ((1_000, 64), (10_000, 64)),
-    "ten times the bytes": ((10, 10 << 20), (10, 100 << 20)),
+    "ten times the bytes": ((10, 6 << 20), (10, 60 << 20)),
 }
 TURNS = 5
 
 
-def median_seconds(count: int, size: int, steps: int) -> float:
-    tensors = {f"{size}.{i}": np.full(size // 4, 0, np.float32) for i in range(count)}
+def make_tensors(count: int, size: int) -> dict[str, np.ndarray]:
+    return {f"{count}.{size}.{i}": np.full(size // 4, 0, np.float32) for i in range(count)}
+
+
+def median_seconds(tensors: dict[str, np.ndarray], steps: int) -> float:
     times = []
-    for _ in range(1 + steps):  # The first teaches the cache.
+    for _ in range(1 + steps):  # The first warms up.
         hvd.barrier()
         start = time.perf_counter()
         handles = [hvd.allreduce_async_(tensor, name=name) for name, tensor in tensors.items()]
@@ -34,9 +37,10 @@ def median_seconds(count: int, size: int, steps: int) -> float:
 
 def main() -> None:
     hvd.init()
-    for case, (less, more) in CASES.items():
+    for case, shapes in CASES.items():
+        less, more = (make_tensors(*shape) for shape in shapes)
         # In turn, so that a drift of the machine meets both alike.
-        turns = [(median_seconds(*less, 9), median_seconds(*more, 3)) for _ in range(TURNS)]
+        turns = [(median_seconds(less, 9), median_seconds(more, 3)) for _ in range(TURNS)]
         before, after = (statistics.median(times) * 1e3 for times in zip(*turns, strict=True))
         if hvd.rank() == 0:
             print(f"{case:22}{before:9.2f} ms{after:9.2f} ms{after / before:7.1f}x")
