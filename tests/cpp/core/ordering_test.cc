@@ -86,6 +86,35 @@ TEST_CASE("A name cannot be used twice at once, and an output cannot be read ear
   });
 }
 
+TEST_CASE("Announcements may be longer than an outbox, on some ranks or on all") {
+  const RankBody body = [](Runtime& runtime) {
+    for (const char letter : {'a', 'b'}) {
+      if (letter == 'b' && runtime.rank() != 1) barrier(runtime);
+      std::vector<Handle> handles;
+      handles.reserve(120);
+      for (int i = 0; i < 120; ++i) {
+        handles.push_back(runtime.submit(sum_request(i, std::string(4000 - i, letter))));
+      }
+      if (letter == 'b' && runtime.rank() == 1) barrier(runtime);
+      for (int i = 0; i < 120; ++i) EXPECT(result_of(handles[i]) == Values{3.0 * i});
+    }
+  };
+  on_each_medium(3, body, {kHoldBack});
+}
+
+TEST_CASE("Ranks fuse in one order, though an old operation is new to some of them") {
+  const RankBody body = [](Runtime& runtime) {
+    for (int step = 0; step < 3; ++step) {
+      if (runtime.rank() != 0) barrier(runtime);
+      const Handle older = runtime.submit(sum_request(1, "older"));
+      if (runtime.rank() == 0) barrier(runtime);
+      const Handle newer = runtime.submit(sum_request(10, "newer"));
+      EXPECT(result_of(older) == Values{2} && result_of(newer) == Values{20});
+    }
+  };
+  on_each_medium(2, body, {kHoldBack});
+}
+
 TEST_CASE("Nobody leaves a barrier before everybody has come") {
   std::atomic<int> arrivals = 0;
   on_each_medium(4, [&](Runtime& runtime) {
