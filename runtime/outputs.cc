@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <memory>
 
 #include "base/errors.h"
 #include "base/layout.h"
@@ -13,13 +14,19 @@ namespace {
 std::shared_ptr<void> allocate_on_host(std::int64_t bytes) {
   constexpr std::int64_t kHugePage = 2 << 20;
   const std::int64_t alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, bytes) != 0) {
+  // Not posix_memalign: glibc cuts a block to size, and once something small has settled beside
+  // it, the block is too short for the next such request. The heap would grow by an output each
+  // time.
+  auto room = static_cast<std::size_t>(bytes) + alignment;
+  void* const block = std::malloc(room);
+  if (block == nullptr) {
     fail(ErrorCode::out_of_memory, "the host has no room for an output of {} bytes", bytes);
   }
+  void* memory = block;
+  std::align(alignment, bytes, memory, room);
   // Faulting fresh memory in, a small page at a time, would take longer than the collective.
   if (alignment == kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
-  return {memory, std::free};
+  return {memory, [block](void* /*aligned*/) { std::free(block); }};
 }
 
 std::shared_ptr<void> allocate_on_gpu(std::int64_t bytes, Device& device, Operation& owner) {

@@ -158,3 +158,19 @@ def test_memory_does_not_grow_with_the_tensor(launch):
     assert_succeeded(result)
     print(result.stdout)
     assert max(map(float, re.findall(r":(\S+) MiB", result.stdout))) < 64
+
+
+def test_outputs_between_new_names_do_not_fragment_the_heap():
+    source = """
+        import random, numpy as np, psutil, roundel.numpy as rd
+        rd.init()
+        inputs = [np.ones(size, np.float32) for size in (3, 30, 3000, 15000)]
+        dice, process = random.Random(0), psutil.Process()
+        before = process.memory_info().rss
+        for step in range(6000):
+            rd.allreduce(dice.choice(inputs), name=f"loss.{step}")
+            rd.allgather(dice.choice(inputs))
+        growth = process.memory_info().rss - before
+        assert growth < 20 << 20, growth
+    """
+    assert_succeeded(run_script(1, source, "--no-mpi"))

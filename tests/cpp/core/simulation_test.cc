@@ -108,7 +108,11 @@ void simulate(int first_seed, int count) {
 
 TEST_CASE("Random programs end with the right answers or the right error") { simulate(0, 48); }
 
-TEST_CASE("Ten thousand random programs do so too", "[.soak]") { simulate(0, 10000); }
+TEST_CASE("Ten thousand random programs do so too", "[.soak]") {
+  for (const int first : {0, 5000}) {
+    DYNAMIC_SECTION(first) { simulate(first, 5000); }
+  }
+}
 
 }  // namespace
 }  // namespace roundel::test
