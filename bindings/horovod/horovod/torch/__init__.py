@@ -7,6 +7,6 @@ from horovod.torch import sync_batch_norm as sync_batch_norm
 from roundel.torch import *  # noqa: F403
 
 compression = _compression  # The star has brought Roundel's.
-Compression = compression.Compression  # type: ignore[misc, assignment]
+Compression = compression.Compression  # type: ignore[misc]
 DistributedOptimizer = optimizer.DistributedOptimizer  # type: ignore[assignment]
 broadcast_optimizer_state = functions.broadcast_optimizer_state
