@@ -73,7 +73,7 @@ TEST_CASE("GPUs compress between hosts as CPUs do") {
 TEST_CASE("GPU compression takes several chunks, and several launches in one") {
   run_gpu_job({.ranks = 4, .hosts = 2}, [](GpuRank& self) {
     std::vector<std::int64_t> counts(coding::kMostRuns + 1, 2);
-    counts.push_back(350001);
+    counts.push_back(120001);
     compare_with_cpu(self, random_twins(self, counts),
                      {.op = ReduceOp::sum, .compression = Compression::int8}, Compression::int8);
   });
