@@ -88,7 +88,9 @@ def plot(curves: dict[str, dict[str, list[float]]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=EXAMPLES, help="one example")
-    parser.add_argument("--steps", type=int, default=40, help="for distilgpt2")
+    lossy = list(STYLES)[1:]
+    parser.add_argument("--compressions", nargs="+", choices=lossy, default=lossy)
+    parser.add_argument("--steps", type=int, default=20, help="for distilgpt2")
     parser.add_argument("--plot", type=Path, help="a file for the loss curves")
     arguments = parser.parse_args()
 
@@ -99,7 +101,7 @@ def main() -> None:
         for name in [arguments.only] if arguments.only else EXAMPLES:
             example, metrics = EXAMPLES[name], {}
             flags = [] if name == "digits" else language_model_flags(Path(folder), arguments.steps)
-            for compression in STYLES:
+            for compression in "none", *arguments.compressions:
                 losses, metrics[compression] = train(
                     example, [*flags, "--compression", compression]
                 )
