@@ -245,3 +245,16 @@ def test_the_sampler_s_order_and_epochs():
         assert list(sampler) == []
         sampler.set_epoch(2)
         assert len(sampler) == 4
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+def test_the_sampler_starts_over_without_set_epoch_unless_it_resumes(batch_size):
+    with as_rank(0, 1):
+        sampler = hvd.elastic.ElasticSampler(range(3), shuffle=False)
+        loader = torch.utils.data.DataLoader(range(3), batch_size, sampler=sampler)
+        for _ in range(2):
+            assert list(map(int, loader)) == [0, 1, 2]
+            sampler.record_batch(0, 3)
+        sampler.load_state_dict(sampler.state_dict())
+        iter(loader)
+        assert list(loader) == []

@@ -60,13 +60,16 @@ class ElasticSampler(Sampler[int]):
         self.total_size = self.num_samples * self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
+        # A generator, since a DataLoader may make an iterator that it never uses.
+        if self.processed_num >= len(self.dataset) and not self._is_resuming:
+            self.processed_num = 0  # Without `set_epoch`, all later passes would be empty.
         self._divide()
         self._is_resuming = False
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
         padded = itertools.cycle(order[self.processed_num :])
-        return itertools.islice(padded, self.rank, self.total_size, self.num_replicas)
+        yield from itertools.islice(padded, self.rank, self.total_size, self.num_replicas)
 
     def __len__(self) -> int:
         """This rank's share of what was left when the pass began."""
