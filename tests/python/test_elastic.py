@@ -225,12 +225,58 @@ def test_what_is_no_loss_is_not_retried_for_ever(mistake, message, calls):
     assert calls <= max(sum(facts["worker"] == w for facts in said) for w in (0, 1)) <= calls + 1
 
 
+def test_losses_that_look_like_errors_are_not_counted():
+    """That is how NCCL shows them, and a job that commits once an epoch may meet many."""
+    source = """
+        rd.init()
+
+        @elastic.run
+        def train(state):
+            if WORKER < 3 and rd.rank() == 0:
+                die_if(WORKER)
+            try:
+                rd.barrier()
+            except rd.RoundelInternalError:
+                raise rd.RoundelInternalError("of unknown cause") from None
+
+        train(elastic.ObjectState())
+        say(done=True)
+    """
+    result, said = run_elastic(4, source)
+    assert_succeeded(result)
+    assert {"done": True, "worker": 3} in said
+
+
+def test_a_newcomer_whose_state_does_not_fit_ends_alone():
+    source = """
+        class Weights(elastic.ObjectState):
+            def sync(self):
+                rd.broadcast(np.zeros(1 + (WORKER == 2)), 0)
+
+        rd.init()
+
+        @elastic.run
+        def train(state):
+            die_if(1)
+            rd.barrier()
+            wait_for_size(state, 2)
+
+        train(Weights())
+        say(done=True)
+    """
+    result, said = run_elastic(2, source)
+    assert_succeeded(result)
+    assert "ranks disagree" in result.stderr
+    assert {facts["worker"] for facts in said} == {0, 3}
+
+
 def test_pytorch_goes_on_as_if_nothing_had_happened():
     """The reference is one process that takes the committed batches whole."""
     source = """
         import torch
         from torch import nn
         import horovod.torch as hvd
+        import roundel.torch
 
         torch.set_default_dtype(torch.float64)
         data = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
@@ -247,6 +293,8 @@ def test_pytorch_goes_on_as_if_nothing_had_happened():
         hvd.init()
         model, optimizer, scheduler = assemble(hvd.SyncBatchNorm, WORKER)
         optimizer = hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2)
+        hvd.broadcast_parameters(model.state_dict(), 0)  # The newcomer calls these alone.
+        roundel.torch.broadcast_optimizer_state(optimizer, 0)
         sampler = hvd.elastic.ElasticSampler(data)
         state = hvd.elastic.TorchState(
             model, optimizer, scheduler=scheduler, sampler=sampler, steps=[]
@@ -286,6 +334,7 @@ def test_pytorch_goes_on_as_if_nothing_had_happened():
     assert_succeeded(result)
     assert "Traceback" not in result.stderr
     assert "going back to the last commit" not in result.stderr
+    assert result.stderr.count("is skipped, since the job is under way") == 2
     assert {facts["worker"]: facts["seen"] for facts in said} == {
         w: list(range(60)) for w in (1, 2, 3)
     }

@@ -9,6 +9,9 @@ has returned from `commit()` knows that all were prepared, so the commit stands 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# The name of the collective that opens each generation.
+BALLOT = "elastic.vote"
+
 
 class Mark(NamedTuple):
     """A point in the job's history. That of a worker which has yet to get the state is (0, 0)."""

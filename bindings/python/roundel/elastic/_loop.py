@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from roundel import _core, _lifecycle, _process_sets
-from roundel._codes import DEVICE, PEER_LOST, STALLED, SYSTEM
+from roundel._codes import DEVICE, MISMATCH, PEER_LOST, STALLED, SYSTEM
 from roundel._exceptions import code_of
 from roundel._objects import allgather_object
-from roundel.elastic._commits import Mark, Vote, decide
+from roundel.elastic._commits import BALLOT, Mark, Vote, decide
 from roundel.elastic._state import HostsUpdatedInterrupt, State
 
 T = TypeVar("T")
@@ -46,6 +46,14 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     return wrapper
 
 
+def _gather_votes(own: Vote) -> list[Vote]:
+    """A newcomer may still be in `broadcast_parameters`, which it leaves on seeing votes."""
+    while True:
+        votes = allgather_object(own, BALLOT)
+        if all(isinstance(vote, Vote) for vote in votes):
+            return votes
+
+
 class _Loop:
     def __init__(self, state: State) -> None:
         self._state = state
@@ -56,6 +64,9 @@ class _Loop:
         self._has_ended = self._has_failed = self._may_skip_sync = False
         self._retries = 0
         self._commits_at_retry = 0
+        self._last_size = 0
+        # Whether the ranks' states were not of one shape.
+        self._is_misfit = False
 
     def run(self, train: Callable[[], T]) -> T:
         if self._is_elastic:
@@ -83,7 +94,11 @@ class _Loop:
     def _resume(self) -> None:
         state = self._state
         own = Vote(state._saved_mark, state._prepared_mark, self._has_failed, self._may_skip_sync)
-        verdict = decide(allgather_object(own, "elastic.vote"))
+        last_size, self._last_size = self._last_size, _core.size()
+        votes = _gather_votes(own)
+        if sum(vote.has_failed for vote in votes) < last_size:
+            self._retries = 0  # Whatever it looked like, it was a loss or a planned change.
+        verdict = decide(votes)
         if own.saved < own.prepared == verdict.mark:
             state._finish_commit()
         elif verdict.must_restore and self._has_ended:
@@ -101,6 +116,9 @@ class _Loop:
         state._source = source
         try:
             state.sync()
+        except _core.RoundelInternalError as error:
+            self._is_misfit = code_of(error) in (MISMATCH, None)
+            raise
         finally:
             state._source = None
         state._prepared_mark = Mark(mark.serial + 1, mark.commits)
@@ -111,7 +129,10 @@ class _Loop:
         code = code_of(error)
         if not self._is_elastic or isinstance(error, _core.NonFiniteError):
             return False
-        if code not in _DOUBTFUL:
+        is_misfit, self._is_misfit = self._is_misfit, False
+        if is_misfit and self._state._saved_mark == Mark():
+            return False  # A newcomer must not take those who hold the state down with it.
+        if code not in _DOUBTFUL and not is_misfit:
             return code == PEER_LOST
         commits = self._state._saved_mark.commits
         if commits >= self._commits_at_retry + _COMMITS_TO_FORGIVE:

@@ -4,6 +4,7 @@ import hashlib
 import io
 import itertools
 import pickle
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from roundel import _core
 from roundel._in_place import broadcast_async_
 from roundel._objects import allgather_object, broadcast_object
+from roundel.elastic._commits import BALLOT, Vote
 from roundel.torch._residuals import STATE_KEY
 from roundel.torch._sparse import sparse_zeros
 
@@ -42,24 +44,36 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
             raise ValueError(
                 f"params must hold tensors or (name, tensor) pairs, not {type(pair[-1]).__name__}"
             )
-    _check_same([str(name) for name, _ in pairs], "the tensors in broadcast_parameters")
+    if not _all_take_part([str(name) for name, _ in pairs], "the tensors", "broadcast_parameters"):
+        return
     labels = (
         f"parameter.{index}.{name or ''}".rstrip(".") for index, (name, _) in enumerate(pairs)
     )
     _broadcast_all(zip(labels, (tensor for _, tensor in pairs), strict=True), root_rank)
 
 
-def _check_same(own: list[str], what: str) -> None:
-    """An operation that some ranks lack would wait for ever."""
-    if len(set(allgather_object(hashlib.sha256(repr(own).encode()).digest(), "state.check"))) == 1:
-        return
+def _all_take_part(own: list[str], what: str, call: str) -> bool:
+    """Compare the ranks' lists, since an operation that some lack would wait for ever.
+
+    False for a newcomer to an elastic job, whose other ranks made this call long ago.
+    """
+    digest = hashlib.sha256(repr(own).encode()).digest()
+    answers = allgather_object(digest, BALLOT if _core.generation() > 0 else "state.check")
+    if any(isinstance(answer, Vote) for answer in answers):
+        text = f"{call} is skipped, since the job is under way; this worker gets only its State"
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
+        return False
+    if len(set(answers)) == 1:
+        return True
     first, *others = allgather_object(own, "state.names")
     for rank, names in enumerate(others, 1):
         for left, right in itertools.zip_longest(first or (), names or (), fillvalue="nothing"):
             if left != right:
                 raise _core.RoundelInternalError(
-                    f"ranks disagree on {what}: rank 0 has {left} where rank {rank} has {right}"
+                    f"ranks disagree on {what} in {call}: "
+                    f"rank 0 has {left} where rank {rank} has {right}"
                 )
+    return True
 
 
 def _broadcast_all(tensors: Iterable[tuple[str, Tensor]], root_rank: int) -> None:
@@ -106,7 +120,8 @@ def broadcast_optimizer_state(
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     groups = [group["params"] for group in optimizer.param_groups]
     sizes = [f"a group of {len(group)} parameters" for group in groups]
-    _check_same(sizes, "the optimizer in broadcast_optimizer_state")
+    if not _all_take_part(sizes, "the optimizer", "broadcast_optimizer_state"):
+        return
     parameters = [parameter for group in groups for parameter in group]
     devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
 
