@@ -7,16 +7,17 @@ import statistics
 import time
 
 import numpy as np
+import tables
+from turns import parse_rounds
 
 import roundel.numpy as hvd
 
 # Each case's count and size in bytes of the tensors, before and after. Both sizes of the last are
 # beyond the caches, or their speed would be taken for a cost that grows.
 CASES = {
-    "ten times the tensors": ((1_000, 64), (10_000, 64)),
-    "ten times the bytes": ((10, 6 << 20), (10, 60 << 20)),
+    "1,000 and 10,000 tensors of 64 B": ((1_000, 64), (10_000, 64)),
+    "Ten tensors of 6 and of 60 MiB": ((10, 6 << 20), (10, 60 << 20)),
 }
-TURNS = 5
 
 
 def make_tensors(count: int, size: int) -> dict[str, np.ndarray]:
@@ -36,14 +37,16 @@ def median_seconds(tensors: dict[str, np.ndarray], steps: int) -> float:
 
 
 def main() -> None:
+    rounds, rows = parse_rounds(__doc__, 5), []
     hvd.init()
     for case, shapes in CASES.items():
         less, more = (make_tensors(*shape) for shape in shapes)
         # In turn, so that a drift of the machine meets both alike.
-        turns = [(median_seconds(less, 9), median_seconds(more, 3)) for _ in range(TURNS)]
-        before, after = (statistics.median(times) * 1e3 for times in zip(*turns, strict=True))
-        if hvd.rank() == 0:
-            print(f"{case:22}{before:9.2f} ms{after:9.2f} ms{after / before:7.1f}x")
+        turns = [(median_seconds(less, 9), median_seconds(more, 3)) for _ in range(rounds)]
+        before, after = (statistics.median(times) for times in zip(*turns, strict=True))
+        rows.append([case, *map(tables.duration, (before, after)), f"{after / before:.1f}"])
+    if hvd.rank() == 0:
+        print(tables.table(["Work", "Less", "Ten times more", "Ratio"], rows))
 
 
 if __name__ == "__main__":

@@ -97,6 +97,8 @@ SECTIONS: dict[str, Callable[[Effort], str]] = {
     "floors": lambda _: floors.table(),
     "sharded": _program("sharded.py"),
     "torch-distributed": _program("torch_distributed.py"),
+    "alias": _program("alias.py"),
+    "growth": _program("growth.py"),
     "guard": _program("gradients.py"),
     "recovery": _program("recovery.py", is_a_job=False),
 }
