@@ -5,6 +5,7 @@ add_library(roundel_bench_common STATIC collectives/benchmark.cc collectives/opt
 target_link_libraries(roundel_bench_common PUBLIC roundel_base PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Nothing in it is timed, and its libraries are slow to optimise.
 target_compile_options(roundel_bench_common PRIVATE -O1)
+set_source_files_properties(collectives/options.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(roundel-bench collectives/main.cc)
 target_link_libraries(roundel-bench PRIVATE roundel roundel_bench_common)

@@ -9,9 +9,9 @@ void Digest::add(std::span<const Statement> statements) {
   std::size_t next = 0;
   for (const auto& [witness, members, announcements] : statements) {
     for (std::string_view rest = announcements; !rest.empty();) {
-      const char* start = rest.data();
+      std::string_view one = rest;
       Announcement::take(rest);
-      const std::string_view one(start, rest.data());
+      one.remove_suffix(rest.size());
       is_in_step = is_in_step && (next == size() || counts_[next].announcements == one);
       const std::size_t place = is_in_step ? next++ : find(one);
       if (place == size()) counts_.push_back({witness, 0, one});

@@ -19,6 +19,12 @@ GCC_ONLY = {"-mstringop-strategy=libcall"}
 Flags = tuple[str, ...]
 
 
+def apart(source: Path) -> list[str]:
+    """A flag of its own for a program, or for kernels that Highway includes for each target."""
+    is_alone = re.search(r"\nint main\(|foreach_target", source.read_text())
+    return [f"-DALONE={source.stem}"] if is_alone else []
+
+
 def sources_by_flags(build: Path) -> dict[Flags, list[Path]]:
     groups = collections.defaultdict(list)
     tracked = subprocess.check_output(["git", "ls-files", "*.cc", "*.c"], cwd=ROOT, text=True)
@@ -29,15 +35,13 @@ def sources_by_flags(build: Path) -> dict[Flags, list[Path]]:
         members = re.findall(r'#include "(.*)"', unit.read_text()) if is_unity else [unit]
         words = [word for word in shlex.split(entry["command"]) if word not in GCC_ONLY]
         for source in sorted(unbuilt.intersection(map(Path, members))):
-            # Two programs cannot be checked as one, so each `main` gets a flag of its own.
-            own = [f"-DPROGRAM={source.stem}"] if "\nint main(" in source.read_text() else []
-            groups[(*words[1 : words.index("-o")], *own)].append(source)
+            groups[(*words[1 : words.index("-o")], *apart(source))].append(source)
             unbuilt.remove(source)
     # These are built against the installed package. Modules with no headers here are left out.
     for source in sorted(unbuilt):
         if source.is_relative_to(ROOT / "examples") or source.suffix == ".c":
             standard = "-std=c11" if source.suffix == ".c" else "-std=c++20"
-            groups[standard, f"-I{ROOT}/include"].append(source)
+            groups[(standard, f"-I{ROOT}/include", *apart(source))].append(source)
     return groups
 
 

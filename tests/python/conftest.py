@@ -5,12 +5,11 @@ import harness
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep a file's tests in one process, and with them all whose pools must import PyTorch."""
-    sources = {path: path.read_text() for path in {item.path for item in items}}
+    """Keep a file's tests in one process. Those on pools share one, and its imports of PyTorch."""
     for item in items:
-        source = sources[item.path]
-        shares_pools = "import torch" in source and "on_ranks" in source
-        item.add_marker(pytest.mark.xdist_group("torch" if shares_pools else item.path.stem))
+        if item.get_closest_marker("xdist_group") is None:
+            shares_pools = {"run_on_ranks", "torch"} <= vars(item.module).keys()
+            item.add_marker(pytest.mark.xdist_group("pools" if shares_pools else item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)

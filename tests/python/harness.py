@@ -187,6 +187,14 @@ def run_on_ranks(ranks, function, *, settings=None, env=None, timeout=90):
     return output
 
 
+def _marks(size, transport):
+    return [
+        pytest.mark.xdist_group("pools"),
+        *([needs_mpi] if transport == "mpi" else []),
+        *([pytest.mark.slow] if size > 3 else []),
+    ]
+
+
 def on_ranks(*sizes, transports=("shm", "mpi"), settings=None, **options):
     """Make a test's body run on every rank of jobs of the given sizes, over each transport."""
 
@@ -200,9 +208,7 @@ def on_ranks(*sizes, transports=("shm", "mpi"), settings=None, **options):
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
         cases = [
-            pytest.param(
-                size, name, id=f"{size}-{name}", marks=[needs_mpi] if name == "mpi" else []
-            )
+            pytest.param(size, name, id=f"{size}-{name}", marks=_marks(size, name))
             for size in sizes
             for name in transports
         ]

@@ -3,6 +3,7 @@ addresses, so those with one run on test hosts. test_torchrun.py has torchrun.""
 
 import sys
 
+import pytest
 import torch
 
 from harness import assert_succeeded, run_command
@@ -28,6 +29,7 @@ def assert_added_up_twice(result):
     assert [result.stdout.count(f"rank {rank} has 6") for rank in (0, 1)] == [2, 2]
 
 
+@pytest.mark.slow
 @needs_hosts
 def test_roundel_run_across_hosts_and_then_with_only_a_store():
     source = f"""{IMPORTS}{ADD_UP}

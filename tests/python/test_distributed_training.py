@@ -65,6 +65,7 @@ def test_ddp(variant):
     assert_trains_as_on_gloo(train, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @with_gloo(2)
 def test_compiled_ddp():
     def train():

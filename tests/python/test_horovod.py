@@ -92,7 +92,8 @@ def recorded(job):
 
 @needs_mpi
 @pytest.mark.parametrize(
-    ("job", "launcher"), [("everyday", "horovodrun"), ("communicators", "mpirun")]
+    ("job", "launcher"),
+    [("everyday", "horovodrun"), pytest.param("communicators", "mpirun", marks=pytest.mark.slow)],
 )
 def test_against_recorded_outcomes(job, launcher, tmp_path):
     ours = outcomes(job, launcher, ALIAS, tmp_path / "alias.json")

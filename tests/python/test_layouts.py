@@ -142,6 +142,7 @@ def test_empty_tensors_and_scalars(framework):
         assert_close(api.allreduce_(own), reduction(inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(psutil.virtual_memory().available < 6 << 30, reason="it needs 6 GiB of memory")
 @on_ranks(2, transports=["shm"])
 def test_more_than_2_to_the_31_elements():

@@ -140,6 +140,7 @@ assert (rd.allreduce_(np.ones(80 << 20, "int8"), op=rd.Sum) == 4).all()"""
     assert_succeeded(run_command(command))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(psutil.virtual_memory().available < 3 << 30, reason="it needs 3 GiB of memory")
 @each_launch
 def test_memory_does_not_grow_with_the_tensor(launch):

@@ -47,12 +47,12 @@ def test_threads_submit_at_once():
 @on_ranks(2)
 def test_handles():
     handle = rd.allreduce_async(1.0)
-    assert handle == 1
+    assert handle > 0
     while not rd.poll(handle):
         time.sleep(0.001)
     assert rd.synchronize(handle) == 1
     assert rd.synchronize(handle) is None
-    with pytest.raises(ValueError, match="handle 1"):
+    with pytest.raises(ValueError, match=f"handle {handle}"):
         rd.poll(handle)
 
 

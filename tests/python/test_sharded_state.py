@@ -239,6 +239,7 @@ def test_a_save_on_one_rank_alone_is_explained():
         train(job, model, optimizer)
 
 
+@pytest.mark.slow
 def test_elastic_training_from_a_gathered_state():
     source = """
         import os, torch

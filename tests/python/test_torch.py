@@ -1,6 +1,7 @@
 """What only `roundel.torch` has: gradients, bfloat16 and compression."""
 
 import numpy as np
+import pytest
 import torch
 
 import roundel.torch as hvd
@@ -118,6 +119,7 @@ def test_a_compressor_of_the_programs_own():
     assert hvd.allreduce(torch.tensor(hvd.rank() + 0.2), compression=Rounding) == 5
 
 
+@pytest.mark.slow
 def test_a_pytorch_without_the_exchange_table():
     source = """
     import pytest, torch

@@ -29,6 +29,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     check_job(result, ["node1", "node1"])
 
 
+@pytest.mark.slow
 def test_two_nodes_with_no_shared_home_beside_torch_distributed():
     source = f"""
 import torch, torch.distributed as dist

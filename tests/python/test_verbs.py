@@ -35,6 +35,7 @@ step down_by_name two_hosts env ROUNDEL_RDMA_DEVICE=down0
 step memlock_by_name two_hosts obeying_memlock prlimit --memlock=65536
 wait
 """
+SLOW_STEPS = ("one_host", "hosts", "memlock", "memlock_by_name", "down_by_name")
 
 EXPLANATIONS = {
     "down": ["rank 1", "down0:1", "is down", "ip link"],
@@ -45,8 +46,14 @@ EXPLANATIONS = {
 pytestmark = pytest.mark.timeout(700)
 
 
+def cases(*names):
+    return [
+        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW_STEPS else []) for name in names
+    ]
+
+
 @pytest.fixture(scope="module")
-def steps():
+def steps(request):
     """The exit status and the output of each step."""
     if platform.machine() != "x86_64":
         pytest.skip("the RDMA guest runs this machine's programs, which must be for x86-64")
@@ -55,8 +62,14 @@ def steps():
     for tool in ("qemu-system-x86_64", "busybox", "modprobe", "rdma", "apt-get"):
         if not shutil.which(tool, path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
             pytest.skip(f"the RDMA guest needs {tool}; `./dev test` installs it on Debian")
+    script = STEPS
+    if not any(
+        item.module is request.module and item.get_closest_marker("slow")
+        for item in request.session.items
+    ):
+        script = re.sub(rf"(?m)^step ({'|'.join(SLOW_STEPS)}) .*", "", STEPS)
     guest = subprocess.run(
-        ["tests/testbed/rdma-vm", "bash", "-c", STEPS],
+        ["tests/testbed/rdma-vm", "bash", "-c", script],
         cwd=ROOT,
         env={**os.environ, "RDMA_VM_TIMEOUT": "600"},
         capture_output=True,
@@ -80,7 +93,7 @@ def packets_in(output):
     return int(re.search(r"rxe1 received (\d+) packets", output)[1])
 
 
-@pytest.mark.parametrize("name", ["one_host", "hosts", "default"])
+@pytest.mark.parametrize("name", cases("one_host", "hosts", "default"))
 def test_collectives_conform_over_verbs(steps, name):
     status, output = steps[name]
     assert status == 0, output
@@ -90,7 +103,7 @@ def test_collectives_conform_over_verbs(steps, name):
     assert packets_in(output) > 10
 
 
-@pytest.mark.parametrize("fault", ["down", "memlock", "stray"])
+@pytest.mark.parametrize("fault", cases("down", "memlock", "stray"))
 def test_one_ranks_fault_sends_all_to_tcp_with_one_warning(steps, fault):
     _, output = steps[fault]
     assert "conforms" in output
@@ -102,6 +115,7 @@ def test_one_ranks_fault_sends_all_to_tcp_with_one_warning(steps, fault):
         assert packets_in(output) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["down", "memlock"])
 def test_verbs_asked_for_by_name_fails_on_all_ranks(steps, fault):
     _, output = steps[f"{fault}_by_name"]

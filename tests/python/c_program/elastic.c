@@ -1,5 +1,5 @@
 /* Counts to 20 in an elastic job of three, whose rank 0 is killed on the way and replaced. */
-#define _POSIX_C_SOURCE 200809L
+#define _POSIX_C_SOURCE 200809L  // NOLINT(bugprone-reserved-identifier)
 #include <roundel/c_api.h>
 #include <signal.h>
 #include <stdio.h>
