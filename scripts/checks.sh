@@ -11,13 +11,16 @@ lint() {
   python scripts/tidy.py build/release
 }
 
+# The folders of tests/cpp that run under the sanitizers.
+read -ra suites <<<"${SANITIZED_SUITES:-core gpu}"
+
 # By Clang and unoptimised, since these tests take far longer to compile than to run.
 build_with_sanitizer() {
   local folder=build/$1
   cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_CXX_FLAGS="-O0 -gline-tables-only -Wno-deprecated-declarations" \
     -DROUNDEL_SANITIZE="$2" -DROUNDEL_TESTS=ON -DROUNDEL_BENCHMARKS=OFF -DROUNDEL_CUDA=OFF -DROUNDEL_MPI=OFF -DROUNDEL_VERBS=OFF
-  cmake --build "$folder" --parallel "$(nproc)" --target test_core test_gpu
+  cmake --build "$folder" --parallel "$(nproc)" --target "${suites[@]/#/test_}"
 }
 
 build_with_sanitizers() {
@@ -28,5 +31,7 @@ build_with_sanitizers() {
 
 # Side by side, since they mostly wait.
 test_under_sanitizers() {
-  printf '%s\n' build/asan build/tsan | xargs -P 2 -n 1 ctest --output-on-failure --parallel 2 --test-dir
+  local names=${suites[*]}
+  printf '%s\n' build/asan build/tsan |
+    xargs -P 2 -n 1 ctest --output-on-failure --parallel 2 --tests-regex "${names// /|}" --test-dir
 }
