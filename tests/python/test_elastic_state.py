@@ -163,6 +163,7 @@ def test_handlers():
         hvd.elastic.TorchState(commit=0)
 
 
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for CPUs")
 @on_two_ranks
 def test_a_scaler_forgets_the_abandoned_step():
     weight = nn.Parameter(torch.ones(()))
