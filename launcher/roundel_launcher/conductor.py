@@ -86,15 +86,25 @@ class Conductor:
         if not self._has_a_rank_ended:
             self._has_a_rank_ended = True
             self._stage.order("absent", size=len(self._fates.of), text=f"{fate} {fate.exit_text()}")
-        self._has_mpi_quit |= fate.is_swept
+        if fate.is_swept:
+            self._on_mpi_quit()
         if fate.code != 0:
             self._fail()
         elif self._phase is Phase.RUNNING:
-            # If it skipped MPI_Finalize, MPI ends the others when it hears of this.
-            self._plan(lambda: self._stage.order("release", rank=fate.rank), SECONDS_BEFORE_SIGTERM)
+            self._plan(lambda: self._release(fate), SECONDS_BEFORE_SIGTERM)
+
+    def _release(self, fate: Fate) -> None:
+        """If it skipped MPI_Init or MPI_Finalize, MPI ends the others when it hears of this."""
+        fate.released_at = self._clock.now()
+        self._stage.order("release", rank=fate.rank)
+
+    def _on_mpi_quit(self, is_by_choice: bool = True) -> None:
+        self._has_mpi_quit = True
+        if is_by_choice and self._phase is Phase.RUNNING:
+            self._fates.record_mpi_quit(self._clock.now())
 
     def _on_starter_exit(self, host: str, code: int) -> None:
-        self._has_mpi_quit = True
+        self._on_mpi_quit(is_by_choice=code > 0)
         is_expected = self._phase is Phase.FINISHING and self._stage.is_mpi_muted
         has_no_rank = all(fate.pid is None for fate in self._fates.of.values())
         if not is_expected and (code or has_no_rank):

@@ -11,6 +11,8 @@ from roundel_launcher.signals import describe_exit, shell_status
 
 # A rank that has lived this long with an error has got over it.
 SECONDS_TO_GET_OVER = 10.0
+# MPI's launcher ends a job this soon after it has learned of a rank that never called `init`.
+SECONDS_FOR_MPI_TO_QUIT = 5.0
 OOM_REMARK = ", probably by the kernel because memory ran out"
 
 
@@ -42,6 +44,8 @@ class Fate:
     is_oom: bool = False
     # Whether it went down with a job that MPI or a scheduler ended.
     is_swept: bool = False
+    # When MPI's launcher was let know that it had exited with 0.
+    released_at: float = -math.inf
 
     @property
     def has_ended(self) -> bool:
@@ -79,6 +83,8 @@ class Fates:
         self.of = {rank: Fate(rank, host) for host, ranks in places.items() for rank in ranks}
         self.mishaps: list[Mishap] = []
         self.notes: dict[str, None] = {}
+        # The rank for whose lack of an `init` MPI has ended the job.
+        self.absentee: Fate | None = None
 
     def record(self, event: Message, now: float) -> None:
         """Take a supervisor's event about one rank."""
@@ -101,6 +107,13 @@ class Fates:
                 fate.is_stopped &= fate.was_signalled
                 if fate.code < 0 and fate.has_failed and _is_over_it(fate, now):
                     fate.report = None
+
+    def record_mpi_quit(self, now: float) -> None:
+        """MPI is ending a job in which nothing has failed, and does not tell a program why."""
+        just_released = (
+            fate for fate in self.of.values() if now - fate.released_at < SECONDS_FOR_MPI_TO_QUIT
+        )
+        self.absentee = next((fate for fate in just_released if fate.own_rank is None), None)
 
     def running(self) -> list[Fate]:
         """Also those that are yet to start, but not those on a lost host."""
@@ -125,6 +138,8 @@ class Fates:
 
     def first_cause(self) -> Fate | Mishap | None:
         """Blame is followed to its end, since the cause may exit last, with 0, or never."""
+        if self.absentee:
+            return self.absentee
         witnesses, lost = self.witnesses(), self.lost_hosts()
         roots = {root for fate in self.of.values() if fate.has_failed for root in _roots(fate)}
         roots |= {fate for fate in witnesses if fate and fate.is_stopped}

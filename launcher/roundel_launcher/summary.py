@@ -22,6 +22,8 @@ def of_failure(fates: Fates) -> str:
     alike = fates.with_the_error_of(cause) if isinstance(cause, Fate) else []
     if isinstance(cause, Mishap):
         lines = [f"the job failed: {cause.host}: {cause.text}"]
+    elif cause is fates.absentee:
+        lines = [f"the job failed: {cause} {cause.exit_text()} without calling init"]
     elif len(alike) > 1 and cause.report:
         # Which of them was first is chance, and naming it would send the reader the wrong way.
         who = _ranks([fate.rank for fate in alike])

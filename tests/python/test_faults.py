@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import HERE, ROUNDEL, assert_succeeded, each_launch, run_command, run_script
+from harness import HERE, ROUNDEL, assert_succeeded, each_launch, needs_mpi, run_command, run_script
 from testbed import needs_hosts, run_script_on_hosts
 
 
@@ -87,6 +87,22 @@ def test_a_rank_that_exits_before_init_is_not_waited_for(absentee):
     who = rf"rank {absentee} \(\S+, pid \d+\) exited with status 0"
     assert re.search(rf"ValueError: .*{who} while rank . waited for it in init", result.stderr)
     assert re.search(rf"the job failed: {who} while other ranks needed it", result.stderr)
+
+
+@needs_mpi
+def test_a_rank_that_exits_before_init_is_named_when_mpi_ends_the_job(tmp_path):
+    os.mkfifo(tmp_path / "meeting")
+    source = f"""
+    import os, roundel.numpy as rd
+    rank = int(os.environ["RANK"])
+    open("{tmp_path}/meeting", "rw"[rank]).close()  # Or rank 0 might be too late for MPI to mind.
+    if rank == 0:
+        rd.init()
+    """
+    result = run_script(2, source, timeout=60)
+    who = r"rank 1 \(\S+, pid \d+\) exited with status 0"
+    assert re.search(f"the job failed: {who} without calling init", result.stderr), result.stderr
+    assert result.returncode == 1
 
 
 def test_an_error_that_all_ranks_raise_is_blamed_on_none(tmp_path):

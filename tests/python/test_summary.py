@@ -94,6 +94,19 @@ def test_a_lost_host_is_the_cause_of_what_its_ranks_are_blamed_for():
     assert lines[-1] == "roundel: rank 1: out of reach"
 
 
+@pytest.mark.parametrize(
+    ("own_rank", "seconds", "is_named"), [(None, 1, True), (None, 60, False), (1, 1, False)]
+)
+def test_mpi_quits_for_a_rank_that_has_just_left_without_init(own_rank, seconds, is_named):
+    fates = play([[exited(-15, is_swept=True)], [exited(0)]], own_rank=lambda _: own_rank)
+    fates.of[1].released_at = 3
+    fates.record_mpi_quit(3 + seconds)
+    fates.mishaps.append(mishap := Mishap("h0", "MPI's launcher exited", 5, 4 + seconds))
+    assert fates.first_cause() is (fates.of[1] if is_named else mishap)
+    assert "h0: MPI's launcher exited" in summary.of_failure(fates)
+    assert fates.status() == 5
+
+
 def test_a_large_jobs_summary_is_short_and_only_text():
     note = {"kind": "note", "text": "dumped in /x"}
     stories = [[lost(7), note, exited(1 + rank % 50)] for rank in range(1024)]
