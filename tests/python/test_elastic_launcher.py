@@ -196,7 +196,7 @@ def ctrl_c_ends_a_job_that_waits_for_hosts(folder):
     with started(folder, "-np 2 --host-discovery-script 'cat hosts'") as job:
         job.resumed(2)
         job.list("localhost:1")
-        job.expect("waiting up to 600 s, since the job has 1 and it needs 2 ranks")
+        job.expect("waiting up to 600 s for hosts, since the job needs 2 ranks and has 1")
         job.process.send_signal(signal.SIGINT)
         assert job.end() == 128 + signal.SIGINT
 

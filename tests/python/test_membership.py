@@ -83,6 +83,11 @@ def test_the_reset_limit_stops_growth_and_ends_the_job_at_a_loss():
     assert "--reset-limit 1" in job.exit(1).run().verdict
 
 
+def test_a_job_without_hosts_says_what_it_waits_for():
+    job = Job("", size=3).run()
+    assert job.lines == ["waiting up to 600 s for hosts, since the job needs 3 ranks and has none"]
+
+
 def test_too_few_ranks_for_too_long():
     job = Job("a:1,b:1", fewest_ranks=2).run().unplug("b").run(TIMEOUT - 5)
     assert not job.is_over

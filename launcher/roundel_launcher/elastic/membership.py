@@ -283,7 +283,7 @@ class Membership:
             self._end(f"{lack}, but has had {count} for {timeout:g} s (--elastic-timeout)")
         elif not are_coming and not self._is_shortage_told and roster.is_listed:
             self._is_shortage_told = True
-            text = f"waiting up to {timeout:g} s, since the job has {count} and {lack}"
+            text = wording.shortage(count, self._needed(), timeout)
             self._effects.log(wording.with_news(text, self._current.story()))
 
     def _seat(self, lineup: list[Worker]) -> None:

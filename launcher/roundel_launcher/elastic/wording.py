@@ -18,6 +18,11 @@ def generation(number: int, places: Mapping[Host, Sequence[int]]) -> str:
     return f"generation {number} has {size} ({hosts})"
 
 
+def shortage(count: int, needed: int, seconds: float) -> str:
+    lack = f"needs {counted(needed, 'rank')} and has {count or 'none'}"
+    return f"waiting up to {seconds:g} s for hosts, since the job {lack}"
+
+
 def arrivals(newcomers: Sequence[Worker]) -> list[str]:
     numbers: dict[Host, list[str]] = {}
     for worker in newcomers:
