@@ -5,11 +5,10 @@ import harness
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep a file's tests in one process. Those on pools share one, and its imports of PyTorch."""
+    """Keep a file's tests in one process, unless they are marked as `harness.shares_pools`."""
     for item in items:
         if item.get_closest_marker("xdist_group") is None:
-            shares_pools = {"run_on_ranks", "torch"} <= vars(item.module).keys()
-            item.add_marker(pytest.mark.xdist_group("pools" if shares_pools else item.path.stem))
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)

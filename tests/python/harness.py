@@ -25,6 +25,8 @@ HERE = Path(__file__).resolve().parent
 ROUNDEL = [sys.executable, "-m", "roundel"]
 HAS_MPI = mpirun.is_usable()
 needs_mpi = pytest.mark.skipif(not HAS_MPI, reason="Open MPI or Roundel's MPI module is missing")
+# Such tests run in one process, so that only its pools import PyTorch. `on_ranks` implies it.
+shares_pools = pytest.mark.xdist_group("pools")
 
 # The flags of `roundel run` for each way to start ranks.
 each_launch = pytest.mark.parametrize(
@@ -189,7 +191,7 @@ def run_on_ranks(ranks, function, *, settings=None, env=None, timeout=90):
 
 def _marks(size, transport):
     return [
-        pytest.mark.xdist_group("pools"),
+        shares_pools,
         *([needs_mpi] if transport == "mpi" else []),
         *([pytest.mark.slow] if size > 3 else []),
     ]

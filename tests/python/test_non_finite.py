@@ -10,8 +10,10 @@ from torch import nn
 import roundel.numpy
 import roundel.torch as hvd
 from compressed import APART
-from harness import on_ranks, run_on_ranks
+from harness import on_ranks, run_on_ranks, shares_pools
 from loops import assert_same_bits, check, error_of, mlp, needs_scaler, sgd, shm, snapshot
+
+pytestmark = shares_pools
 
 
 @on_ranks(3, settings={"ROUNDEL_CHECK_FINITE": "raise"})

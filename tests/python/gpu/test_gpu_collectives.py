@@ -7,8 +7,9 @@ import torch
 from on_gpus import nccl_settings, needs_gpu, on_gpus, own_gpu, total, values
 
 import roundel.torch as hvd
-from harness import run_on_ranks
+from harness import run_on_ranks, shares_pools
 
+pytestmark = shares_pools
 REAL_TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 REAL_TYPES += [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 

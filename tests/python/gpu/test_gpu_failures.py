@@ -10,9 +10,9 @@ import torch
 from on_gpus import nccl_settings, needs_gpu, on_gpus, own_gpu
 
 import roundel.torch as hvd
-from harness import ROUNDEL, run_command, run_on_ranks, run_script
+from harness import ROUNDEL, run_command, run_on_ranks, run_script, shares_pools
 
-pytestmark = needs_gpu
+pytestmark = [needs_gpu, shares_pools]
 SEARCH_PATH = [str(Path(__file__).parent), *sys.path]
 
 
