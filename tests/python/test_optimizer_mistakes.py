@@ -1,0 +1,103 @@
+"""DistributedOptimizer's answers to a program's mistakes."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import clip_grad_norm_
+
+import roundel.torch as hvd
+from loops import assert_same_bits, batch, check, error_of, mlp, plain_loop, sgd, shm, snapshot
+
+
+@shm(2)
+def test_an_exception_on_one_rank_keeps_the_replicas_equal():
+    torch.manual_seed(0)
+    model = mlp()
+    optimizer = hvd.DistributedOptimizer(sgd(model))
+    for step in range(3):
+        optimizer.zero_grad()
+        hidden = model[0](batch(hvd.rank()))
+        if step == hvd.rank():
+            hidden.register_hook(lambda _: 1 / 0)
+        try:
+            model[1:](hidden).sum().backward()
+        except ZeroDivisionError:
+            optimizer.zero_grad()
+        optimizer.step()
+        assert_same_bits(snapshot(model))
+
+
+@shm(2)
+def test_changing_a_gradient_in_flight_is_an_error():
+    model = mlp()
+    optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters(), sync="step")
+    error_of(model)(hvd.rank()).backward()
+    model[2].bias.grad.mul_(2)
+    with pytest.raises(RuntimeError, match=r"2\.bias.*synchronize\(\)"):
+        optimizer.step()
+    optimizer.zero_grad()
+    optimizer.step()
+
+
+@shm(2)
+def test_ranks_that_disagree_get_errors():
+    model = nn.Linear(4, 2 + hvd.rank(), dtype=torch.float64)
+    first, second = (hvd.DistributedOptimizer(sgd(m), m.named_parameters()) for m in (model, mlp()))
+    with pytest.raises(hvd.RoundelInternalError, match=r"bias|weight"):
+        error_of(model)(0).backward()
+    with pytest.raises(hvd.RoundelInternalError, match="steps optimizer"):
+        (second if hvd.rank() else first).step()
+    second.step()
+
+
+@shm(3)
+def test_wrapping_different_parameters_is_an_error():
+    pair = hvd.add_process_set([0, 1])
+    model = mlp()[: 3 - hvd.rank()]
+    optimizer = hvd.DistributedOptimizer(sgd(model), process_set=pair)
+    if pair.included():
+        with pytest.raises(hvd.RoundelInternalError, match="wrapped different parameters"):
+            optimizer.step()
+    hvd.barrier()
+
+
+@shm(2)
+def test_bad_arguments():
+    model = mlp()
+    named, weight = list(model.named_parameters()), model[0].weight
+    for message, options in [
+        ("tuples", {"named_parameters": model.parameters()}),
+        ("repeats", {"named_parameters": [("same", p) for _, p in named]}),
+        ("lacks parameter 0", {"named_parameters": named[1:]}),
+        ("backward_passes_per_step", {"backward_passes_per_step": 0}),
+        ("backward_passes_per_step", {"backward_passes_per_step": 1.5}),
+        ("needs op=Average", {"gradient_predivide_factor": 2, "op": hvd.Sum}),
+        ("must be positive", {"gradient_predivide_factor": 0}),
+        ("op must be", {"op": 6}),
+        ("skip_nonfinite must be", {"skip_nonfinite": True}),
+        ("skip_nonfinite must be", {"skip_nonfinite": -1}),
+        ("cannot be used with op=Adasum", {"skip_nonfinite": 3, "op": hvd.Adasum}),
+        ("compression", {"compression": "fp16"}),
+        ("groups must be", {"groups": -1}),
+        ("groups must be", {"groups": [weight]}),
+        ("more than once", {"groups": [[weight], [weight]]}),
+        ("sync must be", {"sync": "never"}),
+        ("not registered", {"process_set": hvd.ProcessSet([0])}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hvd.DistributedOptimizer(sgd(model), **options)
+    with pytest.raises(ValueError, match="not Sequential"):
+        hvd.DistributedOptimizer(model)
+
+
+@pytest.mark.parametrize("noticed_by", ["step", "backward"])
+@shm(2)
+def test_changing_gradients_in_flight_raises_once(noticed_by):
+    model = mlp()
+    optimizer = hvd.DistributedOptimizer(sgd(model), sync="step")
+    loss = error_of(model)
+    loss(hvd.rank()).backward()
+    clip_grad_norm_(model.parameters(), 0.01)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        optimizer.step() if noticed_by == "step" else loss(hvd.rank()).backward()
+    check(plain_loop)
