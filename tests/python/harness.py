@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,6 +20,7 @@ import cloudpickle
 import psutil
 import pytest
 
+from roundel import _core
 from roundel_launcher import mpirun
 from worker import END_OF_OUTPUT
 
@@ -25,6 +28,13 @@ HERE = Path(__file__).resolve().parent
 ROUNDEL = [sys.executable, "-m", "roundel"]
 HAS_MPI = mpirun.is_usable()
 needs_mpi = pytest.mark.skipif(not HAS_MPI, reason="Open MPI or Roundel's MPI module is missing")
+HYDRA = shutil.which("mpirun.mpich")
+HAS_MPICH_MODULE = any(backend.name == "mpich" and backend.built for backend in _core.backends())
+HAS_MPICH = HYDRA and HAS_MPICH_MODULE
+needs_mpich = pytest.mark.skipif(not HAS_MPICH, reason="MPICH or Roundel's module is missing")
+needs_mpi4py = pytest.mark.skipif(
+    importlib.util.find_spec("mpi4py") is None, reason="mpi4py is not installed"
+)
 # Such tests run in one process, so that only its pools import PyTorch. `on_ranks` implies it.
 shares_pools = pytest.mark.xdist_group("pools")
 
@@ -33,6 +43,13 @@ each_launch = pytest.mark.parametrize(
     "launch",
     [pytest.param([], id="mpirun", marks=needs_mpi), pytest.param(["--no-mpi"], id="no-mpi")],
 )
+
+
+def path_with_mpich(folder):
+    """A PATH on which `mpirun` is MPICH's, by way of a script in `folder`."""
+    (folder / "mpirun").write_text(f'#!/bin/sh\nexec {HYDRA} "$@"\n')
+    (folder / "mpirun").chmod(0o755)
+    return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
 def end_tree(process):
@@ -45,6 +62,15 @@ def end_tree(process):
                 child.kill()
     process.kill()
     process.wait()
+
+
+def assert_gone(processes):
+    deadline = time.monotonic() + 20
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, f"{process} is left behind"
+                time.sleep(0.02)
 
 
 def run_command(command, *, env=None, timeout=120, **options):

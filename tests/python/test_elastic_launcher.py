@@ -20,10 +20,9 @@ import psutil
 import pytest
 
 import roundel
-from harness import ROUNDEL, end_tree, run_command
+from harness import ROUNDEL, assert_gone, end_tree, run_command
 from roundel_launcher.elastic import discovery
 from roundel_launcher.hosts import Host
-from test_job_end import assert_gone
 from testbed import needs_hosts, standing_hosts
 
 # It counts steps until the file `stop` appears. What follows the file's name is run in each step.

@@ -5,7 +5,6 @@ The jobs mostly wait, so each test runs all its cases at once.
 
 import contextlib
 import inspect
-import os
 import re
 import signal
 import subprocess
@@ -17,9 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from harness import HAS_MPI, ROUNDEL, end_tree
-from test_job_end import assert_gone
-from test_launcher_hosts import HAS_MPICH, HYDRA
+from harness import HAS_MPI, HAS_MPICH, ROUNDEL, assert_gone, end_tree, path_with_mpich
 from testbed import needs_hosts, standing_hosts
 
 PRELUDE = """
@@ -76,10 +73,8 @@ def ways(tmp_path_factory):
     """`roundel run`, without MPI and with each that there is."""
     ways = [[*ROUNDEL, "run", "--no-mpi"], *[[*ROUNDEL, "run"]] * HAS_MPI]
     if HAS_MPICH:
-        folder = tmp_path_factory.mktemp("mpich")
-        (folder / "mpirun").write_text(f'#!/bin/sh\nexec {HYDRA} "$@"\n')
-        (folder / "mpirun").chmod(0o755)
-        ways.append([f"PATH={folder}:{os.environ['PATH']}", *ROUNDEL, "run"])
+        path = path_with_mpich(tmp_path_factory.mktemp("mpich"))
+        ways.append([f"PATH={path}", *ROUNDEL, "run"])
     return [["OMPI_MCA_odls_base_sigkill_timeout=0", *way] for way in ways]
 
 

@@ -10,7 +10,15 @@ import psutil
 import pytest
 
 import roundel.numpy as rd
-from harness import assert_succeeded, each_launch, needs_mpi, on_ranks, run_script, started_script
+from harness import (
+    assert_gone,
+    assert_succeeded,
+    each_launch,
+    needs_mpi,
+    on_ranks,
+    run_script,
+    started_script,
+)
 
 # Each rank has a child of its own. Rank 0 waits in a collective that rank 1 never submits.
 STUCK = """
@@ -34,15 +42,6 @@ def scratch():
 
 def processes_in(*lines):
     return [psutil.Process(int(pid)) for line in lines for pid in line.split(":")[1].split()]
-
-
-def assert_gone(processes):
-    deadline = time.monotonic() + 20
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                assert time.monotonic() < deadline, f"{process} is left behind"
-                time.sleep(0.02)
 
 
 @each_launch

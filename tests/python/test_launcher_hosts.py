@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,17 +13,20 @@ import time
 import psutil
 import pytest
 
-from harness import ROUNDEL, assert_succeeded, end_tree, needs_mpi, run_command
-from roundel import _core
+from harness import (
+    ROUNDEL,
+    assert_succeeded,
+    end_tree,
+    needs_mpi,
+    needs_mpich,
+    path_with_mpich,
+    run_command,
+)
 from roundel_launcher.cores import usable_cores
 from roundel_launcher.run import THREAD_VARIABLES
 from testbed import needs_hosts, run_on_hosts, run_script_on_hosts, standing_hosts
 
 pytestmark = needs_hosts
-
-HYDRA = shutil.which("mpirun.mpich")
-HAS_MPICH = HYDRA and any(b.name == "mpich" and b.available for b in _core.backends())
-needs_mpich = pytest.mark.skipif(not HAS_MPICH, reason="MPICH or Roundel's module is missing")
 
 SUM_OF_RANKS = """
 import os, socket, numpy as np, roundel.numpy as rd
@@ -53,10 +55,7 @@ def hosts():
 def launcher(request, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OMPI_MCA_odls_base_sigkill_timeout", "0")  # It only makes tests slow.
     if request.param == "mpich":
-        folder = tmp_path_factory.mktemp("mpich")
-        (folder / "mpirun").write_text(f'#!/bin/sh\nexec {HYDRA} "$@"\n')
-        (folder / "mpirun").chmod(0o755)
-        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+        monkeypatch.setenv("PATH", path_with_mpich(tmp_path_factory.mktemp("mpich")))
     return [*ROUNDEL, "run", *(["--no-mpi"] if request.param == "no-mpi" else [])]
 
 

@@ -1,15 +1,10 @@
 """Programs that use MPI themselves."""
 
-import importlib.util
-
 import pytest
 
-from harness import assert_succeeded, needs_mpi, run_script
+from harness import assert_succeeded, needs_mpi, needs_mpi4py, run_script
 
 pytestmark = needs_mpi
-needs_mpi4py = pytest.mark.skipif(
-    importlib.util.find_spec("mpi4py") is None, reason="mpi4py is not installed"
-)
 each_transport = pytest.mark.parametrize("transport", ["shm", "mpi"])
 
 

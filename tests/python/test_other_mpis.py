@@ -1,13 +1,20 @@
 """Jobs that the mpiexec of MPICH or of Intel MPI starts."""
 
-import importlib.util
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness import HERE, assert_succeeded, needs_mpi, run_command
+from harness import (
+    HAS_MPICH_MODULE,
+    HERE,
+    assert_succeeded,
+    needs_mpi,
+    needs_mpi4py,
+    needs_mpich,
+    run_command,
+)
 from reports import PROGRAM, check_job
 from roundel import _core
 from testbed import needs_hosts, run_on_hosts
@@ -15,17 +22,10 @@ from testbed import needs_hosts, run_on_hosts
 MPICH = shutil.which("mpiexec.mpich")
 INTEL = HERE.parents[1] / "build/impi"
 PREFIX = Path(_core.__file__).parent
-HAS_MODULE = any(backend.name == "mpich" and backend.built for backend in _core.backends())
 
 pytestmark = needs_hosts
-needs_mpich = pytest.mark.skipif(
-    not (MPICH and HAS_MODULE), reason="MPICH or Roundel's module for it is missing"
-)
 needs_intel = pytest.mark.skipif(
-    not (INTEL.exists() and HAS_MODULE), reason="`./dev test-clusters` fetches Intel MPI"
-)
-needs_mpi4py = pytest.mark.skipif(
-    importlib.util.find_spec("mpi4py") is None, reason="mpi4py is not installed"
+    not (INTEL.exists() and HAS_MPICH_MODULE), reason="`./dev test-clusters` fetches Intel MPI"
 )
 
 

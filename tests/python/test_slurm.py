@@ -4,9 +4,8 @@ import sys
 
 import pytest
 
-from harness import HERE, needs_mpi
+from harness import HERE, needs_mpi, needs_mpich
 from reports import PROGRAM, check_job
-from test_other_mpis import needs_mpich
 from testbed import needs_hosts, run_on_hosts
 
 SLURM = HERE.parents[1] / "build/slurm/root"

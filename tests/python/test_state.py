@@ -10,9 +10,8 @@ from torch import nn
 
 import roundel.torch as hvd
 from harness import on_ranks
-from loops import batch, check, error_of, mlp, sgd
+from loops import batch, check, error_of, mlp, sgd, shm
 
-shm = functools.partial(on_ranks, transports=("shm",))
 assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
