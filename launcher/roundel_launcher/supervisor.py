@@ -64,8 +64,7 @@ class Supervisor:
             try:
                 self._start(cleanup)
             except OSError as error:
-                text = f"cannot start {self._share.command[0]!r}: {error}"
-                self._tell("problem", text=text, status=126)
+                self._tell_failure_to_start(error)
             self._relay.start()
             self._selector.register(self._alarm, selectors.EVENT_READ)
             self._selector.register(self._line, selectors.EVENT_READ)
@@ -93,6 +92,10 @@ class Supervisor:
             blocked=PREEMPTION if is_shielded else (),
         )
         self._adopt(self._starter, None, self._on_starter_exit)
+
+    def _tell_failure_to_start(self, error: OSError) -> None:
+        text = f"cannot start {self._share.command[0]!r}: {error}"
+        self._tell("problem", text=text, status=126)
 
     def _start_rank(self, number: int) -> None:
         share = self._share

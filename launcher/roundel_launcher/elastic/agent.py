@@ -57,8 +57,7 @@ class Foreman(Supervisor):
             with open(f"/proc/self/fd/{self._input.fileno()}", "rb") as own_copy:
                 rank = self._spawn(number, self._share.environment | variables, own_copy.fileno())
         except OSError as error:
-            text = f"cannot start {self._share.command[0]!r}: {error}"
-            self._tell("problem", text=text, status=126)
+            self._tell_failure_to_start(error)
         else:
             rank.speaker = rank.pid  # So that a freeze before its first word is noticed too.
 
