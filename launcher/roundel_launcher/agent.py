@@ -9,7 +9,6 @@ import os
 import queue
 import shutil
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from roundel_launcher.cores import usable_cores
 from roundel_launcher.interfaces import own_addresses
 from roundel_launcher.job import LaunchError, Share
 from roundel_launcher.output import Sink
-from roundel_launcher.probe import Call, Responder, make_calls
+from roundel_launcher.probe import Call, Responder, make_calls, spare_port
 from roundel_launcher.supervisor import Supervisor
 
 SECONDS_TO_CLEAN_UP = 3.0
@@ -71,7 +70,7 @@ class Agent:
             cores=usable_cores(),
             addresses=[dataclasses.astuple(address) for address in own_addresses()],
             port=self._responder.port,
-            store_port=_spare_port(range(*request["ports"])),
+            store_port=spare_port(range(*request["ports"])),
             word=self._responder.word,
         )
 
@@ -128,14 +127,6 @@ class Agent:
                 pipe.write(data)
                 pipe.flush()
                 self._channel.send("input taken")
-
-
-def _spare_port(ports: range) -> int:
-    """For torch.distributed's store. From the end of the range, since ranks take from its start."""
-    for port in (*reversed(ports), 0):
-        with contextlib.suppress(OSError), socket.create_server(("", port)) as trial:
-            return int(trial.getsockname()[1])
-    raise LaunchError("no port is free")
 
 
 def _abandon(supervisor: Supervisor) -> None:

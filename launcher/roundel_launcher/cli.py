@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from roundel import __version__
-from roundel_launcher import doctor, info, report, run, status, tune
+from roundel_launcher import doctor, info, report, run, run_flags, status, tune
 from roundel_launcher.horovodrun import flags as horovod_flags
 from roundel_launcher.job import LaunchError
 
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     report.define(commands.add_parser("report", help="explain recorder dumps or a timeline"))
     tune.define(commands.add_parser("tune", help="measure the algorithms, and write a tuning file"))
     info.define(commands.add_parser("info", help="show the version, backends and settings"))
-    return _serve(parser, lambda: run.mark_program(_words(arguments)))
+    return _serve(parser, lambda: run_flags.mark_program(_words(arguments)))
 
 
 def horovodrun(arguments: Sequence[str] | None = None) -> int:
@@ -33,7 +33,7 @@ def horovodrun(arguments: Sequence[str] | None = None) -> int:
     run.define(parser)
     parser.set_defaults(is_for_torch=False)
     horovod_flags.relax_start_timeout(parser)
-    return _serve(parser, lambda: run.mark_program(["run", *_words(arguments)])[1:])
+    return _serve(parser, lambda: run_flags.mark_program(["run", *_words(arguments)])[1:])
 
 
 def _words(arguments: Sequence[str] | None) -> Sequence[str]:

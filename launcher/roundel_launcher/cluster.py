@@ -20,14 +20,14 @@ from roundel_launcher.seats import Seating
 
 
 def launch(
-    places: Mapping[Host, list[int]],
+    seating: Seating,
     ways: Mapping[Host, Ssh | None],
     command: list[str],
     mpi: Mpi | None,
     printer: Printer,
-    seating: Seating | None = None,
 ) -> int:
-    """`places` has each host's ranks, and `ways` the ssh that leads there, if one is needed."""
+    """`ways` has the ssh that leads to each host, if one is needed."""
+    places = seating.places
     with Crew() as crew:
         fleet = Fleet(crew, printer)
         crew.connect(ways, fleet.open_sink)
@@ -37,13 +37,13 @@ def launch(
         nodes = [Node(route[0].ip, len(ranks)) for route, ranks in pairs]
         common, starter = {}, None
         if mpi is None or not mpi.can_span(nodes):
-            size = sum(map(len, places.values()))
-            common = environment.meeting(size, network.rendezvous(routes[0], reports[0]["port"]))
+            rendezvous = network.rendezvous(routes[0], reports[0]["port"])
+            common = environment.meeting(seating.size(), rendezvous)
         else:
             starter = mpi.command(nodes, command)
             fleet.expect_daemons(functools.partial(mpi.daemon, nodes))
         shares = []
-        seating, store = seating or Seating(places), (routes[0][0].ip, reports[0]["store_port"])
+        store = routes[0][0].ip, reports[0]["store_port"]
         for (host, ranks), report, route in zip(places.items(), reports, routes, strict=True):
             threads = environment.thread_counts(report["cores"], len(ranks))
             variables = common | threads | network.library_variables(route[0])

@@ -5,7 +5,8 @@ import dataclasses
 import ipaddress
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from roundel_launcher.interfaces import own_addresses
@@ -48,6 +49,13 @@ class Host:
 
 
 Slots = dict[Host, int]
+
+
+def remote_among(hosts: Collection[Host]) -> set[Host]:
+    """Those that need ssh."""
+    with ThreadPoolExecutor(32) as pool:  # A name may be slow to resolve.
+        is_here = pool.map(Host.is_this_one, hosts)
+    return {host for host, own in zip(hosts, is_here, strict=True) if not own}
 
 
 def parse_list(text: str) -> Slots:

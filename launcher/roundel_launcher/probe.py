@@ -63,6 +63,14 @@ def reserve(ports: range) -> socket.socket:
     return _bound(port)
 
 
+def spare_port(preferred: range = range(0)) -> int:
+    """For torch.distributed's store. From the end of the range, since ranks take from its start."""
+    for port in (*reversed(preferred), 0):
+        with contextlib.suppress(OSError), socket.create_server(("", port)) as trial:
+            return int(trial.getsockname()[1])
+    raise LaunchError("no port is free")
+
+
 def allowed_ports() -> tuple[int, int]:
     """The first port in a valid ROUNDEL_PORTS, and the one after the last."""
     ends = re.split("[-:]", os.environ.get("ROUNDEL_PORTS", "").strip() or "0")

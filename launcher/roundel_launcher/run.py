@@ -6,22 +6,18 @@ import os
 import secrets
 import shlex
 import shutil
-import socket
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from roundel_launcher import cluster, environment, hosts, local, mpirun, run_flags
 from roundel_launcher.cores import usable_cores
 from roundel_launcher.elastic import conductor as elastic_conductor
 from roundel_launcher.elastic import flags as elastic_flags
 from roundel_launcher.elastic.pool import ElasticJob
-from roundel_launcher.environment import THREAD_VARIABLES as THREAD_VARIABLES
 from roundel_launcher.horovodrun import flags as horovod_flags
-from roundel_launcher.job import MOST_RANKS, LaunchError, Share
+from roundel_launcher.job import LaunchError, Share
 from roundel_launcher.output import Printer, tell
-from roundel_launcher.remote import Ssh
-from roundel_launcher.run_flags import define_placement as define_placement
-from roundel_launcher.run_flags import mark_program as mark_program
+from roundel_launcher.probe import spare_port
+from roundel_launcher.run_flags import settings_of, slots_of, ssh_of
 from roundel_launcher.seats import Seating
 
 LOOPBACK = "127.0.0.1"
@@ -42,15 +38,11 @@ def launch(
 
     The flags for settings beat `variables`. `notes` are told at the info level.
     """
-    size = options.num_proc
-    if not 1 <= size <= MOST_RANKS:
-        raise LaunchError(f"-np is {size}, but it must be from 1 to {MOST_RANKS}")
-    places = hosts.place(size, slots_of(options))
+    run_flags.check_size(options.num_proc)
+    places = hosts.place(options.num_proc, slots_of(options))
     ssh = ssh_of(options)
-    with ThreadPoolExecutor(32) as pool:  # A name may be slow to resolve.
-        is_here = dict(zip(places, pool.map(hosts.Host.is_this_one, places), strict=True))
-    is_local = all(is_here.values())
-    chosen = {"ROUNDEL_TRANSPORT": "tcp"} if options.tcp and not is_local else {}
+    remote = hosts.remote_among(places)
+    chosen = {"ROUNDEL_TRANSPORT": "tcp"} if options.tcp and remote else {}
     chosen |= {**(variables or {}), **settings_of(options)}
     environment.prepare(chosen)
     mpi = _mpi(options, is_required=chosen.get("HOROVOD_CONTROLLER") == "mpi")
@@ -63,32 +55,10 @@ def launch(
         for note in notes:
             tell(note)
     seating = Seating(places, options.is_for_torch)
-    if is_local:
+    if not remote:
         return _launch_here(seating, command, mpi, printer)
-    ways = {host: None if is_here[host] else ssh for host in places}
-    return cluster.launch(places, ways, command, mpi, printer, seating)
-
-
-def settings_of(options: argparse.Namespace) -> dict[str, str]:
-    """The variables that the flags set."""
-    return {k: v for k, v in vars(options).items() if k.startswith("ROUNDEL_") and v is not None}
-
-
-def slots_of(options: argparse.Namespace) -> hosts.Slots:
-    if options.hosts is not None:
-        return hosts.parse_list(options.hosts)
-    if options.hostfile is not None:
-        return hosts.read_file(options.hostfile)
-    return {hosts.Host("localhost"): options.num_proc}
-
-
-def ssh_of(options: argparse.Namespace) -> Ssh:
-    port, key = options.ssh_port, options.ssh_identity_file
-    if port is not None and not 1 <= port <= 65535:
-        raise LaunchError(f"--ssh-port is {port}, but it must be from 1 to 65535")
-    if key is not None and not os.access(os.path.expanduser(key), os.R_OK):
-        raise LaunchError(f"cannot read the ssh identity file {key}")
-    return Ssh(port, key)
+    ways = {host: ssh if host in remote else None for host in places}
+    return cluster.launch(seating, ways, command, mpi, printer)
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -167,12 +137,6 @@ def _launch_here(
     starter = mpi.command([mpirun.Node(LOOPBACK, size)], command) if mpi else None
     here = next(iter(seating.places))  # It may be listed under several names.
     seating = dataclasses.replace(seating, places={here: ranks})
-    seats = seating.variables(here, LOOPBACK, _free_port(), has_mpi=mpi is not None)
+    seats = seating.variables(here, LOOPBACK, spare_port(), has_mpi=mpi is not None)
     share = Share(ranks, command, variables, starter, mpi.name if mpi else "", seats)
     return local.launch(share, printer)
-
-
-def _free_port() -> int:
-    with socket.socket() as trial:
-        trial.bind(("", 0))
-        return int(trial.getsockname()[1])

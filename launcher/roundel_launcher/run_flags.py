@@ -1,15 +1,18 @@
-"""The flags of `roundel run`."""
+"""The flags of `roundel run`, and what they say. `doctor` and `tune` have some of them too."""
 
 import argparse
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from roundel import _core
-from roundel_launcher import arguments
+from roundel_launcher import arguments, hosts
 from roundel_launcher.elastic import flags as elastic_flags
 from roundel_launcher.environment import IDENTITY_VARIABLES
 from roundel_launcher.horovodrun import flags as horovod_flags
+from roundel_launcher.job import MOST_RANKS, LaunchError
+from roundel_launcher.remote import Ssh
 
 BIND_CHOICES = ("cores", "none")
 # Of the flags for settings, those that horovodrun has too. Only its flags may be cut short.
@@ -40,7 +43,7 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def define_placement(parser: argparse.ArgumentParser, needs_size: bool = True) -> None:
-    """Add the flags that `launch` reads."""
+    """Add the flags that `run.launch` reads."""
     _define_hosts(parser, needs_size)
     _define_settings(parser)
     parser.set_defaults(output_filename=None, prefix_output_with_timestamp=False, verbose=False)
@@ -53,6 +56,34 @@ def mark_program(words: Sequence[str]) -> list[str]:
         return list(words)
     define(parser := argparse.ArgumentParser())
     return ["run", *arguments.mark_program(words[1:], parser, parser.get_default("shortenable"))]
+
+
+def check_size(size: int) -> None:
+    if not 1 <= size <= MOST_RANKS:
+        raise LaunchError(f"-np is {size}, but it must be from 1 to {MOST_RANKS}")
+
+
+def settings_of(options: argparse.Namespace) -> dict[str, str]:
+    """The variables that the flags set."""
+    return {k: v for k, v in vars(options).items() if k.startswith("ROUNDEL_") and v is not None}
+
+
+def slots_of(options: argparse.Namespace) -> hosts.Slots:
+    """If no host is named, this one has a slot for each rank."""
+    if options.hosts is not None:
+        return hosts.parse_list(options.hosts)
+    if options.hostfile is not None:
+        return hosts.read_file(options.hostfile)
+    return {hosts.Host("localhost"): 1 if options.num_proc is None else options.num_proc}
+
+
+def ssh_of(options: argparse.Namespace) -> Ssh:
+    port, key = options.ssh_port, options.ssh_identity_file
+    if port is not None and not 1 <= port <= 65535:
+        raise LaunchError(f"--ssh-port is {port}, but it must be from 1 to 65535")
+    if key is not None and not os.access(os.path.expanduser(key), os.R_OK):
+        raise LaunchError(f"cannot read the ssh identity file {key}")
+    return Ssh(port, key)
 
 
 def _define_hosts(group: arguments.Flags, needs_size: bool) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from roundel import __version__
-from roundel_launcher import run
+from roundel_launcher import run, run_flags
 from roundel_launcher.job import LaunchError
 from roundel_launcher.tune_table import Timing, size_text, tuning_file
 
@@ -21,7 +21,7 @@ LARGEST_SIZES = {size_text(1 << shift): 1 << shift for shift in range(10, 31)}
 
 
 def define(parser: argparse.ArgumentParser) -> None:
-    run.define_placement(parser)
+    run_flags.define_placement(parser)
     parser.add_argument(
         "-o",
         "--output",

@@ -13,7 +13,7 @@ import pytest
 import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, each_launch, needs_mpi, run_command, run_on_ranks
 from roundel import _core
-from roundel_launcher import cli, environment, mpirun, run
+from roundel_launcher import cli, environment, mpirun, run, run_flags
 from roundel_launcher.crew import Crew
 from roundel_launcher.elastic import flags as elastic_flags
 from roundel_launcher.horovodrun import config_file, flags
@@ -76,13 +76,13 @@ def changed_settings():
 
 def parsed(line):
     run.define(parser := argparse.ArgumentParser())
-    return parser.parse_args(run.mark_program(["run", "-np", "2", *line.split(), "true"])[1:])
+    return parser.parse_args(run_flags.mark_program(["run", "-np", "2", *line.split(), "true"])[1:])
 
 
 def settings_after(line):
     options = parsed(line)
     assert options.command == ["--", "true"]
-    environment.prepare(flags.variables(options) | run.settings_of(options))
+    environment.prepare(flags.variables(options) | run_flags.settings_of(options))
     return changed_settings()
 
 

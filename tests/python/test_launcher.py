@@ -21,7 +21,7 @@ from harness import (
     started_script,
 )
 from roundel_launcher.cores import usable_cores
-from roundel_launcher.run import THREAD_VARIABLES
+from roundel_launcher.environment import THREAD_VARIABLES
 
 SUM_OF_RANKS = """
 import numpy as np, roundel.numpy as rd

@@ -8,7 +8,7 @@ from roundel_launcher.hosts import Host
 from roundel_launcher.interfaces import Address
 from roundel_launcher.job import LaunchError
 from roundel_launcher.network import Station, find_routes
-from roundel_launcher.run import mark_program
+from roundel_launcher.run_flags import mark_program
 
 
 def read(tmp_path, content):

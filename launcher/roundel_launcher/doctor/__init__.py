@@ -2,7 +2,7 @@
 
 import argparse
 
-from roundel_launcher import run
+from roundel_launcher import run_flags
 
 LONGEST_TIMEOUT = 3600
 
@@ -18,7 +18,7 @@ def define(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long a host may take over one step (default: 30)",
     )
-    run.define_placement(parser, needs_size=False)
+    run_flags.define_placement(parser, needs_size=False)
     parser.set_defaults(handler=_examine)
 
 

@@ -6,9 +6,8 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
-from roundel_launcher import environment, hosts, mpirun, run
+from roundel_launcher import environment, hosts, mpirun, run_flags
 from roundel_launcher.doctor import access, display, hardware, links, setup
 from roundel_launcher.doctor.facts import Facts
 from roundel_launcher.doctor.findings import Check, Finding, Severity, skipped
@@ -24,8 +23,8 @@ OUTPUT_VARIABLES = ("ROUNDEL_LOG_FILE", "ROUNDEL_LOG_LEVEL", "ROUNDEL_TIMELINE",
 
 
 def examine(options: argparse.Namespace) -> int:
-    slots, ssh = _slots(options), run.ssh_of(options)
-    os.environ.update(flags := run.settings_of(options))
+    slots, ssh = _slots(options), run_flags.ssh_of(options)
+    os.environ.update(flags := run_flags.settings_of(options))
     bad_settings = setup.drop_bad_settings()
     for name in OUTPUT_VARIABLES:
         setup.unset(name)
@@ -44,9 +43,9 @@ def examine(options: argparse.Namespace) -> int:
 def _slots(options: argparse.Namespace) -> hosts.Slots:
     """The ranks of each host: as `roundel run` would place them, or without -np, all slots."""
     size = options.num_proc
-    if size is not None and not 1 <= size <= MOST_RANKS:
-        raise LaunchError(f"-np is {size}, but it must be from 1 to {MOST_RANKS}")
-    offered = run.slots_of(argparse.Namespace(**vars(options) | {"num_proc": size or 1}))
+    if size is not None:
+        run_flags.check_size(size)
+    offered = run_flags.slots_of(options)
     places = hosts.place(size or max(1, sum(offered.values())), offered)
     if len(places) > MOST_RANKS:
         raise LaunchError(f"there are {len(places)} hosts, but a job has at most {MOST_RANKS}")
@@ -103,11 +102,8 @@ class Checkup:
             self._show(check)
 
     def _gather_facts(self, visit: Visit) -> None:
-        with ThreadPoolExecutor(32) as pool:  # A name may be slow to resolve.
-            is_here = pool.map(hosts.Host.is_this_one, self._slots)
-            ways = {
-                h: None if own else self._ssh for h, own in zip(self._slots, is_here, strict=True)
-            }
+        remote = hosts.remote_among(self._slots)
+        ways = {host: self._ssh if host in remote else None for host in self._slots}
         request = {"environment": environment.forwarded()}
         answers = visit.ask("examine", "starting", dict.fromkeys(visit.connect(ways), request))
         self._facts = {host: Facts(**answer["facts"]) for host, answer in answers.items()}
