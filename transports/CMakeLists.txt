@@ -5,7 +5,7 @@ roundel_layer(transports BELOW base SOURCES
   venue.cc mpi/choice.cc mpi/libraries.cc
   shm/lifeline.cc shm/machine.cc shm/pulse.cc shm/shm_board.cc shm/shm_channel.cc
   gossip.cc launcher_line.cc membership.cc
-  consensus.cc interconnect.cc stream_channel.cc verbs_startup.cc waker.cc watch.cc
+  agreement.cc interconnect.cc stream_channel.cc verbs_startup.cc waker.cc watch.cc
   tcp/conversation.cc tcp/directory.cc tcp/interfaces.cc tcp/reactor.cc tcp/striped_stream.cc
   tcp/switchboard.cc tcp/tcp_fabric.cc tcp/tcp_network.cc
   tcp/address.cc tcp/socket.cc)

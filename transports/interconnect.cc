@@ -1,7 +1,7 @@
 #include "transports/interconnect.h"
 
 #include "base/errors.h"
-#include "transports/consensus.h"
+#include "transports/agreement.h"
 #include "transports/verbs_startup.h"
 
 namespace roundel {
@@ -16,7 +16,7 @@ Interconnect::Interconnect(Bootstrap& bootstrap, const Topology& topology, const
       waker_(doorbell) {
   const TransportChoice wish = settings.transport;
   if (wish == TransportChoice::tcp) return;
-  const Consensus mpi(bootstrap, topology, [&] {
+  const Agreement mpi = try_on_all(bootstrap, topology, [&] {
     bootstrap.require_fabric();
     return "";
   });

@@ -8,8 +8,8 @@
 
 #include "base/errors.h"
 #include "base/wire.h"
+#include "transports/agreement.h"
 #include "transports/channel.h"
-#include "transports/consensus.h"
 #include "transports/nics.h"
 #include "transports/transfer.h"
 #include "transports/verbs/module.h"
@@ -75,7 +75,8 @@ void try_out(Fabric& verbs, const Topology& topology, const Patience& patience) 
 }  // namespace
 
 RdmaCensus take_rdma_census(Bootstrap& bootstrap, const Topology& topology) {
-  const std::vector<std::string> states = Consensus(bootstrap, topology, best_port_state).require();
+  const std::vector<std::string> states =
+      try_on_all(bootstrap, topology, best_port_state).require();
   return {std::ranges::count(states, "") < std::ssize(states),
           std::ranges::count(states, "active") == std::ssize(states)};
 }
@@ -86,7 +87,7 @@ std::unique_ptr<Fabric> start_verbs(Bootstrap& bootstrap, const Topology& topolo
                                     std::vector<std::vector<std::string>>& verdicts) {
   std::unique_ptr<Fabric> verbs;
   std::vector<std::string> ports;
-  const Consensus opened(bootstrap, topology, [&] {
+  const Agreement opened = try_on_all(bootstrap, topology, [&] {
     const auto hosts = static_cast<int>(topology.by_host(topology.everyone()).size());
     const VerbsOptions options{.rank = topology.rank,
                                .local_rank = topology.self().local_rank,
@@ -106,7 +107,7 @@ std::unique_ptr<Fabric> start_verbs(Bootstrap& bootstrap, const Topology& topolo
     for (Reader reader(all[rank]); !reader.done();) verdicts[rank].emplace_back(reader.get_text());
   }
   opened.require();
-  Consensus(bootstrap, topology, [&] {
+  try_on_all(bootstrap, topology, [&] {
     try_out(*verbs, topology, patience);
     return "";
   }).require();

@@ -1,3 +1,4 @@
+// Agreements among the members of a process set, which a GPU needs before it launches anything.
 #pragma once
 
 #include <optional>
@@ -5,30 +6,10 @@
 #include <vector>
 
 #include "base/errors.h"
-#include "base/wire.h"
 #include "collectives/messages.h"
+#include "transports/agreement.h"
 
 namespace roundel {
-
-/// What the members said before a step that all must take, or none.
-struct Agreement {
-  static std::string encode(const std::optional<Error>& problem, std::string_view statement) {
-    Writer writer;
-    writer.put_text(problem ? problem->what() : "");
-    return writer.put(problem ? problem->code() : ErrorCode::system).put_text(statement).bytes();
-  }
-  void hear(std::string_view message) {
-    Reader reader(message);
-    const std::string text(reader.get_text());
-    const auto code = reader.get<ErrorCode>();
-    if (!text.empty() && !problem) problem.emplace(code, text);
-    statements.emplace_back(reader.get_text());
-  }
-
-  /// The problem of the first member that had one.
-  std::optional<Error> problem;
-  std::vector<std::string> statements;
-};
 
 /// Shares each member's statement, or its problem, with all.
 inline Task<Agreement> agree(Forum& forum, std::optional<Error> problem, std::string statement) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/dtype.h"
+#include "base/wire.h"
+#include "collectives/cuda/agreement.h"
 #include "collectives/cuda/nccl_startup.h"
 #include "collectives/cuda/roster.h"
 #include "collectives/cuda/window.h"

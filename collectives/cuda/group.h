@@ -5,7 +5,6 @@
 #include <span>
 #include <vector>
 
-#include "collectives/cuda/agreement.h"
 #include "collectives/cuda/gpu.h"
 #include "collectives/cuda/gpu_algorithms.h"
 #include "transports/transport.h"

@@ -1,5 +1,6 @@
 #include "collectives/cuda/nccl_startup.h"
 
+#include "base/wire.h"
 #include "collectives/cuda/agreement.h"
 #include "collectives/cuda/roster.h"
 

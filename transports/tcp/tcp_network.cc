@@ -1,7 +1,7 @@
 #include "transports/tcp/tcp_network.h"
 
 #include "base/errors.h"
-#include "transports/consensus.h"
+#include "transports/agreement.h"
 #include "transports/departure.h"
 
 namespace roundel {
@@ -38,7 +38,7 @@ TcpNetwork::TcpNetwork(Bootstrap& bootstrap, const Topology& topology, const Set
         }
       }));
   if (!bootstrap.needs_watch()) return;
-  const Consensus reached(bootstrap, topology, [&] {
+  const Agreement reached = try_on_all(bootstrap, topology, [&] {
     std::promise<std::string> promise;
     std::future<std::string> findings = promise.get_future();
     reactor_.spawn(greet_neighbours(std::move(promise)));
@@ -64,7 +64,7 @@ TcpNetwork::Opening TcpNetwork::open_port(Bootstrap& bootstrap, const Topology& 
   const bool is_one_machine = std::ssize(topology.sharing(&Peer::machine)) == topology.size();
   Socket listener;
   std::vector<Interface> interfaces;
-  const Consensus listening(bootstrap, topology, [&] {
+  const Agreement listening = try_on_all(bootstrap, topology, [&] {
     Listing own;
     if (!is_one_machine) {
       interfaces = list_interfaces();
