@@ -1,5 +1,5 @@
 roundel_layer(transports BELOW base SOURCES
-  launch.cc local_group.cc local_socket.cc nics.cc topology.cc transport.cc
+  launch.cc local_group.cc local_socket.cc socket_io.cc nics.cc topology.cc transport.cc
   binding.cc cpus.cc hardware.cc local_buffer.cc
   admission.cc greeting.cc secret.cc star.cc tcp/dialer.cc tcp/rendezvous.cc
   venue.cc mpi/choice.cc mpi/libraries.cc

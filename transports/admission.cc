@@ -10,7 +10,7 @@
 
 #include "base/errors.h"
 #include "base/wire.h"
-#include "transports/local_socket.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 namespace {
@@ -32,9 +32,7 @@ std::string name_ranks(std::vector<int> ranks) {
 
 /// Never waits. A peer that leaves a socket's buffer full of these is not worth hearing from.
 void tell(const Descriptor& socket, std::string_view bytes) {
-  if (send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) != std::ssize(bytes)) {
-    shutdown(socket.get(), SHUT_RDWR);
-  }
+  if (send_some(socket, bytes) != bytes.size()) shutdown(socket.get(), SHUT_RDWR);
 }
 
 void tell(const Descriptor& socket, const Notice& notice) {

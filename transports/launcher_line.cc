@@ -2,6 +2,7 @@
 
 #include "transports/departure.h"
 #include "transports/local_socket.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 namespace {

@@ -4,13 +4,12 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include <algorithm>
 #include <array>
 #include <cstring>
 #include <thread>
 
 #include "base/errors.h"
-#include "base/wire.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 namespace {
@@ -47,14 +46,6 @@ struct Envelope {
 
 Descriptor new_socket(int type = SOCK_STREAM) {
   return Descriptor(check_system(socket(AF_UNIX, type | kSocketFlags, 0), "open a socket"));
-}
-
-bool wait_for(const Descriptor& socket, short event, const Patience& patience) {
-  pollfd watched{socket.get(), event, 0};
-  while (poll(&watched, 1, kLongestSleep.count()) <= 0) {
-    if (patience.exhausted()) return false;
-  }
-  return true;
 }
 
 bool is_own_user(const Descriptor& socket) {
@@ -100,53 +91,6 @@ Descriptor connect_for_packets(const std::string& path) {
   return is_up && is_own_user(socket) ? std::move(socket) : Descriptor();
 }
 
-std::optional<std::string> receive_packet(const Descriptor& socket, std::size_t longest,
-                                          const Patience& patience) {
-  std::string packet;
-  if (!wait_for(socket, POLLIN, patience) || !receive_more(socket, packet, longest))
-    return std::nullopt;
-  return packet;
-}
-
-bool receive_more(const Descriptor& socket, std::string& bytes, std::size_t size) {
-  const std::size_t filled = bytes.size();
-  bytes.resize(size);
-  const ssize_t received = recv(socket.get(), &bytes[filled], size - filled, 0);
-  const bool is_open = received > 0 || (received < 0 && errno == EAGAIN);
-  bytes.resize(filled + std::max<ssize_t>(received, 0));
-  return is_open;
-}
-
-bool send_bytes(const Descriptor& socket, std::string_view bytes, const Patience& patience) {
-  while (!bytes.empty()) {
-    if (!wait_for(socket, POLLOUT, patience)) return false;
-    const ssize_t sent = send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    if (sent < 0) return false;
-    bytes.remove_prefix(sent);
-  }
-  return true;
-}
-
-std::optional<std::string> receive_bytes(const Descriptor& socket, std::size_t size,
-                                         const Patience& patience) {
-  std::string bytes(size, '\0');
-  for (std::size_t filled = 0; filled < size;) {
-    if (!wait_for(socket, POLLIN, patience)) return std::nullopt;
-    const ssize_t received = recv(socket.get(), &bytes[filled], size - filled, 0);
-    if (received <= 0) return std::nullopt;
-    filled += received;
-  }
-  return bytes;
-}
-
-std::optional<std::string> receive_frame(const Descriptor& socket, std::size_t longest,
-                                         const Patience& patience) {
-  const std::optional<std::string> prefix = receive_bytes(socket, sizeof(std::uint32_t), patience);
-  if (!prefix) return std::nullopt;
-  const auto length = Reader(*prefix).get<std::uint32_t>();
-  return length <= longest ? receive_bytes(socket, length, patience) : std::nullopt;
-}
-
 bool send_descriptor(const Descriptor& socket, const Descriptor& sent) {
   Envelope envelope;
   cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
@@ -161,7 +105,7 @@ bool send_descriptor(const Descriptor& socket, const Descriptor& sent) {
 Descriptor receive_descriptor(const Descriptor& socket, const Patience& patience) {
   Envelope envelope;
   int fd = -1;
-  if (wait_for(socket, POLLIN, patience) &&
+  if (wait_for_socket(socket, POLLIN, patience) &&
       recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC) == 1) {
     cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
     if (rights != nullptr) std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);

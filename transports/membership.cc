@@ -8,6 +8,7 @@
 #include "transports/departure.h"
 #include "transports/launcher_line.h"
 #include "transports/local_socket.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 namespace {

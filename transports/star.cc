@@ -2,7 +2,7 @@
 
 #include "base/errors.h"
 #include "base/wire.h"
-#include "transports/local_socket.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "base/wire.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 namespace {
@@ -21,7 +22,7 @@ void Conversation::say(std::string_view message) {
 
 bool Conversation::has_message_or_ended() {
   while (!unsent_.empty()) {
-    const std::size_t count = send_some(socket_, unsent_).value_or(unsent_.size());
+    const std::size_t count = send_some(socket_.descriptor(), unsent_).value_or(unsent_.size());
     unsent_.erase(0, count);
     if (count == 0 && !reactor_.is_ready(socket_, POLLOUT)) break;
   }
@@ -30,7 +31,7 @@ bool Conversation::has_message_or_ended() {
   }
   while (!has_ended_ && reactor_.is_ready(socket_, POLLIN)) {
     std::array<char, 16384> block{};
-    const std::optional<std::size_t> count = receive_some(socket_, block);
+    const std::optional<std::size_t> count = receive_some(socket_.descriptor(), block);
     unread_.append(block.data(), count.value_or(0));
     has_ended_ = !count;
   }

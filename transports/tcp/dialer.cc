@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "base/errors.h"
-#include "transports/local_socket.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 namespace {

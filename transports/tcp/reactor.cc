@@ -1,9 +1,9 @@
 #include "transports/tcp/reactor.h"
 
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 
 #include "base/errors.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 
@@ -51,7 +51,8 @@ Task<std::optional<std::string>> Reactor::receive(const Socket& socket, std::siz
   std::string bytes(size, '\0');
   for (std::size_t filled = 0; filled < size;) {
     co_await until([&] { return is_ready(socket, POLLIN) || has_expired(); });
-    const std::optional<std::size_t> count = receive_some(socket, std::span(bytes).subspan(filled));
+    const std::optional<std::size_t> count =
+        receive_some(socket.descriptor(), std::span(bytes).subspan(filled));
     filled += count.value_or(0);
     if (!count || (filled < size && has_expired())) co_return std::nullopt;
   }
@@ -59,7 +60,7 @@ Task<std::optional<std::string>> Reactor::receive(const Socket& socket, std::siz
 }
 
 Task<> Reactor::send(const Socket& socket, std::string bytes, std::function<bool()> has_expired) {
-  while (const std::optional<std::size_t> count = send_some(socket, bytes)) {
+  while (const std::optional<std::size_t> count = send_some(socket.descriptor(), bytes)) {
     bytes.erase(0, *count);
     if (bytes.empty() || has_expired()) break;
     co_await until([&] { return is_ready(socket, POLLOUT) || has_expired(); });
@@ -106,19 +107,6 @@ void Reactor::sleep() {
   }
   eventfd_t count = 0;
   if (wanted_[0].revents != 0) eventfd_read(alarm_.get(), &count);
-}
-
-std::optional<std::size_t> receive_some(const Socket& socket, std::span<char> into) {
-  const ssize_t count = recv(socket.get(), into.data(), into.size(), 0);
-  if (count > 0) return count;
-  if (count == 0) errno = ECONNRESET;
-  return errno == EAGAIN ? std::optional<std::size_t>(0) : std::nullopt;
-}
-
-std::optional<std::size_t> send_some(const Socket& socket, std::string_view bytes) {
-  const ssize_t count = send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-  if (count >= 0) return count;
-  return errno == EAGAIN ? std::optional<std::size_t>(0) : std::nullopt;
 }
 
 }  // namespace roundel

@@ -6,7 +6,6 @@
 #include <list>
 #include <mutex>
 #include <optional>
-#include <span>
 #include <string>
 #include <thread>
 #include <unordered_map>
@@ -61,9 +60,5 @@ class Reactor {
   Clock::time_point wake_at_;
   std::thread thread_;
 };
-
-/// One call of `recv` or `send`: the bytes moved, or nothing if the connection is over.
-std::optional<std::size_t> receive_some(const Socket& socket, std::span<char> into);
-std::optional<std::size_t> send_some(const Socket& socket, std::string_view bytes);
 
 }  // namespace roundel

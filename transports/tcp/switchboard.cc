@@ -7,6 +7,7 @@
 
 #include "base/wire.h"
 #include "transports/greeting.h"
+#include "transports/socket_io.h"
 
 namespace roundel {
 namespace {
@@ -55,7 +56,7 @@ Task<> Switchboard::admit(Socket socket, const Handler& handler) {
   if (!hello || !starts_with_secret(*hello, secret)) co_return;
   const auto line = Reader(std::string_view(*hello).substr(secret.size())).get<Line>();
   if (line.peer < 0 || line.peer >= topology_.size()) co_return;
-  if (send_some(socket, kWelcome) == kWelcome.size()) handler(line, std::move(socket));
+  if (send_some(socket.descriptor(), kWelcome) == kWelcome.size()) handler(line, std::move(socket));
 }
 
 Task<Switchboard::Call> Switchboard::dial(Line line) {

@@ -10,7 +10,7 @@
 #include "base/wire.h"
 #include "core/media.h"
 #include "support/catch.h"
-#include "transports/local_socket.h"
+#include "transports/socket_io.h"
 #include "transports/venue.h"
 
 namespace roundel::test {

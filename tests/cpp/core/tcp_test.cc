@@ -6,6 +6,7 @@
 #include "support/catch.h"
 #include "support/expect.h"
 #include "transports/farewell.h"
+#include "transports/socket_io.h"
 #include "transports/tcp/conversation.h"
 #include "transports/tcp/directory.h"
 
@@ -82,7 +83,8 @@ std::vector<std::string> overhear(const std::string& bytes) {
   Socket peer = Socket::connect(IpAddress::loopback(), listener.port());
   Socket socket;
   while (!socket) socket = listener.accept();
-  while (send_some(peer, bytes) != bytes.size() && !bytes.empty()) std::this_thread::yield();
+  while (send_some(peer.descriptor(), bytes) != bytes.size() && !bytes.empty())
+    std::this_thread::yield();
   shutdown(peer.get(), SHUT_WR);
 
   std::promise<std::vector<std::string>> heard;
