@@ -17,9 +17,7 @@ namespace {
 
 /// For a greeting, and for its answer. A member that is slower just tries again.
 constexpr Seconds kGreetingTime{10};
-/// Beyond these and one for each rank, the oldest newcomer makes room.
-constexpr std::size_t kMostStrangers = 128;
-/// Far fewer, so that a flood cannot push a member out before its greeting is read.
+/// Far fewer than `kMostStrangers`, so that a flood cannot push a member out before it is heard.
 constexpr int kArrivalsPerRound = 16;
 
 std::string name_ranks(std::vector<int> ranks) {
@@ -99,6 +97,7 @@ class Doorkeeper {
       if (!connection) return;
       tell(*connection, kRendezvousBanner);
       newcomers_.push_back({std::move(connection)});
+      // Each rank that is still missing has a place beside the strangers.
       if (newcomers_.size() + present_ > kMostStrangers + members_.size()) newcomers_.pop_front();
     }
   }

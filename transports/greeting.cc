@@ -5,13 +5,6 @@
 
 namespace roundel {
 
-bool starts_with_secret(std::string_view bytes, std::string_view secret) {
-  if (bytes.size() < secret.size()) return false;
-  int difference = 0;
-  for (std::size_t i = 0; i < secret.size(); ++i) difference |= bytes[i] ^ secret[i];
-  return difference == 0;
-}
-
 std::string encode_greeting(std::string_view secret, Seat seat) {
   std::string padded(secret);
   padded.resize(kLongestSecret);

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "transports/secret.h"
+
 namespace roundel {
 
 /// Its number is the version of all that follows.
@@ -19,12 +21,8 @@ struct Seat {
   int size = 1;
 };
 
-inline constexpr std::size_t kLongestSecret = 4096;
 /// The secret is padded, so that not even a length is taken from a stranger.
 inline constexpr std::size_t kGreetingBytes = kLongestSecret + sizeof(Seat);
-
-/// In constant time.
-bool starts_with_secret(std::string_view bytes, std::string_view secret);
 
 std::string encode_greeting(std::string_view secret, Seat seat);
 /// Nothing unless the greeting has the secret, which is compared in constant time.

@@ -8,7 +8,6 @@
 
 #include "base/errors.h"
 #include "base/process.h"
-#include "transports/greeting.h"
 
 namespace roundel {
 namespace {
@@ -44,6 +43,13 @@ std::filesystem::path home_secret_path(std::string job) {
 }
 
 }  // namespace
+
+bool starts_with_secret(std::string_view bytes, std::string_view secret) {
+  if (bytes.size() < secret.size()) return false;
+  int difference = 0;
+  for (std::size_t i = 0; i < secret.size(); ++i) difference |= bytes[i] ^ secret[i];
+  return difference == 0;
+}
 
 std::optional<std::string> given_secret(const Settings& settings) {
   if (!settings.secret.empty()) return settings.secret;

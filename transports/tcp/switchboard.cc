@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "base/wire.h"
-#include "transports/greeting.h"
+#include "transports/secret.h"
 #include "transports/socket_io.h"
 
 namespace roundel {
@@ -16,9 +16,7 @@ namespace {
 constexpr Seconds kAnswerTime{20};
 /// How long a route has to itself before the next is tried too.
 constexpr Seconds kHeadStart{0.25};
-/// Beyond this the oldest is dropped, so that strangers cannot use up the descriptors.
-constexpr std::size_t kMostUnproven = 128;
-/// A member that was dropped in such a crowd calls again.
+/// A member that was dropped in a crowd of strangers calls again.
 constexpr int kMostCalls = 5;
 constexpr std::string_view kWelcome = "!";
 
@@ -45,7 +43,7 @@ Task<> Switchboard::answer(Socket listener, Handler handler) {
 Task<> Switchboard::admit(Socket socket, const Handler& handler) {
   const std::uint64_t serial = callers_++;
   unproven_.insert(serial);
-  if (unproven_.size() > kMostUnproven) unproven_.erase(unproven_.begin());
+  if (unproven_.size() > kMostStrangers) unproven_.erase(unproven_.begin());
   const auto has_expired = [&, deadline = after(kAnswerTime)] {
     return reactor_.is_past(deadline) || !unproven_.contains(serial);
   };
