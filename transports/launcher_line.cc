@@ -9,22 +9,35 @@ namespace {
 
 constexpr Seconds kLauncherPatience{0.3};
 
+/// Both do nothing without a launcher.
+Descriptor call_launcher(const std::string& name) {
+  return name.empty() ? Descriptor() : connect_for_packets(name);
+}
+
+void tell_launcher(const Descriptor& socket, std::string_view packet) {
+  if (!socket) return;
+  send_bytes(socket, packet.substr(0, kLongestPacket), {after(kLauncherPatience), nullptr});
+}
+
 }  // namespace
 
+std::string loss_packet(int rank, const Error& loss) {
+  return fmt::format("lost {} {}\n{}", rank, culprit_of(loss), loss.what());
+}
+
 LauncherLine::LauncherLine(const Topology& topology, const std::string& name)
-    : topology_(topology), socket_(name.empty() ? Descriptor() : connect_for_packets(name)) {
-  say(fmt::format("hello {} {}", topology.rank, topology.self().pid), "");
+    : topology_(topology), socket_(call_launcher(name)) {
+  tell_launcher(socket_, fmt::format("hello {} {}\n", topology.rank, topology.self().pid));
 }
 
 void LauncherLine::report(const Error& error) const {
-  say(error.code() == ErrorCode::peer_lost
-          ? fmt::format("lost {} {}", topology_.rank, culprit_of(error))
-          : fmt::format("failed {}", topology_.rank),
-      error.what());
+  tell_launcher(socket_, error.code() == ErrorCode::peer_lost
+                             ? loss_packet(topology_.rank, error)
+                             : fmt::format("failed {}\n{}", topology_.rank, error.what()));
 }
 
 void LauncherLine::note(std::string_view text) const {
-  say(fmt::format("note {}", topology_.rank), text);
+  tell_launcher(socket_, fmt::format("note {}\n{}", topology_.rank, text));
 }
 
 std::optional<std::string> LauncherLine::ask_fate(int rank) const {
@@ -37,14 +50,8 @@ std::optional<std::string> LauncherLine::ask_fate(int rank) const {
   return std::nullopt;
 }
 
-void LauncherLine::say(std::string_view header, std::string_view text) const {
-  if (!socket_) return;
-  const std::string packet = fmt::format("{}\n{}", header, text).substr(0, kLongestPacket);
-  send_bytes(socket_, packet, {after(kLauncherPatience), nullptr});
-}
-
 RollCall::RollCall(const std::string& name, int rank, int size)
-    : socket_(name.empty() ? Descriptor() : connect_for_packets(name)), rank_(rank), size_(size) {}
+    : socket_(call_launcher(name)), rank_(rank), size_(size) {}
 
 void RollCall::check() const {
   // The size tells the launcher's job from one that the program has put together itself.
@@ -55,8 +62,7 @@ void RollCall::check() const {
   }
   const Error loss = make_error(ErrorCode::peer_lost, "{} while rank {} waited for it in init",
                                 packet.substr(header.size()), rank_);
-  send_bytes(socket_, fmt::format("lost {} {}\n{}", rank_, culprit_of(loss), loss.what()),
-             {after(kLauncherPatience), nullptr});
+  tell_launcher(socket_, loss_packet(rank_, loss));
   throw Error(loss);
 }
 

@@ -11,6 +11,9 @@ namespace roundel {
 
 inline constexpr std::size_t kLongestPacket = 32 << 10;
 
+/// Tells the launcher that `rank` has lost the peer which the error blames.
+std::string loss_packet(int rank, const Error& loss);
+
 /// A rank knows why it fails, and the launcher how a process has ended. Here they tell each other,
 /// in packets of a header line and free text. Without `roundel run`, nothing is said or heard.
 class LauncherLine {
@@ -24,8 +27,6 @@ class LauncherLine {
   std::optional<std::string> ask_fate(int rank) const;
 
  private:
-  void say(std::string_view header, std::string_view text) const;
-
   const Topology& topology_;
   Descriptor socket_;
 };

@@ -5,7 +5,6 @@
 #include <sstream>
 
 #include "base/errors.h"
-#include "transports/departure.h"
 #include "transports/launcher_line.h"
 #include "transports/local_socket.h"
 #include "transports/socket_io.h"
@@ -73,7 +72,7 @@ Membership::Ticket Membership::seek(const Settings& settings,
 
 void Membership::report(int rank, const Error& error) {
   const std::scoped_lock lock(mutex_);
-  say(fmt::format("lost {} {}\n{}", rank, culprit_of(error), error.what()));
+  say(loss_packet(rank, error));
 }
 
 void Membership::confirm_state(std::int64_t commits) {
