@@ -113,8 +113,7 @@ void Watch::hear(std::string_view remark) {
 }
 
 Task<> Watch::miss(int peer, std::string reason, Seconds patience) {
-  const Clock::time_point deadline = after(patience);
-  co_await until([&] { return reactor_.is_past(deadline); });
+  co_await reactor_.pause(patience);
   if (!is_leaving_) learn({peer, true, std::move(reason)});
 }
 

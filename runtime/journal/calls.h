@@ -35,9 +35,5 @@ Socket own_socket(const std::function<Descriptor()>& open);
 
 /// Nothing if the peer hangs up, or once `has_expired`.
 Task<std::optional<std::string>> hear(Conversation& line, std::function<bool()> has_expired);
-Task<> sleep_on(Reactor& reactor, Seconds time);
-
-/// Runs a task on the reactor's thread, and returns when it has ended.
-void run_on(Reactor& reactor, Task<> task);
 
 }  // namespace roundel

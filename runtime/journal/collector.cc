@@ -24,11 +24,11 @@ void Collector::start(const std::string& path, std::int64_t most_bytes, bool mar
   stop();
   recording_ = std::make_shared<Recording>(
       Recording{TimelineFile(path, most_bytes, transport_.topology()), marks_cycles});
-  run_on(reactor_, call_ranks(recording_));
+  reactor_.spawn_and_wait(call_ranks(recording_));
 }
 
 void Collector::stop() {
-  if (recording_) run_on(reactor_, wind_up(std::move(recording_)));
+  if (recording_) reactor_.spawn_and_wait(wind_up(std::move(recording_)));
 }
 
 Task<> Collector::call_ranks(Shared recording) {
@@ -55,7 +55,7 @@ Task<> Collector::call_locally(Shared recording, int rank) {
       reactor_.spawn(collect(std::move(recording), std::move(socket)));
       co_return;
     }
-    co_await sleep_on(reactor_, kJoiningBeat);
+    co_await reactor_.pause(kJoiningBeat);
   }
 }
 
@@ -67,7 +67,7 @@ Task<> Collector::take_side_lines(Shared recording) {
       reactor_.spawn(collect(recording, std::move(socket)));
       --missing;
     }
-    co_await sleep_on(reactor_, kJoiningBeat);
+    co_await reactor_.pause(kJoiningBeat);
   }
 }
 

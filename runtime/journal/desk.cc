@@ -30,7 +30,7 @@ Desk::Desk(Transport& transport, const Log& log, const Recorder& recorder, Tape&
 }
 
 Desk::~Desk() {
-  run_on(reactor_, courier_.finish());
+  reactor_.spawn_and_wait(courier_.finish());
   collector_.stop();
   reactor_.stop();
 }
@@ -67,7 +67,7 @@ Task<> Desk::make_rounds() {
     if (side_lines != nullptr) {
       for (Socket& socket : side_lines->take()) reactor_.spawn(attend(std::move(socket)));
     }
-    co_await sleep_on(reactor_, kLongestSleep);
+    co_await reactor_.pause(kLongestSleep);
   }
 }
 

@@ -2,10 +2,21 @@
 
 #include <sys/eventfd.h>
 
+#include <future>
+
 #include "base/errors.h"
 #include "transports/socket_io.h"
 
 namespace roundel {
+namespace {
+
+/// A promise that is dropped unkept also ends the wait, so the task may throw.
+Task<> keep_promise_after(Task<> task, std::promise<void> ended) {
+  co_await task;
+  ended.set_value();
+}
+
+}  // namespace
 
 Reactor::Reactor(std::function<void(const Error&)> on_fault)
     : on_fault_(std::move(on_fault)),
@@ -16,6 +27,13 @@ void Reactor::spawn(Task<> task) {
   const std::scoped_lock lock(mutex_);
   arrivals_.push_back(std::move(task));
   eventfd_write(alarm_.get(), 1);
+}
+
+void Reactor::spawn_and_wait(Task<> task) {
+  std::promise<void> promise;
+  const std::future<void> ended = promise.get_future();
+  spawn(keep_promise_after(std::move(task), std::move(promise)));
+  ended.wait();
 }
 
 void Reactor::stop() {
@@ -44,6 +62,11 @@ bool Reactor::is_past(Clock::time_point time) {
   if (Clock::now() >= time) return true;
   wake_at_ = std::min(wake_at_, time);
   return false;
+}
+
+Task<> Reactor::pause(Seconds time) {
+  const Clock::time_point end = after(time);
+  co_await until([&] { return is_past(end); });
 }
 
 Task<std::optional<std::string>> Reactor::receive(const Socket& socket, std::size_t size,

@@ -29,6 +29,8 @@ class Reactor {
 
   /// Any thread may call it.
   void spawn(Task<> task);
+  /// The same, but it returns when the task has ended. Not for the reactor's own thread.
+  void spawn_and_wait(Task<> task);
   /// Ends the thread and aborts its tasks.
   void stop();
 
@@ -36,6 +38,7 @@ class Reactor {
   bool is_ready(const Socket& socket, short event);
   bool is_past(Clock::time_point time);
 
+  Task<> pause(Seconds time);
   /// Both give up if the peer hangs up or `has_expired`.
   Task<std::optional<std::string>> receive(const Socket& socket, std::size_t size,
                                            std::function<bool()> has_expired);
