@@ -11,4 +11,10 @@ bool module_is_built(const std::string& name);
 /// Throws `unsupported` with the reason if it cannot be loaded.
 void* module_entry(const std::string& name);
 
+/// The object that this entry point returns.
+template <class Module>
+Module& load_module(const std::string& name) {
+  return *reinterpret_cast<Module* (*)()>(module_entry(name))();
+}
+
 }  // namespace roundel

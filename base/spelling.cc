@@ -18,6 +18,11 @@ std::string trimmed(std::string_view text) {
   return std::string(text.substr(0, text.find_last_not_of(kSpace) + 1));
 }
 
+std::string_view without_byte_order_mark(std::string_view text) {
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  return text.starts_with(kMark) ? text.substr(kMark.size()) : text;
+}
+
 std::size_t edit_distance(std::string_view first, std::string_view second) {
   // Three rows of the usual table.
   std::vector<std::size_t> row(second.size() + 1);

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <filesystem>
 #include <fstream>
@@ -15,6 +14,7 @@
 
 #include "base/errors.h"
 #include "base/settings.h"
+#include "base/spelling.h"
 
 namespace roundel {
 namespace {
@@ -36,9 +36,8 @@ constexpr std::array<std::span<const std::string_view>, 3> kAlgorithmNames{
     kAllreduceNames, kCrossAllreduceNames, kCrossBroadcastNames};
 
 /// A line's words in lower case, up to any comment.
-std::vector<std::string> tuning_words(std::string line) {
-  for (char& c : line) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  std::istringstream stream(line.substr(0, line.find('#')));
+std::vector<std::string> tuning_words(const std::string& line) {
+  std::istringstream stream(lowered(line.substr(0, line.find('#'))));
   return {std::istream_iterator<std::string>(stream), {}};
 }
 
@@ -138,8 +137,7 @@ std::string most_bytes_text(std::int64_t bytes) {
 }  // namespace
 
 std::vector<TuningRule> parse_tuning(std::string_view text, std::string_view source) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  text = without_byte_order_mark(text);
   std::vector<TuningRule> rules;
   bool has_header = false;
   int number = 0;

@@ -8,6 +8,7 @@
 
 #include "base/errors.h"
 #include "base/process.h"
+#include "base/spelling.h"
 
 namespace roundel {
 namespace {
@@ -24,11 +25,7 @@ std::string read_secret(const std::string& path, std::string_view advice) {
     reject("cannot read the secret in {}: {}; {}", path, std::generic_category().message(errno),
            advice);
   }
-  constexpr std::string_view kMark = "\xEF\xBB\xBF";
-  constexpr std::string_view kSpace = " \t\r\n";
-  if (bytes.starts_with(kMark)) bytes.erase(0, kMark.size());
-  bytes.erase(0, bytes.find_first_not_of(kSpace));
-  bytes.erase(bytes.find_last_not_of(kSpace) + 1);
+  bytes = trimmed(without_byte_order_mark(bytes));
   if (bytes.empty() || bytes.size() > kLongestSecret || !file.eof()) {
     reject("the secret in {} must have 1 to {} bytes; {}", path, kLongestSecret, advice);
   }

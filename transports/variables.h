@@ -7,15 +7,14 @@
 #include <string>
 
 #include "base/errors.h"
+#include "base/spelling.h"
 
 namespace roundel {
 
 /// Without the space around it. Empty if it is not set.
 inline std::string text_in(const char* variable) {
   const char* value = std::getenv(variable);
-  std::string text = value != nullptr ? value : "";
-  text.erase(0, text.find_first_not_of(" \t\r\n"));
-  return text.erase(text.find_last_not_of(" \t\r\n") + 1);
+  return trimmed(value != nullptr ? value : "");
 }
 
 inline bool is_set(const char* variable) { return !text_in(variable).empty(); }

@@ -5,7 +5,7 @@
 
 namespace roundel {
 
-GpuDriver& load_gpu_driver() { return *reinterpret_cast<GpuDriver* (*)()>(module_entry("cuda"))(); }
+GpuDriver& load_gpu_driver() { return load_module<GpuDriver>("cuda"); }
 
 void check_driver(const GpuVersions& versions) {
   if (versions.driver == 0) {

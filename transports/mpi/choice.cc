@@ -18,7 +18,7 @@ std::string family_name(MpiFamily family) {
 MpiModule& open_mpi_module(MpiFamily family) {
   // That module is linked to no library, since the family's go by several names.
   if (family == MpiFamily::mpich && module_is_built("mpich")) load_mpich_library();
-  return *reinterpret_cast<MpiModule* (*)()>(module_entry(module_name(family)))();
+  return load_module<MpiModule>(module_name(family));
 }
 
 MpiModule& choose_mpi_module() {

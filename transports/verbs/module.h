@@ -42,8 +42,6 @@ class VerbsModule {
   ~VerbsModule() = default;
 };
 
-inline VerbsModule& load_verbs_module() {
-  return *reinterpret_cast<VerbsModule* (*)()>(module_entry("verbs"))();
-}
+inline VerbsModule& load_verbs_module() { return load_module<VerbsModule>("verbs"); }
 
 }  // namespace roundel
