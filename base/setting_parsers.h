@@ -37,4 +37,9 @@ Parser choice(Enum Settings::* field, const std::vector<std::string>& names) {
           }};
 }
 
+template <class Enum, std::size_t kCount>
+Parser choice(Enum Settings::* field, const std::array<std::string_view, kCount>& names) {
+  return choice(field, std::vector<std::string>(names.begin(), names.end()));
+}
+
 }  // namespace roundel::parsers

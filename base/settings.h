@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/clock.h"
@@ -21,6 +23,14 @@ enum class Binding : std::uint8_t { none, cores };
 enum class GpuBackendChoice : std::uint8_t { automatic, nccl, host };
 enum class GpuAllreduceChoice : std::uint8_t { automatic, flat, hierarchical, hierarchical_host };
 enum class FiniteCheck : std::uint8_t { off, warn, raise };
+
+/// As settings and tuning files spell them, in the order of their enumerations.
+inline constexpr auto kAllreduceChoices =
+    std::to_array<std::string_view>({"auto", "one_shot", "two_shot"});
+inline constexpr auto kCrossAllreduceChoices =
+    std::to_array<std::string_view>({"auto", "doubling", "direct", "halving"});
+inline constexpr auto kCrossBroadcastChoices =
+    std::to_array<std::string_view>({"auto", "tree", "chain"});
 
 /// Both ends count. Port 0 is any that is free.
 struct PortRange {

@@ -39,14 +39,14 @@ std::vector<Setting> settings_table() {
        "The GID for RoCE. -1 prefers RoCE v2 with an IPv4 address that is not link-local."},
       {"ROUNDEL_BIND", "none", choice(&Settings::bind, {"none", "cores"}), Scope::job,
        "With cores, the ranks of a machine divide the cores that they may use among themselves."},
-      {"ROUNDEL_ALLREDUCE", "auto", choice(&Settings::allreduce, {"auto", "one_shot", "two_shot"}),
-       Scope::job, "The allreduce algorithm for CPU tensors on one host. All give the same bits."},
+      {"ROUNDEL_ALLREDUCE", "auto", choice(&Settings::allreduce, kAllreduceChoices), Scope::job,
+       "The allreduce algorithm for CPU tensors on one host. All give the same bits."},
       {"ROUNDEL_CROSS_ALLREDUCE", "auto",
-       choice(&Settings::cross_allreduce, {"auto", "doubling", "direct", "halving"}), Scope::job,
+       choice(&Settings::cross_allreduce, kCrossAllreduceChoices), Scope::job,
        "The allreduce algorithm between hosts. doubling takes the fewest steps, direct sends the "
        "fewest bytes, and halving about as few to far fewer peers. All give the same bits."},
       {"ROUNDEL_CROSS_BROADCAST", "auto",
-       choice(&Settings::cross_broadcast, {"auto", "tree", "chain"}), Scope::job,
+       choice(&Settings::cross_broadcast, kCrossBroadcastChoices), Scope::job,
        "The broadcast algorithm between hosts. tree takes few steps, and in a chain each host "
        "sends only once."},
       {"ROUNDEL_CHUNK_BYTES", "1M", bytes(&Settings::chunk_bytes, 1), Scope::job,

@@ -26,14 +26,12 @@ constexpr std::size_t kLargestTuningFile = 64 << 10;
 constexpr std::size_t kMostRules = 256;
 constexpr std::string_view kRuleColumns = "{:<16} {:<7} {:<7} {:<7} {}\n";
 
-/// In the order of `Tunable`, and of each `...Choice` after `automatic`.
+/// Both in the order of `Tunable`. No rule can choose "auto".
 constexpr std::array<std::string_view, 3> kTunableNames{"allreduce", "cross_allreduce",
                                                         "cross_broadcast"};
-constexpr std::array<std::string_view, 2> kAllreduceNames{"one_shot", "two_shot"};
-constexpr std::array<std::string_view, 3> kCrossAllreduceNames{"doubling", "direct", "halving"};
-constexpr std::array<std::string_view, 2> kCrossBroadcastNames{"tree", "chain"};
 constexpr std::array<std::span<const std::string_view>, 3> kAlgorithmNames{
-    kAllreduceNames, kCrossAllreduceNames, kCrossBroadcastNames};
+    std::span(kAllreduceChoices).subspan(1), std::span(kCrossAllreduceChoices).subspan(1),
+    std::span(kCrossBroadcastChoices).subspan(1)};
 
 /// A line's words in lower case, up to any comment.
 std::vector<std::string> tuning_words(const std::string& line) {
