@@ -16,9 +16,6 @@ namespace roundel {
 /// The first rule that fits decides: a forced choice, then the tuning file's, then the built-in.
 class Selector {
  public:
-  /// Doubling holds the whole message, so no rule can give it a longer one.
-  static constexpr std::int64_t kLongestDoubling = 4 << 20;
-
   Selector() : Selector(Settings{}) {}
   /// Reads the tuning file, if there is one.
   explicit Selector(const Settings& settings);
@@ -42,6 +39,9 @@ class Selector {
   std::string table() const;
 
  private:
+  /// Doubling holds the whole message, so no rule can give it a longer one.
+  static constexpr std::int64_t kLongestDoubling = 4 << 20;
+
   std::uint8_t choose(Tunable collective, std::int64_t bytes, int ranks, int hosts,
                       std::uint8_t barred = 0) const {
     // The last rule fits everything.

@@ -1,6 +1,5 @@
 #include "transports/watch.h"
 
-#include "base/errors.h"
 #include "transports/departure.h"
 #include "transports/heartbeat.h"
 #include "transports/tcp/conversation.h"

@@ -35,14 +35,14 @@ GpuGroup::GpuGroup(Gpu& gpu, Transport& transport, const Settings& settings, con
   const std::vector<std::vector<int>> hosts = transport.topology().by_host(key_.members);
   const auto differs = [&](const auto& host) { return host.size() != hosts[0].size(); };
   const bool is_pair = key_.tag < ChannelKey::kFirstFreeTag;
-  hosts_.count = static_cast<int>(hosts.size());
   if (is_pair || std::any_of(hosts.begin(), hosts.end(), differs)) return;
   hosts_.ranks_each = static_cast<int>(hosts[0].size());
   hosts_.within = *std::find_if(hosts.begin(), hosts.end(),
                                 [&](const auto& host) { return index_of(host, rank_) >= 0; });
   for (const auto& host : hosts) hosts_.between.push_back(host[index_of(hosts_.within, rank_)]);
   std::sort(hosts_.between.begin(), hosts_.between.end());
-  allreduce_ = select_gpu_allreduce(settings.gpu_allreduce, hosts_.count, hosts_.ranks_each);
+  allreduce_ = select_gpu_allreduce(settings.gpu_allreduce, static_cast<int>(hosts.size()),
+                                    hosts_.ranks_each);
 }
 
 template <class Step>

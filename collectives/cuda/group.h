@@ -42,7 +42,6 @@ class GpuGroup {
  private:
   /// Where this rank stands among the set's hosts.
   struct Hosts {
-    int count = 1;
     int ranks_each = 0;  ///< 0 if they differ.
     std::vector<int> within;
     std::vector<int> between;

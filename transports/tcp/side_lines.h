@@ -12,8 +12,6 @@ namespace roundel {
 /// over them holds up nothing else. Any thread may use it.
 class SideLines {
  public:
-  static constexpr int kTag = -2;
-
   SideLines(Switchboard& switchboard, Reactor& reactor)
       : switchboard_(switchboard), reactor_(reactor) {}
 
@@ -32,7 +30,7 @@ class SideLines {
 
  private:
   Task<> call(int peer) {
-    Switchboard::Call call = co_await switchboard_.dial({peer, kTag});
+    Switchboard::Call call = co_await switchboard_.dial({peer, Line::kSideTag});
     if (call.socket) deliver(std::move(call.socket));
   }
 

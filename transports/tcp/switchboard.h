@@ -11,8 +11,9 @@ namespace roundel {
 
 /// One of the connections between this rank and another.
 struct Line {
-  /// The line of the watch. The others belong to streams.
+  /// All other tags belong to streams.
   static constexpr int kWatchTag = -1;
+  static constexpr int kSideTag = -2;
 
   int peer = 0;
   int tag = 0;

@@ -5,9 +5,8 @@
 #include <climits>
 
 #include "base/errors.h"
-#include "transports/tcp/striped_stream.h"
-
 #include "transports/parts.h"
+#include "transports/tcp/striped_stream.h"
 
 namespace roundel {
 namespace {

@@ -31,7 +31,7 @@ TcpNetwork::TcpNetwork(Bootstrap& bootstrap, const Topology& topology, const Set
       switchboard_.answer(std::move(opening_.listener), [this](Line line, Socket socket) {
         if (line.tag == Line::kWatchTag) {
           watch_.converse_with(line.peer, std::move(socket));
-        } else if (line.tag == SideLines::kTag) {
+        } else if (line.tag == Line::kSideTag) {
           side_lines_.deliver(std::move(socket));
         } else {
           fabric_.deliver(line, {std::move(socket), ""});

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "transports/bootstrap.h"
 #include "transports/tcp/side_lines.h"
 #include "transports/tcp/tcp_fabric.h"
@@ -9,7 +7,7 @@
 
 namespace roundel {
 
-/// A rank's presence on the IP network: one port, which serves the watch and the TCP fabric.
+/// A rank's presence on the IP network: one port, for the watch, the fabric and the side lines.
 class TcpNetwork {
  public:
   /// Returns once the ranks have reached each other, or throws on all of them. `verdicts` gets, for

@@ -6,14 +6,14 @@
 #include <cstring>
 #include <span>
 
+#include "transports/parts.h"
+
 namespace roundel::verbs {
 
 /// A position in a caller's list of buffers.
 class Parts {
  public:
-  explicit Parts(std::span<const iovec> parts) : part_(parts.begin()) {
-    for (const iovec& part : parts) left_ += part.iov_len;
-  }
+  explicit Parts(std::span<const iovec> parts) : part_(parts.begin()), left_(total_bytes(parts)) {}
 
   std::size_t left() const { return left_; }
   void gather(char* target, std::size_t size) {
@@ -44,7 +44,7 @@ class Parts {
 
   std::span<const iovec>::iterator part_;
   std::size_t offset_ = 0;
-  std::size_t left_ = 0;
+  std::size_t left_;
 };
 
 }  // namespace roundel::verbs
