@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "transports/cpus.h"
+#include "transports/hardware/cpus.h"
 
 struct hwloc_topology;
 struct hwloc_obj;  // NOLINT(readability-identifier-naming)

@@ -2,7 +2,7 @@
 
 #include "base/errors.h"
 #include "transports/agreement.h"
-#include "transports/verbs_startup.h"
+#include "transports/verbs/startup.h"
 
 namespace roundel {
 

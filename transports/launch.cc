@@ -3,14 +3,14 @@
 #include <unistd.h>
 
 #include "base/errors.h"
-#include "transports/launcher_line.h"
+#include "transports/liveness/launcher_line.h"
 #include "transports/local_group.h"
+#include "transports/meeting/secret.h"
+#include "transports/meeting/variables.h"
+#include "transports/meeting/venue.h"
 #include "transports/mpi/choice.h"
 #include "transports/mpi/module.h"
-#include "transports/secret.h"
 #include "transports/tcp/rendezvous.h"
-#include "transports/variables.h"
-#include "transports/venue.h"
 
 namespace roundel {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "transports/star.h"
+#include "transports/meeting/star.h"
 
 namespace roundel {
 

@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "base/errors.h"
-#include "transports/launcher_line.h"
+#include "transports/liveness/launcher_line.h"
 #include "transports/local_socket.h"
 #include "transports/socket_io.h"
 

@@ -10,7 +10,7 @@
 #include "base/errors.h"
 #include "base/process.h"
 #include "base/wire.h"
-#include "transports/binding.h"
+#include "transports/hardware/binding.h"
 
 namespace roundel {
 namespace {

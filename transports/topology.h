@@ -6,7 +6,7 @@
 
 #include "base/settings.h"
 #include "transports/bootstrap.h"
-#include "transports/cpus.h"
+#include "transports/hardware/cpus.h"
 
 namespace roundel {
 

@@ -10,7 +10,7 @@
 #include "transports/bootstrap.h"
 #include "transports/channel.h"
 #include "transports/interconnect.h"
-#include "transports/launcher_line.h"
+#include "transports/liveness/launcher_line.h"
 #include "transports/shm/machine.h"
 #include "transports/topology.h"
 

@@ -2,9 +2,9 @@
 
 #include "base/errors.h"
 #include "base/module.h"
+#include "transports/meeting/variables.h"
 #include "transports/mpi/libraries.h"
 #include "transports/mpi/module.h"
-#include "transports/variables.h"
 
 namespace roundel {
 namespace {

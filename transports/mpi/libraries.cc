@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/errors.h"
-#include "transports/variables.h"
+#include "transports/meeting/variables.h"
 
 namespace roundel {
 namespace {

@@ -14,7 +14,7 @@
 #include <sstream>
 
 #include "base/errors.h"
-#include "transports/nics.h"
+#include "transports/hardware/nics.h"
 
 namespace roundel {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transports/star.h"
+#include "transports/meeting/star.h"
 #include "transports/tcp/socket.h"
 
 namespace roundel {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "base/wire.h"
-#include "transports/secret.h"
+#include "transports/meeting/secret.h"
 #include "transports/socket_io.h"
 
 namespace roundel {

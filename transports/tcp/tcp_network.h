@@ -1,9 +1,9 @@
 #pragma once
 
 #include "transports/bootstrap.h"
+#include "transports/liveness/watch.h"
 #include "transports/tcp/side_lines.h"
 #include "transports/tcp/tcp_fabric.h"
-#include "transports/watch.h"
 
 namespace roundel {
 

@@ -1,4 +1,4 @@
-#include "transports/binding.h"
+#include "transports/hardware/binding.h"
 
 #include <fmt/core.h>
 #include <linux/mempolicy.h>
@@ -14,8 +14,8 @@
 
 #include "support/catch.h"
 #include "support/job.h"
+#include "transports/hardware/nics.h"
 #include "transports/local_buffer.h"
-#include "transports/nics.h"
 
 namespace roundel::test {
 namespace {

@@ -10,8 +10,8 @@
 #include "base/wire.h"
 #include "core/media.h"
 #include "support/catch.h"
+#include "transports/meeting/venue.h"
 #include "transports/socket_io.h"
-#include "transports/venue.h"
 
 namespace roundel::test {
 namespace {

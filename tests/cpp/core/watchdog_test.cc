@@ -5,7 +5,7 @@
 #include "runtime/watchdog/deadlock.h"
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "transports/gossip.h"
+#include "transports/liveness/gossip.h"
 
 namespace roundel::test {
 namespace {

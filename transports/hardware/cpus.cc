@@ -1,4 +1,4 @@
-#include "transports/cpus.h"
+#include "transports/hardware/cpus.h"
 
 #include <fmt/core.h>
 #include <sched.h>

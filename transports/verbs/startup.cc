@@ -1,4 +1,4 @@
-#include "transports/verbs_startup.h"
+#include "transports/verbs/startup.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -10,7 +10,7 @@
 #include "base/wire.h"
 #include "transports/agreement.h"
 #include "transports/channel.h"
-#include "transports/nics.h"
+#include "transports/hardware/nics.h"
 #include "transports/transfer.h"
 #include "transports/verbs/module.h"
 

@@ -1,4 +1,4 @@
-#include "transports/secret.h"
+#include "transports/meeting/secret.h"
 
 #include <fcntl.h>
 

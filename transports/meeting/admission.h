@@ -8,7 +8,7 @@
 
 #include "base/clock.h"
 #include "base/process.h"
-#include "transports/greeting.h"
+#include "transports/meeting/greeting.h"
 
 namespace roundel {
 

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transports/secret.h"
+#include "transports/meeting/secret.h"
 
 namespace roundel {
 

@@ -1,9 +1,9 @@
-#include "transports/venue.h"
+#include "transports/meeting/venue.h"
 
 #include <algorithm>
 
 #include "base/errors.h"
-#include "transports/variables.h"
+#include "transports/meeting/variables.h"
 
 namespace roundel {
 namespace {

@@ -1,4 +1,4 @@
-#include "transports/watch.h"
+#include "transports/liveness/watch.h"
 
 #include "transports/departure.h"
 #include "transports/heartbeat.h"

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transports/greeting.h"
+#include "transports/meeting/greeting.h"
 
 namespace roundel {
 

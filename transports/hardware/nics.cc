@@ -1,4 +1,4 @@
-#include "transports/nics.h"
+#include "transports/hardware/nics.h"
 
 #include <fmt/core.h>
 #include <hwloc.h>

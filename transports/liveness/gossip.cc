@@ -1,4 +1,4 @@
-#include "transports/gossip.h"
+#include "transports/liveness/gossip.h"
 
 #include "base/errors.h"
 #include "base/wire.h"

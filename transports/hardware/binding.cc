@@ -1,4 +1,4 @@
-#include "transports/binding.h"
+#include "transports/hardware/binding.h"
 
 #include <sys/stat.h>
 #include <unistd.h>

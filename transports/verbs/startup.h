@@ -1,3 +1,4 @@
+// The part of verbs that is in the core: whether to load the module, and whether it works.
 #pragma once
 
 #include <memory>

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "transports/farewell.h"
-#include "transports/gossip.h"
+#include "transports/liveness/gossip.h"
 #include "transports/shm/doorbell.h"
 #include "transports/tcp/switchboard.h"
 

@@ -1,4 +1,4 @@
-#include "transports/greeting.h"
+#include "transports/meeting/greeting.h"
 
 #include "base/errors.h"
 #include "base/wire.h"

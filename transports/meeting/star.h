@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "transports/admission.h"
 #include "transports/bootstrap.h"
+#include "transports/meeting/admission.h"
 
 namespace roundel {
 

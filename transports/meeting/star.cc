@@ -1,4 +1,4 @@
-#include "transports/star.h"
+#include "transports/meeting/star.h"
 
 #include "base/errors.h"
 #include "base/wire.h"

@@ -1,4 +1,4 @@
-#include "transports/launcher_line.h"
+#include "transports/liveness/launcher_line.h"
 
 #include "transports/departure.h"
 #include "transports/local_socket.h"

@@ -1,4 +1,4 @@
-#include "transports/admission.h"
+#include "transports/meeting/admission.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
