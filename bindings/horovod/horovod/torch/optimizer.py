@@ -11,7 +11,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 import roundel.torch
 from roundel.torch import Adasum, Average, Compression, ProcessSet, global_process_set
 from roundel.torch._optimizer import _Distributed
-from roundel.torch._state import zero_gradient
+from roundel.torch._placeholders import zero_gradient
 
 
 def _policy_field(name: str) -> Any:

@@ -11,9 +11,9 @@ from torch import Tensor
 from roundel import _core
 from roundel._process_sets import id_of
 from roundel.torch import _hooks
+from roundel.torch._placeholders import drop_unused_placeholders, forget_placeholders
 from roundel.torch._policy import Policy
 from roundel.torch._slot import Slot
-from roundel.torch._state import drop_unused_placeholders, forget_placeholders
 
 
 class Link:

@@ -1,28 +1,22 @@
 """Gives every rank the root's weights and optimizer state."""
 
 import hashlib
-import io
 import itertools
-import pickle
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel import _core
 from roundel._in_place import broadcast_async_
 from roundel._objects import allgather_object, broadcast_object
 from roundel.elastic._commits import BALLOT, Vote
+from roundel.torch._outline import Outline
+from roundel.torch._placeholders import fill_gradients
 from roundel.torch._residuals import STATE_KEY
-from roundel.torch._sparse import sparse_zeros
-
-# The zero gradients that `broadcast_optimizer_state` has made, until a step has used them.
-_placeholders: Any = WeakIdKeyDictionary()
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
@@ -128,7 +122,7 @@ def broadcast_optimizer_state(
     if hasattr(optimizer, "_prepare_broadcast"):
         optimizer._prepare_broadcast(root_rank)
     is_root = _core.rank() == root_rank
-    outline = _Outline(optimizer, devices) if is_root else None
+    outline = Outline(optimizer, devices) if is_root else None
     outline = broadcast_object(outline, root_rank, "optimizer.state")
     state, tensors = (None, outline.tensors) if is_root else outline.fill(devices)
     _broadcast_all(((f"optimizer.state.{i}", t) for i, t in enumerate(tensors)), root_rank)
@@ -150,93 +144,3 @@ def load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
             own = loaded.get(key)
             if isinstance(sent, Tensor) and isinstance(own, Tensor) and own.dtype != sent.dtype:
                 loaded[key] = sent if own.shape == sent.shape else own  # It may be a shard.
-
-
-class _Outline:
-    """An optimizer's state without the contents of its dense tensors, which are sent in place."""
-
-    def __init__(self, optimizer: Optimizer, devices: list[torch.device]) -> None:
-        self.tensors: list[Tensor] = []
-        self._optimizer, self._devices = optimizer, devices
-        self._pickled = b""
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Done here, so that state that cannot be pickled is an error on every rank.
-        numbers: dict[int, int] = {}
-
-        def describe(item: Any) -> Any:
-            if not isinstance(item, Tensor):
-                return None
-            # A GPU is named by its place among the parameters' GPUs, which differ by rank.
-            place = self._devices.index(item.device) if item.device in self._devices else None
-            is_plain = type(item) is Tensor and item.layout == torch.strided
-            if not is_plain or (place is None and not item.is_cpu):
-                return None, place, cloudpickle.dumps(item.detach().cpu())
-            if id(item) not in numbers:
-                numbers[id(item)] = len(self.tensors)
-                self.tensors.append(item)
-            strides = torch.empty_like(item, device="meta").stride()
-            return numbers[id(item)], place, (tuple(item.shape), strides, item.dtype)
-
-        file = io.BytesIO()
-        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": staticmethod(describe)})
-        state = self._optimizer.state_dict()
-        pickler(file).dump(state | {STATE_KEY: None} if STATE_KEY in state else state)
-        return {"_pickled": file.getvalue()}
-
-    def fill(self, devices: list[torch.device]) -> tuple[Any, list[Tensor]]:
-        """The state, and the empty tensors in it."""
-        tensors: dict[int, Tensor] = {}
-
-        def make(description: Any) -> Any:
-            number, place, details = description
-            device = devices[place] if place is not None and place < len(devices) else "cpu"
-            if number is None:
-                return pickle.loads(details).to(device)
-            if number not in tensors:
-                shape, strides, dtype = details
-                tensors[number] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            return tensors[number]
-
-        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(make)})
-        state = unpickler(io.BytesIO(self._pickled)).load()
-        return state, [tensors[number] for number in sorted(tensors)]
-
-
-def zero_gradient(parameter: Tensor, is_sparse: bool) -> Tensor:
-    if is_sparse:
-        return sparse_zeros(parameter, 1, parameter.device)
-    return torch.zeros_like(parameter)
-
-
-def fill_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:
-    """Give placeholders to the trainable parameters that have no gradient."""
-    all_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-    sparse = {
-        id(module.weight)
-        for module in (model.modules() if model is not None else ())
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-    }
-    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-        if parameter.requires_grad and parameter.grad is None:
-            parameter.grad = zero_gradient(parameter, all_sparse or id(parameter) in sparse)
-            _placeholders[parameter.grad] = True
-
-
-def drop_unused_placeholders(parameters: Iterable[Tensor]) -> None:
-    """Keep a placeholder from bringing weight decay to a parameter that nothing has used."""
-    if not _placeholders:
-        return
-    for parameter in parameters:
-        gradient = parameter.grad
-        if gradient is None or gradient not in _placeholders:
-            continue
-        if not (gradient._nnz() if gradient.is_sparse else gradient.any()):
-            parameter.grad = None
-
-
-def forget_placeholders(parameters: Iterable[Tensor]) -> None:
-    if _placeholders:
-        for parameter in parameters:
-            if parameter.grad is not None:
-                _placeholders.pop(parameter.grad, None)
