@@ -7,7 +7,7 @@ goes straight into its tensor where it can. Otherwise the runtime allocates it, 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from torch.distributed import ReduceOp
 
 from roundel import _codes as codes
 from roundel._core import RoundelInternalError
+from roundel.torch.distributed._members import Members
 
-T = TypeVar("T")
 # Takes the outputs that the runtime allocated, and the rows of each that came from each member.
 Delivery = Callable[[list[Tensor], list[list[int]]], None]
 
@@ -49,33 +49,6 @@ class Call(NamedTuple):
 
 
 BARRIER = Call(codes.BARRIER, (), ())
-
-
-class Members:
-    """A group's ranks in PyTorch's order. Roundel's is always ascending."""
-
-    def __init__(self, ranks: Sequence[int], own_place: int) -> None:
-        self.ranks = list(ranks)
-        self.own_place = own_place
-        self.size = len(ranks)
-        self._places = sorted(range(self.size), key=self.ranks.__getitem__)
-        self.is_ascending = self.ranks == sorted(ranks)
-
-    def ascending(self, each: Sequence[T]) -> list[T]:
-        """What is given for each member, in Roundel's order."""
-        if len(each) != self.size:
-            raise ValueError(f"there are {len(each)} parts for a group of {self.size} ranks")
-        return [each[place] for place in self._places]
-
-    def split(self, tensor: Tensor, rows: Sequence[int] = ()) -> Sequence[Tensor]:
-        """Each member's part of a tensor that was made by concatenating or stacking."""
-        if rows:
-            return tensor.split_with_sizes(list(rows))
-        if tensor.dim() == 0 or tensor.shape[0] % self.size != 0:
-            raise ValueError(
-                f"a tensor of shape {list(tensor.shape)} does not divide among {self.size} ranks"
-            )
-        return tensor.tensor_split(self.size)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch.distributed.constants import default_pg_timeout
 from roundel import _core, _lifecycle, _torchrun
 from roundel.torch.distributed import _calls as calls
 from roundel.torch.distributed._group import Group
+from roundel.torch.distributed._members import Members
 from roundel.torch.distributed._operations import run, unfinished
 
 _WORLD = 0
@@ -32,7 +33,7 @@ def create_group(options: Any, _backend_options: Any) -> Group:
     if not ranks:
         _leave()  # Older releases do not say when they destroy a group.
         _join(options, rank, size)
-        members = calls.Members(range(size), rank)
+        members = Members(range(size), rank)
         return Group(members, _WORLD, options.timeout, options.group_id, on_shutdown=_leave)
     if not _core.is_initialized() and len(ranks) < dist.get_world_size():
         raise ValueError(
@@ -40,7 +41,7 @@ def create_group(options: Any, _backend_options: Any) -> Group:
             "make one with new_group(backend='roundel'), or call roundel.torch.init()"
         )
     _join(options, dist.get_rank(), dist.get_world_size())
-    members = calls.Members(ranks, rank)
+    members = Members(ranks, rank)
     number = _agree_on_number(members, options.timeout.total_seconds())
     return Group(members, _core.open_process_set(number, ranks), options.timeout, options.group_id)
 
@@ -117,7 +118,7 @@ def _addresses_of_rank_0(store: Any) -> str:
     return ",".join(f"[{host}]" if ":" in host else host for host in hosts)
 
 
-def _agree_on_number(members: calls.Members, seconds: float) -> int:
+def _agree_on_number(members: Members, seconds: float) -> int:
     """The first member picks one that no other rank could, and each passes it to the next."""
     ranks, place = members.ranks, members.own_place
     number = torch.zeros(1, dtype=torch.int64, device="cpu")
