@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from roundel_launcher.interfaces import own_addresses
 from roundel_launcher.job import LaunchError
+from roundel_launcher.text import counted
 from roundel_launcher.typed import read_text
 
 # Neither can start with "-", so ssh never takes one for an option.
@@ -88,7 +89,7 @@ def place(size: int, slots: Slots) -> dict[Host, list[int]]:
     if (total := sum(slots.values())) < size:
         shown = [f"{host} has {count}" for host, count in slots.items()]
         raise LaunchError(
-            f"-np is {size}, but the hosts have only {total} slot{'s' * (total != 1)} "
+            f"-np is {size}, but the hosts have only {counted(total, 'slot')} "
             f"({', '.join(shown[:8])}{', ...' * (len(shown) > 8)}); "
             "give each its number, as in a:4 or [fd00::1]:4"
         )

@@ -20,6 +20,7 @@ from roundel_launcher.elastic.roster import Roster, Worker
 from roundel_launcher.elastic.survey import Cut
 from roundel_launcher.hosts import Host, Slots
 from roundel_launcher.signals import shell_status
+from roundel_launcher.text import counted
 
 SECONDS_TO_LEAVE = 10.0
 # What ends a process through no fault of its program's.
@@ -270,7 +271,7 @@ class Membership:
     def _wait(self, count: int) -> None:
         now, roster, timeout = self._now(), self._roster, self._rules.timeout
         self._short_since = min(self._short_since, now)
-        lack = f"it needs {wording.counted(self._needed(), 'rank')}"
+        lack = f"it needs {counted(self._needed(), 'rank')}"
         are_coming, possible = roster.capacity(now) >= self._needed(), roster.capacity()
         # If no host of a script's can even start the program, the next ones will be no better.
         has_all_failed = bool(roster.listed()) and not possible and not self._has_anyone_sought

@@ -4,12 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from roundel_launcher.elastic.roster import Site, Worker
 from roundel_launcher.hosts import Host
+from roundel_launcher.text import counted
 
 MOST_ITEMS = 6
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def generation(number: int, places: Mapping[Host, Sequence[int]]) -> str:

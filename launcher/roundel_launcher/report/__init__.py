@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from roundel_launcher.job import LaunchError
-from roundel_launcher.report.words import printable
+from roundel_launcher.text import printable
 
 
 def define(parser: argparse.ArgumentParser) -> None:

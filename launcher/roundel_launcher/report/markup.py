@@ -2,7 +2,7 @@
 
 import html
 
-from roundel_launcher.report.words import printable
+from roundel_launcher.text import printable
 
 
 class Markup(str):

@@ -6,12 +6,12 @@ from roundel_launcher.report.figures import NOTICEABLE, Figures
 from roundel_launcher.report.words import (
     bytes_text,
     counted,
-    printable,
     ranks_text,
     rate_text,
     shortened,
     time_text,
 )
+from roundel_launcher.text import printable
 
 MOST_RANKS = 8
 MOST_SIZES = 16

@@ -6,16 +6,12 @@ from collections.abc import Iterable
 MOST_RUNS = 6
 
 
-def printable(text: str) -> str:
-    """Spell out whatever would move a terminal's cursor, or turn the text around."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def shortened(text: str, limit: int = 100) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[3 - limit // 2 :]}"
 
 
 def counted(count: int, noun: str) -> str:
+    """A report's counts can be large, so their digits are grouped."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

@@ -5,6 +5,7 @@ import shlex
 import textwrap
 
 from roundel_launcher.status.asking import Json
+from roundel_launcher.text import counted, printable
 
 # Ranks answer at different moments, so only for a longer wait can their answers be compared.
 _STANDING_SECONDS = 1.0
@@ -12,7 +13,7 @@ _MOST_RANKS_NAMED = 8
 
 
 def describe_job(job: Json) -> str:
-    size = "" if job["size"] is None else f", {_count(job['size'], 'rank')}"
+    size = "" if job["size"] is None else f", {counted(job['size'], 'rank')}"
     lines = [f"job {job['job']}{size}: {textwrap.shorten(shlex.join(job['command']), 80)}"]
     places = [f"rank {rank['rank']} ({rank['host']}, pid {rank['pid']})" for rank in job["ranks"]]
     width = max(map(len, places))
@@ -26,7 +27,7 @@ def describe_job(job: Json) -> str:
     lines += [
         f"Dumped on each rank's host: roundel report {shlex.quote(f)}" for f in sorted(folders)
     ]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def _activity(rank: Json, job: Json) -> str:
@@ -95,16 +96,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def _name_ranks(ranks: list[int]) -> str:
     rest = len(ranks) - _MOST_RANKS_NAMED
     named = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED])) + (f" and {rest} more" * (rest > 0))
     return f"rank {named}" if len(ranks) == 1 else f"ranks {named}"
-
-
-def _printable(line: str) -> str:
-    """The job's own texts must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
