@@ -5,8 +5,9 @@ import sys
 from collections.abc import Mapping
 
 from roundel import __version__
-from roundel_launcher.doctor.findings import Check, Finding, counted, error, note, split_advice
+from roundel_launcher.doctor.findings import Check, Finding, error, note, split_advice
 from roundel_launcher.doctor.visit import LOGGING_IN, Loss
+from roundel_launcher.text import counted
 
 # What OpenSSH prints, what that means, and the fix. The first that matches counts.
 SSH_FAILURES = (

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from roundel import __version__
-from roundel_launcher.doctor.findings import Check, Finding, Severity, counted, named
+from roundel_launcher.doctor.findings import Check, Finding, Severity, named
+from roundel_launcher.text import counted
 
 JSON_VERSION = 1
 MOST_SHOWN = 10

@@ -3,11 +3,13 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import TypeVar
 
 MOST_NAMED = 6
+T = TypeVar("T")
 
 
 class Severity(IntEnum):
@@ -88,8 +90,15 @@ def differences(what: str, values: Mapping[str, str], fix: str) -> Iterator[Find
             yield warning(host, problem, fix)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def culprits_of(faults: Iterable[T], ends: Callable[[T], tuple[int, int]]) -> dict[int, list[T]]:
+    """A few hosts that account for all faults, each with its own. A tie goes to a first end."""
+    culprits, left = {}, list(faults)
+    while left:
+        counts = Counter(ends(fault)[side] for side in (0, 1) for fault in left)
+        ((host, _),) = counts.most_common(1)
+        culprits[host] = [fault for fault in left if host in ends(fault)]
+        left = [fault for fault in left if host not in ends(fault)]
+    return culprits
 
 
 def named(hosts: Iterable[str]) -> str:

@@ -1,12 +1,12 @@
 """Which links are timed, and which of them are much slower than the rest."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from roundel_launcher.doctor.findings import Check, Finding, Severity, counted, named
+from roundel_launcher.doctor.findings import Check, Finding, Severity, culprits_of, named
+from roundel_launcher.text import counted
 
 MOST_ROUNDS = 9
 # Links are measured against the best quarter, since one slow host of three spoils most of them.
@@ -70,11 +70,7 @@ def _blame(
     slow: list[Link], hosts: Sequence[str], describe: Callable[[Sequence[Link]], str]
 ) -> Iterator[Finding]:
     """A host that is slow with several partners is at fault itself; with one, either may be."""
-    while slow:
-        ends = Counter([link.sender for link in slow] + [link.receiver for link in slow])
-        ((host, _),) = ends.most_common(1)
-        own = [link for link in slow if host in (link.sender, link.receiver)]
-        slow = [link for link in slow if link not in own]
+    for host, own in culprits_of(slow, lambda link: (link.sender, link.receiver)).items():
         to = named(hosts[link.receiver] for link in own if link.sender == host)
         of = named(hosts[link.sender] for link in own if link.receiver == host)
         ways = [f"to {to}"] * bool(to) + [f"from {of}"] * bool(of)

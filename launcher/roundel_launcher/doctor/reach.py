@@ -11,6 +11,7 @@ from roundel_launcher.doctor.findings import (
     Check,
     Finding,
     Severity,
+    culprits_of,
     differences,
     error,
     named,
@@ -37,15 +38,8 @@ OPEN_PORTS = (
 )
 
 
-def blame(failures: Iterable[Failure]) -> dict[int, list[Failure]]:
-    """A few hosts that account for all failures, each with its own. A callee is suspected first."""
-    culprits, left = {}, list(failures)
-    while left:
-        ends = Counter([f.callee for f in left] + [f.caller for f in left])
-        ((host, _),) = ends.most_common(1)
-        culprits[host] = [f for f in left if host in (f.caller, f.callee)]
-        left = [f for f in left if host not in (f.caller, f.callee)]
-    return culprits
+def _blame(failures: Iterable[Failure]) -> dict[int, list[Failure]]:
+    return culprits_of(failures, lambda failure: (failure.callee, failure.caller))
 
 
 class Reach:
@@ -62,7 +56,7 @@ class Reach:
     def check(self) -> Check:
         everyone = self._open_stations()
         failures = self._call(self._candidates, SECONDS_TO_ANSWER)
-        cut_off = blame(self._at_best_address(failures))
+        cut_off = _blame(self._at_best_address(failures))
         self._findings += [self._explain_cut(host, own) for host, own in cut_off.items()]
         failures = [f for f in failures if f.caller not in cut_off and f.callee not in cut_off]
         self._findings += self._partial_networks(failures, set(cut_off))
@@ -149,7 +143,7 @@ class Reach:
             for address in addresses if host not in cut_off else ():
                 members.get(address.subnet, {})[host] = address
         for subnet, own in members.items():
-            culprits = blame(f for f in failures if f.address.subnet == subnet)
+            culprits = _blame(f for f in failures if f.address.subnet == subnet)
             if len(joined := own.keys() - culprits.keys()) < 2:
                 for host, address in own.items():
                     problem = f"{address.interface} does not reach all hosts, so jobs avoid it"
@@ -204,7 +198,7 @@ class Reach:
         """A switch with a smaller MTU than its hosts' lets small messages pass, and stops a job."""
         self._visit.ask("pad", STEP, {host: {"padding": JUMBO_BYTES} for host in self.routes})
         chosen = [[self.routes[s.name]] if s.name in self.routes else [] for s in self._stations]
-        for host, own in blame(self._call(chosen, SECONDS_FOR_FULL_PACKET)).items():
+        for host, own in _blame(self._call(chosen, SECONDS_FOR_FULL_PACKET)).items():
             name = self._stations[host].name
             peers = self._named({f.caller + f.callee - host for f in own})
             problem = f"small packets pass between it and {peers}, but full ones are lost"

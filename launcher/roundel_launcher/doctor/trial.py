@@ -17,11 +17,12 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from roundel import _core
-from roundel_launcher.doctor.findings import Check, Finding, Severity, counted, split_advice
+from roundel_launcher.doctor.findings import Check, Finding, Severity, split_advice
 from roundel_launcher.doctor.links import Link
 from roundel_launcher.hosts import Host
 from roundel_launcher.job import MOST_RANKS
 from roundel_launcher.remote import Ssh
+from roundel_launcher.text import counted
 
 MARK = "roundel-doctor "
 SECONDS_TO_END = 2.0
