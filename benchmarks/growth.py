@@ -4,11 +4,10 @@ roundel run -np 2 python benchmarks/growth.py
 """
 
 import statistics
-import time
 
 import numpy as np
 import tables
-from turns import parse_rounds
+from turns import Step, parse_rounds, ratio, take_turns
 
 import roundel.numpy as hvd
 
@@ -20,31 +19,24 @@ CASES = {
 }
 
 
-def make_tensors(count: int, size: int) -> dict[str, np.ndarray]:
-    return {f"{count}.{size}.{i}": np.full(size // 4, 0, np.float32) for i in range(count)}
+def make_step(count: int, size: int) -> Step:
+    tensors = {f"{count}.{size}.{i}": np.full(size // 4, 0, np.float32) for i in range(count)}
 
-
-def median_seconds(tensors: dict[str, np.ndarray], steps: int) -> float:
-    times = []
-    for _ in range(1 + steps):  # The first warms up.
-        hvd.barrier()
-        start = time.perf_counter()
+    def step() -> None:
         handles = [hvd.allreduce_async_(tensor, name=name) for name, tensor in tensors.items()]
         for handle in handles:
             hvd.synchronize(handle)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+
+    return step
 
 
 def main() -> None:
     rounds, rows = parse_rounds(__doc__, 5), []
     hvd.init()
-    for case, shapes in CASES.items():
-        less, more = (make_tensors(*shape) for shape in shapes)
-        # In turn, so that a drift of the machine meets both alike.
-        turns = [(median_seconds(less, 9), median_seconds(more, 3)) for _ in range(rounds)]
-        before, after = (statistics.median(times) for times in zip(*turns, strict=True))
-        rows.append([case, *map(tables.duration, (before, after)), f"{after / before:.1f}"])
+    for case, (less, more) in CASES.items():
+        times = take_turns({"less": make_step(*less), "more": make_step(*more)}, rounds)
+        medians = (tables.duration(statistics.median(each)) for each in times.values())
+        rows.append([case, *medians, f"{ratio(times['more'], times['less']):.1f}"])
     if hvd.rank() == 0:
         print(tables.table(["Work", "Less", "Ten times more", "Ratio"], rows))
 

@@ -7,11 +7,12 @@ import statistics
 
 import tables
 import torch
+from default_group import torch_distributed
 from models import BATCH, training_step, transformer
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import AdamW, Optimizer
-from turns import parse_rounds, ratio, take_turns, torch_distributed
+from turns import parse_rounds, ratio, take_turns
 
 import roundel.torch as hvd
 

@@ -10,9 +10,10 @@ from collections.abc import Callable
 import tables
 import torch
 import torch.distributed as dist
+from default_group import torch_distributed
 from models import training_step, transformer
 from torch import nn
-from turns import Step, parse_rounds, ratio, take_turns, torch_distributed
+from turns import Step, parse_rounds, ratio, take_turns
 
 import roundel.torch as hvd
 import roundel.torch.distributed  # noqa: F401

@@ -4,9 +4,10 @@ import statistics
 
 import tables
 import torch
+from default_group import torch_distributed
 from models import transformer
 from torch import nn
-from turns import Step, parse_rounds, take_turns, torch_distributed
+from turns import Step, parse_rounds, take_turns
 
 import roundel.torch as hvd
 

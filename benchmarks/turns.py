@@ -1,17 +1,14 @@
 """Times rivals within one job. They take turns, so that a drift of the machine meets all alike."""
 
 import argparse
-import contextlib
-import os
 import statistics
-import tempfile
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import torch
-import torch.distributed as dist
+import numpy as np
 
-import roundel.torch as hvd
+import roundel.numpy as hvd
 
 SECONDS_PER_TURN = 0.1
 Step = Callable[[], object]
@@ -31,9 +28,9 @@ def seconds_of(step: Step, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         step()
-    if torch.cuda.is_initialized():
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    own = torch.tensor((time.perf_counter() - start) / repeats, dtype=torch.float64)
+    own = np.array((time.perf_counter() - start) / repeats)
     return float(hvd.allreduce(own, op=hvd.Max))
 
 
@@ -52,15 +49,3 @@ def take_turns(steps: dict[str, Step], rounds: int, least_repeats: int = 2) -> T
 def ratio(times: list[float], base: list[float]) -> float:
     """The median over the rounds."""
     return statistics.median(own / other for own, other in zip(times, base, strict=True))
-
-
-@contextlib.contextmanager
-def torch_distributed(backend: str) -> Iterator[None]:
-    """PyTorch's default group, over the ranks of a job on one host."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as folder:
-        store = f"file://{hvd.broadcast_object(folder)}/store"
-        dist.init_process_group(backend, store, world_size=hvd.size(), rank=hvd.rank())
-        yield
-        dist.destroy_process_group()
-        hvd.barrier()
