@@ -20,6 +20,9 @@ Engine::Persistence adapted(Engine::Persistence persistence, const Transport& tr
   return persistence;
 }
 
+/// A program that has waited for one of its operations mostly waits for the next at once.
+constexpr Clock::duration kNextWaitWithin = 30us;
+
 /// At shutdown: how long operations may stand still before they are given up.
 constexpr Seconds kShutdownGrace{1};
 constexpr Seconds kShutdownGraceOnGpu{30};
@@ -52,10 +55,13 @@ void Scheduler::work_until(Condition is_done, const Operation* awaited) {
   Lock lock(mutex_);
   waiters_.store(waiters_ + 1, std::memory_order_relaxed);
   // This thread does that work now, and rouses the other for whatever it leaves.
-  if (std::exchange(alarm_queue_, nullptr) != nullptr) alarm_.cancel();
+  alarm_queue_ = nullptr;
+  alarm_.dismiss();
   const auto leave = [&] {
     waiters_.store(waiters_ - 1, std::memory_order_relaxed);
-    if (context_.registry.unfinished() > 0 || waiters_ > 0) wake_locked();
+    if (waiters_ == 0 && context_.registry.unfinished() == 0) return;
+    if (waiters_ > 0 || !is_resting_) return wake_locked();
+    alarm_.ring_at(Clock::now() + kNextWaitWithin);
   };
   constexpr Clock::time_point kUnset{};  // So that a short wait never reads the clock.
   Clock::time_point next_check = kUnset;
@@ -116,10 +122,10 @@ void Scheduler::postpone(const SubmissionQueue& queue) {
 bool Scheduler::set_alarm(const SubmissionQueue& queue) {
   const Clock::time_point due = queue.due();
   if (due == SubmissionQueue::kNow || due == SubmissionQueue::kNever) return false;
-  const bool is_free = alarm_queue_ == nullptr || alarm_queue_ == &queue;
-  if (!is_resting_ || waiters_ > 0 || !is_free) return false;
-  alarm_queue_ = &queue;
-  alarm_.ring_at(due);
+  if (!is_resting_ || waiters_ > 0) return false;
+  const bool is_sole = alarm_.wanted() == Alarm::kNever || alarm_queue_ == &queue;
+  alarm_queue_ = is_sole ? &queue : nullptr;
+  if (is_sole || due < alarm_.wanted()) alarm_.ring_at(due);
   return true;
 }
 
@@ -154,6 +160,7 @@ void Scheduler::run_in_background() {
       lock.unlock();
       alarm_.sleep();
       lock.lock();
+      alarm_.note_heard();
       is_resting_ = false;
       alarm_queue_ = nullptr;
     } else if (const auto nap = drive(lock, [&] {

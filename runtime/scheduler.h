@@ -75,7 +75,7 @@ class Scheduler {
   Alarm alarm_;
   /// Whether the background thread sleeps on the alarm, and has not been roused.
   bool is_resting_ = false;
-  /// The queue for which the alarm is set, only while it rests.
+  /// The queue for which the alarm is set, if that is its only reason.
   const SubmissionQueue* alarm_queue_ = nullptr;
   /// Written under the mutex.
   std::atomic<std::thread::id> driver_;
