@@ -17,7 +17,12 @@ Task<> reducescatter(Channel& channel, const Plan& plan);
 Task<> allgather(Channel& channel, const Plan& plan);
 Task<> alltoall(Channel& channel, const Plan& plan);
 
-/// Completes an allreduce whose inputs ended the common parts of the step that has just arrived.
-void reduce_piggybacked(Channel& channel, const Plan& plan);
+/// These complete a plan with no step of their own. The last one has brought what each of the other
+/// members has for this one, which begins at `parts`.
+void reduce_from_parts(Channel& channel, const Plan& plan, Sources parts);
+void move_from_parts(Channel& channel, const Plan& plan, Sources parts);
+inline void finish_from_parts(Channel& channel, const Plan& plan, Sources parts) {
+  (plan.reduces() ? reduce_from_parts : move_from_parts)(channel, plan, parts);
+}
 
 }  // namespace roundel

@@ -84,7 +84,7 @@ std::string_view cpu_algorithm_name(const Group& group, const Plan& plan) {
                                       : flat_algorithm(group, plan).name;
 }
 
-bool should_piggyback(const Group& group, std::int64_t bytes, DType scalar, ReduceOp op) {
+bool should_piggyback_allreduce(const Group& group, std::int64_t bytes, DType scalar, ReduceOp op) {
   if (op == ReduceOp::adasum) return false;
   const Selector& selector = group.selector();
   if (!group.spans_hosts()) {
@@ -95,6 +95,11 @@ bool should_piggyback(const Group& group, std::int64_t bytes, DType scalar, Redu
          HostArithmetic::suits(scalar, op) &&
          selector.cross_allreduce(bytes, group.size(), group.hosts().count()) ==
              CrossAllreduceChoice::doubling;
+}
+
+bool should_piggyback_move(const Group& group, std::int64_t bytes, bool is_for_all) {
+  return !group.spans_hosts() && bytes <= Channel::kLeastCapacity / 2 &&
+         (is_for_all || group.local().shares_outboxes());
 }
 
 }  // namespace roundel

@@ -44,6 +44,7 @@ struct Plan {
   }
 
   bool reduces() const { return pattern <= Pattern::reducescatter; }
+  const Sequence& sent_to(int member) const { return sends[sends.size() == 1 ? 0 : member]; }
   DType scalar() const { return sends[0].scalar(); }
   DType wire() const { return sends[0].wire(); }
   std::int64_t bytes(std::int64_t count) const { return sends[0].bytes(count); }

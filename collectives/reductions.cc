@@ -17,17 +17,23 @@ class Reducer {
     sources_.reserve(channel.size());
   }
 
-  /// The others' inputs end their common parts.
+  /// The others' inputs are their common parts.
   void from_commons(std::int64_t start, std::int64_t count) {
-    collect([&](const Parcel& parcel) { return parcel.common.last(plan_.bytes(count)).data(); });
+    collect([&](int member) { return channel_.parcel(member).common.data(); });
     run(start, count, plan_.sends[0], channel_.outbox(), nullptr);
+  }
+
+  void from_parts(Sources parts) {
+    const Sequence& own = plan_.sent_to(channel_.rank());
+    collect([&](int member) { return parts[member]; });
+    run(0, own.size(), own, channel_.outbox(), nullptr);
   }
 
   /// The others' inputs are in their lanes. `scratch` has room for a lane. The result also goes to
   /// `copy`, unless that is null.
   void from_lanes(const Sequence& own, std::int64_t start, std::int64_t count, std::byte* scratch,
                   std::byte* copy) {
-    collect([](const Parcel& parcel) { return parcel.lane; });
+    collect([&](int member) { return channel_.parcel(member).lane; });
     run(start, count, own, scratch, copy);
   }
 
@@ -41,9 +47,7 @@ class Reducer {
   void collect(Locate locate) {
     inputs_.clear();
     for (int member = 0; member < channel_.size(); ++member) {
-      if (index_of(plan_.absent, member) < 0) {
-        inputs_.push_back({member, locate(channel_.parcel(member))});
-      }
+      if (index_of(plan_.absent, member) < 0) inputs_.push_back({member, locate(member)});
     }
   }
 
@@ -98,8 +102,8 @@ class Reducer {
 
 }  // namespace
 
-void reduce_piggybacked(Channel& channel, const Plan& plan) {
-  Reducer(channel, plan).from_commons(0, plan.longest);
+void reduce_from_parts(Channel& channel, const Plan& plan, Sources parts) {
+  Reducer(channel, plan).from_parts(parts);
 }
 
 Task<> allreduce_one_shot(Channel& channel, const Plan& plan) {
@@ -134,7 +138,8 @@ Task<> allreduce_two_shot(Channel& channel, const Plan& plan) {
     std::byte* lanes = channel.outbox() + (has_result ? lane : 0);
     for (int member = 0; has_inputs && member < members; ++member) {
       if (member == self) continue;
-      input.read(start_of(member, done), count_of(member, done), lanes + (member * lane));
+      input.read(start_of(member, done), count_of(member, done),
+                 lanes + (channel.lane_index(self, member) * lane));
     }
     co_await channel.step(has_result ? lane : 0, has_inputs ? lane : 0);
     for (int member = 0; has_result && member < members; ++member) {
@@ -144,7 +149,7 @@ Task<> allreduce_two_shot(Channel& channel, const Plan& plan) {
     }
     if (has_inputs) {
       reducer.from_lanes(input, start_of(self, done), count_of(self, done),
-                         channel.outbox() + ((1 + self) * lane), channel.outbox());
+                         channel.outbox() + (members * lane), channel.outbox());
     }
   }
 }

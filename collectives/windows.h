@@ -19,6 +19,17 @@ inline std::int64_t window_size(const Channel& channel, const Plan& plan, int pa
   return std::max<std::int64_t>(lines, 1) * scalars_per_line(plan);
 }
 
+/// The same for a plan that only moves data. Over shared memory it takes a few steps even if one
+/// would do, so that a member copies out while the sender still copies in.
+inline std::int64_t moving_window_size(const Channel& channel, const Plan& plan, int parts) {
+  constexpr std::int64_t kLeastSteps = 8;
+  constexpr std::int64_t kLeastBytes = 32 << 10;
+  const std::int64_t part =
+      std::max(ceil_div(plan.longest, kLeastSteps), kLeastBytes / plan.bytes(1));
+  return window_size(channel, plan, parts,
+                     channel.shares_outboxes() ? std::min(part, plan.longest) : plan.longest);
+}
+
 /// A stretch as contiguous memory: the tensor's own where possible, or else a copy in `scratch`.
 inline const std::byte* view_of(const Sequence& sequence, std::int64_t start, std::int64_t count,
                                 std::byte* scratch) {
@@ -33,7 +44,9 @@ class Lanes {
   Lanes(Channel& channel, const Plan& plan)
       : channel_(channel),
         plan_(plan),
-        window_(window_size(channel, plan, channel.size(), plan.longest)),
+        window_(plan.pattern == Pattern::alltoall
+                    ? moving_window_size(channel, plan, channel.size())
+                    : window_size(channel, plan, channel.size(), plan.longest)),
         used_(channel.size()) {}
 
   std::int64_t window() const { return window_; }
@@ -43,7 +56,8 @@ class Lanes {
     for (int member = 0; member < channel_.size(); ++member) {
       if (member == channel_.rank()) continue;
       const std::int64_t count = plan_.sends[member].available(start, window_);
-      plan_.sends[member].read(start, count, channel_.outbox() + plan_.bytes(member * window_));
+      const int lane = channel_.lane_index(channel_.rank(), member);
+      plan_.sends[member].read(start, count, channel_.outbox() + plan_.bytes(lane * window_));
       used_[member] = plan_.bytes(count);
     }
     return channel_.step(0, plan_.bytes(window_), used_);

@@ -62,7 +62,8 @@ std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait
   std::shared_ptr<Team> other = own.process_set != kWorld ? sets_.team(own.process_set) : nullptr;
   const int rank = transport_.topology().rank;
   operation->bytes = validate(own, (other ? other : world_)->members(), rank);
-  if (will_wait && !other && try_shortcut(operation)) return operation;
+  if (will_wait && !other && !is_pairwise(own.collective) && try_shortcut(operation))
+    return operation;
   if (own.collective == Collective::send) other = sets_.pair(rank, own.root);
   if (own.collective == Collective::receive) other = sets_.pair(own.root, rank);
 
@@ -91,8 +92,10 @@ bool Coordinator::try_shortcut(const std::shared_ptr<Operation>& operation) {
       registry_.admit(operation, world_->log(), true);
     }
   });
-  if (outcome == Team::Shortcut::finished)
-    operation->stage.store(Stage::succeeded, std::memory_order_relaxed);
+  if (outcome == Team::Shortcut::finished) {
+    const Stage end = operation->error ? Stage::failed : Stage::succeeded;
+    operation->stage.store(end, std::memory_order_relaxed);
+  }
   return outcome != Team::Shortcut::declined;
 }
 

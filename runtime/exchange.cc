@@ -11,11 +11,19 @@
 namespace roundel {
 namespace {
 
-/// Opens a member's message in a round. Its announcements follow, and the input of a small
-/// allreduce may end the message.
+/// Opens a member's message in a round. Its announcements follow, and then a rider's row counts.
+/// The rider's input ends the message.
 struct RoundHeader {
+  static RoundHeader of(std::span<const std::byte> message) {
+    RoundHeader header{};
+    std::memcpy(&header, message.data(), sizeof header);
+    return header;
+  }
+
+  std::uint32_t input_bytes;
+  /// From here to the end of the announcements, members that agree write the same bytes.
   std::uint32_t announcement_bytes : 30;
-  std::uint32_t has_payload : 1;
+  std::uint32_t has_rider : 1;
   /// The announcements do not fit, and follow in further steps.
   std::uint32_t is_oversized : 1;
 };
@@ -51,26 +59,44 @@ std::size_t common_start(std::span<const std::string_view> lists) {
 
 }  // namespace
 
-void Exchange::post(std::string_view announcements, const Operation* rider) {
+void Exchange::post(std::string_view announcements, const Rider* rider) {
   own_ = announcements;
   rider_ = rider;
   std::byte* outbox = local_.outbox();
   RoundHeader header{};
   std::int64_t size = sizeof header;
-  header.is_oversized = size + std::ssize(own_) > local_.capacity() / 2 - 64 ? 1 : 0;
-  if (header.is_oversized == 0) {
-    header.announcement_bytes = own_.copy(reinterpret_cast<char*>(outbox + size), own_.size());
-    size += std::ssize(own_);
-    if (rider != nullptr) {
-      header.has_payload = 1;
-      size = round_up(size, rider->bytes < 64 ? 8 : 64);
-      const auto* input = static_cast<const std::byte*>(rider->request.operands[0].input.data);
-      std::copy_n(input, rider->bytes, outbox + size);
-      size += rider->bytes;
-    }
+  const auto append = [&](std::string_view text) {
+    size +=
+        static_cast<std::int64_t>(text.copy(reinterpret_cast<char*>(outbox + size), text.size()));
+  };
+  const std::string_view row_counts = rider != nullptr ? rider->row_counts : "";
+  if (size + std::ssize(own_) + std::ssize(row_counts) > (local_.capacity() / 2) - 64) {
+    header.is_oversized = 1;
+  } else {
+    header.announcement_bytes = own_.size();
+    header.has_rider = rider != nullptr ? 1 : 0;
+    append(own_);
+    append(row_counts);
+  }
+  if (rider != nullptr && header.is_oversized == 0) {
+    header.input_bytes = rider->head.size() + rider->tail.size();
+    if (header.input_bytes > 0) size = round_up(size, header.input_bytes < 64 ? 8 : 64);
+    std::ranges::copy(rider->tail, std::ranges::copy(rider->head, outbox + size).out);
+    size += header.input_bytes;
   }
   std::memcpy(outbox, &header, sizeof header);
   local_.publish(size);
+}
+
+std::string_view Exchange::row_counts(int seat) const {
+  const std::span<const std::byte> message = local_.message(seat);
+  const std::string_view text(reinterpret_cast<const char*>(message.data()), message.size());
+  return text.substr(sizeof(RoundHeader) + RoundHeader::of(message).announcement_bytes);
+}
+
+const std::byte* Exchange::input(int seat) const {
+  const std::span<const std::byte> message = local_.message(seat);
+  return message.last(RoundHeader::of(message).input_bytes).data();
 }
 
 bool Exchange::is_unanimous_within(int spins) {
@@ -82,11 +108,13 @@ bool Exchange::is_unanimous_within(int spins) {
     return false;  // The engine will meet it again, and knows what to do.
   }
   const std::span<const std::byte> own = local_.message(local_.rank());
-  const std::size_t length = sizeof(RoundHeader) + own_.size();
+  if (RoundHeader::of(own).has_rider == 0) return false;
+  constexpr std::size_t kStart = sizeof(RoundHeader::input_bytes);
+  const std::size_t end = sizeof(RoundHeader) + own_.size();
   for (int seat = 0; seat < local_.size(); ++seat) {
     if (seat == local_.rank()) continue;
     const std::span<const std::byte> other = local_.message(seat);
-    if (other.size() != own.size() || std::memcmp(other.data(), own.data(), length) != 0)
+    if (other.size() < end || std::memcmp(&other[kStart], &own[kStart], end - kStart) != 0)
       return false;
   }
   return true;
@@ -94,14 +122,14 @@ bool Exchange::is_unanimous_within(int spins) {
 
 Task<> Exchange::complete() {
   co_await until([this] { return local_.arrived(); });
-  has_all_inputs_ = true;
+  has_all_riders_ = true;
   bool any_is_oversized = false;
   for (int seat = 0; seat < local_.size(); ++seat) {
-    const auto* message = reinterpret_cast<const char*>(local_.message(seat).data());
-    RoundHeader header{};
-    std::memcpy(&header, message, sizeof header);
-    by_seat_[seat] = {message + sizeof header, header.announcement_bytes};
-    has_all_inputs_ &= header.has_payload != 0;
+    const std::span<const std::byte> message = local_.message(seat);
+    const RoundHeader header = RoundHeader::of(message);
+    by_seat_[seat] = {reinterpret_cast<const char*>(message.data()) + sizeof header,
+                      header.announcement_bytes};
+    has_all_riders_ &= header.has_rider != 0;
     any_is_oversized |= header.is_oversized != 0;
   }
   oversized_.clear();
@@ -127,19 +155,19 @@ void Exchange::state_for_one_host() {
 }
 
 Task<> Exchange::consult_other_hosts() {
-  if (has_all_inputs_) {
-    const Request& request = rider_->request;
+  if (has_all_riders_) {
+    const Request& request = *rider_->request;
     riding_.emplace(group_.hosts(), scalar_type(request.operands[0].input.dtype),
                     Reduction{request.op, request.prescale, request.postscale, group_.size()},
-                    rider_->bytes);
+                    std::ssize(rider_->head));
   }
   const Merge merge = std::bind_front(&Exchange::merge_reports, this);
   std::string own = local_.rank() == 0 ? report_of_host() : "";
   report_ = co_await group_.leaders().merge_all(std::move(own), merge);
   const HostsReport report = HostsReport::decode(report_);
   statements_ = Digest::decode(report.digest);
-  has_all_inputs_ = has_all_inputs_ && !report.total.empty();
-  if (has_all_inputs_) result_ = riding_.value().result(std::string(report.total));
+  has_all_riders_ = has_all_riders_ && !report.total.empty();
+  if (has_all_riders_) result_ = riding_.value().result(std::string(report.total));
 }
 
 std::string Exchange::report_of_host() const {
@@ -148,7 +176,7 @@ std::string Exchange::report_of_host() const {
     const Statement statement{group_.hosts().here()[seat], 1, by_seat_[seat]};
     digest.add({&statement, 1});
   }
-  const bool has_total = has_all_inputs_ && digest.size() == 1;
+  const bool has_total = has_all_riders_ && digest.size() == 1;
   return HostsReport{digest.encode(), has_total ? riding_.value().of_host(local_) : ""}.encode();
 }
 

@@ -12,6 +12,15 @@
 
 namespace roundel {
 
+/// What a member sends along with a lone announcement.
+struct Rider {
+  const Request* request = nullptr;
+  std::string_view row_counts{};
+  /// Its input, less the part in between that no other member reads.
+  std::span<const std::byte> head{};
+  std::span<const std::byte> tail{};
+};
+
 /// Carries a round's announcements to all members of a team.
 ///
 /// The members of a host read each other's. Between hosts only a `Digest` travels, and the inputs
@@ -20,19 +29,21 @@ class Exchange {
  public:
   explicit Exchange(Group& group) : group_(group), local_(group.local()) {}
 
-  /// The announcements must last through the round. The input of `rider`, if any, goes with them.
-  void post(std::string_view announcements, const Operation* rider);
+  /// The announcements, and the rider if there is one, must last through the round.
+  void post(std::string_view announcements, const Rider* rider);
   Task<> complete();
 
   /// In place of `complete`, on one host: whether all members post this same announcement, with
-  /// their inputs, within that many spins.
+  /// a rider, within that many spins.
   bool is_unanimous_within(int spins);
 
-  /// These three last until the next post.
+  /// All of these last until the next post.
   std::span<const Statement> statements() const { return statements_; }
-  /// Whether every member's input came along.
-  bool has_all_inputs() const { return has_all_inputs_; }
-  /// Across hosts, what those were reduced to. On one host, they end the members' messages.
+  bool has_all_riders() const { return has_all_riders_; }
+  /// On one host, what those hold.
+  std::string_view row_counts(int seat) const;
+  const std::byte* input(int seat) const;
+  /// Across hosts, what their inputs were reduced to.
   std::span<const std::byte> result() const { return std::as_bytes(std::span(result_)); }
 
  private:
@@ -44,8 +55,8 @@ class Exchange {
   Group& group_;
   Channel& local_;
   std::string_view own_;
-  const Operation* rider_ = nullptr;
-  bool has_all_inputs_ = false;
+  const Rider* rider_ = nullptr;
+  bool has_all_riders_ = false;
   /// The announcements on this host, by seat, and their memory if they took several steps.
   std::vector<std::string_view> by_seat_ = std::vector<std::string_view>(local_.size());
   std::vector<std::string> oversized_;

@@ -1,8 +1,8 @@
 #include "runtime/executor.h"
 
 #include "base/dtype.h"
-#include "collectives/algorithms.h"
 #include "collectives/dispatch.h"
+#include "runtime/row_counts.h"
 #include "runtime/validation.h"
 
 namespace roundel {
@@ -47,13 +47,12 @@ Task<> Executor::run(std::span<Match> ready) {
       continue;
     }
 
-    std::vector<std::string> row_counts;
-    if (has_free_rows(signature.collective)) {
-      row_counts = co_await allgather_messages(forum_, planner_.row_counts(batch[0]));
-    }
+    std::vector<std::string> told;
+    if (has_free_rows(signature.collective)) told = co_await share_row_counts(batch[0]);
+    const std::vector<std::string_view> row_counts(told.begin(), told.end());
     Findings* findings = guard_.findings_for(batch);
     const std::span<const Plan> plans = planner_.plan(batch, row_counts, findings);
-    context_.journal.begin_transfer(group_, batch, plans);
+    context_.journal.begin_transfer(batch);
     if (signature.on_gpu) {
       co_await run_on_gpu(batch, plans, findings);
       continue;
@@ -72,7 +71,7 @@ Task<> Executor::run(std::span<Match> ready) {
       co_await guard_.confer();
       guard_.judge(batch);
     }
-    context_.journal.end_transfer(group_, batch);
+    context_.journal.end_transfer(batch);
     context_.registry.finish(take(batch), nullptr);
   }
 }
@@ -88,6 +87,14 @@ std::size_t Executor::batch_size(std::span<const Match> ready) const {
     if (bytes >= context_.settings.fusion_bytes) break;
   }
   return size;
+}
+
+Task<std::vector<std::string>> Executor::share_row_counts(const Match& match) {
+  Writer own;
+  if (match.local != nullptr) {
+    write_row_counts(match.local->request, context_.transport.topology().rank, group_.size(), own);
+  }
+  return allgather_messages(group_.forum(), own.bytes());
 }
 
 Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
@@ -107,7 +114,7 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
   }
 
   const GpuLaunch launch = co_await gpu_group_->launch(work);
-  context_.journal.end_transfer(group_, batch);
+  context_.journal.end_transfer(batch);
   if (launch.refusal) {
     context_.registry.finish(take(batch), &*launch.refusal);
     co_return;
@@ -128,60 +135,6 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
     registry.finish(operations, error);
   };
   context_.registry.mark_launched(operations);
-}
-
-bool Executor::can_piggyback(const Operation& operation) const {
-  const Request& request = operation.request;
-  return request.collective == Collective::allreduce && request.operands.size() == 1 &&
-         !operation.on_gpu() && request.compression == Compression::none &&
-         is_contiguous(request.operands[0].input) &&
-         should_piggyback(group_, operation.bytes, request.operands[0].input.dtype, request.op);
-}
-
-bool Executor::run_piggybacked(Match& match, std::span<const std::byte> result) {
-  const std::span batch(&match, 1);
-  Findings* findings = guard_.findings_for(batch);
-  const Form& form = match.signature->forms[0];
-  if (group_.spans_hosts() && findings != nullptr &&
-      !all_finite(scalar_type(form.dtype), result.data(), form.scalars)) {
-    return false;
-  }
-  const Plan& plan = planner_.plan(batch, {}, findings)[0];
-  if (context_.log.shows(LogLevel::trace)) {
-    context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation", label_of(batch),
-                 plan.bytes(plan.longest), name_of(plan.wire()), cpu_algorithm_name(group_, plan));
-  }
-  context_.journal.begin_transfer(group_, batch, {&plan, 1});
-  if (group_.spans_hosts()) {
-    plan.receives[0].write(0, plan.longest, result.data());
-  } else {
-    reduce_piggybacked(group_.local(), plan);
-  }
-  guard_.judge(batch);
-  context_.journal.end_transfer(group_, batch);
-  context_.registry.finish(take(batch), nullptr);
-  return true;
-}
-
-bool Executor::can_take_shortcut(const Operation& operation) const {
-  if (!can_piggyback(operation) || context_.log.shows(LogLevel::trace)) return false;
-  const Hooks& hooks = operation.request.hooks;
-  const std::optional<Tensor>& output = operation.request.operands[0].output;
-  return output && is_contiguous(*output) && output->dtype != DType::boolean &&
-         !hooks.input_ready && !hooks.completed && !guard_.checks(operation.request);
-}
-
-void Executor::finish_shortcut(const Operation& operation) {
-  for (int member = 0; member < forum_.size(); ++member) {
-    sources_[member] = forum_.message(member).last(operation.bytes).data();
-  }
-  const Request& request = operation.request;
-  sources_[forum_.rank()] = static_cast<const std::byte*>(request.operands[0].input.data);
-  const Tensor& output = *request.operands[0].output;
-  reduce(scalar_type(output.dtype),
-         {request.op, request.prescale, request.postscale, forum_.size()}, sources_,
-         element_count(output.shape) * scalars_per_element(output.dtype),
-         static_cast<std::byte*>(output.data));
 }
 
 std::span<Operation* const> Executor::take(std::span<Match> batch) {

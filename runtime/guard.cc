@@ -52,7 +52,7 @@ OnNonFinite Guard::resolve(OnNonFinite wish) const {
 }
 
 bool Guard::checks(const Request& request) const {
-  return resolve(request.on_non_finite) != OnNonFinite::ignore &&
+  return reduces(request.collective) && resolve(request.on_non_finite) != OnNonFinite::ignore &&
          is_float(scalar_type(request.operands[0].input.dtype));
 }
 

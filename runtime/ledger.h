@@ -27,8 +27,8 @@ class Ledger {
              std::vector<Match>& ready);
 
   /// In place of `enter`, for a round in which every member made the same single announcement.
-  /// Returns whether that makes it ready with nothing left to record; if not, enter the round.
-  bool settle_unanimous() { return settle(announced_[0]) != nullptr; }
+  /// Returns its signature if it is ready with nothing left to record; if not, enter the round.
+  const Signature* settle_unanimous() { return settle(announced_[0]); }
 
   /// This member's operations that are not ready, in the order of their first announcements.
   std::vector<Operation*> own();

@@ -53,7 +53,7 @@ struct Operation {
   std::optional<Error> error;
 
   /// By operand, then by member.
-  std::vector<std::vector<std::int64_t>> received_splits;
+  std::vector<std::int64_t> received_splits;
   int last_joined = 0;
   std::unique_ptr<NonFinite> non_finite;
 

@@ -1,12 +1,12 @@
 #include "runtime/planner.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/dtype.h"
 #include "base/errors.h"
 #include "collectives/cuda/packer.h"
 #include "runtime/outputs.h"
+#include "runtime/row_counts.h"
 #include "runtime/validation.h"
 
 namespace roundel {
@@ -19,10 +19,6 @@ constexpr std::int64_t kGpuAloneBytes = 32 << 20;
 ReduceOp op_for(DType dtype, ReduceOp op) {
   if (dtype != DType::boolean) return op;
   return op == ReduceOp::sum || op == ReduceOp::max ? ReduceOp::max : ReduceOp::min;
-}
-
-bool is_gather(Collective collective) {
-  return collective == Collective::allgather || collective == Collective::gather;
 }
 
 }  // namespace
@@ -71,29 +67,8 @@ Planner::Planner(const Context& context, const Group& group)
       self_(group.hosts().self()),
       hosts_(group.hosts()) {}
 
-// For each operand, the rows that go to each member.
-std::string Planner::row_counts(const Match& match) const {
-  const Signature& signature = *match.signature;
-  Writer writer;
-  for (std::size_t index = 0; index < signature.forms.size(); ++index) {
-    const bool sends = match.local != nullptr && (signature.collective != Collective::scatter ||
-                                                  signature.root == members_[self_]);
-    const std::int64_t rows = sends ? match.local->request.operands[index].input.shape[0] : 0;
-    if (is_gather(signature.collective)) {
-      writer.put(rows);
-      continue;
-    }
-    const bool has_splits = sends && !match.local->request.splits.empty();
-    for (int member = 0; member < size(); ++member) {
-      writer.put(has_splits ? match.local->request.splits[member]
-                            : even_share(rows, member, size()));
-    }
-  }
-  return writer.bytes();
-}
-
 std::span<const Plan> Planner::plan(std::span<const Match> batch,
-                                    std::span<const std::string> all_row_counts,
+                                    std::span<const std::string_view> row_counts,
                                     Findings* findings) {
   used_ = 0;
   shared_.clear();
@@ -109,7 +84,7 @@ std::span<const Plan> Planner::plan(std::span<const Match> batch,
         case Collective::broadcast: add_broadcast(item); break;
         case Collective::send: add_transfer(item); break;
         case Collective::reducescatter: add_reducescatter(item); break;
-        default: add_rows(item, all_row_counts); break;
+        default: add_rows(item, row_counts); break;
       }
     }
   }
@@ -220,28 +195,23 @@ void Planner::add_reducescatter(const Item& item) {
   plan.longest = plan.sends[0].size();
 }
 
-void Planner::add_rows(const Item& item, std::span<const std::string> all_row_counts) {
+void Planner::add_rows(const Item& item, std::span<const std::string_view> row_counts) {
   const Collective collective = item.signature.collective;
   const int root = index_of(members_, item.signature.root);
-  const auto rows_sent = [&](int from, int to) {
-    std::int64_t rows = 0;
-    if (collective == Collective::gather && to != root) return rows;
-    const std::size_t position = is_gather(collective) ? item.index : (item.index * size()) + to;
-    std::memcpy(&rows, &all_row_counts[from].at(position * sizeof rows), sizeof rows);
-    return rows;
-  };
+  const RowCounts counts(collective, root, row_counts);
+  const auto rows_sent = [&](int from, int to) { return counts.sent(item.index, from, to); };
   const bool is_shared = collective == Collective::allgather;
   Plan& plan = plan_for(item, is_shared ? Pattern::allgather : Pattern::alltoall);
   const std::int64_t row = item.scalars_per_row();
 
   Dims shape = item.form.shape;
   shape[0] = 0;
-  std::vector<std::int64_t> received(size());
+  Dims received;
   std::int64_t most_rows = 0;
   std::int64_t first = 0;
   bool keeps_places = true;
   for (int member = 0; member < size(); ++member) {
-    received[member] = rows_sent(member, self_);
+    received.push_back(rows_sent(member, self_));
     shape[0] = checked_add(shape[0], received[member]);
     for (int to = 0; to < std::ssize(plan.sends); ++to)
       most_rows = std::max(most_rows, rows_sent(member, to));
@@ -269,7 +239,9 @@ void Planner::add_rows(const Item& item, std::span<const std::string> all_row_co
     plan.receives[member].append(item.piece(output, first, received[member] * row));
     first += received[member] * row;
   }
-  if (item.match.local != nullptr) item.match.local->received_splits.push_back(std::move(received));
+  if (item.match.local == nullptr) return;
+  std::vector<std::int64_t>& splits = item.match.local->received_splits;
+  splits.insert(splits.end(), received.begin(), received.end());
 }
 
 }  // namespace roundel

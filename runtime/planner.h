@@ -1,7 +1,7 @@
 #pragma once
 
 #include <span>
-#include <string>
+#include <string_view>
 #include <vector>
 
 #include "collectives/group.h"
@@ -18,12 +18,10 @@ class Planner {
  public:
   Planner(const Context& context, const Group& group);
 
-  /// Where members may differ in their rows: what this one tells the others before they plan.
-  std::string row_counts(const Match& match) const;
-  /// `all_row_counts` holds every member's, or nothing. Plans that reduce floats on the CPU
+  /// `row_counts` holds every member's, or nothing. Plans that reduce floats on the CPU
   /// report to `findings`, unless that is null. The plans last until the next call.
   std::span<const Plan> plan(std::span<const Match> batch,
-                             std::span<const std::string> all_row_counts, Findings* findings);
+                             std::span<const std::string_view> row_counts, Findings* findings);
 
  private:
   /// One operand of one match.
@@ -38,7 +36,7 @@ class Planner {
   void add_broadcast(const Item& item);
   void add_transfer(const Item& item);
   void add_reducescatter(const Item& item);
-  void add_rows(const Item& item, std::span<const std::string> all_row_counts);
+  void add_rows(const Item& item, std::span<const std::string_view> row_counts);
 
   const Context& context_;
   std::span<const int> members_;

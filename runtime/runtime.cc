@@ -89,8 +89,9 @@ std::shared_ptr<void> Handle::output_memory(std::size_t index) const {
 
 std::span<const std::int64_t> Handle::received_splits(std::size_t index) const {
   check_readable(*operation_, index);
-  if (index >= operation_->received_splits.size()) return {};
-  return operation_->received_splits[index];
+  const std::span<const std::int64_t> all = operation_->received_splits;
+  const std::size_t members = all.size() / operation_->request.operands.size();
+  return all.subspan(index * members, members);
 }
 
 const NonFinite* Handle::non_finite() const { return operation_->non_finite.get(); }

@@ -38,11 +38,15 @@ Task<> Team::run() {
   rounds_ = &context_.transport.rounds_of(key_);
   group_ = std::make_unique<Group>(context_.transport, context_.selector, context_.settings, key_);
   exchange_ = std::make_unique<Exchange>(*group_);
-  executor_ = std::make_unique<Executor>(context_, *group_);
+  guard_ = std::make_unique<Guard>(context_, *group_);
+  piggyback_ = std::make_unique<Piggyback>(context_, *group_, *exchange_, *guard_);
+  executor_ = std::make_unique<Executor>(context_, *group_, *guard_);
   while (!is_closed_) {
     is_in_round_ = has_round_arrived_ = false;
     co_await until([this] { return is_in_round_ || should_start_round(); });
-    if (!is_in_round_) begin_round();
+    if (!is_in_round_) {
+      begin_round(announcing_.size() == 1 ? piggyback_->pack(*announcing_[0]) : nullptr);
+    }
     context_.journal.note_announced(*log_, announcing_);
     co_await exchange_->complete();
     has_round_arrived_ = true;
@@ -55,12 +59,10 @@ Task<> Team::run() {
     context_.journal.note_matched(*log_, ready_, arrival, ledger_.has_own());
 
     // With one announcement each, a match that is both new and ready is the one that all announced.
-    const bool has_ridden = exchange_->has_all_inputs() && ready_.size() == 1 &&
+    const bool has_ridden = exchange_->has_all_riders() && ready_.size() == 1 &&
                             ready_[0].number == first_new &&
                             ready_[0].announcers == group_->size() && ready_[0].refusal.empty();
-    if (!has_ridden || !executor_->run_piggybacked(ready_[0], exchange_->result())) {
-      co_await executor_->run(ready_);
-    }
+    if (!has_ridden || !piggyback_->run(ready_[0])) co_await executor_->run(ready_);
     is_closed_ = std::any_of(ready_.begin(), ready_.end(), [](const Match& match) {
       return match.signature->control == Control::close && match.refusal.empty();
     });
@@ -86,21 +88,24 @@ bool Team::advance() {
   return false;
 }
 
-void Team::begin_round() {
+void Team::begin_round(const Rider* rider) {
   is_in_round_ = true;
   announcements_.clear();
   ledger_.announce(announcing_, announcements_);
-  const bool has_rider = announcing_.size() == 1 && executor_->can_piggyback(*announcing_[0]);
-  exchange_->post(announcements_.view(), has_rider ? announcing_[0] : nullptr);
+  exchange_->post(announcements_.view(), rider);
 }
 
 Team::Shortcut Team::try_shortcut(Operation& operation, int spins) {
-  if (!executor_ || is_in_round_ || !executor_->can_take_shortcut(operation))
+  if (!piggyback_ || is_in_round_ || !piggyback_->suits_shortcut(operation))
     return Shortcut::declined;
+  const Rider* rider = piggyback_->pack(operation);
+  if (rider == nullptr) return Shortcut::declined;
   announcing_.push_back(&operation);
-  begin_round();
-  if (!exchange_->is_unanimous_within(spins) || !ledger_.settle_unanimous()) return Shortcut::begun;
-  executor_->finish_shortcut(operation);
+  begin_round(rider);
+  if (!exchange_->is_unanimous_within(spins)) return Shortcut::begun;
+  const Signature* signature = ledger_.settle_unanimous();
+  if (signature == nullptr) return Shortcut::begun;
+  piggyback_->run_shortcut(operation, *signature);
   context_.journal.note_shortcut(operation, *log_);
   announcing_.clear();
   is_in_round_ = false;
@@ -164,6 +169,8 @@ void Team::end(const Error& error) {
   queue_.close(error);
   strand_.reset();
   executor_.reset();
+  piggyback_.reset();
+  guard_.reset();
   exchange_.reset();
   group_.reset();
   is_in_round_ = false;

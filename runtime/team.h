@@ -7,6 +7,7 @@
 #include "runtime/exchange.h"
 #include "runtime/executor.h"
 #include "runtime/ledger.h"
+#include "runtime/piggyback.h"
 #include "runtime/submission_queue.h"
 #include "runtime/watchdog/standing.h"
 
@@ -31,7 +32,7 @@ class Team {
   SetLog& log() { return *log_; }
 
   enum class Shortcut : std::uint8_t { declined, begun, finished };
-  /// Takes a whole round at once for a small allreduce, on a rank with nothing else in flight. If
+  /// Takes a whole round at once for a small operation, on a rank with nothing else in flight. If
   /// the others are late or have something else to say, the round is left to `advance`.
   Shortcut try_shortcut(Operation& operation, int spins);
 
@@ -61,7 +62,7 @@ class Team {
   Task<> run();
   bool should_start_round();
   void admit_ready_inputs();
-  void begin_round();
+  void begin_round(const Rider* rider);
   void trace_round() const;
 
   const Context& context_;
@@ -82,6 +83,8 @@ class Team {
   std::uint64_t* rounds_ = nullptr;
   std::unique_ptr<Group> group_;
   std::unique_ptr<Exchange> exchange_;
+  std::unique_ptr<Guard> guard_;
+  std::unique_ptr<Piggyback> piggyback_;
   std::unique_ptr<Executor> executor_;
   std::optional<Strand> strand_;
 };

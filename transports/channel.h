@@ -44,11 +44,19 @@ class Channel : public Forum {
 
   Channel(int rank, int size) : Forum(rank, size, capacity_for(size)) {}
 
-  /// Lanes are `lane_stride` apart. `lane_bytes`, if given, says how much of each is in use.
+  /// A member's lanes begin with the next member's, and end with its own. So both of a pair use the
+  /// first, and each can write to cache lines that it has just read.
+  int lane_index(int from, int to) const {
+    return to > from ? to - from - 1 : to - from - 1 + size();
+  }
+
+  /// Lanes are `lane_stride` apart. `lane_bytes`, if given, says how much each member gets.
   virtual void post(std::int64_t common_bytes, std::int64_t lane_stride,
                     std::span<const std::int64_t> lane_bytes) = 0;
   /// Valid from a step's arrival until the next post.
   virtual Parcel parcel(int member) const = 0;
+  /// Whether parcels point into the senders' outboxes, so that what is not read costs nothing.
+  virtual bool shares_outboxes() const { return false; }
 
   void publish(std::int64_t bytes) final { post(bytes, 0, {}); }
   std::span<const std::byte> message(int member) const final { return parcel(member).common; }

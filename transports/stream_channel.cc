@@ -77,7 +77,7 @@ class StreamChannel final : public Channel {
     const std::span<const std::byte> common(outbox(), common_bytes);
     const auto lane = [&](int member) -> std::span<const std::byte> {
       const std::size_t used = lane_bytes.empty() ? lane_stride : lane_bytes[member];
-      return {common.data() + common_bytes + (member * lane_stride), used};
+      return {common.data() + common_bytes + (lane_index(rank(), member) * lane_stride), used};
     };
     ++step_;
     own_ = {common, lane(rank()).data()};

@@ -89,8 +89,7 @@ void Journal::note_matched(SetLog& set, std::span<const Match> ready, Clock::tim
   });
 }
 
-void Journal::begin_transfer(const Group& /*group*/, std::span<const Match> batch,
-                             std::span<const Plan> /*plans*/) {
+void Journal::begin_transfer(std::span<const Match> batch) {
   Operation* const first = first_local(batch);
   if (first == nullptr) return;
   Phases& leading = first->trail.phases;
@@ -103,7 +102,7 @@ void Journal::begin_transfer(const Group& /*group*/, std::span<const Match> batc
   });
 }
 
-void Journal::end_transfer(const Group& /*group*/, std::span<const Match> batch) {
+void Journal::end_transfer(std::span<const Match> batch) {
   const Operation* const first = first_local(batch);
   if (first == nullptr) return;
   const Clock::time_point now = Clock::now();

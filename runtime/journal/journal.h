@@ -9,8 +9,6 @@
 
 #include "base/log.h"
 #include "base/settings.h"
-#include "collectives/group.h"
-#include "collectives/plan.h"
 #include "runtime/journal/dump.h"
 #include "runtime/journal/recorder.h"
 #include "runtime/journal/tape.h"
@@ -51,16 +49,15 @@ class Journal {
   /// Its last message had come by `arrival`. `waits_on` says that others are still unmatched.
   void note_matched(SetLog& set, std::span<const Match> ready, Clock::time_point arrival,
                     bool waits_on);
-  /// A batch of ready operations begins to move, by the first of its plans.
-  void begin_transfer(const Group& group, std::span<const Match> batch,
-                      std::span<const Plan> plans);
+  /// A batch of ready operations begins to move.
+  void begin_transfer(std::span<const Match> batch);
   /// It is complete, or on the GPU's stream.
-  void end_transfer(const Group& group, std::span<const Match> batch);
+  void end_transfer(std::span<const Match> batch);
   void note_finished(std::span<Operation* const> operations);
 
   /// A timeline needs the phases that a shortcut leaves out.
   bool allows_shortcuts() const { return !tape_.is_running(); }
-  /// All of the above, for an operation that has succeeded by a shortcut.
+  /// All of the above, for an operation that has ended by a shortcut.
   void note_shortcut(Operation& operation, SetLog& set) {
     recorder_.record_whole(operation, set, rough_time());
   }

@@ -88,9 +88,12 @@ class ShmChannel final : public Channel {
     const PostSizes sizes = member == rank() ? own_ : notice.sizes;
     const bool is_in_notice = member != rank() && sizes.is_tiny();
     const std::byte* start = is_in_notice ? notice.tiny.data() : outbox_of(member, step_);
-    const std::size_t lane = sizes.common_bytes + (std::size_t{sizes.lane_stride} * rank());
+    const std::size_t lane =
+        sizes.common_bytes + (std::size_t{sizes.lane_stride} * lane_index(member, rank()));
     return {{start, sizes.common_bytes}, start + lane};
   }
+
+  bool shares_outboxes() const override { return true; }
 
  private:
   static std::int64_t slot(int member, std::uint64_t step) {

@@ -25,6 +25,42 @@ TEST_CASE("Every collective works in place, out of place and on strided tensors"
   });
 }
 
+// From its second use on, a blocking call can finish without the engine if the others are on time.
+TEST_CASE("A repeated collective is right whether its ranks wait at once or later") {
+  for (const int ranks : {1, 2, 3}) {
+    run_job({.ranks = ranks}, [](Runtime& runtime) {
+      for (const Collective collective : kDataCollectives) {
+        for (int salt = 0; salt < 36; ++salt) {
+          const Attempt attempt(runtime, {.collective = collective,
+                                          .root = runtime.size() - 1,
+                                          .placement = kAllPlacements.at(salt / 12),
+                                          .salt = salt});
+          const bool waits_later = salt % 4 == 3 && runtime.rank() == 0;
+          barrier(runtime);
+          attempt.check(waits_later ? runtime.submit(attempt.request())
+                                    : runtime.run(attempt.request()));
+        }
+      }
+    });
+  }
+}
+
+TEST_CASE("A gathered output of the wrong shape fails on its rank alone, however often") {
+  run_job({.ranks = 2}, [](Runtime& runtime) {
+    const Array input(DType::int32, {1}, {runtime.rank() + 1.0});
+    const Array output(DType::int32, {2 + runtime.rank()});
+    const Request request{.collective = Collective::allgather,
+                          .operands = {{input.tensor(), output.tensor()}}};
+    for (int use = 0; use < 20; ++use) {
+      if (runtime.rank() == 0) {
+        EXPECT(result_of(runtime.run(request)) == Values{1, 2});
+      } else {
+        expect_error(ErrorCode::invalid_argument, {"must be [2]"}, [&] { runtime.run(request); });
+      }
+    }
+  });
+}
+
 TEST_CASE("A group mixes all the types") {
   on_each_medium(3, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {

@@ -4,6 +4,7 @@
 #include "core/media.h"
 #include "support/arrays.h"
 #include "support/catch.h"
+#include "support/exercise.h"
 
 namespace roundel::test {
 namespace {
@@ -58,7 +59,7 @@ TEST_CASE("An allreduce is right on both sides of every boundary") {
   }
 }
 
-TEST_CASE("The other collectives are right when they fill a window, and when they need another") {
+TEST_CASE("The other collectives are right when they fill their windows, and when they spill") {
   constexpr std::int64_t kMost = 3 * (kWordsPerRank + 1);
   std::vector<Words> inputs{multiples(1, kMost), multiples(2, kMost), multiples(3, kMost)};
   const Words sums = multiples(6, kMost);
@@ -83,6 +84,38 @@ TEST_CASE("The other collectives are right when they fill a window, and when the
       for (int from = 0; from < 3; ++from) {
         EXPECT(has_words(*gathered.output(), from * count, inputs[from], 0, count));
         EXPECT(has_words(tensor, from * lane, inputs[from], self * lane, lane));
+      }
+    }
+  });
+}
+
+TEST_CASE("An output that is too large for the caches is right at any alignment") {
+  constexpr std::int64_t kPart = (4 << 20) / sizeof(std::int64_t) + 3;
+  const std::vector<Words> inputs{multiples(1, 2 * kPart), multiples(2, 2 * kPart)};
+  run_job({.ranks = 2}, [&](Runtime& runtime) {
+    const int self = runtime.rank();
+    Words input = inputs[self];
+    for (const Collective collective : {Collective::allgather, Collective::alltoall}) {
+      const bool gathers = collective == Collective::allgather;
+      Words room((2 * kPart) + 2, -1);
+      const Tensor output{&room[1], DType::int64, {2 * kPart}};
+      runtime.run({.collective = collective,
+                   .operands = {{first_words(input, gathers ? kPart : 2 * kPart), output}}});
+      for (int from = 0; from < 2; ++from) {
+        EXPECT(has_words(output, from * kPart, inputs[from], gathers ? 0 : self * kPart, kPart));
+      }
+      EXPECT(room.front() == -1 && room.back() == -1);
+    }
+  });
+}
+
+// Where ranks differ in their rows, some have twice as many, and then only the others' fit.
+TEST_CASE("Every collective is right when some inputs are too large to go with the announcement") {
+  run_job({.ranks = 3}, [](Runtime& runtime) {
+    for (const Collective collective : kDataCollectives) {
+      for (const std::int64_t rows : {kWordsPerRank / 3, kWordsPerRank, kWordsPerRank + 1}) {
+        perform(runtime,
+                {.collective = collective, .dtypes = {DType::int64}, .rows = rows, .columns = 1});
       }
     }
   });

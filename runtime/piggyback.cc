@@ -1,0 +1,155 @@
+#include "runtime/piggyback.h"
+
+#include "base/dtype.h"
+#include "collectives/algorithms.h"
+#include "collectives/dispatch.h"
+#include "runtime/row_counts.h"
+#include "runtime/validation.h"
+
+namespace roundel {
+namespace {
+
+/// Whether each member gets other rows of an input.
+bool deals_rows(Collective collective) {
+  return collective == Collective::alltoall || collective == Collective::scatter ||
+         collective == Collective::reducescatter;
+}
+
+/// Whether any other rank needs this one's input.
+bool has_something_to_send(const Request& request, int rank) {
+  switch (request.collective) {
+    case Collective::broadcast:
+    case Collective::scatter: return request.root == rank;
+    case Collective::gather: return request.root != rank;
+    default: return request.collective != Collective::receive;
+  }
+}
+
+std::int64_t bytes_per_row(DType dtype, const Dims& shape) {
+  return element_count(shape, 1) * static_cast<std::int64_t>(size_of(dtype));
+}
+
+}  // namespace
+
+bool Piggyback::can_ride(const Operation& operation) const {
+  const Request& request = operation.request;
+  if (request.operands.size() != 1 || operation.on_gpu() ||
+      request.compression != Compression::none || !is_contiguous(request.operands[0].input)) {
+    return false;
+  }
+  const Collective collective = request.collective;
+  if (collective == Collective::allreduce || collective == Collective::reduce) {
+    return should_piggyback_allreduce(group_, operation.bytes, request.operands[0].input.dtype,
+                                      request.op);
+  }
+  // Its members see different results, so the guard would have them confer.
+  if (collective == Collective::reducescatter && guard_.checks(request)) return false;
+  const bool is_for_all = collective != Collective::gather && !deals_rows(collective);
+  return should_piggyback_move(group_, operation.bytes, is_for_all);
+}
+
+const Rider* Piggyback::pack(const Operation& operation) {
+  if (!can_ride(operation)) return nullptr;
+  const Request& request = operation.request;
+  const int rank = context_.transport.topology().rank;
+  rider_ = {.request = &request};
+  if (has_free_rows(request.collective)) {
+    own_row_counts_.clear();
+    write_row_counts(request, rank, group_.size(), own_row_counts_);
+    rider_.row_counts = own_row_counts_.view();
+  }
+  if (!has_something_to_send(request, rank)) return &rider_;
+  const Tensor& input = request.operands[0].input;
+  rider_.head = {static_cast<const std::byte*>(input.data),
+                 static_cast<std::size_t>(operation.bytes)};
+  if (deals_rows(request.collective)) {
+    const auto bytes_for = [&](int member) {
+      return rows_dealt(request, 0, member, group_.size()) *
+             bytes_per_row(input.dtype, input.shape);
+    };
+    std::int64_t before = 0;
+    for (int member = 0; member < group_.rank(); ++member) before += bytes_for(member);
+    rider_.tail = rider_.head.subspan(before + bytes_for(group_.rank()));
+    rider_.head = rider_.head.first(before);
+  }
+  return &rider_;
+}
+
+const Plan& Piggyback::plan_for(const Match& match, Findings* findings) {
+  if (has_free_rows(match.signature->collective)) {
+    for (int seat = 0; seat < group_.size(); ++seat) row_counts_[seat] = exchange_.row_counts(seat);
+  }
+  return planner_.plan({&match, 1}, row_counts_, findings)[0];
+}
+
+Sources Piggyback::find_parts(const Signature& signature) {
+  for (int from = 0; from < group_.size(); ++from) parts_[from] = exchange_.input(from);
+  if (!deals_rows(signature.collective)) return parts_;
+  const Form& form = signature.forms[0];
+  const std::int64_t row = bytes_per_row(form.dtype, form.shape);
+  const RowCounts counts(signature.collective, 0, row_counts_);
+  for (int from = 0; from < group_.size(); ++from) {
+    for (int to = 0; to < group_.rank(); ++to) {
+      if (to == from || from == group_.rank()) continue;
+      parts_[from] += row * (has_free_rows(signature.collective)
+                                 ? counts.sent(0, from, to)
+                                 : even_share(form.shape[0], to, group_.size()));
+    }
+  }
+  return parts_;
+}
+
+bool Piggyback::run(Match& match) {
+  const std::span batch(&match, 1);
+  const Signature& signature = *match.signature;
+  const Form& form = signature.forms[0];
+  Findings* findings = guard_.findings_for(batch);
+  if (group_.spans_hosts() && findings != nullptr &&
+      !all_finite(scalar_type(form.dtype), exchange_.result().data(), form.scalars)) {
+    return false;
+  }
+  const Plan& plan = plan_for(match, findings);
+  if (context_.log.shows(LogLevel::trace)) {
+    context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation",
+                 signature.label(), plan.bytes(plan.longest), name_of(plan.wire()),
+                 cpu_algorithm_name(group_, plan));
+  }
+  context_.journal.begin_transfer(batch);
+  if (group_.spans_hosts()) {
+    plan.receives[0].write(0, plan.longest, exchange_.result().data());
+  } else {
+    finish_from_parts(group_.local(), plan, find_parts(signature));
+  }
+  guard_.judge(batch);
+  context_.journal.end_transfer(batch);
+  Operation* const operation = std::exchange(match.local, nullptr);
+  context_.registry.finish({&operation, 1}, nullptr);
+  return true;
+}
+
+// Rows without bytes can be so many that planning throws, which only the engine can deal with.
+bool Piggyback::suits_shortcut(const Operation& operation) const {
+  const Request& request = operation.request;
+  const Hooks& hooks = request.hooks;
+  return operation.bytes > 0 && !hooks.input_ready && !hooks.allocate_output && !hooks.completed &&
+         !guard_.checks(request) && !context_.log.shows(LogLevel::trace);
+}
+
+void Piggyback::run_shortcut(Operation& operation, const Signature& signature) {
+  const Request& request = operation.request;
+  const auto& [input, output] = request.operands[0];
+  // The commonest case is worth sparing even the plan.
+  if (request.collective == Collective::allreduce && output && is_contiguous(*output) &&
+      input.dtype != DType::boolean) {
+    find_parts(signature);
+    parts_[group_.rank()] = static_cast<const std::byte*>(input.data);
+    reduce(scalar_type(input.dtype),
+           {request.op, request.prescale, request.postscale, group_.size()}, parts_,
+           signature.forms[0].scalars, static_cast<std::byte*>(output->data));
+    return;
+  }
+  const Plan& plan = plan_for({.signature = &signature, .local = &operation}, nullptr);
+  finish_from_parts(group_.local(), plan, find_parts(signature));
+}
+
+}  // namespace roundel
