@@ -16,6 +16,13 @@ struct Berth {
   alignas(Operation) std::array<std::byte, sizeof(Operation) + 32> memory;
 };
 
+/// Thousands of them do not fit a core's cache, and the next is wanted a microsecond later.
+void prefetch(const Berth& berth) {
+  for (std::size_t offset = 0; offset < sizeof berth; offset += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(&berth) + offset, 1);
+  }
+}
+
 /// The vacant berths. A thread that finds it busy turns to the heap instead of waiting, so a child
 /// that was forked at such a moment cannot hang. It has no destructor, as handles may be static.
 class BerthPool {
@@ -26,6 +33,7 @@ class BerthPool {
       if (first_ == nullptr) return;
       berth = std::exchange(first_, first_->next);
       --size_;
+      if (first_ != nullptr) prefetch(*first_);
     });
     return berth != nullptr ? berth : new Berth;
   }
@@ -44,7 +52,7 @@ class BerthPool {
 #ifdef __SANITIZE_ADDRESS__
   static constexpr int kMostBerths = 4;  // So that a use after the end is still likely to be seen.
 #else
-  static constexpr int kMostBerths = 8192;  // Of about 1 KiB.
+  static constexpr int kMostBerths = 32768;  // Of about 1 KiB.
 #endif
 
   template <class Work>

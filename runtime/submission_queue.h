@@ -83,7 +83,8 @@ class SubmissionQueue {
   /// From these sizes on, a collective's fixed costs no longer matter.
   static constexpr std::int64_t kCpuBatchBytes = 4 << 20;
   static constexpr std::int64_t kGpuBatchBytes = 32 << 20;
-  static constexpr std::size_t kBatchOperations = 4096;
+  /// More would have left the cache by the time that they are negotiated.
+  static constexpr std::size_t kBatchOperations = 1024;
   /// The delay starts again after this many operations, since more are evidently on their way.
   static constexpr std::size_t kBurst = 64;
   /// The host runs ahead of a GPU, so holding its work back is cheap, while each launch is dear.
