@@ -21,6 +21,14 @@ using Floats = Format<float>::Tag;
 using Ints = hn::RebindToSigned<Floats>;
 using Codes = hn::Rebind<std::int8_t, Floats>;
 
+/// Each block ends in a reduction that the core waits for, and so it does not run far enough ahead
+/// by itself. Past an array's end, a prefetch does no harm.
+template <class Stored>
+HWY_INLINE void prefetch_ahead(const void* array, std::size_t index) {
+  constexpr std::size_t kScalarsAhead = 3UL * kBlockScalars;
+  __builtin_prefetch(static_cast<const Stored*>(array) + index + kScalarsAhead);
+}
+
 /// Loads and stores for a block of `count` scalars. Past the end of a short one are zeros.
 template <bool kIsWhole>
 struct Block {
@@ -88,6 +96,7 @@ struct Quantizer {
                                     job.decoded + (index * kBlockScalars * sizeof(float)), i);
       }
       if (feedback.before == nullptr) continue;
+      prefetch_ahead<BFloat16>(feedback.after, i);
       const auto error = grid.is_finite
                              ? hn::Sub(sum, hn::Mul(rounded, hn::Set(Floats(), grid.step)))
                              : owed(block, feedback, i);
@@ -102,9 +111,13 @@ struct Quantizer {
     for (std::size_t i = 0; i < block.size(); i += hn::Lanes(Floats())) {
       auto sum = hn::Zero(Floats());
       if (job.values != nullptr) {
+        prefetch_ahead<float>(job.values, (index * kBlockScalars) + i);
         sum = block.template load<float>(job.values + (index * kBlockScalars * sizeof(float)), i);
       }
-      if (feedback.before != nullptr) sum = hn::Add(sum, owed(block, feedback, i));
+      if (feedback.before != nullptr) {
+        prefetch_ahead<BFloat16>(feedback.before, i);
+        sum = hn::Add(sum, owed(block, feedback, i));
+      }
       for (const std::byte* addend : job.addends) {
         sum = hn::Add(sum, block.decode(addend + (index * kEncodedBlockBytes), i));
       }
@@ -128,6 +141,7 @@ struct Dequantizer {
   template <class Shape>
   HWY_INLINE void operator()(Shape block, std::size_t index) const {
     for (std::size_t i = 0; i < block.size(); i += hn::Lanes(Floats())) {
+      prefetch_ahead<float>(floats, (index * kBlockScalars) + i);
       block.template store<float>(block.decode(encoded + (index * kEncodedBlockBytes), i),
                                   floats + (index * kBlockScalars * sizeof(float)), i);
     }
