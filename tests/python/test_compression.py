@@ -101,6 +101,9 @@ def test_int8_leaves_other_types_alone_and_names_what_it_cannot_do():
         hvd.reducescatter(ones, compression=INT8)
     with pytest.raises(hvd.RoundelInternalError, match="that sums or averages"):
         hvd.allreduce(ones, compression=INT8, op=hvd.Max)
+    for lookalike in INT8(), type("Subclass", (INT8,), {}):
+        with pytest.raises(ValueError, match="would compress nothing"):
+            hvd.allreduce(ones, compression=lookalike)
     message = "the compression is (int8 on rank 0, but bf16|bf16 on rank 1, but int8)"
     with pytest.raises(hvd.RoundelInternalError, match=message):
         hvd.allreduce(ones, compression=[INT8, hvd.Compression.bf16][hvd.rank()])

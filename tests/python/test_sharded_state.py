@@ -199,6 +199,9 @@ def test_what_cannot_be_sharded_is_refused():
     ]:
         with pytest.raises(ValueError, match=complaint):
             hvd.ShardedOptimizer(plain, **options)
+    for op in hvd.Average, hvd.Adasum:
+        with pytest.raises(ValueError, match="is a ShardedOptimizer"):
+            hvd.DistributedOptimizer(optimizer, op=op)
 
 
 @shm(1, 2)

@@ -41,6 +41,12 @@ def check_compression(compression: Any) -> None:
             "compression must have compress and decompress, as Compression.fp16 does, "
             f"unlike {compression!r}"
         )
+    kind = compression if isinstance(compression, type) else type(compression)
+    if issubclass(kind, Compression.int8) and compression is not Compression.int8:
+        raise ValueError(
+            "pass Compression.int8 itself; the runtime does its work, so an instance or a subclass "
+            "of it would compress nothing"
+        )
 
 
 def check_reduction(op: int, predivide: float, compression: Any, sync: str) -> None:

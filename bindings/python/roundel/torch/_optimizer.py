@@ -80,7 +80,7 @@ class _Distributed(Front):
         """The plain optimizer's state, and with `Compression.int8` this rank's residuals."""
         state = super().state_dict(*args, **kwargs)
         if self._link.policy.residuals is not None:
-            state[STATE_KEY] = self._link.policy.residuals.save(self._parameters_in_order())
+            state[STATE_KEY] = self._link.policy.residuals.save(self._parameters())
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -90,9 +90,9 @@ class _Distributed(Front):
             check_version(state_dict.get(STATE_KEY))
         super().load_state_dict(state_dict, *args, **kwargs)
         if residuals is not None:
-            residuals.load(self._parameters_in_order(), state_dict.get(STATE_KEY))
+            residuals.load(self._parameters(), state_dict.get(STATE_KEY))
 
-    def _parameters_in_order(self) -> list[Tensor]:
+    def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     @contextlib.contextmanager
@@ -205,6 +205,12 @@ def DistributedOptimizer(
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    # Not by its class, which the copy that the `horovod` alias passes has lost.
+    if getattr(vars(optimizer).get("_policy"), "is_sharded", False):
+        raise ValueError(
+            "the optimizer is a ShardedOptimizer, which already reduces its gradients and holds "
+            "only this rank's part of the state; use one of the two, on a plain optimizer"
+        )
     _core.rank()  # Raises before init.
     _arguments.check_reduction(op, gradient_predivide_factor, compression, sync)
     passes = _arguments.check_passes(backward_passes_per_step)

@@ -175,9 +175,6 @@ class _Sharded(_Distributed):
             self._whole = None
             self.load_state_dict(self.state_dict())
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
-
     def _forms(self) -> list[Form]:
         return [self._form_of(parameter) for parameter in self._parameters()]
 
