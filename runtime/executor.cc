@@ -1,5 +1,7 @@
 #include "runtime/executor.h"
 
+#include <algorithm>
+
 #include "base/dtype.h"
 #include "collectives/dispatch.h"
 #include "runtime/row_counts.h"
@@ -119,6 +121,7 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
     context_.registry.finish(take(batch), &*launch.refusal);
     co_return;
   }
+  if (batch[0].signature->compression == Compression::int8) warn_unless_quantized(plans);
   for (const Match& match : batch) {
     if (match.local != nullptr) match.local->done = launch.flight->done;
   }
@@ -135,6 +138,20 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
     registry.finish(operations, error);
   };
   context_.registry.mark_launched(operations);
+}
+
+void Executor::warn_unless_quantized(std::span<const Plan> plans) {
+  const bool is_staged = gpu_group_->is_staged();
+  const auto is_cast = [&](const Plan& plan) {
+    if (plan.compression == Compression::int8) return is_staged;
+    return plan.scalar() == DType::float32 && plan.wire() == DType::bfloat16;
+  };
+  if (group_.rank() != 0 || has_warned_of_int8_ || std::ranges::none_of(plans, is_cast)) return;
+  has_warned_of_int8_ = true;
+  context_.log(
+      LogLevel::warning,
+      "CUDA tensors travel as bf16 and not as int8, without error feedback, because {}",
+      is_staged ? "they go through host memory" : "the hosts have unequal numbers of ranks");
 }
 
 std::span<Operation* const> Executor::take(std::span<Match> batch) {

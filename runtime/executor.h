@@ -22,6 +22,7 @@ class Executor {
   std::size_t batch_size(std::span<const Match> ready) const;
   Task<std::vector<std::string>> share_row_counts(const Match& match);
   Task<> run_on_gpu(std::span<Match> batch, std::span<const Plan> plans, Findings* findings);
+  void warn_unless_quantized(std::span<const Plan> plans);
   /// Moves the batch's local operations into `taken_`.
   std::span<Operation* const> take(std::span<Match> batch);
 
@@ -30,6 +31,7 @@ class Executor {
   Guard& guard_;
   Planner planner_;
   std::unique_ptr<GpuGroup> gpu_group_;
+  bool has_warned_of_int8_ = false;
   std::vector<Operation*> taken_;
 };
 

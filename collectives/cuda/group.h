@@ -38,6 +38,8 @@ class GpuGroup {
   Task<GpuLaunch> launch(const GpuBatch& batch);
   /// Waits until the device has run a checked batch, and notes what its kernels have met.
   Task<> inspect(const GpuBatch& batch, const Flight& flight, Findings& findings);
+  /// Whether tensors go through host memory. It is known after the first launch.
+  bool is_staged() const { return staged_; }
 
  private:
   /// Where this rank stands among the set's hosts.

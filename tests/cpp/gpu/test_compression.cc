@@ -79,18 +79,20 @@ TEST_CASE("GPU compression takes several chunks, and several launches in one") {
   });
 }
 
-TEST_CASE("Through host memory and on unequal hosts, a GPU's int8 becomes bf16") {
+TEST_CASE("Through host memory and on unequal hosts, a GPU's int8 becomes bf16, with one warning") {
   const GpuJobOptions staged{.ranks = 4, .settings = {{"ROUNDEL_GPU_BACKEND", "host"}}, .hosts = 2};
-  run_gpu_job(staged, [](GpuRank& self) {
+  const std::string staged_log = run_gpu_job(staged, [](GpuRank& self) {
     compare_with_cpu(self, random_twins(self, {700, 5}), {.compression = Compression::int8},
                      Compression::bf16);
   });
-  run_gpu_job({.ranks = 3, .hosts = 2}, [](GpuRank& self) {
+  CHECK(occurrences(staged_log, "without error feedback, because they go through host") == 1);
+  const std::string unequal_log = run_gpu_job({.ranks = 3, .hosts = 2}, [](GpuRank& self) {
     const Tensor tensor = self.upload({1 + 0x1p-12, 0x1p-20});
     const Request sum{
         .operands = {{tensor}}, .op = ReduceOp::sum, .compression = Compression::int8};
-    EXPECT(self.run(sum) == Values{3, 0x3p-20});
+    for (int use = 0; use < 2; ++use) EXPECT(self.run(sum) == Values{3, 0x3p-20});
   });
+  CHECK(occurrences(unequal_log, "because the hosts have unequal numbers of ranks") == 1);
 }
 
 }  // namespace
