@@ -6,7 +6,7 @@
 
 #include "base/remarks.h"
 #include "collectives/kernels/kernels.h"
-#include "runtime/report.h"
+#include "runtime/start_report.h"
 #include "transports/hardware.h"
 #include "transports/mpi/module.h"
 
