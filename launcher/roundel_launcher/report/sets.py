@@ -12,7 +12,8 @@ from roundel_launcher.report.parting import (
     first_of,
     waits_of,
 )
-from roundel_launcher.report.words import counted, ranks_text, shortened
+from roundel_launcher.report.words import ranks_text, shortened
+from roundel_launcher.text import counted
 
 
 def set_title(job: Job, key: str) -> str:

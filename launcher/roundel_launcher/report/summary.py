@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from roundel_launcher.report.figures import NOTICEABLE, Figures
 from roundel_launcher.report.words import (
     bytes_text,
-    counted,
     ranks_text,
     rate_text,
     shortened,
     time_text,
 )
-from roundel_launcher.text import printable
+from roundel_launcher.text import counted, printable
 
 MOST_RANKS = 8
 MOST_SIZES = 16

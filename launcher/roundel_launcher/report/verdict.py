@@ -9,7 +9,8 @@ from roundel_launcher.report.dumps import Collection, Failure, Job
 from roundel_launcher.report.listing import MOST, few, indented, quoted
 from roundel_launcher.report.parting import line_up
 from roundel_launcher.report.sets import set_lines, set_title
-from roundel_launcher.report.words import counted, ranks_text, shortened
+from roundel_launcher.report.words import ranks_text, shortened
+from roundel_launcher.text import counted
 
 SILENT_HOST = re.compile(r"\(([^()]*), pid \d+\) has sent rank \d+ no heartbeat")
 

@@ -10,11 +10,6 @@ def shortened(text: str, limit: int = 100) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[3 - limit // 2 :]}"
 
 
-def counted(count: int, noun: str) -> str:
-    """A report's counts can be large, so their digits are grouped."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def ranks_text(ranks: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0-6, 9". It stays short however many there are."""
     ordered = sorted(ranks)
