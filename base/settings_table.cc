@@ -61,7 +61,7 @@ std::vector<Setting> settings_table() {
        Scope::rank,
        "How long a small asynchronous operation is held so that others can join it, in "
        "microseconds; five times that on a GPU. A burst prolongs the delay, and waiting or polling "
-       "ends it."},
+       "ends it. After waits that have kept ending it, one operation may be held 1 ms longer."},
       {"ROUNDEL_CACHE_CAPACITY", "16384", integer(&Settings::cache_capacity, 1, 1 << 24),
        Scope::job,
        "How many new tensors a process set learns before it forgets those that did not come back."},
