@@ -95,7 +95,7 @@ def test_one_slow_host_and_one_slow_link_among_a_hundred(capsys):
         for x, y in ((a, b), (b, a))
     ]
     display.show_check(links.check_links(healthy, HUNDRED))
-    assert re.fullmatch("ok +links +450 of 4950 links: .*\n", capsys.readouterr().out)
+    assert re.fullmatch("ok +links +450 of 4,950 links: .*\n", capsys.readouterr().out)
 
     timed = [k._replace(bits_per_second=9e9) if 41 in k[:2] else k for k in healthy]
     timed = [k._replace(seconds=3e-3) if set(k[:2]) == set(pairs[5]) else k for k in timed]

@@ -59,7 +59,7 @@ def check_links(links: Sequence[Link], hosts: Sequence[str]) -> Check:
 
     findings = [*_blame(narrow(links), hosts, rate), *_blame(late(links), hosts, delay)]
     pairs = math.comb(len(hosts), 2)
-    share = f"{len(links) // 2} of " * (len(links) // 2 < pairs) + counted(pairs, "link")
+    share = f"{len(links) // 2:,} of " * (len(links) // 2 < pairs) + counted(pairs, "link")
     rates = [link.bits_per_second for link in links]
     latency = _time_text(median(link.seconds for link in links))
     summary = f"{share}: {latency}, {_rate_text(median(rates))} (slowest {_rate_text(min(rates))})"
