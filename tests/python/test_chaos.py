@@ -2,10 +2,13 @@
 
 import sys
 
+import pytest
+
 from harness import HERE, assert_succeeded
 from testbed import needs_hosts, run_on_hosts
 
 
+@pytest.mark.slow
 @needs_hosts
 def test_training_outlasts_faults():
     kinds = ["kill_twice", "freeze_host", "partition", "add_or_remove"]
