@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <utility>
 
+#include "base/prefetch.h"
+
 namespace roundel {
 namespace {
 
@@ -16,13 +18,6 @@ struct Berth {
   alignas(Operation) std::array<std::byte, sizeof(Operation) + 32> memory;
 };
 
-/// Thousands of them do not fit a core's cache, and the next is wanted a microsecond later.
-void prefetch(const Berth& berth) {
-  for (std::size_t offset = 0; offset < sizeof berth; offset += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(&berth) + offset, 1);
-  }
-}
-
 /// The vacant berths. A thread that finds it busy turns to the heap instead of waiting, so a child
 /// that was forked at such a moment cannot hang. It has no destructor, as handles may be static.
 class BerthPool {
@@ -33,7 +28,8 @@ class BerthPool {
       if (first_ == nullptr) return;
       berth = std::exchange(first_, first_->next);
       --size_;
-      if (first_ != nullptr) prefetch(*first_);
+      // Thousands of them do not fit a core's cache, and the next is wanted a microsecond later.
+      if (first_ != nullptr) prefetch_for_writing(*first_);
     });
     return berth != nullptr ? berth : new Berth;
   }

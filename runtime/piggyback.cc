@@ -89,8 +89,9 @@ Sources Piggyback::find_parts(const Signature& signature) {
   const std::int64_t row = bytes_per_row(form.dtype, form.shape);
   const RowCounts counts(signature.collective, 0, row_counts_);
   for (int from = 0; from < group_.size(); ++from) {
+    if (from == group_.rank()) continue;
     for (int to = 0; to < group_.rank(); ++to) {
-      if (to == from || from == group_.rank()) continue;
+      if (to == from) continue;  // A rider leaves out its sender's own share.
       parts_[from] += row * (has_free_rows(signature.collective)
                                  ? counts.sent(0, from, to)
                                  : even_share(form.shape[0], to, group_.size()));

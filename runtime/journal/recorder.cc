@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/prefetch.h"
+
 namespace roundel {
 
 std::shared_ptr<SetLog> Recorder::add_set(const ChannelKey& key) {
@@ -81,10 +83,7 @@ void Recorder::record_whole(Operation& operation, SetLog& set, Clock::time_point
   ++stats_.transfers;
   remember(operation, now);
   // The ring is too large for the nearest cache, and the next call would wait for its entry.
-  const auto* next = reinterpret_cast<const char*>(&ring_[finished_ % kKept]);
-  for (std::size_t offset = 0; offset < sizeof(Entry); offset += 64) {
-    __builtin_prefetch(next + offset, 1);
-  }
+  prefetch_for_writing(ring_[finished_ % kKept]);
 }
 
 void Recorder::begin_blocking() {

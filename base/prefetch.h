@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+
+namespace roundel {
+
+/// Starts to bring a whole object into the cache, since it is about to be written.
+template <class T>
+void prefetch_for_writing(const T& object) {
+  for (std::size_t offset = 0; offset < sizeof object; offset += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(&object) + offset, 1);
+  }
+}
+
+}  // namespace roundel
