@@ -38,6 +38,12 @@ DIFFERENCES = {
     "process_sets: use unregistered": ["ValueError"],
     "sparse: SGD as dense stays sparse": [False],
     "join: allgather": [None, None, *WORKS],
+    # The ranks' gradients sum to [-4, 1, 1, -4], and two ranks tie in the first and last element.
+    "gradient: Max": [
+        [{"float64[2, 2]": [0.0, 0.0, 1.0, -2.0]}],
+        [{"float64[2, 2]": [-2.0, 0.0, 0.0, -2.0]}],
+        [{"float64[2, 2]": [-2.0, 1.0, 0.0, 0.0]}],
+    ],
     "limit: torch.uint8": WORKS,
     "limit: torch.bool": WORKS,
     "limit: torch.bfloat16": WORKS,

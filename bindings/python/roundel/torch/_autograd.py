@@ -1,6 +1,6 @@
 """The blocking, out-of-place collectives, through which gradients flow.
 
-The gradients are Horovod's. They assume that each rank's loss stands for the mean of all ranks'.
+The gradients are Horovod's, except that those through Min, Max and Product are the derivatives.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -8,35 +8,45 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from roundel import _codes as codes
 from roundel import _core
-from roundel._codes import Average, Sum
+from roundel._codes import Average, Max, Min, Product, Sum
 from roundel._framework import resolve_op, split_list
 from roundel._process_sets import ProcessSet, place_in
 from roundel._process_sets import global_process_set as everyone
 from roundel.torch._arguments import check_compression
+from roundel.torch._derivatives import input_gradients
 from roundel.torch._tensors import collectives
 from roundel.torch.compression import Compression, _native_code
 
 Tensors = tuple[Tensor, ...]
 Step = Callable[[Tensors], Sequence[Tensor]]
+# Takes the outputs' gradients, and then the inputs if they were saved.
+Backward = Callable[..., Sequence[Tensor | None]]
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Step, backward: Step, *tensors: Tensor) -> Tensors:
+    def forward(
+        ctx: Any, forward: Step, backward: Backward, saves_inputs: bool, *tensors: Tensor
+    ) -> Tensors:
         ctx.backward_step = backward
+        if saves_inputs:
+            ctx.save_for_backward(*tensors)
         return tuple(forward(tensors))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.backward_step(gradients)
+        return None, None, None, *ctx.backward_step(gradients, *ctx.saved_tensors)
 
 
-def _apply(forward: Step, backward: Step, tensors: Tensors) -> Sequence[Tensor]:
+def _apply(
+    forward: Step, backward: Backward, tensors: Tensors, saves_inputs: bool = False
+) -> Sequence[Tensor]:
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
-        outputs: Tensors = _Differentiable.apply(forward, backward, *tensors)
+        outputs: Tensors = _Differentiable.apply(forward, backward, saves_inputs, *tensors)
         return outputs
     return forward(tensors)
 
@@ -46,22 +56,56 @@ def _gradient_name(name: str | None) -> str | None:
 
 
 def _reduce(
-    collective: int, tensors: Tensors, backward: Step, compression: Any, *arguments: Any
+    collective: int,
+    tensors: Tensors,
+    compression: Any,
+    name: str | None,
+    process_set: ProcessSet,
+    op: int,
+    prescale: float,
+    postscale: float,
 ) -> list[Tensor]:
+    """An allreduce or a reducescatter."""
     code = _native_code(compression, *tensors)
+    is_linear = type(op) is not int or op not in (Min, Max, Product)
 
     def forward(inputs: Tensors) -> Any:
-        options: tuple[Any, ...] = (*arguments, code or codes.UNCOMPRESSED)
-        return collectives.elementwise(collective, inputs, True, *options)
+        options = op, prescale, postscale, code or codes.UNCOMPRESSED
+        return collectives.elementwise(collective, inputs, True, name, process_set, *options)
+
+    def backward(gradients: Tensors, *inputs: Tensor) -> Sequence[Tensor | None]:
+        label, plain = _gradient_name(name), Compression.none
+
+        def reduce(
+            parts: Iterable[Tensor], how: int, pre: float = 1, post: float = 1
+        ) -> list[Tensor]:
+            return grouped_allreduce(parts, None, label, plain, how, pre, post, process_set)
+
+        if not is_linear:
+            if collective == codes.REDUCESCATTER:
+                pairs = zip(gradients, inputs, strict=True)
+                gradients = tuple(_pad_share(g, len(whole), process_set) for g, whole in pairs)
+            return input_gradients(reduce, inputs, gradients, op, prescale, postscale)
+        if collective == codes.ALLREDUCE:
+            return reduce(gradients, op, prescale, postscale)
+        scale = prescale * postscale * (place_in(process_set)[1] if op == Sum else 1)
+        return grouped_allgather([g * scale for g in gradients], label, process_set)
 
     if code is not None:
-        return list(_apply(forward, backward, tensors))
+        return list(_apply(forward, backward, tensors, not is_linear))
     check_compression(compression)
     compressed = [compression.compress(tensor) for tensor in tensors]
-    outputs = _apply(forward, backward, tuple(tensor for tensor, _ in compressed))
+    outputs = _apply(forward, backward, tuple(tensor for tensor, _ in compressed), not is_linear)
     return [
         compression.decompress(out, ctx) for out, (_, ctx) in zip(outputs, compressed, strict=True)
     ]
+
+
+def _pad_share(share: Tensor, rows: int, process_set: ProcessSet) -> Tensor:
+    """This rank's share of a reducescatter, with zeros for the other ranks' rows."""
+    rank, size = place_in(process_set)
+    before = rank * (rows // size) + min(rank, rows % size)
+    return functional.pad(share, (*[0, 0] * (share.dim() - 1), before, rows - before - len(share)))
 
 
 def grouped_allreduce(
@@ -76,15 +120,7 @@ def grouped_allreduce(
 ) -> list[Tensor]:
     """`allreduce` for tensors that are matched and completed together."""
     arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-
-    def backward(gradients: Tensors) -> list[Tensor]:
-        return grouped_allreduce(
-            gradients, None, _gradient_name(name), Compression.none, *arithmetic, process_set
-        )
-
-    return _reduce(
-        codes.ALLREDUCE, tuple(tensors), backward, compression, name, process_set, *arithmetic
-    )
+    return _reduce(codes.ALLREDUCE, tuple(tensors), compression, name, process_set, *arithmetic)
 
 
 def allreduce(
@@ -114,13 +150,8 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` for tensors that are matched and completed together."""
-
-    def backward(gradients: Tensors) -> Tensors:
-        scale = prescale_factor * postscale_factor * (place_in(process_set)[1] if op == Sum else 1)
-        return grouped_allgather([g * scale for g in gradients], _gradient_name(name), process_set)
-
     arguments = name, process_set, op, prescale_factor, postscale_factor
-    return _reduce(codes.REDUCESCATTER, tuple(tensors), backward, compression, *arguments)
+    return _reduce(codes.REDUCESCATTER, tuple(tensors), compression, *arguments)
 
 
 def reducescatter(
