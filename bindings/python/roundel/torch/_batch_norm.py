@@ -1,6 +1,6 @@
 """Batch normalization over the batches of all ranks, with one collective in each direction."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +10,17 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from roundel import _core
-from roundel._codes import Sum
+from roundel._codes import ALLGATHER, Sum
 from roundel._in_place import allreduce_
 from roundel._process_sets import ProcessSet, id_of
 from roundel._process_sets import global_process_set as everyone
+from roundel.torch._layer_check import CheckedLayer, check_same_layer, layer_id
 from roundel.torch._tensors import collectives
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(_BatchNorm, CheckedLayer):
     """BatchNorm for inputs of shape (N, C, ...), as if the set's batches were one.
 
     The batches may differ in size, or be empty. On a rank outside the set, the layer is local.
@@ -39,6 +40,7 @@ class SyncBatchNorm(_BatchNorm):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.process_set = process_set
+        self._take_serial()
 
     @classmethod
     def convert_sync_batchnorm(cls, module: M, process_set: ProcessSet = everyone) -> M:
@@ -52,6 +54,7 @@ class SyncBatchNorm(_BatchNorm):
         for layer in layers.values():
             layer.__class__ = cls
             vars(layer)["process_set"] = process_set
+            cast(SyncBatchNorm, layer)._take_serial()
         return module
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -64,7 +67,8 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         self._check_input_dim(input)
         with torch.no_grad():
-            count, mean, variance = _joint_statistics(input, self.process_set)
+            gathered, name = self._gather(_own_statistics(input))
+            count, mean, variance = _joint_statistics(gathered)
             # Reading the count waits for a GPU, so only a rank that cannot know it is enough does.
             total = 2 if _values_per_channel(input) > 1 else int(count)
             if total == 1:
@@ -72,9 +76,18 @@ class SyncBatchNorm(_BatchNorm):
             if self.training and self.track_running_stats:
                 self._track(mean, variance * (count / (count - 1)), is_empty=total == 0)
         output: Tensor = _Normalize.apply(
-            input, self.weight, self.bias, count, mean, variance, self.eps, self.process_set
+            input, self.weight, self.bias, count, mean, variance, self.eps, name, self.process_set
         )
         return output
+
+    def _gather(self, own: Tensor) -> tuple[Tensor, str]:
+        """All members' statistics for this very layer, and its name."""
+        # An id travels as a number of empty rows, which the host learns without waiting for a GPU.
+        tensors = own, own.new_empty((layer_id(self), 0))
+        (gathered, _), (_, ids) = collectives.by_rows(
+            ALLGATHER, tensors, True, "sync_batch_norm", self.process_set, with_splits=True
+        )
+        return gathered, check_same_layer(self, ids, self.process_set)
 
     def _has_peers(self) -> bool:
         rank = _core.rank()
@@ -114,11 +127,10 @@ def _along_channels(values: Tensor, batch: Tensor) -> Tensor:
     return values.view(-1, *[1] * (batch.dim() - 2))
 
 
-def _joint_statistics(batch: Tensor, process_set: ProcessSet) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, and each channel's mean and biased variance, in at least single precision.
+def _own_statistics(batch: Tensor) -> Tensor:
+    """One row: the count, and each channel's mean and squared deviations, in float32 or wider.
 
-    Ranks trade squared deviations from their own means. Sums of squares would cancel wherever
-    the mean is large beside the spread.
+    Sums of squares would cancel wherever the mean is large beside the spread.
     """
     dtype = torch.promote_types(batch.dtype, torch.float32)
     channels, dimensions = batch.shape[1], _all_but_channels(batch)
@@ -128,7 +140,12 @@ def _joint_statistics(batch: Tensor, process_set: ProcessSet) -> tuple[Tensor, T
         count.fill_(_values_per_channel(batch))
         mean.copy_(batch.mean(dimensions, dtype=dtype))
         squares.copy_((batch - _along_channels(mean, batch)).square_().sum(dimensions))
-    gathered = collectives.allgather(own, "sync_batch_norm", process_set)
+    return own
+
+
+def _joint_statistics(gathered: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, and each channel's mean and biased variance."""
+    channels = gathered.shape[1] // 2
     counts, means, squares = torch.split(gathered, [1, channels, channels], dim=1)
     count = counts.sum()
     divisor = count.clamp(min=1)
@@ -150,11 +167,12 @@ class _Normalize(torch.autograd.Function):
         mean: Tensor,
         variance: Tensor,
         eps: float,
+        name: str,
         process_set: ProcessSet,
     ) -> Tensor:
         weight, bias = (None if t is None else t.to(mean.dtype) for t in (weight, bias))
         ctx.save_for_backward(batch, weight, count, mean, (variance + eps).rsqrt())
-        ctx.process_set = process_set
+        ctx.gradient_name, ctx.process_set = f"{name}.grad", process_set
         return functional.batch_norm(batch, mean, variance, weight, bias, False, 0.0, eps)
 
     @staticmethod
@@ -170,10 +188,10 @@ class _Normalize(torch.autograd.Function):
         of_batch = None
         if wants_batch:
             sums = torch.stack([of_bias, of_weight])
-            allreduce_(sums, name="sync_batch_norm.grad", op=Sum, process_set=ctx.process_set)
+            allreduce_(sums, name=ctx.gradient_name, op=Sum, process_set=ctx.process_set)
             shift, slope = sums / count
             scale = inverse_std if weight is None else inverse_std * weight
             of_batch = centered.mul_(_along_channels(-slope * inverse_std, batch)).add_(gradient)
             of_batch.sub_(_along_channels(shift, batch)).mul_(_along_channels(scale, batch))
         wanted = of_batch, of_weight if wants_weight else None, of_bias if wants_bias else None
-        return *wanted, None, None, None, None, None
+        return *wanted, None, None, None, None, None, None
