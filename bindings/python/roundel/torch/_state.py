@@ -14,6 +14,7 @@ from roundel import _core
 from roundel._in_place import broadcast_async_
 from roundel._objects import allgather_object, broadcast_object
 from roundel.elastic._commits import BALLOT, Vote
+from roundel.torch._identity import keeping_identity
 from roundel.torch._outline import Outline
 from roundel.torch._placeholders import fill_gradients
 from roundel.torch._residuals import STATE_KEY
@@ -120,7 +121,8 @@ def broadcast_optimizer_state(
     devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
 
     if hasattr(optimizer, "_prepare_broadcast"):
-        optimizer._prepare_broadcast(root_rank)
+        with keeping_identity(optimizer):
+            optimizer._prepare_broadcast(root_rank)
     is_root = _core.rank() == root_rank
     outline = Outline(optimizer, devices) if is_root else None
     outline = broadcast_object(outline, root_rank, "optimizer.state")
@@ -135,8 +137,14 @@ def broadcast_optimizer_state(
 
 
 def load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Undo the casts to the parameters' dtypes, which would part this rank from the others."""
-    optimizer.load_state_dict(state)
+    """Load the state with its own dtypes, into the objects that the optimizer already has."""
+    with keeping_identity(optimizer):
+        optimizer.load_state_dict(state)
+        _undo_casts(optimizer, state)
+
+
+def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Loading casts to the parameters' dtypes, which would make this rank differ from the root."""
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     for index, parameter in enumerate(parameters):
         loaded = optimizer.state.get(parameter, {})
