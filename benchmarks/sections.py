@@ -97,6 +97,7 @@ SECTIONS: dict[str, Callable[[Effort], str]] = {
     "floors": lambda _: floors.table(),
     "sharded": _program("sharded.py"),
     "torch-distributed": _program("torch_distributed.py"),
+    "calls": _program("calls.py"),
     "alias": _program("alias.py"),
     "growth": _program("growth.py"),
     "guard": _program("gradients.py"),

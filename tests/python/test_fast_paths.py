@@ -2,8 +2,10 @@
 
 import gc
 import inspect
+import itertools
 import pickle
 import pydoc
+import sys
 import time
 import typing
 import weakref
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as rd
-from answers import assert_equal, everyones, reduction
+from answers import assert_equal, data, each_framework, everyones, interface, reduction
 from harness import on_ranks
 
 each_form = pytest.mark.parametrize("form", ["allreduce_", "allreduce_async_"])
@@ -96,6 +98,91 @@ def test_wrong_calls_get_the_general_errors(form):
         function(x)
 
 
+def fronts(module):
+    """By name, each collective that has a fast path, and the Python function behind it."""
+    for name, front in sorted(vars(module).items()):
+        if inspect.ismethod(front) and hasattr(front, "__wrapped__"):
+            yield name, front, front.__wrapped__.__get__(front.__self__)
+        elif type(front) is type(rd.allreduce_):
+            yield name, front, front.__wrapped__
+
+
+def outcome(module, name, function, tensor, keywords):
+    """All that a program could tell of a call."""
+
+    def describe(value):
+        if isinstance(value, list | tuple):
+            return type(value), [describe(each) for each in value]
+        if value is None:
+            return None
+        strides = value.strides if isinstance(value, np.ndarray) else value.stride()
+        return type(value), value.dtype, tuple(value.shape), strides, value.tolist()
+
+    try:
+        value = function([tensor(), tensor()] if "grouped" in name else tensor(), **keywords)
+        return describe(module.synchronize(value) if "async" in name else value)
+    except (TypeError, ValueError) as error:
+        return type(error), str(error)
+
+
+@each_framework
+@on_ranks(2, transports=["shm"])
+def test_every_collective_agrees_with_its_general_path(framework):
+    module, wrap = interface(framework)
+    rank, values = rd.rank(), data(rd.rank(), (4, 3))
+    alone = [rd.add_process_set([each]) for each in range(2)][rank]
+    tensors = [
+        lambda: wrap(values),
+        lambda: wrap(values).T,
+        lambda: wrap(values)[:0],
+        lambda: wrap(values > 0),
+        lambda: wrap(values[0, 0]),
+        lambda: wrap(values + 1j).conj(),
+        lambda: wrap(values + 1j).conj().imag[..., None],
+        lambda: values.astype(">f4"),
+        lambda: np.frombuffer(bytearray(b"." + values.tobytes()), "float32", offset=1),
+        lambda: (1.0, 2.0),
+    ]
+    options = [
+        {},
+        {"name": "n", "op": rd.Max, "prescale_factor": 2.0, "postscale_factor": 3.0},
+        {"op": None},
+        {"root_rank": None},
+        {"root_rank": 2**40},
+        {"process_set": alone, "root_rank": rank},
+        {"process_set": rd.ProcessSet([0])},
+    ]
+    found = list(fronts(module))
+    assert len(found) == 32
+    for (name, front, general), tensor, option in itertools.product(found, tensors, options):
+        known = inspect.signature(front).parameters
+        keywords = {k: v for k, v in ({"root_rank": 1} | option).items() if k in known}
+        expected = outcome(module, name, general, tensor, keywords)
+        # The ranks take different paths, which must submit the same request.
+        for function in front, (front, general)[rank]:
+            assert outcome(module, name, function, tensor, keywords) == expected, (name, keywords)
+
+
+@each_framework
+@on_ranks(1, transports=["shm"])
+def test_usual_calls_skip_their_function_and_leak_nothing(framework):
+    module, wrap = interface(framework)
+    tensor, entered = wrap([1.0, 2.0]), set()
+    references = sys.getrefcount(tensor)
+    for name, front, general in fronts(module):
+        assert inspect.signature(front) == inspect.signature(general)
+        assert pickle.loads(pickle.dumps(front)).__name__ == name
+        root = [0] if "root_rank" in inspect.signature(front).parameters else []
+        sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_name))
+        value = front([tensor] if "grouped" in name else tensor, *root, name="n")
+        sys.setprofile(None)
+        value = module.synchronize(value) if "async" in name else value
+        assert name not in entered
+    del value
+    module.barrier()
+    assert sys.getrefcount(tensor) == references
+
+
 @on_ranks(1, transports=["shm"])
 def test_handles_and_names_in_any_number_and_order():
     random = np.random.default_rng(0)
@@ -159,6 +246,7 @@ def test_a_borrowed_tensor_outlives_the_programs_reference():
         "share memory": torch.zeros(1).expand(3),
         "resolve_conj": torch.tensor([1j]).conj(),
         "resolve_neg": torch.tensor([1j]).conj().imag,
+        "lazily negated": torch.tensor([1j, 2j]).conj().imag.unsqueeze(-1),
     }
     for message, tensor in refused.items():
         with pytest.raises(ValueError, match=message):

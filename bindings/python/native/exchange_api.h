@@ -26,7 +26,8 @@ struct ExchangeApi {
   void* older_table;
   void* allocate;
   int (*export_owning)(void* object, VersionedTensor** out);
-  void* import_owning;
+  /// Takes over `tensor`, and gives a new reference to a Python object.
+  int (*import_owning)(VersionedTensor* tensor, void** out);
   /// May be null. What `out` points to lasts only until Python code runs again.
   int (*export_view)(void* object, DLTensor* out);
   int (*current_stream)(DLDeviceType type, std::int32_t device, void** out);

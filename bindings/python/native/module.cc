@@ -7,7 +7,7 @@
 #include "c10d.h"
 #include "diagnostics.h"
 #include "errors.h"
-#include "fast_allreduce.h"
+#include "fast_path.h"
 #include "lifecycle.h"
 #include "operations.h"
 #include "tensors.h"
@@ -52,7 +52,7 @@ nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::han
 
 void define_operations(nb::module_& module) {
   module.def("register_torch", register_torch);
-  module.def("fast_allreduce", make_fast_allreduce);
+  module.def("fast_path", make_fast_path);
   module.def("submit", submit, nb::arg("collective"), nb::arg("inputs").none(),
              nb::arg("outputs").none(), nb::arg("result").none(), nb::arg("waits"),
              nb::arg("name").none(), nb::arg("process_set"), nb::arg("op").none() = 1,

@@ -14,7 +14,10 @@ void keep(Request& request, std::shared_ptr<void> owner, bool is_alone) {
     request.keep_alive = std::move(owner);
     return;
   }
-  if (!request.keep_alive) request.keep_alive = std::make_shared<Owners>();
+  if (!request.keep_alive) {
+    request.keep_alive = std::make_shared<Owners>();
+    static_cast<Owners*>(request.keep_alive.get())->reserve(2 * request.operands.capacity());
+  }
   static_cast<Owners*>(request.keep_alive.get())->push_back(std::move(owner));
 }
 

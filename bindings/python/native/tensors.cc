@@ -17,6 +17,7 @@ struct Torch {
   nb::handle current_stream;
   nb::handle bool_type;
   nb::handle byte_type;
+  nb::handle is_neg;
   const ExchangeApi* exchange = nullptr;
 } torch;
 
@@ -106,25 +107,67 @@ std::shared_ptr<void> import_torch_tensor(nb::handle object, Tensor& view) {
   }
 }
 
+bool has_adjacent_elements(const Tensor& view) {
+  for (std::size_t d = 0; d < view.shape.size(); ++d) {
+    if (view.shape[d] > 1 && (view.strides.empty() || view.strides[d] == 1)) return true;
+  }
+  return false;
+}
+
 void refuse_lazy_view(nb::handle object, const Tensor& view) {
   if (view.dtype >= DType::complex64 && nb::cast<bool>(object.attr("is_conj")())) {
     refuse(object, "it is a lazily conjugated view; call resolve_conj() first");
   }
   // Only the imaginary part of a conjugate is lazily negated, so the usual tensor is spared the
   // call. Older releases hide its gaps, by exporting a stride of 1 wherever the size is 1.
-  const bool may_have_gaps =
-      view.strides.empty() ? view.shape.empty() : view.strides[view.strides.size() - 1] != 1;
-  if ((may_have_gaps || torch.exchange == nullptr) && nb::cast<bool>(object.attr("is_neg")())) {
+  const bool may_have_gaps = torch.exchange == nullptr || !has_adjacent_elements(view);
+  if (may_have_gaps && nb::cast<bool>(torch.is_neg(object))) {
     refuse(object, "it is a lazily negated view; call resolve_neg() first");
   }
+}
+
+/// nanobind would go through `torch.from_dlpack`, whose Python takes longer than a small allgather.
+nb::object export_through_table(const Tensor& tensor, std::shared_ptr<void> owner) {
+  struct Exported {
+    VersionedTensor versioned{};
+    Dims shape;
+    Dims strides;
+    std::shared_ptr<void> owner;
+  };
+  auto* exported = new Exported{{}, tensor.shape, tensor.shape, std::move(owner)};
+  std::int64_t stride = 1;
+  for (std::size_t d = tensor.shape.size(); d-- > 0; stride *= tensor.shape[d]) {
+    exported->strides[d] = stride;
+  }
+  exported->versioned = {
+      .major_version = 1,
+      .minor_version = 0,
+      .manager = exported,
+      .deleter = [](VersionedTensor* self) { delete static_cast<Exported*>(self->manager); },
+      .flags = 0,
+      .tensor = {tensor.data,
+                 {kDLCPU, 0},
+                 static_cast<int>(tensor.shape.size()),
+                 {kTypeCodes[static_cast<std::size_t>(tensor.dtype)],
+                  static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1},
+                 exported->shape.begin(),
+                 exported->strides.begin(),
+                 0}};
+  void* object = nullptr;
+  if (torch.exchange->import_owning(&exported->versioned, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
 }
 
 }  // namespace
 
 void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle current_stream) {
   const nb::module_ package = nb::module_::import_("torch");
-  torch = {tensor_type.inc_ref(), to_dlpack.inc_ref(), current_stream.inc_ref(),
-           nb::getattr(package, "bool").release(), nb::getattr(package, "uint8").release()};
+  torch = {tensor_type.inc_ref(),
+           to_dlpack.inc_ref(),
+           current_stream.inc_ref(),
+           nb::getattr(package, "bool").release(),
+           nb::getattr(package, "uint8").release(),
+           nb::getattr(tensor_type, "is_neg").release()};
   const nb::object table = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
   constexpr const char* kName = "dlpack_exchange_api";
   if (PyCapsule_IsValid(table.ptr(), kName) == 0) return;
@@ -164,6 +207,17 @@ bool borrow_tensor(nb::handle object, Tensor& view) {
   return true;
 }
 
+bool is_plain_torch_tensor(nb::handle object) {
+  if (torch.exchange == nullptr || torch.exchange->export_view == nullptr) return false;
+  if (!object.type().is(torch.tensor_type)) return false;
+  DLTensor source;
+  if (torch.exchange->export_view(object.ptr(), &source) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  return source.dtype.code != kDLComplex && torch.is_neg(object).is(Py_False);
+}
+
 void* current_stream(int device) {
   if (torch.exchange == nullptr) {
     return PyLong_AsVoidPtr(torch.current_stream(device).attr("cuda_stream").ptr());
@@ -174,6 +228,9 @@ void* current_stream(int device) {
 }
 
 nb::object export_tensor(const Tensor& tensor, std::shared_ptr<void> owner, bool as_torch) {
+  if (as_torch && torch.exchange != nullptr && tensor.device == kCpu) {
+    return export_through_table(tensor, std::move(owner));
+  }
   const bool as_bytes = as_torch && tensor.dtype == DType::boolean && torch.exchange == nullptr;
   const DType type = as_bytes ? DType::uint8 : tensor.dtype;
   const nb::capsule keeper(new std::shared_ptr<void>(std::move(owner)), [](void* kept) noexcept {

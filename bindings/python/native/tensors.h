@@ -20,6 +20,9 @@ std::shared_ptr<void> import_tensor(nb::handle object, bool is_written, Tensor& 
 /// The same but quicker, for a caller that keeps the object instead. It serves only PyTorch's
 /// tensors in host memory, and leaves `view` blank if it returns false.
 bool borrow_tensor(nb::handle object, Tensor& view);
+/// True only for a tensor of PyTorch's whose memory holds its values, with no lazy negation or
+/// conjugation. False if that is not quick to tell.
+bool is_plain_torch_tensor(nb::handle object);
 /// The calling thread's current CUDA stream, according to PyTorch.
 void* current_stream(int device);
 /// A torch tensor or a NumPy array on memory that `owner` keeps.

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from roundel import _codes as codes
 from roundel._codes import Average
 from roundel._core import submit
+from roundel._fast_path import fast_path
 from roundel._framework import Framework, resolve_op
 from roundel._process_sets import ProcessSet
 from roundel._process_sets import global_process_set as everyone
@@ -21,6 +22,7 @@ def _one(tensor: Any) -> Any:
 class Collectives(Framework[T]):
     """A framework's module exports these as bound methods."""
 
+    @fast_path(codes.ALLREDUCE)
     def allreduce(
         self,
         tensor: T,
@@ -44,6 +46,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.ALLREDUCE)
     def allreduce_async(
         self,
         tensor: T,
@@ -67,6 +70,7 @@ class Collectives(Framework[T]):
         )
         return handle
 
+    @fast_path(codes.ALLREDUCE)
     def grouped_allreduce(
         self,
         tensors: Iterable[T],
@@ -90,6 +94,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.ALLREDUCE)
     def grouped_allreduce_async(
         self,
         tensors: Iterable[T],
@@ -113,6 +118,7 @@ class Collectives(Framework[T]):
         )
         return handle
 
+    @fast_path(codes.ALLGATHER)
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
     ) -> T:
@@ -120,6 +126,7 @@ class Collectives(Framework[T]):
         result: T = self.by_rows(codes.ALLGATHER, _one(tensor), True, name, process_set)
         return result
 
+    @fast_path(codes.ALLGATHER)
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
     ) -> int:
@@ -127,6 +134,7 @@ class Collectives(Framework[T]):
         handle: int = self.by_rows(codes.ALLGATHER, _one(tensor), False, name, process_set)
         return handle
 
+    @fast_path(codes.ALLGATHER)
     def grouped_allgather(
         self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
     ) -> tuple[T, ...]:
@@ -136,6 +144,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.ALLGATHER)
     def grouped_allgather_async(
         self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
     ) -> int:
@@ -143,6 +152,7 @@ class Collectives(Framework[T]):
         handle: int = self.by_rows(codes.ALLGATHER, tuple(tensors), False, name, process_set)
         return handle
 
+    @fast_path(codes.REDUCESCATTER)
     def reducescatter(
         self,
         tensor: T,
@@ -165,6 +175,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.REDUCESCATTER)
     def reducescatter_async(
         self,
         tensor: T,
@@ -187,6 +198,7 @@ class Collectives(Framework[T]):
         )
         return handle
 
+    @fast_path(codes.REDUCESCATTER)
     def grouped_reducescatter(
         self,
         tensors: Iterable[T],
@@ -209,6 +221,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.REDUCESCATTER)
     def grouped_reducescatter_async(
         self,
         tensors: Iterable[T],
@@ -231,6 +244,7 @@ class Collectives(Framework[T]):
         )
         return handle
 
+    @fast_path(codes.BROADCAST)
     def broadcast(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
     ) -> T:
@@ -240,6 +254,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.BROADCAST)
     def broadcast_async(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
     ) -> int:
@@ -249,6 +264,7 @@ class Collectives(Framework[T]):
         )
         return handle
 
+    @fast_path(codes.ALLTOALL)
     def alltoall(
         self,
         tensor: T,
@@ -268,6 +284,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.ALLTOALL)
     def alltoall_async(
         self,
         tensor: T,
@@ -281,6 +298,7 @@ class Collectives(Framework[T]):
         )
         return handle
 
+    @fast_path(codes.REDUCE)
     def reduce(
         self,
         tensor: T,
@@ -305,6 +323,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.REDUCE)
     def reduce_async(
         self,
         tensor: T,
@@ -329,6 +348,7 @@ class Collectives(Framework[T]):
         )
         return handle
 
+    @fast_path(codes.GATHER)
     def gather(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
     ) -> T | None:
@@ -338,6 +358,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.GATHER)
     def gather_async(
         self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
     ) -> int:
@@ -345,6 +366,7 @@ class Collectives(Framework[T]):
         handle: int = self.by_rows(codes.GATHER, _one(tensor), False, name, process_set, root_rank)
         return handle
 
+    @fast_path(codes.SCATTER)
     def scatter(
         self,
         tensor: T,
@@ -359,6 +381,7 @@ class Collectives(Framework[T]):
         )
         return result
 
+    @fast_path(codes.SCATTER)
     def scatter_async(
         self,
         tensor: T,

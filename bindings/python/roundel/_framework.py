@@ -3,6 +3,7 @@
 import operator
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from roundel import _codes as codes
@@ -12,6 +13,9 @@ from roundel._core import submit
 from roundel._process_sets import ProcessSet, id_of, place_in
 
 T = TypeVar("T")
+# For each operand: what the runtime allocated, and how many rows came from each member.
+Outputs = list[T | None]
+Splits = list[list[int]]
 
 
 def resolve_op(average: bool | None, op: int | None) -> int:
@@ -50,13 +54,20 @@ def _each(function: Any, tensors: Any) -> Any:
 class Framework(ABC, Generic[T]):
     """Submits collectives. A subclass says how to make its framework's tensors."""
 
+    # The fast path then calls `readable` only for tensors that may need it.
+    is_torch = False
+
     @abstractmethod
     def readable(self, tensor: T) -> T:
         """The tensor in a form whose memory holds its values."""
 
     @abstractmethod
-    def empty(self, like: T, rows: int | None = None) -> T:
-        """A new tensor like another, with its memory layout or with another number of rows."""
+    def empty_like(self, tensor: T, /) -> T:
+        """A new tensor like another, with its memory layout."""
+
+    @abstractmethod
+    def empty(self, like: T, shape: list[int]) -> T:
+        """A new dense tensor with another's dtype and device."""
 
     @abstractmethod
     def adopt(self, output: T) -> T:
@@ -82,7 +93,10 @@ class Framework(ABC, Generic[T]):
         """Run a collective out of place, on one tensor or on a tuple of them."""
         inputs = _each(self.readable, tensors)
         outputs = _each(
-            self._share(process_set) if collective == codes.REDUCESCATTER else self.empty, inputs
+            self.share_allocator(process_set)
+            if collective == codes.REDUCESCATTER
+            else self.empty_like,
+            inputs,
         )
         result = None if collective == codes.REDUCE and root != _core.rank() else outputs
         return submit(
@@ -100,14 +114,16 @@ class Framework(ABC, Generic[T]):
             root,
         )
 
-    def _share(self, process_set: ProcessSet) -> Any:
+    def share_allocator(self, process_set: ProcessSet) -> Callable[[Any], T]:
+        """Makes the output of a reducescatter, given its input."""
         rank, size = place_in(process_set)
 
         def allocate(tensor: Any) -> T:
-            if not tensor.shape:
-                return self.empty(tensor)  # The runtime says what is wrong with it.
-            rows, odd = divmod(tensor.shape[0], size)
-            return self.empty(tensor, rows + (rank < odd))
+            if not (shape := [*tensor.shape]):
+                return self.empty_like(tensor)  # The runtime says what is wrong with it.
+            rows, odd = divmod(shape[0], size)
+            shape[0] = rows + (rank < odd)
+            return self.empty(tensor, shape)
 
         return allocate
 
@@ -123,14 +139,11 @@ class Framework(ABC, Generic[T]):
         with_splits: bool = False,
     ) -> Any:
         """Run a collective whose output's size is known only once the ranks have met."""
-        is_group = isinstance(tensors, tuple)
-
-        def result(outputs: list[T | None], received: list[list[int]]) -> Any:
-            adopted = tuple(None if output is None else self.adopt(output) for output in outputs)
-            if is_group:
-                return (adopted, received) if with_splits else adopted
-            return (adopted[0], self.row_counts(received[0])) if with_splits else adopted[0]
-
+        result: Callable[[Outputs[T], Splits], Any]
+        if isinstance(tensors, tuple):
+            result = self._adopt_group_with_splits if with_splits else self.adopt_group
+        else:
+            result = self.adopt_with_splits if with_splits else self.adopt_one
         return submit(
             collective,
             _each(self.readable, tensors),
@@ -142,3 +155,15 @@ class Framework(ABC, Generic[T]):
             root=root,
             splits=split_list(splits),
         )
+
+    def adopt_one(self, outputs: Outputs[T], _splits: Splits) -> T | None:
+        return None if outputs[0] is None else self.adopt(outputs[0])
+
+    def adopt_with_splits(self, outputs: Outputs[T], splits: Splits) -> tuple[T | None, T]:
+        return self.adopt_one(outputs, splits), self.row_counts(splits[0])
+
+    def adopt_group(self, outputs: Outputs[T], _splits: Splits) -> tuple[T | None, ...]:
+        return tuple(None if output is None else self.adopt(output) for output in outputs)
+
+    def _adopt_group_with_splits(self, outputs: Outputs[T], splits: Splits) -> tuple[Any, Splits]:
+        return self.adopt_group(outputs, splits), splits

@@ -3,34 +3,20 @@
 A trailing underscore means in place. `_async` forms return a handle for `synchronize`.
 """
 
-import functools
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from roundel._codes import ALLREDUCE, BARRIER, BROADCAST, RECEIVE, REDUCE, Average
-from roundel._core import fast_allreduce, submit
+from roundel._core import submit
+from roundel._fast_path import fast_path
 from roundel._framework import resolve_op
 from roundel._process_sets import ProcessSet, id_of
 from roundel._process_sets import global_process_set as everyone
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _with_fast_path(waits: bool) -> Callable[[F], F]:
-    """Let C++ serve the usual calls, as a program may make one for each of its gradients.
-
-    It knows the function's parameters, and passes on any call that needs a check or a conversion.
-    """
-
-    def decorate(function: F) -> F:
-        fast = fast_allreduce(function, everyone, waits)
-        return cast(F, functools.update_wrapper(fast, function))
-
-    return decorate
-
-
-@_with_fast_path(waits=True)
+@fast_path(ALLREDUCE)
 def allreduce_(
     tensor: T,
     average: bool | None = None,
@@ -56,7 +42,7 @@ def allreduce_(
     return result
 
 
-@_with_fast_path(waits=False)
+@fast_path(ALLREDUCE)
 def allreduce_async_(
     tensor: Any,
     average: bool | None = None,
@@ -82,6 +68,7 @@ def allreduce_async_(
     return handle
 
 
+@fast_path(ALLREDUCE)
 def grouped_allreduce_(
     tensors: Iterable[T],
     average: bool | None = None,
@@ -108,6 +95,7 @@ def grouped_allreduce_(
     return result
 
 
+@fast_path(ALLREDUCE)
 def grouped_allreduce_async_(
     tensors: Iterable[Any],
     average: bool | None = None,
@@ -134,6 +122,7 @@ def grouped_allreduce_async_(
     return handle
 
 
+@fast_path(BROADCAST)
 def broadcast_(
     tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
 ) -> T:
@@ -144,6 +133,7 @@ def broadcast_(
     return result
 
 
+@fast_path(BROADCAST)
 def broadcast_async_(
     tensor: Any, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
 ) -> int:
@@ -154,6 +144,7 @@ def broadcast_async_(
     return handle
 
 
+@fast_path(BROADCAST)
 def grouped_broadcast_(
     tensors: Iterable[T],
     root_rank: int,
@@ -168,6 +159,7 @@ def grouped_broadcast_(
     return result
 
 
+@fast_path(BROADCAST)
 def grouped_broadcast_async_(
     tensors: Iterable[Any],
     root_rank: int,
@@ -182,6 +174,7 @@ def grouped_broadcast_async_(
     return handle
 
 
+@fast_path(REDUCE)
 def reduce_(
     tensor: T,
     root_rank: int,
@@ -208,6 +201,7 @@ def reduce_(
     return result
 
 
+@fast_path(REDUCE)
 def reduce_async_(
     tensor: Any,
     root_rank: int,

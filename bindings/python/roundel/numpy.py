@@ -11,14 +11,16 @@ _Array = _np.ndarray[_Any, _Any]
 
 
 class _NumPy(_Collectives[_Array]):
+    empty_like = staticmethod(_np.empty_like)
+
     def readable(self, tensor: _Array) -> _Array:
         array = _np.asarray(tensor)
+        if array.dtype.isnative and array.flags.aligned:
+            return array
         return _np.require(array, array.dtype.newbyteorder("="), "A")
 
-    def empty(self, like: _Array, rows: int | None = None) -> _Array:
-        return (
-            _np.empty_like(like) if rows is None else _np.empty((rows, *like.shape[1:]), like.dtype)
-        )
+    def empty(self, like: _Array, shape: list[int]) -> _Array:
+        return _np.empty(shape, like.dtype)
 
     def adopt(self, output: _Array) -> _Array:
         return output

@@ -13,6 +13,7 @@ from torch.nn import functional
 from roundel import _codes as codes
 from roundel import _core
 from roundel._codes import Average, Max, Min, Product, Sum
+from roundel._fast_path import Autograd, fast_path
 from roundel._framework import resolve_op, split_list
 from roundel._process_sets import ProcessSet, place_in
 from roundel._process_sets import global_process_set as everyone
@@ -25,6 +26,8 @@ Tensors = tuple[Tensor, ...]
 Step = Callable[[Tensors], Sequence[Tensor]]
 # Takes the outputs' gradients, and then the inputs if they were saved.
 Backward = Callable[..., Sequence[Tensor | None]]
+
+_AUTOGRAD = Autograd(collectives, torch.is_grad_enabled, Compression.none)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -42,10 +45,14 @@ class _Differentiable(torch.autograd.Function):
         return None, None, None, *ctx.backward_step(gradients, *ctx.saved_tensors)
 
 
+def _needs_gradient(tensor: Any) -> bool:
+    return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
+
+
 def _apply(
     forward: Step, backward: Backward, tensors: Tensors, saves_inputs: bool = False
 ) -> Sequence[Tensor]:
-    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
+    if any(map(_needs_gradient, tensors)):
         outputs: Tensors = _Differentiable.apply(forward, backward, saves_inputs, *tensors)
         return outputs
     return forward(tensors)
@@ -108,6 +115,7 @@ def _pad_share(share: Tensor, rows: int, process_set: ProcessSet) -> Tensor:
     return functional.pad(share, (*[0, 0] * (share.dim() - 1), before, rows - before - len(share)))
 
 
+@fast_path(codes.ALLREDUCE, _AUTOGRAD, returns_list=True)
 def grouped_allreduce(
     tensors: Iterable[Tensor],
     average: bool | None = None,
@@ -123,6 +131,7 @@ def grouped_allreduce(
     return _reduce(codes.ALLREDUCE, tuple(tensors), compression, name, process_set, *arithmetic)
 
 
+@fast_path(codes.ALLREDUCE, _AUTOGRAD)
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
@@ -140,6 +149,7 @@ def allreduce(
     )[0]
 
 
+@fast_path(codes.REDUCESCATTER, _AUTOGRAD, returns_list=True)
 def grouped_reducescatter(
     tensors: Iterable[Tensor],
     name: str | None = None,
@@ -154,6 +164,7 @@ def grouped_reducescatter(
     return _reduce(codes.REDUCESCATTER, tuple(tensors), compression, *arguments)
 
 
+@fast_path(codes.REDUCESCATTER, _AUTOGRAD)
 def reducescatter(
     tensor: Tensor,
     name: str | None = None,
@@ -169,6 +180,7 @@ def reducescatter(
     )[0]
 
 
+@fast_path(codes.ALLGATHER, _AUTOGRAD)
 def grouped_allgather(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = everyone
 ) -> Tensors:
@@ -193,6 +205,7 @@ def grouped_allgather(
     return tuple(_apply(forward, backward, tuple(tensors)))
 
 
+@fast_path(codes.ALLGATHER, _AUTOGRAD)
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = everyone
 ) -> Tensor:
@@ -200,6 +213,7 @@ def allgather(
     return grouped_allgather((tensor,), name, process_set)[0]
 
 
+@fast_path(codes.BROADCAST, _AUTOGRAD)
 def broadcast(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
 ) -> Tensor:
@@ -215,10 +229,13 @@ def broadcast(
     return _apply(forward, backward, (tensor,))[0]
 
 
+@fast_path(codes.ALLTOALL, _AUTOGRAD)
 def alltoall(
     tensor: Tensor, splits: Any = None, name: str | None = None, process_set: ProcessSet = everyone
 ) -> Any:
     """Send `splits[i]` rows to member i. With splits, also return how many came from each."""
+    if isinstance(tensor, Tensor) and not _needs_gradient(tensor):
+        return collectives.alltoall(tensor, splits, name, process_set)
     sent = split_list(splits)
     received: list[Tensor] = []
     shapes: list[torch.Size] = []

@@ -9,13 +9,16 @@ from roundel._collectives import Collectives
 
 
 class _Torch(Collectives[Tensor]):
+    is_torch = True
+    empty_like = staticmethod(torch.empty_like)
+
     def readable(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise ValueError(f"expected a torch.Tensor, not {type(tensor).__name__}")
         return tensor.resolve_conj().resolve_neg()
 
-    def empty(self, like: Tensor, rows: int | None = None) -> Tensor:
-        return torch.empty_like(like) if rows is None else like.new_empty((rows, *like.shape[1:]))
+    def empty(self, like: Tensor, shape: list[int]) -> Tensor:
+        return like.new_empty(*shape)  # PyTorch parses integers far quicker than a sequence.
 
     def adopt(self, output: Tensor) -> Tensor:
         # On a GPU, only memory from PyTorch's own allocator follows record_stream.
