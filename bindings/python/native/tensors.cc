@@ -128,33 +128,31 @@ void refuse_lazy_view(nb::handle object, const Tensor& view) {
 
 /// nanobind would go through `torch.from_dlpack`, whose Python takes longer than a small allgather.
 nb::object export_through_table(const Tensor& tensor, std::shared_ptr<void> owner) {
-  struct Exported {
-    VersionedTensor versioned{};
+  struct Manager {
     Dims shape;
     Dims strides;
     std::shared_ptr<void> owner;
   };
-  auto* exported = new Exported{{}, tensor.shape, tensor.shape, std::move(owner)};
+  auto* manager = new Manager{tensor.shape, tensor.shape, std::move(owner)};
   std::int64_t stride = 1;
   for (std::size_t d = tensor.shape.size(); d-- > 0; stride *= tensor.shape[d]) {
-    exported->strides[d] = stride;
+    manager->strides[d] = stride;
   }
-  exported->versioned = {
-      .major_version = 1,
-      .minor_version = 0,
-      .manager = exported,
-      .deleter = [](VersionedTensor* self) { delete static_cast<Exported*>(self->manager); },
-      .flags = 0,
-      .tensor = {tensor.data,
-                 {kDLCPU, 0},
-                 static_cast<int>(tensor.shape.size()),
-                 {kTypeCodes[static_cast<std::size_t>(tensor.dtype)],
-                  static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1},
-                 exported->shape.begin(),
-                 exported->strides.begin(),
-                 0}};
+  const auto deleter = [](VersionedTensor* self) {
+    delete static_cast<Manager*>(self->manager);
+    delete self;
+  };
+  const DLTensor fields{tensor.data,
+                        {kDLCPU, 0},
+                        static_cast<int>(tensor.shape.size()),
+                        {kTypeCodes[static_cast<std::size_t>(tensor.dtype)],
+                         static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1},
+                        manager->shape.begin(),
+                        manager->strides.begin(),
+                        0};
+  auto* exported = new VersionedTensor{1, 0, manager, deleter, 0, fields};
   void* object = nullptr;
-  if (torch.exchange->import_owning(&exported->versioned, &object) != 0) throw nb::python_error();
+  if (torch.exchange->import_owning(exported, &object) != 0) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(object));
 }
 
