@@ -120,6 +120,12 @@ def test_ranks_that_joined_before_the_first_use_and_newcomers():
     assert_trains(network() if hvd.rank() == 0 else model)
 
 
+@pytest.mark.slow
+@shm(2)
+def test_a_model_that_is_compiled_before_its_first_pass():
+    assert_trains(torch.compile(network(), backend="eager"))
+
+
 @shm(2)
 def test_a_steady_step_has_one_operation_for_each_layer_and_direction(tmp_path):
     model, state = network(), random.getstate()

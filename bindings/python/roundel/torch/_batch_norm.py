@@ -10,12 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from roundel import _core
-from roundel._codes import ALLGATHER, Sum
+from roundel._codes import Sum
 from roundel._in_place import allreduce_
 from roundel._process_sets import ProcessSet, id_of
 from roundel._process_sets import global_process_set as everyone
-from roundel.torch._layer_check import CheckedLayer, check_same_layer, layer_id
-from roundel.torch._tensors import collectives
+from roundel.torch._layer_check import CheckedLayer
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -67,7 +66,7 @@ class SyncBatchNorm(_BatchNorm, CheckedLayer):
             return super().forward(input)
         self._check_input_dim(input)
         with torch.no_grad():
-            gathered, name = self._gather(_own_statistics(input))
+            gathered = self._gather(_own_statistics(input), self.process_set)
             count, mean, variance = _joint_statistics(gathered)
             # Reading the count waits for a GPU, so only a rank that cannot know it is enough does.
             total = 2 if _values_per_channel(input) > 1 else int(count)
@@ -76,18 +75,9 @@ class SyncBatchNorm(_BatchNorm, CheckedLayer):
             if self.training and self.track_running_stats:
                 self._track(mean, variance * (count / (count - 1)), is_empty=total == 0)
         output: Tensor = _Normalize.apply(
-            input, self.weight, self.bias, count, mean, variance, self.eps, name, self.process_set
+            input, self.weight, self.bias, count, mean, variance, self.eps, self
         )
         return output
-
-    def _gather(self, own: Tensor) -> tuple[Tensor, str]:
-        """All members' statistics for this very layer, and its name."""
-        # An id travels as a number of empty rows, which the host learns without waiting for a GPU.
-        tensors = own, own.new_empty((layer_id(self), 0))
-        (gathered, _), (_, ids) = collectives.by_rows(
-            ALLGATHER, tensors, True, "sync_batch_norm", self.process_set, with_splits=True
-        )
-        return gathered, check_same_layer(self, ids, self.process_set)
 
     def _has_peers(self) -> bool:
         rank = _core.rank()
@@ -167,12 +157,11 @@ class _Normalize(torch.autograd.Function):
         mean: Tensor,
         variance: Tensor,
         eps: float,
-        name: str,
-        process_set: ProcessSet,
+        layer: SyncBatchNorm,
     ) -> Tensor:
         weight, bias = (None if t is None else t.to(mean.dtype) for t in (weight, bias))
         ctx.save_for_backward(batch, weight, count, mean, (variance + eps).rsqrt())
-        ctx.gradient_name, ctx.process_set = f"{name}.grad", process_set
+        ctx.layer, ctx.process_set = layer, layer.process_set
         return functional.batch_norm(batch, mean, variance, weight, bias, False, 0.0, eps)
 
     @staticmethod
@@ -188,10 +177,11 @@ class _Normalize(torch.autograd.Function):
         of_batch = None
         if wants_batch:
             sums = torch.stack([of_bias, of_weight])
-            allreduce_(sums, name=ctx.gradient_name, op=Sum, process_set=ctx.process_set)
+            name = f"{ctx.layer._agreed_name()}.grad"
+            allreduce_(sums, name=name, op=Sum, process_set=ctx.process_set)
             shift, slope = sums / count
             scale = inverse_std if weight is None else inverse_std * weight
             of_batch = centered.mul_(_along_channels(-slope * inverse_std, batch)).add_(gradient)
             of_batch.sub_(_along_channels(shift, batch)).mul_(_along_channels(scale, batch))
         wanted = of_batch, of_weight if wants_weight else None, of_bias if wants_bias else None
-        return *wanted, None, None, None, None, None, None
+        return *wanted, None, None, None, None, None

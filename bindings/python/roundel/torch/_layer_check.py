@@ -10,15 +10,18 @@ import gc
 import itertools
 import secrets
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from roundel import _core
+from roundel._codes import ALLGATHER
 from roundel._objects import allgather_object
 from roundel._process_sets import ProcessSet
+from roundel.torch._tensors import collectives
+from roundel.torch._uncompiled import uncompiled
 
 # Ids travel as row counts, so a rank that has joined gives 0.
 _JOINED, _NO_ID = 0, 1
@@ -37,13 +40,31 @@ class _Serial(int):
         return int, ()
 
 
+@uncompiled
 class CheckedLayer(nn.Module):
-    """A layer that `check_same_layer` can place. It calls `_take_serial` when it is made."""
+    """A layer that gathers only from the same layer on the other ranks."""
 
     _serial: int = 0
 
     def _take_serial(self) -> None:
+        """A subclass calls this when it is made."""
         self._serial = _Serial(next(_serials))
+
+    def _gather(self, own: Tensor, process_set: ProcessSet) -> Tensor:
+        """All members' rows. If they run different layers, it raises on all of them."""
+        record = _records.get(self)
+        # An id travels as a number of empty rows, which the host learns without waiting for a GPU.
+        tensors = own, own.new_empty(_NO_ID if record is None else record.id, 0)
+        (gathered, _), (_, ids) = collectives.by_rows(
+            ALLGATHER, tensors, True, "sync_batch_norm", process_set, with_splits=True
+        )
+        if _NO_ID in ids or len(set(ids) - {_JOINED}) > 1:
+            _agree_on_id(self, process_set)
+        return cast(Tensor, gathered)
+
+    def _agreed_name(self) -> str:
+        """After `_gather`, it is the same on all members, and no other layer has it."""
+        return _records[self].name
 
 
 @dataclass
@@ -81,16 +102,7 @@ class _Position(NamedTuple):
 _records: "weakref.WeakKeyDictionary[nn.Module, _Record]" = weakref.WeakKeyDictionary()
 
 
-def layer_id(layer: nn.Module) -> int:
-    record = _records.get(layer)
-    return _NO_ID if record is None else record.id
-
-
-def check_same_layer(layer: nn.Module, ids: Sequence[int], process_set: ProcessSet) -> str:
-    """Given each member's `layer_id`, return the layer's agreed name, or raise on all members."""
-    distinct = set(ids) - {_JOINED}
-    if len(distinct) == 1 and _NO_ID not in distinct:
-        return _records[layer].name
+def _agree_on_id(layer: nn.Module, process_set: ProcessSet) -> None:
     if layer not in _records:
         _find_layers(layer)
     positions = _exchange_positions(layer, process_set, with_others=False)
@@ -101,7 +113,6 @@ def check_same_layer(layer: nn.Module, ids: Sequence[int], process_set: ProcessS
     record, first = _records[layer], positions[min(positions)]
     record.id = first.proposed_id
     record.name = ".".join(filter(None, ["sync_batch_norm", min(first.paths), f"{record.id:x}"]))
-    return record.name
 
 
 def _find_layers(wanted: Any) -> None:

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from roundel import _codes as codes
+from roundel.torch._uncompiled import uncompiled
 from roundel.torch.distributed import _calls as calls
 from roundel.torch.distributed._calls import Call
 from roundel.torch.distributed._members import Members
 from roundel.torch.distributed._operations import Operation, run, unfinished
-from roundel.torch.distributed._uncompiled import uncompiled
 from roundel.torch.distributed._work import FINISHED, Work
 
 Tensors: TypeAlias = list[Tensor]

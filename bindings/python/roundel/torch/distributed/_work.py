@@ -8,9 +8,9 @@ from torch import Tensor
 from torch._C._distributed_c10d import Work as TorchWork
 from torch.futures import Future
 
+from roundel.torch._uncompiled import uncompiled
 from roundel.torch.distributed._futures import future_of
 from roundel.torch.distributed._operations import Operation
-from roundel.torch.distributed._uncompiled import uncompiled
 
 # Older releases let a Work lose its Python half while only C++ refers to it. So there, the latest
 # ones are held until they are used.

@@ -1,4 +1,4 @@
-"""Keeps torch.compile out of the methods that PyTorch calls, as it is out of a C++ backend's."""
+"""Keeps torch.compile out of a class's methods, as it is out of C++ code."""
 
 import functools
 import inspect
