@@ -10,9 +10,9 @@ namespace {
 
 /// Reduces what arrived in a step into a plan's output. This rank's own input is read from its
 /// tensors: the copy in its outbox has moved to the caches of the cores that read it.
-class Reducer {
+class WindowReducer {
  public:
-  Reducer(Channel& channel, const Plan& plan) : channel_(channel), plan_(plan) {
+  WindowReducer(Channel& channel, const Plan& plan) : channel_(channel), plan_(plan) {
     inputs_.reserve(channel.size());
     sources_.reserve(channel.size());
   }
@@ -103,11 +103,11 @@ class Reducer {
 }  // namespace
 
 void reduce_from_parts(Channel& channel, const Plan& plan, Sources parts) {
-  Reducer(channel, plan).from_parts(parts);
+  WindowReducer(channel, plan).from_parts(parts);
 }
 
 Task<> allreduce_one_shot(Channel& channel, const Plan& plan) {
-  Reducer reducer(channel, plan);
+  WindowReducer reducer(channel, plan);
   const std::int64_t window = window_size(channel, plan, 1, plan.longest);
   for (std::int64_t start = 0; start < plan.longest; start += window) {
     const std::int64_t count = plan.sends[0].available(start, window);
@@ -120,7 +120,7 @@ Task<> allreduce_one_shot(Channel& channel, const Plan& plan) {
 // A step carries the result of the previous window as its common part, and the inputs of the next
 // in its lanes. So the two phases share their steps.
 Task<> allreduce_two_shot(Channel& channel, const Plan& plan) {
-  Reducer reducer(channel, plan);
+  WindowReducer reducer(channel, plan);
   const Sequence& input = plan.sends[0];
   const int members = channel.size();
   const int self = channel.rank();
@@ -155,7 +155,7 @@ Task<> allreduce_two_shot(Channel& channel, const Plan& plan) {
 }
 
 Task<> reducescatter(Channel& channel, const Plan& plan) {
-  Reducer reducer(channel, plan);
+  WindowReducer reducer(channel, plan);
   Lanes lanes(channel, plan);
   const Sequence& own = plan.sends[channel.rank()];
   for (std::int64_t start = 0; start < plan.longest; start += lanes.window()) {

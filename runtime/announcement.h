@@ -16,6 +16,8 @@ struct Announcement {
   static constexpr std::uint32_t kSpelledOut = 0xffffffff;
   /// In place of an id: a member that has joined lists the names that it still has open.
   static constexpr std::uint32_t kReminder = 0xfffffffe;
+  /// In place of an id: the name of an operation, and a member's note for it. See `Notes`.
+  static constexpr std::uint32_t kNote = 0xfffffffd;
   /// Its id and use, which are all of one that has no text.
   using Head = std::array<std::uint32_t, 2>;
   static constexpr std::size_t kShort = sizeof(Head);
@@ -32,7 +34,7 @@ struct Announcement {
     writer.put(Head{id, use});
     if (has_text()) writer.put_text(text);
   }
-  bool has_text() const { return id >= kReminder; }
+  bool has_text() const { return id >= kNote; }
 
   /// The signature's, in the cache.
   std::uint32_t id;

@@ -54,16 +54,20 @@ void Coordinator::check_may_wait() const {
 }
 
 std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait) {
-  will_wait ? check_may_wait() : check_process();
   // The heap is quick for an operation that ends before the next begins.
   auto operation = will_wait ? std::make_shared<Operation>(std::move(request), Control::none)
                              : make_pooled_operation(std::move(request));
+  submit(operation, will_wait);
+  return operation;
+}
+
+void Coordinator::submit(const std::shared_ptr<Operation>& operation, bool will_wait) {
+  will_wait ? check_may_wait() : check_process();
   Request& own = operation->request;
   std::shared_ptr<Team> other = own.process_set != kWorld ? sets_.team(own.process_set) : nullptr;
   const int rank = transport_.topology().rank;
   operation->bytes = validate(own, (other ? other : world_)->members(), rank);
-  if (will_wait && !other && !is_pairwise(own.collective) && try_shortcut(operation))
-    return operation;
+  if (will_wait && !other && !is_pairwise(own.collective) && try_shortcut(operation)) return;
   if (own.collective == Collective::send) other = sets_.pair(rank, own.root);
   if (own.collective == Collective::receive) other = sets_.pair(own.root, rank);
 
@@ -78,7 +82,6 @@ std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait
   // A program that goes by hooks alone never waits, so its operations are collected here.
   if (own.hooks.completed) collect();
   enqueue(operation, other ? *other : *world_, will_wait);
-  return operation;
 }
 
 // For the world alone: a rank that lives on shortcuts must be in a position to miss any peer.
@@ -195,7 +198,9 @@ int Coordinator::join(int device) {
   check_may_wait();
   if (device != kCpu) gpu_.open(device);
   const std::scoped_lock lock(control_mutex_);
-  return run_control(Control::join, sets_.own_teams())->last_joined;
+  const int last = run_control(Control::join, sets_.own_teams())->last_joined;
+  ++joins_;
+  return last;
 }
 
 int Coordinator::add_process_set(std::vector<int> ranks) {

@@ -18,17 +18,23 @@ class Coordinator {
   ~Coordinator();
 
   const Transport& transport() const { return transport_; }
+  const Settings& settings() const { return settings_; }
+  const Log& log() const { return log_; }
+  Gpu& gpu() { return gpu_; }
   Journal& journal();
   /// False in a forked child, which must not touch anything here.
   bool is_in_own_process() const;
 
   /// `will_wait` promises that `wait` follows at once.
   std::shared_ptr<Operation> submit(Request&& request, bool will_wait);
+  void submit(const std::shared_ptr<Operation>& operation, bool will_wait);
   /// For a CUDA operation, orders `consumer` behind it. Throws the operation's error.
   void wait(Operation& operation, GpuStream consumer);
   bool poll(const Operation& operation);
 
   int join(int device);
+  /// How many have completed.
+  int joins() const { return joins_; }
   int add_process_set(std::vector<int> ranks);
   void remove_process_set(int id);
   ProcessSets& sets() { return sets_; }
@@ -66,6 +72,7 @@ class Coordinator {
   /// Joins, and changes to the process sets, happen one at a time.
   std::mutex control_mutex_;
   std::vector<std::shared_ptr<Operation>> open_controls_;
+  std::atomic<int> joins_ = 0;
   Scheduler scheduler_;
 };
 

@@ -52,7 +52,7 @@ std::size_t common_start(std::span<const std::string_view> lists) {
   for (; length + Announcement::kShort <= common.size(); length += Announcement::kShort) {
     std::uint32_t id = 0;
     std::memcpy(&id, &common[length], sizeof id);
-    if (id >= Announcement::kReminder) break;
+    if (id >= Announcement::kNote) break;
   }
   return length;
 }

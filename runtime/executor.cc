@@ -12,7 +12,8 @@ namespace {
 
 bool is_fusable(const Match& match) {
   const Collective collective = match.signature->collective;
-  return match.refusal.empty() && collective != Collective::barrier && !has_free_rows(collective);
+  return match.refusal.empty() && collective != Collective::barrier && !has_free_rows(collective) &&
+         !match.signature->is_bucket;
 }
 
 bool are_alike(const Match& first, const Match& second) {
@@ -46,6 +47,10 @@ Task<> Executor::run(std::span<Match> ready) {
     if (!batch[0].refusal.empty()) {
       const Error refusal(ErrorCode::mismatch, batch[0].refusal);
       context_.registry.finish(take(batch), &refusal);
+      continue;
+    }
+    if (batch[0].local != nullptr && batch[0].local->notes) {
+      context_.registry.finish(take(batch), nullptr);  // The negotiation has delivered them.
       continue;
     }
 

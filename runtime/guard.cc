@@ -42,6 +42,16 @@ std::string explain_cause(NonFinite::Cause cause, std::span<const int> ranks,
       wire);
 }
 
+std::string label_of_operand(const Match& match, std::size_t operand) {
+  const Signature& signature = *match.signature;
+  if (match.local != nullptr && match.local->bucket_names) {
+    return fmt::format("{} '{}'", name_of(signature.collective),
+                       (*match.local->bucket_names)[operand]);
+  }
+  if (signature.forms.size() == 1) return signature.label();
+  return fmt::format("tensor {} of {}", operand, signature.label());
+}
+
 }  // namespace
 
 OnNonFinite Guard::resolve(OnNonFinite wish) const {
@@ -91,13 +101,14 @@ void Guard::judge(std::span<const Match> batch) {
     const auto spoilt = std::find_if(cases.lower_bound(first), last,
                                      [](const auto& entry) { return entry.second.spoils_result; });
     if (spoilt == last) continue;
-    act_on(match, verdict_on(*match.signature, spoilt->first - first, spoilt->second));
+    act_on(match, verdict_on(match, spoilt->first - first, spoilt->second));
   }
   findings_.clear();
 }
 
-NonFinite Guard::verdict_on(const Signature& signature, std::size_t operand,
+NonFinite Guard::verdict_on(const Match& match, std::size_t operand,
                             const Findings::Case& found) const {
+  const Signature& signature = *match.signature;
   NonFinite verdict{.operand = operand};
   if (!found.suspects.empty()) verdict.cause = found.suspects.begin()->cause;
   std::vector<int> ranks;
@@ -107,10 +118,8 @@ NonFinite Guard::verdict_on(const Signature& signature, std::size_t operand,
   if (!ranks.empty()) verdict.rank = ranks[0];
   const DType wire = wire_type(signature.forms[operand].dtype,
                                group_.spans_hosts() ? signature.compression : Compression::none);
-  verdict.message =
-      fmt::format("{}{} is not finite: {}",
-                  signature.forms.size() > 1 ? fmt::format("tensor {} of ", operand) : "",
-                  signature.label(), explain_cause(verdict.cause, ranks, signature, name_of(wire)));
+  verdict.message = fmt::format("{} is not finite: {}", label_of_operand(match, operand),
+                                explain_cause(verdict.cause, ranks, signature, name_of(wire)));
   return verdict;
 }
 

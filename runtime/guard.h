@@ -25,8 +25,7 @@ class Guard {
 
  private:
   OnNonFinite resolve(OnNonFinite wish) const;
-  NonFinite verdict_on(const Signature& signature, std::size_t operand,
-                       const Findings::Case& found) const;
+  NonFinite verdict_on(const Match& match, std::size_t operand, const Findings::Case& found) const;
   void act_on(const Match& match, NonFinite verdict);
   void warn(const NonFinite& verdict);
 

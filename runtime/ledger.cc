@@ -47,6 +47,12 @@ void Ledger::announce(std::span<Operation* const> operations, Writer& out) {
     }
     Announcement{own.id, static_cast<std::uint32_t>(own.use), scratch_.view()}.write(out);
   }
+  for (const Operation* operation : operations) {
+    if (!operation->notes) continue;
+    scratch_.clear();
+    scratch_.put_text(operation->request.name).put_text(operation->notes->own);
+    Announcement{Announcement::kNote, 0, scratch_.view()}.write(out);
+  }
   if (has_joined && !operations.empty()) write_reminder(out);
 }
 
@@ -84,6 +90,7 @@ void Ledger::enter(std::span<const Statement> statements, std::span<Operation*> 
   if (ready.size() > settled && !std::ranges::is_sorted(ready, {}, &Match::number)) {
     std::ranges::sort(ready, {}, &Match::number);
   }
+  if (!notes_.empty()) deliver_notes(ready);
   if (joined_.size() < members_.size()) return;
   joined_.clear();
   --own_count_;
@@ -122,6 +129,7 @@ const Signature* Ledger::settle(const Own& own) {
 void Ledger::enter_one(const Announcement& announcement, const Statement& statement) {
   const auto& [id, use, text] = announcement;
   if (id == Announcement::kReminder) return enter_reminder(statement.witness, text);
+  if (id == Announcement::kNote) return enter_note(statement.witness, text);
   const auto& entry = id == Announcement::kSpelledOut ? cache_.learn(text) : cache_.recall(id);
   if (entry.signature.control == Control::join) {
     last_joined_ = statement.witness;
@@ -150,6 +158,25 @@ void Ledger::enter_reminder(int member, std::string_view reminder) {
   for (Reader reader(reminder); !reader.done();) {
     NameQueue& queue = *cache_.queue_named(std::string(reader.get_text()));
     queue.ends_of_joined[member] = reader.get<std::uint64_t>();
+  }
+}
+
+void Ledger::enter_note(int member, std::string_view note) {
+  Reader reader(note);
+  std::vector<Notes::Note>& list = notes_[std::string(reader.get_text())];
+  list.push_back({members_[member], std::string(reader.get_text())});
+}
+
+// A name is in flight only once on each member, so all its notes are for the same match.
+void Ledger::deliver_notes(std::span<const Match> ready) {
+  for (const Match& match : ready) {
+    if (match.signature->collective != Collective::barrier) continue;
+    auto found = notes_.extract(match.signature->name);
+    if (found.empty() || match.local == nullptr || !match.local->notes) continue;
+    Notes& notes = *match.local->notes;
+    notes.all = std::move(found.mapped());
+    std::ranges::sort(notes.all, {}, &Notes::Note::rank);
+    for (const int member : match.absent) notes.joined_ranks.push_back(members_[member]);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -57,6 +58,8 @@ class Ledger {
   const Signature* settle(const Own& own);
   void enter_one(const Announcement& announcement, const Statement& statement);
   void enter_reminder(int member, std::string_view reminder);
+  void enter_note(int member, std::string_view note);
+  void deliver_notes(std::span<const Match> ready);
   void attach(const Own& own, Operation* operation);
   void compare(Match& match, int member, const Signature& signature) const;
   /// Moves the matches that have become ready from the front of a queue.
@@ -71,6 +74,8 @@ class Ledger {
   std::vector<Own> announced_;
   /// The queues in which this round may have completed a match.
   std::vector<NameQueue*> touched_;
+  /// By the name of the barrier that they came with, until it is ready.
+  std::map<std::string, std::vector<Notes::Note>> notes_;
   std::uint64_t next_number_ = 0;
   /// In ascending order.
   std::vector<int> joined_;

@@ -31,6 +31,21 @@ struct NameLink {
   bool is_linked = false;
 };
 
+/// Text that members send with their announcements of a named barrier, at no cost but its bytes.
+/// Between hosts, equal notes travel once, so they grow with the job only if its ranks differ.
+struct Notes {
+  struct Note {
+    /// One of the ranks that wrote it.
+    int rank;
+    std::string text;
+  };
+
+  std::string own;
+  /// Both are set when the barrier completes, alike on all members.
+  std::vector<Note> all{};
+  std::vector<int> joined_ranks{};
+};
+
 /// A request in flight. Until `stage` moves on, only the thread that advances operations writes it.
 struct Operation {
   Operation(Request&& submitted, Control purpose)
@@ -56,6 +71,9 @@ struct Operation {
   std::vector<std::int64_t> received_splits;
   int last_joined = 0;
   std::unique_ptr<NonFinite> non_finite;
+  std::unique_ptr<Notes> notes;
+  /// For a reducer's bucket, which is never fused with another: what messages call its operands.
+  std::shared_ptr<const std::vector<std::string>> bucket_names;
 
   /// Both belong to the registry.
   std::shared_ptr<Operation> self;

@@ -21,7 +21,8 @@ struct Head {
   Compression compression;
   OnNonFinite on_non_finite;
   bool on_gpu;
-  std::uint16_t unused;
+  bool is_bucket;
+  std::uint8_t unused;
 };
 static_assert(sizeof(Head) == 32);
 
@@ -72,6 +73,7 @@ void Signature::encode(const Operation& operation, int rank, Writer& writer) {
             request.compression,
             request.on_non_finite,
             operation.on_gpu(),
+            operation.bucket_names != nullptr,
             0};
   if (request.collective == Collective::send) head.root = rank;
   if (request.collective == Collective::receive) head.collective = Collective::send;
@@ -104,6 +106,7 @@ Signature Signature::decode(std::string_view bytes) {
                       .compression = head.compression,
                       .on_non_finite = head.on_non_finite,
                       .on_gpu = head.on_gpu,
+                      .is_bucket = head.is_bucket,
                       .root = head.root,
                       .prescale = head.prescale,
                       .postscale = head.postscale,

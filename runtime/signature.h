@@ -37,6 +37,7 @@ struct Signature {
   Compression compression = Compression::none;
   OnNonFinite on_non_finite = OnNonFinite::as_configured;
   bool on_gpu = false;
+  bool is_bucket = false;
   int root = 0;
   double prescale = 1;
   double postscale = 1;

@@ -109,6 +109,7 @@ void validate_splits(const Request& request, std::int64_t rows, std::int64_t mem
 }
 
 void validate_residual(const Tensor& input, const Residual& residual) {
+  if (residual.before.data == nullptr && residual.after.data == nullptr) return;
   for (const Tensor* tensor : {&residual.before, &residual.after}) {
     validate_tensor(*tensor);
     if (tensor->dtype != DType::bfloat16 || !is_contiguous(*tensor) ||

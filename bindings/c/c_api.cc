@@ -4,6 +4,7 @@
 #include <future>
 #include <mutex>
 
+#include "arguments.h"
 #include "roundel/roundel.h"
 
 struct roundel_runtime {
@@ -25,51 +26,8 @@ static_assert(ROUNDEL_CAUSE_OVERFLOW == static_cast<int>(NonFinite::Cause::overf
 static_assert(ROUNDEL_COMPLEX128 == static_cast<int>(DType::complex128));
 static_assert(ROUNDEL_RECEIVE == static_cast<int>(Collective::receive));
 
-thread_local std::string last_error;
 std::mutex default_mutex;
 std::shared_ptr<Runtime> default_runtime;
-
-template <class Call>
-roundel_status guarded(Call call) noexcept {
-  try {
-    call();
-    return ROUNDEL_OK;
-  } catch (const Error& error) {
-    last_error = error.what();
-    return static_cast<roundel_status>(error.code());
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return ROUNDEL_SYSTEM_ERROR;
-  }
-}
-
-void require(bool condition, const std::string& complaint) {
-  if (!condition) throw Error(ErrorCode::invalid_argument, complaint);
-}
-
-template <class T>
-T& given(T* pointer, const char* name) {
-  if (pointer == nullptr) throw Error(ErrorCode::invalid_argument, std::string(name) + " is null");
-  return *pointer;
-}
-
-template <class T>
-std::span<const T> array_of(const T* values, std::size_t count, const char* name) {
-  return {count > 0 ? &given(values, name) : nullptr, count};
-}
-
-/// Out of range, it becomes a value that the runtime rejects by name.
-template <class Enum>
-Enum to_enum(int value) {
-  return static_cast<Enum>(value >= 0 && value < 255 ? value : 255);
-}
-
-std::shared_ptr<Runtime> resolve(const roundel_runtime* runtime) {
-  if (runtime != nullptr) return runtime->runtime;
-  const std::scoped_lock lock(default_mutex);
-  if (default_runtime) return default_runtime;
-  throw Error(ErrorCode::not_running, "Roundel has not been initialized; call roundel_init");
-}
 
 Config convert(const roundel_config* config) {
   if (config == nullptr) return {};
@@ -79,12 +37,6 @@ Config convert(const roundel_config* config) {
     converted.settings[pair[0]] = &given(pair[1], "a setting's value");
   }
   return converted;
-}
-
-Tensor convert(const roundel_tensor& tensor) {
-  return {
-      tensor.data, to_enum<DType>(tensor.dtype), Dims(array_of(tensor.shape, tensor.ndim, "shape")),
-      Dims(std::span(tensor.strides, tensor.strides != nullptr ? tensor.ndim : 0)), tensor.device};
 }
 
 Hooks hooks_of(const roundel_request& request) {
@@ -127,11 +79,11 @@ Request convert(const roundel_request& request) {
   if (has_check) converted.on_non_finite = to_enum<OnNonFinite>(request.on_non_finite);
   const auto inputs = array_of(request.inputs, request.tensor_count, "inputs");
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    Operand& operand = converted.operands.emplace_back(Operand{convert(inputs[index])});
-    if (request.outputs != nullptr) operand.output = convert(request.outputs[index]);
+    Operand& operand = converted.operands.emplace_back(Operand{to_tensor(inputs[index])});
+    if (request.outputs != nullptr) operand.output = to_tensor(request.outputs[index]);
     if (!is_whole || request.residuals == nullptr) continue;
     const auto& [before, after, factor] = request.residuals[index];
-    converted.residuals.push_back({convert(before), convert(after), factor});
+    converted.residuals.push_back({to_tensor(before), to_tensor(after), factor});
   }
   return converted;
 }
@@ -149,6 +101,14 @@ roundel_status query(int (Runtime::*method)() const, roundel_runtime* runtime, i
 }
 
 }  // namespace
+
+std::shared_ptr<Runtime> resolve(const roundel_runtime* runtime) {
+  if (runtime != nullptr) return runtime->runtime;
+  const std::scoped_lock lock(default_mutex);
+  if (default_runtime) return default_runtime;
+  throw Error(ErrorCode::not_running, "Roundel has not been initialized; call roundel_init");
+}
+
 }  // namespace roundel
 
 using roundel::given;
@@ -261,11 +221,7 @@ roundel_status roundel_non_finite(roundel_handle* handle, roundel_verdict* verdi
   return guarded([&] {
     const roundel::Handle& operation = given(handle, "handle").handle;
     roundel::require(operation.ready(), "the operation is not complete; wait for it first");
-    given(verdict, "verdict") = {};
-    if (const roundel::NonFinite* found = operation.non_finite()) {
-      *verdict = {found->message.c_str(), found->operand, static_cast<int>(found->cause),
-                  found->rank};
-    }
+    given(verdict, "verdict") = roundel::to_verdict(operation.non_finite());
   });
 }
 

@@ -41,6 +41,7 @@ void* Device::allocate(std::int64_t bytes, std::string_view purpose) {
 }
 
 std::byte* Device::allocate_pinned(std::int64_t bytes) {
+  const std::scoped_lock lock(pinned_mutex_);
   void* memory = pinned_.emplace_back(api_->allocate_pinned(bytes));
   return static_cast<std::byte*>(std::memset(memory, 0, bytes));
 }

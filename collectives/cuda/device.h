@@ -35,7 +35,7 @@ class Device : public std::enable_shared_from_this<Device> {
 
   /// Usable on this device's stream. If there is no room, the error says how much is free.
   void* allocate(std::int64_t bytes, std::string_view purpose);
-  /// Zeroed pinned memory that lasts as long as the device.
+  /// Zeroed pinned memory that lasts as long as the device. Any thread may call it.
   std::byte* allocate_pinned(std::int64_t bytes);
 
   /// Made at the first call: of `wanted` bytes, or of the largest half, quarter... that fits.
@@ -58,6 +58,7 @@ class Device : public std::enable_shared_from_this<Device> {
   std::span<std::byte> fusion_buffer_;
   void* scratch_word_ = nullptr;
   std::span<std::byte> staging_;
+  std::mutex pinned_mutex_;
   std::vector<void*> pinned_;
   bool abandoned_ = false;
 };

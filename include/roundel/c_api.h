@@ -89,6 +89,7 @@ enum { ROUNDEL_CPU = -1, ROUNDEL_WORLD = 0 };
 
 typedef struct roundel_runtime roundel_runtime;
 typedef struct roundel_handle roundel_handle;
+typedef struct roundel_reducer roundel_reducer;
 
 typedef struct {
   void* data;
@@ -171,6 +172,29 @@ typedef struct {
   int rank; /* The lowest to which the cause applies, or -1 for ROUNDEL_CAUSE_OVERFLOW. */
 } roundel_verdict;
 
+/* See Parameter and ReducerOptions in reducer.h. Start from ROUNDEL_REDUCER_OPTIONS_INIT. */
+typedef struct {
+  const char* name;
+  roundel_tensor weights;
+  roundel_tensor gradient;
+} roundel_parameter;
+
+typedef struct {
+  size_t struct_size;
+  const char* name; /* Null for the default. */
+  double predivide;
+  double loss_scale;
+  int passes_per_step;
+  int communicates;
+  int waits_in_finish;
+  int is_sharded;
+  int op;
+  int compression;
+  int on_non_finite;
+} roundel_reducer_options;
+#define ROUNDEL_REDUCER_OPTIONS_INIT \
+  {sizeof(roundel_reducer_options), NULL, 1.0, 1.0, 1, 1, 1, 0, 0, 0, 0}
+
 typedef struct {
   int64_t operations;
   int64_t failures;
@@ -218,6 +242,35 @@ ROUNDEL_API roundel_status roundel_received_splits(roundel_handle* handle, size_
                                                    const int64_t** splits, size_t* count);
 ROUNDEL_API roundel_status roundel_non_finite(roundel_handle* handle, roundel_verdict* verdict);
 ROUNDEL_API void roundel_release(roundel_handle* handle);
+
+/* The reducer, for gradients that have fixed buffers. `options` and `stream` may be null. */
+ROUNDEL_API roundel_status roundel_reducer_create(roundel_runtime* runtime, int process_set,
+                                                  roundel_reducer** reducer);
+ROUNDEL_API void roundel_reducer_destroy(roundel_reducer* reducer);
+ROUNDEL_API roundel_status roundel_reducer_add_optimizer(roundel_reducer* reducer,
+                                                         const roundel_parameter* parameters,
+                                                         size_t count,
+                                                         const roundel_reducer_options* options,
+                                                         void* stream, int* optimizer);
+ROUNDEL_API roundel_status roundel_reducer_set_options(roundel_reducer* reducer, int optimizer,
+                                                       const roundel_reducer_options* options);
+ROUNDEL_API roundel_status roundel_reducer_set_batch_weight(roundel_reducer* reducer, int optimizer,
+                                                            double items);
+ROUNDEL_API roundel_status roundel_reducer_mark_ready(roundel_reducer* reducer, int optimizer,
+                                                      int index);
+ROUNDEL_API roundel_status roundel_reducer_finish(roundel_reducer* reducer);
+ROUNDEL_API roundel_status roundel_reducer_abandon(roundel_reducer* reducer);
+ROUNDEL_API roundel_status roundel_reducer_synchronize(roundel_reducer* reducer, int optimizer);
+ROUNDEL_API roundel_status roundel_reducer_begin_step(roundel_reducer* reducer, int optimizer);
+ROUNDEL_API roundel_status roundel_reducer_end_step(roundel_reducer* reducer, int optimizer,
+                                                    int is_taken);
+ROUNDEL_API roundel_status roundel_reducer_has_gradient(roundel_reducer* reducer, int optimizer,
+                                                        int index, int* has_gradient);
+ROUNDEL_API roundel_status roundel_reducer_batch_weight(roundel_reducer* reducer, int optimizer,
+                                                        double* weight);
+/* The message lasts until the step ends. */
+ROUNDEL_API roundel_status roundel_reducer_non_finite(roundel_reducer* reducer, int optimizer,
+                                                      roundel_verdict* verdict);
 
 ROUNDEL_API roundel_status roundel_join(roundel_runtime* runtime, int device, int* last_rank);
 ROUNDEL_API roundel_status roundel_add_process_set(roundel_runtime* runtime, const int* ranks,

@@ -117,7 +117,7 @@ struct Request {
   /// one of the program's own calls, never on the coordinator's thread.
   std::shared_ptr<void> keep_alive{};
   OnNonFinite on_non_finite = OnNonFinite::as_configured;
-  /// One for each operand, or none. Ranks need not agree on that.
+  /// One for each operand, or none. Ranks need not agree on that. One without data is skipped.
   std::vector<Residual> residuals{};
 };
 

@@ -154,6 +154,8 @@ class ROUNDEL_API Runtime {
   explicit Runtime(std::shared_ptr<Coordinator> coordinator);
 
  private:
+  friend class Reducer;
+
   std::shared_ptr<Coordinator> coordinator_;
 };
 

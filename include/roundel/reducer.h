@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "roundel/gradient_store.h"
+#include "roundel/runtime.h"
+
+namespace roundel {
+
+/// How one optimizer's gradients are reduced. All ranks must choose the same.
+struct ReducerOptions {
+  /// Stands before its parameters' names in messages and timelines.
+  std::string name = "optimizer";
+  ReduceOp op = ReduceOp::average;
+  /// Divides before the reduction, and multiplies after it.
+  double predivide = 1.0;
+  Compression compression = Compression::none;
+  /// What the loss is multiplied by, so that int8's residuals can follow it.
+  double loss_scale = 1.0;
+  /// With `record`, `Reducer::non_finite` gives the verdict.
+  OnNonFinite on_non_finite = OnNonFinite::as_configured;
+  /// The passes before this one only accumulate locally.
+  int passes_per_step = 1;
+  /// If false, no pass communicates.
+  bool communicates = true;
+  /// If false, `finish` never blocks, and the gradients are ready only after `begin_step`.
+  bool waits_in_finish = true;
+  /// Each rank gets only its share of each gradient's elements, in place, as in a reducescatter.
+  bool is_sharded = false;
+};
+
+/// A parameter whose gradient has a fixed buffer. Both tensors must outlast the reducer.
+struct Parameter {
+  std::string name;
+  Tensor weights;
+  /// Contiguous. Between two reductions, the program fills it with this rank's gradient alone.
+  Tensor gradient;
+};
+
+/// Brings the gradients of a process set's optimizers to the same values on all its ranks.
+///
+/// The ranks agree once on the parameters and their buckets. After that, `mark_ready` starts a
+/// bucket as soon as it is full, and `finish` sends the rest. Ranks may differ in the parameters
+/// that they use, may skip a backward pass, and may join. If their weights differ, all of them get
+/// an error that names the parameter.
+///
+/// All ranks must add the same optimizers and parameters in the same order, and take the same
+/// steps. One thread at a time may call it.
+class ROUNDEL_API Reducer {
+ public:
+  /// Runs each wait that may block, for a language that must release a lock meanwhile.
+  using Blocking = std::function<void(const std::function<void()>& wait)>;
+
+  explicit Reducer(Runtime& runtime, int process_set = kWorld, Blocking blocking = nullptr);
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
+  /// Buckets that are in flight go on, and may still write to the gradients.
+  ~Reducer();
+
+  /// Returns the optimizer's number, counted from 0. A parameter's index is its place in the list.
+  /// `stream` is the `cudaStream_t` on which the program uses CUDA tensors.
+  int add_optimizer(std::vector<Parameter> parameters, ReducerOptions options = {},
+                    void* stream = nullptr);
+  /// They may change between backward passes.
+  ReducerOptions& options(int optimizer);
+
+  /// The backward pass is done with this gradient. Leave it alone until it has been reduced.
+  void mark_ready(int optimizer, int index);
+  /// Call it before a backward pass whose loss is a *sum* over that many items.
+  void set_batch_weight(int optimizer, double items);
+  /// Ends a backward pass. If it is one that communicates, the gradients are reduced on return.
+  void finish();
+  /// Ends a pass that has failed. If some of it was sent already, all ranks drop their gradients.
+  /// Fixed buffers may then be in flight until `begin_step`.
+  void abandon();
+
+  /// Reduces what is left, and contributes zeros to passes that this rank skipped. In that case the
+  /// gradients are then copied from a rank that did not, and that rank is returned.
+  ///
+  /// After two steps in a row with one communicating pass each, it does not communicate in such a
+  /// step. It is an error on all ranks if only some of them then run a second pass.
+  std::optional<int> begin_step(std::span<const int> optimizers);
+  std::optional<int> begin_step(int optimizer) { return begin_step({&optimizer, 1}); }
+  /// The same, but it always communicates, and so allows any numbers of passes.
+  std::optional<int> synchronize(std::span<const int> optimizers);
+  /// Call it after the update, or with `is_taken` false in its place.
+  void end_step(int optimizer, bool is_taken = true);
+
+  /// Whether any rank has computed this gradient since the last step.
+  bool has_gradient(int optimizer, int index);
+  /// The average over the ranks of `set_batch_weight`, in the last reduction. An average gradient
+  /// divided by it is the mean over all items.
+  double batch_weight(int optimizer);
+  /// Why this step's gradients are not finite, or null. Its operand is the parameter's index.
+  const NonFinite* non_finite(int optimizer);
+
+  // The rest is for frameworks.
+
+  int add_optimizer(std::shared_ptr<GradientStore> store, ReducerOptions options);
+  /// Returns its index. Parameters with the same `group`, unless that is -1, share a bucket.
+  int add_parameter(int optimizer, std::string name, int group = -1);
+  /// Ranks may call these two at different times. The store must be able to give zeros until the
+  /// reducer lets go of it.
+  void remove_parameter(int optimizer, int index);
+  void remove_optimizer(int optimizer);
+  /// False once any rank's removal of it is known.
+  bool has_optimizer(int optimizer) const;
+
+  /// Reduces the gradients now, because the program is about to use them. To the other ranks it is
+  /// one more backward pass.
+  void reduce(std::span<const int> optimizers);
+  /// Whether a communicating pass has ended, and its gradients are yet to be waited for.
+  bool is_pending(int optimizer);
+  /// Overwrites the reduced gradients with that rank's. All members call it.
+  void copy_gradients(int optimizer, int source);
+  /// The program has cleared the gradients, so `passes_per_step` counts afresh.
+  void restart(int optimizer);
+  /// Ranks whose counts differ get an error. It starts at 0, and `end_step` raises it.
+  void set_step_count(int optimizer, std::int64_t steps);
+
+ private:
+  class Protocol;
+
+  std::unique_ptr<Protocol> protocol_;
+};
+
+}  // namespace roundel

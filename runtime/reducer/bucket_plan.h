@@ -1,0 +1,31 @@
+// Deals parameters into buckets, the first time that any rank has gradients for them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "runtime/operation.h"
+
+namespace roundel {
+
+struct ParameterDescription {
+  int slot = 0;
+  std::string name{};
+  DType dtype = DType::float32;
+  Dims shape{};
+  bool on_gpu = false;
+  /// Parameters of one group share a bucket, unless it is -1.
+  int group = -1;
+  /// Its place among the gradients that the rank's backward passes have made, or -1.
+  int order = -1;
+};
+
+std::string encode_descriptions(const std::vector<ParameterDescription>& parameters);
+
+/// Takes all ranks' descriptions of the same slots, and throws if they differ. The buckets follow
+/// the order in which the gradients were made, on the lowest rank that made each.
+std::vector<std::vector<ParameterDescription>> plan_buckets(const Notes& descriptions,
+                                                            std::int64_t most_bytes);
+
+}  // namespace roundel

@@ -1,0 +1,421 @@
+#include "runtime/reducer/buckets.h"
+
+#include <algorithm>
+
+#include "base/dtype.h"
+#include "base/errors.h"
+#include "base/layout.h"
+#include "runtime/reducer/bucket_plan.h"
+#include "runtime/validation.h"
+#include "transports/channel.h"
+
+namespace roundel {
+namespace {
+
+using BufferOwners = std::vector<std::shared_ptr<void>>;
+
+/// Further passes of a step add to the draft, so that the step takes on the errors of them all.
+Residual next_residual(ResidualBuffers& buffers, double loss_scale) {
+  if (std::exchange(buffers.has_draft, true)) return {buffers.draft, buffers.draft};
+  return {buffers.settled, buffers.draft, loss_scale / buffers.loss_scale};
+}
+
+/// The gradient as a flat input, and this rank's share of it as the output.
+Operand scatter_in_place(const Tensor& gradient, int member, int members) {
+  const std::int64_t count = element_count(gradient.shape);
+  const std::int64_t first =
+      (member * (count / members)) + std::min<std::int64_t>(member, count % members);
+  Tensor flat{gradient.data, gradient.dtype, {count}, {}, gradient.device};
+  Tensor share = flat;
+  share.data = static_cast<std::byte*>(gradient.data) + (first * size_of(gradient.dtype));
+  share.shape = {even_share(count, member, members)};
+  return {std::move(flat), std::move(share)};
+}
+
+/// A reducescatter that gives every member the whole of one number.
+Operand scatter_to_all(const Tensor& number, int members) {
+  return {{number.data, number.dtype, {members}, {0}, number.device},
+          Tensor{number.data, number.dtype, {1}, {}, number.device}};
+}
+
+}  // namespace
+
+Buckets::Buckets(const Submitter& submitter, std::shared_ptr<GradientStore> store,
+                 ReducerOptions options)
+    : submitter_(submitter),
+      store_(std::move(store)),
+      options_(std::move(options)),
+      weight_check_(submitter, *store_),
+      slots_{{.name = "(batch weight)"}} {}
+
+std::string Buckets::name_of_slot(std::size_t slot) const {
+  return fmt::format("{}.{}", options_.name, slot < slots_.size() ? slots_[slot].name : "?");
+}
+
+int Buckets::add_parameter(std::string name, int group) {
+  slots_.push_back({.name = std::move(name), .group = group});
+  return static_cast<int>(slots_.size()) - 2;
+}
+
+void Buckets::remove_all() {
+  is_removed_ = true;
+  for (Slot& slot : slots_) slot.is_removed = true;
+}
+
+Buckets::Slot& Buckets::slot_of(int index) {
+  if (index < kBatchWeight || index + 1 >= std::ssize(slots_)) {
+    reject("'{}' has no parameter {} among {}", options_.name, index, slots_.size() - 1);
+  }
+  return slots_[index + 1];
+}
+
+bool Buckets::does_pass_communicate() const {
+  return options_.communicates && passes_ + 1 >= options_.passes_per_step;
+}
+
+void Buckets::mark_ready(int index) {
+  Slot& slot = slot_of(index);
+  if (slot.is_removed) return;
+  const bool may_start = store_->mark_ready(index);
+  (index == kBatchWeight ? is_weighted_ : is_reached_) = true;
+  if (slot.order < 0) slot.order = next_order_++;
+  if (std::exchange(slot.pass, pass_) == pass_) slot.repeats = true;
+  if (!may_start || slot.repeats || slot.bucket < 0 || !does_pass_communicate()) return;
+
+  Bucket& bucket = buckets_[slot.bucket];
+  // The last bucket waits for the status, so that one round of negotiation announces both.
+  const bool is_last = started_ + 1 == buckets_.size();
+  if (++bucket.ready == bucket.slots.size() && !bucket.is_started && !is_last &&
+      index != kBatchWeight && !awaits_weight_plan()) {
+    start_early(bucket);
+  }
+}
+
+void Buckets::start_early(Bucket& bucket) {
+  if (has_results() && options_.waits_in_finish) give_back_finished();
+  take(bucket, [](int) { return true; });
+  bucket.pass = pass_;
+  submit(bucket, false);
+}
+
+// Adding a result to that of an earlier pass frees its memory, so it should not wait for the rest.
+void Buckets::give_back_finished() {
+  const auto is_over = [](const Reduction& each) {
+    return each.operation->stage != Stage::pending;
+  };
+  for (Bucket& bucket : buckets_) {
+    if (bucket.pass == pass_ && std::ranges::all_of(bucket.reductions, is_over)) {
+      give_back(bucket, nullptr);
+    }
+  }
+}
+
+bool Buckets::end_pass() {
+  const bool communicates = is_reached_ && does_pass_communicate();
+  is_due_ |= communicates;
+  passes_ += std::exchange(is_reached_, false) ? 1 : 0;
+  ++pass_;
+  store_->end_pass();
+  for (Bucket& bucket : buckets_) bucket.ready = 0;
+  return communicates;
+}
+
+void Buckets::abandon_pass() {
+  if (std::exchange(is_reached_, false)) {
+    for (Slot& slot : slots_) slot.is_withdrawn = slot.is_in_flight;
+    // Part of the pass may have been added to the results of earlier ones.
+    const bool are_results_spoiled = has_started() && has_results();
+    store_->clear(are_results_spoiled);
+    if (are_results_spoiled) results_ = Results::cleared;
+  }
+  end_pass();
+}
+
+bool Buckets::has_local_gradients() {
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    if (!slots_[slot].is_removed && store_->state(slot - 1).is_local) return true;
+  }
+  return false;
+}
+
+OptimizerStatus Buckets::prepare() {
+  OptimizerStatus status{
+      .results = results_, .weighting = store_->weighting(), .checksums = weight_check_.take()};
+  status.flags.reserve(slots_.size());
+  for (const Slot& slot : slots_) {
+    const int index = static_cast<int>(status.flags.size()) - 1;
+    const GradientStore::State state =
+        slot.is_removed ? GradientStore::State{.is_withdrawn = true} : store_->state(index);
+    std::uint8_t flags = slot.is_removed ? kRemoved : 0;
+    if (slot.is_in_flight)
+      flags |= slot.is_withdrawn || state.is_withdrawn ? kWithdrawn : kInFlight;
+    if (state.is_local && state.sparse_dims == 0) flags |= kUnsent;
+    if (state.is_local && state.sparse_dims > 0)
+      status.sparse.push_back({index, state.sparse_dims});
+    status.flags.push_back(flags);
+  }
+  is_weighted_ = status.weighting.has_weighted;
+  if (!std::exchange(is_due_, false)) return status;
+
+  const auto is_unsent = [&](int slot) { return (status.flags[slot] & kUnsent) != 0; };
+  for (Bucket& bucket : buckets_) {
+    if (bucket.is_started || awaits_weight_plan() ||
+        std::ranges::none_of(bucket.slots, is_unsent)) {
+      continue;
+    }
+    take(bucket, is_unsent);
+    for (const int slot : bucket.slots) {
+      if (is_unsent(slot)) status.flags[slot] = kInFlight;
+    }
+  }
+  status.is_due =
+      !status.sparse.empty() || std::ranges::any_of(status.flags, [](std::uint8_t flags) {
+        return (flags & (kInFlight | kUnsent)) != 0;
+      });
+  return status;
+}
+
+void Buckets::take(Bucket& bucket, const std::function<bool(int slot)>& is_local) {
+  std::vector<GradientStore::Buffer> buffers;
+  buffers.reserve(bucket.slots.size());
+  try {
+    for (const int slot : bucket.slots) buffers.push_back(store_->take(slot - 1, is_local(slot)));
+  } catch (...) {
+    for (const int slot : std::span(bucket.slots).first(buffers.size()))
+      store_->give_back(slot - 1, false);
+    throw;
+  }
+  for (auto next = buffers.begin(); const int slot : bucket.slots) {
+    GradientStore::Buffer& buffer = *next++;
+    slots_[slot].is_in_flight = is_local(slot);
+    const int device = buffer.gradient.device;
+    auto reduction = std::ranges::find(bucket.reductions, device, [](const Reduction& each) {
+      return each.operation->request.operands[0].input.device;
+    });
+    if (reduction == bucket.reductions.end()) {
+      reduction = bucket.reductions.insert(reduction,
+                                           {submitter_.prepare(request_for(bucket, device)), {}});
+      reduction->slots.reserve(bucket.slots.size());
+    }
+    reduction->slots.push_back(slot);
+    add_operand(reduction->operation->request, slot, buffer);
+  }
+  for (Reduction& reduction : bucket.reductions) {
+    reduction.operation->bucket_names =
+        bucket.reductions.size() == 1 ? bucket.names : names_of(reduction.slots);
+  }
+  bucket.is_started = true;
+  ++started_;
+}
+
+Request Buckets::request_for(const Bucket& bucket, int device) const {
+  Request request{
+      .collective = options_.is_sharded ? Collective::reducescatter : Collective::allreduce,
+      .name = bucket.reductions.empty() ? bucket.name : bucket.name + " (other device)",
+      .op = ReduceOp::sum,
+      .stream = device == kCpu ? nullptr : store_->stream(device),
+      .keep_alive = std::make_shared<BufferOwners>(),
+      .on_non_finite = OnNonFinite::ignore};
+  request.operands.reserve(bucket.slots.size());
+  if (is_copying_) return request;
+  request.op = options_.op;
+  request.prescale = 1 / options_.predivide;
+  request.postscale = options_.predivide;
+  request.compression = options_.compression;
+  request.on_non_finite = options_.on_non_finite;
+  return request;
+}
+
+void Buckets::add_operand(Request& request, int slot, GradientStore::Buffer& buffer) {
+  const int members = static_cast<int>(submitter_.members().size());
+  if (!options_.is_sharded) {
+    request.operands.push_back(in_place(buffer.gradient));
+  } else if (slot == 0) {
+    request.operands.push_back(scatter_to_all(buffer.gradient, members));
+  } else {
+    const int member = index_of(submitter_.members(), submitter_.rank());
+    request.operands.push_back(scatter_in_place(buffer.gradient, member, members));
+  }
+  if (buffer.owner) {
+    static_cast<BufferOwners*>(request.keep_alive.get())->push_back(std::move(buffer.owner));
+  }
+  if (request.compression != Compression::int8) return;
+  slots_[slot].residual = buffer.residual;
+  request.residuals.push_back(buffer.residual != nullptr
+                                  ? next_residual(*buffer.residual, options_.loss_scale)
+                                  : Residual{});
+}
+
+void Buckets::submit(Bucket& bucket, bool will_wait) {
+  for (Reduction& reduction : bucket.reductions) {
+    if (std::exchange(reduction.is_submitted, true)) continue;
+    try {
+      submitter_.submit(reduction.operation, will_wait);
+    } catch (const Error& error) {
+      // The other ranks have the same bucket, and so the same error. It is raised with theirs.
+      reduction.operation->error = error;
+      reduction.operation->stage = Stage::failed;
+    }
+  }
+}
+
+void Buckets::submit_prepared() {
+  for (Bucket& bucket : buckets_) submit(bucket, true);
+}
+
+void Buckets::start_missing(const OptimizerSummary& all) {
+  const auto is_sent = [&](int slot) {
+    return all.has(slot, kInFlight) || all.has(slot, kWithdrawn);
+  };
+  for (Bucket& bucket : buckets_) {
+    if (bucket.is_started || std::ranges::none_of(bucket.slots, is_sent)) continue;
+    take(bucket, [](int) { return false; });
+    submit(bucket, true);
+  }
+}
+
+std::optional<Error> Buckets::collect(const OptimizerSummary& all) {
+  for (Bucket& bucket : buckets_) give_back(bucket, &all);
+  for (Bucket& bucket : buckets_) bucket.is_started = false;
+  for (Slot& slot : slots_) slot.is_in_flight = slot.is_withdrawn = false;
+  started_ = 0;
+  drop_removed(all);
+  return std::exchange(first_error_, std::nullopt);
+}
+
+// Without a summary, this rank has sent a gradient for every slot.
+void Buckets::give_back(Bucket& bucket, const OptimizerSummary* all) {
+  for (; !bucket.reductions.empty(); bucket.reductions.pop_back()) {
+    Operation& operation = *bucket.reductions.back().operation;
+    const std::vector<int>& slots = bucket.reductions.back().slots;
+    const int device = operation.request.operands[0].input.device;
+    bool is_written = true;
+    try {
+      submitter_.wait(operation, device == kCpu ? nullptr : store_->stream(device));
+    } catch (const Error& error) {
+      is_written = error.code() == ErrorCode::non_finite;
+      if (!first_error_ || (!is_written && first_error_->code() == ErrorCode::non_finite))
+        first_error_ = error;
+    }
+    const auto is_used = [&](int slot) {
+      return is_written && (all == nullptr || all->has(slot, kInFlight));
+    };
+    if (operation.non_finite && !non_finite_) {
+      non_finite_ = *operation.non_finite;
+      non_finite_->operand = slots[non_finite_->operand] - 1;
+    }
+    for (const int slot : slots) {
+      Slot& own = slots_[slot];
+      own.has_result |= is_used(slot);
+      if (own.residual != nullptr && !own.has_result) own.residual->has_draft = false;
+      store_->give_back(slot - 1, is_used(slot));
+    }
+  }
+}
+
+void Buckets::drop_removed(const OptimizerSummary& all) {
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    if (!all.has(slot, kRemoved)) continue;
+    slots_[slot].is_removed = true;
+    const int bucket = std::exchange(slots_[slot].bucket, -1);
+    if (bucket < 0) continue;
+    weight_check_.remove(slot);
+    std::erase(buckets_[bucket].slots, slot);
+    buckets_[bucket].names = names_of(buckets_[bucket].slots);
+  }
+}
+
+void Buckets::plan(const OptimizerSummary& all) {
+  std::vector<ParameterDescription> own;
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    const Slot& each = slots_[slot];
+    if (!all.has(slot, kUnsent) || each.bucket >= 0 || each.is_removed) continue;
+    const Tensor weights = store_->weights(slot - 1);
+    own.push_back({slot, name_of_slot(slot), weights.dtype, weights.shape, weights.device != kCpu,
+                   each.group, each.order});
+  }
+  if (own.empty()) return;
+  const auto shared = submitter_.share(options_.name + ".parameters", encode_descriptions(own));
+  submitter_.wait(*shared);
+
+  const std::int64_t most_bytes = submitter_.coordinator().settings().fusion_bytes;
+  for (const auto& members : plan_buckets(*shared->notes, most_bytes)) {
+    Bucket& bucket = buckets_.emplace_back();
+    for (const ParameterDescription& one : members) {
+      bucket.slots.push_back(one.slot);
+      slots_[one.slot].bucket = static_cast<int>(buckets_.size()) - 1;
+      const std::int64_t scalars = element_count(one.shape) * scalars_per_element(one.dtype);
+      if (one.slot > 0) weight_check_.add(one.slot, scalars, one.on_gpu);
+    }
+    bucket.names = names_of(bucket.slots);
+    bucket.name = members.size() == 1
+                      ? members[0].name
+                      : fmt::format("{} to {}", members[0].name, slots_[members.back().slot].name);
+  }
+  for (const Bucket& bucket : buckets_) {
+    std::vector<int> indices;
+    for (const int slot : bucket.slots) indices.push_back(slot - 1);
+    store_->planned(indices, buckets_.size() == 1);
+  }
+  if (own[0].slot == 0) store_->begin_weighting();
+}
+
+std::shared_ptr<const std::vector<std::string>> Buckets::names_of(
+    std::span<const int> slots) const {
+  auto names = std::make_shared<std::vector<std::string>>();
+  for (const int slot : slots) names->push_back(name_of_slot(slot));
+  return names;
+}
+
+void Buckets::begin_copy(bool is_source) {
+  is_copying_ = is_due_ = true;
+  store_->begin_copy(is_source);
+}
+
+void Buckets::end_reduction(const GradientStore::Outcome& outcome) {
+  is_copying_ = false;
+  results_ = Results::held;
+  store_->end_reduction(outcome);
+}
+
+void Buckets::clear() {
+  store_->clear(true);
+  is_due_ = is_copying_ = false;
+  results_ = Results::none;
+  for (Slot& slot : slots_) slot.has_result = false;
+  non_finite_.reset();
+}
+
+void Buckets::restart() {
+  passes_ = 0;
+  is_due_ = false;
+  if (has_results()) results_ = Results::cleared;
+  non_finite_.reset();
+}
+
+void Buckets::end_step(bool is_taken) {
+  store_->end_step();
+  for (Slot& slot : slots_) {
+    slot.has_result = false;
+    ResidualBuffers* const residual = std::exchange(slot.residual, nullptr);
+    if (residual == nullptr || !std::exchange(residual->has_draft, false)) continue;
+    // A scale that has sunk to 0 leaves nothing to convert from.
+    if (!is_taken || options_.loss_scale <= 0) continue;
+    std::swap(residual->settled, residual->draft);
+    residual->loss_scale = options_.loss_scale;
+  }
+  results_ = Results::none;
+  restart();
+}
+
+// A join ends only when all ranks are in it, so every bucket that had started is complete.
+void Buckets::reset() {
+  collect({});
+  buckets_.clear();
+  for (Slot& slot : slots_) slot.bucket = -1;
+  weight_check_.reset();
+  results_ = Results::none;
+  restart();
+}
+
+}  // namespace roundel

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/reducer/submitter.h"
+#include "runtime/reducer/summary.h"
+#include "runtime/reducer/weight_check.h"
+
+namespace roundel {
+
+/// One optimizer's parameters, the buckets that they are in, and the reductions of those.
+///
+/// A bucket is one grouped request on the gradients' own memory. Buckets match by name, so a rank
+/// starts each when it is full, and one that lacks a gradient does not hold up the others.
+class Buckets {
+ public:
+  Buckets(const Submitter& submitter, std::shared_ptr<GradientStore> store, ReducerOptions options);
+
+  ReducerOptions& options() { return options_; }
+  GradientStore& store() { return *store_; }
+  WeightCheck& weight_check() { return weight_check_; }
+  std::string name_of_slot(std::size_t slot) const;
+
+  /// Returns the parameter's index.
+  int add_parameter(std::string name, int group);
+  void remove_parameter(int index) { slot_of(index).is_removed = true; }
+  void remove_all();
+  bool is_removed() const { return is_removed_; }
+
+  void mark_ready(int index);
+  /// Returns whether the pass reached this optimizer and is one that communicates.
+  bool end_pass();
+  void abandon_pass();
+  /// Has the next round reduce whatever is local.
+  void make_due() { is_due_ = true; }
+  bool is_due() const { return is_due_; }
+  bool has_started() const { return started_ > 0; }
+  bool has_local_gradients();
+
+  /// A round takes these steps in order. The first takes the gradients of the buckets that are due,
+  /// and the second starts those, once the status is on its way.
+  OptimizerStatus prepare();
+  void submit_prepared();
+  /// Contributes zeros to the buckets that only other ranks have started.
+  void start_missing(const OptimizerSummary& all);
+  /// Waits for every bucket, even after an error, and returns the first error.
+  std::optional<Error> collect(const OptimizerSummary& all);
+  /// Puts the parameters that have their first gradient into new buckets.
+  void plan(const OptimizerSummary& all);
+
+  /// Until `end_reduction`, reductions copy the source's gradients.
+  void begin_copy(bool is_source);
+  void end_reduction(const GradientStore::Outcome& outcome);
+  /// Drops every gradient.
+  void clear();
+  /// The passes of the next step are counted afresh.
+  void restart_passes() { passes_ = 0; }
+  /// The same, and what is known of the gradients so far is forgotten.
+  void restart();
+  void end_step(bool is_taken);
+  /// Forgets what was agreed with the other ranks.
+  void reset();
+
+  /// Since the last step.
+  bool has_results() const { return results_ == Results::held; }
+  bool has_result(int index) { return slot_of(index).has_result; }
+  const NonFinite* non_finite() const { return non_finite_ ? &*non_finite_ : nullptr; }
+
+ private:
+  struct Slot {
+    std::string name;
+    int group = -1;
+    /// -1 until some rank has had a dense gradient for it.
+    int bucket = -1;
+    /// See `ParameterDescription::order`.
+    int order = -1;
+    /// The last pass that marked it ready.
+    std::int64_t pass = -1;
+    /// Whether a pass has marked it twice, as reentrant checkpoints do. It then never starts early.
+    bool repeats = false;
+    /// Whether this rank's gradient, and not zeros, is in a started bucket.
+    bool is_in_flight = false;
+    bool is_withdrawn = false;
+    bool has_result = false;
+    bool is_removed = false;
+    ResidualBuffers* residual = nullptr;
+  };
+  /// The part of a bucket that lies on one device.
+  struct Reduction {
+    std::shared_ptr<Operation> operation;
+    std::vector<int> slots;
+    bool is_submitted = false;
+  };
+  struct Bucket {
+    std::vector<int> slots;
+    std::string name;
+    std::shared_ptr<const std::vector<std::string>> names;
+    /// How many slots the running pass has marked ready.
+    std::size_t ready = 0;
+    bool is_started = false;
+    /// The last pass that started it before its end.
+    std::int64_t pass = -1;
+    /// Empty again once the results have been given back.
+    std::vector<Reduction> reductions;
+  };
+
+  Slot& slot_of(int index);
+  bool does_pass_communicate() const;
+  bool awaits_weight_plan() const { return is_weighted_ && slots_[0].bucket < 0; }
+  std::shared_ptr<const std::vector<std::string>> names_of(std::span<const int> slots) const;
+  void take(Bucket& bucket, const std::function<bool(int slot)>& is_local);
+  Request request_for(const Bucket& bucket, int device) const;
+  void add_operand(Request& request, int slot, GradientStore::Buffer& buffer);
+  void submit(Bucket& bucket, bool will_wait);
+  void start_early(Bucket& bucket);
+  void give_back_finished();
+  void give_back(Bucket& bucket, const OptimizerSummary* all);
+  void drop_removed(const OptimizerSummary& all);
+
+  const Submitter& submitter_;
+  std::shared_ptr<GradientStore> store_;
+  ReducerOptions options_;
+  WeightCheck weight_check_;
+  /// The first is the batch's weight.
+  std::vector<Slot> slots_;
+  std::vector<Bucket> buckets_;
+  std::size_t started_ = 0;
+  int next_order_ = 0;
+
+  std::int64_t pass_ = 0;
+  /// Since the gradients were last used or cleared.
+  int passes_ = 0;
+  bool is_reached_ = false;
+  bool is_due_ = false;
+  bool is_weighted_ = false;
+  bool is_copying_ = false;
+  bool is_removed_ = false;
+  Results results_ = Results::none;
+  std::optional<NonFinite> non_finite_;
+  /// Of the buckets that this round has given back.
+  std::optional<Error> first_error_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,248 @@
+#include "runtime/reducer/protocol.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "transports/channel.h"
+
+namespace roundel {
+
+int Reducer::Protocol::add(std::shared_ptr<GradientStore> store, ReducerOptions options) {
+  catch_up_with_joins();
+  optimizers_.try_emplace(optimizer_count_, submitter_, std::move(store), std::move(options));
+  return optimizer_count_++;
+}
+
+Reducer::Protocol::Optimizer& Reducer::Protocol::at(int number) {
+  catch_up_with_joins();
+  const auto found = optimizers_.find(number);
+  if (found != optimizers_.end()) return found->second;
+  if (number < 0 || number >= optimizer_count_) reject("there is no optimizer {}", number);
+  reject("this optimizer has been discarded, here or on another rank");
+}
+
+void Reducer::Protocol::catch_up_with_joins() {
+  const int joins = submitter_.coordinator().joins();
+  if (std::exchange(joins_, joins) == joins) return;
+  for (auto& [number, optimizer] : optimizers_) {
+    optimizer.buckets.reset();
+    optimizer.history = {};
+    optimizer.steps = 0;
+    optimizer.source.reset();
+  }
+  synchronizations_ = passes_ = 0;
+  are_ranks_in_step_ = true;
+  joined_ranks_.clear();
+}
+
+void Reducer::Protocol::finish() {
+  catch_up_with_joins();
+  bool waits = false;
+  for (auto& [number, optimizer] : optimizers_) {
+    waits |= optimizer.buckets.end_pass() && optimizer.buckets.options().waits_in_finish;
+  }
+  if (!waits) return;
+  ++passes_;
+  run_rounds(LoopPhase::backward);
+}
+
+// The other ranks hear of it in this rank's next round, so a failure never blocks.
+void Reducer::Protocol::abandon() {
+  for (auto& [number, optimizer] : optimizers_) optimizer.buckets.abandon_pass();
+}
+
+void Reducer::Protocol::reduce(std::span<const int> numbers) {
+  for (const int number : numbers) at(number).buckets.make_due();
+  ++passes_;
+  run_rounds(LoopPhase::use);
+}
+
+std::optional<int> Reducer::Protocol::synchronize(std::span<const int> numbers, bool is_step) {
+  if (numbers.empty()) reject("a step needs an optimizer");
+  const int stepping = numbers[0];
+  std::optional<int> source;
+  if (!is_step || !is_step_as_expected(numbers)) {
+    has_reduced_ = false;
+    for (bool has_passes = true; has_passes; passes_ += has_passes ? 1 : 0) {
+      for (const int number : numbers) at(number).buckets.make_due();
+      has_passes = run_rounds(LoopPhase::step, stepping).has_passes;
+    }
+    at(stepping).history.record(passes_, are_ranks_in_step_ && !has_reduced_);
+    source = at(stepping).source;
+    copy_from_sources(numbers);
+    if (is_step) compare_new_weights(numbers);
+  }
+  for (const int number : numbers) {
+    at(number).buckets.restart_passes();
+    at(number).is_synchronized = true;
+  }
+  ++synchronizations_;
+  passes_ = 0;
+  are_ranks_in_step_ = true;
+  return source;
+}
+
+bool Reducer::Protocol::is_step_as_expected(std::span<const int> numbers) {
+  if (!at(numbers[0]).history.expects(passes_) || !are_ranks_in_step_ || status_) return false;
+  return std::ranges::all_of(numbers, [this](int number) {
+    Optimizer& optimizer = at(number);
+    Buckets& buckets = optimizer.buckets;
+    return !optimizer.source && buckets.has_results() && !buckets.has_started() &&
+           !buckets.weight_check().has_new_parameters() && !buckets.has_local_gradients();
+  });
+}
+
+// Another optimizer's gradients may yet be clipped, so they are copied again at its own step.
+void Reducer::Protocol::copy_from_sources(std::span<const int> numbers) {
+  std::vector<std::pair<int, int>> copies;
+  for (auto& [number, optimizer] : optimizers_) {
+    if (!optimizer.source) continue;
+    const ReducerOptions& options = optimizer.buckets.options();
+    if (!options.is_sharded && index_of(joined_ranks_, *optimizer.source) < 0) {
+      copies.emplace_back(number, *optimizer.source);
+    }
+    if (index_of(numbers, number) >= 0 || !options.communicates) optimizer.source.reset();
+  }
+  for (const auto& [number, source] : copies) {
+    if (contains(number)) copy_gradients(number, source);
+  }
+}
+
+void Reducer::Protocol::copy_gradients(int number, int source) {
+  at(number).buckets.begin_copy(submitter_.rank() == source);
+  reduced_[number] = false;
+  run_rounds(LoopPhase::step, number);
+}
+
+void Reducer::Protocol::compare_new_weights(std::span<const int> numbers) {
+  bool has_new = false;
+  for (const int number : numbers) {
+    WeightCheck& check = at(number).buckets.weight_check();
+    if (!check.has_new_parameters()) continue;
+    check.cover_new_parameters();
+    has_new = true;
+  }
+  if (has_new) run_rounds(LoopPhase::step, numbers[0]);
+}
+
+// A step on gradients that were never reduced is local on purpose, and is not compared.
+void Reducer::Protocol::end_step(int number, bool is_taken) {
+  Optimizer& optimizer = at(number);
+  Buckets& buckets = optimizer.buckets;
+  const bool is_shared = std::exchange(optimizer.is_synchronized, false) || buckets.has_results();
+  buckets.end_step(is_taken);
+  if (!is_taken || !is_shared) return;
+  ++optimizer.steps;
+  WeightCheck& check = buckets.weight_check();
+  check.has_new_parameters() ? check.cover_new_parameters() : check.cover_window(optimizer.steps);
+}
+
+RoundSummary Reducer::Protocol::run_rounds(LoopPhase phase, int stepping) {
+  try {
+    if (status_) act_on(complete_round());
+    RoundSummary summary;
+    do {
+      begin_round(phase, stepping);
+      summary = complete_round();
+    } while (act_on(summary));
+    end_reductions(summary);
+    if (auto error = std::exchange(non_finite_, std::nullopt)) throw Error(*error);
+    return summary;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::non_finite) drop_gradients();
+    throw;
+  }
+}
+
+void Reducer::Protocol::begin_round(LoopPhase phase, int stepping) {
+  RankStatus own{phase, stepping, synchronizations_, optimizer_count_};
+  for (auto& [number, optimizer] : optimizers_) {
+    if (optimizer.buckets.is_removed() && !optimizer.buckets.has_started()) continue;
+    OptimizerStatus& status = own.optimizers[number] = optimizer.buckets.prepare();
+    status.steps = optimizer.steps;
+  }
+  status_ = submitter_.share("optimizer.status", own.encode());
+  for (auto& [number, optimizer] : optimizers_) optimizer.buckets.submit_prepared();
+}
+
+RoundSummary Reducer::Protocol::complete_round() {
+  submitter_.wait(*status_);
+  RoundSummary summary = summarize(*status_->notes, [this](int number, std::optional<int> slot) {
+    if (!contains(number)) return fmt::format("optimizer {}", number);
+    Buckets& buckets = at(number).buckets;
+    return slot ? buckets.name_of_slot(*slot) : buckets.options().name;
+  });
+  for (auto& [number, optimizer] : optimizers_) {
+    const auto [all, is_unknown] = summary.optimizers.try_emplace(number);
+    all->second.is_removed |= is_unknown;
+    optimizer.buckets.start_missing(all->second);
+  }
+  for (auto& [number, optimizer] : optimizers_) {
+    std::optional<Error> error = optimizer.buckets.collect(summary.optimizers[number]);
+    if (!summary.problem) summary.problem = std::move(error);
+  }
+  status_.reset();
+  std::erase_if(optimizers_,
+                [&](const auto& entry) { return summary.optimizers[entry.first].is_removed; });
+  return summary;
+}
+
+bool Reducer::Protocol::act_on(const RoundSummary& summary) {
+  synchronizations_ = summary.most_synchronizations;
+  joined_ranks_ = summary.joined_ranks;
+  are_ranks_in_step_ &= !summary.source;
+  if (summary.problem && summary.problem->code() != ErrorCode::non_finite) {
+    throw Error(*summary.problem);
+  }
+  bool has_leftovers = false;
+  for (auto& [number, optimizer] : optimizers_) {
+    const OptimizerSummary& all = summary.optimizers.at(number);
+    Buckets& buckets = optimizer.buckets;
+    if (all.spoiled_by) {
+      submitter_.coordinator().log()(
+          LogLevel::warning,
+          "all ranks drop the gradients of '{}', because rank {} has cleared its own, or failed "
+          "in a backward pass, after some of them were reduced",
+          buckets.options().name, *all.spoiled_by);
+      buckets.clear();
+    }
+    if (!all.is_due || all.spoiled_by) continue;
+    has_reduced_ = true;
+    reduced_.try_emplace(number, all.is_weighted);
+    if (summary.source) optimizer.source = summary.source;
+    if (all.has_leftovers()) {
+      buckets.plan(all);
+      buckets.make_due();
+      has_leftovers = true;
+    } else if (!all.sparse.empty()) {
+      buckets.store().reduce_sparse(std::vector(all.sparse.begin(), all.sparse.end()));
+    }
+  }
+  if (summary.problem && !non_finite_) non_finite_ = summary.problem;
+  return has_leftovers;
+}
+
+void Reducer::Protocol::end_reductions(const RoundSummary& last) {
+  for (const auto [number, is_weighted] : std::exchange(reduced_, {})) {
+    if (!contains(number)) continue;
+    Optimizer& optimizer = at(number);
+    optimizer.buckets.end_reduction({is_weighted, !last.joined_ranks.empty(), !optimizer.source});
+  }
+}
+
+// After a disagreement or a lost rank, the results are a mixture that no step may use.
+void Reducer::Protocol::drop_gradients() {
+  status_.reset();
+  reduced_.clear();
+  non_finite_.reset();
+  passes_ = 0;
+  for (auto& [number, optimizer] : optimizers_) {
+    optimizer.buckets.submit_prepared();
+    optimizer.buckets.collect({});
+    optimizer.buckets.clear();
+    optimizer.history = {};
+    optimizer.source.reset();
+  }
+}
+
+}  // namespace roundel

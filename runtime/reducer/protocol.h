@@ -1,0 +1,88 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "runtime/reducer/buckets.h"
+#include "runtime/reducer/step_history.h"
+
+namespace roundel {
+
+/// Keeps the ranks' reducers in step.
+///
+/// It works in *rounds*. In each, a rank starts the buckets that are due and shares its status. It
+/// then contributes zeros to the buckets that only others have started, and waits for them all. A
+/// backward pass takes one round, and more only for gradients that no bucket could take yet. A step
+/// takes rounds until every rank has reached it. The optimizers share their rounds, because ranks
+/// may differ in which of them a pass reaches.
+class Reducer::Protocol {
+ public:
+  Protocol(std::shared_ptr<Coordinator> coordinator, int process_set, Blocking blocking)
+      : submitter_(std::move(coordinator), process_set, std::move(blocking)),
+        joins_(submitter_.coordinator().joins()) {}
+
+  struct Optimizer {
+    Optimizer(const Submitter& submitter, std::shared_ptr<GradientStore> store,
+              ReducerOptions options)
+        : buckets(submitter, std::move(store), std::move(options)) {}
+
+    Buckets buckets;
+    StepHistory history;
+    std::int64_t steps = 0;
+    /// Whether `synchronize` has returned since the last step.
+    bool is_synchronized = false;
+    /// A rank that ended a pass while others were past theirs. It may have clipped the result
+    /// since.
+    std::optional<int> source;
+  };
+
+  const Submitter& submitter() const { return submitter_; }
+  int add(std::shared_ptr<GradientStore> store, ReducerOptions options);
+  bool contains(int number) const { return optimizers_.contains(number); }
+  /// Rejects an unknown one.
+  Optimizer& at(int number);
+
+  void finish();
+  void abandon();
+  void reduce(std::span<const int> numbers);
+  std::optional<int> synchronize(std::span<const int> numbers, bool is_step);
+  void end_step(int number, bool is_taken);
+  void copy_gradients(int number, int source);
+
+ private:
+  /// A rank that had joined has missed rounds, so all start afresh after a join.
+  void catch_up_with_joins();
+  bool is_step_as_expected(std::span<const int> numbers);
+  void copy_from_sources(std::span<const int> numbers);
+  void compare_new_weights(std::span<const int> numbers);
+
+  /// Runs rounds until nothing that is due is left, and returns the last.
+  RoundSummary run_rounds(LoopPhase phase, int stepping = -1);
+  void begin_round(LoopPhase phase, int stepping);
+  RoundSummary complete_round();
+  /// Returns whether a further round is needed.
+  bool act_on(const RoundSummary& summary);
+  void end_reductions(const RoundSummary& last);
+  void drop_gradients();
+
+  Submitter submitter_;
+  std::map<int, Optimizer> optimizers_;
+  int optimizer_count_ = 0;
+  int joins_;
+  std::int64_t synchronizations_ = 0;
+  /// The passes that have communicated since the last of those, and whether all ranks ran them all.
+  int passes_ = 0;
+  bool are_ranks_in_step_ = true;
+  std::vector<int> joined_ranks_;
+
+  /// Set while a round is open, so that one whose wait was interrupted can be completed.
+  std::shared_ptr<Operation> status_;
+  /// The optimizers that the rounds so far have reduced, and whether with batch weights.
+  std::map<int, bool> reduced_;
+  /// Whether any round of the running step has reduced anything.
+  bool has_reduced_ = false;
+  /// It is raised only after the last round, since the gradients are whole and the job can go on.
+  std::optional<Error> non_finite_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,68 @@
+// What each rank tells the others when it ends a backward pass or begins a step. It travels with
+// the announcement of the last bucket, and in a steady step is the same on all ranks.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "roundel/gradient_store.h"
+
+namespace roundel {
+
+/// The bits that describe one parameter's gradient.
+enum GradientFlag : std::uint8_t {
+  kInFlight = 1,   ///< It is in a bucket that has started.
+  kWithdrawn = 2,  ///< It is in such a bucket, but the program has cleared it since.
+  kUnsent = 4,     ///< There is a dense local part that no bucket has taken.
+  kRemoved = 8,
+};
+
+/// Of a run of one parameter's weights.
+struct WeightChecksum {
+  std::int32_t slot;
+  /// Checksums can be compared only if they were taken in the same memory order.
+  std::uint32_t layout;
+  std::uint64_t value;
+};
+
+/// What has become of the gradients that were reduced since the last step.
+enum class Results : std::uint8_t { none, held, cleared };
+
+/// A parameter's *slot* is its index plus one, since the batch's weight comes first.
+struct OptimizerStatus {
+  std::int64_t steps = 0;
+  /// Whether this rank wants the optimizer's gradients reduced now.
+  bool is_due = false;
+  Results results = Results::none;
+  GradientStore::Weighting weighting{};
+  /// `GradientFlag`s, by slot.
+  std::vector<std::uint8_t> flags{};
+  std::vector<GradientStore::Sparse> sparse{};
+  std::vector<WeightChecksum> checksums{};
+};
+
+/// Where in the training loop a rank is.
+enum class LoopPhase : std::uint8_t {
+  backward,  ///< At the end of a backward pass.
+  use,       ///< Between passes, about to use the gradients.
+  step,      ///< In `begin_step` or `synchronize`, which last until all ranks are there.
+};
+
+struct RankStatus {
+  std::string encode() const;
+  static RankStatus decode(std::string_view bytes);
+
+  LoopPhase phase = LoopPhase::backward;
+  /// In a step: whose.
+  std::int32_t stepping = -1;
+  /// How often this rank has left the phase `step`.
+  std::int64_t synchronizations = 0;
+  /// How many were ever added. `optimizers` leaves out those that were removed.
+  std::int32_t optimizer_count = 0;
+  std::map<int, OptimizerStatus> optimizers{};
+};
+
+}  // namespace roundel

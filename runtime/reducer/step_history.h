@@ -1,0 +1,30 @@
+#pragma once
+
+namespace roundel {
+
+/// Decides when an optimizer's step can do without an exchange.
+///
+/// That exchange tells a rank that no other has a further backward pass to reduce. It is left out
+/// only in a loop that has shown itself to have one pass a step. Every rank records the same.
+class StepHistory {
+ public:
+  /// `passes` communicated since any optimizer's last step. A step `is_plain` if all ranks ran all
+  /// of them, and nothing was left to reduce.
+  void record(int passes, bool is_plain) {
+    has_had_several_passes_ |= passes > 1;
+    plain_steps_ = !is_plain ? 0 : passes == passes_ ? plain_steps_ + 1 : 1;
+    passes_ = passes;
+  }
+
+  bool expects(int passes) const {
+    return plain_steps_ >= 2 && !has_had_several_passes_ && passes == passes_;
+  }
+
+ private:
+  /// 0 for an optimizer that steps right after another.
+  int passes_ = 0;
+  int plain_steps_ = 0;
+  bool has_had_several_passes_ = false;
+};
+
+}  // namespace roundel

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "roundel/reducer.h"
+#include "runtime/coordinator.h"
+
+namespace roundel {
+
+/// The reducer's way to the coordinator, for one process set.
+class Submitter {
+ public:
+  Submitter(std::shared_ptr<Coordinator> coordinator, int process_set, Reducer::Blocking blocking)
+      : coordinator_(std::move(coordinator)),
+        process_set_(process_set),
+        members_(coordinator_->sets().team(process_set)->members()),
+        blocking_(std::move(blocking)) {}
+
+  Coordinator& coordinator() const { return *coordinator_; }
+  int rank() const { return coordinator_->transport().topology().rank; }
+  const std::vector<int>& members() const { return members_; }
+
+  std::shared_ptr<Operation> prepare(Request request) const {
+    request.process_set = process_set_;
+    return std::make_shared<Operation>(std::move(request), Control::none);
+  }
+  /// Without `will_wait`, the background thread starts on it at once.
+  void submit(const std::shared_ptr<Operation>& operation, bool will_wait) const {
+    coordinator_->submit(operation, will_wait);
+    if (!will_wait) coordinator_->poll(*operation);
+  }
+  /// Starts a barrier that gives every member's note to all.
+  std::shared_ptr<Operation> share(std::string name, std::string note) const {
+    auto barrier = prepare({.collective = Collective::barrier, .name = std::move(name)});
+    barrier->notes = std::make_unique<Notes>(Notes{std::move(note)});
+    submit(barrier, true);
+    return barrier;
+  }
+  /// Throws the operation's error.
+  void wait(Operation& operation, void* stream = nullptr) const {
+    const auto call = [&] { coordinator_->wait(operation, stream); };
+    operation.stage == Stage::pending ? block(call) : call();
+  }
+  void block(const std::function<void()>& wait) const { blocking_ ? blocking_(wait) : wait(); }
+
+ private:
+  std::shared_ptr<Coordinator> coordinator_;
+  int process_set_;
+  std::vector<int> members_;
+  Reducer::Blocking blocking_;
+};
+
+}  // namespace roundel
