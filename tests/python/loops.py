@@ -11,6 +11,8 @@ import roundel.torch as hvd
 from harness import on_ranks
 
 shm = functools.partial(on_ranks, transports=("shm",))
+# Each of a small model's layers then has a bucket, which starts while the backward pass runs.
+SMALL_BUCKETS = {"ROUNDEL_FUSION_BYTES": "100"}
 needs_scaler = pytest.mark.skipif(
     torch.__version__ < "2.4", reason="before PyTorch 2.4, scaling and fusing need a GPU"
 )
@@ -123,4 +125,4 @@ def in_every_mode(loop):
                 print(f"sync={sync} op={op}")
                 check(loop, sync=sync, op=op)
 
-    return shm(2, 3)(test)
+    return shm(2, 3, settings=SMALL_BUCKETS)(test)

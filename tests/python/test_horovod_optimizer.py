@@ -74,13 +74,3 @@ def test_a_parameter_that_is_unfrozen_later_is_reduced():
     optimizer.synchronize()
     assert model.bias.grad.tolist() == [0.5, 0.5]
     assert not model.weight.grad.any()
-
-
-@on_two
-def test_clipping_before_synchronize_is_an_error_and_not_a_race():
-    model, batch = seeded_model()
-    optimizer = hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1))
-    model(batch).sum().backward()
-    nn.utils.clip_grad_value_(model.parameters(), 0.1)
-    with pytest.raises(RuntimeError, match=r"call optimizer\.synchronize\(\) before"):
-        optimizer.step()

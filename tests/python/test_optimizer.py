@@ -1,8 +1,6 @@
 """DistributedOptimizer's options, and when it communicates."""
 
 import functools
-import gc
-from unittest import mock
 
 import pytest
 import torch
@@ -13,52 +11,32 @@ import roundel.torch as hvd
 from compressed import APART
 from harness import on_ranks
 from loops import assert_same_bits, batch, check, error_of, mlp, plain_loop, sgd, shm
-from roundel.torch import _ballot, _policy
 
 
-def spy_on(module):
-    return mock.patch.object(module, "submit", wraps=module.submit)
-
-
-@shm(2)
-def test_gradients_start_in_place_during_backward():
-    model = mlp()
-    optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
-    gc.collect()
-    optimizer.step()
-    started, made = [], []
-    for parameter in model.parameters():
-        parameter.register_hook(lambda gradient: made.append(gradient.data_ptr()))
-    with spy_on(_policy) as gradients, spy_on(_ballot) as votes:
-        hidden = model[0](batch(hvd.rank()))
-        hidden.register_hook(lambda _: started.append(gradients.call_count))
-        model[1:](hidden).sum().backward()
-        assert votes.call_count == 1
-        optimizer.step()
-    assert started == [2]
-    sent = sorted(call.args[1].data_ptr() for call in gradients.call_args_list)
-    assert sent == sorted(parameter.grad.data_ptr() for parameter in model.parameters())
-    assert sent == sorted(made) or torch.__version__ < "2.2"  # There they are copied first.
+def rounds():
+    return hvd.stats()["rounds"]
 
 
 @shm(2)
 def test_passes_that_are_put_off_do_not_communicate():
+    torch.manual_seed(0)
     model = mlp()
     optimizer = hvd.DistributedOptimizer(sgd(model), backward_passes_per_step=3)
     for passes in 3, 2:
         optimizer.set_backward_passes_per_step(passes)
         assert optimizer.backward_passes_per_step == passes
         optimizer.zero_grad()
-        with spy_on(_policy) as gradients, spy_on(_ballot) as votes:
-            for _ in range(passes - 1):
-                error_of(model)(hvd.rank()).backward()
-            with optimizer.no_sync():
-                error_of(model)(hvd.rank()).backward()
-            assert gradients.call_count == votes.call_count == 0
+        before = rounds()
+        for _ in range(passes - 1):
             error_of(model)(hvd.rank()).backward()
-            assert_same_bits([parameter.grad for parameter in model.parameters()])
-            optimizer.step()
-            assert gradients.call_count == 4
+        with optimizer.no_sync():
+            error_of(model)(hvd.rank()).backward()
+        (own,) = torch.autograd.grad(error_of(model)(hvd.rank()), model[0].bias)
+        torch.testing.assert_close(model[0].bias.grad, own * passes)
+        assert rounds() == before
+        error_of(model)(hvd.rank()).backward()
+        assert_same_bits([parameter.grad for parameter in model.parameters()])
+        optimizer.step()
 
 
 @shm(2)
@@ -122,15 +100,6 @@ def test_groups():
     check(plain_loop, groups=3)
     with pytest.warns(DeprecationWarning, match="num_groups"):
         check(plain_loop, num_groups=2)
-    model = mlp()
-    optimizer = hvd.DistributedOptimizer(sgd(model), groups=[[model[0].bias, model[2].bias]])
-    with spy_on(_policy) as gradients:
-        hidden = model[0](batch(hvd.rank()))
-        hidden.register_hook(lambda _: started.append(gradients.call_count))
-        started = []
-        model[1:](hidden).sum().backward()
-    assert started == [1]
-    optimizer.step()
 
 
 @shm(1, 2)
@@ -184,7 +153,7 @@ def test_join():
             job.backward(lambda rank: loss(rank) if step <= rank else None)  # noqa: B023
             optimizer.step()
         if hasattr(job, "options"):
-            hvd.broadcast_parameters(model.state_dict(), root_rank=hvd.join())
+            hvd.join()
         model.zero_grad()
         return model
 

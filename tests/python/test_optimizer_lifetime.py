@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from loops import check, error_of, mlp, sgd, shm
-from roundel.torch import _hooks
+from loops import check, error_of, mlp, plain_loop, sgd, shm
 
 
 @shm(2)
@@ -62,6 +61,7 @@ def test_lazy_modules():
 
 @shm(2)
 def test_copies_are_plain_optimizers():
+    torch.manual_seed(0)
     model = mlp()
     optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters(), op=hvd.Sum)
     error_of(model)(hvd.rank()).backward()
@@ -72,11 +72,31 @@ def test_copies_are_plain_optimizers():
             assert type(other) is torch.optim.SGD
             torch.testing.assert_close(other.state_dict()["state"], optimizer.state_dict()["state"])
             error_of(other_model)(0).backward()
-            other.step()
+            with pytest.raises(RuntimeError, match="copy of a distributed one"):
+                other.step()
+            alone = sgd(other_model)
+            alone.load_state_dict(other.state_dict())
+            alone.step()
+
+
+@shm(2)
+def test_a_copy_trains_once_it_is_wrapped():
+    def loop(job):
+        model = mlp()
+        optimizer = job.wrap(sgd(model), model)
+        for step in range(3):
+            model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+            job.wrap(optimizer, model)
+            job.backward(error_of(model, step))
+            optimizer.step()
+        return model
+
+    check(loop)
 
 
 @shm(2)
 def test_a_discarded_optimizer_leaves_nothing_behind():
+    torch.manual_seed(0)
     model = mlp()
     optimizer = hvd.DistributedOptimizer(sgd(model), op=hvd.Sum)
     error_of(model)(hvd.rank()).backward()
@@ -88,9 +108,7 @@ def test_a_discarded_optimizer_leaves_nothing_behind():
     weight = weakref.ref(model[0].weight)
     del model
     assert weight() is None
-    optimizer = hvd.DistributedOptimizer(sgd(mlp()))
-    optimizer.step()
-    assert len(_hooks.reducer_of(hvd.global_process_set)._slots) == 4
+    check(plain_loop)
 
 
 @shm(2)

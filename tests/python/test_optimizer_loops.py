@@ -10,7 +10,18 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from harness import on_ranks
-from loops import batch, check, error_of, in_every_mode, mlp, needs_scaler, plain_loop, sgd, shm
+from loops import (
+    SMALL_BUCKETS,
+    batch,
+    check,
+    error_of,
+    in_every_mode,
+    mlp,
+    needs_scaler,
+    plain_loop,
+    sgd,
+    shm,
+)
 
 
 @on_ranks(1, 2, 3)
@@ -172,8 +183,8 @@ def random_loop(job, seed):
     return models
 
 
-@shm(3)
-def test_random_loops():
+@shm(3, settings=SMALL_BUCKETS)
+def test_random_loops_of_two_optimizers():
     for seed in range(12):
         options = {
             "sync": ("backward", "step")[seed % 2],

@@ -3,10 +3,9 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import clip_grad_norm_
 
 import roundel.torch as hvd
-from loops import assert_same_bits, batch, check, error_of, mlp, plain_loop, sgd, shm, snapshot
+from loops import assert_same_bits, batch, error_of, mlp, sgd, shm, snapshot
 
 
 @shm(2)
@@ -28,24 +27,12 @@ def test_an_exception_on_one_rank_keeps_the_replicas_equal():
 
 
 @shm(2)
-def test_changing_a_gradient_in_flight_is_an_error():
-    model = mlp()
-    optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters(), sync="step")
-    error_of(model)(hvd.rank()).backward()
-    model[2].bias.grad.mul_(2)
-    with pytest.raises(RuntimeError, match=r"2\.bias.*synchronize\(\)"):
-        optimizer.step()
-    optimizer.zero_grad()
-    optimizer.step()
-
-
-@shm(2)
 def test_ranks_that_disagree_get_errors():
     model = nn.Linear(4, 2 + hvd.rank(), dtype=torch.float64)
     first, second = (hvd.DistributedOptimizer(sgd(m), m.named_parameters()) for m in (model, mlp()))
     with pytest.raises(hvd.RoundelInternalError, match=r"bias|weight"):
         error_of(model)(0).backward()
-    with pytest.raises(hvd.RoundelInternalError, match="steps optimizer"):
+    with pytest.raises(hvd.RoundelInternalError, match="steps 'optimizer"):
         (second if hvd.rank() else first).step()
     second.step()
 
@@ -88,16 +75,3 @@ def test_bad_arguments():
             hvd.DistributedOptimizer(sgd(model), **options)
     with pytest.raises(ValueError, match="not Sequential"):
         hvd.DistributedOptimizer(model)
-
-
-@pytest.mark.parametrize("noticed_by", ["step", "backward"])
-@shm(2)
-def test_changing_gradients_in_flight_raises_once(noticed_by):
-    model = mlp()
-    optimizer = hvd.DistributedOptimizer(sgd(model), sync="step")
-    loss = error_of(model)
-    loss(hvd.rank()).backward()
-    clip_grad_norm_(model.parameters(), 0.01)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        optimizer.step() if noticed_by == "step" else loss(hvd.rank()).backward()
-    check(plain_loop)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from compressed import APART
-from loops import batch, error_of, mlp, sgd, shm
+from loops import SMALL_BUCKETS, batch, error_of, mlp, sgd, shm
 from sharding import Sharded, check, train
 
 OPTIMIZERS = [
@@ -31,7 +31,7 @@ def in_both_ops(loop):
             print(f"op={op}")
             check(loop, op=op)
 
-    return shm(3)(test)
+    return shm(3, settings=SMALL_BUCKETS)(test)
 
 
 def wrapped(job, model, make=None):

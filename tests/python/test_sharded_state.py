@@ -39,6 +39,7 @@ def test_each_rank_holds_its_part_of_the_state():
     for make in optim.AdamW, optim.Adagrad:
         sizes = []
         for job in Sharded({}), Alone([0], {}):
+            torch.manual_seed(0)
             model = nn.TransformerEncoderLayer(20, 2, 37).double()
             _, optimizer = train(job, model, job.wrap(make(model.parameters())), [0], shape=(2, 20))
             sizes.append(bytes_of(optimizer))

@@ -10,6 +10,7 @@
 #include "fast_path.h"
 #include "lifecycle.h"
 #include "operations.h"
+#include "reducer/python_interface.h"
 #include "tensors.h"
 #include "waiting.h"
 
@@ -102,6 +103,7 @@ NB_MODULE(_core, module) {
   python::define_errors(module);
   python::define_lifecycle(module);
   python::define_operations(module);
+  python::define_reducer(module);
   python::define_c10d(module);
   python::define_diagnostics(module);
   python::define_info(module);

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from roundel import _core, _exceptions, _process_sets, _torchrun
@@ -16,6 +16,10 @@ from roundel._process_sets import ProcessSet, add_process_set, global_process_se
 _starting = threading.Lock()
 # Whether only torch.distributed has asked for the runtime.
 _is_borrowed = False
+# What the frameworks do for their optimizers.
+after_shutdown: list[Callable[[], object]] = []
+before_join: list[Callable[[], None]] = []
+after_join: list[Callable[[], None]] = []
 
 
 def init(
@@ -139,6 +143,8 @@ def shutdown() -> None:
     atexit.unregister(_shut_down_at_exit)
     _core.shutdown(_exceptions.circumstance())
     _process_sets.forget_all()
+    for callback in after_shutdown:
+        callback()
 
 
 def _shut_down_at_exit() -> None:
@@ -161,5 +167,11 @@ def join(device: int = -1) -> int:
     """Stand in for this rank in the others' reductions until all have joined.
 
     Returns the rank that joined last. `device` is the GPU to use, if this rank has used none yet.
+    A rank whose distributed optimizers have missed steps then gets the others' weights and state.
     """
-    return _core.join(device)
+    for callback in before_join:
+        callback()
+    last = _core.join(device)
+    for callback in after_join:
+        callback()
+    return last

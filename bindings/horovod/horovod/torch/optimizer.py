@@ -2,7 +2,9 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from itertools import compress, repeat
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
@@ -10,15 +12,16 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 import roundel.torch
 from roundel.torch import Adasum, Average, Compression, ProcessSet, global_process_set
-from roundel.torch._optimizer import _Distributed
+from roundel.torch._distributed import Distributed
 from roundel.torch._placeholders import zero_gradient
+from roundel.torch._wrapping import COPY_MARK
 
 
 def _policy_field(name: str) -> Any:
     """An attribute that takes effect when it is assigned."""
     return property(
         lambda self: getattr(self._link.policy, name),
-        lambda self, value: setattr(self._link.policy, name, value),
+        lambda self, value: self._link.policy.configure(**{name: value}),
     )
 
 
@@ -33,7 +36,7 @@ class _Twin(Optimizer):
         self._original.param_groups, self._original.state = self.param_groups, self.state
 
 
-class _Habits(_Twin, _Distributed):
+class _Habits(_Twin, Distributed):
     # The parameters that get a gradient in every step, used or not.
     _trained: list[Tensor]
     _synchronized = False
@@ -42,51 +45,47 @@ class _Habits(_Twin, _Distributed):
     gradient_predivide_factor = _policy_field("predivide")
     sparse_as_dense = _policy_field("sparse_as_dense")
 
-    def synchronize(self) -> None:
-        """Reduce every gradient, including one that has been reduced already."""
-        self._link.resend(slot for slot in self._link.slots() if not slot.passes)
-        super().synchronize()
-        self._finish()
-
-    def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self, LBFGS):  # Its line search needs the same loss on all ranks.
-            loss = super()._evaluate(closure, *args, **kwargs)
-        else:
-            loss = closure(*args, **kwargs)
-            super().synchronize()
-        self._finish()
-        return loss
-
-    def _finish(self) -> None:
-        self._forget_passes()
-        self._synchronized = True
-        is_active, needs_sparse = self._link.is_active, isinstance(self, SparseAdam)
-        for parameter in self._trained:
-            if parameter.grad is None:
-                if is_active:  # Zeros from every rank would reduce to zeros, so none travelled.
-                    parameter.grad = zero_gradient(parameter, needs_sparse)
-            elif needs_sparse and self.sparse_as_dense:
-                parameter.grad = parameter.grad.to_sparse()
-
-    def _forget_passes(self) -> None:
-        for slot in self._link.slots():
-            slot.passes = 0
-
-    def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._synchronized and not self._skips_synchronize:
+    def _synchronize(self, is_step: bool) -> int | None:
+        """Reduce every gradient, including one that an earlier call has reduced already."""
+        if is_step and self._synchronized and not self._is_stepping:
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
                 "optimizer.synchronize(), so the gradients are reduced twice; call it inside "
                 "`with optimizer.skip_synchronize():`",
-                stacklevel=3,
+                stacklevel=6,
             )
-        try:
-            return super()._step_with(step, *args, **kwargs)
-        finally:
-            self._synchronized = False
+        if not (is_step and self._is_stepping):  # A closure may have synchronized.
+            self._link.policy.gradients.forget_old_results()
+        source = super()._synchronize(is_step)
+        self._forget_passes()
+        self._synchronized = True
+        self._complete_gradients()
+        return source
+
+    def _complete_gradients(self) -> None:
+        needs_sparse = isinstance(self, SparseAdam)
+        # Zeros from every rank would reduce to zeros, so none travelled.
+        is_unused = map(is_, map(attrgetter("grad"), self._trained), repeat(None))
+        for parameter in compress(self._trained, is_unused) if self._link.is_active else ():
+            parameter.grad = zero_gradient(parameter, needs_sparse)
+        for parameter in self._trained if needs_sparse and self.sparse_as_dense else ():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.to_sparse()
+
+    def _reduces_loss(self) -> bool:
+        return isinstance(self, LBFGS)  # Its line search needs the same loss on all ranks.
+
+    def _forget_passes(self) -> None:
+        for policy in self._link.policies():
+            policy.gradients.forget_passes()
+
+    def _end_step(self, is_taken: bool) -> None:
+        super()._end_step(is_taken)
+        self._forget_passes()
+        self._synchronized = False
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if any(slot.passes for slot in self._link.slots()):
+        if any(policy.gradients.has_counted_passes() for policy in self._link.policies()):
             raise AssertionError(
                 "optimizer.zero_grad() would clear gradients that are being reduced; "
                 "after backward(), first call optimizer.step() or optimizer.synchronize()"
@@ -109,6 +108,7 @@ def _class_with(habits: type, distributed: type) -> type[Optimizer]:
 
 
 def _twin_of(optimizer: Optimizer) -> Optimizer:
+    vars(optimizer).pop(COPY_MARK, None)
     twin: Optimizer = object.__new__(getattr(optimizer, "_plain_class", type(optimizer)))
     # A scheduler's `step` is bound to the original.
     vars(twin).update({key: value for key, value in vars(optimizer).items() if key != "step"})
@@ -147,6 +147,6 @@ def DistributedOptimizer(
         twin.__class__ = _class_with(_Twin, distributed)
         return twin
     twin.__class__ = _class_with(_Habits, distributed)
-    twin._link.policy.limits_passes = True
+    twin._link.policy.configure(limits_passes=True)
     twin._trained = [p for group in twin.param_groups for p in group["params"] if p.requires_grad]
     return twin

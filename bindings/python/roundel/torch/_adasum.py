@@ -7,19 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel import _core
-from roundel._process_sets import id_of
-from roundel.torch import _arguments, _hooks
-from roundel.torch._link import can_have_gradient
-from roundel.torch._policy import Policy, wait
+from roundel.torch import _arguments
+from roundel.torch._link import Link, can_have_gradient
 from roundel.torch._wrapping import Front
 
 
 class AdasumOptimizer(Front):
-    _policy: Policy
+    _link: Link
     _parameter_names: dict[Tensor, str]
-    # Among the optimizers of its process set.
-    _number: int
+    # For each parameter, a tensor on the same memory. The reducer takes its `.grad`, which is the
+    # change that this rank's step has made.
+    _changes: dict[Tensor, Tensor]
     _is_stepping = False
 
     # With this, a GradScaler always calls `step`. It would skip that on the ranks that overflowed.
@@ -28,6 +26,10 @@ class AdasumOptimizer(Front):
     def set_backward_passes_per_step(self, passes: int) -> None:
         """It changes nothing, since every backward pass is local."""
         self.backward_passes_per_step = _arguments.check_passes(passes)
+
+    def set_batch_weight(self, items: Any) -> None:
+        """An error, since gradients are never reduced."""
+        raise ValueError("set_batch_weight needs op=Average, since its result is a mean")
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """It changes nothing, since every backward pass is local."""
@@ -45,11 +47,8 @@ class AdasumOptimizer(Front):
         return contextlib.nullcontext()
 
     def _has_company(self) -> bool:
-        _core.rank()  # Both raise, where the rank would otherwise train on alone.
-        id_of(self._policy.process_set)
-        reducer = _hooks.reducer_of(self._policy.process_set)
-        reducer.refresh()
-        return reducer.is_active
+        self._link.check_job()
+        return self._link.is_active
 
     def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_stepping:
@@ -60,8 +59,9 @@ class AdasumOptimizer(Front):
             result = self._step_alone(lambda: step(*args, **kwargs))
         finally:
             self._is_stepping = False
-        with torch.no_grad():
-            self._combine(starts)
+        if self._link.is_active:
+            with torch.no_grad():
+                self._combine(starts)
         return result
 
     def _trained(self) -> list[Tensor]:
@@ -69,6 +69,8 @@ class AdasumOptimizer(Front):
         for number, group in enumerate(self.param_groups):
             for index, parameter in enumerate(group["params"]):
                 self._parameter_names.setdefault(parameter, f"allreduce.noname.{number}.{index}")
+                if isinstance(parameter, torch.nn.UninitializedParameter):
+                    continue
                 if parameter.requires_grad and can_have_gradient(parameter):
                     trained.append(parameter)
         return trained
@@ -88,21 +90,21 @@ class AdasumOptimizer(Front):
 
     def _combine(self, starts: dict[Tensor, Tensor]) -> None:
         """Replace each parameter's own step by all ranks'. After an error, none has moved."""
-        changes, flights = {}, []
         while starts:  # Each change takes a start's room.
             parameter, start = starts.popitem()
-            change = changes[parameter] = parameter - start
+            if parameter not in self._changes:
+                self._changes[parameter] = parameter.detach()
+                self._link.names[self._changes[parameter]] = self._parameter_names[parameter]
+            holder = self._changes[parameter]
+            holder.data = parameter.data
+            holder.grad = parameter - start
             parameter.copy_(start)
-            name = f"optimizer{self._number}.{self._parameter_names[parameter]}"
-            flights.append((self._policy.start(change, name), change))
-        problems: list[Exception] = []
-        for flight in flights:
-            try:
-                if verdict := wait(*flight)[1]:
-                    problems.append(_core.NonFiniteError(verdict))
-            except _core.RoundelInternalError as error:
-                problems.append(error)
-        if problems:
-            raise problems[0]
-        for parameter, change in changes.items():
-            parameter.add_(change)
+        try:
+            self._link.synchronize([{"params": list(self._changes.values())}], is_step=True)
+            for parameter, holder in self._changes.items():
+                if holder.grad is not None:
+                    parameter.add_(holder.grad)
+        finally:
+            for holder in self._changes.values():
+                holder.grad = None
+        self._link.end_step(is_taken=True)

@@ -1,53 +1,69 @@
 """What only autograd's private functions can tell, above all when a backward pass is over."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from roundel import _core
+from roundel.torch._uncompiled import uncompiled
+
 current_task: Callable[[], int] = torch._C._current_graph_task_id
 _current_node: Callable[[], Any] = torch._C._current_autograd_node
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
-# Old CPU-only builds cannot count, so there any memory may have a further user.
-_storage_users: Callable[[int], int] = getattr(torch._C, "_storage_Use_Count", lambda _: 3)
 
 
-def is_borrowed(gradient: torch.Tensor) -> bool:
-    """Whether autograd may still read this gradient's memory as another tensor's.
-
-    After `x + weight.view(...)`, it hands the weight the very memory that flows on to `x`. A view
-    in `.grad` is different: the program has put it there, and wants it kept.
-    """
-    storage = gradient.untyped_storage()
-    # Two users are the gradient and `storage`.
-    return _storage_users(storage._cdata) > 2 and not gradient._is_view()
+def _is_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
 
 
 class BackwardWatch:
-    """Calls `on_end(completed)` when the outermost backward pass returns or raises.
+    """Calls `on_end(is_complete)` when the outermost backward pass returns or raises.
 
-    A hook calls `arm()` unless `task == current_task()`.
+    The hooks call `arm()` whenever they find themselves in another of autograd's tasks. `on_gap`
+    is called when an inner pass has ended, and the outer one is not being watched yet.
     """
 
-    def __init__(self, on_end: Callable[[bool], None]) -> None:
-        self.task: int | None = None
-        self._on_end = on_end
+    def __init__(self, on_end: Callable[[bool], None], on_gap: Callable[[], None]) -> None:
+        self._on_end, self._on_gap = on_end, on_gap
+        self._is_in_gap = False
         self._armed: set[int] = set()
+        self._deferred_error: BaseException | None = None
 
     def arm(self) -> None:
-        self.task = task = current_task()
+        task = current_task()
+        self._is_in_gap = False
         if task not in self._armed:
             self._armed.add(task)
-            _queue_callback(_End(self, task))
+            _queue_callback(_End(self, task, _is_compiled()))
 
-    def task_ended(self, task: int, completed: bool) -> None:
+    def catch_up(self) -> None:
+        """End a pass that failed in a gap. Raise an error that a compiled pass could not."""
+        if self._is_in_gap and current_task() < 0:
+            self._is_in_gap = False
+            self._on_end(False)
+        error, self._deferred_error = self._deferred_error, None
+        if error is not None:
+            raise error
+
+    def task_ended(self, task: int, is_complete: bool) -> None:
         self._armed.discard(task)
-        self.task = None
-        outer = _current_node() if completed else None
+        _core.forget_task()
+        outer = _current_node() if is_complete else None
         if outer is None:
-            self._on_end(completed)
-        else:
+            self._on_end(is_complete)
+        elif not self._armed:
+            self._is_in_gap = True
+            self._on_gap()
             self._arm_after(outer)
+
+    def task_dropped(self, task: int, is_complete: bool) -> None:
+        try:
+            self.task_ended(task, is_complete)
+        except BaseException as error:
+            self._deferred_error = error
 
     def _arm_after(self, node: Any) -> None:
         """Follow a pass that ran inside `node`, as a reentrant checkpoint's does, to the outer one.
@@ -65,15 +81,21 @@ class BackwardWatch:
 
 
 class _End:
-    """Autograd calls this after a task that completes, and only drops it after one that raises."""
+    """Autograd calls this after a task that completes, and only drops it after one that raises.
 
-    def __init__(self, watch: BackwardWatch, task: int) -> None:
-        self._watch, self._task, self._called = watch, task, False
+    Compiled autograd drops it in both cases, before `backward()` returns.
+    """
 
+    def __init__(self, watch: BackwardWatch, task: int, is_compiled: bool) -> None:
+        self._watch, self._task, self._is_compiled = watch, task, is_compiled
+        self._is_called = False
+
+    @uncompiled
     def __call__(self) -> None:
-        self._called = True
+        self._is_called = True
         self._watch.task_ended(self._task, True)
 
+    @uncompiled
     def __del__(self) -> None:
-        if not self._called:
-            self._watch.task_ended(self._task, False)
+        if not self._is_called:
+            self._watch.task_dropped(self._task, self._is_compiled and not _core.is_unwinding())

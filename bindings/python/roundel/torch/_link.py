@@ -1,8 +1,9 @@
 """What ties one optimizer's parameters to the job, for as long as the optimizer lives."""
 
-import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,146 +11,142 @@ from torch import Tensor
 
 from roundel import _core
 from roundel._process_sets import id_of
-from roundel.torch import _hooks
-from roundel.torch._placeholders import drop_unused_placeholders, forget_placeholders
+from roundel.torch import _hooks, _patches, _pending, _placeholders, _unoptimized
 from roundel.torch._policy import Policy
-from roundel.torch._slot import Slot
+from roundel.torch._uncompiled import uncompiled
 
 
+@uncompiled
 class Link:
-    def __init__(self, policy: Policy, names: dict[Tensor, str]) -> None:
-        self.policy = policy
-        policy.count()
-        self._names = names
-        self._reducer = _hooks.reducer_of(policy.process_set)
-        self._number = self._reducer.number_optimizer()
-        # An ordered set of the attached parameters' ids.
-        self._ids: dict[int, None] = {}
-        self._has_warned = False
-        weakref.finalize(self, _hooks.release, self._ids).atexit = False
+    def __init__(
+        self,
+        policy: Policy,
+        names: dict[Tensor, str],
+        param_groups: list[dict[str, Any]],
+        groups: Sequence[Sequence[Tensor]] = (),
+    ) -> None:
+        self.policy, self.reducer = policy, policy.reducer
+        self.names = names
+        self._groups = {id(p): number for number, group in enumerate(groups) for p in group}
+        # The attached parameters by their ids, and the ids of all that `adopt` last saw.
+        self.parameters: dict[int, Tensor] = {}
+        self._seen: list[int] = []
+        self._policies: list[Policy] = []
+        self._generation = -1
+        _patches.install()
+        _pending.register()
+        self.adopt(param_groups)
+        self._unoptimized = Policy(policy.process_set, policy.name, policy.op, beside=policy)
+        others = ((p, name) for p, name in names.items() if can_have_gradient(p))
+        _unoptimized.attach(others, self._unoptimized)
+        owned = self.parameters, policy, self._unoptimized
+        weakref.finalize(self, _release, *owned).atexit = False
 
     def adopt(self, param_groups: list[dict[str, Any]]) -> None:
         """Attach the parameters that are new."""
-        ids = self._ids
+        ids = list(map(id, parameters_of(param_groups)))
+        if ids == self._seen:
+            return
+        self._seen = ids
         for number, group in enumerate(param_groups):
             for index, parameter in enumerate(group["params"]):
-                if id(parameter) not in ids and can_have_gradient(parameter):
-                    name = self._names.setdefault(parameter, f"allreduce.noname.{number}.{index}")
-                    label = f"optimizer{self._number}.{name}"
-                    _hooks.attach(parameter, label, self.policy, self._reducer)
-                    ids[id(parameter)] = None
+                if id(parameter) not in self.parameters and can_have_gradient(parameter):
+                    name = self.names.setdefault(parameter, f"allreduce.noname.{number}.{index}")
+                    _hooks.attach(parameter, name, self.policy, self._groups.get(id(parameter), -1))
+                    self.parameters[id(parameter)] = parameter
 
-    def group(self, groups: list[list[Tensor]]) -> None:
-        for group in groups:
-            slots = _hooks.slots_of(id(p) for p in group if id(p) in self._ids and p.requires_grad)
-            for slot in slots:
-                slot.group = slots
+    def policies(self) -> list[Policy]:
+        """Its own, and then those of later optimizers that share its parameters."""
+        if self._generation != _hooks.generation:
+            owners = (_hooks.attached[key].policy for key in self.parameters)
+            self._policies = list(dict.fromkeys([self.policy, *owners]))
+            self._generation = _hooks.generation
+        return self._policies
 
-    def slots(self) -> list[Slot]:
-        return _hooks.slots_of(self._ids)
+    def all_policies(self) -> list[Policy]:
+        """The same, with that of the named parameters that the optimizer does not hold."""
+        return [*self.policies(), self._unoptimized]
 
-    def policies(self) -> set[Policy]:
-        """Its own, and those of later optimizers that share its parameters."""
-        return {slot.policy for slot in self.slots()}
+    def _numbers(self) -> list[int]:
+        return [policy.number for policy in self.policies() if policy.reducer is self.reducer]
 
     @property
     def is_active(self) -> bool:
         """Whether there is anybody to reduce with."""
-        self._reducer.refresh()
-        return self._reducer.is_active
+        self.reducer.refresh()
+        return self.reducer.is_active
 
-    def resend(self, slots: Iterable[Slot]) -> None:
-        """Take these gradients for this rank's own, even if they hold a reduction's result."""
-        if self.is_active:
-            self._reducer.unsent.update(dict.fromkeys(slots))
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.parameters.values())
 
-    def synchronize(self, param_groups: list[dict[str, Any]], has_loss: bool = False) -> bool:
-        """Finish the gradients. Returns whether there is a loss to reduce on every rank."""
-        _core.rank()  # Both raise, where the rank would otherwise train on alone.
+    def check_job(self) -> None:
+        """Raise where the rank would otherwise train on alone."""
+        _core.rank()
         id_of(self.policy.process_set)
+        _hooks.watch.catch_up()
+
+    def synchronize(self, param_groups: list[dict[str, Any]], is_step: bool) -> int | None:
+        """Finish the gradients. Returns the rank that they were copied from, if they were."""
+        self.check_job()
         self.adopt(param_groups)
-        reducer, slots = self._reducer, self.slots()
-        reducer.refresh()
-        drop_unused_placeholders(slot.parameter for slot in slots if self._is_untouched(slot))
-        if reducer.is_active:
-            has_loss = reducer.synchronize(self._number, slots, has_loss)
-            self.policy.count(passes=-self.policy.passes)
-            return has_loss
-        if self.policy.sparse_as_dense:
-            for slot in slots:
-                if slot.parameter.grad is not None:
-                    slot.parameter.grad = slot.parameter.grad.to_dense()
-        return False
-
-    def _local_slots(self) -> list[Slot]:
-        """Those whose gradients the last backward passes have only accumulated."""
-        return [
-            slot
-            for slot in self._reducer.unsent
-            if id(slot.parameter) in self._ids
-            and slot.policy.passes
-            and slot.parameter.grad is not None
-        ]
-
-    def check_before_step(self) -> None:
-        if self._reducer.unsent and any(slot.local != slot.stamp() for slot in self._local_slots()):
-            self._warn_once("gradients were changed, as by clipping,")
-
-    def check_before_scaler(self) -> None:
-        """A GradScaler writes to gradients without a trace in their versions."""
-        self._reducer.refresh()
-        if any(slot.shown and id(slot.parameter) in self._ids for slot in self._reducer.flying):
-            raise RuntimeError(
-                "a GradScaler cannot use gradients that are still being reduced; call "
-                "optimizer.synchronize() before scaler.unscale_() and scaler.step(), or use "
-                "sync='backward'"
-            )
-        if self._local_slots():
-            self._warn_once("a GradScaler checks gradients for overflow")
-
-    def _warn_once(self, what: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{what} before they are reduced, since the last backward pass did not "
-                "communicate; call optimizer.synchronize() right after that pass",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-
-    def _is_untouched(self, slot: Slot) -> bool:
-        return not (slot.flights or slot in self._reducer.unsent or slot.holds_result())
-
-    def settle_residuals(self, found_inf: Tensor | None) -> None:
-        if self.policy.residuals is None or found_inf:
-            return
+        self.reducer.refresh()
+        _placeholders.drop_unused(self.parameters.values())
+        source = self.reducer.native.synchronize(self._numbers(), is_step)
         for policy in self.policies():
-            if policy.residuals is not None:
-                policy.residuals.settle(policy.epoch)
+            policy.are_ranks_in_step = True
+            policy.weights.raise_if_invalid()
+        if self.policy.sparse_as_dense and not self.reducer.is_active:
+            for parameter in self.parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.to_dense()
+        return source
 
-    def mark_used(self) -> None:
-        slots = self.slots()
-        for slot in slots:
-            slot.mark_used()
-        forget_placeholders(slot.parameter for slot in slots)
-        self._restart()
+    def skip_synchronize(self) -> None:
+        """Wait for a pass that has communicated, and leave local gradients as they are."""
+        self.reducer.refresh()
+        _hooks.watch.catch_up()
+        native, numbers = self.reducer.native, self._numbers()
+        if any(map(native.is_pending, numbers)):
+            native.reduce(numbers)
+        native.unguard(numbers)
+
+    def end_step(self, is_taken: bool) -> None:
+        for policy in self.policies():
+            policy.reducer.native.end_step(policy.number, is_taken)
+            policy.steps += is_taken
+            policy.restart()
 
     def discard(self) -> None:
-        """Take the tensors in flight out of the way of `zero_grad`."""
-        self._reducer.refresh()
-        for slot in self._reducer.flying:
-            if id(slot.parameter) in self._ids and slot.has_wanted_flight():
-                latest = next(reversed(slot.flights.values())).tensor
-                slot.discard()
-                slot.parameter.grad = torch.zeros_like(latest)
-        self._restart()
+        """Take the unfinished gradients out of the way of `zero_grad`."""
+        _hooks.watch.catch_up()
+        self.reducer.refresh()
+        self.reducer.native.discard(self.policy.number)
+        self.policy.restart()
+        # Clearing a shared parameter does not concern the later optimizer's other gradients.
+        for policy in self.policies()[1:]:
+            if self.parameters.keys() >= set(map(id, policy.parameters.values())):
+                policy.reducer.native.discard(policy.number)
+                policy.restart()
 
-    def _restart(self) -> None:
-        for policy in self.policies():
-            policy.restart()
+    def set_batch_weight(self, items: Any) -> None:
+        for policy in self.all_policies():
+            if policy.parameters and policy.shows_placeholders:
+                policy.reducer.refresh()
+                policy.gradients.set_next_weight(*policy.weights.prepare(items))
+
+
+def _release(parameters: dict[int, Tensor], policy: Policy, unoptimized: Policy) -> None:
+    _hooks.release(parameters)
+    _hooks.detach(unoptimized.parameters.values())
+    for each in policy, unoptimized:
+        each.has_optimizer = False
+        each.close_if_unused()
+
+
+def parameters_of(param_groups: list[dict[str, Any]]) -> list[Tensor]:
+    return list(chain.from_iterable(map(itemgetter("params"), param_groups)))
 
 
 def can_have_gradient(parameter: Tensor) -> bool:
-    if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
-        return False
-    return parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())
+    with torch._C.DisableTorchFunctionSubclass():  # A lazy parameter would refuse to answer.
+        return parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())

@@ -1,4 +1,4 @@
-"""The zero gradients that `broadcast_optimizer_state` makes, until a step has used them."""
+"""The zero gradients that `broadcast_optimizer_state` makes, until training begins."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -33,20 +33,13 @@ def fill_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:
             _placeholders[parameter.grad] = True
 
 
-def drop_unused_placeholders(parameters: Iterable[Tensor]) -> None:
+def drop_unused(parameters: Iterable[Tensor]) -> None:
     """Keep a placeholder from bringing weight decay to a parameter that nothing has used."""
     if not _placeholders:
         return
     for parameter in parameters:
         gradient = parameter.grad
-        if gradient is None or gradient not in _placeholders:
+        if gradient is None or not _placeholders.pop(gradient, False):
             continue
         if not (gradient._nnz() if gradient.is_sparse else gradient.any()):
             parameter.grad = None
-
-
-def forget_placeholders(parameters: Iterable[Tensor]) -> None:
-    if _placeholders:
-        for parameter in parameters:
-            if parameter.grad is not None:
-                _placeholders.pop(parameter.grad, None)

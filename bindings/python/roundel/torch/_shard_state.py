@@ -44,11 +44,33 @@ def cut(state: State, form: Form, place: Place) -> State:
     return own if place.has_state_for(math.prod(shape)) else {}
 
 
-def describe(plain: State, forms: Sequence[Form], place: Place) -> State:
+def describe(plain: State, forms: Sequence[Form], place: Place, step: int) -> State:
     """Make a shard of what `Optimizer.state_dict` returns for one rank's part."""
     parameters = [{"shape": list(shape), "order": list(order)} for shape, order in forms]
     heading = {"format": FORMAT, "version": VERSION, "rank": place.rank, "size": place.size}
-    return heading | {"parameters": parameters, "shard": plain}
+    return heading | {"step": step, "parameters": parameters, "shard": plain}
+
+
+def step_of(shard: State) -> int:
+    """A shard without that key may still have step counts, where every rank has state."""
+    if "step" in shard:
+        return int(shard["step"])
+    states, sizes = shard["shard"]["state"], (math.prod(shape) for shape, _ in forms_of(shard))
+    return most_steps(states.get(i, {}) for i, size in enumerate(sizes) if size >= shard["size"])
+
+
+def most_steps(states: Iterable[Any]) -> int:
+    counts = (state.get("step", 0) for state in states if isinstance(state, Mapping))
+    return max((int(count) for count in counts if not is_array(count)), default=0)
+
+
+def check_one_step(steps: Sequence[int]) -> None:
+    for rank, step in enumerate(steps):
+        if step != steps[0]:
+            raise ValueError(
+                f"the shards are not from one step: rank 0's is from step {steps[0]}, but rank "
+                f"{rank}'s from step {step}"
+            )
 
 
 def forms_of(shard: State) -> list[Form]:
@@ -93,6 +115,7 @@ def merge_optimizer_shards(shards: Iterable[State]) -> State:
                 else on_host(value)
                 for key, value in parts[0].items()
             }
+    check_one_step([step_of(shard) for shard in ordered])
     return merged
 
 

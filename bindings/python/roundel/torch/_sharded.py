@@ -10,15 +10,15 @@ from torch.optim import Optimizer
 
 from roundel import _core
 from roundel._codes import Average, Sum
-from roundel._objects import broadcast_object
+from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import ProcessSet, id_of
 from roundel._process_sets import global_process_set as everyone
 from roundel.torch import _arguments, _elementwise, _shard_state
+from roundel.torch._distributed import Distributed
 from roundel.torch._link import Link
-from roundel.torch._optimizer import _Distributed
 from roundel.torch._partition import Place, unflatten
-from roundel.torch._policy import AS_CONFIGURED, RAISE
 from roundel.torch._scattering import Scattering
+from roundel.torch._set_reducer import reducer_of
 from roundel.torch._shard_state import Form, State, cut, is_array, on_host
 from roundel.torch._shard_step import ShardStep
 from roundel.torch._skipping import Skipper
@@ -27,7 +27,7 @@ from roundel.torch._wrapping import Front, put_in_front
 from roundel.torch.compression import Compression
 
 
-class _Sharded(_Distributed):
+class _Sharded(Distributed):
     """Keeps the state of this rank's shards only, and steps only those."""
 
     _policy: Scattering
@@ -38,7 +38,7 @@ class _Sharded(_Distributed):
     # All ranks' state by parameter number, from when it was loaded or gathered until the next step.
     # While a rank has it, the rank can give it out alone, or take another place.
     _whole: dict[Any, Any] | None
-    _is_stepping = False
+    _shard_step: ShardStep
     # Elastic training reads this, since it needs a `state_dict` that does not communicate.
     _is_sharded = True
 
@@ -53,20 +53,18 @@ class _Sharded(_Distributed):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._follow_process_set()
-        names = self._parameter_names
-        named = {parameter: names.get(parameter, "") for parameter in self._parameters()}
-        shards = ShardStep(named, self._policy, self._place)
+        shards = self._shard_step
+        shards.prepare(self._parameters(), self._place)
         # As the innermost hooks, so that the program's own see whole parameters.
         with (
             self.register_step_pre_hook(shards.begin),
             self.register_step_post_hook(shards.end) as end,
         ):
             self._optimizer_step_post_hooks.move_to_end(end.id, last=False)  # type: ignore[attr-defined]
-            self._is_stepping, self._whole = True, None
+            self._whole = None
             try:
                 result = step(None, *args, **kwargs) if args else step(**kwargs)
             finally:
-                self._is_stepping = False
                 shards.restore()
         return result if closure is None else loss
 
@@ -91,7 +89,9 @@ class _Sharded(_Distributed):
         """This rank's part of the state, without communication or a copy."""
         if self._whole is not None:
             self._follow_process_set()
-        return _shard_state.describe(super().state_dict(), self._forms(), self._place)
+        return _shard_state.describe(
+            super().state_dict(), self._forms(), self._place, self._policy.steps
+        )
 
     def load_state_dict(self, state_dict: State | Sequence[State]) -> None:
         """Load a plain `state_dict()`, this rank's shard, or the shards of any number of ranks."""
@@ -100,14 +100,22 @@ class _Sharded(_Distributed):
         else:
             place = self._place
         if not isinstance(state_dict, Mapping):
-            self._load_whole(_shard_state.merge_optimizer_shards(state_dict), place)
+            shards = list(state_dict)
+            self._load_whole(_shard_state.merge_optimizer_shards(shards), place)
+            self._policy.set_steps(_shard_state.step_of(shards[0]))
         elif "format" not in state_dict:
             self._load_whole(state_dict, place)
+            self._count_steps_anew()
         elif self._is_own(state_dict, place):
             super().load_state_dict(state_dict["shard"])
             self._place, self._whole = place, None
+            self._policy.set_steps(_shard_state.step_of(state_dict))
         else:
-            self._load_whole(_shard_state.merge_optimizer_shards([state_dict]), place)
+            self.load_state_dict([state_dict])
+
+    def _count_steps_anew(self) -> None:
+        """From a plain state, which all ranks have whole."""
+        self._policy.set_steps(_shard_state.most_steps((self._whole or {}).values()))
 
     def _is_own(self, shard: State, place: Place) -> bool:
         _shard_state.check_shard(shard)
@@ -161,6 +169,7 @@ class _Sharded(_Distributed):
         if not is_alone:
             name = "state_dict() of a ShardedOptimizer, which every rank must call"
             outline = broadcast_object(outline, (process_set.ranks or [])[0], name, process_set)
+            _shard_state.check_one_step(allgather_object(self._policy.steps, name, process_set))
         for index, state in outline.items():
             for key in [key for key, value in state.items() if is_array(value)]:
                 flat = own.get(index, {}).get(key, state[key].to(parameters[index].device))
@@ -174,6 +183,7 @@ class _Sharded(_Distributed):
         if broadcast_object(self._whole is None, root_rank, "optimizer.needs_gathering"):
             self._whole = None
             self.load_state_dict(self.state_dict())
+        self._count_steps_anew()
 
     def _forms(self) -> list[Form]:
         return [self._form_of(parameter) for parameter in self._parameters()]
@@ -235,14 +245,14 @@ def ShardedOptimizer(
 
     policy = Scattering(
         process_set,
+        reducer_of(process_set).name_optimizer(),
         op,
         compression,
         sparse_as_dense=sparse_as_dense,
         passes_per_step=passes,
-        on_non_finite=RAISE if skips else AS_CONFIGURED,
+        skips_non_finite=bool(skips),
     )
-    link = Link(policy, names)
-    link.adopt(optimizer.param_groups)
+    link = Link(policy, names, optimizer.param_groups)
     whole = optimizer.state_dict()["state"]
     put_in_front(_Sharded, optimizer)
     assert isinstance(optimizer, _Sharded)
@@ -253,9 +263,11 @@ def ShardedOptimizer(
         _parameter_names=names,
         _checks_elementwise=check_elementwise,
         _place=place,
+        _shard_step=ShardStep(names, policy),
         _whole=whole,
         op=op,
         process_set=process_set,
     )
     optimizer._cut_state(optimizer._parameters())
+    optimizer._count_steps_anew()
     return optimizer

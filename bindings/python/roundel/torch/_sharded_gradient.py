@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_flatten, tree_map
 from roundel import _core
 from roundel._codes import ALLGATHER, ALLREDUCE, Max, Min, Sum
 from roundel._process_sets import ProcessSet, id_of
-from roundel.torch._backward import is_borrowed
 from roundel.torch._partition import Order, Place, flatten, unflatten
 from roundel.torch._policy import IGNORE
 from roundel.torch._tensors import collectives
@@ -28,8 +27,19 @@ class Sharding:
     place: Place
     shape: torch.Size
     order: Order
-    # What the reduction divides the sum of the ranks' gradients by.
-    divisor: int
+
+    def bounds(self) -> tuple[int, int]:
+        return self.place.bounds(self.shape.numel())
+
+    def strides(self) -> tuple[int, ...]:
+        """Of a tensor whose elements lie in this order."""
+        return unflatten(
+            torch.empty(self.shape.numel(), device="meta"), self.shape, self.order
+        ).stride()
+
+    def arrange(self, whole: Tensor) -> Tensor:
+        """A copy with those strides."""
+        return unflatten(flatten(whole.detach(), self.order), self.shape, self.order)
 
     def shard_of(self, whole: Tensor) -> Tensor:
         return self.place.shard_of(flatten(whole.expand(self.shape), self.order))
@@ -62,19 +72,6 @@ class ShardedGradient(Tensor):
     def gather(self) -> Tensor:  # type: ignore[override]
         """The whole gradient, as a plain tensor. Every rank must call it."""
         return unflatten(_allgather(self.shard, self.sharding), self.shape, self.sharding.order)
-
-    def add_to(self, local: Tensor | None) -> Tensor:
-        """A local gradient whose reduction is this one plus that of `local`, which it may reuse."""
-        sharding = self.sharding
-        if local is None:
-            flat = self.shard.new_zeros(self.numel())
-        else:
-            local = local.to_dense() if local.is_sparse else local
-            flat = flatten(
-                (local.clone() if is_borrowed(local) else local).detach(), sharding.order
-            )
-        sharding.place.shard_of(flat).add_(self.shard, alpha=sharding.divisor)
-        return unflatten(flat, self.shape, sharding.order)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

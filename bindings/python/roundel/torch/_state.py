@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from roundel import _core
 from roundel._in_place import broadcast_async_
 from roundel._objects import allgather_object, broadcast_object
+from roundel._process_sets import ProcessSet
+from roundel._process_sets import global_process_set as everyone
 from roundel.elastic._commits import BALLOT, Vote
 from roundel.torch._identity import keeping_identity
 from roundel.torch._outline import Outline
@@ -44,7 +46,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     labels = (
         f"parameter.{index}.{name or ''}".rstrip(".") for index, (name, _) in enumerate(pairs)
     )
-    _broadcast_all(zip(labels, (tensor for _, tensor in pairs), strict=True), root_rank)
+    broadcast_within(everyone, zip(labels, (tensor for _, tensor in pairs), strict=True), root_rank)
 
 
 def _all_take_part(own: list[str], what: str, call: str) -> bool:
@@ -71,7 +73,9 @@ def _all_take_part(own: list[str], what: str, call: str) -> bool:
     return True
 
 
-def _broadcast_all(tensors: Iterable[tuple[str, Tensor]], root_rank: int) -> None:
+def broadcast_within(
+    process_set: ProcessSet, tensors: Iterable[tuple[str, Tensor]], root_rank: int
+) -> None:
     handles, copies = [], []
     for name, tensor in tensors:
         buffer = own = tensor.detach()
@@ -79,7 +83,7 @@ def _broadcast_all(tensors: Iterable[tuple[str, Tensor]], root_rank: int) -> Non
             # It travels whole, since it need not be expanded on the other ranks.
             buffer = own.contiguous()
             copies.append((name, own, buffer))
-        handles.append(broadcast_async_(buffer, root_rank, name))
+        handles.append(broadcast_async_(buffer, root_rank, name, process_set))
     problem = None
     for handle in handles:
         try:
@@ -117,23 +121,27 @@ def broadcast_optimizer_state(
     sizes = [f"a group of {len(group)} parameters" for group in groups]
     if not _all_take_part(sizes, "the optimizer", "broadcast_optimizer_state"):
         return
-    parameters = [parameter for group in groups for parameter in group]
-    devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
-
     if hasattr(optimizer, "_prepare_broadcast"):
         with keeping_identity(optimizer):
             optimizer._prepare_broadcast(root_rank)
+    broadcast_state_within(everyone, optimizer, root_rank)
+    if not optimizer.state:
+        fill_gradients(optimizer, model)
+
+
+def broadcast_state_within(process_set: ProcessSet, optimizer: Optimizer, root_rank: int) -> None:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
     is_root = _core.rank() == root_rank
     outline = Outline(optimizer, devices) if is_root else None
-    outline = broadcast_object(outline, root_rank, "optimizer.state")
+    outline = broadcast_object(outline, root_rank, "optimizer.state", process_set)
     state, tensors = (None, outline.tensors) if is_root else outline.fill(devices)
-    _broadcast_all(((f"optimizer.state.{i}", t) for i, t in enumerate(tensors)), root_rank)
+    named = ((f"optimizer.state.{index}", tensor) for index, tensor in enumerate(tensors))
+    broadcast_within(process_set, named, root_rank)
     if state is not None:
         if STATE_KEY in state:  # Residuals are each rank's own.
             state[STATE_KEY] = optimizer.state_dict().get(STATE_KEY)
         load_exactly(optimizer, state)
-    if not optimizer.state:
-        fill_gradients(optimizer, model)
 
 
 def load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:

@@ -1,26 +1,28 @@
-"""Keeps torch.compile out of a class's methods, as it is out of C++ code."""
+"""Keeps torch.compile out of a function or a class's methods, as it is out of C++ code."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
-Class = TypeVar("Class", bound=type)
+Code = TypeVar("Code", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
 
 
-def uncompiled(cls: Class) -> Class:
+def uncompiled(code: Code) -> Code:
     """`torch.compiler.disable` would import the compiler, and slow every call."""
-    methods = {name: item for name, item in vars(cls).items() if inspect.isfunction(item)}
-    for name, method in methods.items():
-        if hasattr(_frames, "set_code_exec_strategy"):
-            skip = _frames._FrameAction.SKIP
-            _frames.set_code_exec_strategy(method.__code__, _frames._FrameExecStrategy(skip, skip))
-        else:
-            setattr(cls, name, _with_tracing_off(method))
-    return cls
+    if isinstance(code, type):
+        for name, item in list(vars(code).items()):
+            if inspect.isfunction(item):
+                setattr(code, name, uncompiled(item))
+    elif hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(code.__code__, _frames._FrameExecStrategy(skip, skip))
+    else:
+        return cast(Code, _with_tracing_off(code))
+    return code
 
 
 def _with_tracing_off(method: Callable[..., Any]) -> Callable[..., Any]:

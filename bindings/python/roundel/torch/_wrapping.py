@@ -7,6 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from roundel import _core
+
+# An attribute of a copied or unpickled optimizer, until it is wrapped.
+COPY_MARK = "_is_copy_of_distributed"
 
 
 class Front(Optimizer):
@@ -32,10 +38,23 @@ class Front(Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Often one rank alone makes a copy, so a copy cannot take part in the job.
-        return object.__new__, (self._plain_class,), self.__getstate__()
+        return object.__new__, (self._plain_class,), self.__getstate__() | {COPY_MARK: True}
+
+
+def _refuse_step_of_copy(optimizer: Optimizer, *_step_arguments: Any) -> None:
+    if getattr(optimizer, COPY_MARK, False) and _core.is_initialized() and _core.size() > 1:
+        raise RuntimeError(
+            "this optimizer is a copy of a distributed one, and would train this rank alone. Wrap "
+            "it with DistributedOptimizer, or to train alone on purpose, load its state_dict() "
+            "into a new optimizer"
+        )
+
+
+register_optimizer_step_pre_hook(_refuse_step_of_copy)
 
 
 def put_in_front(front: type, optimizer: Optimizer) -> None:
+    vars(optimizer).pop(COPY_MARK, None)
     if isinstance(optimizer, front):
         return
     if "step" in vars(optimizer) and not isinstance(optimizer, Front):

@@ -1,0 +1,133 @@
+// The side of `Gradients` that a backward pass calls.
+#include <algorithm>
+
+#include "reducer/gradients.h"
+
+namespace roundel::python {
+
+void Gradients::begin_pass(nb::handle first) {
+  reclaim(true);
+  is_pass_over_ = false;
+  const bool is_weighted = next_.weight.is_valid();
+  const bool is_first_on_cpu = is_on_cpu(first);
+  for (Gradient& gradient : gradients_) {
+    ParameterHooks& hooks = gradient.hooks;
+    if (!hooks.exist()) continue;
+    gradient.is_noticed = false;
+    gradient.set_reduced_aside();
+    if (is_weighted) {
+      // The program's own hooks then see each pass's gradient before it is weighted.
+      hooks.run_after_the_programs_hooks();
+      if (gradient.is_local()) gradient.weighted_sum = gradient_of(gradient.parameter);
+      if (gradient.is_local()) set_gradient(gradient.parameter, {});
+    } else if (gradient.is_local()) {
+      hooks.remember(gradient_of(gradient.parameter));
+    }
+    // Autograd has a thread for each device, and another may be running a hook at this moment.
+    if (hooks.is_planned && !gradient.parameter.is(first) &&
+        is_on_cpu(gradient.parameter) == is_first_on_cpu) {
+      hooks.take_off_before();
+    }
+  }
+}
+
+void Gradients::put_on_hooks() {
+  for (Gradient& gradient : gradients_) {
+    if (gradient.hooks.exist()) gradient.hooks.put_on_before();
+  }
+}
+
+void Gradients::planned(std::span<const int> bucket, bool is_only) {
+  std::vector<int> live;
+  std::ranges::copy_if(bucket, std::back_inserter(live),
+                       [this](int index) { return index != kBatchWeight && !is_removed(index); });
+  for (const int index : live) {
+    gradients_[index].hooks.is_planned = true;
+    gradients_[index].hooks.bucket.clear();
+  }
+  if (live.empty() || is_only) return;
+  ParameterHooks& last = gradients_[live.back()].hooks;
+  last.put_on_after(policy_.attr("add_post_accumulate_hook"));
+  last.bucket = std::move(live);
+}
+
+void Gradients::note_before_accumulation(int index) {
+  if (!gradients_[index].hooks.is_planned) unplanned_order_.push_back(index);
+}
+
+void Gradients::find_after_accumulation(int index, const Found& found) {
+  const Gradient& last = gradients_[index];
+  const bool is_last_on_cpu = is_on_cpu(last.parameter);
+  // By a copy, since the garbage collector may remove a parameter meanwhile.
+  for (const int other : std::vector(last.hooks.bucket)) {
+    if (other != index && !is_removed(other) &&
+        is_on_cpu(gradients_[other].parameter) == is_last_on_cpu) {
+      look_at(other, found);
+    }
+  }
+  if (pass_.weight.is_valid() || next_.weight.is_valid() || !last.hooks.has_later_hooks())
+    look_at(index, found);
+}
+
+void Gradients::find_the_rest(const Found& found) {
+  is_pass_over_ = true;
+  for (const int index : std::exchange(unplanned_order_, {})) look_at(index, found);
+  for (int index = 0; index < std::ssize(gradients_); ++index) look_at(index, found);
+}
+
+void Gradients::look_at(int index, const Found& found) {
+  Gradient& gradient = gradients_[index];
+  if (gradient.is_noticed || !gradient.hooks.exist()) return;
+  nb::object part = gradient_of(gradient.parameter);
+  if (!gradient.hooks.has_changed(part)) return;
+  gradient.hooks.remember({});
+  gradient.content = Gradient::Content::accumulated;
+  gradient.is_noticed = true;
+  found(index, std::move(part));
+}
+
+void Gradients::set_next_weight(nb::object weight, nb::object factor, nb::object is_empty) {
+  next_ = {std::move(weight), std::move(factor), std::move(is_empty)};
+  // Each gradient is weighted as soon as it is made, so that two are never kept side by side.
+  const nb::object add = policy_.attr("add_post_accumulate_hook");
+  for (Gradient& gradient : gradients_) {
+    if (gradient.hooks.exist()) gradient.hooks.put_on_after(add);
+  }
+}
+
+bool Gradients::begin_accumulating() {
+  pass_ = std::exchange(next_, {});
+  is_accumulating_ = true;
+  if (!pass_.weight.is_valid()) return false;
+  batch_weight_.weighted_sum = add_gradients(std::move(batch_weight_.weighted_sum), pass_.weight);
+  weighting_.has_weighted = true;
+  return true;
+}
+
+void Gradients::accumulate(int index, nb::object part) {
+  Gradient& gradient = gradients_[index];
+  if (limits_passes_ && ++gradient.passes > options_.passes_per_step) {
+    policy_.attr("refuse_further_pass")(gradient.name, gradient.passes);
+  }
+  gradient.is_dense = is_strided(part);
+  if (!pass_.weight.is_valid()) {
+    weighting_.has_unweighted = true;
+    return;
+  }
+  set_gradient(gradient.parameter, {});
+  gradient.is_noticed = false;
+  if (!gradient.is_dense || is_borrowed(part)) part = part.attr("clone")();
+  // A mean over no items is NaN, which no factor would remove.
+  if (!pass_.is_empty.is_none()) {
+    (gradient.is_dense ? part : part.attr("_values")()).attr("masked_fill_")(pass_.is_empty, 0);
+  }
+  gradient.weighted_sum =
+      add_gradients(std::move(gradient.weighted_sum), part.attr("mul_")(pass_.factor));
+}
+
+void Gradients::end_pass() {
+  pass_ = {};
+  is_accumulating_ = false;
+}
+
+}  // namespace roundel::python

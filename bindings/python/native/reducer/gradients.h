@@ -1,0 +1,149 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <unordered_set>
+#include <vector>
+
+#include "reducer/gradient.h"
+#include "roundel/reducer.h"
+
+namespace roundel::python {
+
+/// The gradients of one PyTorch optimizer, as the reducer sees them.
+///
+/// Dense gradients are handled here. Sparse ones, compressors and the arithmetic of batch weights
+/// are left to `policy`, which is a `Policy` of _policy.py. The GIL guards it.
+class Gradients final : public GradientStore {
+ public:
+  explicit Gradients(nb::object policy) : policy_(std::move(policy)) {}
+
+  /// Reads the policy's options again.
+  void configure();
+  const ReducerOptions& options() const { return options_; }
+
+  int add(nb::object parameter, std::string name, int group);
+  /// Lets go of the parameter. The garbage collector may call it at any time.
+  void remove(int index);
+  /// The indices that have been removed since the last call.
+  std::vector<int> take_removed() { return std::exchange(removed_, {}); }
+  bool is_removed(int index) const { return gradients_[index].removed_from_device.is_valid(); }
+  std::deque<Gradient>& all() { return gradients_; }
+  /// No parameter is left, and none will be added.
+  void close() { is_closed_ = true; }
+  bool is_closed() const { return is_closed_; }
+
+  /// Takes the gradients back from the program.
+  void reclaim(bool is_in_backward);
+  /// Leaves them to the program again. With `keeps_placeholders`, a `.grad` that the program may
+  /// have seen as a tensor does not turn into None.
+  void show(bool keeps_placeholders);
+  /// Leaves them to a step that does not communicate, as they are and without guards.
+  void show_unguarded();
+  /// The program has overwritten a guarded gradient, with zeros or with one of its own.
+  void note_overwritten(int index, bool is_zeroed);
+  /// For `zero_grad`: takes all that is unfinished out of its way.
+  void discard();
+  /// The job has ended, and with it the reductions.
+  void disconnect();
+
+  /// `first` is the parameter whose hook has noticed the pass.
+  void begin_pass(nb::handle first);
+  void put_on_hooks();
+  void note_before_accumulation(int index);
+  /// Both call `found(index, gradient)` for each gradient that the pass has newly added to.
+  using Found = std::function<void(int index, nb::object gradient)>;
+  void find_after_accumulation(int index, const Found& found);
+  void find_the_rest(const Found& found);
+  /// `factor` multiplies the next pass's gradients, after zeroing them where `is_empty` is true.
+  void set_next_weight(nb::object weight, nb::object factor, nb::object is_empty);
+  bool has_next_weight() const { return next_.weight.is_valid(); }
+  /// A pass has made its first gradient. Returns whether it has a weight.
+  bool begin_accumulating();
+  void accumulate(int index, nb::object part);
+  /// In place of a reduction, on a rank that has nobody to reduce with.
+  void reduce_alone();
+  /// The local parts, the batch's weight first.
+  nb::list local_parts();
+
+  /// The last step's residual and its loss scale, or None.
+  nb::object residual(int index);
+  void set_residual(int index, nb::object both_halves, double loss_scale);
+  void clear_residuals();
+
+  Tensor weights(int index) override;
+  void* stream(int device) override;
+  bool mark_ready(int index) override;
+  void planned(std::span<const int> bucket, bool is_only) override;
+  void end_pass() override;
+  void end_step() override;
+  State state(int index) override;
+  Weighting weighting() override { return weighting_; }
+  Buffer take(int index, bool is_local) override;
+  void give_back(int index, bool is_used) override;
+  void reduce_sparse(std::span<const Sparse> gradients) override;
+  void begin_weighting() override;
+  void end_reduction(const Outcome& outcome) override;
+  void clear(bool with_reduced) override;
+  void begin_copy(bool is_source) override;
+
+ private:
+  struct PassWeight {
+    nb::object weight, factor, is_empty;
+  };
+  /// What is known of a gradient besides its parts.
+  struct Details {
+    /// For a sharded optimizer: a `Sharding`, with the fields that each step needs.
+    nb::object sharding;
+    Dims shard_strides;
+    std::int64_t shard_start = 0;
+    std::int64_t shard_size = 0;
+    nb::object residual_halves;
+    std::shared_ptr<void> residual_owner;
+    ResidualBuffers residual;
+  };
+
+  void look_at(int index, const Found& found);
+  Buffer take_weight(bool is_local);
+  nb::object take_part(Gradient& gradient, bool is_local);
+  bool is_taken_twice(nb::handle part);
+  Buffer import_gradient(int index);
+  void shape_for_sharding(int index, Buffer& buffer);
+  void attach_residual(int index, Buffer& buffer);
+  nb::object as_sharded(int index, nb::handle whole);
+  bool may_start_early(int index) const;
+  int sparse_dims_of(nb::handle part) const;
+  void forget_weights();
+
+  nb::object policy_;
+  ReducerOptions options_;
+  bool has_compressor_ = false;
+  bool keeps_residuals_ = false;
+  bool is_sparse_as_dense_ = false;
+  bool shows_placeholders_ = false;
+  bool limits_passes_ = false;
+
+  /// Deques, so that adding a parameter moves no other.
+  std::deque<Gradient> gradients_;
+  std::deque<Details> details_;
+  std::vector<int> removed_;
+  /// The parameters without a bucket whose gradients the running pass has made, in that order.
+  std::vector<int> unplanned_order_;
+  std::unordered_set<std::uintptr_t> taken_views_;
+  bool is_closed_ = false;
+  bool is_guarded_ = false;
+  bool has_parts_ = false;
+  bool is_copying_ = false;
+  bool is_accumulating_ = false;
+  bool is_pass_over_ = false;
+  Outcome last_outcome_;
+
+  PassWeight next_;
+  PassWeight pass_;
+  Weighting weighting_;
+  /// Only its local, in-flight and incoming parts are used.
+  Gradient batch_weight_;
+};
+
+}  // namespace roundel::python

@@ -1,0 +1,156 @@
+#include "reducer/python_interface.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "errors.h"
+#include "reducer/set_reducer.h"
+
+namespace roundel::python {
+namespace {
+
+/// Autograd's running task, as far as the hooks have told `on_new_task`. Both last for the process.
+constexpr std::int64_t kNoTask = -2;
+std::int64_t known_task = kNoTask;
+nb::handle on_new_task;
+
+struct HookTarget {
+  std::shared_ptr<SetReducer> reducer;
+  int number;
+  int index;
+};
+
+// The hooks are written on Python's C API, which autograd calls without a frame.
+template <bool kIsAfterAccumulation>
+PyObject* run_hook(PyObject* capsule, PyObject* /*tensor*/) try {
+  const auto& [reducer, number, index] =
+      *static_cast<HookTarget*>(PyCapsule_GetPointer(capsule, nullptr));
+  if (!reducer->has_parameter(number, index)) Py_RETURN_NONE;
+  const auto task = nb::cast<std::int64_t>(torch_library().current_task());
+  if (task != known_task) {
+    on_new_task(reducer->gradients(number).all()[index].parameter);
+    known_task = task;
+  }
+  // The garbage collector may have run since the first check.
+  if (!reducer->has_parameter(number, index)) Py_RETURN_NONE;
+  kIsAfterAccumulation ? reducer->after_accumulation(number, index)
+                       : reducer->before_accumulation(number, index);
+  Py_RETURN_NONE;
+} catch (const std::exception&) {
+  raise_current_exception();
+  return nullptr;
+}
+
+PyMethodDef before_definition{"before_accumulation", run_hook<false>, METH_O, nullptr};
+PyMethodDef after_definition{"after_accumulation", run_hook<true>, METH_O, nullptr};
+
+/// Returns the parameter's index.
+int add_parameter(const std::shared_ptr<SetReducer>& reducer, int number, nb::handle parameter,
+                  const std::string& name, int group) {
+  const int index = reducer->add_parameter(number, nb::borrow(parameter), name, group);
+  const nb::capsule target(new HookTarget{reducer, number, index},
+                           [](void* done) noexcept { delete static_cast<HookTarget*>(done); });
+  const auto hook = [&](PyMethodDef& definition) {
+    return nb::steal(PyCFunction_NewEx(&definition, target.ptr(), nullptr));
+  };
+  reducer->gradients(number).all()[index].hooks = {parameter, hook(before_definition),
+                                                   hook(after_definition)};
+  return index;
+}
+
+/// For each guarded gradient: the tensor, and its parameter.
+nb::list list_guarded(Gradients& gradients) {
+  nb::list guarded;
+  for (const Gradient& each : gradients.all()) {
+    if (each.shown.is_valid()) guarded.append(nb::make_tuple(each.shown, each.parameter));
+  }
+  return guarded;
+}
+
+void define_gradients(nb::module_& module) {
+  nb::class_<Gradients>(module, "Gradients")
+      .def("remove", &Gradients::remove)
+      .def("close", &Gradients::close)
+      .def("forget_result", [](Gradients& self, int index) { self.all()[index].result = {}; })
+      .def("guarded", list_guarded)
+      .def("is_local", [](Gradients& self, int index) { return self.all()[index].is_local(); })
+      .def("has_local",
+           [](Gradients& self) {
+             return std::ranges::any_of(self.all(), [](const Gradient& each) {
+               return each.shown.is_valid() && each.is_local();
+             });
+           })
+      .def("hidden_part",
+           [](Gradients& self, int index) -> nb::object {
+             const nb::object& reduced = self.all()[index].reduced;
+             return reduced.is_valid() ? reduced : nb::none();
+           })
+      .def("note_overwritten", &Gradients::note_overwritten)
+      .def("set_next_weight", &Gradients::set_next_weight, nb::arg(), nb::arg(), nb::arg().none())
+      .def("residual", &Gradients::residual)
+      .def("set_residual", &Gradients::set_residual)
+      .def("clear_residuals", &Gradients::clear_residuals)
+      .def("has_counted_passes",
+           [](Gradients& self) { return std::ranges::any_of(self.all(), &Gradient::passes); })
+      .def("forget_passes",
+           [](Gradients& self) {
+             for (Gradient& each : self.all()) each.passes = 0, each.has_new_result = false;
+           })
+      .def("forget_old_results", [](Gradients& self) {
+        for (Gradient& each : self.all()) {
+          if (each.passes == 0 && !each.has_new_result) each.result = {};
+        }
+      });
+}
+
+void define_set_reducer(nb::module_& module) {
+  nb::class_<SetReducer>(module, "Reducer")
+      .def(nb::init())
+      .def("connect", &SetReducer::connect)
+      .def("disconnect", &SetReducer::disconnect)
+      .def("add_optimizer", &SetReducer::add_optimizer)
+      .def("configure", &SetReducer::configure)
+      .def("add_parameter", add_parameter)
+      .def("put_on_hooks", &SetReducer::put_on_hooks)
+      .def("gradients", &SetReducer::shared_gradients)
+      .def("begin_pass", &SetReducer::begin_pass)
+      .def("end_pass", &SetReducer::end_pass)
+      .def("reduce", &SetReducer::reduce)
+      .def("synchronize", &SetReducer::synchronize)
+      .def("end_step", &SetReducer::end_step)
+      .def("copy_gradients", &SetReducer::copy_gradients)
+      .def("unguard", &SetReducer::unguard)
+      .def("discard", &SetReducer::discard)
+      .def("is_pending",
+           [](SetReducer& self, int number) {
+             Reducer* const core = self.core_with(number);
+             return core != nullptr && core->is_pending(number);
+           })
+      .def("set_step_count",
+           [](SetReducer& self, int number, std::int64_t steps) {
+             if (Reducer* core = self.core_with(number)) core->set_step_count(number, steps);
+           })
+      .def("non_finite", [](SetReducer& self, int number) -> std::optional<std::string> {
+        Reducer* const core = self.core_with(number);
+        const NonFinite* const verdict = core != nullptr ? core->non_finite(number) : nullptr;
+        return verdict != nullptr ? std::optional(verdict->message) : std::nullopt;
+      });
+}
+
+}  // namespace
+
+void define_reducer(nb::module_& module) {
+  module.def("register_gradient_types", register_gradient_types);
+  module.def("watch_tasks", [](nb::handle callback) { on_new_task = callback.inc_ref(); });
+  module.def("forget_task", [] { known_task = kNoTask; });
+  module.def("is_unwinding", [] { return std::uncaught_exceptions() > 0; });
+  define_gradients(module);
+  define_set_reducer(module);
+}
+
+}  // namespace roundel::python

@@ -1,0 +1,56 @@
+"""Wraps the two functions of PyTorch that would bypass the reducer's hooks without a sign."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel.torch import _hooks
+
+
+@functools.cache
+def install() -> None:
+    """Called for the first distributed optimizer, so that importing Roundel changes nothing."""
+    if hasattr(torch.utils, "swap_tensors"):
+        _keep_hooks_when_swapping()
+    dynamo = importlib.import_module("torch._dynamo")
+    if hasattr(dynamo.config, "trace_autograd_ops"):
+        _keep_backward_out_of_graphs(dynamo)
+
+
+def _keep_hooks_when_swapping() -> None:
+    """With `set_swap_module_params_on_conversion`, a parameter loses the tensor that has them."""
+    swap: Any = torch.utils.swap_tensors
+
+    @functools.wraps(swap)
+    def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+        attachments = [_hooks.attached[id(t)] for t in (t1, t2) if id(t) in _hooks.attached]
+        for each in attachments:
+            # PyTorch refuses to swap a gradient that the reducer knows by a weak reference.
+            each.policy.gradients.forget_result(each.index)
+        try:
+            swap(t1, t2)
+        finally:
+            for each in attachments:
+                # Assigning the dictionaries is what hands them to the new tensor.
+                parameter: Any = each.parameter
+                parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+                parameter._backward_hooks = parameter._backward_hooks
+
+    torch.utils.swap_tensors = swap_tensors
+
+
+def _keep_backward_out_of_graphs(dynamo: Any) -> None:
+    """With `trace_autograd_ops`, a compiled `backward()` runs no hook. It breaks the graph now."""
+    variable = dynamo.variables.TensorVariable
+    trace = variable.method_backward
+
+    @functools.wraps(trace)
+    def method_backward(*args: Any, **kwargs: Any) -> Any:
+        may_trace = dynamo.config.trace_autograd_ops and not _hooks.attached
+        with dynamo.config.patch(trace_autograd_ops=may_trace):
+            return trace(*args, **kwargs)
+
+    variable.method_backward = method_backward
