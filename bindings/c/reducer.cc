@@ -64,8 +64,8 @@ roundel_status roundel_reducer_add_optimizer(roundel_reducer* reducer,
 
 roundel_status roundel_reducer_set_options(roundel_reducer* reducer, int optimizer,
                                            const roundel_reducer_options* options) {
-  return with_reducer(reducer,
-                      [&](Reducer& own) { own.options(optimizer) = roundel::to_options(options); });
+  return with_reducer(
+      reducer, [&](Reducer& own) { own.set_options(optimizer, roundel::to_options(options)); });
 }
 
 roundel_status roundel_reducer_set_batch_weight(roundel_reducer* reducer, int optimizer,

@@ -15,7 +15,7 @@ namespace roundel {
 
 /// How one optimizer's gradients are reduced. All ranks must choose the same.
 struct ReducerOptions {
-  /// Stands before its parameters' names in messages and timelines.
+  /// The prefix of its parameters' names in messages and timelines.
   std::string name = "optimizer";
   ReduceOp op = ReduceOp::average;
   /// Divides before the reduction, and multiplies after it.
@@ -37,7 +37,9 @@ struct ReducerOptions {
 
 /// A parameter whose gradient has a fixed buffer. Both tensors must outlast the reducer.
 struct Parameter {
+  /// Unique among the optimizers that share a name.
   std::string name;
+  /// Only read, to compare it between ranks. With null `data` it is not compared.
   Tensor weights;
   /// Contiguous. Between two reductions, the program fills it with this rank's gradient alone.
   Tensor gradient;
@@ -64,11 +66,14 @@ class ROUNDEL_API Reducer {
   ~Reducer();
 
   /// Returns the optimizer's number, counted from 0. A parameter's index is its place in the list.
-  /// `stream` is the `cudaStream_t` on which the program uses CUDA tensors.
+  /// `stream` is the `cudaStream_t` on which the program uses CUDA tensors. It must outlast the
+  /// runtime, since scratch memory is freed in its order.
   int add_optimizer(std::vector<Parameter> parameters, ReducerOptions options = {},
                     void* stream = nullptr);
   /// They may change between backward passes.
   ReducerOptions& options(int optimizer);
+  /// Replaces them all, with the checks of `add_optimizer`.
+  void set_options(int optimizer, ReducerOptions options);
 
   /// The backward pass is done with this gradient. Leave it alone until it has been reduced.
   void mark_ready(int optimizer, int index);
@@ -76,8 +81,8 @@ class ROUNDEL_API Reducer {
   void set_batch_weight(int optimizer, double items);
   /// Ends a backward pass. If it is one that communicates, the gradients are reduced on return.
   void finish();
-  /// Ends a pass that has failed. If some of it was sent already, all ranks drop their gradients.
-  /// Fixed buffers may then be in flight until `begin_step`.
+  /// Ends a pass that has failed, and drops what this rank has accumulated. If some of it was sent
+  /// already, all ranks drop their gradients. Fixed buffers may be in flight until `begin_step`.
   void abandon();
 
   /// Reduces what is left, and contributes zeros to passes that this rank skipped. In that case the

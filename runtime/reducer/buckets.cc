@@ -121,7 +121,9 @@ bool Buckets::end_pass() {
 }
 
 void Buckets::abandon_pass() {
-  if (std::exchange(is_reached_, false)) {
+  // A pass may fail before its first gradient, and its batch's weight must not outlive it.
+  const bool has_weight = slots_[0].pass == pass_;
+  if (std::exchange(is_reached_, false) || has_weight) {
     for (Slot& slot : slots_) slot.is_withdrawn = slot.is_in_flight;
     // Part of the pass may have been added to the results of earlier ones.
     const bool are_results_spoiled = has_started() && has_results();

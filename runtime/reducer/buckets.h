@@ -22,6 +22,7 @@ class Buckets {
   ReducerOptions& options() { return options_; }
   GradientStore& store() { return *store_; }
   WeightCheck& weight_check() { return weight_check_; }
+  std::size_t slot_count() const { return slots_.size(); }
   std::string name_of_slot(std::size_t slot) const;
 
   /// Returns the parameter's index.

@@ -1,38 +1,39 @@
 #include "runtime/reducer/fixed_buffers.h"
 
-#include <array>
 #include <cmath>
-#include <cstring>
 
-#include "base/dtype.h"
 #include "base/errors.h"
 #include "base/layout.h"
-#include "collectives/kernels/kernels.h"
+#include "runtime/validation.h"
 
 namespace roundel {
+namespace {
 
-FixedBuffers::FixedBuffers(const Submitter& submitter, std::vector<Parameter> parameters,
-                           bool has_residuals, void* stream)
-    : submitter_(submitter), stream_(stream) {
+// A bad tensor that surfaced only in its bucket would fail on one rank, and the others would wait.
+void check_parameter(const Parameter& parameter, const Submitter& submitter) {
+  const auto& [name, weights, gradient] = parameter;
+  Request request{.operands = {{gradient}}, .name = name, .op = ReduceOp::sum};
+  if (weights.data != nullptr) {
+    Request of_weights{.operands = {{weights}}, .name = name, .op = ReduceOp::sum};
+    validate(of_weights, submitter.members(), submitter.rank());
+  }
+  validate(request, submitter.members(), submitter.rank());
+  if (gradient.shape != weights.shape || !is_contiguous(gradient)) {
+    reject("the gradient of '{}' must be contiguous, with its weights' shape {}", name,
+           to_string(weights.shape));
+  }
+}
+
+}  // namespace
+
+FixedBuffers::FixedBuffers(const Submitter& submitter, std::span<const Parameter> parameters,
+                           void* stream)
+    : memory_(submitter, stream) {
   const Tensor weight{.data = weight_.get(), .dtype = DType::float64};
   entries_.push_back({{"(batch weight)", weight, weight}});
-  for (Parameter& parameter : parameters) {
-    const Tensor& gradient = parameter.gradient;
-    if (gradient.shape != parameter.weights.shape || !is_contiguous(gradient)) {
-      reject("the gradient of '{}' must be contiguous, with its weights' shape {}", parameter.name,
-             to_string(parameter.weights.shape));
-    }
-    Entry entry{parameter};
-    if (has_residuals && gradient.dtype == DType::float32) {
-      const std::int64_t count = element_count(gradient.shape);
-      const Buffer both =
-          allocate_zeros({nullptr, DType::bfloat16, {2, count}, {}, gradient.device});
-      auto* const halves = static_cast<std::uint16_t*>(both.gradient.data);
-      entry.residual_memory = both.owner;
-      entry.residual = {{halves, DType::bfloat16, {count}, {}, gradient.device},
-                        {halves + count, DType::bfloat16, {count}, {}, gradient.device}};
-    }
-    entries_.push_back(std::move(entry));
+  for (const Parameter& parameter : parameters) {
+    check_parameter(parameter, submitter);
+    entries_.push_back({parameter});
   }
 }
 
@@ -40,12 +41,12 @@ void FixedBuffers::add_batch_weight(double items) {
   if (!std::isfinite(items) || items < 0) {
     reject("the batch's weight must be finite and not negative, but is {}", items);
   }
-  check_not_in_flight(entry_of(kBatchWeight));
+  check_writable(entry_of(kBatchWeight));
   *weight_ = (entry_of(kBatchWeight).is_local ? *weight_ : 0) + items;
 }
 
-void FixedBuffers::check_not_in_flight(const Entry& entry) const {
-  if (!entry.is_in_flight) return;
+void FixedBuffers::check_writable(const Entry& entry) {
+  if (!entry.is_in_flight && !entry.is_partly_reduced) return;
   reject("the gradient of '{}' is being reduced; wait for it before the next pass writes to it",
          entry.parameter.name);
 }
@@ -54,7 +55,7 @@ Tensor FixedBuffers::weights(int index) { return entry_of(index).parameter.weigh
 
 bool FixedBuffers::mark_ready(int index) {
   Entry& entry = entry_of(index);
-  check_not_in_flight(entry);
+  check_writable(entry);
   entry.is_local = true;
   entry.is_reduced = false;
   is_pass_weighted_ |= index == kBatchWeight;
@@ -68,15 +69,33 @@ GradientStore::State FixedBuffers::state(int index) {
 
 GradientStore::Buffer FixedBuffers::take(int index, bool is_local) {
   Entry& entry = entry_of(index);
+  const Tensor& gradient = entry.parameter.gradient;
+  const bool has_residual =
+      options_->compression == Compression::int8 && gradient.dtype == DType::float32;
+  if (has_residual && !entry.residual_memory) allocate_residual(entry);
+  if (!is_local) entry.spare = memory_.zeros_like(gradient);
+
+  // Nothing above has changed the gradient's state, in case an allocation fails.
   entry.is_in_flight = true;
-  Buffer buffer{entry.parameter.gradient, index == kBatchWeight ? weight_ : entry.residual_memory};
-  if (is_local) {
-    entry.is_local = false;
-  } else {
-    buffer = entry.spare = allocate_zeros(entry.parameter.gradient);
+  entry.is_local &= !is_local;
+  Buffer buffer =
+      is_local ? Buffer{gradient, index == kBatchWeight ? weight_ : nullptr} : entry.spare;
+  if (has_residual) {
+    buffer.residual = &entry.residual;
+    buffer.owner = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+        buffer.owner, entry.residual_memory);
   }
-  if (entry.residual_memory) buffer.residual = &entry.residual;
   return buffer;
+}
+
+void FixedBuffers::allocate_residual(Entry& entry) {
+  const int device = entry.parameter.gradient.device;
+  const std::int64_t count = element_count(entry.parameter.gradient.shape);
+  const Buffer both = memory_.zeros_like({nullptr, DType::bfloat16, {2, count}, {}, device});
+  auto* const halves = static_cast<std::uint16_t*>(both.gradient.data);
+  entry.residual_memory = both.owner;
+  entry.residual = {{halves, DType::bfloat16, {count}, {}, device},
+                    {halves + count, DType::bfloat16, {count}, {}, device}};
 }
 
 void FixedBuffers::give_back(int index, bool is_used) {
@@ -84,38 +103,32 @@ void FixedBuffers::give_back(int index, bool is_used) {
   const Buffer spare = std::exchange(entry.spare, {});
   entry.is_in_flight = entry.is_withdrawn = false;
   if (!is_used) return;
-  const Tensor& gradient = entry.parameter.gradient;
   if (entry.is_local) {
-    if (gradient.device != kCpu) {
-      fail(ErrorCode::unsupported,
-           "with fixed buffers on a GPU, the passes of '{}' that communicate must be the same on "
-           "all ranks",
-           entry.parameter.name);
-    }
+    if (entry.early_result.owner) memory_.add(spare.gradient, entry.early_result.gradient);
     entry.early_result = spare;
     return;
   }
-  if (spare.owner)
-    copy(gradient.data, spare.gradient.data, byte_count(gradient.dtype, gradient.shape),
-         gradient.device);
-  if (const Buffer early = std::exchange(entry.early_result, {}); early.owner) {
-    auto* const total = static_cast<std::byte*>(gradient.data);
-    const std::array<const std::byte*, 2> parts{static_cast<std::byte*>(early.gradient.data),
-                                                total};
-    reduce(scalar_type(gradient.dtype), {}, parts,
-           element_count(gradient.shape) * scalars_per_element(gradient.dtype), total);
+  const Tensor& gradient = entry.parameter.gradient;
+  if (spare.owner && entry.is_partly_reduced) {
+    memory_.add(gradient, spare.gradient);
+  } else if (spare.owner) {
+    memory_.copy(gradient, spare.gradient);
   }
-  entry.is_reduced = true;
+  if (const Buffer early = std::exchange(entry.early_result, {}); early.owner) {
+    memory_.add(gradient, early.gradient);
+  }
+  entry.is_reduced = entry.is_partly_reduced = true;
 }
 
 void FixedBuffers::end_reduction(const Outcome& outcome) {
   weighting_ = {};
   if (outcome.is_weighted) reduced_weight_ = *weight_;
+  for (Entry& entry : entries_) entry.is_partly_reduced = false;
 }
 
 void FixedBuffers::clear(bool with_reduced) {
   for (Entry& entry : entries_) {
-    entry.is_local = false;
+    entry.is_local = entry.is_partly_reduced = false;
     entry.early_result = {};
     entry.is_withdrawn = entry.is_in_flight;
     entry.is_reduced &= !with_reduced;
@@ -124,46 +137,13 @@ void FixedBuffers::clear(bool with_reduced) {
 }
 
 void FixedBuffers::begin_copy(bool is_source) {
-  for (Entry& entry : std::span(entries_).subspan(1))
+  for (Entry& entry : std::span(entries_).subspan(1)) {
     entry.is_local = is_source && entry.is_reduced;
+  }
 }
 
 void FixedBuffers::end_step() {
-  for (Entry& entry : entries_) entry.is_reduced = false;
-}
-
-GradientStore::Buffer FixedBuffers::allocate_zeros(const Tensor& like) {
-  const std::int64_t bytes = byte_count(like.dtype, like.shape);
-  Buffer zeros{like};
-  if (like.device == kCpu) {
-    const auto memory = std::make_shared<std::vector<std::byte>>(bytes);
-    zeros.gradient.data = memory->data();
-    zeros.owner = memory;
-    return zeros;
-  }
-  constexpr std::int64_t kPinnedBytes = 1 << 20;
-  Device& device = submitter_.coordinator().gpu().open(like.device);
-  auto* const memory = static_cast<std::byte*>(device.api().allocate(bytes, stream_));
-  if (memory == nullptr)
-    fail(ErrorCode::out_of_memory, "GPU {} has no room for {} bytes of zeros", like.device, bytes);
-  zeros.gradient.data = memory;
-  zeros.owner = {memory, [api = device.shared_api(), stream = stream_](void* done) {
-                   api->release(done, stream);
-                 }};
-  if (pinned_zeros_ == nullptr) pinned_zeros_ = device.allocate_pinned(kPinnedBytes);
-  for (std::int64_t done = 0; done < bytes; done += kPinnedBytes) {
-    copy(memory + done, pinned_zeros_, std::min(kPinnedBytes, bytes - done), like.device);
-  }
-  return zeros;
-}
-
-void FixedBuffers::copy(void* to, const void* from, std::int64_t bytes, int device) {
-  if (bytes == 0) return;
-  if (device == kCpu) {
-    std::memcpy(to, from, bytes);
-  } else {
-    submitter_.coordinator().gpu().open(device).api().copy(to, from, bytes, stream_);
-  }
+  for (Entry& entry : entries_) entry.is_reduced = entry.is_partly_reduced = false;
 }
 
 }  // namespace roundel

@@ -1,25 +1,28 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
-#include "runtime/reducer/submitter.h"
+#include "runtime/reducer/buffer_memory.h"
 
 namespace roundel {
 
 /// The store of a program that has one buffer for each gradient.
 ///
-/// A buffer holds one part at a time, so each reduction replaces the result of the one before.
+/// A buffer holds either a local gradient or a result, so each reduction replaces the result of the
+/// one before. Within a reduction, the results of its rounds add up.
 class FixedBuffers final : public GradientStore {
  public:
-  FixedBuffers(const Submitter& submitter, std::vector<Parameter> parameters, bool has_residuals,
-               void* stream);
+  FixedBuffers(const Submitter& submitter, std::span<const Parameter> parameters, void* stream);
 
+  /// The optimizer's options, which say whether residuals are needed. Call it before any `take`.
+  void follow(const ReducerOptions& options) { options_ = &options; }
   void add_batch_weight(double items);
   double batch_weight() const { return reduced_weight_; }
 
   Tensor weights(int index) override;
-  void* stream(int /*device*/) override { return stream_; }
+  void* stream(int /*device*/) override { return memory_.stream(); }
   bool mark_ready(int index) override;
   void end_pass() override { is_pass_weighted_ = false; }
   void end_step() override;
@@ -38,21 +41,22 @@ class FixedBuffers final : public GradientStore {
     bool is_in_flight = false;
     bool is_withdrawn = false;
     bool is_reduced = false;
-    /// Zeros that travel in place of the buffer, which may hold a result or a newer gradient.
+    /// Whether the buffer holds a result of the reduction that is still running.
+    bool is_partly_reduced = false;
+    /// Zeros that are sent in place of the buffer, which may hold a result or a newer gradient.
     Buffer spare{};
-    /// Their result, if the buffer's own gradient had yet to be sent.
+    /// The sum of the results that came while the buffer's own gradient had yet to be sent.
     Buffer early_result{};
     std::shared_ptr<void> residual_memory{};
     ResidualBuffers residual{};
   };
 
   Entry& entry_of(int index) { return entries_[index + 1]; }
-  Buffer allocate_zeros(const Tensor& like);
-  void check_not_in_flight(const Entry& entry) const;
-  void copy(void* to, const void* from, std::int64_t bytes, int device);
+  static void check_writable(const Entry& entry);
+  void allocate_residual(Entry& entry);
 
-  const Submitter& submitter_;
-  void* stream_;
+  BufferMemory memory_;
+  const ReducerOptions* options_ = nullptr;
   /// On the heap, since a bucket in flight may outlive this.
   std::shared_ptr<double> weight_ = std::make_shared<double>(0);
   double reduced_weight_ = 0;
@@ -60,8 +64,6 @@ class FixedBuffers final : public GradientStore {
   std::vector<Entry> entries_;
   bool is_pass_weighted_ = false;
   Weighting weighting_;
-  /// What a GPU's zeros are copied from.
-  std::byte* pinned_zeros_ = nullptr;
 };
 
 }  // namespace roundel

@@ -21,6 +21,16 @@ Reducer::Protocol::Optimizer& Reducer::Protocol::at(int number) {
   reject("this optimizer has been discarded, here or on another rank");
 }
 
+std::set<std::string> Reducer::Protocol::parameter_names() const {
+  std::set<std::string> names;
+  for (const auto& [number, optimizer] : optimizers_) {
+    for (std::size_t slot = 1; slot < optimizer.buckets.slot_count(); ++slot) {
+      names.insert(optimizer.buckets.name_of_slot(slot));
+    }
+  }
+  return names;
+}
+
 void Reducer::Protocol::catch_up_with_joins() {
   const int joins = submitter_.coordinator().joins();
   if (std::exchange(joins_, joins) == joins) return;
@@ -63,7 +73,7 @@ std::optional<int> Reducer::Protocol::synchronize(std::span<const int> numbers, 
   std::optional<int> source;
   if (!is_step || !is_step_as_expected(numbers)) {
     has_reduced_ = false;
-    for (bool has_passes = true; has_passes; passes_ += has_passes ? 1 : 0) {
+    for (bool has_passes = true; has_passes;) {
       for (const int number : numbers) at(number).buckets.make_due();
       has_passes = run_rounds(LoopPhase::step, stepping).has_passes;
     }
@@ -145,6 +155,8 @@ RoundSummary Reducer::Protocol::run_rounds(LoopPhase phase, int stepping) {
       begin_round(phase, stepping);
       summary = complete_round();
     } while (act_on(summary));
+    // A rank counts the passes that it has skipped too, even one that ends in the error below.
+    if (phase == LoopPhase::step && summary.has_passes) ++passes_;
     end_reductions(summary);
     if (auto error = std::exchange(non_finite_, std::nullopt)) throw Error(*error);
     return summary;
@@ -223,7 +235,7 @@ bool Reducer::Protocol::act_on(const RoundSummary& summary) {
 }
 
 void Reducer::Protocol::end_reductions(const RoundSummary& last) {
-  for (const auto [number, is_weighted] : std::exchange(reduced_, {})) {
+  for (const auto& [number, is_weighted] : std::exchange(reduced_, {})) {
     if (!contains(number)) continue;
     Optimizer& optimizer = at(number);
     optimizer.buckets.end_reduction({is_weighted, !last.joined_ranks.empty(), !optimizer.source});

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include "runtime/reducer/buckets.h"
 #include "runtime/reducer/step_history.h"
@@ -31,8 +32,8 @@ class Reducer::Protocol {
     std::int64_t steps = 0;
     /// Whether `synchronize` has returned since the last step.
     bool is_synchronized = false;
-    /// A rank that ended a pass while others were past theirs. It may have clipped the result
-    /// since.
+    /// A rank that ran a pass which others skipped. It may have clipped the result since, so the
+    /// step copies its gradients to all.
     std::optional<int> source;
   };
 
@@ -41,6 +42,8 @@ class Reducer::Protocol {
   bool contains(int number) const { return optimizers_.contains(number); }
   /// Rejects an unknown one.
   Optimizer& at(int number);
+  /// Of all optimizers, as `Buckets::name_of_slot` gives them.
+  std::set<std::string> parameter_names() const;
 
   void finish();
   void abandon();
@@ -70,7 +73,8 @@ class Reducer::Protocol {
   int optimizer_count_ = 0;
   int joins_;
   std::int64_t synchronizations_ = 0;
-  /// The passes that have communicated since the last of those, and whether all ranks ran them all.
+  /// The passes that have communicated since the last step or `synchronize`, on any rank, and
+  /// whether all ranks ran them all.
   int passes_ = 0;
   bool are_ranks_in_step_ = true;
   std::vector<int> joined_ranks_;

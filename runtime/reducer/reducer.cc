@@ -1,7 +1,9 @@
 #include "roundel/reducer.h"
 
 #include <cmath>
+#include <set>
 
+#include "base/dtype.h"
 #include "base/errors.h"
 #include "runtime/reducer/fixed_buffers.h"
 #include "runtime/reducer/protocol.h"
@@ -16,12 +18,20 @@ void check_options(const ReducerOptions& options) {
   if (!std::isfinite(options.predivide) || options.predivide <= 0) {
     reject("predivide must be positive, not {}", options.predivide);
   }
+  if (name_of(options.op).empty()) reject("{} is not a reduce op", static_cast<int>(options.op));
+  if (name_of(options.compression).empty()) reject("the compression is not one of Roundel's");
+  if (name_of(options.on_non_finite).empty()) reject("on_non_finite has none of its values");
+}
+
+FixedBuffers* find_fixed_buffers(Buckets& buckets) {
+  return dynamic_cast<FixedBuffers*>(&buckets.store());
 }
 
 FixedBuffers& fixed_buffers_of(Buckets& buckets) {
-  auto* const buffers = dynamic_cast<FixedBuffers*>(&buckets.store());
-  if (buffers == nullptr)
+  FixedBuffers* const buffers = find_fixed_buffers(buckets);
+  if (buffers == nullptr) {
     reject("an optimizer with a store of its own keeps its batch weight there");
+  }
   return *buffers;
 }
 
@@ -35,11 +45,18 @@ Reducer::~Reducer() = default;
 
 int Reducer::add_optimizer(std::vector<Parameter> parameters, ReducerOptions options,
                            void* stream) {
-  const bool has_residuals = options.compression == Compression::int8;
-  const int optimizer = add_optimizer(
-      std::make_shared<FixedBuffers>(protocol_->submitter(), parameters, has_residuals, stream),
-      std::move(options));
-  for (Parameter& parameter : parameters) add_parameter(optimizer, std::move(parameter.name));
+  // Buckets are named after their parameters, and match between ranks by name.
+  std::set<std::string> names = protocol_->parameter_names();
+  for (const Parameter& parameter : parameters) {
+    if (names.insert(fmt::format("{}.{}", options.name, parameter.name)).second) continue;
+    reject("'{}' already has a parameter '{}'; give each parameter and optimizer its own name",
+           options.name, parameter.name);
+  }
+  const auto buffers = std::make_shared<FixedBuffers>(protocol_->submitter(), parameters, stream);
+  const int optimizer = add_optimizer(buffers, std::move(options));
+  Buckets& buckets = protocol_->at(optimizer).buckets;
+  buffers->follow(buckets.options());
+  for (Parameter& parameter : parameters) buckets.add_parameter(std::move(parameter.name), -1);
   return optimizer;
 }
 
@@ -50,7 +67,11 @@ int Reducer::add_optimizer(std::shared_ptr<GradientStore> store, ReducerOptions 
 }
 
 int Reducer::add_parameter(int optimizer, std::string name, int group) {
-  return protocol_->at(optimizer).buckets.add_parameter(std::move(name), group);
+  Buckets& buckets = protocol_->at(optimizer).buckets;
+  if (find_fixed_buffers(buckets) != nullptr) {
+    reject("'{}' has fixed buffers, so its parameters are fixed too", buckets.options().name);
+  }
+  return buckets.add_parameter(std::move(name), group);
 }
 
 void Reducer::remove_parameter(int optimizer, int index) {
@@ -63,8 +84,17 @@ ReducerOptions& Reducer::options(int optimizer) {
   return protocol_->at(optimizer).buckets.options();
 }
 
+void Reducer::set_options(int optimizer, ReducerOptions options) {
+  check_options(options);
+  protocol_->at(optimizer).buckets.options() = std::move(options);
+}
+
 void Reducer::mark_ready(int optimizer, int index) {
-  protocol_->at(optimizer).buckets.mark_ready(index);
+  Buckets& buckets = protocol_->at(optimizer).buckets;
+  if (index == kBatchWeight && find_fixed_buffers(buckets) != nullptr) {
+    reject("'{}' has no parameter {}", buckets.options().name, index);
+  }
+  buckets.mark_ready(index);
 }
 
 void Reducer::set_batch_weight(int optimizer, double items) {

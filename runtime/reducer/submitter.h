@@ -2,13 +2,14 @@
 
 #include <memory>
 #include <string>
+#include <thread>
 
 #include "roundel/reducer.h"
 #include "runtime/coordinator.h"
 
 namespace roundel {
 
-/// The reducer's way to the coordinator, for one process set.
+/// Submits the reducer's operations on one process set, and waits for them.
 class Submitter {
  public:
   Submitter(std::shared_ptr<Coordinator> coordinator, int process_set, Reducer::Blocking blocking)
@@ -42,9 +43,19 @@ class Submitter {
     const auto call = [&] { coordinator_->wait(operation, stream); };
     operation.stage == Stage::pending ? block(call) : call();
   }
-  void block(const std::function<void()>& wait) const { blocking_ ? blocking_(wait) : wait(); }
+  void wait_for_device(const Event& event) const {
+    GpuApi& api = coordinator_->gpu().open_any().api();
+    if (api.has_happened(event.get())) return;
+    block([&] {
+      while (!api.has_happened(event.get())) {
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
+      }
+    });
+  }
 
  private:
+  void block(const std::function<void()>& wait) const { blocking_ ? blocking_(wait) : wait(); }
+
   std::shared_ptr<Coordinator> coordinator_;
   int process_set_;
   std::vector<int> members_;

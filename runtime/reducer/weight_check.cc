@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <string_view>
-#include <thread>
 
 #include "base/dtype.h"
 #include "base/layout.h"
@@ -54,7 +53,8 @@ void WeightCheck::cover_new_parameters() {
   first_new_ = parameters_.size();
 }
 
-// The copies of a GPU's weights are read a step later, when the device has long made them.
+// A GPU's window is hashed one step after its copy was queued. So the host waits for the device
+// only if that is more than a step behind.
 void WeightCheck::cover_window(std::int64_t step) {
   checksums_.clear();
   finish_copies();
@@ -109,14 +109,7 @@ void WeightCheck::start_copy(int slot, const Tensor& weights, std::int64_t first
 
 void WeightCheck::finish_copies() {
   if (copies_.empty()) return;
-  GpuApi& api = submitter_.coordinator().gpu().open_any().api();
-  if (!api.has_happened(copied_.get())) {
-    submitter_.block([&] {
-      while (!api.has_happened(copied_.get())) {
-        std::this_thread::sleep_for(std::chrono::microseconds(20));
-      }
-    });
-  }
+  submitter_.wait_for_device(copied_);
   const std::byte* next = pinned_;
   for (const auto& [checksum, bytes] : std::exchange(copies_, {})) {
     record(checksum.slot, checksum.layout, {std::exchange(next, next + bytes), bytes});

@@ -1,0 +1,82 @@
+#include "runtime/reducer/buffer_memory.h"
+
+#include <array>
+#include <cstring>
+
+#include "base/dtype.h"
+#include "base/errors.h"
+#include "base/layout.h"
+#include "collectives/kernels/kernels.h"
+
+namespace roundel {
+namespace {
+
+constexpr std::int64_t kHostChunkBytes = 1 << 20;
+
+void add_on_host(DType dtype, std::byte* total, const std::byte* part, std::int64_t bytes) {
+  const DType scalar = scalar_type(dtype);
+  const std::array<const std::byte*, 2> inputs{total, part};
+  reduce(scalar, {}, inputs, bytes / size_of(scalar), total);
+}
+
+}  // namespace
+
+Device& BufferMemory::device_of(const Tensor& tensor) const {
+  return submitter_.coordinator().gpu().open(tensor.device);
+}
+
+GradientStore::Buffer BufferMemory::zeros_like(const Tensor& like) {
+  const std::int64_t bytes = byte_count(like.dtype, like.shape);
+  GradientStore::Buffer zeros{like};
+  if (like.device == kCpu || bytes == 0) {
+    const auto memory = std::make_shared<std::vector<std::byte>>(bytes);
+    zeros.gradient.data = memory->data();
+    zeros.owner = memory;
+    return zeros;
+  }
+  Device& device = device_of(like);
+  auto* const memory = static_cast<std::byte*>(device.api().allocate(bytes, stream_));
+  if (memory == nullptr) {
+    fail(ErrorCode::out_of_memory, "GPU {} has no room for {} bytes of zeros", like.device, bytes);
+  }
+  zeros.gradient.data = memory;
+  zeros.owner = {memory, [api = device.shared_api(), stream = stream_](void* unused) {
+                   api->release(unused, stream);
+                 }};
+  if (zeros_ == nullptr) zeros_ = device.allocate_pinned(kHostChunkBytes);
+  for (std::int64_t done = 0; done < bytes; done += kHostChunkBytes) {
+    device.api().copy(memory + done, zeros_, std::min(kHostChunkBytes, bytes - done), stream_);
+  }
+  return zeros;
+}
+
+void BufferMemory::copy(const Tensor& to, const Tensor& from) {
+  const std::int64_t bytes = byte_count(to.dtype, to.shape);
+  if (bytes == 0) return;
+  if (to.device == kCpu) {
+    std::memcpy(to.data, from.data, bytes);
+  } else {
+    device_of(to).api().copy(to.data, from.data, bytes, stream_);
+  }
+}
+
+void BufferMemory::add(const Tensor& total, const Tensor& part) {
+  const std::int64_t bytes = byte_count(total.dtype, total.shape);
+  if (bytes == 0) return;
+  auto* const sum = static_cast<std::byte*>(total.data);
+  const auto* const addend = static_cast<const std::byte*>(part.data);
+  if (total.device == kCpu) return add_on_host(total.dtype, sum, addend, bytes);
+
+  Device& device = device_of(total);
+  if (staging_ == nullptr) staging_ = device.allocate_pinned(2 * kHostChunkBytes);
+  for (std::int64_t done = 0; done < bytes; done += kHostChunkBytes) {
+    const std::int64_t chunk = std::min(kHostChunkBytes, bytes - done);
+    device.api().copy(staging_, sum + done, chunk, stream_);
+    device.api().copy(staging_ + kHostChunkBytes, addend + done, chunk, stream_);
+    submitter_.wait_for_device(device.record(stream_));
+    add_on_host(total.dtype, staging_, staging_ + kHostChunkBytes, chunk);
+    device.api().copy(sum + done, staging_, chunk, stream_);
+  }
+}
+
+}  // namespace roundel
