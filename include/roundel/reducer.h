@@ -86,7 +86,8 @@ class ROUNDEL_API Reducer {
   void abandon();
 
   /// Reduces what is left, and contributes zeros to passes that this rank skipped. In that case the
-  /// gradients are then copied from a rank that did not, and that rank is returned.
+  /// gradients are then copied from a rank that did not, and that rank is returned. A sharded
+  /// optimizer's are not copied.
   ///
   /// After two steps in a row with one communicating pass each, it does not communicate in such a
   /// step. It is an error on all ranks if only some of them then run a second pass.

@@ -12,7 +12,7 @@ namespace roundel {
 namespace {
 
 /// A bucket is closed at this size. On a CPU it is reduced while its gradients are in the cache,
-/// and on a GPU each launch is dear.
+/// and on a GPU each launch is expensive.
 constexpr std::int64_t kCpuBucketBytes = 2 << 20;
 constexpr std::int64_t kGpuBucketBytes = 32 << 20;
 

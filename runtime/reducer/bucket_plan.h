@@ -1,4 +1,4 @@
-// Deals parameters into buckets, the first time that any rank has gradients for them.
+// Assigns parameters to buckets, the first time that any rank has gradients for them.
 #pragma once
 
 #include <cstdint>

@@ -6,39 +6,9 @@
 #include "base/errors.h"
 #include "base/layout.h"
 #include "runtime/reducer/bucket_plan.h"
-#include "runtime/validation.h"
-#include "transports/channel.h"
+#include "runtime/reducer/bucket_request.h"
 
 namespace roundel {
-namespace {
-
-using BufferOwners = std::vector<std::shared_ptr<void>>;
-
-/// Further passes of a step add to the draft, so that the step takes on the errors of them all.
-Residual next_residual(ResidualBuffers& buffers, double loss_scale) {
-  if (std::exchange(buffers.has_draft, true)) return {buffers.draft, buffers.draft};
-  return {buffers.settled, buffers.draft, loss_scale / buffers.loss_scale};
-}
-
-/// The gradient as a flat input, and this rank's share of it as the output.
-Operand scatter_in_place(const Tensor& gradient, int member, int members) {
-  const std::int64_t count = element_count(gradient.shape);
-  const std::int64_t first =
-      (member * (count / members)) + std::min<std::int64_t>(member, count % members);
-  Tensor flat{gradient.data, gradient.dtype, {count}, {}, gradient.device};
-  Tensor share = flat;
-  share.data = static_cast<std::byte*>(gradient.data) + (first * size_of(gradient.dtype));
-  share.shape = {even_share(count, member, members)};
-  return {std::move(flat), std::move(share)};
-}
-
-/// A reducescatter that gives every member the whole of one number.
-Operand scatter_to_all(const Tensor& number, int members) {
-  return {{number.data, number.dtype, {members}, {0}, number.device},
-          Tensor{number.data, number.dtype, {1}, {}, number.device}};
-}
-
-}  // namespace
 
 Buckets::Buckets(const Submitter& submitter, std::shared_ptr<GradientStore> store,
                  ReducerOptions options)
@@ -200,7 +170,9 @@ void Buckets::take(Bucket& bucket, const std::function<bool(int slot)>& is_local
       reduction->slots.reserve(bucket.slots.size());
     }
     reduction->slots.push_back(slot);
-    add_operand(reduction->operation->request, slot, buffer);
+    Request& request = reduction->operation->request;
+    if (request.compression == Compression::int8) slots_[slot].residual = buffer.residual;
+    add_to_bucket_request(request, slot - 1, buffer, submitter_, options_.loss_scale);
   }
   for (Reduction& reduction : bucket.reductions) {
     reduction.operation->bucket_names =
@@ -211,41 +183,11 @@ void Buckets::take(Bucket& bucket, const std::function<bool(int slot)>& is_local
 }
 
 Request Buckets::request_for(const Bucket& bucket, int device) const {
-  Request request{
-      .collective = options_.is_sharded ? Collective::reducescatter : Collective::allreduce,
-      .name = bucket.reductions.empty() ? bucket.name : bucket.name + " (other device)",
-      .op = ReduceOp::sum,
-      .stream = device == kCpu ? nullptr : store_->stream(device),
-      .keep_alive = std::make_shared<BufferOwners>(),
-      .on_non_finite = OnNonFinite::ignore};
+  Request request =
+      make_bucket_request(bucket.reductions.empty() ? bucket.name : bucket.name + " (other device)",
+                          options_, is_copying_, device == kCpu ? nullptr : store_->stream(device));
   request.operands.reserve(bucket.slots.size());
-  if (is_copying_) return request;
-  request.op = options_.op;
-  request.prescale = 1 / options_.predivide;
-  request.postscale = options_.predivide;
-  request.compression = options_.compression;
-  request.on_non_finite = options_.on_non_finite;
   return request;
-}
-
-void Buckets::add_operand(Request& request, int slot, GradientStore::Buffer& buffer) {
-  const int members = static_cast<int>(submitter_.members().size());
-  if (!options_.is_sharded) {
-    request.operands.push_back(in_place(buffer.gradient));
-  } else if (slot == 0) {
-    request.operands.push_back(scatter_to_all(buffer.gradient, members));
-  } else {
-    const int member = index_of(submitter_.members(), submitter_.rank());
-    request.operands.push_back(scatter_in_place(buffer.gradient, member, members));
-  }
-  if (buffer.owner) {
-    static_cast<BufferOwners*>(request.keep_alive.get())->push_back(std::move(buffer.owner));
-  }
-  if (request.compression != Compression::int8) return;
-  slots_[slot].residual = buffer.residual;
-  request.residuals.push_back(buffer.residual != nullptr
-                                  ? next_residual(*buffer.residual, options_.loss_scale)
-                                  : Residual{});
 }
 
 void Buckets::submit(Bucket& bucket, bool will_wait) {

@@ -41,9 +41,11 @@ class Buckets {
   bool has_started() const { return started_ > 0; }
   bool has_local_gradients();
 
-  /// A round takes these steps in order. The first takes the gradients of the buckets that are due,
-  /// and the second starts those, once the status is on its way.
+  // A round calls the next five in order.
+
+  /// Takes the gradients of the buckets that are due, and returns this rank's status.
   OptimizerStatus prepare();
+  /// Starts those buckets, once the status has been submitted.
   void submit_prepared();
   /// Contributes zeros to the buckets that only other ranks have started.
   void start_missing(const OptimizerSummary& all);
@@ -65,7 +67,7 @@ class Buckets {
   /// Forgets what was agreed with the other ranks.
   void reset();
 
-  /// Since the last step.
+  /// Whether anything has been reduced since the last step, and not cleared.
   bool has_results() const { return results_ == Results::held; }
   bool has_result(int index) { return slot_of(index).has_result; }
   const NonFinite* non_finite() const { return non_finite_ ? &*non_finite_ : nullptr; }
@@ -114,7 +116,6 @@ class Buckets {
   std::shared_ptr<const std::vector<std::string>> names_of(std::span<const int> slots) const;
   void take(Bucket& bucket, const std::function<bool(int slot)>& is_local);
   Request request_for(const Bucket& bucket, int device) const;
-  void add_operand(Request& request, int slot, GradientStore::Buffer& buffer);
   void submit(Bucket& bucket, bool will_wait);
   void start_early(Bucket& bucket);
   void give_back_finished();
@@ -134,6 +135,7 @@ class Buckets {
   std::int64_t pass_ = 0;
   /// Since the gradients were last used or cleared.
   int passes_ = 0;
+  /// Whether the running pass has marked any of these parameters ready.
   bool is_reached_ = false;
   bool is_due_ = false;
   bool is_weighted_ = false;

@@ -56,7 +56,7 @@ struct RankStatus {
   static RankStatus decode(std::string_view bytes);
 
   LoopPhase phase = LoopPhase::backward;
-  /// In a step: whose.
+  /// In the phase `step`: the optimizer's number.
   std::int32_t stepping = -1;
   /// How often this rank has left the phase `step`.
   std::int64_t synchronizations = 0;

@@ -1,0 +1,77 @@
+#include "runtime/reducer/bucket_request.h"
+
+#include <algorithm>
+
+#include "base/layout.h"
+#include "runtime/validation.h"
+#include "transports/channel.h"
+
+namespace roundel {
+namespace {
+
+using BufferOwners = std::vector<std::shared_ptr<void>>;
+
+/// Further passes of a step add to the draft, so that the step takes on the errors of them all.
+Residual next_residual(ResidualBuffers& buffers, double loss_scale) {
+  if (std::exchange(buffers.has_draft, true)) return {buffers.draft, buffers.draft};
+  return {buffers.settled, buffers.draft, loss_scale / buffers.loss_scale};
+}
+
+/// The gradient as a flat input, and this rank's share of it as the output.
+Operand scatter_in_place(const Tensor& gradient, int member, int members) {
+  const std::int64_t count = element_count(gradient.shape);
+  const std::int64_t first =
+      (member * (count / members)) + std::min<std::int64_t>(member, count % members);
+  Tensor flat{gradient.data, gradient.dtype, {count}, {}, gradient.device};
+  Tensor share = flat;
+  share.data = static_cast<std::byte*>(gradient.data) + (first * size_of(gradient.dtype));
+  share.shape = {even_share(count, member, members)};
+  return {std::move(flat), std::move(share)};
+}
+
+/// A reducescatter that gives every member the whole of one number.
+Operand scatter_to_all(const Tensor& number, int members) {
+  return {{number.data, number.dtype, {members}, {0}, number.device},
+          Tensor{number.data, number.dtype, {1}, {}, number.device}};
+}
+
+}  // namespace
+
+Request make_bucket_request(std::string name, const ReducerOptions& options, bool is_copy,
+                            void* stream) {
+  Request request{
+      .collective = options.is_sharded ? Collective::reducescatter : Collective::allreduce,
+      .name = std::move(name),
+      .op = ReduceOp::sum,
+      .stream = stream,
+      .keep_alive = std::make_shared<BufferOwners>(),
+      .on_non_finite = OnNonFinite::ignore};
+  if (is_copy) return request;
+  request.op = options.op;
+  request.prescale = 1 / options.predivide;
+  request.postscale = options.predivide;
+  request.compression = options.compression;
+  request.on_non_finite = options.on_non_finite;
+  return request;
+}
+
+void add_to_bucket_request(Request& request, int index, GradientStore::Buffer& buffer,
+                           const Submitter& submitter, double loss_scale) {
+  const int members = static_cast<int>(submitter.members().size());
+  if (request.collective == Collective::allreduce) {
+    request.operands.push_back(in_place(buffer.gradient));
+  } else if (index == kBatchWeight) {
+    request.operands.push_back(scatter_to_all(buffer.gradient, members));
+  } else {
+    const int member = index_of(submitter.members(), submitter.rank());
+    request.operands.push_back(scatter_in_place(buffer.gradient, member, members));
+  }
+  if (buffer.owner) {
+    static_cast<BufferOwners*>(request.keep_alive.get())->push_back(std::move(buffer.owner));
+  }
+  if (request.compression != Compression::int8) return;
+  request.residuals.push_back(
+      buffer.residual != nullptr ? next_residual(*buffer.residual, loss_scale) : Residual{});
+}
+
+}  // namespace roundel

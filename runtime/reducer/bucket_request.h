@@ -1,0 +1,18 @@
+// Turns a bucket's gradients into one grouped request on their own memory.
+#pragma once
+
+#include <string>
+
+#include "runtime/reducer/submitter.h"
+
+namespace roundel {
+
+/// It has no operands yet. One that `is_copy` is a plain sum, whatever the options say.
+Request make_bucket_request(std::string name, const ReducerOptions& options, bool is_copy,
+                            void* stream);
+
+/// Adds the buffer of the parameter `index`, with its residual, and takes over its owner.
+void add_to_bucket_request(Request& request, int index, GradientStore::Buffer& buffer,
+                           const Submitter& submitter, double loss_scale);
+
+}  // namespace roundel
