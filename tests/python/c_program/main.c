@@ -142,6 +142,59 @@ static void adasum_of_equal_tensors(void) {
   CHECK(value == 3);
 }
 
+/* Rank r has r + 1 items, each with the gradient 6. Only `used` ever has a gradient. */
+static void reducer_steps(void) {
+  float weights[2] = {1, 1}, gradients[2] = {0, -1};
+  roundel_parameter parameters[2] = {
+      {"used", {&weights[0], ROUNDEL_FLOAT32, ROUNDEL_CPU, 0, NULL, NULL}, {0}},
+      {"unused", {&weights[1], ROUNDEL_FLOAT32, ROUNDEL_CPU, 0, NULL, NULL}, {0}}};
+  roundel_reducer_options options = ROUNDEL_REDUCER_OPTIONS_INIT;
+  roundel_reducer* reducer = NULL;
+  roundel_verdict verdict;
+  int sgd = -1, has_gradient = -1;
+  double items = 0;
+  OK(roundel_reducer_create(NULL, ROUNDEL_WORLD, &reducer));
+  CHECK(roundel_reducer_add_optimizer(reducer, parameters, 2, NULL, NULL, &sgd) ==
+        ROUNDEL_INVALID_ARGUMENT);
+  for (int i = 0; i < 2; ++i) {
+    parameters[i].gradient = parameters[i].weights;
+    parameters[i].gradient.data = &gradients[i];
+  }
+  options.name = "sgd";
+  OK(roundel_reducer_add_optimizer(reducer, parameters, 2, &options, NULL, &sgd));
+
+  for (int step = 0; step < 5; ++step) {
+    OK(roundel_reducer_set_batch_weight(reducer, sgd, rank + 1));
+    gradients[0] = 6.0F * (float)(rank + 1);
+    OK(roundel_reducer_mark_ready(reducer, sgd, 0));
+    OK(step == 3 && rank == 1 ? roundel_reducer_abandon(reducer) : roundel_reducer_finish(reducer));
+    OK(step == 4 ? roundel_reducer_synchronize(reducer, sgd)
+                 : roundel_reducer_begin_step(reducer, sgd));
+    OK(roundel_reducer_batch_weight(reducer, sgd, &items));
+    CHECK(gradients[0] / items > 5.999 && gradients[0] / items < 6.001);
+    OK(roundel_reducer_has_gradient(reducer, sgd, 1, &has_gradient));
+    CHECK(!has_gradient && gradients[1] == -1);
+    weights[0] -= gradients[0];
+    OK(roundel_reducer_end_step(reducer, sgd, 1));
+  }
+
+  options.passes_per_step = 0;
+  CHECK(roundel_reducer_set_options(reducer, sgd, &options) == ROUNDEL_INVALID_ARGUMENT);
+  CHECK(roundel_reducer_mark_ready(reducer, sgd, 2) == ROUNDEL_INVALID_ARGUMENT);
+  CHECK(roundel_reducer_finish(NULL) == ROUNDEL_INVALID_ARGUMENT);
+  options.passes_per_step = 1;
+  options.on_non_finite = ROUNDEL_ON_NON_FINITE_RECORD;
+  OK(roundel_reducer_set_options(reducer, sgd, &options));
+  gradients[0] = rank == 1 ? NAN : 1;
+  OK(roundel_reducer_mark_ready(reducer, sgd, 0));
+  OK(roundel_reducer_finish(reducer));
+  OK(roundel_reducer_begin_step(reducer, sgd));
+  OK(roundel_reducer_non_finite(reducer, sgd, &verdict));
+  CHECK(verdict.rank == 1 && verdict.index == 0 && strstr(verdict.message, "'sgd.used'") != NULL);
+  OK(roundel_reducer_end_step(reducer, sgd, 0));
+  roundel_reducer_destroy(reducer);
+}
+
 static void stopping(void) {
   roundel_runtime* runtimes[2];
   roundel_request barrier = ROUNDEL_REQUEST_INIT;
@@ -239,6 +292,7 @@ int main(int argc, char** argv) {
   errors();
   non_finite_values();
   adasum_of_equal_tensors();
+  reducer_steps();
   stopping();
   if (argc > 1) diagnostics(argv[1]);
   process_sets_and_join();

@@ -1,0 +1,246 @@
+// The reducer on CUDA tensors with fixed buffers.
+#include <fmt/core.h>
+
+#include <barrier>
+#include <cmath>
+
+#include "gpu/gpu_job.h"
+#include "support/catch.h"
+
+namespace roundel::test {
+namespace {
+
+/// With buckets of 256 bytes, the last two parameters have one each.
+const std::vector<std::int64_t> kParameterSizes{7, 0, 2000, 70};
+const std::vector<int> kBackwardOrder{3, 2, 1, 0};
+
+/// A rank's model and optimizer. Only kernels touch its tensors, and only checks wait for them.
+class GpuReplica {
+ public:
+  GpuReplica(GpuRank& self, Reducer& shared, ReducerOptions options = {},
+             const std::vector<std::int64_t>& sizes = kParameterSizes)
+      : reducer(shared), self_(self) {
+    for (const std::int64_t size : sizes) {
+      parameters.push_back({fmt::format("p{}", parameters.size()), self.upload(Values(size, 1)),
+                            self.upload(Values(size, -1))});
+    }
+    optimizer = reducer.add_optimizer(parameters, std::move(options), self.gpu.user_stream());
+  }
+
+  /// Makes each gradient `size` times this rank's pattern, so the average is the patterns' sum.
+  void compute(const std::vector<int>& used = kBackwardOrder) {
+    for (const int index : used) {
+      const Tensor& gradient = parameters[index].gradient;
+      launch([to = floats(gradient), from = pattern(self_.rank, gradient.shape[0]),
+              size = self_.size] {
+        for (std::size_t i = 0; i < from.size(); ++i) to[i] = static_cast<float>(from[i] * size);
+      });
+      reducer.mark_ready(optimizer, index);
+    }
+  }
+
+  void backward(const std::vector<int>& used = kBackwardOrder) {
+    compute(used);
+    reducer.finish();
+  }
+
+  void step() {
+    reducer.begin_step(optimizer);
+    for (const int index : kBackwardOrder) {
+      if (!reducer.has_gradient(optimizer, index)) continue;
+      launch([one = parameters[index]] {
+        for (std::int64_t i = 0; i < one.weights.shape[0]; ++i) {
+          floats(one.weights)[i] -= floats(one.gradient)[i];
+        }
+      });
+    }
+    reducer.end_step(optimizer);
+  }
+
+  void train(int steps) {
+    for (int count = 0; count < steps; ++count) {
+      backward();
+      step();
+    }
+  }
+
+  void disturb_weight(int index, std::int64_t element) {
+    launch([weights = floats(parameters[index].weights), element] { weights[element] += 1; });
+  }
+
+  Values gradient(int index) { return self_.download(parameters[index].gradient); }
+
+  void expect_gradient(int index, const std::vector<int>& ranks) {
+    EXPECT(reducer.has_gradient(optimizer, index));
+    EXPECT(gradient(index) == pattern_sum(ranks, kParameterSizes[index]));
+  }
+
+  void expect_weights_after(int steps) {
+    for (const int index : kBackwardOrder) {
+      Values expected = pattern_sum(first_ranks(self_.size), kParameterSizes[index]);
+      for (double& value : expected) value = 1 - (steps * value);
+      EXPECT(self_.download(parameters[index].weights) == expected);
+    }
+  }
+
+  Reducer& reducer;
+  int optimizer = 0;
+  std::vector<Parameter> parameters;
+
+ private:
+  static float* floats(const Tensor& tensor) { return static_cast<float*>(tensor.data); }
+  void launch(std::function<void()> kernel) {
+    self_.gpu.enqueue(self_.gpu.user_stream(), std::move(kernel));
+  }
+
+  GpuRank& self_;
+};
+
+using GpuReplicaBody = std::function<void(GpuRank&, Reducer&, GpuReplica&)>;
+
+void run_gpu_replicas(GpuJobOptions job, const ReducerOptions& options,
+                      const GpuReplicaBody& body) {
+  job.settings.emplace("ROUNDEL_FUSION_BYTES", "256");
+  run_gpu_job(job, [&](GpuRank& self) {
+    Reducer reducer(self.runtime);
+    GpuReplica replica(self, reducer, options);
+    body(self, reducer, replica);
+  });
+}
+
+void on_each_gpu_backend(const ReducerOptions& options, const GpuReplicaBody& body) {
+  for (const char* backend : {"nccl", "host"}) {
+    CAPTURE(backend);
+    run_gpu_replicas({.ranks = 4, .settings = {{"ROUNDEL_GPU_BACKEND", backend}}, .hosts = 2},
+                     options, body);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("The reducer trains on GPUs, in the order of the program's stream") {
+  const auto body = [](GpuRank&, Reducer&, GpuReplica& own) {
+    own.train(6);
+    own.expect_weights_after(6);
+  };
+  on_each_gpu_backend({}, body);
+  on_each_gpu_backend({.waits_in_finish = false}, body);
+  run_gpu_replicas({.ranks = 1}, {}, body);
+}
+
+TEST_CASE("On GPUs, ranks may leave parameters unused or skip a pass") {
+  on_each_gpu_backend({}, [](GpuRank& self, Reducer& reducer, GpuReplica& own) {
+    const std::vector<std::vector<int>> used{{3, 2}, {2, 1}, {2}, {}};
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      const Values untouched = own.gradient(0);
+      own.backward(used[self.rank]);
+      reducer.begin_step(own.optimizer);
+      own.expect_gradient(3, {0});
+      own.expect_gradient(2, {0, 1, 2});
+      EXPECT(!reducer.has_gradient(own.optimizer, 0) && own.gradient(0) == untouched);
+      reducer.end_step(own.optimizer);
+      own.train(3);
+    }
+    own.expect_weights_after(6);
+  });
+}
+
+TEST_CASE("On GPUs, gradients add up when one rank sends its own a round later") {
+  on_each_gpu_backend({}, [](GpuRank& self, Reducer& reducer, GpuReplica& often) {
+    GpuReplica seldom(self, reducer, {.name = "seldom", .passes_per_step = 2});
+    seldom.train(1);
+    // The next pass is the second for `seldom` on rank 0 alone.
+    if (self.rank == 0) seldom.backward();
+    seldom.compute();
+    often.backward();
+    for (const int index : kBackwardOrder) seldom.expect_gradient(index, first_ranks(4));
+  });
+}
+
+TEST_CASE("On GPUs, a sharded reducer gives each rank its share, and the batch weight") {
+  const bool is_sharded = GENERATE(false, true);
+  const auto body = [&](GpuRank& self, Reducer& reducer, GpuReplica& own) {
+    const std::vector<std::vector<int>> bounds{
+        {0, 2, 4, 6, 7}, {0, 0, 0, 0, 0}, {0, 500, 1000, 1500, 2000}, {0, 18, 36, 53, 70}};
+    for (const int ranks : {4, 4, 3, 4}) {
+      if (self.rank < ranks) {
+        reducer.set_batch_weight(own.optimizer, 4 * (self.rank + 1));
+        own.backward();
+      }
+      reducer.begin_step(own.optimizer);
+      EXPECT(reducer.batch_weight(own.optimizer) == (ranks == 4 ? 10 : 6));
+      for (const int index : kBackwardOrder) {
+        const Values found = own.gradient(index);
+        const Values expected = pattern_sum(first_ranks(ranks), kParameterSizes[index]);
+        const int first = bounds[index][is_sharded ? self.rank : 0];
+        const int end = bounds[index][is_sharded ? self.rank + 1 : 4];
+        for (int i = first; i < end; ++i) EXPECT(found[i] == expected[i]);
+      }
+      reducer.end_step(own.optimizer);
+    }
+  };
+  on_each_gpu_backend({.is_sharded = is_sharded}, body);
+}
+
+TEST_CASE("On GPUs, the errors of int8 do not pile up over the steps") {
+  const auto body = [](GpuRank& self, Reducer&, GpuReplica& own) {
+    constexpr int kSteps = 12;
+    own.train(kSteps);
+    const Values weights = self.download(own.parameters[2].weights);
+    const Values gradient = pattern_sum({0, 1}, kParameterSizes[2]);
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      EXPECT(std::abs(weights[i] - (1 - (kSteps * gradient[i]))) < 0.25);
+    }
+  };
+  run_gpu_replicas({.hosts = 2}, {.compression = Compression::int8}, body);
+}
+
+TEST_CASE("GPU weights are compared whole at the first step, and then a window at a time") {
+  const int steps_before = GENERATE(0, 3);
+  run_gpu_job({}, [&](GpuRank& self) {
+    // At the first step, the large one crosses to the host in two pieces.
+    const std::int64_t size = steps_before == 0 ? 300000 : 40000;
+    Reducer reducer(self.runtime);
+    GpuReplica own(self, reducer, {}, {7, 0, size, 70});
+    own.train(steps_before);
+    if (self.rank == 1) own.disturb_weight(2, size - 1);
+    expect_error(ErrorCode::mismatch,
+                 {"'optimizer.p2' differ", steps_before == 0 ? "at the first step" : "after step"},
+                 [&] { own.train(steps_before == 0 ? 1 : 6); });
+  });
+}
+
+TEST_CASE("The host may run a whole steady step ahead of the GPU") {
+  std::barrier everyone(2);
+  run_gpu_replicas({}, {}, [&](GpuRank& self, Reducer& reducer, GpuReplica& own) {
+    own.train(3);
+    self.gpu.synchronize();
+    std::promise<void> release = self.hold_stream();
+    own.train(1);
+    // Only the next `end_step` needs the window of weights that this one has asked for.
+    own.backward();
+    reducer.begin_step(own.optimizer);
+    everyone.arrive_and_wait();
+    release.set_value();
+    reducer.end_step(own.optimizer);
+    own.expect_weights_after(4);
+  });
+}
+
+TEST_CASE("A batch weight does not make the host wait for the GPU") {
+  run_gpu_replicas({}, {}, [](GpuRank& self, Reducer& reducer, GpuReplica& own) {
+    const auto weighted_step = [&] {
+      reducer.set_batch_weight(own.optimizer, 1 + self.rank);
+      own.train(1);
+      EXPECT(reducer.batch_weight(own.optimizer) == 1.5);
+    };
+    for (int step = 0; step < 3; ++step) weighted_step();
+    self.gpu.synchronize();
+    std::promise<void> release = self.hold_stream();
+    weighted_step();
+    release.set_value();
+    own.expect_weights_after(4);
+  });
+}
+
+}  // namespace roundel::test
