@@ -32,15 +32,16 @@ void train(const roundel::Config& config) {
   roundel::Runtime runtime(config);
   const std::vector<Sample> shard = shard_of(runtime.rank(), runtime.size());
   Model model(runtime.rank());
-  DistributedSgd optimizer(runtime, model.parameters());
+  DistributedSgd optimizer(runtime, model);
 
   for (int step = 0; step <= kSteps; ++step) {
-    optimizer.begin_step();
-    float loss = model.forward_and_backward(shard);
-    optimizer.finish_step();
+    float loss = optimizer.backward(shard);
+    optimizer.step();
     if (step % 100 != 0) continue;
-    runtime.run({.operands = {roundel::in_place({.data = &loss})}, .name = "loss"});
-    if (runtime.rank() == 0) std::printf("step %3d  loss %.6f\n", step, loss);
+    runtime.run({.operands = {roundel::in_place({.data = &loss})},
+                 .name = "loss",
+                 .op = roundel::ReduceOp::sum});
+    if (runtime.rank() == 0) std::printf("step %3d  loss %.6f\n", step, loss / kSamples);
   }
 }
 

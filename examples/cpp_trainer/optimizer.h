@@ -1,8 +1,9 @@
-// SGD with momentum on all ranks' mean gradient, plugged into Roundel through its three hooks.
+// SGD with momentum on the mean gradient of all ranks' samples, on Roundel's reducer.
 #pragma once
 
 #include <roundel/roundel.h>
 
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -15,72 +16,47 @@ inline roundel::Tensor view_of(std::vector<float>& values) {
 class DistributedSgd {
  public:
   /// Gives every rank the weights of rank 0.
-  DistributedSgd(roundel::Runtime& runtime, const std::vector<Parameter*>& parameters)
-      : runtime_(runtime) {
+  DistributedSgd(roundel::Runtime& runtime, Model& model) : model_(model), reducer_(runtime) {
     roundel::Request broadcast{.collective = roundel::Collective::broadcast, .root = 0};
-    for (Parameter* parameter : parameters) {
+    std::vector<roundel::Parameter> views;
+    for (Parameter* parameter : model.parameters()) {
       broadcast.operands.push_back(roundel::in_place(view_of(parameter->values)));
-      parameter->gradient.resize(parameter->values.size());
-      states_.push_back({parameter, {}, std::vector<float>(parameter->values.size())});
+      views.push_back({parameter->name, view_of(parameter->values), view_of(parameter->gradient)});
+      velocities_.emplace_back(parameter->values.size());
     }
-    runtime_.run(std::move(broadcast));
+    runtime.run(std::move(broadcast));
+    id_ = reducer_.add_optimizer(std::move(views), {.name = "sgd"});
   }
 
-  /// After an error, requests that point into this object may still be in flight.
-  ~DistributedSgd() {
-    if (!handles_.empty()) runtime_.shutdown();
+  /// Returns this rank's loss. Full buckets are reduced while the model computes the rest.
+  float backward(std::span<const Sample> batch) {
+    reducer_.set_batch_weight(id_, static_cast<double>(batch.size()));
+    const float loss =
+        model_.forward_and_backward(batch, [this](int index) { reducer_.mark_ready(id_, index); });
+    reducer_.finish();
+    return loss;
   }
 
-  /// Call it before the backward pass. Each layer is then averaged and updated in the background
-  /// as soon as its gradient is there.
-  void begin_step() {
-    for (State& state : states_) {
-      state.parameter->has_gradient = false;
-      handles_.push_back(runtime_.submit({.collective = roundel::Collective::allreduce,
-                                          .operands = {{view_of(state.parameter->gradient)}},
-                                          .name = state.parameter->name,
-                                          .op = roundel::ReduceOp::average,
-                                          .hooks = hooks_for(state)}));
+  void step() {
+    reducer_.begin_step(id_);
+    // Dividing by this gives each sample the same weight, however the ranks' batches differ.
+    const auto samples = static_cast<float>(reducer_.batch_weight(id_));
+    for (std::size_t index = 0; Parameter* parameter : model_.parameters()) {
+      std::vector<float>& velocity = velocities_[index++];
+      for (std::size_t i = 0; i < velocity.size(); ++i) {
+        velocity[i] = kMomentum * velocity[i] + parameter->gradient[i] / samples;
+        parameter->values[i] -= kLearningRate * velocity[i];
+      }
     }
-  }
-
-  /// Returns when all weights are updated, or throws `roundel::Error`.
-  void finish_step() {
-    for (const roundel::Handle& handle : handles_) handle.wait();
-    handles_.clear();
+    reducer_.end_step(id_);
   }
 
  private:
   static constexpr float kLearningRate = 0.02F;
   static constexpr float kMomentum = 0.9F;
 
-  struct State {
-    Parameter* parameter;
-    std::vector<float> mean_gradient;
-    std::vector<float> velocity;
-  };
-
-  static roundel::Hooks hooks_for(State& state) {
-    return {.input_ready = [&state] { return state.parameter->has_gradient.load(); },
-            .allocate_output =
-                [&state](std::size_t /*index*/, roundel::DType, const roundel::Dims& shape) {
-                  state.mean_gradient.resize(shape[0]);
-                  return state.mean_gradient.data();
-                },
-            .completed =
-                [&state](const roundel::Error* error) {
-                  if (error == nullptr) update(state);
-                }};
-  }
-
-  static void update(State& state) {
-    for (std::size_t i = 0; i < state.velocity.size(); ++i) {
-      state.velocity[i] = kMomentum * state.velocity[i] + state.mean_gradient[i];
-      state.parameter->values[i] -= kLearningRate * state.velocity[i];
-    }
-  }
-
-  roundel::Runtime& runtime_;
-  std::vector<State> states_;
-  std::vector<roundel::Handle> handles_;
+  Model& model_;
+  roundel::Reducer reducer_;
+  int id_ = 0;
+  std::vector<std::vector<float>> velocities_;
 };

@@ -41,7 +41,8 @@ def losses(*command):
 def test_threads_learn_what_one_rank_learns(trainer):
     alone = losses(trainer)
     assert alone[-1] < 0.01 < alone[0]
-    assert losses(trainer, "--threads", 4) == pytest.approx(alone, abs=1e-4)
+    for ranks in (4, 7):  # The samples do not divide evenly among seven.
+        assert losses(trainer, "--threads", ranks) == pytest.approx(alone, abs=1e-4)
 
 
 @each_launch
