@@ -7,7 +7,7 @@
 
 namespace roundel {
 
-int Reducer::Protocol::add(std::shared_ptr<GradientStore> store, ReducerOptions options) {
+int Reducer::Protocol::add(std::shared_ptr<GradientStore>&& store, ReducerOptions&& options) {
   catch_up_with_joins();
   optimizers_.try_emplace(optimizer_count_, submitter_, std::move(store), std::move(options));
   return optimizer_count_++;

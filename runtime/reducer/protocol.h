@@ -38,7 +38,7 @@ class Reducer::Protocol {
   };
 
   const Submitter& submitter() const { return submitter_; }
-  int add(std::shared_ptr<GradientStore> store, ReducerOptions options);
+  int add(std::shared_ptr<GradientStore>&& store, ReducerOptions&& options);
   bool contains(int number) const { return optimizers_.contains(number); }
   /// Rejects an unknown one.
   Optimizer& at(int number);
