@@ -79,6 +79,7 @@ std::optional<int> Reducer::Protocol::synchronize(std::span<const int> numbers, 
     }
     at(stepping).history.record(passes_, are_ranks_in_step_ && !has_reduced_);
     source = at(stepping).source;
+    if (source && index_of(joined_ranks_, *source) >= 0) source.reset();
     copy_from_sources(numbers);
     if (is_step) compare_new_weights(numbers);
   }

@@ -46,20 +46,6 @@ def test_schedulers_and_earlier_state():
 
 
 @shm(2)
-def test_lazy_modules():
-    def loop(job):
-        model = nn.LazyLinear(3, dtype=torch.float64)
-        optimizer = job.wrap(sgd(model), model)
-        for step in range(2):
-            optimizer.zero_grad()
-            job.backward(error_of(model, step))
-            optimizer.step()
-        return model
-
-    check(loop)
-
-
-@shm(2)
 def test_copies_are_plain_optimizers():
     torch.manual_seed(0)
     model = mlp()

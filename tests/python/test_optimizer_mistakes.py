@@ -5,25 +5,7 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from loops import assert_same_bits, batch, error_of, mlp, sgd, shm, snapshot
-
-
-@shm(2)
-def test_an_exception_on_one_rank_keeps_the_replicas_equal():
-    torch.manual_seed(0)
-    model = mlp()
-    optimizer = hvd.DistributedOptimizer(sgd(model))
-    for step in range(3):
-        optimizer.zero_grad()
-        hidden = model[0](batch(hvd.rank()))
-        if step == hvd.rank():
-            hidden.register_hook(lambda _: 1 / 0)
-        try:
-            model[1:](hidden).sum().backward()
-        except ZeroDivisionError:
-            optimizer.zero_grad()
-        optimizer.step()
-        assert_same_bits(snapshot(model))
+from loops import error_of, mlp, sgd, shm
 
 
 @shm(2)

@@ -284,3 +284,32 @@ def test_elastic_training_from_a_gathered_state():
     done = run_script(2, source, "--min-np", 1)
     assert_succeeded(done)
     assert "finished on 1" in done.stdout
+
+
+@shm(2)
+def test_shards_from_different_steps_are_refused_however_they_are_loaded():
+    # SGD's state has no count of steps, and shards without the key "step" have only Adam's.
+    for make, has_key in (
+        (functools.partial(optim.SGD, lr=0.1, momentum=0.9), True),
+        (optim.Adam, False),
+    ):
+        torch.manual_seed(0)
+        job, model = Sharded({}), mlp()
+        optimizer = job.wrap(make(model.parameters()))
+        saved = []
+        for step in range(2):
+            train(job, model, optimizer, [step])
+            saved.append(copy.deepcopy(optimizer.shard_state_dict()))
+            if not has_key:
+                del saved[-1]["step"]
+        mixed = hvd.allgather_object(saved[hvd.rank()])
+        for load in optimizer.load_state_dict, hvd.merge_optimizer_shards:
+            with pytest.raises(ValueError, match="not from one step"):
+                load(mixed)
+        optimizer.load_state_dict(mixed[hvd.rank()])
+        with pytest.raises(ValueError, match="rank 0's is from step 1, but rank 1's from step 2"):
+            optimizer.state_dict()
+        with pytest.raises(hvd.RoundelInternalError, match="step 1 on rank 0, but from step 2"):
+            train(job, model, optimizer)
+        optimizer.load_state_dict(saved[0])
+        train(job, model, optimizer)

@@ -91,6 +91,7 @@ void define_gradients(nb::module_& module) {
              return reduced.is_valid() ? reduced : nb::none();
            })
       .def("note_overwritten", &Gradients::note_overwritten)
+      .def("has_next_weight", &Gradients::has_next_weight)
       .def("set_next_weight", &Gradients::set_next_weight, nb::arg(), nb::arg(), nb::arg().none())
       .def("residual", &Gradients::residual)
       .def("set_residual", &Gradients::set_residual)

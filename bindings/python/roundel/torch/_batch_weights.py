@@ -113,6 +113,10 @@ class BatchWeights:
         if (witness := self._witness()) is not None:
             self._witness_version = witness._version
 
+    def has_total(self) -> bool:
+        """Whether a weighted pass has been reduced in this step."""
+        return self._total is not None
+
     def restart(self) -> None:
         self._total = None
 

@@ -91,6 +91,7 @@ class Link:
         self.adopt(param_groups)
         self.reducer.refresh()
         _placeholders.drop_unused(self.parameters.values())
+        self._check_unused_weight()
         source = self.reducer.native.synchronize(self._numbers(), is_step)
         for policy in self.policies():
             policy.are_ranks_in_step = True
@@ -100,6 +101,18 @@ class Link:
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.to_dense()
         return source
+
+    def _check_unused_weight(self) -> None:
+        """A rank that skips its pass has no gradients, or only the zeros that it has cleared."""
+        if not self.is_active or not self.policy.gradients.has_next_weight():
+            return
+        gradients = (parameter.grad for parameter in self.parameters.values())
+        is_cleared = (type(each) is not Tensor or not each.count_nonzero() for each in gradients)
+        if not self.policy.weights.has_total() and not all(is_cleared):
+            raise ValueError(
+                "set_batch_weight applies only to backward(), but no pass has followed it, and the "
+                "gradients were assigned; scale those yourself"
+            )
 
     def skip_synchronize(self) -> None:
         """Wait for a pass that has communicated, and leave local gradients as they are."""

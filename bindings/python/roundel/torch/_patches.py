@@ -16,7 +16,7 @@ def install() -> None:
     if hasattr(torch.utils, "swap_tensors"):
         _keep_hooks_when_swapping()
     dynamo = importlib.import_module("torch._dynamo")
-    if hasattr(dynamo.config, "trace_autograd_ops"):
+    if hasattr(dynamo.variables.TensorVariable, "_collect_backward_inputs"):
         _keep_backward_out_of_graphs(dynamo)
 
 
@@ -43,14 +43,16 @@ def _keep_hooks_when_swapping() -> None:
 
 
 def _keep_backward_out_of_graphs(dynamo: Any) -> None:
-    """With `trace_autograd_ops`, a compiled `backward()` runs no hook. It breaks the graph now."""
+    """With `trace_autograd_ops`, a compiled `backward()` runs no hook, so break the graph."""
     variable = dynamo.variables.TensorVariable
-    trace = variable.method_backward
+    find_leaves = variable._collect_backward_inputs
 
-    @functools.wraps(trace)
-    def method_backward(*args: Any, **kwargs: Any) -> Any:
-        may_trace = dynamo.config.trace_autograd_ops and not _hooks.attached
-        with dynamo.config.patch(trace_autograd_ops=may_trace):
-            return trace(*args, **kwargs)
+    @functools.wraps(find_leaves)
+    def find_leaves_or_break(*args: Any, **kwargs: Any) -> Any:
+        if _hooks.attached:
+            raise dynamo.exc.Unsupported("a distributed optimizer needs the hooks of backward()")
+        return find_leaves(*args, **kwargs)
 
-    variable.method_backward = method_backward
+    variable._collect_backward_inputs = find_leaves_or_break
+    if dynamo.config.trace_autograd_ops:
+        dynamo.reset()  # A pass may have been traced already.

@@ -59,7 +59,9 @@ class PendingGradient(Tensor):
         if unready := _policies_to_reduce(name, pending, written):
             _reduce(unready)
             args, kwargs = tree_map(_follow, (args, kwargs))
-            pending, written = _pending_in((args, kwargs)), []
+            written = []
+        # Choosing them may also have let go of a parameter that another optimizer holds.
+        pending = _pending_in((args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             if name in _METADATA or not pending:
                 return function(*args, **kwargs)
