@@ -49,7 +49,7 @@ def language_model_flags(folder: Path, steps: int) -> list[str]:
     for loader in AutoModelForCausalLM, AutoTokenizer:  # The test hosts cannot download it.
         loader.from_pretrained("distilbert/distilgpt2")
     text = folder / "reference.txt"
-    text.write_text(" ".join(" ".join(topics.values()).split()), encoding="utf-8")
+    text.write_text("\n\n".join(topics.values()), encoding="utf-8")
     return [str(text), "--steps", str(steps), "--length", "64"]
 
 

@@ -173,6 +173,28 @@ def train(library, options, own_seconds):
     return {"step": seconds, "efficiency": alone.max().item() / seconds}
 
 
+def overhead(library, options):
+    """What distribution adds to a step, for each parameter that is too small to cost bandwidth."""
+    layers, batch = 300, torch.randn(4, 8)
+
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers)))
+        return model, torch.optim.SGD(model.parameters(), lr=1e-3, foreach=True)
+
+    def seconds_of(model, optimizer):
+        def step():
+            optimizer.zero_grad()
+            model(batch).sum().backward()
+            optimizer.step()
+
+        return median_seconds(step, min(options.steps, 7))
+
+    alone, shared = build(), library.distribute(*build(), "none")
+    turns = [seconds_of(*shared) - seconds_of(*alone) for _ in range(options.steps + 1)]
+    return {"overhead": statistics.median(turns[1:]) / (2 * layers)}
+
+
 def idle(library):
     """The share of a core that a rank burns while it waits for a late one."""
     library.allreduce(torch.zeros(1), "line up")
@@ -201,6 +223,7 @@ def main():
         "resnet50": lambda: exchange(library, options, "resnet50", resnet50_sizes()),
         "small": lambda: exchange(library, options, "small", [256] * 1000),
         "train": lambda: train(library, options, alone),
+        "overhead": lambda: overhead(library, options),
         "idle": lambda: idle(library),
     }
     figures = {}

@@ -16,7 +16,7 @@ import tables
 from jobs import HERE, ROUNDEL_RUN, STEADY_MALLOC, json_in, on_test_hosts, run
 
 LIBRARIES = "roundel", "horovod", "gloo"
-WORKS = "allreduce", "resnet50", "small", "train", "idle"
+WORKS = "allreduce", "resnet50", "small", "train", "overhead", "idle"
 HOROVOD = Path(os.environ.get("HOROVOD_ENV", HERE.parent / "build/real-horovod"))
 INSTALLED = [
     each for each in LIBRARIES if each != "horovod" or (HOROVOD / "bin/horovodrun").exists()
@@ -27,7 +27,8 @@ TITLES = {
     "resnet50": "ResNet-50's 161 gradients",
     "small": "1000 tensors of 1 KiB, one by one",
     "step": "A transformer's training step",
-    "efficiency": "That step alone, over the shared one",
+    "efficiency": "Scaling efficiency",
+    "overhead": "Added to a step by each small parameter",
     "idle": "Share of a core while waiting",
 }
 # Each library's figures by name.
