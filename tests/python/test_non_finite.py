@@ -27,6 +27,7 @@ def test_all_ranks_learn_the_cause_and_go_on():
             roundel.numpy.allreduce(np.full(count, 3e4, np.float16), op=hvd.Sum)
         assert (roundel.numpy.allreduce(np.ones(count), name="loss", op=hvd.Sum) == 3).all()
 
+    torch.manual_seed(0)
     model = mlp()
     optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
     with pytest.raises(hvd.NonFiniteError, match=r"2\.(bias|weight)' .* of rank 1 holds"):
@@ -88,6 +89,7 @@ def test_a_skipped_step_leaves_no_trace():
 @shm(3, settings=APART)
 def test_too_many_skips_stop_all_ranks_with_the_diagnosis():
     def diagnosis(model, loss, **options):
+        hvd.broadcast_parameters(model.state_dict(), 0)
         before = snapshot(model)
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
         hvd.DistributedOptimizer(optimizer, model.named_parameters(), skip_nonfinite=3, **options)

@@ -38,6 +38,7 @@ class Loop:
         self.op = hvd.Average if self.is_weighted else choose([hvd.Average, hvd.Sum])
         self.accumulation = choose([None, "argument", "no_sync", "every pass"])
         self.clip = choose([None, "norm", "norm", "value"])
+        self.clips_together = chance(0.5)
         self.has_scaler = chance(0.3) and hasattr(torch.amp, "GradScaler")
         self.is_uneven = chance(0.6)
         self.clears_to_none = chance(0.7)
@@ -105,9 +106,9 @@ def loss_of(model, one):
 
 def clip(loop, model):
     if loop.clip == "norm":
-        clip_grad_norm_(model.parameters(), 0.5)
+        clip_grad_norm_(model.parameters(), 0.5, foreach=None if loop.clips_together else False)
     elif loop.clip == "value" and any(p.grad is not None for p in model.parameters()):
-        clip_grad_value_(model.parameters(), 0.1)
+        clip_grad_value_(model.parameters(), 0.1, foreach=None if loop.clips_together else False)
 
 
 def step_together(loop, passes, model, optimizer, scaler):

@@ -95,6 +95,17 @@ void Gradient::show() {
   }
 }
 
+void Gradient::guard_as_it_is() {
+  nb::object gradient = gradient_of(parameter);
+  if (!gradient.type().is(torch_library().tensor_type)) return;
+  if (content == Content::reduced) {
+    reduced = gradient;
+    content = Content::nothing;
+  }
+  guard(gradient, owner);
+  shown = std::move(gradient);
+}
+
 void Gradient::show_placeholder(nb::object zeros) {
   set_gradient(parameter, zeros);
   guard(zeros, owner);

@@ -51,6 +51,8 @@ struct Gradient {
   void merge_incoming();
   /// Puts the parts that were set aside back, under a guard if the gradient is unfinished.
   void show();
+  /// After `show`, for a finished gradient beside unfinished ones.
+  void guard_as_it_is();
   void show_placeholder(nb::object zeros);
   /// Drops the local part, and withdraws the one in flight.
   void clear_local();

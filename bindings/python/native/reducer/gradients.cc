@@ -86,16 +86,16 @@ void Gradients::show(bool keeps_placeholders) {
     has_parts_ |= gradient.shown.is_valid() || gradient.content == Content::reduced;
   }
   is_guarded_ = is_unfinished || (is_guarded_ && keeps_placeholders);
-  if (!is_guarded_ || !shows_placeholders_) return;
-  // Clipping lists the gradients before it uses one, and another rank may fill those that are None.
+  if (!is_guarded_) return;
+  // Clipping lists the gradients before it uses one, and the other ranks may add to any of them.
   for (Gradient& gradient : gradients_) {
-    if (gradient.content != Content::nothing || gradient.shown.is_valid() ||
-        gradient.removed_from_device.is_valid() ||
-        !gradient.parameter.attr("requires_grad").is(Py_True)) {
-      continue;
+    if (gradient.shown.is_valid() || gradient.removed_from_device.is_valid()) continue;
+    if (gradient.content != Content::nothing) {
+      if (is_unfinished) gradient.guard_as_it_is();
+    } else if (shows_placeholders_ && gradient.parameter.attr("requires_grad").is(Py_True)) {
+      nb::object zeros = policy_.attr("placeholder")(gradient.parameter);
+      if (!zeros.is_none()) gradient.show_placeholder(std::move(zeros));
     }
-    nb::object zeros = policy_.attr("placeholder")(gradient.parameter);
-    if (!zeros.is_none()) gradient.show_placeholder(std::move(zeros));
   }
 }
 
@@ -114,6 +114,7 @@ void Gradients::show_unguarded() {
 void Gradients::note_overwritten(int index, bool is_zeroed) {
   Gradient& gradient = gradients_[index];
   if (!gradient.shown.is_valid()) return;
+  if (gradient.shown.is(gradient.reduced)) gradient.content = Content::assigned;
   gradient.reduced = gradient.result = {};
   if (is_zeroed && gradient.is_local()) gradient.content = Content::assigned;
 }
@@ -123,6 +124,7 @@ void Gradients::discard() {
     Gradient& gradient = gradients_[index];
     if (gradient.shown.is_valid()) {
       gradient.reclaim({});
+      if (gradient.reduced.is_valid() && !gradient.is_local()) set_gradient(gradient.parameter, gradient.reduced);
       // With `set_to_none=False`, the program expects zeros where there was a gradient.
       if (gradient.is_awaited() && !gradient.is_local()) {
         set_gradient(gradient.parameter, policy_.attr("zeros")(gradient.parameter, nb::none()));

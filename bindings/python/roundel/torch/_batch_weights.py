@@ -8,6 +8,8 @@ import math
 import numbers
 import weakref
 from collections.abc import Callable
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -139,7 +141,11 @@ def is_on_device(items: Tensor, device: torch.device) -> bool:
 def _multiply(tensors: list[Tensor], factor: Tensor | float) -> None:
     if not tensors:
         return
-    if hasattr(tensors[0], "shard"):
-        tensors = [getattr(tensor, "shard", tensor) for tensor in tensors]
-    is_on_host = not isinstance(factor, Tensor) or factor.is_cpu
-    torch._foreach_mul_(tensors, float(factor) if is_on_host else factor)
+    if not isinstance(factor, Tensor) or factor.is_cpu:
+        factor = float(factor)
+    own = list(map(getattr, tensors, repeat("shard"), tensors))
+    if any(map(attrgetter("is_sparse"), own)):  # Older releases refuse those in a list.
+        for tensor in own:
+            tensor.mul_(factor)
+    else:
+        torch._foreach_mul_(own, factor)

@@ -110,12 +110,13 @@ def _forward(tensor: Tensor, target: Tensor) -> Tensor:
 def _value_of(value: Any, is_written: bool) -> Any:
     if type(value) is not PendingGradient:
         return value
-    if not _is_local(value):
-        return torch.zeros_like(value)  # It is a placeholder, whose elements share their memory.
-    if is_written:
-        return value
     policy, index = value._owner
     earlier = policy.gradients.hidden_part(index)
+    if not _is_local(value):
+        # Without an earlier result it is a placeholder, whose elements share their memory.
+        return torch.zeros_like(value) if earlier is None else earlier.as_subclass(Tensor)
+    if is_written:
+        return value
     return value.as_subclass(Tensor) if earlier is None else earlier + value
 
 
