@@ -123,6 +123,10 @@ class ROUNDEL_API Reducer {
   void reduce(std::span<const int> optimizers);
   /// Whether a communicating pass has ended, and its gradients are yet to be waited for.
   bool is_pending(int optimizer);
+  /// Whether any gradients have been reduced since the last step.
+  bool has_results(int optimizer);
+  /// The program has updated the weights from those outside a step, so they are to be compared.
+  void note_update(int optimizer);
   /// Overwrites the reduced gradients with that rank's. All members call it.
   void copy_gradients(int optimizer, int source);
   /// The program has cleared the gradients, so `passes_per_step` counts afresh.

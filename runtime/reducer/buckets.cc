@@ -1,6 +1,7 @@
 #include "runtime/reducer/buckets.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "base/dtype.h"
 #include "base/errors.h"
@@ -62,21 +63,35 @@ void Buckets::mark_ready(int index) {
 }
 
 void Buckets::start_early(Bucket& bucket) {
-  if (has_results() && options_.waits_in_finish) give_back_finished();
   take(bucket, [](int) { return true; });
-  bucket.pass = pass_;
   submit(bucket, false);
+  if (!has_results() || !options_.waits_in_finish) return;
+  beside_results_.push_back(&bucket);
+  give_back_finished();
 }
 
-// Adding a result to that of an earlier pass frees its memory, so it should not wait for the rest.
+// In a further pass, a gradient takes memory beside the earlier result until it has been added to
+// that. So the pass pauses if it gets far ahead of its reductions. It cannot wait for good, since a
+// rank that skips the pass sends nothing before this rank's status.
 void Buckets::give_back_finished() {
-  const auto is_over = [](const Reduction& each) {
-    return each.operation->stage != Stage::pending;
-  };
-  for (Bucket& bucket : buckets_) {
-    if (bucket.pass == pass_ && std::ranges::all_of(bucket.reductions, is_over)) {
-      give_back(bucket, nullptr);
+  using namespace std::chrono_literals;
+  constexpr std::size_t kMostAhead = 2;
+  constexpr std::chrono::milliseconds kPatienceWithPeersAtWork = 1s;
+  for (; !beside_results_.empty(); beside_results_.pop_front()) {
+    Bucket& oldest = *beside_results_.front();
+    const auto is_over = [&] {
+      return std::ranges::none_of(oldest.reductions, [](const Reduction& each) {
+        return each.operation->stage == Stage::pending;
+      });
+    };
+    if (beside_results_.size() > kMostAhead && patience_ > 0ms && !is_over()) {
+      submitter_.block([&, deadline = Clock::now() + std::exchange(patience_, 0ms)] {
+        while (!is_over() && Clock::now() < deadline) std::this_thread::sleep_for(50us);
+      });
     }
+    if (!is_over()) return;
+    patience_ = kPatienceWithPeersAtWork;
+    give_back(oldest, nullptr);
   }
 }
 
@@ -85,6 +100,8 @@ bool Buckets::end_pass() {
   is_due_ |= communicates;
   passes_ += std::exchange(is_reached_, false) ? 1 : 0;
   ++pass_;
+  beside_results_.clear();
+  patience_ = kFirstPatience;
   store_->end_pass();
   for (Bucket& bucket : buckets_) bucket.ready = 0;
   return communicates;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <string>
@@ -104,8 +106,6 @@ class Buckets {
     /// How many slots the running pass has marked ready.
     std::size_t ready = 0;
     bool is_started = false;
-    /// The last pass that started it before its end.
-    std::int64_t pass = -1;
     /// Empty again once the results have been given back.
     std::vector<Reduction> reductions;
   };
@@ -131,6 +131,11 @@ class Buckets {
   std::vector<Bucket> buckets_;
   std::size_t started_ = 0;
   int next_order_ = 0;
+  /// The buckets that the running pass has started while there were earlier results, the oldest
+  /// first, and how long it may pause for that one.
+  std::deque<Bucket*> beside_results_;
+  static constexpr std::chrono::milliseconds kFirstPatience{20};
+  std::chrono::milliseconds patience_ = kFirstPatience;
 
   std::int64_t pass_ = 0;
   /// Since the gradients were last used or cleared.

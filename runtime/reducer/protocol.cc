@@ -37,7 +37,7 @@ void Reducer::Protocol::catch_up_with_joins() {
   for (auto& [number, optimizer] : optimizers_) {
     optimizer.buckets.reset();
     optimizer.history = {};
-    optimizer.steps = 0;
+    optimizer.steps = optimizer.updates = 0;
     optimizer.source.reset();
   }
   synchronizations_ = passes_ = 0;
@@ -144,8 +144,14 @@ void Reducer::Protocol::end_step(int number, bool is_taken) {
   buckets.end_step(is_taken);
   if (!is_taken || !is_shared) return;
   ++optimizer.steps;
-  WeightCheck& check = buckets.weight_check();
-  check.has_new_parameters() ? check.cover_new_parameters() : check.cover_window(optimizer.steps);
+  note_update(number);
+}
+
+void Reducer::Protocol::note_update(int number) {
+  Optimizer& optimizer = at(number);
+  WeightCheck& check = optimizer.buckets.weight_check();
+  ++optimizer.updates;
+  check.has_new_parameters() ? check.cover_new_parameters() : check.cover_window(optimizer.updates);
 }
 
 RoundSummary Reducer::Protocol::run_rounds(LoopPhase phase, int stepping) {

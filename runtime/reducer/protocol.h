@@ -30,6 +30,8 @@ class Reducer::Protocol {
     Buckets buckets;
     StepHistory history;
     std::int64_t steps = 0;
+    /// Of the weights, by steps or otherwise. It picks the window that is compared next.
+    std::int64_t updates = 0;
     /// Whether `synchronize` has returned since the last step.
     bool is_synchronized = false;
     /// A rank that ran a pass which others skipped. It may have clipped the result since, so the
@@ -50,6 +52,7 @@ class Reducer::Protocol {
   void reduce(std::span<const int> numbers);
   std::optional<int> synchronize(std::span<const int> numbers, bool is_step);
   void end_step(int number, bool is_taken);
+  void note_update(int number);
   void copy_gradients(int number, int source);
 
  private:

@@ -131,6 +131,12 @@ const NonFinite* Reducer::non_finite(int optimizer) {
 }
 
 void Reducer::restart(int optimizer) { protocol_->at(optimizer).buckets.restart(); }
+bool Reducer::has_results(int optimizer) { return protocol_->at(optimizer).buckets.has_results(); }
+
+void Reducer::note_update(int optimizer) {
+  if (has_results(optimizer)) protocol_->note_update(optimizer);
+}
+
 bool Reducer::is_pending(int optimizer) { return protocol_->at(optimizer).buckets.is_due(); }
 void Reducer::copy_gradients(int optimizer, int source) {
   protocol_->copy_gradients(optimizer, source);

@@ -52,10 +52,9 @@ class Submitter {
       }
     });
   }
-
- private:
   void block(const std::function<void()>& wait) const { blocking_ ? blocking_(wait) : wait(); }
 
+ private:
   std::shared_ptr<Coordinator> coordinator_;
   int process_set_;
   std::vector<int> members_;

@@ -21,9 +21,9 @@ void check_same_step(std::span<const OfRank<RankStatus>> ranks, const NameOf& na
       std::ranges::minmax(ranks, {}, [](const auto& one) { return one.status->synchronizations; });
   if (behind.status->synchronizations != ahead.status->synchronizations) {
     fail(ErrorCode::mismatch,
-         "rank {} has more gradients to reduce for a step that rank {} has already taken. Its "
-         "loop ran a further backward pass or assigned a gradient, unlike in the steps before. If "
-         "ranks can differ so, call synchronize() on all of them before each step",
+         "rank {} ran an extra backward pass, or assigned a gradient, in a step that rank {} had "
+         "already taken. If ranks can differ in that, call synchronize() on all of them before "
+         "each step",
          behind.rank, ahead.rank);
   }
   const OfRank<RankStatus>* first_stepping = nullptr;
@@ -54,7 +54,8 @@ void check_same_weights(int number, std::span<const OfRank<OptimizerStatus>> ran
       fail(ErrorCode::mismatch, "the weights of '{}' differ between ranks {} and {} {}",
            name_of_part(number, slot), other, rank,
            status->steps == 0
-               ? "at the first step; give all ranks the same with broadcast_parameters"
+               ? "at the first step; broadcast them first, as with broadcast_parameters, and let "
+                 "no forward pass change them"
                : fmt::format("after step {}. Something has changed weights, gradients, optimizer "
                              "state or the learning rate on some ranks only, such as clipping by a "
                              "norm that includes local gradients",

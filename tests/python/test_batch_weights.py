@@ -123,6 +123,90 @@ def test_sparse_gradients_a_gradient_penalty_and_cleared_passes():
     check(loop)
 
 
+def rows_of(job, step):
+    return torch.cat([batch(rank, step, shape=(1 + 5 * rank, 4)) for rank in job.ranks])
+
+
+def weighted_pass(job, model, optimizer, step):
+    rows = rows_of(job, step)
+    getattr(optimizer, "set_batch_weight", int)(len(rows))
+    loss = (model(rows) - 1).square().mean()
+    loss.backward()
+    return loss
+
+
+@shm(2)
+def test_a_closures_loss_is_weighted_too():
+    def loop(job):
+        model = mlp()
+        lbfgs = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+        optimizer = job.wrap(lbfgs, model)
+
+        def closure():
+            optimizer.zero_grad()
+            return weighted_pass(job, model, optimizer, 0)
+
+        model[0].bias.data += optimizer.step(closure).detach()
+        return model
+
+    check(loop)
+
+
+@shm(2)
+def test_clipping_beyond_the_optimizer_and_passes_that_are_zeroed_through_data():
+    def loop(job):
+        model = mlp()
+        optimizer = job.wrap(sgd(model[2]), model)
+        for step in range(3):
+            model.zero_grad()
+            weighted_pass(job, model, optimizer, step)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return model
+
+    def zeroing_loop(job):
+        model = mlp()
+        optimizer = job.wrap(sgd(model), model)
+        weighted_pass(job, model, optimizer, 0)
+        for parameter in model.parameters():
+            parameter.grad.data.zero_()
+        weighted_pass(job, model, optimizer, 1)
+        optimizer.step()
+        return model
+
+    check(loop)
+    check(zeroing_loop)
+
+
+@shm(2, settings=APART)
+def test_the_unit_for_float16_follows_the_weights():
+    torch.manual_seed(0)
+    model = mlp(torch.float32)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), 0), None, hvd.Compression.fp16
+    )
+    gradients = []
+    for power in range(8):
+        optimizer.zero_grad()
+        optimizer.set_batch_weight(10**power)
+        error_of(model, dtype=torch.float32)(hvd.rank()).backward()
+        gradients.append(model[2].bias.grad.clone())
+        optimizer.step()
+    torch.testing.assert_close(gradients[-1], gradients[0], rtol=0.01, atol=0)
+
+
+@shm(2)
+def test_a_weight_after_the_pass_is_refused():
+    for wrap in hvd.ShardedOptimizer, functools.partial(hvd.DistributedOptimizer, sync="step"):
+        model = mlp()
+        optimizer = wrap(sgd(model))
+        error_of(model)(hvd.rank()).backward()
+        optimizer.set_batch_weight(3)
+        with pytest.raises(ValueError, match=r"call it before backward\(\)"):
+            optimizer.step()
+        optimizer.zero_grad()
+
+
 @shm(2)
 def test_bad_weights():
     torch.manual_seed(0)
@@ -152,5 +236,5 @@ def test_bad_weights():
     optimizer.zero_grad()
     optimizer.set_batch_weight(3)
     (model[0].bias.grad,) = torch.autograd.grad(error_of(model)(hvd.rank()), model[0].bias)
-    with pytest.raises(ValueError, match="applies only to backward"):
+    with pytest.raises(ValueError, match="applies only to the next backward"):
         optimizer.step()

@@ -1,6 +1,7 @@
 """Replicas stay equal, or all ranks hear which parameter has diverged."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -49,6 +50,32 @@ def test_weights_are_compared_at_the_first_step():
         with pytest.raises(hvd.RoundelInternalError, match=r"0\.weight' differ .* 0 and 2 at the"):
             train(model, optimizer)
         assert torch.equal(model[2].bias, before)
+
+
+@shm(2)
+def test_weights_are_compared_if_only_another_optimizer_steps():
+    model = mlp()  # Each rank has another seed.
+    distributed, plain = hvd.DistributedOptimizer(sgd(model)), sgd(model)
+    with pytest.raises(hvd.RoundelInternalError, match="differ between ranks 0 and 1"):
+        train(model, plain, 2)
+    del distributed
+
+
+@shm(2)
+def test_master_weights_whose_gradients_are_refilled_through_data():
+    def loop(job):
+        model = mlp()
+        optimizer = job.wrap(sgd(model), model)
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        for step in range(4):
+            own = torch.autograd.grad(job.loss(error_of(model, step)), list(model.parameters()))
+            for parameter, gradient in zip(model.parameters(), own, strict=True):
+                parameter.grad.data.copy_(gradient)
+            optimizer.step()
+        return model
+
+    check(loop)
 
 
 @shm(2)
@@ -150,9 +177,10 @@ def test_join_gives_every_rank_the_weights_state_scheduler_and_scaler():
         model = mlp()
         optimizer = job.wrap(torch.optim.AdamW(model.parameters(), 0.01), model)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+        gc.collect()  # A rank that has yet to use its scaler must have no other.
         scaler = torch.amp.GradScaler("cpu", growth_interval=2)
         for epoch in range(2):
-            ends = [1, 4, 2][:: 1 - 2 * epoch]
+            ends = [0, 4, 2][:: 1 - 2 * epoch]
             for step in range(max(ends[rank] for rank in job.ranks)):
                 optimizer.zero_grad()
                 for index in range(2):

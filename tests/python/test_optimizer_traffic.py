@@ -149,5 +149,5 @@ def test_a_further_pass_on_one_rank_of_a_steady_loop_is_an_error_unless_all_sync
         return model
 
     hvd.check_replicas(train(synchronizes=True))
-    with pytest.raises(hvd.RoundelInternalError, match=r"rank 1 has more .*synchronize"):
+    with pytest.raises(hvd.RoundelInternalError, match=r"rank 1 ran an extra .*synchronize"):
         train(synchronizes=False)

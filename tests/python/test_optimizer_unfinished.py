@@ -20,11 +20,20 @@ def clip_by_hand(model):
 
 
 def each_gradient(use):
-    return lambda model: [use(parameter.grad) for parameter in model.parameters()]
+    return lambda model: [use(p.grad) for p in model.parameters() if p.grad is not None]
 
 
 def write_through_numpy(gradient):
     gradient.numpy()[...] **= 2
+
+
+def assigning(compute):
+    def use(model):
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad = compute(parameter.grad)
+
+    return use
 
 
 CLIPPING = [
@@ -32,7 +41,9 @@ CLIPPING = [
     lambda model: clip_grad_norm_(model.parameters(), 0.1, foreach=False),
     lambda model: clip_grad_value_(model.parameters(), 0.05),
     each_gradient(lambda gradient: gradient.data.clamp_(-0.05, 0.05)),
-    each_gradient(lambda gradient: gradient.div_(3)),
+    each_gradient(lambda gradient: gradient.div_(3 + 0 * int(gradient.norm()))),
+    each_gradient(lambda gradient: gradient.tanh_()),
+    assigning(lambda gradient: gradient / 3),
 ]
 OTHER_USES = [
     clip_by_hand,
@@ -96,6 +107,7 @@ def test_clipping_after_a_short_group_sees_the_reduced_gradients():
 
             def loop(job, use=use, is_held_back=is_held_back):
                 model = mlp()
+                model.unused = nn.Parameter(batch(0))
                 optimizer = job.wrap(sgd(model), model)
                 for step, passes in enumerate([2, 3, 1]):
                     optimizer.zero_grad()
@@ -144,9 +156,19 @@ def test_clipping_local_gradients_by_hand_is_refused_except_in_no_sync():
     torch.manual_seed(0)
     model = mlp()
     optimizer = hvd.DistributedOptimizer(sgd(model), backward_passes_per_step=2)
+    for clip in (
+        clip_by_hand,
+        assigning(lambda gradient: gradient * (0.1 / gradient.norm().item())),
+        assigning(lambda gradient: gradient.clamp(-0.1, 0.1)),
+        each_gradient(lambda gradient: gradient.detach().copy_(gradient / gradient.norm())),
+        each_gradient(lambda gradient: setattr(gradient, "data", gradient.data.sign())),
+    ):
+        error_of(model)(hvd.rank()).backward()
+        with pytest.raises(RuntimeError, match=r"this rank's own.*synchronize\(\) first"):
+            clip(model)
+            optimizer.step()
+        optimizer.zero_grad()
     error_of(model)(hvd.rank()).backward()
-    with pytest.raises(RuntimeError, match=r"this rank's own.*synchronize\(\) first"):
-        clip_by_hand(model)
     with optimizer.no_sync():
         clip_by_hand(model)
     own = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
@@ -158,16 +180,22 @@ def test_clipping_local_gradients_by_hand_is_refused_except_in_no_sync():
 
 @shm(2, settings=SMALL_BUCKETS)
 def test_a_local_pass_after_a_reduced_one_shows_their_sum():
-    for op in hvd.Average, hvd.Sum:
-        torch.manual_seed(0)
+    def loop(job):
         model = mlp()
-        optimizer = hvd.DistributedOptimizer(sgd(model), op=op)
-        error_of(model, 0)(hvd.rank()).backward()
+        optimizer = job.wrap(sgd(model), model)
+        job.backward(error_of(model, 0))
         reduced = model[0].weight.grad.clone()
-        with optimizer.no_sync():
-            error_of(model, 1)(hvd.rank()).backward()
-        (own,) = torch.autograd.grad(error_of(model, 1)(hvd.rank()), model[0].weight)
-        torch.testing.assert_close(model[0].weight.grad.clone(), reduced + own)
+        with job.no_sync(optimizer):
+            job.backward(error_of(model[:2], 1))
+        if job.ranks == [0] or getattr(job, "options", {}).get("op") == hvd.Average:
+            (own,) = torch.autograd.grad(error_of(model[:2], 1)(hvd.rank()), model[0].weight)
+            torch.testing.assert_close(model[0].weight.grad.clone(), reduced + own)
+        assigning(lambda gradient: gradient / 2)(model)
+        optimizer.step()
+        return model
+
+    for op in hvd.Average, hvd.Sum:
+        check(loop, op=op)
 
 
 @shm(2, settings=SMALL_BUCKETS)

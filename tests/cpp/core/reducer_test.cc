@@ -504,7 +504,7 @@ TEST_CASE("A second pass on only one rank of a steady loop is an error on all") 
       reducer.begin_step(own.optimizer);
       own.update();
     }
-    expect_error(ErrorCode::mismatch, {"rank 1 has more gradients to reduce", "synchronize()"},
+    expect_error(ErrorCode::mismatch, {"rank 1 ran an extra backward pass", "synchronize()"},
                  [&] { own.backward(4); });
     EXPECT(!reducer.has_gradient(own.optimizer, 0));
   };

@@ -6,14 +6,14 @@
 namespace roundel::python {
 
 void Gradients::begin_pass(nb::handle first) {
-  reclaim(true);
+  take_back(true);
   is_pass_over_ = false;
   const bool is_weighted = next_.weight.is_valid();
   const bool is_first_on_cpu = is_on_cpu(first);
   for (Gradient& gradient : gradients_) {
     ParameterHooks& hooks = gradient.hooks;
     if (!hooks.exist()) continue;
-    gradient.is_noticed = false;
+    gradient.is_marked_ready = false;
     gradient.set_reduced_aside();
     if (is_weighted) {
       // The program's own hooks then see each pass's gradient before it is weighted.
@@ -26,14 +26,14 @@ void Gradients::begin_pass(nb::handle first) {
     // Autograd has a thread for each device, and another may be running a hook at this moment.
     if (hooks.is_planned && !gradient.parameter.is(first) &&
         is_on_cpu(gradient.parameter) == is_first_on_cpu) {
-      hooks.take_off_before();
+      hooks.remove_pre_hook();
     }
   }
 }
 
-void Gradients::put_on_hooks() {
+void Gradients::install_pre_hooks() {
   for (Gradient& gradient : gradients_) {
-    if (gradient.hooks.exist()) gradient.hooks.put_on_before();
+    if (gradient.hooks.exist()) gradient.hooks.install_pre_hook();
   }
 }
 
@@ -47,7 +47,7 @@ void Gradients::planned(std::span<const int> bucket, bool is_only) {
   }
   if (live.empty() || is_only) return;
   ParameterHooks& last = gradients_[live.back()].hooks;
-  last.put_on_after(policy_.attr("add_post_accumulate_hook"));
+  last.install_post_hook(policy_.attr("add_post_accumulate_hook"));
   last.bucket = std::move(live);
 }
 
@@ -62,27 +62,27 @@ void Gradients::find_after_accumulation(int index, const Found& found) {
   for (const int other : std::vector(last.hooks.bucket)) {
     if (other != index && !is_removed(other) &&
         is_on_cpu(gradients_[other].parameter) == is_last_on_cpu) {
-      look_at(other, found);
+      check_for_new_gradient(other, found);
     }
   }
   if (pass_.weight.is_valid() || next_.weight.is_valid() || !last.hooks.has_later_hooks())
-    look_at(index, found);
+    check_for_new_gradient(index, found);
 }
 
-void Gradients::find_the_rest(const Found& found) {
+void Gradients::find_remaining(const Found& found) {
   is_pass_over_ = true;
-  for (const int index : std::exchange(unplanned_order_, {})) look_at(index, found);
-  for (int index = 0; index < std::ssize(gradients_); ++index) look_at(index, found);
+  for (const int index : std::exchange(unplanned_order_, {})) check_for_new_gradient(index, found);
+  for (int index = 0; index < std::ssize(gradients_); ++index) check_for_new_gradient(index, found);
 }
 
-void Gradients::look_at(int index, const Found& found) {
+void Gradients::check_for_new_gradient(int index, const Found& found) {
   Gradient& gradient = gradients_[index];
-  if (gradient.is_noticed || !gradient.hooks.exist()) return;
+  if (gradient.is_marked_ready || !gradient.hooks.exist()) return;
   nb::object part = gradient_of(gradient.parameter);
   if (!gradient.hooks.has_changed(part)) return;
   gradient.hooks.remember({});
   gradient.content = Gradient::Content::accumulated;
-  gradient.is_noticed = true;
+  gradient.is_marked_ready = true;
   found(index, std::move(part));
 }
 
@@ -91,7 +91,7 @@ void Gradients::set_next_weight(nb::object weight, nb::object factor, nb::object
   // Each gradient is weighted as soon as it is made, so that two are never kept side by side.
   const nb::object add = policy_.attr("add_post_accumulate_hook");
   for (Gradient& gradient : gradients_) {
-    if (gradient.hooks.exist()) gradient.hooks.put_on_after(add);
+    if (gradient.hooks.exist()) gradient.hooks.install_post_hook(add);
   }
 }
 
@@ -115,7 +115,7 @@ void Gradients::accumulate(int index, nb::object part) {
     return;
   }
   set_gradient(gradient.parameter, {});
-  gradient.is_noticed = false;
+  gradient.is_marked_ready = false;
   if (!gradient.is_dense || is_borrowed(part)) part = part.attr("clone")();
   // A mean over no items is NaN, which no factor would remove.
   if (!pass_.is_empty.is_none()) {

@@ -28,14 +28,20 @@ Gradient::Content Gradient::classify(nb::handle gradient, const Rules& rules) co
   return is_intact ? Content::reduced : Content::assigned;
 }
 
-void Gradient::reclaim(const Rules& rules) {
+void Gradient::take_back(const Rules& rules) {
   is_dense = false;
   const nb::object gradient = gradient_of(parameter);
-  if (const nb::object guarded = std::exchange(shown, {}); guarded.is_valid()) {
-    unguard(guarded);
-    if (guarded.is(gradient)) {
+  if (const nb::object marked = std::exchange(pending, {}); marked.is_valid()) {
+    unmark_pending(marked);
+    if (marked.is(gradient)) {
       if (!is_local()) set_gradient(parameter, {});
       return;
+    }
+    // What the program has made of a placeholder, as by scaling it, is still no gradient.
+    const bool is_placeholder = !is_local() && !in_flight.is_valid() && !reduced.is_valid();
+    if (is_placeholder && gradient.is_valid() && is_strided(gradient) &&
+        !nb::cast<bool>(gradient.attr("any")().attr("item")())) {
+      return set_gradient(parameter, {});
     }
     // It stood for all parts, so the program has cleared or replaced them all.
     is_withdrawn = in_flight.is_valid();
@@ -55,7 +61,7 @@ void Gradient::set_reduced_aside() {
 
 nb::object Gradient::take_local() {
   content = Content::nothing;
-  is_noticed = false;
+  is_marked_ready = false;
   nb::object local = add_gradients(std::exchange(weighted_sum, {}), gradient_of(parameter));
   set_gradient(parameter, {});
   return local;
@@ -80,13 +86,13 @@ void Gradient::merge_incoming() {
   has_new_result = true;
 }
 
-void Gradient::show() {
+void Gradient::publish() {
   hooks.remember({});
   if (weighted_sum.is_valid()) set_gradient(parameter, std::exchange(weighted_sum, {}));
   if (is_unfinished() || (is_local() && reduced.is_valid())) {
     if (!is_local()) put_in_grad(in_flight);
-    shown = gradient_of(parameter);
-    if (shown.is_valid()) guard(shown, owner);
+    pending = gradient_of(parameter);
+    if (pending.is_valid()) mark_pending(pending, owner);
   } else if (reduced.is_valid()) {
     put_in_grad(std::exchange(reduced, {}));
     content = Content::reduced;
@@ -95,21 +101,21 @@ void Gradient::show() {
   }
 }
 
-void Gradient::guard_as_it_is() {
+void Gradient::mark_finished_pending() {
   nb::object gradient = gradient_of(parameter);
   if (!gradient.type().is(torch_library().tensor_type)) return;
   if (content == Content::reduced) {
     reduced = gradient;
     content = Content::nothing;
   }
-  guard(gradient, owner);
-  shown = std::move(gradient);
+  mark_pending(gradient, owner);
+  pending = std::move(gradient);
 }
 
-void Gradient::show_placeholder(nb::object zeros) {
+void Gradient::publish_placeholder(nb::object zeros) {
   set_gradient(parameter, zeros);
-  guard(zeros, owner);
-  shown = std::move(zeros);
+  mark_pending(zeros, owner);
+  pending = std::move(zeros);
 }
 
 void Gradient::clear_local() {

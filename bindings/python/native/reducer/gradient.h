@@ -14,8 +14,8 @@ namespace roundel::python {
 ///
 /// While the reducer or autograd is at work, `.grad` holds only the local part, so that nothing is
 /// added to memory in flight and no result is sent twice. While the program runs, `.grad` shows the
-/// reduced gradient, or else a guarded tensor that stands for all parts. `show` and `reclaim` go
-/// from one state to the other.
+/// reduced gradient, or else a `PendingGradient` that stands for all parts. `publish` and
+/// `take_back` go from one state to the other.
 struct Gradient {
   enum class Content : std::uint8_t {
     nothing,
@@ -38,22 +38,22 @@ struct Gradient {
   /// Whether the program must not be given a plain `.grad`.
   bool is_unfinished() const { return content == Content::accumulated || is_awaited(); }
 
-  /// Finds out what the program has done to `.grad`, and removes the guard.
-  void reclaim(const Rules& rules);
+  /// Finds out what the program has done to `.grad`, and makes it a plain tensor again.
+  void take_back(const Rules& rules);
   /// Takes a reduced part out of `.grad`.
   void set_reduced_aside();
   /// Takes the local part out of `.grad`.
   nb::object take_local();
-  /// The same, for when nothing looks at `.grad` before `show`. It is left there, as it is likely
-  /// to be the result too.
+  /// The same, for when nothing looks at `.grad` before `publish`. It is left there, as it is
+  /// likely to be the result too.
   nb::object lend_local();
   /// Adds what has been reduced since the last call to the reduced part.
   void merge_incoming();
-  /// Puts the parts that were set aside back, under a guard if the gradient is unfinished.
-  void show();
-  /// After `show`, for a finished gradient beside unfinished ones.
-  void guard_as_it_is();
-  void show_placeholder(nb::object zeros);
+  /// Puts the parts that were set aside back, as a `PendingGradient` if the gradient is unfinished.
+  void publish();
+  /// After `publish`, for a finished gradient beside unfinished ones.
+  void mark_finished_pending();
+  void publish_placeholder(nb::object zeros);
   /// Drops the local part, and withdraws the one in flight.
   void clear_local();
   void clear_reduced();
@@ -63,7 +63,7 @@ struct Gradient {
   nb::object parameter;
   std::string name;
   int group = -1;
-  /// What a guarded tensor tells `PendingGradient`: the policy, and the parameter's index.
+  /// What a `PendingGradient` tells `PendingGradient`: the policy, and the parameter's index.
   nb::object owner;
   ParameterHooks hooks;
   /// Set once it is removed, when `parameter` is a meta tensor that only keeps the shape.
@@ -71,7 +71,7 @@ struct Gradient {
 
   Content content = Content::nothing;
   /// Whether `.grad` holds what the running pass has added, and the reducer knows.
-  bool is_noticed = false;
+  bool is_marked_ready = false;
   /// If so, whether that is dense.
   bool is_dense = false;
   /// In a weighted pass, the local part is here and not in `.grad`.
@@ -83,8 +83,8 @@ struct Gradient {
   /// Results that have yet to be divided by the batch's weight.
   nb::object incoming;
   nb::object reduced;
-  /// The guarded tensor in `.grad`.
-  nb::object shown;
+  /// The `PendingGradient` in `.grad`.
+  nb::object pending;
 
   /// A weak reference to the last result, and its version after the step that used it.
   nb::object result;

@@ -43,12 +43,12 @@ int Gradients::add(nb::object parameter, std::string name, int group) {
 
 void Gradients::remove(int index) {
   Gradient& gradient = gradients_[index];
-  if (gradient.shown.is_valid()) gradient.reclaim({});
+  if (gradient.pending.is_valid()) gradient.take_back({});
   gradient.hooks.remove();
   gradient.is_withdrawn = true;
   if (gradient.is_local()) gradient.content = Content::assigned;
   if (gradient.is_local()) gradient.reduced = {};
-  gradient.show();
+  gradient.publish();
   gradient.content = Content::nothing;
   gradient.removed_from_device = gradient.parameter.attr("device");
   gradient.parameter = policy_.attr("shape_only")(gradient.parameter);
@@ -56,7 +56,7 @@ void Gradients::remove(int index) {
   removed_.push_back(index);
 }
 
-void Gradients::reclaim(bool is_in_backward) {
+void Gradients::take_back(bool is_in_backward) {
   // Reducing the same values again changes nothing only in an average over all ranks.
   const bool is_repeatable = options_.op != ReduceOp::sum && !last_outcome_.has_joined_ranks;
   const Gradient::Rules rules{.is_replacement_reduced = !is_repeatable ||
@@ -68,7 +68,7 @@ void Gradients::reclaim(bool is_in_backward) {
     Gradient& gradient = gradients_[index];
     Details& details = details_[index];
     if (gradient.removed_from_device.is_valid()) continue;
-    gradient.reclaim(rules);
+    gradient.take_back(rules);
     const bool has_result = gradient.content == Content::reduced || gradient.reduced.is_valid();
     if (!has_result && !gradient.is_awaited()) details.residual.has_draft = false;
     has_parts |= has_result || gradient.is_unfinished();
@@ -76,30 +76,30 @@ void Gradients::reclaim(bool is_in_backward) {
   if (std::exchange(has_parts_, has_parts) && !has_parts) forget_weights();
 }
 
-void Gradients::show(bool keeps_placeholders) {
+void Gradients::publish(bool keeps_placeholders) {
   bool is_unfinished = false;
   has_parts_ = false;
   for (Gradient& gradient : gradients_) {
     if (gradient.removed_from_device.is_valid()) continue;
-    gradient.show();
-    is_unfinished |= gradient.shown.is_valid();
-    has_parts_ |= gradient.shown.is_valid() || gradient.content == Content::reduced;
+    gradient.publish();
+    is_unfinished |= gradient.pending.is_valid();
+    has_parts_ |= gradient.pending.is_valid() || gradient.content == Content::reduced;
   }
-  is_guarded_ = is_unfinished || (is_guarded_ && keeps_placeholders);
-  if (!is_guarded_) return;
+  has_pending_ = is_unfinished || (has_pending_ && keeps_placeholders);
+  if (!has_pending_) return;
   // Clipping lists the gradients before it uses one, and the other ranks may add to any of them.
   for (Gradient& gradient : gradients_) {
-    if (gradient.shown.is_valid() || gradient.removed_from_device.is_valid()) continue;
+    if (gradient.pending.is_valid() || gradient.removed_from_device.is_valid()) continue;
     if (gradient.content != Content::nothing) {
-      if (is_unfinished) gradient.guard_as_it_is();
+      if (is_unfinished) gradient.mark_finished_pending();
     } else if (shows_placeholders_ && gradient.parameter.attr("requires_grad").is(Py_True)) {
       nb::object zeros = policy_.attr("placeholder")(gradient.parameter);
-      if (!zeros.is_none()) gradient.show_placeholder(std::move(zeros));
+      if (!zeros.is_none()) gradient.publish_placeholder(std::move(zeros));
     }
   }
 }
 
-void Gradients::show_unguarded() {
+void Gradients::make_plain() {
   for (Gradient& gradient : gradients_) {
     if (gradient.removed_from_device.is_valid()) continue;
     if (gradient.is_local() && gradient.reduced.is_valid()) {
@@ -113,8 +113,8 @@ void Gradients::show_unguarded() {
 
 void Gradients::note_overwritten(int index, bool is_zeroed) {
   Gradient& gradient = gradients_[index];
-  if (!gradient.shown.is_valid()) return;
-  if (gradient.shown.is(gradient.reduced)) gradient.content = Content::assigned;
+  if (!gradient.pending.is_valid()) return;
+  if (gradient.pending.is(gradient.reduced)) gradient.content = Content::assigned;
   gradient.reduced = gradient.result = {};
   if (is_zeroed && gradient.is_local()) gradient.content = Content::assigned;
 }
@@ -122,9 +122,10 @@ void Gradients::note_overwritten(int index, bool is_zeroed) {
 void Gradients::discard() {
   for (std::size_t index = 0; index < gradients_.size(); ++index) {
     Gradient& gradient = gradients_[index];
-    if (gradient.shown.is_valid()) {
-      gradient.reclaim({});
-      if (gradient.reduced.is_valid() && !gradient.is_local()) set_gradient(gradient.parameter, gradient.reduced);
+    if (gradient.pending.is_valid()) {
+      gradient.take_back({});
+      if (gradient.reduced.is_valid() && !gradient.is_local())
+        set_gradient(gradient.parameter, gradient.reduced);
       // With `set_to_none=False`, the program expects zeros where there was a gradient.
       if (gradient.is_awaited() && !gradient.is_local()) {
         set_gradient(gradient.parameter, policy_.attr("zeros")(gradient.parameter, nb::none()));
@@ -135,21 +136,21 @@ void Gradients::discard() {
     gradient.content = Content::nothing;
     details_[index].residual.has_draft = false;
   }
-  is_guarded_ = has_parts_ = false;
+  has_pending_ = has_parts_ = false;
   forget_weights();
 }
 
 void Gradients::disconnect() {
   for (Gradient& gradient : gradients_) {
-    if (gradient.shown.is_valid()) gradient.reclaim({});
+    if (gradient.pending.is_valid()) gradient.take_back({});
     gradient.in_flight = gradient.decode = gradient.incoming = {};
     gradient.is_withdrawn = false;
     gradient.passes = 0;
     gradient.hooks.is_planned = false;
   }
   for (Details& details : details_) details.sharding = {};
-  show_unguarded();
-  show(false);
+  make_plain();
+  publish(false);
   is_copying_ = false;
   last_outcome_ = {};
   batch_weight_ = {};
@@ -165,7 +166,7 @@ void Gradients::forget_weights() {
 void Gradients::end_step() {
   for (std::size_t index = 0; index < gradients_.size(); ++index) {
     Gradient& gradient = gradients_[index];
-    if (gradient.removed_from_device.is_valid() || gradient.shown.is_valid()) continue;
+    if (gradient.removed_from_device.is_valid() || gradient.pending.is_valid()) continue;
     gradient.mark_used();
     if (gradient.content == Content::nothing) details_[index].residual.has_draft = false;
   }

@@ -35,13 +35,13 @@ class Gradients final : public GradientStore {
   bool is_closed() const { return is_closed_; }
 
   /// Takes the gradients back from the program.
-  void reclaim(bool is_in_backward);
+  void take_back(bool is_in_backward);
   /// Leaves them to the program again. With `keeps_placeholders`, a `.grad` that the program may
   /// have seen as a tensor does not turn into None.
-  void show(bool keeps_placeholders);
-  /// Leaves them to a step that does not communicate, as they are and without guards.
-  void show_unguarded();
-  /// The program has overwritten a guarded gradient, with zeros or with one of its own.
+  void publish(bool keeps_placeholders);
+  /// Leaves them to a step that does not communicate, as they are and as plain tensors.
+  void make_plain();
+  /// The program has overwritten a pending gradient, with zeros or with one of its own.
   void note_overwritten(int index, bool is_zeroed);
   /// For `zero_grad`: takes all that is unfinished out of its way.
   void discard();
@@ -50,12 +50,12 @@ class Gradients final : public GradientStore {
 
   /// `first` is the parameter whose hook has noticed the pass.
   void begin_pass(nb::handle first);
-  void put_on_hooks();
+  void install_pre_hooks();
   void note_before_accumulation(int index);
   /// Both call `found(index, gradient)` for each gradient that the pass has newly added to.
   using Found = std::function<void(int index, nb::object gradient)>;
   void find_after_accumulation(int index, const Found& found);
-  void find_the_rest(const Found& found);
+  void find_remaining(const Found& found);
   /// `factor` multiplies the next pass's gradients, after zeroing them where `is_empty` is true.
   void set_next_weight(nb::object weight, nb::object factor, nb::object is_empty);
   bool has_next_weight() const { return next_.weight.is_valid(); }
@@ -64,6 +64,9 @@ class Gradients final : public GradientStore {
   void accumulate(int index, nb::object part);
   /// In place of a reduction, on a rank that has nobody to reduce with.
   void reduce_alone();
+  nb::object local_weight() const {
+    return batch_weight_.weighted_sum.is_valid() ? batch_weight_.weighted_sum : nb::none();
+  }
   /// The local parts, the batch's weight first.
   nb::list local_parts();
 
@@ -104,7 +107,7 @@ class Gradients final : public GradientStore {
     ResidualBuffers residual;
   };
 
-  void look_at(int index, const Found& found);
+  void check_for_new_gradient(int index, const Found& found);
   Buffer take_weight(bool is_local);
   nb::object take_part(Gradient& gradient, bool is_local);
   bool is_taken_twice(nb::handle part);
@@ -132,7 +135,7 @@ class Gradients final : public GradientStore {
   std::vector<int> unplanned_order_;
   std::unordered_set<std::uintptr_t> taken_views_;
   bool is_closed_ = false;
-  bool is_guarded_ = false;
+  bool has_pending_ = false;
   bool has_parts_ = false;
   bool is_copying_ = false;
   bool is_accumulating_ = false;

@@ -19,10 +19,10 @@ ParameterHooks::ParameterHooks(nb::handle parameter, nb::object before, nb::obje
       before_hooks_(nb::module_::import_("collections").attr("OrderedDict")()),
       after_(std::move(after)) {
   before_hooks_[before_hooks_attribute()] = before_;
-  put_on_before();
+  install_pre_hook();
 }
 
-void ParameterHooks::put_on_before() {
+void ParameterHooks::install_pre_hook() {
   const nb::object hooks = nb::getattr(parameter_, before_hooks_attribute());
   is_before_alone_ = hooks.is_none() || hooks.is(before_hooks_);
   if (hooks.is_none()) nb::setattr(parameter_, before_hooks_attribute(), before_hooks_);
@@ -30,13 +30,13 @@ void ParameterHooks::put_on_before() {
 }
 
 // Autograd calls into Python even for an empty dictionary, so it is the dictionary that goes.
-void ParameterHooks::take_off_before() {
+void ParameterHooks::remove_pre_hook() {
   if (is_before_alone_ && PyDict_Size(before_hooks_.ptr()) == 1) {
     nb::setattr(parameter_, before_hooks_attribute(), nb::none());
   }
 }
 
-void ParameterHooks::put_on_after(nb::handle add) {
+void ParameterHooks::install_post_hook(nb::handle add) {
   if (after_handle_.is_valid()) return;
   after_handle_ = add(parameter_, after_);
   after_hooks_ = after_handle_.attr("hooks_dict_ref")();

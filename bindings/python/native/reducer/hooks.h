@@ -14,18 +14,18 @@ namespace nb = nanobind;
 /// Autograd takes longer to call a hook than the reducer takes for a gradient, so few are called.
 /// Between passes, every parameter has a hook that runs before accumulation. The first of them lets
 /// the reducer move results out of `.grad`, and takes the others off. A hook after accumulation is
-/// only on the last parameter of each bucket, and finds the bucket's other gradients by looking.
+/// only on the last parameter of each bucket, and checks which of its gradients have changed.
 class ParameterHooks {
  public:
   ParameterHooks() = default;
   ParameterHooks(nb::handle parameter, nb::object before, nb::object after);
 
   bool exist() const { return before_.is_valid(); }
-  void put_on_before();
+  void install_pre_hook();
   /// Never while it is running. It stays on beside hooks of the program's.
-  void take_off_before();
+  void remove_pre_hook();
   /// `add(parameter, hook)` registers it, and returns its handle.
-  void put_on_after(nb::handle add);
+  void install_post_hook(nb::handle add);
   /// Whether a hook of the program's may run after that one, and change the gradient.
   bool has_later_hooks() const { return after_hooks_.is_valid() && nb::len(after_hooks_) > 1; }
   void run_after_the_programs_hooks();

@@ -63,13 +63,13 @@ int add_parameter(const std::shared_ptr<SetReducer>& reducer, int number, nb::ha
   return index;
 }
 
-/// For each guarded gradient: the tensor, and its parameter.
-nb::list list_guarded(Gradients& gradients) {
-  nb::list guarded;
+/// For each pending gradient: the tensor, and its parameter.
+nb::list list_pending(Gradients& gradients) {
+  nb::list marked;
   for (const Gradient& each : gradients.all()) {
-    if (each.shown.is_valid()) guarded.append(nb::make_tuple(each.shown, each.parameter));
+    if (each.pending.is_valid()) marked.append(nb::make_tuple(each.pending, each.parameter));
   }
-  return guarded;
+  return marked;
 }
 
 void define_gradients(nb::module_& module) {
@@ -77,12 +77,12 @@ void define_gradients(nb::module_& module) {
       .def("remove", &Gradients::remove)
       .def("close", &Gradients::close)
       .def("forget_result", [](Gradients& self, int index) { self.all()[index].result = {}; })
-      .def("guarded", list_guarded)
+      .def("pending_tensors", list_pending)
       .def("is_local", [](Gradients& self, int index) { return self.all()[index].is_local(); })
       .def("has_local",
            [](Gradients& self) {
              return std::ranges::any_of(self.all(), [](const Gradient& each) {
-               return each.shown.is_valid() && each.is_local();
+               return each.pending.is_valid() && each.is_local();
              });
            })
       .def("hidden_part",
@@ -91,6 +91,8 @@ void define_gradients(nb::module_& module) {
              return reduced.is_valid() ? reduced : nb::none();
            })
       .def("note_overwritten", &Gradients::note_overwritten)
+      .def("local_weight", &Gradients::local_weight)
+      .def("has_unweighted_pass", [](Gradients& self) { return self.weighting().has_unweighted; })
       .def("has_next_weight", &Gradients::has_next_weight)
       .def("set_next_weight", &Gradients::set_next_weight, nb::arg(), nb::arg(), nb::arg().none())
       .def("residual", &Gradients::residual)
@@ -117,7 +119,7 @@ void define_set_reducer(nb::module_& module) {
       .def("add_optimizer", &SetReducer::add_optimizer)
       .def("configure", &SetReducer::configure)
       .def("add_parameter", add_parameter)
-      .def("put_on_hooks", &SetReducer::put_on_hooks)
+      .def("install_pre_hooks", &SetReducer::install_pre_hooks)
       .def("gradients", &SetReducer::shared_gradients)
       .def("begin_pass", &SetReducer::begin_pass)
       .def("end_pass", &SetReducer::end_pass)
@@ -125,12 +127,21 @@ void define_set_reducer(nb::module_& module) {
       .def("synchronize", &SetReducer::synchronize)
       .def("end_step", &SetReducer::end_step)
       .def("copy_gradients", &SetReducer::copy_gradients)
-      .def("unguard", &SetReducer::unguard)
+      .def("leave_local", &SetReducer::leave_local)
       .def("discard", &SetReducer::discard)
       .def("is_pending",
            [](SetReducer& self, int number) {
              Reducer* const core = self.core_with(number);
              return core != nullptr && core->is_pending(number);
+           })
+      .def("has_results",
+           [](SetReducer& self, int number) {
+             Reducer* const core = self.core_with(number);
+             return core != nullptr && core->has_results(number);
+           })
+      .def("note_update",
+           [](SetReducer& self, int number) {
+             if (Reducer* core = self.core_with(number)) core->note_update(number);
            })
       .def("set_step_count",
            [](SetReducer& self, int number, std::int64_t steps) {

@@ -65,7 +65,8 @@ bool Gradients::mark_ready(int index) {
          (gradients_[index].is_dense && !is_pass_over_ && may_start_early(index));
 }
 
-// After the pass, the program could reach a view through its base, and a subclass has no guard.
+// After the pass, the program could reach a view through its base, and a subclass cannot be made
+// pending.
 bool Gradients::may_start_early(int index) const {
   const Gradient& gradient = gradients_[index];
   const nb::object local =
@@ -242,7 +243,7 @@ void Gradients::end_reduction(const Outcome& outcome) {
     weighting_.has_weighted = true;
   }
   for (Gradient& gradient : gradients_) gradient.merge_incoming();
-  policy_.attr("end_reduction")(outcome.are_ranks_in_step);
+  policy_.attr("end_reduction")(outcome.are_ranks_in_step, outcome.has_joined_ranks);
 }
 
 void Gradients::clear(bool with_reduced) {

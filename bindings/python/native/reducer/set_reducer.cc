@@ -33,7 +33,7 @@ void SetReducer::disconnect() {
   is_in_pass_ = is_accumulating_ = false;
   for (const int number : live_) {
     optimizers_[number]->disconnect();
-    optimizers_[number]->put_on_hooks();
+    optimizers_[number]->install_pre_hooks();
   }
 }
 
@@ -88,9 +88,9 @@ void SetReducer::check_idle() const {
   }
 }
 
-void SetReducer::show_all(bool keeps_placeholders) {
+void SetReducer::publish_all(bool keeps_placeholders) {
   is_busy_ = false;
-  for (const int number : live_) optimizers_[number]->show(keeps_placeholders);
+  for (const int number : live_) optimizers_[number]->publish(keeps_placeholders);
 }
 
 void SetReducer::begin_pass(nb::handle first) {
@@ -103,8 +103,8 @@ void SetReducer::begin_pass(nb::handle first) {
   for (const int number : live_) optimizers_[number]->begin_pass(first);
 }
 
-void SetReducer::put_on_hooks() {
-  for (const int number : live_) optimizers_[number]->put_on_hooks();
+void SetReducer::install_pre_hooks() {
+  for (const int number : live_) optimizers_[number]->install_pre_hooks();
 }
 
 void SetReducer::before_accumulation(int number, int index) {
@@ -134,9 +134,9 @@ void SetReducer::end_pass(bool is_complete) {
   is_busy_ = true;
   std::exception_ptr error;
   try {
-    put_on_hooks();
+    install_pre_hooks();
     for (const int number : live_) {
-      optimizers_[number]->find_the_rest(std::bind_front(&SetReducer::accumulate, this, number));
+      optimizers_[number]->find_remaining(std::bind_front(&SetReducer::accumulate, this, number));
     }
   } catch (...) {
     if (std::exchange(is_complete, false)) error = std::current_exception();
@@ -146,7 +146,7 @@ void SetReducer::end_pass(bool is_complete) {
   } catch (...) {
     error = std::current_exception();
   }
-  show_all(false);
+  publish_all(false);
   if (error) std::rethrow_exception(error);
 }
 
@@ -175,13 +175,13 @@ void SetReducer::with_gradients(bool keeps_placeholders, Work work) {
   if (!core) return;
   is_busy_ = true;
   try {
-    for (const int number : live_) optimizers_[number]->reclaim(false);
+    for (const int number : live_) optimizers_[number]->take_back(false);
     work(*core);
   } catch (...) {
-    show_all(false);
+    publish_all(false);
     throw;
   }
-  show_all(keeps_placeholders);
+  publish_all(keeps_placeholders);
 }
 
 void SetReducer::reduce(const std::vector<int>& numbers) {
@@ -200,9 +200,9 @@ void SetReducer::copy_gradients(int number, int source) {
   with_gradients(false, [&](Reducer& core) { core.copy_gradients(number, source); });
 }
 
-void SetReducer::unguard(const std::vector<int>& numbers) {
+void SetReducer::leave_local(const std::vector<int>& numbers) {
   with_gradients(false, [&](Reducer& /*core*/) {
-    for (const int number : numbers) gradients(number).show_unguarded();
+    for (const int number : numbers) gradients(number).make_plain();
   });
 }
 

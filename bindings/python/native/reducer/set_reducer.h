@@ -30,7 +30,7 @@ class SetReducer {
 
   /// `first` is the parameter whose hook has noticed the pass.
   void begin_pass(nb::handle first);
-  void put_on_hooks();
+  void install_pre_hooks();
   void before_accumulation(int number, int index);
   void after_accumulation(int number, int index);
   void end_pass(bool is_complete);
@@ -41,7 +41,7 @@ class SetReducer {
   void end_step(int number, bool is_taken);
   void copy_gradients(int number, int source);
   /// Leaves the gradients to a step that does not communicate.
-  void unguard(const std::vector<int>& numbers);
+  void leave_local(const std::vector<int>& numbers);
   void discard(int number);
 
   /// Null while there is nobody to reduce with, or once some rank has discarded the optimizer.
@@ -59,7 +59,7 @@ class SetReducer {
   /// Calls `work(reducer)` while the gradients are out of the program's hands.
   template <class Work>
   void with_gradients(bool keeps_placeholders, Work work);
-  void show_all(bool keeps_placeholders);
+  void publish_all(bool keeps_placeholders);
 
   /// By number, and null once all its parameters are gone.
   std::vector<std::shared_ptr<Gradients>> optimizers_;

@@ -66,13 +66,13 @@ nb::object add_gradients(nb::object total, nb::object part) {
 }
 
 // A subclass's own `__torch_function__` must not be lost, so such a gradient is left as it is.
-void guard(nb::handle tensor, nb::handle owner) {
+void mark_pending(nb::handle tensor, nb::handle owner) {
   if (!tensor.type().is(torch_objects.tensor_type)) return;
   nb::setattr(tensor, attributes.owner, owner);
   nb::setattr(tensor, attributes.type, torch_objects.pending_type);
 }
 
-void unguard(nb::handle tensor) {
+void unmark_pending(nb::handle tensor) {
   if (!tensor.type().is(torch_objects.pending_type)) return;
   nb::setattr(tensor, attributes.type, torch_objects.tensor_type);
   nb::delattr(tensor, attributes.owner);

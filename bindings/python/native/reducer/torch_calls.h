@@ -42,7 +42,7 @@ bool is_borrowed(nb::handle gradient);
 nb::object add_gradients(nb::object total, nb::object part);
 
 /// Makes every use of the tensor go through `PendingGradient`, which finds `owner` on it.
-void guard(nb::handle tensor, nb::handle owner);
-void unguard(nb::handle tensor);
+void mark_pending(nb::handle tensor, nb::handle owner);
+void unmark_pending(nb::handle tensor);
 
 }  // namespace roundel::python

@@ -36,14 +36,30 @@ class BatchWeights:
         self._unit: float | None = None
         # The weight of the passes that `.grad` is the mean of.
         self._total: Tensor | None = None
-        # One of those gradients, and its version, which shows if the program has written to them.
-        self._witness: Callable[[], Tensor | None] = lambda: None
-        self._witness_version = 0
+        # One of those gradients, with its version and whether it had any value but 0.
+        self._sample: Callable[[], Tensor | None] = lambda: None
+        self._sample_state: tuple[int, Tensor | None] = 0, None
+        # The sum of the weights since a closure began, and None outside one.
+        self.declared: Tensor | None = None
         # A total on its way from the GPU, to be checked once it is there.
         self._unchecked: tuple[Tensor, Any] | None = None
+        # The latest such totals, each with its unit, that `adapt_unit` has not used yet.
+        self._recent: list[tuple[Tensor, Any, float]] = []
 
     def prepare(self, items: Any) -> tuple[Tensor, Tensor | float, Tensor | None]:
         """The weight to reduce, the factor for the gradients, and whether to zero them first."""
+        self._check(items)
+        self.was_ever_set, device = True, self._find_device()
+        prepared: tuple[Tensor, Tensor | float, Tensor | None]
+        if isinstance(items, Tensor) and is_on_device(items, device):
+            prepared = self._prepare_on_device(items.detach().reshape(()).to(device, torch.float64))
+        else:
+            prepared = self._prepare_on_host(items, device)
+        if self.declared is not None:
+            self.declared = self.declared + prepared[0]
+        return prepared
+
+    def _check(self, items: Any) -> None:
         is_tensor = isinstance(items, Tensor)
         if isinstance(items, bool) or not (
             items.numel() == 1 and not items.is_complex()
@@ -52,10 +68,11 @@ class BatchWeights:
         ):
             raise ValueError(f"the batch's weight must be one real number, not {items!r}")
         self.raise_if_invalid()
-        self.was_ever_set, device = True, self._find_device()
-        if is_tensor and is_on_device(items, device):
-            return self._prepare_on_device(items.detach().reshape(()).to(device, torch.float64))
-        count = float(items.detach() if is_tensor else items)
+
+    def _prepare_on_host(
+        self, items: Any, device: torch.device
+    ) -> tuple[Tensor, float, Tensor | None]:
+        count = float(items.detach() if isinstance(items, Tensor) else items)
         if not 0 <= count < math.inf:
             raise ValueError(f"{_BAD_WEIGHT}, but is {count}")
         factor = count / self._unit_for(count)
@@ -72,7 +89,7 @@ class BatchWeights:
             if not self._has_float16():
                 self._unit = 1.0
             elif 0 < (first := float(count)) < math.inf:
-                self._unit = 2.0 ** round(math.log2(first))
+                self._unit = _power_of_two_near(first)
         return self._unit or 1.0
 
     def agree_on_unit(self, local_parts: list[Tensor]) -> None:
@@ -94,26 +111,43 @@ class BatchWeights:
         if earlier is not None:
             _multiply(means, earlier * inverse)
         if means or sums:
-            self._witness = weakref.ref((means or sums)[0])
+            self._sample = weakref.ref((means or sums)[-1])
         if total.is_cuda:
             copy = total.to("cpu", non_blocking=True)
             self._unchecked = copy, torch.cuda.current_stream(total.device).record_event()
         else:
             self._unchecked = total, None
+        on_host, event = self._unchecked
+        self._recent = [*self._recent[-1:], (on_host, event, self._unit or 1.0)]
 
     def _earlier_weight(self, means: list[Tensor]) -> Tensor | None:
-        witness = self._witness()
+        """Zero if the program has cleared them in place, which it may have done through `.data`."""
+        sample, (version, was_nonzero) = self._sample(), self._sample_state
         if self._total is None or not means:
             return None
-        if witness is None or witness._version == self._witness_version:
-            return self._total
-        # The program has clipped them, or cleared them with `set_to_none=False`.
-        norm = torch.stack([mean.norm().to(self._total) for mean in means]).sum()
-        return self._total * (norm != 0)
+        if sample is not None and sample._version != version:
+            norm = torch.stack([mean.norm().to(self._total) for mean in means]).sum()
+            return self._total * (norm != 0)
+        if sample is not None and was_nonzero is not None:
+            return self._total * (sample.any() | ~was_nonzero).to(self._total)
+        return self._total
 
     def end_reduction(self) -> None:
-        if (witness := self._witness()) is not None:
-            self._witness_version = witness._version
+        if self._total is not None and (sample := self._sample()) is not None:
+            is_plain = type(sample) is Tensor and sample.layout == torch.strided
+            self._sample_state = sample._version, sample.any() if is_plain else None
+
+    def adapt_unit(self) -> None:
+        """After a step, alike on all ranks. A GPU's total is an earlier one, so it has arrived."""
+        on_gpu = bool(self._recent) and self._recent[-1][1] is not None
+        if len(self._recent) <= on_gpu or not self._has_float16():
+            return
+        total, event, unit = self._recent[-1 - on_gpu]
+        self._recent = self._recent[-1:] if on_gpu else []
+        if event is not None:
+            event.synchronize()
+        if total > 0:
+            self._unit = _power_of_two_near(float(total) * unit)
 
     def has_total(self) -> bool:
         """Whether a weighted pass has been reduced in this step."""
@@ -131,6 +165,10 @@ class BatchWeights:
             self._unchecked = None
             if total.isnan():
                 raise ValueError(f"{_BAD_WEIGHT}, but a tensor that some rank gave was not")
+
+
+def _power_of_two_near(value: float) -> float:
+    return 2.0 ** round(math.log2(value))
 
 
 def is_on_device(items: Tensor, device: torch.device) -> bool:

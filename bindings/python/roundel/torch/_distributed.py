@@ -17,7 +17,7 @@ from roundel._codes import ALLREDUCE, Average, Min, Sum
 from roundel._process_sets import id_of
 from roundel.torch import _arguments, _residuals
 from roundel.torch._link import Link, parameters_of
-from roundel.torch._policy import IGNORE
+from roundel.torch._policy import IGNORE, Policy
 from roundel.torch._residuals import STATE_KEY
 from roundel.torch._scaler import ScalerStep, follow_source
 from roundel.torch._skipping import Skipper
@@ -153,10 +153,10 @@ class Distributed(Front):
         finally:
             self._is_stepping = False
         # A scaler leaves it to a fused optimizer to skip the step. Asking waits for a GPU.
-        is_void = self._link.policy.keeps_residuals and vars(self).get("found_inf")
+        is_skipped_by_scaler = self._link.policy.keeps_residuals and vars(self).get("found_inf")
         if self._skipper:
             self._skipper.in_a_row = 0
-        self._end_step(is_taken=not is_void)
+        self._end_step(is_taken=not is_skipped_by_scaler)
         return result
 
     def _end_step(self, is_taken: bool) -> None:
@@ -184,7 +184,7 @@ class Distributed(Front):
             self._end_step(is_taken=False)
             raise
 
-    def _meet_scaler(self) -> bool:
+    def _on_scaler_step(self) -> bool:
         is_fused = self._plain_supports_amp_scaling()
         # A GradScaler tells an optimizer nothing of itself, but it is the caller.
         scaled = ScalerStep.running_in(sys._getframe(1))
@@ -203,13 +203,18 @@ class Distributed(Front):
         return is_fused
 
     # GradScaler.step reads this first. It is the only sign of a scaler, which may skip `step`.
-    _step_supports_amp_scaling = property(_meet_scaler, Front._set_supports_amp_scaling)
+    _step_supports_amp_scaling = property(_on_scaler_step, Front._set_supports_amp_scaling)
 
     def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
+        weights = self._link.policy.weights
+        weights.declared = torch.zeros((), dtype=torch.float64, device="cpu")
+        try:
+            loss = closure(*args, **kwargs)
+        finally:
+            weight, weights.declared = weights.declared, None
         must_skip = self._finish_gradients(None)
         if self._reduces_loss() and not self._skips_synchronize and self._link.is_active:
-            loss = self._reduce_loss(loss)
+            loss = _reduce_loss(loss, weight, self._link.policy)
         if must_skip:
             raise _Skip(loss)
         return loss
@@ -218,15 +223,24 @@ class Distributed(Front):
         """A closure's loss is reduced too, or line searches would make the replicas diverge."""
         return True
 
-    def _reduce_loss(self, loss: Any) -> Any:
-        policy, is_tensor = self._link.policy, isinstance(loss, Tensor)
-        has_loss = torch.tensor(is_tensor or isinstance(loss, numbers.Real), device="cpu")
-        set_id = id_of(policy.process_set)
-        _core.submit(ALLREDUCE, has_loss, has_loss, None, True, "optimizer.has_loss", set_id, Min)
-        if not has_loss:
-            return loss
-        total = loss.detach().clone() if is_tensor else torch.tensor(loss, dtype=torch.float64)
-        where, op = ("optimizer.loss", set_id), Sum if policy.op == Sum else Average
+
+def _reduce_loss(loss: Any, weight: Tensor, policy: Policy) -> Any:
+    def reduce(tensors: Any, name: str, op: int) -> None:
         # It is the gradients that are judged. A line search may well meet an infinite loss.
-        _core.submit(ALLREDUCE, total, total, None, True, *where, op, on_non_finite=IGNORE)
-        return total if is_tensor else total.item()
+        where = f"optimizer.{name}", id_of(policy.process_set)
+        _core.submit(ALLREDUCE, tensors, tensors, None, True, *where, op, on_non_finite=IGNORE)
+
+    is_tensor = isinstance(loss, Tensor)
+    has_loss = torch.tensor(is_tensor or isinstance(loss, numbers.Real), device="cpu")
+    reduce(has_loss, "has_loss", Min)
+    if not has_loss:
+        return loss
+    total = loss.detach().clone() if is_tensor else torch.tensor(loss, dtype=torch.float64)
+    if policy.weights.has_total():
+        weight = weight.to(total.device)
+        weighted = (total.double() * weight).where(weight > 0, 0)
+        reduce((weighted, weight), "loss", Sum)
+        total = (weighted / weight).to(total.dtype)
+    else:
+        reduce(total, "loss", Sum if policy.op == Sum else Average)
+    return total if is_tensor else total.item()

@@ -1,8 +1,10 @@
 """Connects parameters to the reducer of their process set, through autograd's hooks."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from roundel import _core
 from roundel.torch import _placeholders
@@ -17,7 +19,7 @@ class Attachment:
 
     def __init__(self, parameter: Tensor, name: str, policy: Policy, group: int) -> None:
         self.parameter, self.name, self.policy = parameter, name, policy
-        self.users = 0 if policy.beside else 1
+        self.users = 0 if policy.parent else 1
         self.index = policy.reducer.native.add_parameter(policy.number, parameter, name, group)
         policy.admit(self.index, parameter)
 
@@ -52,6 +54,12 @@ def release(parameter_ids: Iterable[int]) -> None:
             attached.pop(key).remove()
 
 
+def attachments_of(optimizer: Optimizer) -> list[Attachment]:
+    groups = getattr(optimizer, "param_groups", ())
+    ids = map(id, chain.from_iterable(group["params"] for group in groups))
+    return [attached[key] for key in sorted(attached.keys() & ids)]
+
+
 def detach(parameters: Iterable[Tensor]) -> None:
     for parameter in list(parameters):
         attached.pop(id(parameter)).remove()
@@ -77,7 +85,7 @@ def _begin_task(first: Tensor) -> None:
     for reducer in all_reducers():
         for policy in reducer.live_policies():
             policy.begin_pass()
-            if policy.beside is None:
+            if policy.parent is None:
                 _placeholders.drop_unused(policy.parameters.values())
         reducer.native.begin_pass(first)
 
@@ -94,10 +102,10 @@ def _end_pass(is_complete: bool) -> None:
         raise errors[0]
 
 
-def _put_on_hooks() -> None:
+def _install_pre_hooks() -> None:
     for reducer in all_reducers():
-        reducer.native.put_on_hooks()
+        reducer.native.install_pre_hooks()
 
 
-watch = BackwardWatch(_end_pass, _put_on_hooks)
+watch = BackwardWatch(_end_pass, _install_pre_hooks)
 _core.watch_tasks(_begin_task)

@@ -16,6 +16,7 @@ from roundel.torch._link import parameters_of
 from roundel.torch._set_reducer import SetReducer, all_reducers
 from roundel.torch._state import broadcast_state_within, broadcast_within
 
+_GradScaler: type = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 # By their reducer and their number in it.
 _optimizers: weakref.WeakValueDictionary[tuple[SetReducer, int], Any]
 _optimizers = weakref.WeakValueDictionary()
@@ -62,25 +63,32 @@ def _copy_optimizer(optimizer: Any, source: int) -> None:
     if policy.op != Adasum:  # There each rank has its own state and gradients.
         broadcast_state_within(process_set, optimizer, source)
         policy.reducer.native.copy_gradients(policy.number, source)
-    _copy_companions(optimizer, source)
+    _copy_schedulers_and_scaler(optimizer, source)
 
 
-def _copy_companions(optimizer: Any, source: int) -> None:
+def _copy_schedulers_and_scaler(optimizer: Any, source: int) -> None:
     """Its schedulers, its scaler and its count of skipped steps, which have fallen behind too."""
     process_set, is_source = optimizer._link.policy.process_set, _core.rank() == source
-    companions = _schedulers_of(optimizer)
-    scaler = getattr(optimizer, "_scaler", None)
-    if scaler is not None and scaler() is not None:
-        companions["scaler"] = scaler()
+    followers = _schedulers_of(optimizer)
+    if (scaler := _scaler_of(optimizer, is_source)) is not None:
+        followers["scaler"] = scaler
     skipper = getattr(optimizer, "_skipper", None)
-    own = {key: each.state_dict() for key, each in companions.items()} if is_source else {}
-    states, skips = broadcast_object((own, skipper), source, "optimizer.companions", process_set)
+    own = {key: each.state_dict() for key, each in followers.items()} if is_source else {}
+    states, skips = broadcast_object((own, skipper), source, "optimizer.followers", process_set)
     if is_source:
         return
-    for key in states.keys() & companions.keys():
-        companions[key].load_state_dict(states[key])
+    for key in states.keys() & followers.keys():
+        followers[key].load_state_dict(states[key])
     if skipper is not None:
         vars(skipper).update(vars(skips))
+
+
+def _scaler_of(optimizer: Any, is_source: bool) -> Any:
+    """A rank that joined before its first step has not seen it, but probably has only one."""
+    if getattr(optimizer, "_scaler", None) is not None:
+        return optimizer._scaler()
+    found = [] if is_source else [o for o in gc.get_objects() if issubclass(type(o), _GradScaler)]
+    return found[0] if len(found) == 1 else None
 
 
 def _schedulers_of(optimizer: Optimizer) -> dict[str, Any]:

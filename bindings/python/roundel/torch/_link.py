@@ -10,8 +10,16 @@ import torch
 from torch import Tensor
 
 from roundel import _core
+from roundel._codes import Average
 from roundel._process_sets import id_of
-from roundel.torch import _hooks, _patches, _pending, _placeholders, _unoptimized
+from roundel.torch import (
+    _hooks,
+    _other_optimizers,
+    _outside_optimizer,
+    _patches,
+    _pending,
+    _placeholders,
+)
 from roundel.torch._policy import Policy
 from roundel.torch._uncompiled import uncompiled
 
@@ -35,11 +43,12 @@ class Link:
         self._generation = -1
         _patches.install()
         _pending.register()
+        _other_optimizers.watch()
         self.adopt(param_groups)
-        self._unoptimized = Policy(policy.process_set, policy.name, policy.op, beside=policy)
+        self._outside = Policy(policy.process_set, policy.name, policy.op, parent=policy)
         others = ((p, name) for p, name in names.items() if can_have_gradient(p))
-        _unoptimized.attach(others, self._unoptimized)
-        owned = self.parameters, policy, self._unoptimized
+        _outside_optimizer.attach(others, self._outside)
+        owned = self.parameters, policy, self._outside
         weakref.finalize(self, _release, *owned).atexit = False
 
     def adopt(self, param_groups: list[dict[str, Any]]) -> None:
@@ -65,7 +74,7 @@ class Link:
 
     def all_policies(self) -> list[Policy]:
         """The same, with that of the named parameters that the optimizer does not hold."""
-        return [*self.policies(), self._unoptimized]
+        return [*self.policies(), self._outside]
 
     def _numbers(self) -> list[int]:
         return [policy.number for policy in self.policies() if policy.reducer is self.reducer]
@@ -92,7 +101,12 @@ class Link:
         self.reducer.refresh()
         _placeholders.drop_unused(self.parameters.values())
         self._check_unused_weight()
+        _pending.check_assignments(self.policy)
         source = self.reducer.native.synchronize(self._numbers(), is_step)
+        if self._has_only_old_results():
+            for index in self.policy.parameters:
+                self.policy.gradients.forget_result(index)
+            self.reducer.native.synchronize(self._numbers(), is_step)
         for policy in self.policies():
             policy.are_ranks_in_step = True
             policy.weights.raise_if_invalid()
@@ -102,16 +116,30 @@ class Link:
                     parameter.grad = parameter.grad.to_dense()
         return source
 
+    def _has_only_old_results(self) -> bool:
+        """If no rank had a pass, the program may have refilled `.grad.data`, which leaves no trace.
+
+        It is safe to average them again, since equal gradients stay as they are.
+        """
+        policy = self.policy
+        is_repeatable = policy.op == Average and not (policy.has_joined_ranks or policy.is_sharded)
+        if not (is_repeatable and self.is_active) or self.reducer.native.has_results(policy.number):
+            return False
+        return len(self.policies()) == 1 and not policy.limits_passes and self.has_gradients()
+
     def _check_unused_weight(self) -> None:
         """A rank that skips its pass has no gradients, or only the zeros that it has cleared."""
-        if not self.is_active or not self.policy.gradients.has_next_weight():
+        policy = self.policy
+        if not self.is_active or not policy.gradients.has_next_weight():
             return
         gradients = (parameter.grad for parameter in self.parameters.values())
         is_cleared = (type(each) is not Tensor or not each.count_nonzero() for each in gradients)
-        if not self.policy.weights.has_total() and not all(is_cleared):
+        if policy.gradients.has_unweighted_pass() or not (
+            policy.weights.has_total() or all(is_cleared)
+        ):
             raise ValueError(
-                "set_batch_weight applies only to backward(), but no pass has followed it, and the "
-                "gradients were assigned; scale those yourself"
+                "set_batch_weight applies only to the next backward(), but none has followed it; "
+                "call it before backward(), and scale gradients that you assign yourself"
             )
 
     def skip_synchronize(self) -> None:
@@ -121,13 +149,18 @@ class Link:
         native, numbers = self.reducer.native, self._numbers()
         if any(map(native.is_pending, numbers)):
             native.reduce(numbers)
-        native.unguard(numbers)
+        native.leave_local(numbers)
 
     def end_step(self, is_taken: bool) -> None:
         for policy in self.policies():
             policy.reducer.native.end_step(policy.number, is_taken)
             policy.steps += is_taken
+            policy.weights.adapt_unit()
             policy.restart()
+        outside = self._outside
+        if outside.parameters and not outside.gradients.has_local():
+            self.reducer.native.end_step(outside.number, False)
+            outside.restart()
 
     def discard(self) -> None:
         """Take the unfinished gradients out of the way of `zero_grad`."""
@@ -142,16 +175,18 @@ class Link:
                 policy.restart()
 
     def set_batch_weight(self, items: Any) -> None:
+        if self._outside.parameters and not self.policy.weights.was_ever_set:
+            _outside_optimizer.release_those_of_other_optimizers()
         for policy in self.all_policies():
-            if policy.parameters and policy.shows_placeholders:
+            if policy.parameters:
                 policy.reducer.refresh()
                 policy.gradients.set_next_weight(*policy.weights.prepare(items))
 
 
-def _release(parameters: dict[int, Tensor], policy: Policy, unoptimized: Policy) -> None:
+def _release(parameters: dict[int, Tensor], policy: Policy, outside: Policy) -> None:
     _hooks.release(parameters)
-    _hooks.detach(unoptimized.parameters.values())
-    for each in policy, unoptimized:
+    _hooks.detach(outside.parameters.values())
+    for each in policy, outside:
         each.has_optimizer = False
         each.close_if_unused()
 

@@ -4,8 +4,10 @@ It is the very tensor that autograd made, with its class changed, so that each u
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 from types import FrameType
 from typing import Any
 
@@ -15,7 +17,8 @@ from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_flatten, tree_map
 
 from roundel import _core
-from roundel.torch import _unoptimized
+from roundel._codes import Sum
+from roundel.torch import _outside_optimizer
 from roundel.torch._backward import current_task
 from roundel.torch._policy import Policy
 from roundel.torch._sharded_gradient import ShardedGradient
@@ -28,12 +31,13 @@ _METADATA = {
     *("element_size", "grad_fn", "is_leaf", "requires_grad", "requires_grad_", "detach_"),
     *("_is_view", "_version", "__hash__", "__len__"),
 }
-_OVERWRITES = {"zero_", "fill_", "copy_"}
-_SCALINGS = {"mul_", "div_", "true_divide_", "__imul__", "__itruediv__", "__idiv__"}
-_CLAMPS = {"clamp_", "clamp_min_", "clamp_max_", "clip_"}
-_WRITES = {"__iadd__", "__isub__", "__ipow__", "__setitem__", "__set__"}
-# Reads from which no factor for clipping is made.
-_CHECKS = {"isfinite", "isnan", "isinf", "__repr__", "__format__"}
+# The rest are also without "_" and "__", so that in-place forms and operators have the same name.
+_OVERWRITES = {"zero", "fill", "copy", "set"}
+# These give the same result before an average as after it.
+_SCALINGS = {"mul", "imul", "rmul", "div", "idiv", "truediv", "itruediv", "true_divide", "neg"}
+_SUMS = {"add", "iadd", "radd", "sub", "isub", "rsub", "addcmul", "setitem", "masked_fill"}
+# Nothing is computed from the values.
+_COPIES = {"clone", "to", "float", "double", "cpu", "isfinite", "isnan", "isinf", "repr", "format"}
 
 
 class PendingGradient(Tensor):
@@ -54,8 +58,8 @@ class PendingGradient(Tensor):
         args, kwargs = tree_map(_follow, (args, kwargs or {}))
         name = _name_of(function)
         pending = _pending_in((args, kwargs))
-        is_write = "out" in kwargs or name in _WRITES | _SCALINGS or _is_in_place(name)
-        written = _pending_in(kwargs.get("out", args[:1])) if is_write else []
+        written = _pending_in(kwargs.get("out", args[:1])) if _is_write(name, kwargs) else []
+        operation = name.strip("_")
         if unready := _policies_to_reduce(name, pending, written):
             _reduce(unready)
             args, kwargs = tree_map(_follow, (args, kwargs))
@@ -67,14 +71,14 @@ class PendingGradient(Tensor):
                 return function(*args, **kwargs)
             if name in ("data", "detach") and not pending[0].requires_grad:
                 return _forward(function(*args), pending[0])
-            if written:
-                _note_write(name, written)
-            elif name not in _CHECKS:
-                for gradient in filter(_is_local, pending):
-                    gradient._owner[0].was_read = True
+            for gradient in written:
+                _note_write(operation, gradient, args)
             targets = set(map(id, written))
-            args, kwargs = tree_map(lambda t: _value_of(t, id(t) in targets), (args, kwargs))
-            return function(*args, **kwargs)
+            values = tree_map(lambda t: _value_of(t, id(t) in targets), (args, kwargs))
+            result = function(*values[0], **values[1])
+            for gradient in () if written else filter(_is_local, pending):
+                _note_read(operation, gradient, args, result)
+            return result
 
 
 def _name_of(function: Any) -> str:
@@ -82,8 +86,10 @@ def _name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name.removeprefix("_foreach_")
 
 
-def _is_in_place(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__")
+def _is_write(name: str, kwargs: dict[str, Any]) -> bool:
+    operators = "__imul__", "__idiv__", "__itruediv__", "__iadd__", "__isub__", "__ipow__"
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return is_in_place or "out" in kwargs or name in (*operators, "__setitem__", "__set__")
 
 
 def _pending_in(arguments: Any) -> list[PendingGradient]:
@@ -110,14 +116,18 @@ def _forward(tensor: Tensor, target: Tensor) -> Tensor:
 def _value_of(value: Any, is_written: bool) -> Any:
     if type(value) is not PendingGradient:
         return value
-    policy, index = value._owner
-    earlier = policy.gradients.hidden_part(index)
-    if not _is_local(value):
-        # Without an earlier result it is a placeholder, whose elements share their memory.
-        return torch.zeros_like(value) if earlier is None else earlier.as_subclass(Tensor)
-    if is_written:
+    if is_written and _is_local(value):
         return value
-    return value.as_subclass(Tensor) if earlier is None else earlier + value
+    policy, index = value._owner
+    # Without a local part it may be a placeholder, whose elements share their memory.
+    local = value.as_subclass(Tensor) if _is_local(value) else torch.zeros_like(value)
+    if policy.parent is not None and (weight := policy.gradients.local_weight()) is not None:
+        local = local / weight.where(weight > 0, 1).to(local.dtype)  # No step will divide it.
+    earlier = policy.gradients.hidden_part(index)
+    # The program may assign the value back, and a sum would then count `earlier` for each rank.
+    if earlier is None or (policy.op == Sum and policy.process_set.rank() != 0):
+        return local
+    return earlier + local
 
 
 def _policies_to_reduce(
@@ -131,7 +141,9 @@ def _policies_to_reduce(
         elif policy.no_sync_depth or current_task() >= 0 or not policy.gradients.has_local():
             must_reduce = False
         elif caller is not None:
-            must_reduce = policy.beside is None or _unoptimized.are_clipped_along(policy, caller)
+            must_reduce = policy.parent is None or _outside_optimizer.are_clipped_along(
+                policy, caller
+            )
         else:
             must_reduce = _needs_reduced_values(name, policy, written)
         if must_reduce:
@@ -149,34 +161,80 @@ def _find_caller() -> FrameType | None:
 
 def _needs_reduced_values(name: str, policy: Policy, written: list[PendingGradient]) -> bool:
     indices = [gradient._owner[1] for gradient in written if gradient._owner[0] is policy]
-    if not indices or name in _OVERWRITES | _METADATA:
+    operation = name.strip("_")
+    if not indices or operation in _OVERWRITES or name in _METADATA:
         return False
     if any(policy.gradients.hidden_part(index) is not None for index in indices):
         return True
-    is_weighted = policy.weights.was_ever_set and name not in _SCALINGS
-    return policy.beside is None and (name in _CLAMPS or is_weighted)
+    return policy.parent is None and not _commutes(operation, policy)
 
 
-def _note_write(name: str, written: list[PendingGradient]) -> None:
-    for gradient in written:
-        policy, index = gradient._owner
-        if name in _OVERWRITES:
-            policy.gradients.note_overwritten(index, name == "zero_")
-        elif name in _SCALINGS and policy.was_read and policy.communicates and current_task() < 0:
-            raise RuntimeError(
-                f"the gradients of {policy.name!r} were read and are now being scaled, as in "
-                "clipping, but they are still this rank's own, since the last backward pass did "
-                "not communicate; call optimizer.synchronize() first, or do it inside no_sync() "
-                "to scale each rank's own"
-            )
+def _commutes(operation: str, policy: Policy) -> bool:
+    """With the reduction. A weighted gradient is not yet in the unit of what would be added."""
+    return operation in _SCALINGS or (operation in _SUMS and not policy.weights.was_ever_set)
+
+
+def _is_constant(factor: Any) -> bool:
+    """Whether it is a simple fraction, such as a count of passes gives and a norm does not."""
+    if not isinstance(factor, int | float) or not math.isfinite(factor):
+        return False
+    return float(Fraction(factor).limit_denominator(4096)) == factor
+
+
+def _may_be_clipping(operation: str, policy: Policy, args: Any) -> bool:
+    is_scaling = operation in _SCALINGS and len(args) > 1 and not _is_constant(args[1])
+    return is_scaling and policy.was_measured
+
+
+def _is_checked(policy: Policy) -> bool:
+    return policy.communicates and current_task() < 0
+
+
+def _note_read(operation: str, gradient: PendingGradient, args: Any, result: Any) -> None:
+    policy = gradient._owner[0]
+    if operation in _COPIES or not _is_checked(policy):
+        return
+    if _commutes(operation, policy):
+        policy.was_transformed |= _may_be_clipping(operation, policy, args)
+    else:
+        policy.was_measured = True
+        policy.was_transformed |= getattr(result, "shape", None) == gradient.shape
+
+
+def _note_write(operation: str, gradient: PendingGradient, args: Any) -> None:
+    policy, index = gradient._owner
+    is_written_back = policy.was_transformed and operation in ("copy", "set")
+    if _is_checked(policy) and (is_written_back or _may_be_clipping(operation, policy, args)):
+        raise _local_clipping_error(policy)
+    if operation in _OVERWRITES and operation != "set":
+        policy.gradients.note_overwritten(index, operation == "zero")
+
+
+def check_assignments(policy: Policy) -> None:
+    """Raise if the program has replaced local gradients with ones that it has clipped."""
+    if policy.was_transformed:
+        policy.was_transformed = False
+        for tensor, parameter in policy.gradients.pending_tensors():
+            if parameter.grad is not None and parameter.grad is not tensor:
+                raise _local_clipping_error(policy)
+
+
+def _local_clipping_error(policy: Policy) -> RuntimeError:
+    return RuntimeError(
+        f"the gradients of {policy.name!r} are being changed by their own values, as in clipping, "
+        "but they are still this rank's own, since the last backward pass did not communicate; "
+        "call optimizer.synchronize() first, or do it inside no_sync() to change each rank's own"
+    )
 
 
 def _reduce(policies: Iterable[Policy]) -> None:
     for reducer in dict.fromkeys(policy.reducer for policy in policies):
-        guarded = [pair for each in reducer.live_policies() for pair in each.gradients.guarded()]
+        pending = [
+            pair for each in reducer.live_policies() for pair in each.gradients.pending_tensors()
+        ]
         reducer.native.reduce([policy.number for policy in policies if policy.reducer is reducer])
         # The program may hold the old tensors, as clipping does.
-        for tensor, parameter in guarded:
+        for tensor, parameter in pending:
             gradient = parameter.grad
             if gradient is not None and gradient is not tensor and type(tensor) is Tensor:
                 _forward(tensor, gradient)

@@ -47,7 +47,7 @@ class Policy:
     limits_passes: bool = False
     # For the named parameters that an optimizer does not hold: the policy of those that it does.
     # Their gradients stay local unless they are clipped together with that one's.
-    beside: "Policy | None" = None
+    parent: "Policy | None" = None
 
     def __post_init__(self) -> None:
         self.reducer: SetReducer = reducer_of(self.process_set)
@@ -59,14 +59,15 @@ class Policy:
         self.get_loss_scale: Callable[[], float] | None = None
         self._knows_loss_scale = False
         self.no_sync_depth = 0
-        self.shows_placeholders = self.beside is None
+        self.shows_placeholders = self.parent is None
         self.has_optimizer = True
         self.steps = 0
         # Of the last reduction.
-        self.are_ranks_in_step = True
-        # Whether the program has computed something from the local gradients since the last pass.
-        self.was_read = False
-        self._verdict: str | None = None
+        self.are_ranks_in_step, self.has_joined_ranks = True, False
+        # Since the last pass: whether the program has computed something like a norm of the local
+        # gradients, and whether it has made something like clipped gradients of them.
+        self.was_measured = self.was_transformed = False
+        self._non_finite_reason: str | None = None
         self._has_probed = False
         self.reducer.refresh()
         self.number = self.reducer.native.add_optimizer(self)
@@ -78,7 +79,7 @@ class Policy:
 
     @property
     def communicates(self) -> bool:
-        return not self.no_sync_depth and self.beside is None
+        return not self.no_sync_depth and self.parent is None
 
     @property
     def native_compression(self) -> int:
@@ -108,13 +109,13 @@ class Policy:
     def begin_job(self) -> None:
         """After each `init`, which may have dealt the blocks of int8 to other ranks."""
         self.steps = 0
-        self.are_ranks_in_step = True
+        self.are_ranks_in_step, self.has_joined_ranks = True, False
         self.restart()
         self.gradients.clear_residuals()
         self.configure()
 
     def begin_pass(self) -> None:
-        self.was_read = False
+        self.was_measured = self.was_transformed = False
         if self.get_loss_scale is not None and not self._knows_loss_scale:
             self.follow_loss_scale(self.get_loss_scale)
 
@@ -126,14 +127,14 @@ class Policy:
     def restart(self) -> None:
         """The gradients have been used or cleared."""
         self.weights.restart()
-        self._verdict, self._has_probed, self._knows_loss_scale = None, False, False
+        self._non_finite_reason, self._has_probed, self._knows_loss_scale = None, False, False
 
-    def verdict(self) -> str | None:
+    def non_finite_reason(self) -> str | None:
         """Why this step's gradients were not finite when they were reduced, if they were not."""
         found = self.reducer.native.non_finite(self.number)
         if found and self._has_probed:
             found += ". The gradients were finite before they were compressed"
-        return self._verdict or found
+        return self._non_finite_reason or found
 
     def _find_device(self) -> torch.device:
         devices = set(map(attrgetter("device"), self.parameters.values()))
@@ -145,7 +146,8 @@ class Policy:
 
     # The reducer calls the rest.
 
-    def end_reduction(self, are_ranks_in_step: bool) -> None:
+    def end_reduction(self, are_ranks_in_step: bool, has_joined_ranks: bool) -> None:
+        self.has_joined_ranks = has_joined_ranks
         self.are_ranks_in_step = are_ranks_in_step
         self.weights.end_reduction()
 
@@ -215,7 +217,7 @@ class Policy:
         def finish() -> Tensor:
             result = get_result()
             if probe is not None and not self._is_bad(probe) and not is_finite(result):
-                self._verdict = self._verdict or (
+                self._non_finite_reason = self._non_finite_reason or (
                     f"the sparse gradient '{self.name}.{name}' is finite on all ranks, but its "
                     "sum is not"
                 )
@@ -238,7 +240,7 @@ class Policy:
             if probe is not None:
                 _core.synchronize(probe)
         except _core.NonFiniteError as error:
-            self._verdict = self._verdict or str(error)
+            self._non_finite_reason = self._non_finite_reason or str(error)
             return True
         return False
 

@@ -9,7 +9,7 @@ from roundel.torch._policy import is_finite
 
 
 class Skipper:
-    """It needs no communication, since all ranks hold the same verdicts and the same gradients."""
+    """It needs no communication, since all ranks hold the same findings and the same gradients."""
 
     def __init__(self, limit: int) -> None:
         self.skipped = 0
@@ -18,27 +18,29 @@ class Skipper:
 
     def must_skip(self, link: Link) -> bool:
         """Whether to skip the coming step. Raises if it is one too many."""
-        verdict = next(filter(None, (policy.verdict() for policy in link.policies())), None)
-        if verdict is None and link.is_active:
+        reason = next(
+            filter(None, (policy.non_finite_reason() for policy in link.policies())), None
+        )
+        if reason is None and link.is_active:
             return False
-        # The program may have cleared or repaired the gradients since the verdict. The backward
+        # The program may have cleared or repaired the gradients since the reason. The backward
         # pass starts with the last parameter, and spreads a NaN toward the first.
         for key, parameter in reversed(link.parameters.items()):
             if parameter.grad is not None and not is_finite(parameter.grad):
                 name = f"{link.policy.name}.{_hooks.attached[key].name}"
                 local = f"the gradient {name!r} of rank {_core.rank()} holds a NaN or Inf"
-                self._count(verdict or local)
+                self._count(reason or local)
                 return True
         return False
 
-    def _count(self, verdict: str) -> None:
+    def _count(self, reason: str) -> None:
         self.skipped += 1
         self.in_a_row += 1
         if self.in_a_row == self._limit:
             self.in_a_row = 0
             raise _core.NonFiniteError(
-                f"{verdict}. That makes {self._limit} skipped in a row, which is the optimizer's "
+                f"{reason}. That makes {self._limit} skipped in a row, which is the optimizer's "
                 "skip_nonfinite"
             )
         if self.in_a_row == 1:
-            warnings.warn(f"skipping a step, since {verdict}", RuntimeWarning, stacklevel=7)
+            warnings.warn(f"skipping a step, since {reason}", RuntimeWarning, stacklevel=7)
