@@ -132,6 +132,7 @@ def test_too_many_skips_stop_all_ranks_with_the_diagnosis():
 @shm(1, 2)
 def test_the_steps_that_a_scaler_skips_count_once():
     for fused in False, True:
+        torch.manual_seed(0)
         model = mlp(torch.float32)
         optimizer = torch.optim.Adam(model.parameters(), fused=fused)
         hvd.DistributedOptimizer(optimizer, model.named_parameters(), skip_nonfinite=3)
