@@ -20,6 +20,7 @@ LAYERS, WIDTH = 50, 64
 
 
 def train(hvd: ModuleType) -> Step:
+    torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     options = {"sync": "step"} if hvd is roundel.torch else {}  # As the alias does.
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.01), **options)

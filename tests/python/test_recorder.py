@@ -78,7 +78,8 @@ def test_members_number_operations_alike_whatever_their_order(tmp_path):
     assert [operation["name"] for operation in operations[:3]] == names
     numbers = {one["name"]: one["seq"] for one in operations if one["name"] != "alone"}
     assert rd.allgather_object(numbers) == [numbers, numbers]
-    assert numbers["last"] == 3 + 1 + 1 + 19
+    # In a process that has had optimizers, a join ends by comparing their steps.
+    assert numbers["last"] == 3 + 1 + 1 + ("optimizer.steps" in numbers) + 19
 
 
 @on_ranks(2, transports=("shm",))
