@@ -49,6 +49,9 @@ struct Settings {
   std::int64_t tcp_streams{};
   std::string rdma_device;
   std::int64_t rdma_gid_index{};
+  std::int64_t rdma_traffic_class{};
+  std::int64_t rdma_service_level{};
+  std::int64_t rdma_partition_key{};
   Binding bind{};
   AllreduceChoice allreduce{};
   CrossAllreduceChoice cross_allreduce{};
@@ -68,6 +71,8 @@ struct Settings {
   Seconds deadlock_timeout{};
   std::int64_t caller_threads{};
   Seconds grace_period{};
+  std::string commit_dir;
+  std::string resume;
   std::string dump_dir;
   std::string timeline;
   std::int64_t timeline_mark_cycles{};
@@ -78,6 +83,7 @@ struct Settings {
   std::string rendezvous;
   std::string secret;
   std::string secret_file;
+  std::string job;
   std::string launcher;
   std::int64_t worker{};
   std::int64_t slot{};

@@ -96,6 +96,11 @@ std::vector<Setting> settings_table() {
       {"ROUNDEL_GRACE_PERIOD", "30", seconds(&Settings::grace_period, 0), Scope::rank,
        "How long the launcher lets ranks run on after it has passed SIGTERM or SIGUSR1 to them, so "
        "that they can write a checkpoint."},
+      {"ROUNDEL_COMMIT_DIR", "", text(&Settings::commit_dir, kPath), Scope::rank,
+       "Where the survivors of an elastic job that cannot go on write its last commit. By default, "
+       "the working directory."},
+      {"ROUNDEL_RESUME", "", text(&Settings::resume, kPath), Scope::rank,
+       "Such a commit, from which an elastic job starts."},
       {"ROUNDEL_DUMP_DIR", "", text(&Settings::dump_dir, kPath), Scope::rank,
        "Where the flight recorder is dumped after a failure or on request. By default, a folder "
        "for the job in the temporary directory."},
@@ -118,6 +123,8 @@ std::vector<Setting> settings_table() {
        "What a rank shows to be let in there. The launcher sets it."},
       {"ROUNDEL_SECRET_FILE", "", text(&Settings::secret_file, kPath), Scope::rank,
        "A file that holds the secret, in place of ROUNDEL_SECRET."},
+      {"ROUNDEL_JOB", "", text(&Settings::job, kWord), Scope::rank,
+       "The job's id, as `roundel status` and the names of dumps show it. The launcher sets it."},
       {"ROUNDEL_LAUNCHER", "", text(&Settings::launcher, kWord), Scope::rank,
        "The local socket on which a rank and its launcher tell each other of failures. The "
        "launcher sets it."},

@@ -74,7 +74,8 @@ std::string set_json(const SetLog& set) {
 std::string private_folder_of(const Topology& job) {
   const char* const chosen = std::getenv("TMPDIR");
   const std::filesystem::path temporary = chosen != nullptr && *chosen != 0 ? chosen : "/tmp";
-  return temporary / ("roundel-" + public_name_of(job));
+  const char* const given = std::getenv("ROUNDEL_JOB");
+  return temporary / ("roundel-" + (given != nullptr && *given != 0 ? given : public_name_of(job)));
 }
 
 }  // namespace
