@@ -1,5 +1,5 @@
 roundel_layer(base SOURCES
-  horovod_variables.cc layout.cc log.cc module.cc process.cc remarks.cc setting_parsers.cc
+  failure.cc horovod_variables.cc layout.cc log.cc module.cc process.cc remarks.cc setting_parsers.cc
   settings.cc settings_table.cc spelling.cc)
 target_include_directories(roundel_base_headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(roundel_base_headers INTERFACE ROUNDEL_VERSION="${PROJECT_VERSION}")

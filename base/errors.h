@@ -7,13 +7,14 @@
 #include <system_error>
 #include <utility>
 
+#include "base/printable.h"
 #include "roundel/error.h"
 
 namespace roundel {
 
 template <class... Args>
 Error make_error(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
-  return {code, fmt::format(format, std::forward<Args>(args)...)};
+  return {code, printable(fmt::format(format, std::forward<Args>(args)...))};
 }
 
 template <class... Args>
@@ -34,6 +35,9 @@ Result check_system(Result result, std::string_view action) {
   }
   return result;
 }
+
+/// A plain copy would share its text by a count that ThreadSanitizer cannot see.
+inline Error deep_copy(const Error& error) { return {error.code(), error.what(), error.failure()}; }
 
 /// The exception being handled, as an Error.
 inline Error current_error() {

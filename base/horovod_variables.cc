@@ -77,9 +77,7 @@ std::string longer_start_timeout(HorovodReading& reading) {
 
 std::string shutdown_seconds(HorovodReading& reading) {
   const double seconds = leading_number(reading);
-  const bool is_ignored = horovod_number("STALL_CHECK_DISABLE", 0) >= 1 ||
-                          seconds < horovod_number("STALL_CHECK_TIME_SECONDS", 60);
-  return whole_within(is_ignored ? 0 : seconds, 0, 1e6);
+  return whole_within(horovod_number("STALL_CHECK_DISABLE", 0) >= 1 ? 0 : seconds, 0, 1e6);
 }
 
 std::string level_name(HorovodReading& reading) {
@@ -118,7 +116,7 @@ std::vector<HorovodVariable> horovod_table() {
       {"STALL_CHECK_DISABLE", "ROUNDEL_STALL_WARNING", switched("0"), "1 becomes 0, for never"},
       {"STALL_CHECK_TIME_SECONDS", "ROUNDEL_STALL_WARNING", within(1, 1e6), "seconds, at least 1"},
       {"STALL_SHUTDOWN_TIME_SECONDS", "ROUNDEL_STALL_TIMEOUT", shutdown_seconds,
-       "seconds; never, if it is below the warning's time or the check is off"},
+       "seconds; never, if the check is off"},
       {"LOG_LEVEL", "ROUNDEL_LOG_LEVEL", level_name, "the same names"},
       {"LOG_HIDE_TIME", "ROUNDEL_LOG_TIME", switched("0", "1"), "1 becomes 0"},
       {"START_TIMEOUT", "ROUNDEL_START_TIMEOUT", longer_start_timeout,

@@ -76,8 +76,9 @@ void Log::hide_time() { logger_->set_pattern("%n %l: %v"); }
 
 void Log::write(LogLevel level, std::string_view line) const {
   static_assert(static_cast<int>(LogLevel::fatal) == spdlog::level::critical);
+  const std::string shown = printable(line);
   logger_->log(static_cast<spdlog::level::level_enum>(level),
-               spdlog::string_view_t(line.data(), line.size()));
+               spdlog::string_view_t(shown.data(), shown.size()));
 }
 
 }  // namespace roundel

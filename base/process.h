@@ -30,6 +30,12 @@ class Descriptor {
 /// Changes in the child of every fork. Unlike getpid, it costs no system call.
 int fork_generation();
 
+/// The kernel's id of the calling thread. Only the first call costs a system call.
+inline int this_thread_id() {
+  static thread_local const int id = gettid();
+  return id;
+}
+
 std::string this_hostname();
 
 /// 128 random bits, in hexadecimal.

@@ -51,7 +51,7 @@ struct Settings {
   std::int64_t rdma_gid_index{};
   std::int64_t rdma_traffic_class{};
   std::int64_t rdma_service_level{};
-  std::int64_t rdma_partition_key{};
+  std::int64_t rdma_pkey_index{};
   Binding bind{};
   AllreduceChoice allreduce{};
   CrossAllreduceChoice cross_allreduce{};

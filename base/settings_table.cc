@@ -22,9 +22,10 @@ std::vector<Setting> settings_table() {
       {"ROUNDEL_TRANSPORT", "auto",
        choice(&Settings::transport, {"auto", "shm", "mpi", "tcp", "verbs"}), Scope::job,
        "What carries negotiation and CPU data between hosts, or in a job of one host between its "
-       "ranks. One that is named here and cannot start is an error."},
+       "ranks. auto is the fastest in a short measurement. One that is named here and cannot start "
+       "is an error."},
       {"ROUNDEL_IFACE", "", text(&Settings::iface, kPath), Scope::rank,
-       "The interfaces at which this rank may be reached, by name, pattern or subnet, the best "
+       "The interfaces on which this rank listens, by name, pattern or subnet, the best "
        "first: eth0,ib*,10.1.0.0/16. A leading ^ excludes them instead. By default, all are "
        "tried."},
       {"ROUNDEL_PORTS", "0", port_range(&Settings::ports), Scope::rank,
@@ -34,9 +35,17 @@ std::vector<Setting> settings_table() {
        "How many sockets share each flow of data, for networks that cap a single connection. 0 is "
        "one for every 25 Gbit/s of the interfaces' speed, up to 4."},
       {"ROUNDEL_RDMA_DEVICE", "", text(&Settings::rdma_device, kPath), Scope::rank,
-       "The RDMA ports that verbs may use, such as mlx5_0,mlx5_1:2. By default, all."},
+       "The RDMA ports that verbs may use, such as mlx5_0,mlx5_1:2. By default, those in "
+       "NCCL_IB_HCA, or all."},
       {"ROUNDEL_RDMA_GID_INDEX", "-1", integer(&Settings::rdma_gid_index, -1, 255), Scope::rank,
        "The GID for RoCE. -1 prefers RoCE v2 with an IPv4 address that is not link-local."},
+      {"ROUNDEL_RDMA_TRAFFIC_CLASS", "-1", integer(&Settings::rdma_traffic_class, -1, 255),
+       Scope::rank,
+       "The traffic class for RoCE, which is 4 times the DSCP. -1 is NCCL_IB_TC, or 0."},
+      {"ROUNDEL_RDMA_SERVICE_LEVEL", "-1", integer(&Settings::rdma_service_level, -1, 15),
+       Scope::rank, "The service level for verbs. -1 is NCCL_IB_SL, or 0."},
+      {"ROUNDEL_RDMA_PKEY_INDEX", "-1", integer(&Settings::rdma_pkey_index, -1, 65535), Scope::rank,
+       "The InfiniBand partition, by its place in the port's table. -1 is NCCL_IB_PKEY, or 0."},
       {"ROUNDEL_BIND", "none", choice(&Settings::bind, {"none", "cores"}), Scope::job,
        "With cores, the ranks of a machine divide the cores that they may use among themselves."},
       {"ROUNDEL_ALLREDUCE", "auto", choice(&Settings::allreduce, kAllreduceChoices), Scope::job,
@@ -85,14 +94,15 @@ std::vector<Setting> settings_table() {
       {"ROUNDEL_STALL_WARNING", "60", seconds(&Settings::stall_warning, 0), Scope::rank,
        "How long an operation may wait for a slow rank, or stand still on the GPU, before a "
        "warning. 0 is for ever."},
-      {"ROUNDEL_STALL_TIMEOUT", "0", seconds(&Settings::stall_timeout, 0), Scope::job,
-       "How long it may do so before every rank gets an error. 0 is for ever."},
+      {"ROUNDEL_STALL_TIMEOUT", "1800", seconds(&Settings::stall_timeout, 0), Scope::job,
+       "How long a program may wait for such an operation before every rank gets an error. 0 is "
+       "for ever."},
       {"ROUNDEL_DEADLOCK_TIMEOUT", "5", seconds(&Settings::deadlock_timeout, 0), Scope::job,
        "How long ranks may all wait for operations that cannot match before they get an error. 0 "
        "is for ever."},
       {"ROUNDEL_CALLER_THREADS", "0", integer(&Settings::caller_threads, 0, 4096), Scope::rank,
        "How many of a rank's threads call Roundel. A deadlock is an error only if all of them "
-       "wait. 0 counts every thread that might."},
+       "wait. 0 counts those that have called it so far."},
       {"ROUNDEL_GRACE_PERIOD", "30", seconds(&Settings::grace_period, 0), Scope::rank,
        "How long the launcher lets ranks run on after it has passed SIGTERM or SIGUSR1 to them, so "
        "that they can write a checkpoint."},
@@ -120,7 +130,7 @@ std::vector<Setting> settings_table() {
        "Where ranks meet without MPI: tcp://HOST:PORT of rank 0, with commas between several "
        "addresses, or the name of a local socket. The launcher sets it."},
       {"ROUNDEL_SECRET", "", text(&Settings::secret, kPath), Scope::secret,
-       "What a rank shows to be let in there. The launcher sets it."},
+       "What ranks prove to each other that they know, without sending it. The launcher sets it."},
       {"ROUNDEL_SECRET_FILE", "", text(&Settings::secret_file, kPath), Scope::rank,
        "A file that holds the secret, in place of ROUNDEL_SECRET."},
       {"ROUNDEL_JOB", "", text(&Settings::job, kWord), Scope::rank,

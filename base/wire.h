@@ -49,6 +49,7 @@ class Reader {
   template <class T>
     requires std::is_trivially_copyable_v<T>
   T get() {
+    if constexpr (std::is_same_v<T, bool>) return get<std::uint8_t>() != 0;
     T value;
     std::memcpy(static_cast<void*>(&value), take(sizeof value).data(), sizeof value);
     return value;

@@ -6,6 +6,7 @@
 #include "collectives/selector.h"
 #include "runtime/journal/journal.h"
 #include "runtime/registry.h"
+#include "transports/liveness/health_monitor.h"
 #include "transports/transport.h"
 
 namespace roundel {
@@ -15,6 +16,8 @@ struct Context {
   const Settings& settings;
   const Log& log;
   const Selector& selector;
+  const AgentClient& agent;
+  HealthMonitor& health;
   Transport& transport;
   Gpu& gpu;
   Registry& registry;

@@ -13,22 +13,50 @@
 
 namespace roundel {
 
+namespace {
+
+std::unique_ptr<TcpNetwork> open_network(Bootstrap& bootstrap, Machine& machine,
+                                         const Settings& settings, const Patience& patience) {
+  const Topology& topology = machine.topology();
+  if (!Transport::needs_network(topology, settings)) return nullptr;
+  return std::make_unique<TcpNetwork>(bootstrap, topology, settings,
+                                      machine.presence(topology.rank).doorbell, patience);
+}
+
+/// A rank exchanges heartbeats with each peer that it comes to wait for.
+std::optional<Transport::Network> data_path_of(TcpNetwork* network) {
+  if (network == nullptr) return std::nullopt;
+  return Transport::Network{network->fabric(), [network](int peer) {
+                              if (network->has_heartbeats()) network->heartbeats().follow(peer);
+                            }};
+}
+
+}  // namespace
+
 Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
-                         GpuDriver* gpu_driver, std::function<Caller()> describe_caller)
+                         GpuDriver* gpu_driver, std::function<Caller()> describe_caller,
+                         std::function<std::string()> describe_stacks)
     : fork_generation_(fork_generation()),
       settings_(std::move(settings)),
       log_(settings_.log_level, bootstrap.rank()),
       selector_(preflight(bootstrap, settings_, log_)),
-      transport_(bootstrap, settings_, log_, patience),
-      gpu_(gpu_driver, settings_, transport_.topology(), log_),
-      journal_(settings_, log_, transport_),
+      uses_mpi_(bootstrap.uses_mpi()),
+      topology_(bootstrap, settings_),
+      agent_(topology_, settings_.launcher),
+      machine_(topology_, settings_.peer_timeout, patience),
+      network_(open_network(bootstrap, machine_, settings_, patience)),
+      health_(topology_, settings_, uses_mpi_, agent_, machine_, network_.get()),
+      transport_(bootstrap, machine_, data_path_of(network_.get()), settings_, log_, patience),
+      gpu_(gpu_driver, settings_, topology_, log_),
+      journal_({settings_, log_, topology_, agent_, health_,
+                network_ ? &network_->side_lines() : nullptr, std::move(describe_stacks)}),
       registry_(journal_, [this] { scheduler_.notify_waiters(); }),
-      context_{settings_, log_, selector_, transport_, gpu_, registry_, journal_},
+      context_{settings_, log_, selector_, agent_, health_, transport_, gpu_, registry_, journal_},
       engine_(context_, std::move(describe_caller)),
       sets_(context_, engine_),
       world_(sets_.team(kWorld)),
       scheduler_(engine_, context_, patience.check_interrupt) {
-  report_start(context_);
+  report_start(context_, uses_mpi_, network_.get());
 }
 
 Coordinator::~Coordinator() { shut_down(); }
@@ -65,8 +93,12 @@ void Coordinator::submit(const std::shared_ptr<Operation>& operation, bool will_
   will_wait ? check_may_wait() : check_process();
   Request& own = operation->request;
   std::shared_ptr<Team> other = own.process_set != kWorld ? sets_.team(own.process_set) : nullptr;
-  const int rank = transport_.topology().rank;
+  const int rank = topology_.rank;
   operation->bytes = validate(own, (other ? other : world_)->members(), rank);
+  engine_.waiters().note_caller();
+  if (own.name.empty() && (other ? other : world_)->members().size() > 1) {
+    check_unnamed_order(*operation);
+  }
   if (will_wait && !other && !is_pairwise(own.collective) && try_shortcut(operation)) return;
   if (own.collective == Collective::send) other = sets_.pair(rank, own.root);
   if (own.collective == Collective::receive) other = sets_.pair(own.root, rank);
@@ -84,10 +116,25 @@ void Coordinator::submit(const std::shared_ptr<Operation>& operation, bool will_
   enqueue(operation, other ? *other : *world_, will_wait);
 }
 
+// Either thread's operation may already be matched with the wrong one elsewhere, so the job ends.
+void Coordinator::check_unnamed_order(Operation& operation) {
+  operation.unnamed_by = this_thread_id();
+  if (unnamed_order_.would_race(operation) && !scheduler_.holds_engine()) {
+    const Error race = make_error(
+        ErrorCode::mismatch,
+        "one thread submitted an unnamed {} while another waited for an unnamed operation. Those "
+        "match by their order, which may differ from rank to rank; give each a name",
+        name_of(operation.request.collective));
+    abort(race);
+    throw deep_copy(race);
+  }
+}
+
 // For the world alone: a rank that lives on shortcuts must be in a position to miss any peer.
 bool Coordinator::try_shortcut(const std::shared_ptr<Operation>& operation) {
   auto outcome = Team::Shortcut::declined;
   if (transport_.is_networked() || !journal_.allows_shortcuts()) return false;
+  const UnnamedOrder::Wait in_order(unnamed_order_, *operation);
   scheduler_.if_engine_is_free([&](int spins) {
     if (registry_.is_empty()) outcome = world_->try_shortcut(*operation, spins);
     if (outcome == Team::Shortcut::begun) {
@@ -121,7 +168,10 @@ void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& tea
 
 void Coordinator::wait(Operation& operation, GpuStream consumer) {
   check_process();
-  block_on(operation);
+  {
+    const UnnamedOrder::Wait in_order(unnamed_order_, operation);
+    block_on(operation);
+  }
   collect();
   operation.throw_if_failed();
   if (operation.done) order_behind(operation, consumer);
@@ -156,6 +206,7 @@ bool Coordinator::poll(const Operation& operation) {
     for (const auto& team : sets_.own_teams(true)) {
       if (team->queue().flush()) scheduler_.wake();
     }
+    if (!scheduler_.holds_engine()) engine_.waiters().note_poll(operation);
   }
   collect();
   return stage >= Stage::succeeded;
@@ -219,8 +270,8 @@ void Coordinator::remove_process_set(int id) {
   if (const auto team = sets_.remove(id)) wait(*submit_control(Control::close, *team), nullptr);
 }
 
-void Coordinator::abort(const std::string& reason) {
-  scheduler_.abort(reason.empty() ? "it gave no reason" : reason);
+void Coordinator::abort(const Error& cause) {
+  scheduler_.abort(cause);
   journal_.close();
   registry_.collect();
 }

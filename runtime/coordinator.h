@@ -6,6 +6,7 @@
 #include "roundel/runtime.h"
 #include "runtime/process_sets.h"
 #include "runtime/scheduler.h"
+#include "runtime/unnamed_order.h"
 
 namespace roundel {
 
@@ -14,10 +15,14 @@ class Coordinator {
  public:
   /// A null `gpu_driver` means the CUDA module.
   Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
-              GpuDriver* gpu_driver = nullptr, std::function<Caller()> describe_caller = nullptr);
+              GpuDriver* gpu_driver = nullptr, std::function<Caller()> describe_caller = nullptr,
+              std::function<std::string()> describe_stacks = nullptr);
   ~Coordinator();
 
-  const Transport& transport() const { return transport_; }
+  const Topology& topology() const { return topology_; }
+  /// Whether the ranks met through MPI.
+  bool uses_mpi() const { return uses_mpi_; }
+  const HealthMonitor& health() const { return health_; }
   const Settings& settings() const { return settings_; }
   const Log& log() const { return log_; }
   Gpu& gpu() { return gpu_; }
@@ -39,11 +44,12 @@ class Coordinator {
   void remove_process_set(int id);
   ProcessSets& sets() { return sets_; }
   void shut_down(std::string_view circumstance = "");
-  void abort(const std::string& reason);
+  void abort(const Error& cause);
 
  private:
   void check_process() const;
   void check_may_wait() const;
+  void check_unnamed_order(Operation& operation);
   /// Returns whether the operation is finished or under way.
   bool try_shortcut(const std::shared_ptr<Operation>& operation);
   void enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait);
@@ -61,6 +67,13 @@ class Coordinator {
   Settings settings_;
   Log log_;
   Selector selector_;
+  bool uses_mpi_;
+  Topology topology_;
+  AgentClient agent_;
+  Machine machine_;
+  /// Null if everything travels through shared memory.
+  std::unique_ptr<TcpNetwork> network_;
+  HealthMonitor health_;
   Transport transport_;
   Gpu gpu_;
   Journal journal_;
@@ -69,6 +82,7 @@ class Coordinator {
   Engine engine_;
   ProcessSets sets_;
   std::shared_ptr<Team> world_;
+  UnnamedOrder unnamed_order_;
   /// Joins, and changes to the process sets, happen one at a time.
   std::mutex control_mutex_;
   std::vector<std::shared_ptr<Operation>> open_controls_;

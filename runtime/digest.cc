@@ -1,4 +1,5 @@
 #include "runtime/digest.h"
+#include "base/errors.h"
 
 namespace roundel {
 
@@ -43,10 +44,14 @@ std::string Digest::encode() const {
   return writer.bytes();
 }
 
-std::vector<Statement> Digest::decode(std::string_view encoded) {
+std::vector<Statement> Digest::decode(std::string_view encoded, int members) {
   std::vector<Statement> statements;
   for (Reader reader(encoded); !reader.done();) {
-    statements.push_back({reader.get<int>(), reader.get<int>(), reader.get_text()});
+    const Statement one{reader.get<int>(), reader.get<int>(), reader.get_text()};
+    if (one.witness < 0 || one.witness >= members || one.members < 1 || one.members > members) {
+      fail(ErrorCode::system, "a peer's announcements make no sense");
+    }
+    statements.push_back(one);
   }
   return statements;
 }

@@ -19,7 +19,8 @@ class Digest {
   std::size_t size() const { return counts_.size(); }
 
   std::string encode() const;
-  static std::vector<Statement> decode(std::string_view encoded);
+  /// Throws if it speaks of more than that many members.
+  static std::vector<Statement> decode(std::string_view encoded, int members);
 
  private:
   /// Where an announcement is in `counts_`, or `size()`.

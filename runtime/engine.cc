@@ -96,7 +96,7 @@ bool Engine::aborts_on(Check check) {
 }
 
 void Engine::check_peers_and_gpu() {
-  context_.transport.check_peers();
+  context_.health.check_peers();
   context_.gpu.check();
 }
 
@@ -132,7 +132,7 @@ void Engine::handle_failure(Team& team, const Error& error) {
     abort(error);
   } else if (!check_for_faults()) {
     defer_exit(context_);
-    context_.transport.launcher().report(error);
+    context_.agent.report(error);
     last_loss_ = error;
     team.end(error);
   }
@@ -143,24 +143,25 @@ void Engine::abort(const Error& error) {
   // With work on the GPU, there may be nobody waiting who would see the error.
   context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
   const std::string record = context_.journal.note_failure(error);
-  context_.transport.leave_after(error);
+  context_.health.leave_after(error);
   context_.journal.announce(record);
   if (!context_.gpu.abort()) context_.registry.keep_gpu_tensors();
   end_teams(error);
   context_.gpu.fail_flights(error);
 }
 
-void Engine::give_up(const std::string& reason) {
-  // A program that gives up over a lost peer is not the cause.
-  const bool is_echo = last_loss_ && reason.find(last_loss_->what()) != std::string::npos;
+void Engine::give_up(const Error& cause) {
   aborts_on([&] {
     try {
       check_peers_and_gpu();
     } catch (const Error& fault) {
       // A peer that gave up for the very same reason was only quicker.
-      if (!std::string_view(fault.what()).ends_with(" failed: " + reason)) throw;
+      const auto& peers = fault.failure();
+      if (!peers || peers->kind != Failure::Kind::failed || peers->detail != cause.what()) throw;
     }
-    throw is_echo ? *last_loss_ : Error(ErrorCode::not_running, reason);
+    if (cause.code() != ErrorCode::peer_lost) throw deep_copy(cause);
+    // A program that gives up over a lost peer is not the cause.
+    throw last_loss_ ? deep_copy(*last_loss_) : Error(ErrorCode::not_running, cause.what());
   });
 }
 
@@ -170,7 +171,7 @@ void Engine::shut_down(std::string_view circumstance) {
     abort({ErrorCode::not_running, "Roundel was shut down while a collective was on the GPU"});
     return;
   }
-  context_.transport.leave(circumstance);
+  context_.health.leave(circumstance);
   end_teams({ErrorCode::not_running, "Roundel has been shut down"});
   context_.gpu.close();
 }

@@ -55,7 +55,7 @@ class Engine {
   /// Leaves the job cleanly. What is unfinished fails.
   void shut_down(std::string_view circumstance);
   /// Ends the job, because the program says so.
-  void give_up(const std::string& reason);
+  void give_up(const Error& cause);
 
  private:
   bool advance();

@@ -165,7 +165,7 @@ Task<> Exchange::consult_other_hosts() {
   std::string own = local_.rank() == 0 ? report_of_host() : "";
   report_ = co_await group_.leaders().merge_all(std::move(own), merge);
   const HostsReport report = HostsReport::decode(report_);
-  statements_ = Digest::decode(report.digest);
+  statements_ = Digest::decode(report.digest, group_.size());
   has_all_riders_ = has_all_riders_ && !report.total.empty();
   if (has_all_riders_) result_ = riding_.value().result(std::string(report.total));
 }
@@ -184,8 +184,8 @@ std::string Exchange::merge_reports(std::string_view lower, std::string_view upp
   const HostsReport first = HostsReport::decode(lower);
   const HostsReport second = HostsReport::decode(upper);
   Digest digest;
-  digest.add(Digest::decode(first.digest));
-  digest.add(Digest::decode(second.digest));
+  digest.add(Digest::decode(first.digest, group_.size()));
+  digest.add(Digest::decode(second.digest, group_.size()));
   const bool has_total = !first.total.empty() && !second.total.empty() && digest.size() == 1;
   const std::string total = has_total ? riding_.value().combine(first.total, second.total) : "";
   return HostsReport{digest.encode(), total}.encode();

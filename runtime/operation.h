@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/errors.h"
 #include "collectives/cuda/device.h"
 #include "roundel/request.h"
 #include "runtime/journal/trail.h"
@@ -55,9 +56,8 @@ struct Operation {
     return !request.operands.empty() && request.operands[0].input.device != kCpu;
   }
 
-  /// Not a plain copy, which shares its text by a count that ThreadSanitizer cannot see.
   void throw_if_failed() const {
-    if (stage == Stage::failed && error) throw Error(error->code(), error->what());
+    if (stage == Stage::failed && error) throw deep_copy(*error);
   }
 
   Request request;
@@ -78,6 +78,8 @@ struct Operation {
   /// Both belong to the registry.
   std::shared_ptr<Operation> self;
   NameLink name_link;
+  /// The thread that has submitted it, if it is matched by its order. Otherwise 0.
+  int unnamed_by = 0;
   /// When the watchdog first saw it waiting, on the watchdog's own clock. 0 until then.
   Seconds noticed{};
 

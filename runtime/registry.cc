@@ -42,9 +42,8 @@ void Registry::mark_launched(std::span<Operation* const> operations) {
 
 void Registry::finish(std::span<Operation* const> operations, const Error* error) {
   for (Operation* operation : operations) {
-    // Not a plain copy, which shares its text by a count that ThreadSanitizer cannot see.
     if (const Error* cause = operation->error ? &*operation->error : error) {
-      operation->error = Error(cause->code(), cause->what());
+      operation->error = deep_copy(*cause);
     }
     if (!operation->request.hooks.completed) continue;
     {

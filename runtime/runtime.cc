@@ -7,16 +7,35 @@
 #include "base/process.h"
 #include "runtime/coordinator.h"
 #include "runtime/preemption.h"
+#include "runtime/rank_claim.h"
 #include "runtime/regrouping.h"
 #include "runtime/watchdog/thread_census.h"
 #include "transports/launch.h"
+#include "transports/meeting/variables.h"
 #include "transports/membership.h"
 
 namespace roundel {
 namespace {
 
+/// The launcher's id names the job's first runtime. Any other gets a suffix after a dash, since its
+/// sockets and dumps must have names of their own.
+std::string name_for_runtime(const Config& config, const Settings& settings) {
+  constexpr std::size_t kLongestId = 32;
+  if (settings.job.size() > kLongestId ||
+      settings.job.find_first_not_of("0123456789abcdefghijklmnopqrstuvwxyz") != std::string::npos) {
+    reject("ROUNDEL_JOB is '{}', but it must be up to {} digits and small letters", settings.job,
+           kLongestId);
+  }
+  static std::atomic<bool> is_taken = false;
+  const bool is_whole_job = config.mpi_comm == nullptr && config.mpi_ranks.empty() &&
+                            (settings.generation == 0 || !config.settings.contains("ROUNDEL_RANK"));
+  const bool is_first = is_whole_job && !is_taken.exchange(true);
+  return is_first || settings.job.empty() ? settings.job : settings.job + "-";
+}
+
 std::shared_ptr<Coordinator> meet(const Config& config, Settings settings,
                                   const Patience& patience) {
+  settings.job = name_for_runtime(config, settings);
   const auto census = std::make_shared<ThreadCensus>();
   const auto describe_caller = [census, given = config.describe_caller] {
     return given ? given() : (*census)();
@@ -24,7 +43,8 @@ std::shared_ptr<Coordinator> meet(const Config& config, Settings settings,
   const std::unique_ptr<Bootstrap> bootstrap = detect_launch(config, settings, patience);
   // In a forked child its threads do not exist, and its memory is the parent's business.
   std::shared_ptr<Coordinator> coordinator(
-      new Coordinator(*bootstrap, std::move(settings), patience, nullptr, describe_caller),
+      new Coordinator(*bootstrap, std::move(settings), patience, nullptr, describe_caller,
+                      config.describe_stacks),
       [](Coordinator* ending) {
         if (ending->is_in_own_process()) delete ending;
       });
@@ -32,8 +52,7 @@ std::shared_ptr<Coordinator> meet(const Config& config, Settings settings,
   return coordinator;
 }
 
-std::shared_ptr<Coordinator> start(const Config& config) {
-  const Settings settings = read_settings(config.settings);
+std::shared_ptr<Coordinator> join_job(const Config& config, const Settings& settings) {
   // A worker may still run a job of its own threads.
   if (settings.worker >= 0 && settings.rendezvous.empty()) {
     return join_next_generation(config, settings, meet);
@@ -41,8 +60,29 @@ std::shared_ptr<Coordinator> start(const Config& config) {
   return meet(config, settings, {after(settings.start_timeout), config.check_interrupt});
 }
 
+std::shared_ptr<Coordinator> start(const Config& config) {
+  // The program has put this job together itself, so it is none of the launcher's business.
+  if (config.settings.contains("ROUNDEL_RANK")) {
+    return join_job(config, read_settings(config.settings));
+  }
+  try {
+    const Settings settings = read_settings(config.settings);
+    refuse_child_of_rank(settings);
+    std::shared_ptr<Coordinator> coordinator = join_job(config, settings);
+    if (coordinator->topology().size() > 1 || coordinator->uses_mpi() || settings.worker >= 0) {
+      claim_rank(settings);
+    }
+    return coordinator;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::not_running && error.code() != ErrorCode::dismissed) {
+      AgentClient::report_false_start(text_in("ROUNDEL_LAUNCHER"), error);
+    }
+    throw;
+  }
+}
+
 const Topology& topology_of(const std::shared_ptr<Coordinator>& coordinator) {
-  return coordinator->transport().topology();
+  return coordinator->topology();
 }
 
 void check_readable(const Operation& operation, std::size_t index) {
@@ -120,7 +160,7 @@ bool Runtime::is_homogeneous() const {
   return std::all_of(hosts.begin(), hosts.end(),
                      [&](const auto& host) { return host.size() == hosts[0].size(); });
 }
-bool Runtime::uses_mpi() const { return coordinator_->transport().uses_mpi(); }
+bool Runtime::uses_mpi() const { return coordinator_->uses_mpi(); }
 
 Handle Runtime::submit(Request request) {
   return {coordinator_, coordinator_->submit(std::move(request), false)};
@@ -151,11 +191,11 @@ bool Runtime::should_stop() {
   return *is_asked == 1;
 }
 
-int Runtime::generation() const { return coordinator_->transport().generation(); }
+int Runtime::generation() const { return coordinator_->settings().generation; }
 
 HostChange Runtime::check_hosts(HostChange known) {
   // The enumerators are two bits, of which each is reduced by itself.
-  const int own = static_cast<int>(known) | static_cast<int>(coordinator_->transport().check_job());
+  const int own = static_cast<int>(known) | static_cast<int>(coordinator_->health().check_job());
   const auto bits = std::make_shared<std::array<std::int32_t, 2>>(std::array{own & 1, own & 2});
   run({.operands = {in_place({.data = bits->data(), .dtype = DType::int32, .shape = {2}})},
        .name = "roundel.check_hosts",
@@ -175,7 +215,11 @@ std::map<std::string, std::string> Runtime::seat_variables() const {
 }
 
 void Runtime::abort(const std::string& reason) {
-  if (coordinator_->is_in_own_process()) coordinator_->abort(reason);
+  abort(Error(ErrorCode::not_running, reason.empty() ? "it gave no reason" : reason));
+}
+
+void Runtime::abort(const Error& cause) {
+  if (coordinator_->is_in_own_process()) coordinator_->abort(cause);
 }
 
 void Runtime::shutdown() { shutdown(""); }

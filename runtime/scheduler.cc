@@ -53,16 +53,19 @@ template <class Condition>
 void Scheduler::work_until(Condition is_done, const Operation* awaited) {
   Waiters::Wait wait(engine_.waiters(), awaited);
   Lock lock(mutex_);
-  waiters_.store(waiters_ + 1, std::memory_order_relaxed);
-  // This thread does that work now, and rouses the other for whatever it leaves.
-  alarm_queue_ = nullptr;
-  alarm_.dismiss();
-  const auto leave = [&] {
+  const auto enter = [&] {
+    waiters_.store(waiters_ + 1, std::memory_order_relaxed);
+    // This thread does that work now, and rouses the other for whatever it leaves.
+    alarm_queue_ = nullptr;
+    alarm_.dismiss();
+  };
+  const auto leave = [&](Clock::duration back_within) {
     waiters_.store(waiters_ - 1, std::memory_order_relaxed);
     if (waiters_ == 0 && context_.registry.unfinished() == 0) return;
     if (waiters_ > 0 || !is_resting_) return wake_locked();
-    alarm_.ring_at(Clock::now() + kNextWaitWithin);
+    alarm_.ring_at(Clock::now() + back_within);
   };
+  enter();
   constexpr Clock::time_point kUnset{};  // So that a short wait never reads the clock.
   Clock::time_point next_check = kUnset;
   while (!is_done()) {
@@ -78,21 +81,23 @@ void Scheduler::work_until(Condition is_done, const Operation* awaited) {
     }
     lock.unlock();
     if (nap) engine_.sleep(*nap);
-    try {
-      if (next_check == kUnset) next_check = after(kLongestSleep / 2);
-      if (awaited != nullptr && check_interrupt_ && Clock::now() >= next_check) {
-        next_check = kUnset;
-        check_interrupt_();
-      }
-      wait.go_on();
-    } catch (...) {
-      lock.lock();
-      leave();
-      throw;
-    }
+    if (next_check == kUnset) next_check = after(kLongestSleep / 2);
+    const bool checks = awaited != nullptr && check_interrupt_ && Clock::now() >= next_check;
     lock.lock();
+    if (!checks && !wait.is_due()) continue;
+    // The program's code runs here. A signal handler or the GIL can keep it for minutes, in which
+    // the peers still need this rank's part in their transfers.
+    leave(kLongestSleep);
+    lock.unlock();
+    if (checks) {
+      next_check = kUnset;
+      check_interrupt_();
+    }
+    wait.report();
+    lock.lock();
+    enter();
   }
-  leave();
+  leave(kNextWaitWithin);
 }
 
 void Scheduler::wait(const Operation& operation) {
@@ -177,8 +182,8 @@ void Scheduler::shut_down(std::string_view circumstance) {
   stop(true, [&] { engine_.shut_down(circumstance); });
 }
 
-void Scheduler::abort(const std::string& reason) {
-  stop(false, [&] { engine_.give_up(reason); });
+void Scheduler::abort(const Error& cause) {
+  stop(false, [&] { engine_.give_up(cause); });
 }
 
 void Scheduler::stop(bool lets_operations_finish, const std::function<void()>& last_act) {

@@ -45,7 +45,7 @@ class Scheduler {
 
   /// Gives open operations a moment to finish, then shuts the engine down.
   void shut_down(std::string_view circumstance);
-  void abort(const std::string& reason);
+  void abort(const Error& cause);
 
  private:
   using Lock = std::unique_lock<std::mutex>;

@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/layout.h"
+#include "base/printable.h"
 #include "runtime/validation.h"
 
 namespace roundel {
@@ -20,8 +21,8 @@ struct Head {
   ReduceOp op;
   Compression compression;
   OnNonFinite on_non_finite;
-  bool on_gpu;
-  bool is_bucket;
+  std::uint8_t on_gpu;
+  std::uint8_t is_bucket;
   std::uint8_t unused;
 };
 static_assert(sizeof(Head) == 32);
@@ -72,8 +73,8 @@ void Signature::encode(const Operation& operation, int rank, Writer& writer) {
             request.op,
             request.compression,
             request.on_non_finite,
-            operation.on_gpu(),
-            operation.bucket_names != nullptr,
+            static_cast<std::uint8_t>(operation.on_gpu()),
+            static_cast<std::uint8_t>(operation.bucket_names != nullptr),
             0};
   if (request.collective == Collective::send) head.root = rank;
   if (request.collective == Collective::receive) head.collective = Collective::send;
@@ -105,8 +106,8 @@ Signature Signature::decode(std::string_view bytes) {
                       .op = head.op,
                       .compression = head.compression,
                       .on_non_finite = head.on_non_finite,
-                      .on_gpu = head.on_gpu,
-                      .is_bucket = head.is_bucket,
+                      .on_gpu = head.on_gpu != 0,
+                      .is_bucket = head.is_bucket != 0,
                       .root = head.root,
                       .prescale = head.prescale,
                       .postscale = head.postscale,
@@ -125,7 +126,7 @@ Signature Signature::decode(std::string_view bytes) {
 
 std::string Signature::label() const {
   if (control != Control::none) return std::string(action_of(*this));
-  if (!name.empty()) return fmt::format("{} '{}'", name_of(collective), name);
+  if (!name.empty()) return fmt::format("{} '{}'", name_of(collective), printable(name, true));
   if (forms.empty()) return "a barrier";
   return fmt::format("an unnamed {} of {} {}", name_of(collective), name_of(forms[0].dtype),
                      shape_text(forms[0].shape));

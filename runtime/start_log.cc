@@ -13,19 +13,25 @@
 namespace roundel {
 namespace {
 
-StartFacts start_facts(const Context& context) {
+StartFacts start_facts(const Context& context, bool uses_mpi, const TcpNetwork* network) {
   const Transport& transport = context.transport;
   StartFacts facts{
       .versions = {"hwloc " + hwloc_version(), fmt::format("kernels for {}", kernel_target())},
-      .met_through_mpi = transport.uses_mpi(),
+      .met_through_mpi = uses_mpi,
       .peers = transport.topology().peers,
-      .verdicts = transport.verdicts(),
       .within_hosts = std::string(transport.within_hosts()),
       .between_hosts = std::string(transport.between_hosts()),
       .negotiation_between_hosts = std::string(transport.negotiation_between_hosts()),
       .changed_settings = context.settings.changed,
       .shared_settings = context.settings.shared};
-  if (transport.uses_mpi()) facts.versions.push_back(load_mpi_module().library_version());
+  if (const Interconnect* interconnect = transport.interconnect()) {
+    facts.measured_speeds = interconnect->measured_speeds();
+    facts.verdicts = network->verdicts();
+    for (std::size_t rank = 0; rank < facts.verdicts.size(); ++rank) {
+      std::ranges::copy(interconnect->verdicts()[rank], std::back_inserter(facts.verdicts[rank]));
+    }
+  }
+  if (uses_mpi) facts.versions.push_back(load_mpi_module().library_version());
   return facts;
 }
 
@@ -43,7 +49,7 @@ void remark_once(const Log& log) {
 
 }  // namespace
 
-void report_start(const Context& context) {
+void report_start(const Context& context, bool uses_mpi, const TcpNetwork* network) {
   const Log& log = context.log;
   const Topology& topology = context.transport.topology();
   if (topology.rank != 0) return;
@@ -55,7 +61,7 @@ void report_start(const Context& context) {
 
   // Line by line, since a pipe that ranks share keeps only a short write in one piece.
   const Detail detail = log.shows(LogLevel::debug) ? Detail::everything : Detail::screenful;
-  for (const std::string& line : start_report(start_facts(context), detail)) {
+  for (const std::string& line : start_report(start_facts(context, uses_mpi, network), detail)) {
     log(LogLevel::info, "{}", line);
   }
   log(LogLevel::debug, "the selector's table, in which the first rule that fits decides:");

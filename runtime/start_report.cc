@@ -201,6 +201,7 @@ class StartReport {
       links.push_back(facts_.negotiation_between_hosts + " for negotiation between hosts");
     }
     add("transport: {}", fmt::join(links, ", "));
+    if (!facts_.measured_speeds.empty()) add("  measured: {}", facts_.measured_speeds);
   }
 
   void add_settings() {

@@ -20,6 +20,8 @@ struct StartFacts {
   std::string within_hosts{};
   std::string between_hosts{};
   std::string negotiation_between_hosts{};
+  /// Empty unless the transport was chosen by them.
+  std::string measured_speeds{};
   /// As in `Settings`.
   std::map<std::string, std::string> changed_settings{};
   std::map<std::string, std::string> shared_settings{};

@@ -35,7 +35,7 @@ Team::Team(const Context& context, ChannelKey key)
 }
 
 Task<> Team::run() {
-  rounds_ = &context_.transport.rounds_of(key_);
+  rounds_ = &context_.health.rounds_of(key_);
   group_ = std::make_unique<Group>(context_.transport, context_.selector, context_.settings, key_);
   exchange_ = std::make_unique<Exchange>(*group_);
   guard_ = std::make_unique<Guard>(context_, *group_);
@@ -80,11 +80,10 @@ bool Team::advance() {
     }
   } catch (const Error& error) {
     // A member of this host may have left only because one elsewhere had.
-    if (error.code() == ErrorCode::peer_lost)
-      context_.transport.require_members(key_, *rounds_ + 1);
+    if (error.code() == ErrorCode::peer_lost) context_.health.require_members(key_, *rounds_ + 1);
     throw;
   }
-  if (awaits_peers()) context_.transport.require_members(key_, *rounds_ + 1);
+  if (awaits_peers()) context_.health.require_members(key_, *rounds_ + 1);
   return false;
 }
 
@@ -144,6 +143,14 @@ void Team::trace_round() const {
     context_.log(LogLevel::trace, "{} is {}", match.signature->label(),
                  match.refusal.empty() ? "ready on all ranks" : "refused");
   }
+}
+
+std::uint64_t Team::progress() const {
+  return moves_ + rounds() + context_.transport.bytes_moved(key_.tag);
+}
+
+bool Team::is_transferring_on_gpu() const {
+  return std::ranges::any_of(ready_, [](const Match& match) { return match.signature->on_gpu; });
 }
 
 Phase Team::phase() const {

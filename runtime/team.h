@@ -51,8 +51,9 @@ class Team {
     return is_in_round_ ? SubmissionQueue::kNever : queue_.due();
   }
 
-  /// For the watchdog. `moves` rises whenever the team gets anywhere.
-  std::uint64_t moves() const { return moves_; }
+  /// For the watchdog. `progress` rises whenever the team gets anywhere, if only by a byte.
+  std::uint64_t progress() const;
+  bool is_transferring_on_gpu() const;
   std::uint64_t rounds() const { return rounds_ != nullptr ? *rounds_ : 0; }
   Phase phase() const;
   /// Those that wait for other ranks and not for their own inputs, the oldest first.
@@ -79,7 +80,7 @@ class Team {
   bool has_round_arrived_ = false;
   bool is_closed_ = false;
   std::uint64_t moves_ = 0;
-  /// How many are complete. The transport keeps the count, for this rank's farewell.
+  /// How many are complete. The health monitor keeps the count, for this rank's exit notice.
   std::uint64_t* rounds_ = nullptr;
   std::unique_ptr<Group> group_;
   std::unique_ptr<Exchange> exchange_;

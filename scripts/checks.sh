@@ -35,3 +35,14 @@ test_under_sanitizers() {
   printf '%s\n' build/asan build/tsan |
     xargs -P 2 -n 1 ctest --output-on-failure --parallel 2 --tests-regex "${names// /|}" --test-dir
 }
+
+# Takes the seconds for each fuzzer, and then more of libFuzzer's flags. build/fuzz keeps the inputs
+# that reach new code, and any that crashes.
+fuzz() {
+  local flags=(-max_total_time="$1" -artifact_prefix=build/fuzz/ -malloc_limit_mb=256 -timeout=60
+    -verbosity=0 -print_final_stats=1 "${@:2}")
+  mkdir -p build/fuzz/decoders
+  cmake --build build/asan --parallel "$(nproc)" --target fuzz_decoders
+  build/asan/bin/fuzz_decoders "${flags[@]}" build/fuzz/decoders
+  python tests/fuzz/launcher_messages.py "${flags[@]}"
+}

@@ -1,7 +1,7 @@
 # Installs what is missing: system packages through apt, Python's into .venv. `dev` sources it.
 
 BUILD_PACKAGES=(g++ cmake ninja-build pkg-config libfmt-dev libspdlog-dev libhwy-dev libhwloc-dev
-  libdlpack-dev libcli11-dev nlohmann-json3-dev)
+  libdlpack-dev libcli11-dev libsodium-dev nlohmann-json3-dev)
 RUN_PACKAGES=(python3-dev python3-venv libopenmpi-dev openmpi-bin libibverbs-dev)
 RDMA_VM_PACKAGES=(qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers)
 # Debian keeps Open MPI as the default mpirun and mpicc.

@@ -11,8 +11,10 @@ enum class Topic : std::uint8_t {
   standing,  ///< What a rank has been waiting for.
   question,  ///< What somebody has asked of the whole job, through that rank.
   answer,
+  stack_request,  ///< The ranks whose stacks that rank wants to see.
+  stacks,
 };
-inline constexpr int kTopics = 3;
+inline constexpr int kTopics = 5;
 
 /// Where each rank pins up notes for all others, one on each topic. They travel beside the data
 /// and need no help from the program, so they get through while a job is stuck. It is for rare

@@ -27,7 +27,7 @@ class Bootstrap {
   virtual std::vector<std::string> allgather(const std::string& message) = 0;
   /// Throws why this rank cannot have `open_fabric`, if it cannot.
   virtual void require_fabric() const { reject("this job was started without MPI"); }
-  /// Streams through MPI, which outlive the bootstrap. It is the last call.
+  /// Streams through MPI, which outlive the bootstrap.
   virtual std::unique_ptr<Fabric> open_fabric() { return nullptr; }
 };
 

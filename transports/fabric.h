@@ -16,8 +16,8 @@ namespace roundel {
 /// non-blocking socket: it touches the caller's memory only during a call, holds a bounded amount,
 /// and when it is full, no other stream is held up.
 ///
-/// A peer that is gone merely falls silent, since the `Watch` knows better why. A fault of the
-/// fabric itself is thrown.
+/// A peer that is gone merely falls silent, since the `HeartbeatMonitor` knows better why. A fault
+/// of the fabric itself is thrown.
 class Stream {
  public:
   Stream() = default;
@@ -37,6 +37,11 @@ class Stream {
 class Fabric {
  public:
   static constexpr int kTagLimit = 1 << 23;
+  /// The highest tags serve start-up. Verbs may start twice, and takes a TCP stream each time.
+  static constexpr int kMeasurementTag = kTagLimit - 1;
+  static constexpr int kVerbsTrialTag = kTagLimit - 2;
+  static constexpr int kVerbsSidebandTag = kTagLimit - 3;
+  static constexpr int kSecondVerbsSidebandTag = kTagLimit - 4;
 
   Fabric() = default;
   Fabric(const Fabric&) = delete;

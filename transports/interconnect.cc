@@ -2,18 +2,14 @@
 
 #include "base/errors.h"
 #include "transports/agreement.h"
-#include "transports/verbs/startup.h"
+#include "transports/fabric_choice.h"
 
 namespace roundel {
 
-// By default, MPI negotiates where it can. Data goes through it only on RDMA hardware, for which
-// its owners have tuned it: on Ethernet, the TCP fabric copies less and can sleep.
 Interconnect::Interconnect(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
-                           Doorbell& doorbell, const Log& log, const Patience& patience,
-                           std::vector<std::vector<std::string>>& verdicts)
-    : tcp_(bootstrap, topology, settings, doorbell, patience, verdicts),
-      is_watched_(bootstrap.needs_watch()),
-      waker_(doorbell) {
+                           Fabric& tcp, Doorbell& doorbell, const Log& log,
+                           const Patience& patience)
+    : tcp_(tcp), verdicts_(topology.size()), waker_(doorbell) {
   const TransportChoice wish = settings.transport;
   if (wish == TransportChoice::tcp) return;
   const Agreement mpi = try_on_all(bootstrap, topology, [&] {
@@ -23,44 +19,60 @@ Interconnect::Interconnect(Bootstrap& bootstrap, const Topology& topology, const
   if (wish == TransportChoice::mpi && mpi.problem) {
     fail(mpi.problem->code(), "ROUNDEL_TRANSPORT is mpi, but {}", mpi.problem->what());
   }
-
   const bool is_free = wish == TransportChoice::automatic;
-  const RdmaCensus rdma = is_free ? take_rdma_census(bootstrap, topology) : RdmaCensus{};
   const bool has_mpi = wish != TransportChoice::verbs && !mpi.problem;
-  if (wish == TransportChoice::verbs || (!has_mpi && rdma.any_has_device)) {
+  if (wish == TransportChoice::verbs || (is_free && is_verbs_worth_trying(bootstrap, topology))) {
     try {
-      verbs_ = start_verbs(bootstrap, topology, settings, tcp_.fabric(), patience, verdicts);
-      data_ = verbs_.get();
+      verbs_ = start_verbs(bootstrap, topology, settings, tcp_, patience, verdicts_);
+      data_ = verbs_.fabric.get();
     } catch (const Error& error) {
       if (!is_free) fail(error.code(), "ROUNDEL_TRANSPORT is verbs, but {}", error.what());
-      if (topology.rank != 0) return;
-      log(LogLevel::warning, "using TCP, since RDMA cannot start: {}", error.what());
+      // MPI drives some devices that the verbs module cannot.
+      if (topology.rank == 0) {
+        log(has_mpi ? LogLevel::info : LogLevel::warning, "using {}, since RDMA cannot start: {}",
+            has_mpi ? "MPI or TCP" : "TCP", error.what());
+      }
     }
   }
-  if (!has_mpi) return;
-  mpi_ = bootstrap.open_fabric();
-  if (!is_free || rdma.all_have_active_port) data_ = mpi_.get();
+  if (has_mpi) mpi_ = bootstrap.open_fabric();
+  if (wish == TransportChoice::mpi) data_ = mpi_.get();
+  if (is_free && (mpi_ || verbs_.fabric)) choose_fastest(bootstrap, topology, patience);
 }
 
-Fabric& Interconnect::fabric_for(Flow flow) {
-  return flow == Flow::negotiation && mpi_ ? *mpi_ : *data_;
+// Verbs leaves the most CPU time to the program. MPI leaves the least: it copies every byte twice,
+// and a rank that waits for it must poll.
+void Interconnect::choose_fastest(Bootstrap& bootstrap, const Topology& topology,
+                                  const Patience& patience) {
+  std::vector<FabricCandidate> candidates{{"tcp", &tcp_, 1.25}};
+  if (verbs_.fabric) candidates.push_back({"verbs", verbs_.fabric.get(), 1});
+  if (mpi_) candidates.push_back({"mpi", mpi_.get(), 2});
+  measure_fabrics(bootstrap, topology, candidates, patience);
+  data_ = fastest_of(candidates).fabric;
+  measured_speeds_ = describe_speeds(candidates);
+}
+
+Fabric* Interconnect::fabric_for(Flow flow) const {
+  const bool negotiates_by_mpi = mpi_ && data_ != verbs_.fabric.get();
+  return flow == Flow::negotiation && negotiates_by_mpi ? mpi_.get() : data_;
 }
 
 std::string_view Interconnect::name_for(Flow flow) const {
-  if (mpi_ && (flow == Flow::negotiation || data_ == mpi_.get())) return "mpi";
-  return verbs_ ? "verbs" : "tcp";
+  const Fabric* fabric = fabric_for(flow);
+  if (fabric == &tcp_) return "tcp";
+  return fabric == mpi_.get() ? "mpi" : "verbs";
 }
 
 std::unique_ptr<Stream> Interconnect::connect(int peer, int team_tag, Flow flow) {
-  if (is_watched_) watch().follow(peer);
-  return fabric_for(flow).open(peer, (team_tag * kFlows) + static_cast<int>(flow));
+  Fabric* fabric = fabric_for(flow);
+  if (fabric == verbs_.fabric.get() && !verbs_.reaches[peer]) fabric = &tcp_;
+  return fabric->open(peer, (team_tag * kFlows) + static_cast<int>(flow));
 }
 
 bool Interconnect::prepare_to_sleep() {
   watched_.clear();
   bool will_ring = true;
   // Verbs first: it may leave a wait on the TCP stream that carries its addresses.
-  for (Fabric* fabric : {verbs_.get(), mpi_.get(), &tcp_.fabric()}) {
+  for (Fabric* fabric : {verbs_.fabric.get(), mpi_.get(), &tcp_}) {
     if (fabric != nullptr) will_ring &= fabric->prepare_to_sleep(watched_);
   }
   waker_.ring_for(watched_);

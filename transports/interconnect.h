@@ -4,7 +4,8 @@
 #include <string_view>
 
 #include "base/log.h"
-#include "transports/tcp/tcp_network.h"
+#include "base/settings.h"
+#include "transports/verbs/startup.h"
 #include "transports/waker.h"
 
 namespace roundel {
@@ -17,27 +18,29 @@ inline constexpr int kFlows = 4;
 class Interconnect {
  public:
   Interconnect(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
-               Doorbell& doorbell, const Log& log, const Patience& patience,
-               std::vector<std::vector<std::string>>& verdicts);
+               Fabric& tcp, Doorbell& doorbell, const Log& log, const Patience& patience);
 
   /// "mpi", "tcp" or "verbs".
   std::string_view name_for(Flow flow) const;
+  /// For each rank, why its RDMA ports were chosen or rejected.
+  const std::vector<std::vector<std::string>>& verdicts() const { return verdicts_; }
+  /// The speeds that the choice of a fabric went by. Empty if there was none to make.
+  const std::string& measured_speeds() const { return measured_speeds_; }
+
   std::unique_ptr<Stream> connect(int peer, int team_tag, Flow flow);
-  /// See `Bootstrap::needs_watch`.
-  bool is_watched() const { return is_watched_; }
-  Watch& watch() { return tcp_.watch(); }
-  SideLines& side_lines() { return tcp_.side_lines(); }
   /// Has the doorbell rung for what streams wait for. Returns false if some must be polled.
   bool prepare_to_sleep();
 
  private:
-  Fabric& fabric_for(Flow flow);
+  void choose_fastest(Bootstrap& bootstrap, const Topology& topology, const Patience& patience);
+  Fabric* fabric_for(Flow flow) const;
 
-  TcpNetwork tcp_;
-  bool is_watched_;
-  std::unique_ptr<Fabric> verbs_;
+  Fabric& tcp_;
+  Verbs verbs_;
   std::unique_ptr<Fabric> mpi_;
-  Fabric* data_ = &tcp_.fabric();
+  Fabric* data_ = &tcp_;
+  std::vector<std::vector<std::string>> verdicts_;
+  std::string measured_speeds_;
   Waker waker_;
   std::vector<pollfd> watched_;
 };

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/errors.h"
-#include "transports/liveness/launcher_line.h"
+#include "transports/liveness/agent_client.h"
 #include "transports/local_group.h"
 #include "transports/meeting/secret.h"
 #include "transports/meeting/variables.h"
@@ -25,6 +25,9 @@ Starter find_starter() {
   if (launcher && launcher->is_exclusive) return Starter::mpi_launcher;
   if (is_torchrun) return Starter::torch;
   if (const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(1); tasks > 1) {
+    if (is_in_interactive_slurm_shell()) {
+      return is_set("WORLD_SIZE") ? Starter::torch : Starter::nobody;
+    }
     const bool has_spawned_ranks = is_set("RANK") && number_in("WORLD_SIZE") > tasks;
     return has_spawned_ranks ? Starter::torch : Starter::srun;
   }
@@ -57,7 +60,7 @@ class Launch {
            "way to meet; set it, or start the program with `roundel run`");
     }
     if (settings_.transport == TransportChoice::mpi) return through_mpi();
-    return std::make_unique<LocalGroup>("", "", 0, 1, patience_);
+    return std::make_unique<LocalGroup>("", Key(), 0, 1, patience_);
   }
 
   std::unique_ptr<Bootstrap> through_mpi() const {
@@ -126,11 +129,12 @@ class Launch {
     };
     const Patience patience{patience_.deadline, check};
     if (settings_.rendezvous.find(':') == std::string::npos) {
-      return std::make_unique<LocalGroup>(settings_.rendezvous, *secret, seat.rank, seat.size,
+      return std::make_unique<LocalGroup>(settings_.rendezvous, Key(*secret), seat.rank, seat.size,
                                           patience);
     }
     return std::make_unique<TcpRendezvous>(
-        MeetingPlace::parse(settings_.rendezvous), [&] { return *secret; }, seat, patience);
+        MeetingPlace::parse(settings_.rendezvous), [&] { return Key(*secret); }, seat,
+        settings_.iface, patience);
   }
 
   std::unique_ptr<Bootstrap> at(const Venue& venue) const {
@@ -140,21 +144,20 @@ class Launch {
     if (venue.is_one_host || (place.is_loopback() && !secret && !venue.may_use_home)) {
       // A local socket lets in only the same user, so it needs no secret.
       return std::make_unique<LocalGroup>(fmt::format("{}-{}", geteuid(), venue.job),
-                                          secret.value_or(""), seat.rank, seat.size, patience_);
+                                          Key(secret.value_or("")), seat.rank, seat.size,
+                                          patience_);
     }
     // As PyTorch allows, rank 0 may be told "localhost" while the others are told its address.
     if (seat.rank == 0 && place.is_loopback()) place.hosts = {"0.0.0.0"};
-    if (secret) {
-      return std::make_unique<TcpRendezvous>(place, [&] { return *secret; }, seat, patience_);
-    }
-    if (!venue.may_use_home) {
+    if (!secret && !venue.may_use_home) {
       reject(
           "a job that is started with RANK, WORLD_SIZE and MASTER_ADDR needs a secret; give all "
           "ranks the same random ROUNDEL_SECRET, or a ROUNDEL_SECRET_FILE that holds it");
     }
-    const auto file = seat.rank == 0 ? std::make_unique<HomeSecret>(venue.job) : nullptr;
-    return std::make_unique<TcpRendezvous>(
-        place, [&] { return HomeSecret::read(venue.job); }, seat, patience_);
+    const auto key = [&] {
+      return secret ? Key(*secret) : key_from_home(venue.job, seat.rank == 0);
+    };
+    return std::make_unique<TcpRendezvous>(place, key, seat, settings_.iface, patience_);
   }
 
   const Config& config_;

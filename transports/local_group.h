@@ -10,14 +10,13 @@ namespace roundel {
 /// bootstrap of a launch without MPI, and how shared memory is handed out under any launch.
 class LocalGroup final : public Star {
  public:
-  LocalGroup(const std::string& name, const std::string& secret, int rank, int size,
-             const Patience& patience);
+  LocalGroup(const std::string& name, const Key& key, int rank, int size, const Patience& patience);
 
   /// Everyone gets the descriptor that the first member passes in.
   Descriptor share(Descriptor descriptor);
 
  private:
-  Connection join(const std::string& name, const std::string& secret) const;
+  EncryptedSocket join(const std::string& name, const Key& key) const;
 };
 
 }  // namespace roundel

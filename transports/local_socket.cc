@@ -6,7 +6,6 @@
 
 #include <array>
 #include <cstring>
-#include <thread>
 
 #include "base/errors.h"
 #include "transports/socket_io.h"
@@ -44,52 +43,32 @@ struct Envelope {
   msghdr header{};
 };
 
-Descriptor new_socket(int type = SOCK_STREAM) {
-  return Descriptor(check_system(socket(AF_UNIX, type | kSocketFlags, 0), "open a socket"));
+Socket new_socket(int type) {
+  return Socket::adopt([type] { return socket(AF_UNIX, type | kSocketFlags, 0); });
 }
 
-bool is_own_user(const Descriptor& socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == geteuid();
+Socket connect_once(const std::string& path, int type) {
+  const Address address(path);
+  Socket socket = new_socket(type);
+  const bool is_up = connect(socket.get(), address.get(), address.length) == 0;
+  return is_up && socket.has_own_user_as_peer() ? std::move(socket) : Socket();
 }
 
 }  // namespace
 
-Descriptor listen_locally(const std::string& name) {
-  Descriptor listener = new_socket();
+Socket listen_locally(const std::string& name) {
+  Socket listener = new_socket(SOCK_STREAM);
   const Address address("roundel." + name);
   check_system(bind(listener.get(), address.get(), address.length), "bind the job's local socket");
   check_system(listen(listener.get(), SOMAXCONN), "listen on the job's local socket");
   return listener;
 }
 
-Descriptor accept_locally(const Descriptor& listener) {
-  const int fd = accept4(listener.get(), nullptr, nullptr, kSocketFlags);
-  if (fd < 0 && errno == EAGAIN) return Descriptor();
-  Descriptor socket(check_system(fd, "accept a rank's connection"));
-  return is_own_user(socket) ? std::move(socket) : Descriptor();
+Socket connect_locally(const std::string& name) {
+  return connect_once("roundel." + name, SOCK_STREAM);
 }
 
-Descriptor connect_locally(const std::string& name, const Patience& patience) {
-  const Address address("roundel." + name);
-  while (!patience.exhausted()) {
-    Descriptor socket = new_socket();
-    if (connect(socket.get(), address.get(), address.length) == 0 && is_own_user(socket)) {
-      return socket;
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return Descriptor();
-}
-
-Descriptor connect_for_packets(const std::string& path) {
-  const Address address(path);
-  Descriptor socket = new_socket(SOCK_SEQPACKET);
-  const bool is_up = connect(socket.get(), address.get(), address.length) == 0;
-  return is_up && is_own_user(socket) ? std::move(socket) : Descriptor();
-}
+Socket connect_for_packets(const std::string& path) { return connect_once(path, SOCK_SEQPACKET); }
 
 bool send_descriptor(const Descriptor& socket, const Descriptor& sent) {
   Envelope envelope;

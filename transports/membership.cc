@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "base/errors.h"
-#include "transports/liveness/launcher_line.h"
+#include "transports/liveness/agent_client.h"
 #include "transports/local_socket.h"
 #include "transports/socket_io.h"
 
@@ -71,8 +71,10 @@ Membership::Ticket Membership::seek(const Settings& settings,
 }
 
 void Membership::report(int rank, const Error& error) {
+  // Whatever the cause, this worker is going to try again.
+  const Error as_loss(ErrorCode::peer_lost, error.what(), error.failure());
   const std::scoped_lock lock(mutex_);
-  say(loss_packet(rank, error));
+  say(report_packet(rank, as_loss));
 }
 
 void Membership::confirm_state(std::int64_t commits) {
@@ -99,14 +101,15 @@ HostChange Membership::check(int generation) {
 // A failure shows as the end of the connection, after the packets that may explain it.
 void Membership::say(const std::string& packet) {
   if (dismissal_) return;
-  send_bytes(socket_, packet.substr(0, kLongestPacket), {after(kTimeToBeHeard), nullptr});
+  send_bytes(socket_.descriptor(), packet.substr(0, kLongestPacket),
+             {after(kTimeToBeHeard), nullptr});
 }
 
 bool Membership::listen() {
   bool has_heard = false;
   for (pollfd watched{socket_.get(), POLLIN, 0}; !dismissal_ && poll(&watched, 1, 0) > 0;) {
     std::string packet;
-    if (!receive_more(socket_, packet, kLongestPacket)) dismissal_ = kLauncherIsGone;
+    if (!receive_more(socket_.descriptor(), packet, kLongestPacket)) dismissal_ = kLauncherIsGone;
     hear(packet);
     has_heard = true;
   }

@@ -10,6 +10,7 @@
 #include "base/process.h"
 #include "base/settings.h"
 #include "roundel/runtime.h"
+#include "transports/tcp/socket.h"
 
 namespace roundel {
 
@@ -18,8 +19,9 @@ namespace roundel {
 /// The launcher alone decides who is in each, so two groups can never both go on. It speaks in
 /// packets of a header line and free text:
 ///
-///     worker    seek WORKER LAST_GENERATION | lost RANK CULPRIT | synced WORKER COMMITS
-///     launcher  seat GENERATION | void GENERATION | change GENERATION KIND | dismissed | wait
+///     worker    seek WORKER LAST_GENERATION | synced WORKER COMMITS | a report, as in
+///     `AgentClient` launcher  seat GENERATION | void GENERATION | change GENERATION KIND |
+///     dismissed | wait
 class Membership {
  public:
   struct Ticket {
@@ -52,7 +54,7 @@ class Membership {
 
   std::mutex mutex_;
   int fork_generation_ = fork_generation();
-  Descriptor socket_;
+  Socket socket_;
   std::int64_t worker_ = -1;
   int generation_ = -1;
   std::map<std::string, std::string> foreign_variables_;

@@ -11,6 +11,7 @@
 #include "base/process.h"
 #include "base/wire.h"
 #include "transports/hardware/binding.h"
+#include "transports/meeting/secret.h"
 
 namespace roundel {
 namespace {
@@ -36,7 +37,7 @@ CpuSet read_cpus(Reader& reader) { return CpuSet(std::string(reader.get_text()))
 std::string introduction(const Settings& settings) {
   const CpuClaim claim = own_cpu_claim();
   Writer writer;
-  writer.put_text(random_token()).put_text(random_token());
+  writer.put_text(random_token()).put_text(settings.job);
   writer.put_text(this_hostname()).put(getpid());
   writer.put_text(binary_digits(settings.bind == Binding::cores ? claim.cpus : allowed_cpus()));
   writer.put_text(claim.process).put_text(machine_identity()).put_text(settings.host_id);
@@ -63,16 +64,17 @@ void bind_ranks(Topology& topology, Bootstrap& bootstrap, const std::vector<CpuC
 
 }  // namespace
 
-Topology::Topology(Bootstrap& bootstrap, const Settings& settings) : rank(bootstrap.rank()) {
+Topology::Topology(Bootstrap& bootstrap, const Settings& settings)
+    : rank(bootstrap.rank()), key(agree_on_job_key(bootstrap, settings)) {
   std::map<std::string, int> machines;
   std::map<std::string, int> hosts;
   std::map<int, int> host_sizes;
   std::vector<CpuClaim> claims;
   for (const std::string& message : bootstrap.allgather(introduction(settings))) {
     Reader reader(message);
-    // The last rank's tokens become the job's.
+    // The last rank's id and name become the job's.
     job_id = reader.get_text();
-    secret = reader.get_text();
+    name = reader.get_text();
     Peer peer{.hostname = std::string(reader.get_text()),
               .pid = reader.get<pid_t>(),
               .cpus = read_cpus(reader)};
@@ -84,12 +86,16 @@ Topology::Topology(Bootstrap& bootstrap, const Settings& settings) : rank(bootst
     peer.local_rank = host_sizes[peer.host]++;
     peers.push_back(std::move(peer));
   }
+  // A name that ends in a dash is one that several runtimes of a launch begin with.
+  if (name.empty()) name = job_id.substr(0, 8);
+  if (name.ends_with('-')) name += job_id.substr(0, 4);
   if (settings.bind == Binding::cores) bind_ranks(*this, bootstrap, claims);
 
   const std::vector<int> neighbours = sharing(&Peer::machine);
   CpuSet pooled;
   for (const int neighbour : neighbours) pooled |= peers[neighbour].cpus;
-  crowded = neighbours.size() > pooled.count();
+  crowded = static_cast<double>(neighbours.size()) >
+            std::min(static_cast<double>(pooled.count()), cpu_quota());
 }
 
 std::vector<int> Topology::everyone() const {
@@ -117,6 +123,10 @@ std::vector<std::vector<int>> Topology::by_host(std::span<const int> members) co
 
 std::string Topology::describe(int peer) const {
   return fmt::format("rank {} ({}, pid {})", peer, peers[peer].hostname, peers[peer].pid);
+}
+
+Failure Topology::failure_of(int peer, Failure::Kind kind, std::string detail) const {
+  return {kind, peer, peers[peer].hostname, peers[peer].pid, std::move(detail)};
 }
 
 }  // namespace roundel

@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "base/settings.h"
+#include "roundel/error.h"
 #include "transports/bootstrap.h"
+#include "transports/connect/crypto.h"
 #include "transports/hardware/cpus.h"
 
 namespace roundel {
@@ -38,14 +40,19 @@ struct Topology {
   std::vector<std::vector<int>> by_host(std::span<const int> members) const;
   /// Such as "rank 3 (node2, pid 4711)".
   std::string describe(int peer) const;
+  /// With the rank's host and process filled in.
+  Failure failure_of(int peer, Failure::Kind kind, std::string detail = "") const;
 
   int rank;
   std::vector<Peer> peers;
   /// Whether this machine's ranks outnumber the cores that they may use.
   bool crowded = false;
-  /// Random, and known only to the job.
+  /// Random, and the same on all ranks. It names the job's sockets.
   std::string job_id;
-  std::string secret;
+  /// What users call the job.
+  std::string name;
+  /// Known only to the job's ranks.
+  Key key;
 };
 
 }  // namespace roundel

@@ -1,8 +1,8 @@
 #include "roundel/c_api.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <future>
-#include <mutex>
 
 #include "arguments.h"
 #include "roundel/roundel.h"
@@ -26,8 +26,8 @@ static_assert(ROUNDEL_CAUSE_OVERFLOW == static_cast<int>(NonFinite::Cause::overf
 static_assert(ROUNDEL_COMPLEX128 == static_cast<int>(DType::complex128));
 static_assert(ROUNDEL_RECEIVE == static_cast<int>(Collective::receive));
 
-std::mutex default_mutex;
-std::shared_ptr<Runtime> default_runtime;
+/// In an extension, the Python program around it may have started the default runtime.
+std::atomic<bool> has_started_default = false;
 
 Config convert(const roundel_config* config) {
   if (config == nullptr) return {};
@@ -104,8 +104,7 @@ roundel_status query(int (Runtime::*method)() const, roundel_runtime* runtime, i
 
 std::shared_ptr<Runtime> resolve(const roundel_runtime* runtime) {
   if (runtime != nullptr) return runtime->runtime;
-  const std::scoped_lock lock(default_mutex);
-  if (default_runtime) return default_runtime;
+  if (std::shared_ptr<Runtime> shared = default_runtime()) return shared;
   throw Error(ErrorCode::not_running, "Roundel has not been initialized; call roundel_init");
 }
 
@@ -124,9 +123,8 @@ const char* roundel_last_error() { return roundel::last_error.c_str(); }
 
 roundel_status roundel_init(const roundel_config* config) {
   return guarded([&] {
-    const std::scoped_lock lock(roundel::default_mutex);
-    if (roundel::default_runtime) return;
-    roundel::default_runtime = std::make_shared<Runtime>(roundel::convert(config));
+    if (!roundel::start_default_runtime(roundel::convert(config))) return;
+    roundel::has_started_default = true;
     // Registered after MPI's own handler, so that it runs before it.
     [[maybe_unused]] static const int registered = std::atexit([] { roundel_shutdown(); });
   });
@@ -134,10 +132,7 @@ roundel_status roundel_init(const roundel_config* config) {
 
 roundel_status roundel_shutdown() {
   return guarded([] {
-    std::unique_lock lock(roundel::default_mutex);
-    const std::shared_ptr<Runtime> runtime = std::move(roundel::default_runtime);
-    lock.unlock();
-    if (runtime) runtime->shutdown();
+    if (roundel::has_started_default.exchange(false)) roundel::stop_default_runtime();
   });
 }
 

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#include <memory>
 #include "roundel/export.h"
 
 namespace roundel {
@@ -22,14 +23,39 @@ enum class ErrorCode : std::uint8_t {
   dismissed,   ///< This process is no member of its elastic job any more, and should exit.
 };
 
+/// What became of the rank that a `peer_lost` or `stalled` error goes back to.
+struct Failure {
+  enum class Kind : std::uint8_t {
+    exited,       ///< It left cleanly, but was still needed.
+    failed,       ///< It had an error of its own.
+    died,         ///< Its process ended without a word.
+    frozen,       ///< It gave no heartbeat.
+    unreachable,  ///< No connection to it came about.
+    stalled,      ///< It found a wait that could not end, which may be another rank's fault.
+    absent,       ///< It did not take part in the start of the job.
+  };
+
+  Kind kind{};
+  /// -1, empty and 0 where they are not known.
+  int rank = -1;
+  std::string host{};
+  int pid = 0;
+  /// Text for people, such as the rank's own error.
+  std::string detail{};
+};
+
 class ROUNDEL_API Error : public std::runtime_error {
  public:
-  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  Error(ErrorCode code, const std::string& message, std::shared_ptr<const Failure> failure = {})
+      : std::runtime_error(message), code_(code), failure_(std::move(failure)) {}
 
   ErrorCode code() const noexcept { return code_; }
+  /// Null unless the error goes back to a known rank.
+  const std::shared_ptr<const Failure>& failure() const noexcept { return failure_; }
 
  private:
   ErrorCode code_;
+  std::shared_ptr<const Failure> failure_;
 };
 
 }  // namespace roundel

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "roundel/error.h"
 #include "roundel/export.h"
 #include "roundel/request.h"
 #include "roundel/stats.h"
@@ -21,8 +22,10 @@ struct Operation;
 struct Caller {
   /// Such as "train.py:42".
   std::string location{};
-  /// How many of the program's threads could call the runtime, this one included.
+  /// How many of the program's threads call the runtime, this one included, if that is known.
   int threads = 0;
+  /// Or else the kernel's ids of the threads that might. Those that have called it then count.
+  std::vector<int> thread_ids{};
 };
 
 struct Config {
@@ -35,8 +38,11 @@ struct Config {
   /// Called about ten times a second by a thread that is blocked in the runtime. It abandons the
   /// wait by throwing; the operation stays in flight.
   std::function<void()> check_interrupt{};
-  /// Called by such a thread too. Without it, every thread of the process counts as a caller.
+  /// Called by such a thread too. Without it, every thread of the process might be a caller.
   std::function<Caller()> describe_caller{};
+  /// Says where the program's threads are, for `roundel status` and for the ranks that this one
+  /// keeps waiting. A thread of Roundel's calls it, whatever the program is doing.
+  std::function<std::string()> describe_stacks{};
 };
 
 /// What the launcher of an elastic job has in store for the next generation.
@@ -143,6 +149,8 @@ class ROUNDEL_API Runtime {
 
   /// Ends the job. Every other rank gets an error that names this one and the reason.
   void abort(const std::string& reason);
+  /// The same. If the cause is a lost peer, that peer is named instead of this rank.
+  void abort(const Error& cause);
   /// Leaves the job, without waiting for ranks that are still at work. The destructor does the
   /// same.
   void shutdown();
@@ -158,5 +166,12 @@ class ROUNDEL_API Runtime {
 
   std::shared_ptr<Coordinator> coordinator_;
 };
+
+/// The runtime that Python's `init` and C's `roundel_init` start, so that a program and its
+/// extensions are one rank. Null while there is none.
+ROUNDEL_API std::shared_ptr<Runtime> default_runtime();
+/// Returns false if there is one already. Whoever gets true is the one to stop it.
+ROUNDEL_API bool start_default_runtime(const Config& config = {});
+ROUNDEL_API void stop_default_runtime(const std::string& circumstance = "");
 
 }  // namespace roundel

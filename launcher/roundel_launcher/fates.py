@@ -2,7 +2,6 @@
 
 import collections
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -25,6 +24,8 @@ class Report:
     # Whether the error is another rank's doing, and whose if the rank knows.
     is_loss: bool = False
     culprit: "Fate | None" = None
+    # What became of the culprit, such as "exited" or "frozen".
+    kind: str = ""
 
 
 @dataclass(eq=False)
@@ -173,13 +174,14 @@ class Fates:
         if fate.report is None or _is_over_it(fate, now):
             fate.report = Report(event["text"].strip(), now, event["kind"] == "lost")
             if fate.report.is_loss:
-                fate.report.culprit = self._known_as(event["numbers"][1], event["text"])
+                failure = event["failure"]
+                fate.report.kind = failure["kind"]
+                fate.report.culprit = self._known_as(event["numbers"][1], failure["pid"])
 
-    def _known_as(self, own_rank: int, text: str) -> Fate | None:
-        """Each sub-communicator has a rank of that number, so the pid in the text decides."""
+    def _known_as(self, own_rank: int, pid: int) -> Fate | None:
+        """Each sub-communicator has a rank of that number, so the pid decides."""
         namesakes = [fate for fate in self.of.values() if fate.own_rank == own_rank]
-        pids = set(re.findall(r"\bpid (\d+)", text))
-        named = [fate for fate in namesakes if str(fate.pid) in pids]
+        named = [fate for fate in namesakes if fate.pid == pid]
         return next(iter(named or namesakes), self.of.get(own_rank))
 
 

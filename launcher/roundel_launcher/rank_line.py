@@ -2,8 +2,11 @@
 
 A packet is a header of words, a newline, and free text. Unknown headers are ignored both ways.
 
-    from a rank   hello RANK PID | failed RANK | lost RANK CULPRIT | note RANK
-    to all ranks  ended RANK PID | absent SIZE
+    from a rank   hello RANK PID | failed RANK | lost RANK CULPRIT CULPRITS_PID KIND | note RANK
+    to all ranks  ended RANK PID | absent SIZE RANK
+
+RANK is -1 from a process whose `init` has failed, and so is a CULPRIT that is not known. KIND says
+what became of the culprit, as `Failure::Kind` does in C++.
 
 An elastic job adds these, in which GEN numbers its generations.
 
@@ -24,7 +27,9 @@ from typing import NamedTuple
 LONGEST_PACKET = 32 << 10
 CREDENTIALS = struct.Struct("iII")
 HEADER = re.compile(
-    r"(hello|lost|seek) (\d{1,9}) (-?\d{1,9})|(failed|note) \d{1,9}|synced \d{1,9} \d{1,19}"
+    r"(hello|seek) \d{1,9} -?\d{1,9}|(failed|note) -?\d{1,9}|synced \d{1,9} \d{1,19}"
+    r"|lost -?\d{1,9} -?\d{1,9} (?P<pid>\d{1,9}) (?P<kind>[a-z]{1,16})",
+    re.ASCII,
 )
 
 
@@ -33,6 +38,17 @@ class Packet(NamedTuple):
     kind: str
     numbers: list[int]
     text: str
+    # For a loss: the culprit's "pid", and the "kind" of its failure.
+    failure: dict[str, int | str] | None = None
+
+
+def decode_packet(sender: int, data: bytes) -> Packet | None:
+    header, _, text = data.decode(errors="replace").partition("\n")
+    if not (fields := HEADER.fullmatch(header)):
+        return None
+    kind, *numbers = header.split()[:3]
+    failure = {"pid": int(fields["pid"]), "kind": fields["kind"]} if kind == "lost" else None
+    return Packet(sender, kind, list(map(int, numbers)), text, failure)
 
 
 class RankLine:
@@ -70,9 +86,9 @@ class RankLine:
                 with contextlib.suppress(OSError):  # A rank that does not read has no use for it.
                     connection.send(packet, socket.MSG_NOSIGNAL)
 
-    def announce_absence(self, size: int, text: str) -> None:
+    def announce_absence(self, size: int, rank: int, text: str) -> None:
         """Tell those that are in `init`, and those that come later, that a rank never will."""
-        self._absence = f"absent {size}", text
+        self._absence = f"absent {size} {rank}", text
         self.send(*self._absence)
 
     def close(self) -> None:
@@ -110,7 +126,5 @@ class RankLine:
                 del self._senders[connection]
                 connection.close()
                 return
-            header, _, text = data.decode(errors="replace").partition("\n")
-            kind, *numbers = header.split() or [""]
-            if HEADER.fullmatch(" ".join([kind, *numbers])):
-                yield Packet(self._senders[connection], kind, list(map(int, numbers)), text)
+            if packet := decode_packet(self._senders[connection], data):
+                yield packet

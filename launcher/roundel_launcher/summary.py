@@ -60,17 +60,16 @@ def _cause(fate: Fate, witnesses: Sequence[Fate]) -> list[str]:
         return [f"{who} had this error{end}:", *_quoted(fate.report.text)]
     if fate.has_failed and not fate.is_victim:
         return [f"{who} {fate.exit_text()}"]
-    reports = [(witness.rank, witness.report.text) for witness in witnesses if witness.report]
-    rank, text = reports[0]
+    rank, report = next((witness.rank, witness.report) for witness in witnesses if witness.report)
     if has_exited and not fate.is_victim:
         what = f"{fate.exit_text()} while other ranks needed it"
     elif fate.is_stopped:
         what = "froze: its process was stopped by a signal"
-    elif "has exited or shut Roundel down" in text:  # Its process may be held up in MPI_Finalize.
+    elif report.kind == "exited":  # Its process may be held up in MPI_Finalize.
         what = "left the job while other ranks needed it"
     else:
         what = "was still running, but the others lost it"
-    return [f"{who} {what}. Rank {rank} saw:", *_quoted(text)]
+    return [f"{who} {what}. Rank {rank} saw:", *_quoted(report.text)]
 
 
 def _closed(lines: list[str], fates: Fates, others: Iterable[Fate]) -> str:

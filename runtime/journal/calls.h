@@ -30,9 +30,6 @@ struct Receipt {
 /// The name of a rank's local socket. `roundel status` looks for such names in /proc/net/unix.
 std::string desk_name(const Topology& topology, int rank);
 
-/// Opens a local socket such that no forked child gets it.
-Socket own_socket(const std::function<Descriptor()>& open);
-
 /// Nothing if the peer hangs up, or once `has_expired`.
 Task<std::optional<std::string>> hear(Conversation& line, std::function<bool()> has_expired);
 

@@ -23,7 +23,7 @@ void Collector::start(const std::string& path, std::int64_t most_bytes, bool mar
   }
   stop();
   recording_ = std::make_shared<Recording>(
-      Recording{TimelineFile(path, most_bytes, transport_.topology()), marks_cycles});
+      Recording{TimelineFile(path, most_bytes, context_.topology), marks_cycles});
   reactor_.spawn_and_wait(call_ranks(recording_));
 }
 
@@ -32,8 +32,8 @@ void Collector::stop() {
 }
 
 Task<> Collector::call_ranks(Shared recording) {
-  const int size = transport_.topology().size();
-  SideLines* const side_lines = transport_.side_lines();
+  const int size = context_.topology.size();
+  SideLines* const side_lines = context_.side_lines;
   for (int rank = 0; rank < size; ++rank) {
     if (rank > 0 && side_lines != nullptr) {
       side_lines->dial(rank);
@@ -48,9 +48,9 @@ Task<> Collector::call_ranks(Shared recording) {
 
 // A rank that is still starting has no socket yet.
 Task<> Collector::call_locally(Shared recording, int rank) {
-  const std::string name = desk_name(transport_.topology(), rank);
+  const std::string name = desk_name(context_.topology, rank);
   for (const auto deadline = after(kTimeToJoin); !recording->is_over && Clock::now() < deadline;) {
-    Socket socket = own_socket([&] { return connect_locally(name, {after(kJoiningBeat), {}}); });
+    Socket socket = connect_locally(name);
     if (socket) {
       reactor_.spawn(collect(std::move(recording), std::move(socket)));
       co_return;
@@ -60,10 +60,10 @@ Task<> Collector::call_locally(Shared recording, int rank) {
 }
 
 Task<> Collector::take_side_lines(Shared recording) {
-  int missing = transport_.topology().size() - 1;
+  int missing = context_.topology.size() - 1;
   const Clock::time_point deadline = after(kTimeToJoin);
   while (missing > 0 && !recording->is_over && Clock::now() < deadline) {
-    for (Socket& socket : transport_.side_lines()->take()) {
+    for (Socket& socket : context_.side_lines->take()) {
       reactor_.spawn(collect(recording, std::move(socket)));
       --missing;
     }
@@ -83,11 +83,12 @@ Task<> Collector::collect(Shared recording, Socket socket) {
     try {
       file.append(*events);
       if (file.is_full()) {
-        log_(LogLevel::warning, "the timeline {} ends here: it has reached ROUNDEL_TIMELINE_BYTES",
-             file.path());
+        context_.log(LogLevel::warning,
+                     "the timeline {} ends here: it has reached ROUNDEL_TIMELINE_BYTES",
+                     file.path());
       }
     } catch (const Error& error) {
-      log_(LogLevel::warning, "{}", error.what());
+      context_.log(LogLevel::warning, "{}", error.what());
     }
     line.say(Writer().put(Receipt{Clock::now(), file.origin(), recording->ends_after}).view());
     events = co_await hear(line, is_unwanted);
@@ -104,9 +105,9 @@ Task<> Collector::wind_up(Shared recording) {
            reactor_.is_past(std::min(deadline, recording->last_events + kTimeToRespond));
   });
   recording->is_over = true;
-  if (const int missing = transport_.topology().size() - recording->gone; missing > 0) {
-    log_(LogLevel::warning, "the timeline {} is incomplete: {} of the ranks did not answer",
-         recording->file.path(), missing);
+  if (const int missing = context_.topology.size() - recording->gone; missing > 0) {
+    context_.log(LogLevel::warning, "the timeline {} is incomplete: {} of the ranks did not answer",
+                 recording->file.path(), missing);
   }
 }
 

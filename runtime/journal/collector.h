@@ -3,11 +3,10 @@
 #include <memory>
 #include <string>
 
-#include "base/log.h"
 #include "runtime/journal/calls.h"
+#include "runtime/journal/journal_context.h"
 #include "runtime/journal/recorder.h"
 #include "runtime/journal/timeline_file.h"
-#include "transports/transport.h"
 
 namespace roundel {
 
@@ -15,8 +14,8 @@ namespace roundel {
 /// One thread at a time starts and stops it, and the work is done on the reactor.
 class Collector {
  public:
-  Collector(Reactor& reactor, Transport& transport, const Recorder& recorder, const Log& log)
-      : reactor_(reactor), transport_(transport), recorder_(recorder), log_(log) {}
+  Collector(Reactor& reactor, const JournalContext& context, const Recorder& recorder)
+      : reactor_(reactor), context_(context), recorder_(recorder) {}
 
   /// Ends an earlier timeline. Returns when all ranks record, or some seem not to answer.
   void start(const std::string& path, std::int64_t most_bytes, bool marks_cycles);
@@ -43,9 +42,8 @@ class Collector {
   Task<> wind_up(Shared recording);
 
   Reactor& reactor_;
-  Transport& transport_;
+  const JournalContext& context_;
   const Recorder& recorder_;
-  const Log& log_;
   Shared recording_;
 };
 

@@ -10,22 +10,24 @@ constexpr Seconds kTimeToSpeak{10};
 
 }  // namespace
 
-Desk::Desk(Transport& transport, const Log& log, const Recorder& recorder, Tape& tape,
-           Dumper& dumper, std::function<void(const Error&)> on_death)
-    : transport_(transport),
+Desk::Desk(const JournalContext& context, const Recorder& recorder, Tape& tape, Dumper& dumper,
+           std::function<void(const Error&)> on_death, std::function<void()> on_sigterm)
+    : context_(context),
       on_death_(std::move(on_death)),
-      reactor_([&log](const Error& error) {
+      on_sigterm_(std::move(on_sigterm)),
+      reactor_([&log = context.log](const Error& error) {
         log(LogLevel::warning, "the status service or the timeline failed: {}", error.what());
       }),
-      inquiries_(reactor_, transport.board(), transport.topology(), recorder, dumper),
-      courier_(reactor_, transport.topology(), recorder, tape),
-      collector_(reactor_, transport, recorder, log) {
+      stacks_(context.health.board(), context.topology, context.describe_stacks),
+      inquiries_(reactor_, context.health.board(), context.topology, recorder, dumper, stacks_),
+      courier_(reactor_, context.topology, recorder, tape),
+      collector_(reactor_, context, recorder) {
   reactor_.spawn(make_rounds());
-  const std::string name = desk_name(transport.topology(), transport.topology().rank);
   try {
-    reactor_.spawn(answer_calls(own_socket([&] { return listen_locally(name); })));
+    reactor_.spawn(
+        answer_calls(listen_locally(desk_name(context.topology, context.topology.rank))));
   } catch (const Error& error) {
-    log(LogLevel::warning, "`roundel status` will not find this rank: {}", error.what());
+    context.log(LogLevel::warning, "`roundel status` will not find this rank: {}", error.what());
   }
 }
 
@@ -38,7 +40,7 @@ Desk::~Desk() {
 Task<> Desk::answer_calls(Socket listener) {
   while (true) {
     co_await until([&] { return reactor_.is_ready(listener, POLLIN); });
-    Socket socket = own_socket([&] { return accept_locally(listener.descriptor()); });
+    Socket socket = listener.accept();
     if (socket) reactor_.spawn(attend(std::move(socket)));
   }
 }
@@ -58,10 +60,15 @@ Task<> Desk::attend(Socket socket) {
 
 Task<> Desk::make_rounds() {
   // Rank 0's lines are the collector's.
-  SideLines* const side_lines = transport_.topology().rank > 0 ? transport_.side_lines() : nullptr;
+  SideLines* const side_lines = context_.topology.rank > 0 ? context_.side_lines : nullptr;
   while (true) {
+    if (sigterm_.is_awaited()) {
+      on_sigterm_();
+      sigterm_.release();
+    }
     inquiries_.answer_questions();
-    if (const auto death = on_death_ ? transport_.find_death() : std::nullopt) {
+    stacks_.answer_requests();
+    if (const auto death = on_death_ ? context_.health.find_death() : std::nullopt) {
       std::exchange(on_death_, nullptr)(*death);
     }
     if (side_lines != nullptr) {

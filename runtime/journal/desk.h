@@ -5,7 +5,8 @@
 #include "runtime/journal/courier.h"
 #include "runtime/journal/dump.h"
 #include "runtime/journal/inquiries.h"
-#include "transports/transport.h"
+#include "runtime/journal/journal_context.h"
+#include "runtime/journal/sigterm.h"
 
 namespace roundel {
 
@@ -14,8 +15,9 @@ namespace roundel {
 class Desk {
  public:
   /// `on_death` is called once if a peer's process is gone, which a busy rank would not notice.
-  Desk(Transport& transport, const Log& log, const Recorder& recorder, Tape& tape, Dumper& dumper,
-       std::function<void(const Error&)> on_death);
+  /// `on_sigterm` is called just before that signal ends the process.
+  Desk(const JournalContext& context, const Recorder& recorder, Tape& tape, Dumper& dumper,
+       std::function<void(const Error&)> on_death, std::function<void()> on_sigterm);
   Desk(const Desk&) = delete;
   Desk& operator=(const Desk&) = delete;
   /// Completes the timeline.
@@ -29,9 +31,12 @@ class Desk {
   /// Looks for what comes without a wake-up.
   Task<> make_rounds();
 
-  Transport& transport_;
+  const JournalContext& context_;
   std::function<void(const Error&)> on_death_;
+  std::function<void()> on_sigterm_;
+  SigtermWatch sigterm_;
   Reactor reactor_;
+  StackResponder stacks_;
   Inquiries inquiries_;
   Courier courier_;
   Collector collector_;

@@ -11,6 +11,7 @@
 
 #include "base/dtype.h"
 #include "base/errors.h"
+#include "base/failure.h"
 #include "runtime/journal/json_text.h"
 #include "runtime/validation.h"
 
@@ -71,18 +72,22 @@ std::string set_json(const SetLog& set) {
                                                   : fmt::format(R"({},"id":{}}})", json, id);
 }
 
+/// The member "cause", if the error goes back to a known rank.
+std::string cause_json(const Error& error) {
+  const auto& cause = error.failure();
+  if (!cause || cause->rank < 0) return "";
+  return fmt::format(R"(,"cause":{{"kind":"{}","rank":{},"host":{},"pid":{}}})",
+                     name_of(cause->kind), cause->rank, json_text(cause->host), cause->pid);
+}
+
 std::string private_folder_of(const Topology& job) {
   const char* const chosen = std::getenv("TMPDIR");
   const std::filesystem::path temporary = chosen != nullptr && *chosen != 0 ? chosen : "/tmp";
-  const char* const given = std::getenv("ROUNDEL_JOB");
-  return temporary / ("roundel-" + (given != nullptr && *given != 0 ? given : public_name_of(job)));
+  // All runtimes of a launch share one folder, from which the launcher collects.
+  return temporary / ("roundel-" + job.name.substr(0, job.name.find('-')));
 }
 
 }  // namespace
-
-std::string public_name_of(const Topology& job) {
-  return fmt::format("{:08x}", static_cast<std::uint32_t>(std::hash<std::string>()(job.job_id)));
-}
 
 std::string whereabouts_json(const Topology& topology, int rank) {
   const Peer& peer = topology.peers[rank];
@@ -112,9 +117,9 @@ bool Dumper::note_failure(const Error& error, bool is_own) {
   if (!is_first && (has_own_failure_ || !is_own)) return false;
   has_own_failure_ = is_own;
   failure_json_ =
-      fmt::format(R"({{"code":"{}","message":{},"heard":{},"time":{}}})", name_of(error.code()),
+      fmt::format(R"({{"code":"{}","message":{},"heard":{},"time":{}{}}})", name_of(error.code()),
                   json_text(std::string_view(error.what()).substr(0, kLongestFailure)), !is_own,
-                  Calendar().now());
+                  Calendar().now(), cause_json(error));
   return is_first;
 }
 
@@ -143,7 +148,7 @@ void Dumper::make_folder(const std::string& folder) const {
 std::string Dumper::dump(const std::string& folder) const {
   if (folder.find('\0') != std::string::npos) reject("a folder's name cannot hold a null byte");
   const std::string& place = folder.empty() ? folder_ : folder;
-  const std::string job = public_name_of(topology_);
+  const std::string& job = topology_.name;
   const std::string path =
       std::filesystem::path(place) / fmt::format("{}.rank-{}.json", job, topology_.rank);
   const std::string draft = path + ".part";

@@ -10,9 +10,6 @@
 
 namespace roundel {
 
-/// The same on all ranks. It gives away nothing of the job's id.
-std::string public_name_of(const Topology& job);
-
 /// The members "rank", "host" and "pid" of an object.
 std::string whereabouts_json(const Topology& topology, int rank);
 /// The members "time", "sets" and "operations".

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "base/errors.h"
+#include "base/failure.h"
 #include "base/process.h"
 #include "base/wire.h"
 #include "runtime/journal/json_text.h"
@@ -21,24 +22,28 @@ constexpr Seconds kAnswerBeat{0.02};
 enum class Wish : std::uint8_t { status, dump, dump_for_failure };
 
 /// `text` is a token for the answers to repeat, or else the failure's message.
-std::string question_note(Wish wish, std::string_view text, ErrorCode code = ErrorCode::system) {
-  return Writer().put(wish).put(code).put_text(text.substr(0, kLongestReason)).bytes();
+Writer question_note(Wish wish, std::string_view text, ErrorCode code = ErrorCode::system) {
+  return Writer().put(wish).put(code).put_text(text.substr(0, kLongestReason));
 }
 
 }  // namespace
 
 void ask_all_to_dump(Board& board, const Error& failure) {
-  board.post(Topic::question,
-             question_note(Wish::dump_for_failure, failure.what(), failure.code()));
+  Writer note = question_note(Wish::dump_for_failure, failure.what(), failure.code());
+  if (const auto& cause = failure.failure()) {
+    write_failure(note, {cause->kind, cause->rank, cause->host, cause->pid});
+  }
+  board.post(Topic::question, note.view());
 }
 
 Inquiries::Inquiries(Reactor& reactor, Board& board, const Topology& topology,
-                     const Recorder& recorder, Dumper& dumper)
+                     const Recorder& recorder, Dumper& dumper, const StackResponder& stacks)
     : reactor_(reactor),
       board_(board),
       topology_(topology),
       recorder_(recorder),
       dumper_(dumper),
+      stacks_(stacks),
       questions_(topology.size()) {}
 
 Task<> Inquiries::serve(Conversation& line, bool wants_dumps) {
@@ -47,7 +52,7 @@ Task<> Inquiries::serve(Conversation& line, bool wants_dumps) {
   callers_for_dumps_ += wants_dumps ? 1 : 0;
   own_token_ = random_token();
   board_.post(Topic::question,
-              question_note(callers_for_dumps_ > 0 ? Wish::dump : Wish::status, own_token_));
+              question_note(callers_for_dumps_ > 0 ? Wish::dump : Wish::status, own_token_).view());
   answer_questions();
   std::vector<int> silent = topology_.everyone();
   while (!line.has_ended()) {
@@ -80,7 +85,8 @@ void Inquiries::answer_questions() {
     const std::string text(reader.get_text());
     if (wish == Wish::dump_for_failure) {
       const std::string message = topology_.describe(rank) + " reports: " + text;
-      if (dumper_.note_failure({code, message}, false)) dump_json();
+      const auto cause = reader.done() ? nullptr : std::make_shared<Failure>(read_failure(reader));
+      if (dumper_.note_failure({code, message, cause}, false)) dump_json();
       continue;
     }
     tokens_ = text + tokens_.substr(0, kLongestTokens);
@@ -96,7 +102,7 @@ std::string Inquiries::roster() const {
     ranks.push_back("{" + whereabouts_json(topology_, rank) + "}");
   }
   return fmt::format(R"({{"format":"roundel-status","version":{},"job":"{}","ranks":[{}]}})",
-                     kStatusVersion, public_name_of(topology_), fmt::join(ranks, ","));
+                     kStatusVersion, topology_.name, fmt::join(ranks, ","));
 }
 
 std::string Inquiries::dump_json() const {
@@ -111,7 +117,7 @@ std::string Inquiries::dump_json() const {
 std::string Inquiries::locations_json() const {
   std::vector<std::string> locations;
   const std::string note = board_.read(Topic::standing, topology_.rank);
-  const Standing standing = Standing::decode(note).value_or(Standing());
+  const Standing standing = Standing::decode(note, topology_.size()).value_or(Standing());
   for (const Vigil& vigil : standing.vigils) {
     if (!vigil.location.empty()) locations.push_back(json_text(vigil.location));
   }
@@ -129,11 +135,11 @@ std::string Inquiries::answer(bool wants_dump) const {
   });
   const Stats& stats = snapshot.stats;
   return fmt::format(
-      R"({{{},"finished":{},"in_flight":{},"blocked_threads":{},"blocked_at":{},"failure":{},{}{}}})",
+      R"({{{},"finished":{},"in_flight":{},"blocked_threads":{},"blocked_at":{},"stacks":{},"failure":{},{}{}}})",
       whereabouts_json(topology_, topology_.rank), stats.operations + stats.failures,
       stats.in_flight, snapshot.blocked_threads,
-      snapshot.blocked_threads > 0 ? locations_json() : "[]", dumper_.failure_json(),
-      snapshot_json(snapshot), wants_dump ? dump_json() : "");
+      snapshot.blocked_threads > 0 ? locations_json() : "[]", json_text(stacks_.own_stacks()),
+      dumper_.failure_json(), snapshot_json(snapshot), wants_dump ? dump_json() : "");
 }
 
 }  // namespace roundel

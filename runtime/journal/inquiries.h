@@ -5,6 +5,7 @@
 
 #include "runtime/journal/calls.h"
 #include "runtime/journal/dump.h"
+#include "runtime/watchdog/stacks.h"
 #include "transports/board.h"
 
 namespace roundel {
@@ -16,7 +17,7 @@ void ask_all_to_dump(Board& board, const Error& failure);
 class Inquiries {
  public:
   Inquiries(Reactor& reactor, Board& board, const Topology& topology, const Recorder& recorder,
-            Dumper& dumper);
+            Dumper& dumper, const StackResponder& stacks);
 
   /// Tells the caller who is in the job, and then passes on each rank's answer as it comes. It is
   /// for the caller to hang up on ranks that take too long.
@@ -36,6 +37,7 @@ class Inquiries {
   const Topology& topology_;
   const Recorder& recorder_;
   Dumper& dumper_;
+  const StackResponder& stacks_;
   std::uint64_t edition_ = 0;
   /// The last question from each rank.
   std::vector<std::string> questions_;

@@ -48,18 +48,18 @@ Journal::Blocked::~Blocked() {
   if (journal_.tape_.is_running()) journal_.tape_.add_blocked(since_, now);
 }
 
-Journal::Journal(const Settings& settings, const Log& log, Transport& transport)
-    : settings_(settings),
-      log_(log),
-      transport_(transport),
-      dumper_(recorder_, transport.topology(), settings.dump_dir) {
+Journal::Journal(JournalContext context)
+    : context_(std::move(context)),
+      dumper_(recorder_, context_.topology, context_.settings.dump_dir) {
+  const Settings& settings = context_.settings;
   const bool has_timeline =
       !settings.timeline.empty() && strcasecmp(settings.timeline.c_str(), "DYNAMIC") != 0;
   const bool marks_cycles = settings.timeline_mark_cycles != 0;
   // The program does not wait for rank 0's call.
-  if (has_timeline && transport.topology().rank > 0) tape_.start(marks_cycles);
+  if (has_timeline && context_.topology.rank > 0) tape_.start(marks_cycles);
   const auto on_death = [this](const Error& death) { announce(note_failure(death, false)); };
-  desk_ = std::make_unique<Desk>(transport, log, recorder_, tape_, dumper_, on_death);
+  const auto on_sigterm = [this] { announce(try_to_dump()); };
+  desk_ = std::make_unique<Desk>(context_, recorder_, tape_, dumper_, on_death, on_sigterm);
   if (has_timeline) start_timeline(timeline_path(settings), marks_cycles);
 }
 
@@ -120,10 +120,14 @@ void Journal::note_finished(std::span<Operation* const> operations) {
 std::string Journal::note_failure(const Error& error, bool is_own) {
   if (is_own) has_failed_ = true;
   // To an elastic job a loss is routine, and worth a record only if a folder was named for it.
-  const bool is_routine = settings_.generation >= 0 && error.code() == ErrorCode::peer_lost;
-  if (is_routine && settings_.dump_dir.empty()) return "";
+  const bool is_routine = context_.settings.generation >= 0 && error.code() == ErrorCode::peer_lost;
+  if (is_routine && context_.settings.dump_dir.empty()) return "";
+  if (dumper_.note_failure(error, is_own)) ask_all_to_dump(context_.health.board(), error);
+  return try_to_dump();
+}
+
+std::string Journal::try_to_dump() const {
   try {
-    if (dumper_.note_failure(error, is_own)) ask_all_to_dump(transport_.board(), error);
     dumper_.dump();
     return fmt::format("The flight recorder is in {0}; `roundel report {0}` explains it.",
                        dumper_.folder());
@@ -134,8 +138,8 @@ std::string Journal::note_failure(const Error& error, bool is_own) {
 
 void Journal::announce(const std::string& record) const {
   if (record.empty()) return;
-  log_(LogLevel::info, "{}", record);
-  transport_.launcher().note(record);
+  context_.log(LogLevel::info, "{}", record);
+  context_.agent.note(record);
 }
 
 void Journal::close() {
@@ -155,8 +159,8 @@ void Journal::close() {
 void Journal::start_timeline(const std::string& path, bool marks_cycles) {
   const std::scoped_lock lock(desk_mutex_);
   if (!desk_) fail(ErrorCode::not_running, "Roundel has been shut down");
-  if (transport_.topology().rank != 0) return;
-  desk_->collector().start(path, settings_.timeline_bytes, marks_cycles);
+  if (context_.topology.rank != 0) return;
+  desk_->collector().start(path, context_.settings.timeline_bytes, marks_cycles);
 }
 
 void Journal::stop_timeline() {

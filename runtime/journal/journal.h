@@ -7,13 +7,11 @@
 #include <span>
 #include <string>
 
-#include "base/log.h"
-#include "base/settings.h"
 #include "runtime/journal/dump.h"
+#include "runtime/journal/journal_context.h"
 #include "runtime/journal/recorder.h"
 #include "runtime/journal/tape.h"
 #include "runtime/match.h"
-#include "transports/transport.h"
 
 namespace roundel {
 
@@ -35,7 +33,7 @@ class Journal {
     Clock::time_point since_;
   };
 
-  Journal(const Settings& settings, const Log& log, Transport& transport);
+  explicit Journal(JournalContext context);
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
   ~Journal();
@@ -87,9 +85,10 @@ class Journal {
     return tape_.is_running() ? Clock::now() : rough_time();
   }
 
-  const Settings& settings_;
-  const Log& log_;
-  Transport& transport_;
+  /// Returns a sentence on where the dump is, or why there is none.
+  std::string try_to_dump() const;
+
+  JournalContext context_;
   Recorder recorder_;
   Tape tape_;
   Dumper dumper_;

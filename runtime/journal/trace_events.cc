@@ -57,7 +57,7 @@ std::string opening_event(const Topology& topology) {
   return fmt::format(
       R"({{"ph":"M","name":"roundel","pid":0,"args":{{"format":"roundel-timeline","version":{},)"
       R"("job":"{}","size":{},"start_time_since_epoch_in_micros":{}}}}})",
-      kTimelineVersion, public_name_of(topology), topology.size(),
+      kTimelineVersion, topology.name, topology.size(),
       std::chrono::floor<std::chrono::microseconds>(date).count());
 }
 

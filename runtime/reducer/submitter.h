@@ -19,7 +19,7 @@ class Submitter {
         blocking_(std::move(blocking)) {}
 
   Coordinator& coordinator() const { return *coordinator_; }
-  int rank() const { return coordinator_->transport().topology().rank; }
+  int rank() const { return coordinator_->topology().rank; }
   const std::vector<int>& members() const { return members_; }
 
   std::shared_ptr<Operation> prepare(Request request) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "base/wire.h"
 
 namespace roundel {
@@ -18,14 +19,19 @@ void get_each(Reader& reader, Get get) {
   for (auto left = reader.get<std::uint32_t>(); left > 0; --left) get();
 }
 
-Stance read_stance(Reader& reader) {
+Stance read_stance(Reader& reader, int size) {
   Stance stance{.team = reader.get<TeamId>(),
                 .rounds = reader.get<std::uint64_t>(),
                 .phase = reader.get<Phase>(),
                 .count = reader.get<std::uint64_t>()};
   get_each(reader, [&] {
     const int first = reader.get<int>();
-    stance.member_runs.emplace_back(first, reader.get<int>());
+    const int last = reader.get<int>();
+    const int previous = stance.member_runs.empty() ? -1 : stance.member_runs.back().second;
+    if (first <= previous || last < first || last >= size) {
+      fail(ErrorCode::system, "a peer's list of ranks makes no sense");
+    }
+    stance.member_runs.emplace_back(first, last);
   });
   get_each(reader, [&] { stance.operations.emplace_back(reader.get_text()); });
   return stance;
@@ -51,9 +57,10 @@ std::vector<int> Stance::members() const {
 }
 
 std::string Standing::encode() const {
-  if (stances.empty()) return "";
+  if (stances.empty() && moving.empty()) return "";
   Writer writer;
-  writer.put(other_threads).put(mood);
+  writer.put(other_threads).put(needs_grace).put(mood);
+  put_each(writer, moving, [&](const TeamId& team) { writer.put(team); });
   put_each(writer, vigils, [&](const Vigil& vigil) {
     writer.put_text(vigil.operation).put(vigil.team).put_text(vigil.location);
   });
@@ -65,16 +72,19 @@ std::string Standing::encode() const {
   return writer.bytes();
 }
 
-std::optional<Standing> Standing::decode(std::string_view note) {
+std::optional<Standing> Standing::decode(std::string_view note, int size) {
   if (note.empty()) return std::nullopt;
   try {
     Reader reader(note);
-    Standing standing{.other_threads = reader.get<int>(), .mood = reader.get<Mood>()};
+    Standing standing{.other_threads = reader.get<int>(),
+                      .needs_grace = reader.get<bool>(),
+                      .mood = reader.get<Mood>()};
+    get_each(reader, [&] { standing.moving.push_back(reader.get<TeamId>()); });
     get_each(reader, [&] {
       standing.vigils.push_back(
           {std::string(reader.get_text()), reader.get<TeamId>(), std::string(reader.get_text())});
     });
-    get_each(reader, [&] { standing.stances.push_back(read_stance(reader)); });
+    get_each(reader, [&] { standing.stances.push_back(read_stance(reader, size)); });
     return standing;
   } catch (const Error&) {
     return std::nullopt;

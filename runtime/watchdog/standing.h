@@ -60,8 +60,8 @@ struct Standing {
   enum class Mood : std::uint8_t { patient, overdue, has_warned };
 
   std::string encode() const;
-  /// Nothing for a note that is empty or was cut short.
-  static std::optional<Standing> decode(std::string_view note);
+  /// Nothing for a note that is empty, was cut short, or names a rank beyond the job's `size`.
+  static std::optional<Standing> decode(std::string_view note, int size);
 
   const Stance* stance_in(const TeamId& team) const;
 
@@ -69,8 +69,13 @@ struct Standing {
   /// phase. Otherwise it lists only old operations, so that a busy rank's note does not change.
   std::vector<Vigil> vigils{};
   std::vector<Stance> stances{};
-  /// The program's threads that are not blocked, and could still submit something.
+  /// The program's threads that use the runtime and are not waiting, so that they could still
+  /// submit something.
   int other_threads = 0;
+  /// Whether it has a thread that might yet do so: one that has never called, or only polls.
+  bool needs_grace = false;
+  /// The teams in which a long transfer is under way here, and moving.
+  std::vector<TeamId> moving{};
   Mood mood = Mood::patient;
 };
 

@@ -16,6 +16,11 @@ class Survey {
     Standing standing;
     /// The age of the oldest operation, whose stance comes first.
     Seconds longest_wait{0};
+    /// The team in which the program has been waiting longest, and for how long.
+    std::optional<Stance> awaited;
+    Seconds time_awaited{0};
+    /// The teams that are in a round over the network, and have not moved a byte for a while.
+    std::vector<Stance> motionless;
   };
 
   /// Operations that are younger than `notable` are left out.
@@ -27,16 +32,34 @@ class Survey {
  private:
   using OpenOperations = std::vector<std::vector<Operation*>>;
 
+  struct Progress {
+    std::uint64_t count = 0;
+    std::uint64_t rounds = 0;
+    Seconds last_move{0};
+    Seconds last_round{0};
+  };
+
+  /// Returns whether any team has moved.
+  bool note_progress(std::span<const std::shared_ptr<Team>> teams, Seconds now);
   /// Returns each team's operations that are notable.
   OpenOperations age(std::span<const std::shared_ptr<Team>> teams, Seconds now);
+  Stance stance_of(const Team& team, std::span<Operation* const> open) const;
   void add_vigils(Standing& standing, std::span<const Waiters::Entry> waiting,
                   std::span<const std::shared_ptr<Team>> teams, const OpenOperations& open) const;
+  void count_other_threads(Standing& standing, std::span<const Waiters::Entry> waiting) const;
+  void find_awaited(Findings& findings, std::span<const Waiters::Entry> waiting,
+                    std::span<const std::shared_ptr<Team>> teams, const OpenOperations& open,
+                    Seconds now);
+  void examine_transfer(Findings& findings, const Team& team, std::span<Operation* const> open,
+                        Seconds now) const;
   std::string label(const Operation& operation, const Team& team) const;
 
   const Context& context_;
   const Waiters& waiters_;
   Seconds notable_;
-  std::map<TeamId, std::uint64_t> moves_;
+  std::map<TeamId, Progress> progress_;
+  /// When each thread was first seen waiting for the operation that it waits for now.
+  std::map<std::pair<int, const Operation*>, Seconds> waiting_since_;
   /// When a team last moved, or had an operation that was not yet notable.
   Seconds last_stir_{0};
 };

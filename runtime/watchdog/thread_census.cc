@@ -40,7 +40,11 @@ Caller ThreadCensus::operator()() const {
     const bool is_helper = name.starts_with("roundel") && name != program;
     return !is_helper && std::ranges::count(discounted_, thread) == 0;
   };
-  return {.threads = static_cast<int>(std::ranges::count_if(list_threads(), may_call))};
+  Caller caller;
+  for (const std::filesystem::path thread : list_threads()) {
+    if (may_call(thread)) caller.thread_ids.push_back(std::stoi(thread.filename()));
+  }
+  return caller;
 }
 
 }  // namespace roundel

@@ -8,7 +8,7 @@
 namespace roundel {
 
 /// Describes the callers of a program that does not do so itself. Every thread of the process
-/// counts but Roundel's own, and those that libraries start for it.
+/// might be one but Roundel's own, and those that libraries start for it.
 class ThreadCensus {
  public:
   /// Before Roundel starts.

@@ -12,12 +12,16 @@ namespace {
 constexpr Seconds kLongestGapCounted{1};
 /// Enough for a note to reach every rank.
 constexpr Seconds kTimeToSpread{0.3};
+/// For a thread that has never called Roundel, such as a logger's, to show that it does after all.
+constexpr Seconds kGraceForOtherThreads{10};
+/// A frozen peer stops a transfer too. In this time, its missing heartbeats give the better error.
+constexpr Seconds kTimeToMissHeartbeats{5};
 
 /// Half of the shortest limit, which leaves the other half for the news to spread.
 Seconds notable_wait(const Settings& settings) {
   Seconds shortest{10};
-  for (const Seconds limit :
-       {settings.deadlock_timeout, settings.stall_warning, settings.stall_timeout}) {
+  for (const Seconds limit : {settings.deadlock_timeout, settings.stall_warning,
+                              settings.stall_timeout, settings.peer_timeout}) {
     if (limit > Seconds(0)) shortest = std::min(shortest, limit);
   }
   return shortest / 2;
@@ -29,7 +33,7 @@ bool has_passed(Seconds limit, Seconds waited) { return limit > Seconds(0) && wa
 
 Watchdog::Watchdog(const Context& context, std::function<Caller()> describe_caller)
     : context_(context),
-      board_(context.transport.board()),
+      board_(context.health.board()),
       notable_(notable_wait(context.settings)),
       interval_(std::chrono::duration_cast<Clock::duration>(
           std::clamp<Seconds>(notable_ / 4, std::chrono::milliseconds(1), kLongestSleep))),
@@ -41,15 +45,20 @@ void Watchdog::look(std::span<const std::shared_ptr<Team>> teams) {
   if (time - last_look_ < interval_) return;
   now_ += std::min<Seconds>(time - std::exchange(last_look_, time), kLongestGapCounted);
 
-  auto [standing, longest_wait] = survey_.take(teams, now_);
-  if (!has_passed(context_.settings.stall_warning, longest_wait)) mood_ = Standing::Mood::patient;
+  Survey::Findings findings = survey_.take(teams, now_);
+  Standing& standing = findings.standing;
+  if (!has_passed(context_.settings.stall_warning, findings.longest_wait)) {
+    mood_ = Standing::Mood::patient;
+  }
   standing.mood = mood_;
   post(standing);
-  if (standing.stances.empty()) return;
   const std::uint64_t edition = board_.edition(Topic::standing);
   if (std::exchange(edition_read_, edition) != edition) read_.clear();
+  check_transfers(findings.motionless);
+  check_time_limit(findings.awaited, findings.time_awaited);
+  if (standing.stances.empty()) return;
   check_for_deadlock();
-  check_for_stall(standing.stances[0], longest_wait);
+  warn_of_stall(standing.stances[0], findings.longest_wait);
 }
 
 void Watchdog::post(const Standing& standing) {
@@ -67,7 +76,9 @@ void Watchdog::post(const Standing& standing) {
 const Standing* Watchdog::standing_of(int rank) {
   const auto [place, is_new] = read_.try_emplace(rank);
   std::optional<Standing>& standing = place->second;
-  if (is_new) standing = Standing::decode(board_.read(Topic::standing, rank));
+  if (is_new)
+    standing =
+        Standing::decode(board_.read(Topic::standing, rank), context_.transport.topology().size());
   return standing ? &*standing : nullptr;
 }
 
@@ -79,11 +90,16 @@ void Watchdog::check_for_deadlock() {
   if (ranks.empty()) return deadlocked_since_.reset();
   // A wait that was interrupted takes a moment to be withdrawn.
   deadlocked_since_ = deadlocked_since_.value_or(now_);
-  if (now_ - *deadlocked_since_ < timeout - notable_) return;
+  const Seconds overdue = now_ - *deadlocked_since_ - (timeout - notable_);
+  if (overdue < Seconds(0)) return;
 
-  std::vector<int> with_threads = ranks;
-  std::erase_if(with_threads, [this](int rank) { return standing_of(rank)->other_threads == 0; });
-  if (with_threads.empty()) {
+  std::vector<int> hopeful = ranks;
+  std::erase_if(hopeful, [&](int rank) {
+    const Standing& standing = *standing_of(rank);
+    return standing.other_threads == 0 &&
+           !(standing.needs_grace && overdue < kGraceForOtherThreads);
+  });
+  if (hopeful.empty()) {
     fail(
         ErrorCode::stalled,
         "deadlock: these ranks wait for operations that cannot match.{}\nEvery member of a process "
@@ -93,33 +109,74 @@ void Watchdog::check_for_deadlock() {
   if (ranks[0] != topology.rank || std::exchange(has_warned_of_deadlock_, true)) return;
   context_.log(LogLevel::warning,
                "probable deadlock: these ranks wait for operations that do not match.{}\nThe job "
-               "goes on, since another thread of {} could still submit them. If only one thread "
-               "calls Roundel, ROUNDEL_CALLER_THREADS=1 makes this an error",
-               list_waits(topology, ranks, standings_), name_ranks(topology, with_threads));
+               "goes on for now, since a thread of {} could still submit them",
+               list_waits(topology, ranks, standings_), name_ranks(topology, hopeful));
 }
 
-void Watchdog::check_for_stall(const Stance& stance, Seconds waited) {
-  const auto explain = [&] {
-    return explain_stall(context_.transport.topology(), stance, waited, standings_);
-  };
-  if (has_passed(context_.settings.stall_timeout, waited)) {
-    fail(ErrorCode::stalled, "ROUNDEL_STALL_TIMEOUT has passed: {}", explain());
+void Watchdog::check_transfers(std::span<const Stance> motionless) {
+  const Seconds timeout = context_.settings.peer_timeout;
+  const std::map<TeamId, Seconds> earlier = std::exchange(stuck_since_, {});
+  for (const Stance& stance : motionless) {
+    if (timeout == Seconds(0) || !is_stuck(stance)) continue;
+    const auto known = earlier.find(stance.team);
+    const Seconds since = stuck_since_[stance.team] = known != earlier.end() ? known->second : now_;
+    const Seconds time = now_ - since + notable_;
+    if (time < timeout + kTimeToMissHeartbeats) continue;
+    fail(ErrorCode::stalled, "{}", explain_stuck_transfer(stance, time));
   }
+}
+
+bool Watchdog::is_stuck(const Stance& stance) {
+  return std::ranges::all_of(stance.members(), [&](int member) {
+    const Standing* standing = standing_of(member);
+    if (standing != nullptr && std::ranges::count(standing->moving, stance.team) > 0) return false;
+    if (stance.phase == Phase::transferring) return true;
+    const Stance* other = standing != nullptr ? standing->stance_in(stance.team) : nullptr;
+    return other != nullptr &&
+           std::pair(other->rounds, other->phase) >= std::pair(stance.rounds, Phase::posted);
+  });
+}
+
+void Watchdog::check_time_limit(const std::optional<Stance>& awaited, Seconds waited) {
+  if (!awaited || !has_passed(context_.settings.stall_timeout, waited)) {
+    stacks_for_error_.reset();
+  } else if (const auto text = explain(*awaited, waited, stacks_for_error_)) {
+    fail(ErrorCode::stalled, "ROUNDEL_STALL_TIMEOUT has passed: {}", *text);
+  }
+}
+
+void Watchdog::warn_of_stall(const Stance& stance, Seconds waited) {
   if (!has_passed(context_.settings.stall_warning, waited)) return;
   if (mood_ == Standing::Mood::patient) {
     mood_ = Standing::Mood::overdue;
     overdue_since_ = now_;
+    owes_warning_ = false;
   } else if (mood_ == Standing::Mood::overdue && now_ - overdue_since_ > kTimeToSpread &&
              is_spokesman(stance)) {
     mood_ = Standing::Mood::has_warned;
-    context_.log(LogLevel::warning, "{}", explain());
+    owes_warning_ = true;
+    stacks_for_warning_.reset();
   }
+  if (!owes_warning_) return;
+  if (const auto text = explain(stance, waited, stacks_for_warning_)) {
+    owes_warning_ = false;
+    context_.log(LogLevel::warning, "{}", *text);
+  }
+}
+
+std::optional<std::string> Watchdog::explain(const Stance& stance, Seconds waited,
+                                             std::optional<StackRequest>& request) {
+  if (!request) request.emplace(board_, find_missing(stance, standings_));
+  if (!request->is_over()) return std::nullopt;
+  const Topology& topology = context_.transport.topology();
+  return explain_stall(topology, stance, waited, standings_) + request->describe(topology);
 }
 
 bool Watchdog::is_spokesman(const Stance& stance) {
   return std::ranges::none_of(stance.members(), [&](int member) {
     const Standing* other = standing_of(member);
-    if (other == nullptr || other->stances[0].team != stance.team) return false;
+    if (other == nullptr || other->stances.empty() || other->stances[0].team != stance.team)
+      return false;
     return other->mood == Standing::Mood::has_warned ||
            (other->mood == Standing::Mood::overdue && member < context_.transport.topology().rank);
   });

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include "runtime/watchdog/stacks.h"
 #include "runtime/watchdog/survey.h"
 
 namespace roundel {
@@ -19,7 +20,8 @@ class Watchdog {
   Waiters& waiters() { return waiters_; }
   /// How often it wants to `look`. More often does no harm.
   Clock::duration interval() const { return interval_; }
-  /// Throws `stalled` for a deadlock, or once ROUNDEL_STALL_TIMEOUT has passed.
+  /// Throws `stalled` for a deadlock, for a transfer that has stopped, or once
+  /// ROUNDEL_STALL_TIMEOUT has passed.
   void look(std::span<const std::shared_ptr<Team>> teams);
   /// Takes down this rank's standing, now that it waits for nothing.
   void relax() {
@@ -30,7 +32,14 @@ class Watchdog {
   void post(const Standing& standing);
   const Standing* standing_of(int rank);
   void check_for_deadlock();
-  void check_for_stall(const Stance& stance, Seconds waited);
+  void check_transfers(std::span<const Stance> motionless);
+  /// Whether the team's members have all begun its round, and none of them is getting anywhere.
+  bool is_stuck(const Stance& stance);
+  void check_time_limit(const std::optional<Stance>& awaited, Seconds waited);
+  void warn_of_stall(const Stance& stance, Seconds waited);
+  /// Nothing until the missing ranks have shown their stacks, for which it makes `request`.
+  std::optional<std::string> explain(const Stance& stance, Seconds waited,
+                                     std::optional<StackRequest>& request);
   bool is_spokesman(const Stance& stance);
 
   const Context& context_;
@@ -52,6 +61,10 @@ class Watchdog {
   bool has_warned_of_deadlock_ = false;
   Standing::Mood mood_ = Standing::Mood::patient;
   Seconds overdue_since_{0};
+  bool owes_warning_ = false;
+  std::optional<StackRequest> stacks_for_warning_;
+  std::optional<StackRequest> stacks_for_error_;
+  std::map<TeamId, Seconds> stuck_since_;
 };
 
 }  // namespace roundel

@@ -91,7 +91,8 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
   std::map<std::string, std::vector<int>> by_activity;
   for (const int rank : ranks) {
     const Standing* standing = standings(rank);
-    if (standing != nullptr) by_activity[activity_of(*standing)].push_back(rank);
+    if (standing != nullptr && !standing->stances.empty())
+      by_activity[activity_of(*standing)].push_back(rank);
   }
   std::vector<std::pair<std::string, std::vector<int>>> groups(by_activity.begin(),
                                                                by_activity.end());
@@ -110,12 +111,26 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
   return fmt::format("{}\n  and {} more", lines, groups.size() - kMostLinesShown);
 }
 
-std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
-                          const Standings& standings) {
+std::vector<int> find_missing(const Stance& stance, const Standings& standings) {
   std::vector<int> missing;
   for (const int member : stance.members()) {
     if (!may_have(standings(member), stance.team, stance.operations[0])) missing.push_back(member);
   }
+  return missing;
+}
+
+std::string explain_stuck_transfer(const Stance& stance, Seconds time) {
+  return fmt::format(
+      "{}{} has moved no byte for {:.0f} s, although all members have begun it "
+      "(ROUNDEL_PEER_TIMEOUT): the network passes heartbeats, but no data. Check the links' MTU, "
+      "or try ROUNDEL_TRANSPORT=tcp",
+      stance.operations.empty() ? "a transfer" : stance.operations[0], where_in_job(stance),
+      time.count());
+}
+
+std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
+                          const Standings& standings) {
+  const std::vector<int> missing = find_missing(stance, standings);
   const std::string opening =
       fmt::format("{}{} {} waited {:.0f} s", some_of(stance.operations, stance.count),
                   where_in_job(stance), stance.count == 1 ? "has" : "have", waited.count());

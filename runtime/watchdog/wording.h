@@ -17,6 +17,11 @@ std::string label_in_team(const Operation& operation, const ChannelKey& team, in
 /// A line for each of those ranks on what it waits for. Ranks that are alike share one.
 std::string list_waits(const Topology& topology, std::span<const int> ranks,
                        const Standings& standings);
+/// The members that have not submitted the oldest operation of a stance.
+std::vector<int> find_missing(const Stance& stance, const Standings& standings);
+
+std::string explain_stuck_transfer(const Stance& stance, Seconds time);
+
 /// Says that the oldest operation of a stance has waited that long, and for whom.
 std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
                           const Standings& standings);

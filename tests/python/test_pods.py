@@ -67,6 +67,26 @@ def test_ipv6_and_a_first_pod_that_is_told_localhost():
     check_job(run_pods(2, script, variables, network=["-6"]), ["node1", "node2"])
 
 
+SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+
+
+@needs_hosts
+def test_a_heterogeneous_slurm_step_whose_first_task_is_not_on_the_first_node(tmp_path):
+    script = "pod node2 0 SLURM_PROCID=0; pod node1 1 SLURM_PROCID=1; finish"
+    variables = SLURM | {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_HET_SIZE": "2"}
+    check_job(run_pods(2, script, variables | {"HOME": str(tmp_path)}), ["node2", "node1"])
+    assert [file.name for file in tmp_path.iterdir()] == [".roundel-secret"]
+
+
+def test_a_program_that_is_typed_into_sruns_shell_is_a_job_of_one():
+    typed = f"SLURM_TASK_PID=$$ {RANK}; exit\n"
+    variables = os.environ | SLURM | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
+    result = subprocess.run(
+        ["bash"], input=typed, env=variables, capture_output=True, text=True, timeout=60
+    )
+    check_job(result, [socket.gethostname()])
+
+
 @needs_hosts
 def test_one_host_needs_no_secret():
     variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}
@@ -79,7 +99,12 @@ def test_the_error_says_what_became_of_each_address():
     result = run_on_hosts(1, INIT, env=by_hand(1, 0, ROUNDEL_START_TIMEOUT="2") | place)
     assert result.returncode == 1
     assert "rank 0 could not be reached" in result.stderr
-    for outcome in ["nowhere: ", "10.77.0.1: what answers", "10.77.0.99: ", "10.88.0.1: Network"]:
+    for outcome in [
+        "nowhere: ",
+        "10.77.0.1: something else answers",
+        "10.77.0.99: ",
+        "10.88.0.1: Network",
+    ]:
         assert outcome in result.stderr
 
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import stat
+import sys
 import time
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as rd
-from harness import on_ranks, run_on_ranks, run_script
+from harness import on_ranks, run_command, run_on_ranks, run_script
 
 
 def dumped(folder):
@@ -191,3 +193,16 @@ def test_stats_count_operations_bytes_and_time():
         assert 0 < stats["blocked_seconds"] < elapsed
     else:
         assert stats["blocked_seconds"] < elapsed - 0.2
+
+
+def test_sigterm_leaves_a_dump_and_still_ends_the_process(tmp_path):
+    source = """
+import signal, numpy as np, roundel.numpy as rd
+rd.init()
+rd.allreduce(np.ones(2), name="last")
+signal.raise_signal(signal.SIGTERM)
+"""
+    result = run_command([sys.executable, "-c", source], env={"ROUNDEL_DUMP_DIR": str(tmp_path)})
+    assert result.returncode == -signal.SIGTERM
+    (dump,) = tmp_path.iterdir()
+    assert json.loads(dump.read_text())["operations"][-1]["name"] == "last"

@@ -56,6 +56,7 @@ def test_it_shows_a_waiting_a_busy_and_a_frozen_rank(tmp_path, capsys, transport
         assert re.search(r"rank 0 .* at <string>:8 on allreduce 'fc.\\x1b\[2Jweight', open", text)
         assert "not submitted by rank 1" in text
         assert re.search(r"rank 1 .* is in the program, .* s after allreduce 'first'", text)
+        assert text.endswith('  rank 1 is here:\n    File "<string>", line 9 in <module>\n'), text
 
         outcome, text = status("--json", "--dump", "--timeout", "20")
         waiting, busy = json.loads(text)["jobs"][0]["ranks"]

@@ -19,8 +19,9 @@ def exited(code, **more):
     return {"kind": "exited", "code": code, "is_oom": False, "is_swept": False} | more
 
 
-def lost(culprit, text="it is gone"):
-    return {"kind": "lost", "numbers": [0, culprit], "text": text}
+def lost(culprit, kind="died", pid=0):
+    failure = {"kind": kind, "pid": pid}
+    return {"kind": "lost", "numbers": [0, culprit], "text": "it is gone", "failure": failure}
 
 
 def failed(text):
@@ -68,7 +69,7 @@ def test_the_cause_does_not_depend_on_the_order(story, status, words):
 
 
 def test_a_rank_that_is_held_up_on_its_way_out_has_left():
-    fates = play([[], [lost(0, "rank 0 (h0, pid 100) has exited or shut Roundel down"), exited(1)]])
+    fates = play([[], [lost(0, "exited"), exited(1)]])
     assert "rank 0 (h0, pid 100) left the job while" in summary.of_failure(fates)
 
 
@@ -82,7 +83,7 @@ def test_an_error_that_was_got_over_long_ago_is_not_the_cause():
 
 
 def test_a_sub_communicators_rank_is_told_by_its_pid():
-    stories = [[], [], [lost(1, "rank 1 (h3, pid 103) has left"), exited(1)], [exited(0)]]
+    stories = [[], [], [lost(1, "exited", pid=103), exited(1)], [exited(0)]]
     assert play(stories, own_rank=lambda rank: rank % 2).first_cause().rank == 3
 
 
@@ -130,7 +131,7 @@ def test_the_line_skips_nonsense_and_keeps_a_dead_ranks_last_words(line):
         for packet in (b"\n", b"hello", b"lost 1 x\n", b"news 1\n", b"\xff", b"failed 3\n\xc3"):
             rank.send(packet)
     assert select.select([line], [], [], 10)[0]
-    assert [packet[1:] for packet in line.receive()] == [("failed", [3], "\ufffd")]
+    assert [packet[1:] for packet in line.receive()] == [("failed", [3], "\ufffd", None)]
 
 
 def test_the_line_admits_no_other_user(line):

@@ -24,15 +24,17 @@ CONFORMANCE = "verbs_by_name env ROUNDEL_RDMA_DEVICE=rxe0,rxe1 test_conformance 
 DOWN = "two_hosts env ROUNDEL_RDMA_DEVICE=down0"
 MEMLOCK = "two_hosts obeying_memlock prlimit --memlock"
 STEPS = {
-    # The first three mostly wait for retries to run out, so they do that beside the others.
+    # The first four mostly wait for retries to run out, so they do that beside the others.
     "exit": "test_verbs '[exit]' &",
     "cut": "test_verbs '[cut]' &",
     "stray": "two_hosts env ROUNDEL_RDMA_DEVICE=stray0 &",
+    "rails": "verbs_by_name two_rails &",
     "traffic": "test_verbs '[traffic]'",
     "start": "obeying_memlock test_verbs '[start]'",
     "one_host": f"counting_packets {CONFORMANCE} aa",
     "hosts": f"counting_packets {CONFORMANCE} aab",
-    "default": f"counting_packets {MEMLOCK}={8 << 20}",
+    "default": f"ROUNDEL_LOG_LEVEL=info counting_packets {MEMLOCK}={8 << 20}",
+    "partition": "verbs_by_name two_hosts env NCCL_IB_PKEY=77",
     "down": f"counting_packets {DOWN}",
     "memlock": f"counting_packets {MEMLOCK}=65536",
     "down_by_name": f"verbs_by_name {DOWN}",
@@ -102,6 +104,23 @@ def test_collectives_conform_over_verbs(outcomes, step):
     assert "failed" not in output
     assert "warning" not in output
     assert packets_in(output) > 10
+
+
+@pytest.mark.parametrize("step", ["default"])
+def test_the_default_is_chosen_by_a_measurement(outcomes, step):
+    assert re.search(r"measured: tcp [\d.]+ Gbit/s, verbs [\d.]+ Gbit/s", outcomes[step][1])
+
+
+@pytest.mark.parametrize("step", ["rails"])
+def test_ranks_on_rails_that_do_not_meet_use_tcp(outcomes, step):
+    status, output = outcomes[step]
+    assert status == 0, output
+    assert "rails: separate" in output and "verbs for data" in output
+
+
+@pytest.mark.parametrize("step", ["partition"])
+def test_nccls_partition_reaches_the_queue_pair(outcomes, step):
+    assert "cannot set up a queue pair" in outcomes[step][1]
 
 
 @pytest.mark.parametrize("step", ["down", slow("memlock"), "stray"])

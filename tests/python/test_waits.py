@@ -1,5 +1,6 @@
 """Deadlocks, slow ranks and requests to stop, as a Python program meets them."""
 
+import re
 import threading
 import time
 
@@ -35,6 +36,85 @@ def test_a_deadlock_across_hosts_ends_the_job_beside_a_queues_feeder():
     result = run_script_on_hosts([1, 1], source, "--deadlock-timeout", "0.2")
     assert result.returncode != 0
     assert "): waiting for allreduce 'name1' at <string>:5" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize(
+    "wait", ["rd.synchronize(handle)", "while not rd.poll(handle): sleep(0.01)"]
+)
+def test_a_deadlock_is_an_error_beside_a_logging_thread(wait):
+    source = f"""
+    import logging.handlers, queue, numpy as np, roundel.numpy as rd
+    from time import sleep
+    logging.handlers.QueueListener(queue.Queue()).start()
+    rd.init()
+    handle = rd.allreduce_async(np.ones(2), name=["loss", "val_loss"][rd.rank()])
+    {wait}
+    rd.synchronize(handle)
+    """
+    result = run_script(2, source, "--no-mpi", "--deadlock-timeout", "0.2", timeout=90)
+    assert "RoundelInternalError: deadlock" in result.stderr, result.stderr
+    assert "waiting for allreduce 'val_loss' at <string>:6" in result.stderr
+
+
+def test_a_rank_that_works_between_its_polls_is_not_waiting():
+    def body():
+        first, second = ["a", "b"][:: 1 if rd.rank() == 0 else -1]
+        handle = rd.allreduce_async(np.ones(2), name=first)
+        for _ in range(100 if rd.rank() == 0 else 0):
+            rd.poll(handle)
+            start = time.thread_time()
+            while time.thread_time() < start + 0.01:
+                pass
+        if rd.rank() == 1:
+            rd.synchronize(handle)
+        rd.allreduce(np.ones(2), name=second)
+        rd.synchronize(handle)
+
+    assert "deadlock" not in run_on_ranks(2, body, settings=QUICK)
+
+
+@pytest.mark.parametrize("call", ["time.sleep(100)", "ctypes.PyDLL(None).sleep(100)"])
+def test_the_warning_and_the_error_show_the_slow_ranks_stack(call):
+    source = f"""
+    import ctypes, time, roundel.numpy as rd
+    def validate():
+        {call}
+    rd.init()
+    if rd.rank() == 1:
+        validate()
+    rd.barrier()
+    """
+    limits = {"ROUNDEL_STALL_WARNING": "0.5", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "4"}
+    result = run_script(2, source, "--no-mpi", "--grace-period", "1", env=limits, timeout=60)
+    text = result.stderr.replace("[0]<stderr>:", "")
+    stack = (
+        r" for rank 1 \(.*\)\n  rank 1 \(.*\) is here:\n"
+        r'    File "<string>", line 6 in <module>\n    File "<string>", line 3 in validate\n'
+    )
+    assert re.search("warning: .*" + stack, text), text
+    assert re.search("ROUNDEL_STALL_TIMEOUT has passed: .*" + stack, text), text
+
+
+def test_a_signal_handler_within_a_wait_does_not_hold_up_the_peers(tmp_path):
+    source = f"""
+    import os, signal, time, numpy as np, roundel.numpy as rd
+    rd.init()
+    def save_slowly(*_):
+        open("{tmp_path}/saving", "w").close()
+        while not os.path.exists("{tmp_path}/reduced"):
+            time.sleep(0.01)
+    if rd.rank() == 0:
+        signal.signal(signal.SIGALRM, save_slowly)
+        handle = rd.allreduce_async(np.ones(1 << 20))
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        rd.synchronize(handle)
+        raise SystemExit
+    while rd.rank() == 1 and not os.path.exists("{tmp_path}/saving"):
+        time.sleep(0.01)
+    rd.allreduce(np.ones(1 << 20))
+    open("{tmp_path}/reduced", "w").close()
+    """
+    assert_succeeded(run_script(2, source, "--no-mpi", timeout=60))
 
 
 def test_another_thread_makes_it_a_warning():

@@ -1,38 +1,41 @@
-// How the members of a job get connected to rank 0, and strangers do not, on any kind of socket.
+// How the members of a job get connected to rank 0, on any kind of socket.
 #pragma once
 
 #include <functional>
-#include <memory>
-#include <string>
 #include <vector>
 
-#include "base/clock.h"
-#include "base/process.h"
-#include "transports/meeting/greeting.h"
+#include "transports/connect/acceptor.h"
+#include "transports/connect/dialer.h"
+#include "transports/connect/encrypted_socket.h"
 
 namespace roundel {
 
-/// A connected socket, whichever class owns it.
-using Connection = std::shared_ptr<const Descriptor>;
-
-struct Entrance {
-  const Descriptor& listener;
-  /// Does not wait. Null if there is nobody to let in.
-  std::function<Connection()> accept;
-  /// Where it is, for messages.
-  std::string place;
+/// A rank's place in its job.
+struct Seat {
+  int rank = 0;
+  int size = 1;
 };
 
-/// Rank 0's side. Returns the connections by rank once all have come. Until then, a member that
-/// goes away may come again.
-std::vector<Connection> admit_members(const Entrance& entrance, const std::string& secret, int size,
-                                      const Patience& patience);
+/// The name in rank 0's banner.
+inline constexpr std::string_view kRendezvousName = "rendezvous";
 
-enum class Admission : std::uint8_t { granted, wrong_secret, cut_off };
+struct Entrance {
+  /// Where it is, for messages.
+  std::string place;
+  /// Called again and again. It has the acceptor serve each listener that is new.
+  std::function<void(Acceptor&)> listen;
+};
 
-/// A member's side, once it has read the banner. Waits until all ranks have come, and throws if
-/// they do not.
-Admission ask_for_admission(const Descriptor& socket, const std::string& secret, Seat seat,
-                            const Patience& patience);
+/// Rank 0's side. Returns the connections to ranks 1 and up once all have come. Until then, a
+/// member that goes away may come again.
+std::vector<EncryptedSocket> admit_members(const Entrance& entrance, const Key& key, int size,
+                                           const Patience& patience);
+
+/// How a member calls rank 0, which may not be listening yet.
+Dialer::Options calling_rank_zero(Seat seat, std::function<Key()> key, Seconds longest_pause);
+
+/// A member's side, once it is connected. Waits until all ranks have come, and throws if they do
+/// not. Returns nothing if rank 0 hangs up.
+std::optional<EncryptedSocket> await_start(Connection connection, const Patience& patience);
 
 }  // namespace roundel

@@ -1,40 +1,24 @@
-// Where a job's secret comes from, and how every listener checks it.
+// Where a job's secret comes from.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "base/settings.h"
+#include "transports/bootstrap.h"
+#include "transports/connect/crypto.h"
 
 namespace roundel {
-
-inline constexpr std::size_t kLongestSecret = 4096;
-/// How many callers a listener keeps that have yet to show the secret. Beyond that the oldest is
-/// dropped, so that strangers cannot use up the descriptors.
-inline constexpr std::size_t kMostStrangers = 128;
-
-/// In constant time.
-bool starts_with_secret(std::string_view bytes, std::string_view secret);
 
 /// ROUNDEL_SECRET, or else what ROUNDEL_SECRET_FILE holds.
 std::optional<std::string> given_secret(const Settings& settings);
 
-/// A fresh secret that rank 0 leaves in the user's home, in a file that only the user can read,
-/// for as long as this object lives.
-class HomeSecret {
- public:
-  explicit HomeSecret(const std::string& job);
-  HomeSecret(const HomeSecret&) = delete;
-  HomeSecret& operator=(const HomeSecret&) = delete;
-  ~HomeSecret();
+/// For a job that was given no secret, on hosts that share a home. Its key is derived from the
+/// random text in ~/.roundel-secret, which rank 0 creates if the user has none yet.
+Key key_from_home(const std::string& job, bool may_create);
 
-  /// Works on every host that shares the home.
-  static std::string read(const std::string& job);
-
- private:
-  std::filesystem::path path_;
-};
+/// The key of all connections after the rendezvous. Rank 0 picks it at random and encrypts it for
+/// each rank, since MPI sends in clear. A secret that the user has given goes into it as well.
+Key agree_on_job_key(Bootstrap& bootstrap, const Settings& settings);
 
 }  // namespace roundel

@@ -1,8 +1,9 @@
 #include "transports/meeting/star.h"
 
 #include "base/errors.h"
+#include "base/failure.h"
 #include "base/wire.h"
-#include "transports/socket_io.h"
+#include "transports/meeting/notice.h"
 
 namespace roundel {
 
@@ -19,23 +20,23 @@ std::vector<std::string> Star::allgather(const std::string& message) {
 }
 
 void Star::send(int member, std::string_view message) {
-  if (!send_bytes(socket_to(member), Writer().put_text(message).view(), patience_)) {
-    give_up_on(member);
-  }
+  if (!connection_to(member).send(message, patience_)) give_up_on(member);
 }
 
 std::string Star::receive(int member) {
   constexpr std::size_t kLongestMessage = 64 << 20;
-  std::optional<std::string> message = receive_frame(socket_to(member), kLongestMessage, patience_);
+  std::optional<std::string> message = connection_to(member).receive(kLongestMessage, patience_);
   if (!message) give_up_on(member);
   return std::move(*message);
 }
 
 void Star::give_up_on(int member) const {
-  if (Clock::now() >= patience_.deadline) {
-    fail(ErrorCode::peer_lost, "rank {} did not answer within ROUNDEL_START_TIMEOUT", member);
-  }
-  fail(ErrorCode::peer_lost, "rank {} broke off during start-up; its own error says why", member);
+  const char* what = Clock::now() >= patience_.deadline
+                         ? "did not answer within ROUNDEL_START_TIMEOUT"
+                         : "broke off during start-up; its own error says why";
+  throw error_of({.kind = Failure::Kind::absent,
+                  .rank = member,
+                  .detail = fmt::format("rank {} {}", member, what)});
 }
 
 }  // namespace roundel

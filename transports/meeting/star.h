@@ -19,9 +19,10 @@ class Star : public Bootstrap {
  protected:
   Star(Seat seat, Patience patience) : seat_(seat), patience_(std::move(patience)) {}
 
-  /// Rank 0 has a connection for each rank, and the others have only that to rank 0.
-  void connect(std::vector<Connection> connections) { connections_ = std::move(connections); }
-  const Descriptor& socket_to(int member) const { return *connections_[member]; }
+  /// Rank 0 has a connection to each of the others, and they have only that to rank 0.
+  void connect(std::vector<EncryptedSocket> members) { connections_ = std::move(members); }
+  void connect(EncryptedSocket rank_zero) { connections_.push_back(std::move(rank_zero)); }
+  EncryptedSocket& connection_to(int member) { return connections_[std::max(member - 1, 0)]; }
   const Patience& patience() const { return patience_; }
   [[noreturn]] void give_up_on(int member) const;
 
@@ -31,7 +32,7 @@ class Star : public Bootstrap {
 
   Seat seat_;
   Patience patience_;
-  std::vector<Connection> connections_;
+  std::vector<EncryptedSocket> connections_;
 };
 
 }  // namespace roundel

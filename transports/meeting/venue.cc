@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include <filesystem>
+#include <fstream>
+#include <set>
 #include "base/errors.h"
 #include "transports/meeting/variables.h"
 
@@ -74,7 +77,7 @@ Venue torch_venue() {
           .hosts = {master_host()},
           // MASTER_PORT itself belongs to the store of torchrun or of torch.distributed.
           .port = master_port < 65535 ? master_port + 1 : master_port - 1,
-          .is_one_host = is_torchrun && number_in("LOCAL_WORLD_SIZE") == seat.size,
+          .is_one_host = number_in("LOCAL_WORLD_SIZE") == seat.size,
           .may_use_home = is_torchrun};
 }
 
@@ -87,8 +90,11 @@ Venue slurm_venue() {
   constexpr int kPortsPerJob = 64;
   const std::string job = required_text("SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS");
   const std::string step = required_text("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS");
-  // Task 0 is on the first node, unless the user has placed the tasks one by one.
-  const std::size_t candidates = text_in("SLURM_DISTRIBUTION").starts_with("arbitrary") ? 256 : 1;
+  // Task 0 is on the first node, unless the user has placed the tasks one by one, or the step is
+  // heterogeneous, for which Slurm sorts the nodes by name.
+  const bool is_anywhere =
+      text_in("SLURM_DISTRIBUTION").starts_with("arbitrary") || is_set("SLURM_HET_SIZE");
+  const std::size_t candidates = is_anywhere ? 256 : 1;
   const auto number = [](const std::string& id) { return std::strtoull(id.c_str(), nullptr, 10); };
   return {
       .seat = slurm_seat(),
@@ -98,6 +104,20 @@ Venue slurm_venue() {
       .port = kFirstPort + static_cast<int>((kPortsPerJob * number(job) + number(step)) % kPorts),
       .is_one_host = number_in("SLURM_STEP_NUM_NODES") == 1,
       .may_use_home = true};
+}
+
+bool is_in_interactive_slurm_shell() {
+  if (!is_set("SLURM_PTY_PORT") || !is_set("SLURM_TASK_PID")) return false;
+  std::ifstream task("/proc/" + text_in("SLURM_TASK_PID") + "/cmdline");
+  std::string word;
+  std::getline(task, word, '\0');
+  const std::set<std::string> shells{"bash", "sh", "zsh", "fish", "tcsh", "csh", "ksh", "dash"};
+  if (!shells.contains(std::filesystem::path(word).filename())) return false;
+  // With a script or a command, the shell of every task runs the program.
+  while (std::getline(task, word, '\0')) {
+    if (!word.starts_with('-')) return false;
+  }
+  return true;
 }
 
 std::vector<std::string> slurm_nodes(std::string_view list, std::size_t most) {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transports/meeting/greeting.h"
+#include "transports/meeting/admission.h"
 
 namespace roundel {
 
@@ -28,6 +28,8 @@ Venue torch_venue();
 
 Seat slurm_seat();
 Venue slurm_venue();
+/// After `srun -n 8 --pty bash`, a program that the user starts there has no other ranks.
+bool is_in_interactive_slurm_shell();
 /// The first `most` names in a list such as "gpu[07-09,12],rack[1-2]n1".
 std::vector<std::string> slurm_nodes(std::string_view list, std::size_t most);
 

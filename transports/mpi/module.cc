@@ -61,9 +61,7 @@ class MpiBootstrap final : public Bootstrap {
     MPI_Comm_rank(comm_, &rank_);
     MPI_Comm_size(comm_, &size_);
   }
-  ~MpiBootstrap() override {
-    if (comm_ != MPI_COMM_NULL) MPI_Comm_free(&comm_);
-  }
+  ~MpiBootstrap() override { MPI_Comm_free(&comm_); }
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -100,7 +98,9 @@ class MpiBootstrap final : public Bootstrap {
   }
 
   std::unique_ptr<Fabric> open_fabric() override {
-    return MpiSession::instance().adopt(std::exchange(comm_, MPI_COMM_NULL));
+    MPI_Comm own = MPI_COMM_NULL;
+    check_mpi(MPI_Comm_dup(comm_, &own), "MPI_Comm_dup");
+    return MpiSession::instance().adopt(own);
   }
 
  private:

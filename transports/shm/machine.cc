@@ -2,7 +2,7 @@
 
 #include <sys/resource.h>
 
-#include "transports/departure.h"
+#include "base/errors.h"
 #include "transports/local_group.h"
 
 namespace roundel {
@@ -40,8 +40,7 @@ Machine::Machine(const Topology& topology, Seconds peer_timeout, const Patience&
   if (count > kMostRanks) {
     fail(ErrorCode::unsupported, "{} ranks on one machine; the limit is {}", count, kMostRanks);
   }
-  LocalGroup group(topology.job_id, topology.secret, index_of(ranks_, topology.rank), count,
-                   patience);
+  LocalGroup group(topology.job_id, topology.key, index_of(ranks_, topology.rank), count, patience);
   file_ = group.share(group.rank() == 0 ? create_file(count) : Descriptor());
   presences_ = std::make_unique<Mapping>(file_, 0, count * sizeof(Presence));
   pulse_ = std::make_unique<Pulse>(std::span(presences_->at<Presence>(0), count), group.rank(),
@@ -69,32 +68,37 @@ Mapping Machine::map_channel(const ChannelKey& key, std::int64_t size) const {
 
 Mapping Machine::map_board(std::int64_t size) const { return {file_, kPlaceBytes / 2, size}; }
 
-Farewell Machine::farewell_of(int rank) const {
+ExitNotice Machine::exit_notice_of(int rank) const {
   const Presence& peer = presence(rank);
-  return Farewell::decode({peer.farewell.data(), peer.farewell_bytes});
+  return ExitNotice::decode({peer.exit_notice.data(), peer.exit_notice_bytes});
 }
 
-std::optional<Farewell> Machine::failure() const {
+std::optional<ExitNotice> Machine::failure() const {
   for (const int rank : ranks_) {
     if (!presence(rank).departed) continue;
-    if (Farewell farewell = farewell_of(rank); !farewell.reason.empty()) return farewell;
+    if (ExitNotice notice = exit_notice_of(rank); !notice.is_clean()) return notice;
   }
   for (const int rank : ranks_) {
     Presence& peer = presence(rank);
     // In this order, since a rank that leaves says so before it lets go of its lifeline.
     if (rank != topology_.rank && Lifeline::is_cut(peer.lifeline) && !peer.departed) {
-      return Farewell{rank, true, death_reason(topology_, rank)};
+      return ExitNotice{rank, topology_.failure_of(rank, Failure::Kind::died)};
     }
   }
   const std::optional<int> frozen = pulse_->find_frozen();
   if (!frozen) return std::nullopt;
-  return Farewell{ranks_[*frozen], true, freeze_reason(topology_, ranks_[*frozen], peer_timeout_)};
+  const std::string detail = fmt::format(
+      "given no heartbeat for {} s (ROUNDEL_PEER_TIMEOUT): it is frozen by a signal, a debugger or "
+      "a lack of memory",
+      peer_timeout_.count());
+  const int rank = ranks_[*frozen];
+  return ExitNotice{rank, topology_.failure_of(rank, Failure::Kind::frozen, detail)};
 }
 
-void Machine::leave(Farewell farewell) const {
-  farewell.attendance = {};  // Shared memory shows how far a rank has come.
+void Machine::leave(ExitNotice notice) const {
+  notice.rounds = {};  // Shared memory shows how far a rank has come.
   Presence& own = presence(topology_.rank);
-  own.farewell_bytes = farewell.encode().copy(own.farewell.data(), own.farewell.size());
+  own.exit_notice_bytes = notice.encode().copy(own.exit_notice.data(), own.exit_notice.size());
   own.departed = true;
   for (const int rank : ranks_) presence(rank).doorbell.ring();
 }

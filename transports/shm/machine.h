@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "transports/channel.h"
-#include "transports/farewell.h"
+#include "transports/liveness/exit_notice.h"
 #include "transports/shm/lifeline.h"
 #include "transports/shm/mapping.h"
 #include "transports/topology.h"
@@ -27,10 +27,10 @@ class Machine {
   Mapping map_board(std::int64_t size) const;
 
   /// Of a rank that has departed.
-  Farewell farewell_of(int rank) const;
+  ExitNotice exit_notice_of(int rank) const;
   /// A rank of this machine that has failed, died or frozen.
-  std::optional<Farewell> failure() const;
-  void leave(Farewell farewell) const;
+  std::optional<ExitNotice> failure() const;
+  void leave(ExitNotice notice) const;
 
  private:
   const Topology& topology_;

@@ -16,8 +16,8 @@ struct Presence {
   alignas(64) std::atomic<std::uint64_t> beats;
   pthread_mutex_t lifeline;
   /// Written before `departed`.
-  std::uint32_t farewell_bytes;
-  std::array<char, 16384> farewell;
+  std::uint32_t exit_notice_bytes;
+  std::array<char, 16384> exit_notice;
 };
 
 }  // namespace roundel

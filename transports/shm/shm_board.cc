@@ -25,6 +25,7 @@ class ShmBoard final : public Board {
     const std::scoped_lock lock(mutex_);
     PinnedNote& own = *mapping_.at<PinnedNote>(offset_of(topic, self_));
     ++own.version;
+    std::atomic_thread_fence(std::memory_order_release);  // The odd version shows before the text.
     own.length = note.copy(own.text.data(), own.text.size());
     ++own.version;
     ++edition_of(topic);

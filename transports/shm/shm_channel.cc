@@ -2,8 +2,8 @@
 
 #include <cstring>
 
+#include "base/failure.h"
 #include "base/layout.h"
-#include "transports/departure.h"
 #include "transports/local_buffer.h"
 
 namespace roundel {
@@ -113,8 +113,7 @@ class ShmChannel final : public Channel {
     // Read first: whatever a rank posted, it posted before it left.
     const bool departed = presences_[member]->departed;
     if (notice_of(member, step).step.load() == step) return true;
-    if (departed)
-      throw departure_error(machine_.topology(), machine_.farewell_of(members_[member]));
+    if (departed) throw error_of(machine_.exit_notice_of(members_[member]).cause);
     return false;
   }
 

@@ -11,7 +11,7 @@ namespace roundel {
 namespace {
 
 using Length = std::uint32_t;
-/// More than the farewell of a rank that has been in as many process sets as a job can have.
+/// More than the exit notice of a rank that has been in as many process sets as a job can have.
 constexpr Length kLongestRemark = 16 << 20;
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include <memory>
 #include <sstream>
 
+#include <set>
 #include "base/errors.h"
 #include "transports/hardware/nics.h"
 
@@ -27,11 +28,7 @@ int prefix_of(const IpAddress& mask) {
   return bits;
 }
 
-int megabits_of(const std::string& name) {
-  int megabits = 0;
-  std::ifstream("/sys/class/net/" + name + "/speed") >> megabits;
-  return std::max(megabits, 0);
-}
+constexpr int kNoHardware = std::numeric_limits<int>::max();
 
 /// A rule is a name, a pattern of names, an address or a subnet.
 bool matches(const std::string& rule, const Interface& interface) {
@@ -81,6 +78,29 @@ std::string_view objection_to(const Interface& interface, const Wish& wish) {
 
 }  // namespace
 
+Link link_of(const std::string& name, const std::vector<std::pair<std::string, int>>& distances,
+             const std::filesystem::path& sysfs) {
+  int claimed = 0;
+  std::ifstream(sysfs / name / "speed") >> claimed;
+  claimed = std::max(claimed, 0);
+  const auto nic = std::ranges::find(distances, name, &std::pair<std::string, int>::first);
+  if (nic != distances.end()) return {claimed, nic->second};
+
+  constexpr std::string_view kLower = "lower_";
+  Link below{0, kNoHardware};
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(sysfs / name, absent)) {
+    const std::string file = entry.path().filename();
+    if (!file.starts_with(kLower)) continue;
+    const Link lower = link_of(file.substr(kLower.size()), distances, sysfs);
+    if (lower.distance == kNoHardware) continue;
+    below = {below.megabits + lower.megabits, std::min(below.distance, lower.distance)};
+  }
+  if (below.distance == kNoHardware) return {claimed, kNoHardware};
+  // A bond with a standby port claims less than its ports' sum, and a bridge may claim more.
+  return {claimed > 0 ? std::min(claimed, below.megabits) : below.megabits, below.distance};
+}
+
 std::vector<Interface> list_interfaces() {
   ifaddrs* first = nullptr;
   check_system(getifaddrs(&first), "list the network interfaces");
@@ -93,9 +113,8 @@ std::vector<Interface> list_interfaces() {
     // Every interface has a link-local IPv6 address, which means nothing on another host.
     if (!address || !mask || (address->is_link_local() && !address->is_v4())) continue;
     const std::string name = entry->ifa_name;
-    const auto near = std::ranges::find(distances, name, &std::pair<std::string, int>::first);
-    interfaces.push_back({name, *address, prefix_of(*mask), megabits_of(name),
-                          near != distances.end() ? near->second : std::numeric_limits<int>::max(),
+    const Link link = link_of(name.substr(0, name.find(':')), distances);  // eth0:1 is an alias.
+    interfaces.push_back({name, *address, prefix_of(*mask), link.megabits, link.distance,
                           (entry->ifa_flags & IFF_RUNNING) != 0});
   }
   return interfaces;
@@ -120,11 +139,21 @@ std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::st
   }
   std::ranges::stable_sort(chosen, {}, [&](const Interface& interface) {
     // A virtual bridge claims 10 Gbit/s, whatever lies behind it. Only hardware has a distance.
-    const bool is_virtual = interface.distance == std::numeric_limits<int>::max();
+    const bool is_virtual = interface.distance == kNoHardware;
     return std::tuple(wanted.place_of(interface), interface.address.is_link_local(), is_virtual,
                       -interface.megabits, interface.distance, !interface.address.is_v4());
   });
   return chosen;
+}
+
+std::vector<IpAddress> listening_addresses(std::span<const Interface> all, std::string_view wish) {
+  if (wish.empty()) return {IpAddress()};
+  std::vector<std::string> verdicts;
+  std::set addresses{IpAddress::loopback()};
+  for (const Interface& chosen : choose_interfaces(all, wish, verdicts)) {
+    addresses.insert(chosen.address);
+  }
+  return {addresses.begin(), addresses.end()};
 }
 
 }  // namespace roundel

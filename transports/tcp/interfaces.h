@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include <filesystem>
 #include "transports/tcp/address.h"
 
 namespace roundel {
@@ -22,11 +23,26 @@ struct Interface {
   bool is_up = true;
 };
 
+/// What the hardware under an interface offers.
+struct Link {
+  int megabits = 0;
+  /// The largest int if there is no hardware.
+  int distance = 0;
+};
+
+/// Follows a bond, a team, a VLAN or a bridge down to its NICs, whose `distances` are known.
+Link link_of(const std::string& name, const std::vector<std::pair<std::string, int>>& distances,
+             const std::filesystem::path& sysfs = "/sys/class/net");
+
 std::vector<Interface> list_interfaces();
 
 /// Those at which other machines should try to reach this one, the best first. `wish` is
 /// ROUNDEL_IFACE. `verdicts` gets a line for each of the rest. Throws if none is left.
 std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::string_view wish,
                                          std::vector<std::string>& verdicts);
+
+/// Where a rank of a job on several machines listens: at the chosen interfaces and the loopback if
+/// there is a `wish`, and otherwise everywhere.
+std::vector<IpAddress> listening_addresses(std::span<const Interface> all, std::string_view wish);
 
 }  // namespace roundel

@@ -18,15 +18,32 @@ Task<> keep_promise_after(Task<> task, std::promise<void> ended) {
 
 }  // namespace
 
+Reactor::Reactor() : on_fault_([](const Error& /*error*/) { throw; }) {}
+
 Reactor::Reactor(std::function<void(const Error&)> on_fault)
     : on_fault_(std::move(on_fault)),
       alarm_(check_system(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event")),
       thread_([this] { run(); }) {}
 
+bool Reactor::run_until(const std::function<bool()>& is_done, const Patience& patience) {
+  // Not at every turn, since a check for interrupts may have to wait for Python's GIL.
+  for (Clock::time_point next_check = after(kLongestSleep / 4);;) {
+    take_arrivals();
+    const bool moved = advance_all();
+    if (is_done()) return true;
+    if (is_past(next_check)) {
+      if (patience.exhausted()) return false;
+      next_check = after(kLongestSleep / 4);
+    } else if (!moved && arrivals_.empty()) {
+      sleep();
+    }
+  }
+}
+
 void Reactor::spawn(Task<> task) {
   const std::scoped_lock lock(mutex_);
   arrivals_.push_back(std::move(task));
-  eventfd_write(alarm_.get(), 1);
+  if (alarm_) eventfd_write(alarm_.get(), 1);
 }
 
 void Reactor::spawn_and_wait(Task<> task) {
@@ -37,13 +54,14 @@ void Reactor::spawn_and_wait(Task<> task) {
 }
 
 void Reactor::stop() {
-  if (!thread_.joinable()) return;
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-    eventfd_write(alarm_.get(), 1);
+  if (thread_.joinable()) {
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+      eventfd_write(alarm_.get(), 1);
+    }
+    thread_.join();
   }
-  thread_.join();
   strands_.clear();
   arrivals_.clear();
 }

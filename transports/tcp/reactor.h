@@ -18,20 +18,26 @@
 
 namespace roundel {
 
-/// A thread that serves sockets whatever the rest of the rank is doing, with a task for each.
+/// An event loop that serves sockets, with a task for each.
 class Reactor {
  public:
-  /// `on_fault` gets what a task throws.
+  /// It has no thread, and works only within `run_until`.
+  Reactor();
+  /// It has a thread, and works whatever the rest of the rank is doing. `on_fault` gets what a task
+  /// throws.
   explicit Reactor(std::function<void(const Error&)> on_fault);
   Reactor(const Reactor&) = delete;
   Reactor& operator=(const Reactor&) = delete;
   ~Reactor() { stop(); }
 
+  /// Returns false if patience runs out first. It throws what a task throws.
+  bool run_until(const std::function<bool()>& is_done, const Patience& patience);
+
   /// Any thread may call it.
   void spawn(Task<> task);
   /// The same, but it returns when the task has ended. Not for the reactor's own thread.
   void spawn_and_wait(Task<> task);
-  /// Ends the thread and aborts its tasks.
+  /// Ends the thread, if there is one, and aborts the tasks.
   void stop();
 
   /// Conditions for the tasks to wait `until`. Asking is what arranges the wake-up.

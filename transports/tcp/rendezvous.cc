@@ -9,8 +9,10 @@
 #include <charconv>
 #include <thread>
 
+#include <sys/socket.h>
 #include "base/errors.h"
-#include "transports/tcp/dialer.h"
+#include "transports/tcp/interfaces.h"
+#include "transports/tcp/resolver.h"
 
 namespace roundel {
 namespace {
@@ -28,20 +30,14 @@ std::optional<std::string> parse_host(std::string_view text) {
   return address ? std::optional(address->text()) : std::nullopt;
 }
 
-Socket listen_at(const MeetingPlace& place, const Patience& patience) {
-  // The rank 0 of a job that is being replaced may need a moment to end.
-  const Patience briefly{std::min(patience.deadline, after(Seconds(2))), patience.check_interrupt};
-  while (true) {
-    Socket listener = Socket::listen({place.port, place.port}, place.is_loopback());
-    if (listener) return listener;
-    if (briefly.exhausted()) {
-      fail(ErrorCode::system,
-           "rank 0 cannot listen at {}, since the port is in use; name a free one in "
-           "ROUNDEL_RENDEZVOUS=tcp://HOST:PORT on all ranks",
-           place.text());
-    }
-    std::this_thread::sleep_for(kLongestSleep);
-  }
+/// While rank 0 is not listening, the kernel may give a caller on its host that very port, and
+/// connect the socket to itself.
+Socket connect_unless_to_itself(const IpAddress& address, int port) {
+  Socket socket = Socket::connect(address, port);
+  if (!socket || socket.port() != port) return socket;
+  const linger reset{.l_onoff = 1, .l_linger = 0};  // Frees the port for rank 0 at once.
+  setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+  return {};
 }
 
 }  // namespace
@@ -89,18 +85,86 @@ bool MeetingPlace::is_loopback() const {
   });
 }
 
-TcpRendezvous::TcpRendezvous(const MeetingPlace& place, const std::function<std::string()>& secret,
-                             Seat seat, const Patience& patience)
+TcpRendezvous::TcpRendezvous(const MeetingPlace& place, const std::function<Key()>& key, Seat seat,
+                             std::string_view iface, const Patience& patience)
     : Star(seat, patience) {
   if (seat.size == 1) return;
-  if (seat.rank != 0) {
-    connect({dial_rank_zero(place, secret, seat, patience)});
+  if (seat.rank == 0) {
+    host(place, key(), iface);
     return;
   }
-  listener_ = listen_at(place, patience);
-  const Entrance entrance{listener_.descriptor(), [&] { return connection_of(listener_.accept()); },
-                          place.text()};
-  connect(admit_members(entrance, secret(), seat.size, patience));
+  std::optional<EncryptedSocket> socket;
+  while (!socket) socket = await_start(dial(place, key), patience);
+  connect(std::move(*socket));
+}
+
+// ROUNDEL_IFACE often names a faster network than the one on which the others were told to call. So
+// rank 0 also listens at those of its own addresses that the place names.
+void TcpRendezvous::host(const MeetingPlace& place, const Key& key, std::string_view iface) {
+  const bool is_limited = !iface.empty() && !place.is_loopback();
+  const std::vector<Interface> own = is_limited ? list_interfaces() : std::vector<Interface>();
+  std::vector<IpAddress> unserved =
+      place.is_loopback() ? std::vector{IpAddress::loopback()} : listening_addresses(own, iface);
+  Resolver resolver(is_limited ? place.hosts : std::vector<std::string>());
+  const auto listen_at_new_addresses = [&](Acceptor& acceptor) {
+    for (const IpAddress& address : resolver.take_new_addresses()) {
+      if (address.is_loopback() || std::ranges::count(own, address, &Interface::address) > 0) {
+        unserved.push_back(address);
+      }
+    }
+    for (const IpAddress& address : std::exchange(unserved, {})) listen(acceptor, address, place);
+  };
+  const std::string where = place.text() + (is_limited ? " (limited by ROUNDEL_IFACE)" : "");
+  connect(admit_members({where, listen_at_new_addresses}, key, size(), patience()));
+}
+
+void TcpRendezvous::listen(Acceptor& acceptor, const IpAddress& address,
+                           const MeetingPlace& place) {
+  Socket& listener = listeners_[address];
+  if (listener) return;
+  // The rank 0 of a job that is being replaced may need a moment to end.
+  const Patience briefly{std::min(patience().deadline, after(Seconds(2))),
+                         patience().check_interrupt};
+  while (!(listener = Socket::listen(address, place.port))) {
+    if (briefly.exhausted()) {
+      fail(ErrorCode::system,
+           "rank 0 cannot listen at {}, since the port is in use; name a free one in "
+           "ROUNDEL_RENDEZVOUS=tcp://HOST:PORT on all ranks",
+           place.text());
+    }
+    std::this_thread::sleep_for(kLongestSleep);
+  }
+  acceptor.serve(listener);
+}
+
+Connection TcpRendezvous::dial(const MeetingPlace& place, const std::function<Key()>& key) const {
+  constexpr Seconds kLongestPause{0.25};
+  Reactor reactor;
+  Dialer dialer(reactor, calling_rank_zero({rank(), size()}, key, kLongestPause));
+  // Rank 0 listens at 127.0.0.1, however loopback was spelled.
+  Resolver resolver(place.is_loopback() ? std::vector{IpAddress::loopback().text()} : place.hosts);
+  // A refusal is final unless another address may yet lead to this job's own rank 0.
+  const auto is_refused = [&] { return dialer.is_refused() && resolver.problems().empty(); };
+  const auto is_over = [&] {
+    for (const IpAddress& address : resolver.take_new_addresses()) {
+      dialer.add(address.text(),
+                 [address, &place] { return connect_unless_to_itself(address, place.port); });
+    }
+    return dialer.is_over() || is_refused();
+  };
+  if (!patience().exhausted()) reactor.run_until(is_over, patience());
+  if (std::optional<Connection> connection = dialer.take()) return std::move(*connection);
+  if (is_refused()) {
+    fail(ErrorCode::peer_lost,
+         "rank 0 at {} turned this rank away: they differ in ROUNDEL_SECRET or ROUNDEL_SECRET_FILE "
+         "or, with neither set, share no home; or something else is using that port",
+         place.text());
+  }
+  std::vector<std::string> problems = resolver.problems();
+  if (!dialer.attempts().empty()) problems.push_back(dialer.problems());
+  if (problems.empty()) problems.emplace_back("it answered, but did not start the job");
+  fail(ErrorCode::peer_lost, "rank 0 could not be reached at {} within ROUNDEL_START_TIMEOUT ({})",
+       place.text(), fmt::join(problems, "; "));
 }
 
 }  // namespace roundel

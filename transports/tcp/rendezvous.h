@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include <map>
 #include "transports/meeting/star.h"
 #include "transports/tcp/socket.h"
 
@@ -26,13 +27,19 @@ struct MeetingPlace {
 /// The bootstrap of a launch on several hosts without MPI.
 class TcpRendezvous final : public Star {
  public:
-  /// A member calls `secret` only once rank 0 has answered.
-  TcpRendezvous(const MeetingPlace& place, const std::function<std::string()>& secret, Seat seat,
-                const Patience& patience);
+  /// A member calls `key` only once rank 0 has answered. `iface` is ROUNDEL_IFACE.
+  TcpRendezvous(const MeetingPlace& place, const std::function<Key()>& key, Seat seat,
+                std::string_view iface, const Patience& patience);
 
  private:
-  /// It stays open through start-up, so that no rank's transport can take its port.
-  Socket listener_;
+  void host(const MeetingPlace& place, const Key& key, std::string_view iface);
+  void listen(Acceptor& acceptor, const IpAddress& address, const MeetingPlace& place);
+  /// Tries all of the place's addresses at once, until one lets this rank in. Its error says what
+  /// became of each.
+  Connection dial(const MeetingPlace& place, const std::function<Key()>& key) const;
+
+  /// They stay open through start-up, so that no rank's transport can take their port.
+  std::map<IpAddress, Socket> listeners_;
 };
 
 }  // namespace roundel

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "transports/tcp/switchboard.h"
+#include "transports/tcp/connector.h"
 
 namespace roundel {
 
@@ -12,8 +12,7 @@ namespace roundel {
 /// over them holds up nothing else. Any thread may use it.
 class SideLines {
  public:
-  SideLines(Switchboard& switchboard, Reactor& reactor)
-      : switchboard_(switchboard), reactor_(reactor) {}
+  SideLines(Connector& connector, Reactor& reactor) : connector_(connector), reactor_(reactor) {}
 
   /// If the call gets through, both ranks can `take` their end of it.
   void dial(int peer) { reactor_.spawn(call(peer)); }
@@ -30,11 +29,11 @@ class SideLines {
 
  private:
   Task<> call(int peer) {
-    Switchboard::Call call = co_await switchboard_.dial({peer, Line::kSideTag});
+    Connector::Call call = co_await connector_.dial({peer, Line::kSideTag});
     if (call.socket) deliver(std::move(call.socket));
   }
 
-  Switchboard& switchboard_;
+  Connector& connector_;
   Reactor& reactor_;
   std::mutex mutex_;
   std::vector<Socket> arrivals_;

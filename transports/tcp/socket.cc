@@ -83,23 +83,38 @@ Socket::~Socket() {
   descriptor_ = Descriptor();
 }
 
-Socket Socket::listen(PortRange ports, bool loopback_only) {
-  IpAddress address = loopback_only ? IpAddress::loopback() : IpAddress();
-  for (int port = ports.first; port <= ports.last; ++port) {
-    Socket socket = adopt([&] {
-      const int fd = address.is_v4() ? -1 : ::socket(AF_INET6, SOCK_STREAM | kTcpFlags, 0);
-      if (fd >= 0) return fd;
-      if (!address.is_v4()) address = IpAddress::parse("0.0.0.0").value_or(address);
-      return ::socket(AF_INET, SOCK_STREAM | kTcpFlags, 0);
-    });
-    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (!address.is_v4()) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    const SocketAddress place(address, port);
-    if (bind(socket.get(), &place.any, place.length()) == 0 &&
-        ::listen(socket.get(), SOMAXCONN) == 0) {
-      return socket;
+Socket Socket::listen(const IpAddress& address, int port) {
+  const bool is_any = address == IpAddress();
+  const SocketAddress place(address, port);
+  Socket socket = adopt([&] { return ::socket(place.any.sa_family, SOCK_STREAM | kTcpFlags, 0); });
+  // A kernel may have no IPv6.
+  if (!socket && is_any) return listen(IpAddress::parse("0.0.0.0").value(), port);
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  // An IPv6 address could otherwise not be bound for a second or two after it was added.
+  set_option(socket, IPPROTO_IP, IP_FREEBIND, 1);
+  if (is_any) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (bind(socket.get(), &place.any, place.length()) == 0 &&
+      ::listen(socket.get(), SOMAXCONN) == 0) {
+    return socket;
+  }
+  if (errno != EADDRINUSE) check_system(-1, fmt::format("listen on port {}", port));
+  return {};
+}
+
+std::vector<Socket> listen_on_one_port(std::span<const IpAddress> addresses, PortRange ports) {
+  // A port that the kernel picks for the first address may be taken on another.
+  constexpr int kMostPicks = 32;
+  const int tries = ports.first == 0 ? kMostPicks : ports.last - ports.first + 1;
+  for (int index = 0; index < tries; ++index) {
+    std::vector<Socket> listeners;
+    int port = ports.first == 0 ? 0 : ports.first + index;
+    for (const IpAddress& address : addresses) {
+      Socket listener = Socket::listen(address, port);
+      if (!listener) break;
+      port = listener.port();
+      listeners.push_back(std::move(listener));
     }
-    if (errno != EADDRINUSE) check_system(-1, fmt::format("listen on port {}", port));
+    if (listeners.size() == addresses.size()) return listeners;
   }
   return {};
 }
@@ -114,7 +129,18 @@ Socket Socket::connect(const IpAddress& address, int port) {
 }
 
 Socket Socket::accept() const {
-  return adopt([this] { return accept4(get(), nullptr, nullptr, kTcpFlags); });
+  sockaddr_storage caller{};
+  socklen_t length = sizeof caller;
+  Socket socket = adopt(
+      [&] { return accept4(get(), reinterpret_cast<sockaddr*>(&caller), &length, kTcpFlags); });
+  if (caller.ss_family == AF_UNIX && !socket.has_own_user_as_peer()) return {};
+  return socket;
+}
+
+bool Socket::has_own_user_as_peer() const {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
 }
 
 int Socket::error() const {

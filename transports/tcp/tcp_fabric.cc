@@ -121,9 +121,9 @@ bool TcpFabric::prepare_to_sleep(std::vector<pollfd>& watched) {
   return true;
 }
 
-Task<> TcpFabric::dial(Line line) { deliver(line, co_await switchboard_.dial(line)); }
+Task<> TcpFabric::dial(Line line) { deliver(line, co_await connector_.dial(line)); }
 
-void TcpFabric::deliver(Line line, Switchboard::Call call) {
+void TcpFabric::deliver(Line line, Connector::Call call) {
   {
     const std::scoped_lock lock(mutex_);
     delivered_[line] = std::move(call);
@@ -132,7 +132,7 @@ void TcpFabric::deliver(Line line, Switchboard::Call call) {
   doorbell_.ring();
 }
 
-std::optional<Switchboard::Call> TcpFabric::collect(Line line) {
+std::optional<Connector::Call> TcpFabric::collect(Line line) {
   const std::scoped_lock lock(mutex_);
   auto entry = delivered_.extract(line);
   return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;

@@ -6,7 +6,7 @@
 
 #include "transports/fabric.h"
 #include "transports/shm/doorbell.h"
-#include "transports/tcp/switchboard.h"
+#include "transports/tcp/connector.h"
 
 namespace roundel {
 
@@ -15,10 +15,10 @@ namespace roundel {
 class TcpFabric final : public Fabric {
  public:
   /// A stream is spread over `stripes` connections.
-  TcpFabric(const Topology& topology, Switchboard& switchboard, Reactor& reactor,
-            Doorbell& doorbell, int stripes)
+  TcpFabric(const Topology& topology, Connector& connector, Reactor& reactor, Doorbell& doorbell,
+            int stripes)
       : topology_(topology),
-        switchboard_(switchboard),
+        connector_(connector),
         reactor_(reactor),
         doorbell_(doorbell),
         stripes_(stripes) {}
@@ -27,22 +27,22 @@ class TcpFabric final : public Fabric {
   bool prepare_to_sleep(std::vector<pollfd>& watched) override;
 
   /// For the reactor's thread: keeps a connection until its stream asks for it.
-  void deliver(Line line, Switchboard::Call call);
+  void deliver(Line line, Connector::Call call);
 
  private:
   class SocketStream;
 
   Task<> dial(Line line);
-  std::optional<Switchboard::Call> collect(Line line);
+  std::optional<Connector::Call> collect(Line line);
 
   const Topology& topology_;
-  Switchboard& switchboard_;
+  Connector& connector_;
   Reactor& reactor_;
   Doorbell& doorbell_;
   int stripes_;
   std::set<SocketStream*> streams_;
   std::mutex mutex_;
-  std::map<Line, Switchboard::Call> delivered_;
+  std::map<Line, Connector::Call> delivered_;
 };
 
 }  // namespace roundel

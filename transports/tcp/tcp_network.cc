@@ -1,8 +1,8 @@
 #include "transports/tcp/tcp_network.h"
 
 #include "base/errors.h"
+#include "base/failure.h"
 #include "transports/agreement.h"
-#include "transports/departure.h"
 
 namespace roundel {
 namespace {
@@ -18,26 +18,19 @@ int stripes_for(const Settings& settings, const Directory& directory) {
 }  // namespace
 
 TcpNetwork::TcpNetwork(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
-                       Doorbell& doorbell, const Patience& patience,
-                       std::vector<std::vector<std::string>>& verdicts)
+                       Doorbell& doorbell, const Patience& patience)
     : topology_(topology),
+      has_heartbeats_(bootstrap.needs_watch()),
+      verdicts_(topology.size()),
       opening_(open_port(bootstrap, topology, settings, own_verdicts_)),
-      reactor_([this](const Error& error) { watch_.note_fault(error); }),
-      switchboard_(topology, opening_.directory, reactor_),
-      watch_(topology, switchboard_, reactor_, doorbell, settings.peer_timeout),
-      fabric_(topology, switchboard_, reactor_, doorbell,
-              stripes_for(settings, opening_.directory)) {
-  reactor_.spawn(
-      switchboard_.answer(std::move(opening_.listener), [this](Line line, Socket socket) {
-        if (line.tag == Line::kWatchTag) {
-          watch_.converse_with(line.peer, std::move(socket));
-        } else if (line.tag == Line::kSideTag) {
-          side_lines_.deliver(std::move(socket));
-        } else {
-          fabric_.deliver(line, {std::move(socket), ""});
-        }
-      }));
-  if (!bootstrap.needs_watch()) return;
+      reactor_([this](const Error& error) { heartbeats_.note_fault(error); }),
+      connector_(topology, opening_.directory, reactor_,
+                 [this](Line line, Socket socket) { route(line, std::move(socket)); }),
+      heartbeats_(topology, connector_, reactor_, doorbell, settings.peer_timeout),
+      fabric_(topology, connector_, reactor_, doorbell, stripes_for(settings, opening_.directory)) {
+  for (const Socket& listener : opening_.listeners) connector_.serve(listener);
+  if (!has_heartbeats_) return;
+
   const Agreement reached = try_on_all(bootstrap, topology, [&] {
     std::promise<std::string> promise;
     std::future<std::string> findings = promise.get_future();
@@ -54,35 +47,47 @@ TcpNetwork::TcpNetwork(Bootstrap& bootstrap, const Topology& topology, const Set
       all.insert({reader.get<int>(), std::string(reader.get_text())});
     }
   }
-  for (const auto& [owner, verdict] : all) verdicts.at(owner).push_back(verdict);
-  reactor_.spawn(watch_.close_ranks());
+  for (const auto& [owner, verdict] : all) verdicts_.at(owner).push_back(verdict);
+  reactor_.spawn(heartbeats_.close_ranks());
+}
+
+void TcpNetwork::route(Line line, Socket socket) {
+  if (line.tag == Line::kHeartbeatTag) {
+    heartbeats_.converse_with(line.peer, std::move(socket));
+  } else if (line.tag == Line::kSideTag) {
+    side_lines_.deliver(std::move(socket));
+  } else {
+    fabric_.deliver(line, {std::move(socket), ""});
+  }
 }
 
 TcpNetwork::Opening TcpNetwork::open_port(Bootstrap& bootstrap, const Topology& topology,
                                           const Settings& settings,
                                           std::vector<std::string>& verdicts) {
   const bool is_one_machine = std::ssize(topology.sharing(&Peer::machine)) == topology.size();
-  Socket listener;
+  std::vector<Socket> listeners;
   std::vector<Interface> interfaces;
   const Agreement listening = try_on_all(bootstrap, topology, [&] {
     Listing own;
+    std::vector addresses{IpAddress::loopback()};
     if (!is_one_machine) {
       interfaces = list_interfaces();
       own.interfaces = choose_interfaces(interfaces, settings.iface, verdicts);
+      addresses = listening_addresses(interfaces, settings.iface);
     }
-    listener = Socket::listen(settings.ports, is_one_machine);
-    if (!listener) {
+    listeners = listen_on_one_port(addresses, settings.ports);
+    if (listeners.empty()) {
       reject(
           "ports {} to {} are all taken; ROUNDEL_PORTS needs one for each rank of a host, and "
           "without MPI one more on rank 0's, where the ranks meet",
           settings.ports.first, settings.ports.last);
     }
-    own.port = listener.port();
+    own.port = listeners[0].port();
     return own.encode();
   });
   std::vector<Listing> listings;
   for (const std::string& one : listening.require()) listings.push_back(Listing::decode(one));
-  return {std::move(listener), {topology, std::move(listings), std::move(interfaces)}};
+  return {std::move(listeners), {topology, std::move(listings), std::move(interfaces)}};
 }
 
 Task<> TcpNetwork::greet_neighbours(std::promise<std::string> findings) {
@@ -103,11 +108,11 @@ Task<> TcpNetwork::greet_neighbours(std::promise<std::string> findings) {
 }
 
 Task<> TcpNetwork::greet(int peer, std::vector<std::string>& problems, int& pending) {
-  Switchboard::Call call = co_await switchboard_.dial({peer, Line::kWatchTag});
+  Connector::Call call = co_await connector_.dial({peer, Line::kHeartbeatTag});
   if (call.socket) {
-    watch_.converse_with(peer, std::move(call.socket));
+    heartbeats_.converse_with(peer, std::move(call.socket));
   } else {
-    problems.push_back(unreachable_reason(topology_, peer, call.problem));
+    problems.emplace_back(error_of(unreachable(topology_, peer, call.problem)).what());
   }
   --pending;
 }

@@ -10,11 +10,13 @@
 
 namespace roundel::verbs {
 
-Adapter::Adapter(Choice choice, int expected_peers)
+Adapter::Adapter(Choice choice, const VerbsOptions& options)
     : choice_(std::move(choice)),
-      expected_peers_(expected_peers),
+      path_(options.path),
+      expected_peers_(options.expected_peers),
       context_(open_device(port().device)),
       domain_(check(ibv_alloc_pd(context_.get()), "allocate a protection domain")) {
+  check_system(fcntl(context_->async_fd, F_SETFL, O_NONBLOCK), "set up a device's events");
   register_memory();
   create_queues();
   // Connections are made later, when it is too late for the job to choose another transport.
@@ -124,6 +126,33 @@ int Adapter::arm() {
     fail_to("ask for completion events", error);
   }
   return channel_->fd;
+}
+
+// A port that goes down is not fatal here: it may be back before the queue pairs' retries end.
+int Adapter::read_events() {
+  for (ibv_async_event event{}; ibv_get_async_event(context_.get(), &event) ==
+                                0;) {  // NOLINT(bugprone-invalid-enum-default-initialization)
+    const ibv_event_type type = event.event_type;
+    ibv_ack_async_event(&event);
+    if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR || type == IBV_EVENT_SRQ_ERR) {
+      fail(ErrorCode::system, "the RDMA device {} has failed: {}", port().device,
+           ibv_event_type_str(type));
+    }
+    if (type == IBV_EVENT_LID_CHANGE || type == IBV_EVENT_GID_CHANGE) refresh_address();
+  }
+  return context_->async_fd;
+}
+
+// For the connections that are still to be made.
+void Adapter::refresh_address() {
+  const Port now = examine_port(context_.get(), port().number);
+  choice_.port.lid = now.lid;
+  if (!choice_.gid) return;
+  for (const Gid& gid : now.gids) {
+    if (gid.bytes == choice_.gid->bytes && gid.is_roce_v2 == choice_.gid->is_roce_v2) {
+      choice_.gid->index = gid.index;
+    }
+  }
 }
 
 void Adapter::fail_to(std::string_view action, int error) const {

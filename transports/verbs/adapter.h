@@ -20,10 +20,11 @@ class Adapter {
   /// Sends are numbered from 1.
   static constexpr std::uint64_t kReceiveId = 0;
 
-  Adapter(Choice choice, int expected_peers);
+  Adapter(Choice choice, const VerbsOptions& options);
 
   const Port& port() const { return choice_.port; }
   const std::optional<Gid>& gid() const { return choice_.gid; }
+  const PathOptions& path() const { return path_; }
 
   /// Sets `inline_bytes` to how much a send can carry in the request itself.
   Owned<ibv_qp, ibv_destroy_qp> create_queue_pair(int depth, std::size_t& inline_bytes);
@@ -43,6 +44,9 @@ class Adapter {
   std::span<const ibv_wc> poll();
   /// Returns a descriptor that the next completion makes readable. Poll afterwards.
   int arm();
+  /// Takes in what has happened to the device and the port, and throws if they cannot go on.
+  /// Returns a descriptor that the next such event makes readable.
+  int read_events();
 
   /// Adds the fix, if a lack of locked memory may be the cause.
   [[noreturn]] void fail_to(std::string_view action, int error) const;
@@ -64,8 +68,10 @@ class Adapter {
   void register_memory();
   void create_queues();
   void post_receives(int count);
+  void refresh_address();
 
   Choice choice_;
+  PathOptions path_;
   int expected_peers_;
   Context context_;
   Owned<ibv_pd, ibv_dealloc_pd> domain_;

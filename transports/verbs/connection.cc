@@ -7,7 +7,7 @@
 namespace roundel::verbs {
 namespace {
 
-/// A peer that has exited breaks a connection too. In this time the `Watch` can say so.
+/// A peer that has exited breaks a connection too. In this time the `HeartbeatMonitor` can say so.
 constexpr Seconds kGrace{5};
 /// A writer that waits for slots has nothing in flight, and would not notice a cut wire.
 constexpr Seconds kProbeInterval{2};

@@ -51,6 +51,22 @@ std::vector<Gid> read_gids(ibv_context* context, int port, int count) {
   return gids;
 }
 
+void examine_device(ibv_device* device, std::vector<Port>& ports) {
+  if (device->transport_type != IBV_TRANSPORT_IB) {
+    fail(ErrorCode::unsupported, "it is neither InfiniBand nor RoCE; use MPI or TCP with it");
+  }
+  const Context context = open_context(device);
+  ibv_device_attr attributes{};
+  if (const int error = ibv_query_device(context.get(), &attributes)) {
+    fail(ErrorCode::system, "its query failed ({})", std::generic_category().message(error));
+  }
+  for (int number = 1; number <= attributes.phys_port_cnt; ++number) {
+    ports.push_back(examine_port(context.get(), number));
+  }
+}
+
+}  // namespace
+
 Port examine_port(ibv_context* context, int number) {
   Port port;
   port.device = context->device->name;
@@ -71,22 +87,6 @@ Port examine_port(ibv_context* context, int number) {
   }
   return port;
 }
-
-void examine_device(ibv_device* device, std::vector<Port>& ports) {
-  if (device->transport_type != IBV_TRANSPORT_IB) {
-    fail(ErrorCode::unsupported, "it is neither InfiniBand nor RoCE; use MPI or TCP with it");
-  }
-  const Context context = open_context(device);
-  ibv_device_attr attributes{};
-  if (const int error = ibv_query_device(context.get(), &attributes)) {
-    fail(ErrorCode::system, "its query failed ({})", std::generic_category().message(error));
-  }
-  for (int number = 1; number <= attributes.phys_port_cnt; ++number) {
-    ports.push_back(examine_port(context.get(), number));
-  }
-}
-
-}  // namespace
 
 std::vector<Port> survey_ports() {
   const DeviceList list = list_devices();

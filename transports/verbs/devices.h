@@ -25,4 +25,6 @@ std::vector<Port> survey_ports();
 
 Context open_device(const std::string& name);
 
+Port examine_port(ibv_context* context, int number);
+
 }  // namespace roundel::verbs

@@ -21,9 +21,9 @@ class Module final : public VerbsModule {
     return text;
   }
 
-  std::unique_ptr<Fabric> open(const VerbsOptions& options,
-                               std::vector<std::string>& verdicts) const override {
-    return open_fabric(choose_port(survey_ports(), options, verdicts), options);
+  Opened open(const VerbsOptions& options, std::vector<std::string>& verdicts) const override {
+    const Choice choice = choose_port(survey_ports(), options, verdicts);
+    return {open_fabric(choice, options), choice.port.name()};
   }
 };
 

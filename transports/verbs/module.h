@@ -11,13 +11,23 @@
 
 namespace roundel {
 
+/// Which of the network's queues and partitions the packets take.
+struct PathOptions {
+  int traffic_class = 0;
+  int service_level = 0;
+  int pkey_index = 0;
+};
+
 struct VerbsOptions {
   int rank = 0;
-  /// Ranks of a host take turns among ports that are equally near.
-  int local_rank = 0;
-  /// ROUNDEL_RDMA_DEVICE and ROUNDEL_RDMA_GID_INDEX.
+  /// Which of the ports that are equally good this rank takes.
+  int turn = 0;
+  /// ROUNDEL_RDMA_DEVICE, and NCCL_IB_HCA, which counts if that is empty.
   std::string device;
+  std::string nccl_devices{};
+  /// ROUNDEL_RDMA_GID_INDEX.
   int gid_index = -1;
+  PathOptions path{};
   /// How far each device is from this rank's cores. Those not listed are the farthest.
   std::vector<std::pair<std::string, int>> distances;
   /// Carries the addresses of queue pairs, under `sideband_tag`. It outlives the verbs fabric.
@@ -31,12 +41,17 @@ struct VerbsOptions {
 /// It has no state, and is never destroyed.
 class VerbsModule {
  public:
+  struct Opened {
+    std::unique_ptr<Fabric> fabric;
+    /// Such as "mlx5_0:1".
+    std::string port;
+  };
+
   /// For `roundel info`: the devices and their ports. Throws `unsupported` if there are none.
   virtual std::string describe() const = 0;
   /// Chooses a port and registers memory, or throws why it cannot and how to fix that. Either way,
   /// `verdicts` gets a line for each port that says why it was chosen or rejected.
-  virtual std::unique_ptr<Fabric> open(const VerbsOptions& options,
-                                       std::vector<std::string>& verdicts) const = 0;
+  virtual Opened open(const VerbsOptions& options, std::vector<std::string>& verdicts) const = 0;
 
  protected:
   ~VerbsModule() = default;

@@ -42,6 +42,25 @@ bool is_listed(const Port& port, std::string list) {
   return is_empty;
 }
 
+/// NCCL's list has prefixes of names, each with an optional ":PORT". It may begin with ^ to exclude
+/// them, and then with = to make them whole names.
+bool is_listed_for_nccl(const Port& port, std::string list) {
+  const bool excludes = list.starts_with('^');
+  const bool is_exact = list.substr(excludes ? 1 : 0).starts_with('=');
+  std::ranges::replace_if(list, [](char c) { return c == ',' || c == '^' || c == '='; }, ' ');
+  std::istringstream words(list);
+  bool is_empty = true;
+  for (std::string word; words >> word; is_empty = false) {
+    const std::size_t colon = std::min(word.find(':'), word.size());
+    const std::string name = word.substr(0, colon);
+    const bool has_port = colon == word.size() || std::atoi(&word[colon + 1]) == port.number;
+    if (has_port && (is_exact ? port.device == name : port.device.starts_with(name))) {
+      return !excludes;
+    }
+  }
+  return is_empty || excludes;
+}
+
 Gid choose_gid(const Port& port, int index) {
   const auto preference = [&](const Gid& gid) {
     return std::tuple(index >= 0 && gid.index != index, gid.error != 0, !gid.is_roce_v2,
@@ -78,11 +97,11 @@ Choice qualify(const Port& port, const VerbsOptions& options) {
 }
 
 /// Less is better.
-std::tuple<bool, int, double> standing(const Port& port, const VerbsOptions& options) {
+std::tuple<bool, double, int> standing(const Port& port, const VerbsOptions& options) {
   const auto known =
       std::ranges::find(options.distances, port.device, &std::pair<std::string, int>::first);
-  return {!port.is_infiniband, known != options.distances.end() ? known->second : INT_MAX,
-          -port.gigabits};
+  return {!port.is_infiniband, -port.gigabits,
+          known != options.distances.end() ? known->second : INT_MAX};
 }
 
 std::string praise(const Choice& choice) {
@@ -94,11 +113,11 @@ std::string praise(const Choice& choice) {
 }
 
 std::string why_passed_over(const Port& port, const Port& winner, const VerbsOptions& options) {
-  const auto [is_roce, distance, slowness] = standing(port, options);
+  const auto [is_roce, slowness, distance] = standing(port, options);
   const auto best = standing(winner, options);
   const char* reason = is_roce != std::get<0>(best)    ? "is InfiniBand"
-                       : distance != std::get<1>(best) ? "is nearer"
-                       : slowness != std::get<2>(best) ? "is faster"
+                       : slowness != std::get<1>(best) ? "is faster"
+                       : distance != std::get<2>(best) ? "is nearer"
                                                        : "is as good, and ranks take turns";
   return fmt::format("not chosen, since {} {}", winner.name(), reason);
 }
@@ -119,10 +138,13 @@ Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
   std::vector<Choice> usable;
   std::vector<std::string> rejections;
   std::vector<std::string> left_out;
+  const bool follows_nccl = options.device.empty();
+  const char* const variable = follows_nccl ? "NCCL_IB_HCA" : "ROUNDEL_RDMA_DEVICE";
+  const std::string& list = follows_nccl ? options.nccl_devices : options.device;
   for (const Port& port : ports) {
-    if (!is_listed(port, options.device)) {
+    if (!(follows_nccl ? is_listed_for_nccl(port, list) : is_listed(port, list))) {
       left_out.push_back(port.name());
-      verdicts.push_back(port.name() + ": left out by ROUNDEL_RDMA_DEVICE");
+      verdicts.push_back(port.name() + ": left out by " + variable);
       continue;
     }
     try {
@@ -133,8 +155,7 @@ Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
     }
   }
   if (usable.empty() && rejections.empty()) {
-    fail(ErrorCode::unsupported,
-         "ROUNDEL_RDMA_DEVICE={} names none of the RDMA ports, which are {}", options.device,
+    fail(ErrorCode::unsupported, "{}={} names none of the RDMA ports, which are {}", variable, list,
          fmt::join(left_out, ", "));
   }
   if (usable.empty()) {
@@ -144,7 +165,7 @@ Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
   const auto standing_of = [&](const Choice& choice) { return standing(choice.port, options); };
   std::ranges::stable_sort(usable, {}, standing_of);
   const auto equals = std::ranges::count(usable, standing_of(usable.front()), standing_of);
-  const Choice& winner = usable[options.local_rank % equals];
+  const Choice& winner = usable[options.turn % equals];
   for (const Choice& choice : usable) {
     verdicts.push_back(fmt::format(
         "{}: {}", choice.port.name(),

@@ -49,7 +49,7 @@ struct Choice {
 };
 
 /// Prefers InfiniBand to RoCE, so that ranks in different sockets choose the same network, then the
-/// nearest port, then the fastest. Throws if none will do. Each port gets a line in `verdicts`.
+/// fastest port, then the nearest. Throws if none will do. Each port gets a line in `verdicts`.
 Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
                    std::vector<std::string>& verdicts);
 

@@ -25,6 +25,7 @@ QueuePair::QueuePair(Adapter& adapter)
   ibv_qp_attr attributes{};  // NOLINT(bugprone-invalid-enum-default-initialization)
   attributes.qp_state = IBV_QPS_INIT;
   attributes.port_num = adapter_.port().number;
+  attributes.pkey_index = adapter_.path().pkey_index;
   attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
   modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
 }
@@ -55,10 +56,12 @@ void QueuePair::connect(const Endpoint& remote) {
   attributes.min_rnr_timer = kNotReadyTimer;
   attributes.ah_attr.port_num = port.number;
   attributes.ah_attr.dlid = remote.lid;
+  attributes.ah_attr.sl = adapter_.path().service_level;
   if (const auto& gid = adapter_.gid()) {
     attributes.ah_attr.is_global = 1;
     attributes.ah_attr.grh.sgid_index = gid->index;
     attributes.ah_attr.grh.hop_limit = 255;
+    attributes.ah_attr.grh.traffic_class = adapter_.path().traffic_class;
     std::ranges::copy(remote.gid, attributes.ah_attr.grh.dgid.raw);
   }
   modify(attributes, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |

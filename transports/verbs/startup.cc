@@ -1,117 +1,176 @@
 #include "transports/verbs/startup.h"
 
-#include <algorithm>
+#include <fmt/ranges.h>
+
+#include <atomic>
 #include <filesystem>
-#include <fstream>
-#include <map>
-#include <thread>
 
 #include "base/errors.h"
 #include "base/wire.h"
 #include "transports/agreement.h"
-#include "transports/channel.h"
+#include "transports/fabric_trial.h"
 #include "transports/hardware/nics.h"
-#include "transports/transfer.h"
+#include "transports/meeting/variables.h"
 #include "transports/verbs/module.h"
 
 namespace roundel {
 namespace {
 
-constexpr int kSidebandTag = Fabric::kTagLimit - 1;
-constexpr int kTrialTag = Fabric::kTagLimit - 2;
+/// Longer than a queue pair's retries, so that its own error comes first.
 constexpr Seconds kTrialTime{15};
+/// Where TCP can take over, waiting for that error is not worth it.
+constexpr Seconds kOptionalTrialTime{5};
 
-/// "active", "down", or empty without a device.
-std::string best_port_state() {
-  using Folder = std::filesystem::directory_iterator;
-  constexpr int kActive = 4;  // IBV_PORT_ACTIVE
-  std::string best;
-  std::error_code absent;
-  for (const auto& device : Folder("/sys/class/infiniband", absent)) {
-    for (const auto& port : Folder(device.path() / "ports", absent)) {
-      int state = 0;
-      std::ifstream(port.path() / "state") >> state;
-      if (state == kActive) return "active";
-      best = "down";
-    }
-  }
-  return best;
+std::atomic<bool> has_failed_trial = false;
+
+/// The setting, or else what the user has told NCCL of the same network, or else 0.
+int or_nccls(std::int64_t setting, const char* variable, int highest) {
+  return setting >= 0 ? static_cast<int>(setting) : number_in(variable, highest).value_or(0);
 }
 
-/// A port can be active and yet lead nowhere, so each rank trades a byte with its two neighbours.
-void try_out(Fabric& verbs, const Topology& topology, const Patience& patience) {
-  const bool is_one_host = std::ssize(topology.sharing(&Peer::host)) == topology.size();
-  const std::vector<int> ring =
-      is_one_host ? topology.everyone() : topology.sharing(&Peer::local_rank);
-  const std::size_t place = index_of(ring, topology.rank);
-  std::map<int, std::unique_ptr<Stream>> streams;
-  std::vector<std::pair<int, Transfer>> transfers;
-  char byte = 0;
-  for (const std::size_t next : {place + 1, place + ring.size() - 1}) {
-    const int peer = ring[next % ring.size()];
-    if (peer == topology.rank || streams.contains(peer)) continue;
-    Stream& stream = *(streams[peer] = verbs.open(peer, kTrialTag));
-    for (const auto direction : {Transfer::Direction::out, Transfer::Direction::in}) {
-      transfers.emplace_back(peer, Transfer(stream, direction).add(&byte, 1));
+class VerbsStartup {
+ public:
+  VerbsStartup(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
+               Fabric& sideband, const Patience& patience)
+      : bootstrap_(bootstrap),
+        topology_(topology),
+        settings_(settings),
+        sideband_(sideband),
+        patience_(patience),
+        hosts_(topology.by_host(topology.everyone())),
+        distances_(nic_distances()),
+        turn_(find_turn()) {}
+
+  Verbs run(std::vector<std::vector<std::string>>& verdicts) {
+    std::unique_ptr<Fabric> fabric = open(Fabric::kVerbsSidebandTag, &verdicts);
+    std::vector<bool> reaches(topology_.size(), true);
+    if (hosts_.size() > 1 && std::ranges::count(ports_, ports_[0]) < topology_.size()) {
+      if (try_out(*fabric, peers_on_other_rails(), kOptionalTrialTime).problem) {
+        for (int peer = 0; peer < topology_.size(); ++peer) reaches[peer] = is_on_own_rail(peer);
+        verdicts[0].emplace_back("rails: separate, so ranks on different ports use TCP");
+      }
+      // That trial has taken the largest windows, and may have left sends that never complete.
+      fabric.reset();
+      fabric = open(Fabric::kSecondVerbsSidebandTag, nullptr);
     }
+    // A port can be active and yet lead nowhere.
+    const std::vector<int> ring =
+        hosts_.size() > 1 ? topology_.sharing(&Peer::local_rank) : topology_.everyone();
+    const bool is_optional = settings_.transport == TransportChoice::automatic;
+    const Agreement tried = try_out(*fabric, neighbours_in_ring(ring, topology_.rank),
+                                    is_optional ? kOptionalTrialTime : kTrialTime);
+    if (tried.problem) has_failed_trial = true;
+    tried.require();
+    return {std::move(fabric), std::move(reaches)};
   }
-  const Patience trial{std::min(patience.deadline, after(kTrialTime)), patience.check_interrupt};
-  while (true) {
-    std::optional<int> late;
-    for (auto& [peer, transfer] : transfers) {
-      if (!transfer.finish() || !streams[peer]->is_flushed()) late = peer;
-    }
-    if (!late) return;
-    if (trial.exhausted()) {
-      fail(ErrorCode::system,
-           "nothing gets through to {}; check that both ports are on one fabric, or choose others "
-           "with ROUNDEL_RDMA_DEVICE and ROUNDEL_RDMA_GID_INDEX",
-           topology.describe(*late));
-    }
-    std::this_thread::sleep_for(std::chrono::microseconds(200));
+
+ private:
+  /// Ranks take turns among ports that are equally good for them. Those in another socket have
+  /// other ports, and so do not count.
+  int find_turn() {
+    const std::vector<std::string> views = bootstrap_.allgather(fmt::format("{}", distances_));
+    const auto comes_first = [&](int peer) {
+      return peer < topology_.rank && views[peer] == views[topology_.rank];
+    };
+    return static_cast<int>(std::ranges::count_if(topology_.sharing(&Peer::host), comes_first));
   }
-}
+
+  VerbsOptions options(int sideband_tag) const {
+    const int hosts = static_cast<int>(hosts_.size());
+    return {.rank = topology_.rank,
+            .turn = turn_,
+            .device = settings_.rdma_device,
+            .nccl_devices = text_in("NCCL_IB_HCA"),
+            .gid_index = static_cast<int>(settings_.rdma_gid_index),
+            .path = {or_nccls(settings_.rdma_traffic_class, "NCCL_IB_TC", 255),
+                     or_nccls(settings_.rdma_service_level, "NCCL_IB_SL", 15),
+                     or_nccls(settings_.rdma_pkey_index, "NCCL_IB_PKEY", 65535)},
+            .distances = distances_,
+            .sideband = &sideband_,
+            .sideband_tag = sideband_tag,
+            .expected_peers = (hosts > 1 ? hosts : topology_.size()) - 1};
+  }
+
+  std::unique_ptr<Fabric> open(int sideband_tag, std::vector<std::vector<std::string>>* verdicts) {
+    VerbsModule::Opened own;
+    std::vector<std::string> lines;
+    const Agreement opened = try_on_all(bootstrap_, topology_, [&] {
+      own = load_verbs_module().open(options(sideband_tag), lines);
+      return own.port;
+    });
+    if (verdicts != nullptr) {
+      Writer writer;
+      for (const std::string& line : lines) writer.put_text(line);
+      const std::vector<std::string> all = bootstrap_.allgather(writer.bytes());
+      for (std::size_t rank = 0; rank < all.size(); ++rank) {
+        for (Reader reader(all[rank]); !reader.done();) {
+          (*verdicts)[rank].emplace_back(reader.get_text());
+        }
+      }
+    }
+    ports_ = opened.require();
+    return std::move(own.fabric);
+  }
+
+  bool is_on_own_rail(int peer) const {
+    return topology_.peers[peer].local_rank == topology_.self().local_rank ||
+           ports_[peer] == ports_[topology_.rank];
+  }
+
+  /// Each rank is paired with the next local rank on the next host, which links all rails.
+  std::set<int> peers_on_other_rails() const {
+    std::set<int> peers;
+    for (std::size_t host = 0; host < hosts_.size(); ++host) {
+      const std::vector<int>& next = hosts_[(host + 1) % hosts_.size()];
+      for (const int rank : hosts_[host]) {
+        const int partner = next[(topology_.peers[rank].local_rank + 1) % next.size()];
+        if (rank == topology_.rank) peers.insert(partner);
+        if (partner == topology_.rank) peers.insert(rank);
+      }
+    }
+    return peers;
+  }
+
+  Agreement try_out(Fabric& fabric, const std::set<int>& peers, Seconds time) {
+    return try_on_all(bootstrap_, topology_, [&] {
+      const Patience limit{std::min(patience_.deadline, after(time)), patience_.check_interrupt};
+      if (const auto late = FabricTrial(fabric, peers, Fabric::kVerbsTrialTag).exchange(1, limit)) {
+        fail(ErrorCode::system,
+             "nothing gets through to {}; check that both ports are on one fabric, or choose "
+             "others with ROUNDEL_RDMA_DEVICE and ROUNDEL_RDMA_GID_INDEX",
+             topology_.describe(*late));
+      }
+      return "";
+    });
+  }
+
+  Bootstrap& bootstrap_;
+  const Topology& topology_;
+  const Settings& settings_;
+  Fabric& sideband_;
+  const Patience& patience_;
+  std::vector<std::vector<int>> hosts_;
+  std::vector<std::pair<std::string, int>> distances_;
+  int turn_;
+  /// Each rank's, such as "mlx5_0:1".
+  std::vector<std::string> ports_;
+};
 
 }  // namespace
 
-RdmaCensus take_rdma_census(Bootstrap& bootstrap, const Topology& topology) {
-  const std::vector<std::string> states =
-      try_on_all(bootstrap, topology, best_port_state).require();
-  return {std::ranges::count(states, "") < std::ssize(states),
-          std::ranges::count(states, "active") == std::ssize(states)};
+bool is_verbs_worth_trying(Bootstrap& bootstrap, const Topology& topology) {
+  std::error_code absent;
+  const bool has_device = !std::filesystem::is_empty("/sys/class/infiniband", absent) && !absent;
+  const char* own = has_device ? "has a device" : "";
+  const std::vector<std::string> all = bootstrap.allgather(has_failed_trial ? "has failed" : own);
+  return std::ranges::count(all, "has failed") == 0 &&
+         std::ranges::count(all, "") < topology.size();
 }
 
-std::unique_ptr<Fabric> start_verbs(Bootstrap& bootstrap, const Topology& topology,
-                                    const Settings& settings, Fabric& sideband,
-                                    const Patience& patience,
-                                    std::vector<std::vector<std::string>>& verdicts) {
-  std::unique_ptr<Fabric> verbs;
-  std::vector<std::string> ports;
-  const Agreement opened = try_on_all(bootstrap, topology, [&] {
-    const auto hosts = static_cast<int>(topology.by_host(topology.everyone()).size());
-    const VerbsOptions options{.rank = topology.rank,
-                               .local_rank = topology.self().local_rank,
-                               .device = settings.rdma_device,
-                               .gid_index = static_cast<int>(settings.rdma_gid_index),
-                               .distances = nic_distances(),
-                               .sideband = &sideband,
-                               .sideband_tag = kSidebandTag,
-                               .expected_peers = (hosts > 1 ? hosts : topology.size()) - 1};
-    verbs = load_verbs_module().open(options, ports);
-    return "";
-  });
-  Writer own;
-  for (const std::string& port : ports) own.put_text(port);
-  const std::vector<std::string> all = bootstrap.allgather(own.bytes());
-  for (std::size_t rank = 0; rank < all.size(); ++rank) {
-    for (Reader reader(all[rank]); !reader.done();) verdicts[rank].emplace_back(reader.get_text());
-  }
-  opened.require();
-  try_on_all(bootstrap, topology, [&] {
-    try_out(*verbs, topology, patience);
-    return "";
-  }).require();
-  return verbs;
+Verbs start_verbs(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
+                  Fabric& sideband, const Patience& patience,
+                  std::vector<std::vector<std::string>>& verdicts) {
+  return VerbsStartup(bootstrap, topology, settings, sideband, patience).run(verdicts);
 }
 
 }  // namespace roundel

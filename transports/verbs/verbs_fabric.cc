@@ -19,13 +19,14 @@ using Need = Connection::Need;
 class Dispatcher {
  public:
   Dispatcher(Choice choice, const VerbsOptions& options)
-      : adapter_(std::move(choice), options.expected_peers),
+      : adapter_(std::move(choice), options),
         sideband_(*options.sideband),
         sideband_tag_(options.sideband_tag) {}
 
   Connection& connection_to(int peer) {
     std::unique_ptr<Connection>& connection = by_peer_[peer];
     if (!connection) {
+      adapter_.read_events();  // The port's address may have changed.
       connection =
           std::make_unique<Connection>(adapter_, peer, sideband_.open(peer, sideband_tag_));
       by_queue_pair_[connection->queue_pair_number()] = connection.get();
@@ -58,6 +59,7 @@ class Dispatcher {
   }
 
   void watch_completions(std::vector<pollfd>& watched) {
+    watched.push_back({adapter_.read_events(), POLLIN, 0});
     watched.push_back({adapter_.arm(), POLLIN, 0});
     poll();
   }

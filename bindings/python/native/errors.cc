@@ -17,7 +17,11 @@ PyObject* exception_type(ErrorCode code) {
 void raise_error(const Error& error) {
   // After Ctrl-C, a peer may leave before this rank's wait has looked for signals.
   if (error.code() == ErrorCode::peer_lost && PyErr_CheckSignals() != 0) return;
-  PyErr_SetString(exception_type(error.code()), error.what());
+  // A name that was cut short may end in half a character.
+  const std::string_view text = error.what();
+  const nb::object message =
+      nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  PyErr_SetObject(exception_type(error.code()), message.ptr());
   // Elastic training tells by this which errors a new generation can cure.
   nb::python_error raised;
   raised.value().attr("_code") = static_cast<int>(error.code());

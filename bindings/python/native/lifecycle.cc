@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "stacks.h"
 #include "without_gil.h"
 
 namespace roundel::python {
@@ -13,32 +14,35 @@ namespace {
 Caller describe_caller() {
   return Waiting::in_python([] {
     const nb::object found = nb::module_::import_("roundel._callers").attr("describe")();
-    auto [location, threads] = nb::cast<std::pair<std::string, int>>(found);
-    return Caller{std::move(location), threads};
+    auto [location, threads] = nb::cast<std::pair<std::string, std::vector<int>>>(found);
+    return Caller{.location = std::move(location), .thread_ids = std::move(threads)};
   });
 }
 
 void init(nb::handle comm_address, std::vector<int> ranks,
           std::map<std::string, std::string> settings) {
+  PythonStacks& stacks = PythonStacks::instance();
   const Config config{.settings = std::move(settings),
                       .mpi_comm = PyLong_AsVoidPtr(comm_address.ptr()),
                       .mpi_ranks = std::move(ranks),
                       .check_interrupt = Waiting::check_signals,
-                      .describe_caller = describe_caller};
-  std::shared_ptr<Runtime> runtime;
+                      .describe_caller = describe_caller,
+                      .describe_stacks = [&stacks] { return stacks.describe(); }};
+  bool owns_runtime = false;
   {
     const nb::gil_scoped_release release;
-    runtime = std::make_shared<Runtime>(config);
+    owns_runtime = start_default_runtime(config);
   }
-  default_session() = std::make_shared<Session>(std::move(runtime));
+  default_session() = std::make_shared<Session>(default_runtime(), owns_runtime);
 }
 
 void shutdown(const std::string& circumstance) {
   const std::shared_ptr<Session> ending = std::move(default_session());
-  if (!ending) return;
+  if (!ending || !ending->owns_runtime()) return;
   {
     const nb::gil_scoped_release release;
-    ending->runtime()->shutdown(circumstance);
+    stop_default_runtime(circumstance);
+    PythonStacks::instance().finish();
   }
   Waiting::await_others();
 }
@@ -48,8 +52,10 @@ void shutdown(const std::string& circumstance) {
 void define_lifecycle(nb::module_& module) {
   module.def("init", init);
   module.def("shutdown", shutdown);
-  module.def("abort",
-             [](const std::string& reason) { without_gil([&](Runtime& r) { r.abort(reason); }); });
+  module.def("abort", [](const std::string& reason, bool is_loss) {
+    const Error cause(is_loss ? ErrorCode::peer_lost : ErrorCode::not_running, reason);
+    without_gil([&](Runtime& r) { r.abort(cause); });
+  });
   module.def("should_stop", [] { return without_gil([](Runtime& r) { return r.should_stop(); }); });
   module.def("generation", [] { return session()->runtime()->generation(); });
   module.def("check_hosts", [](int known) {

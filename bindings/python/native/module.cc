@@ -53,6 +53,7 @@ nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::han
 
 void define_operations(nb::module_& module) {
   module.def("register_torch", register_torch);
+  module.def("is_storage_held", StorageHold::is_held);
   module.def("fast_path", make_fast_path);
   module.def("submit", submit, nb::arg("collective"), nb::arg("inputs").none(),
              nb::arg("outputs").none(), nb::arg("result").none(), nb::arg("waits"),

@@ -2,44 +2,28 @@
 
 #include <string>
 
+#include <algorithm>
 #include "tensors.h"
 #include "waiting.h"
 
 namespace roundel::python {
 namespace {
 
-void keep(Request& request, std::shared_ptr<void> owner, bool is_alone) {
-  using Owners = std::vector<std::shared_ptr<void>>;
-  if (is_alone) {
-    request.keep_alive = std::move(owner);
-    return;
-  }
-  if (!request.keep_alive) {
-    request.keep_alive = std::make_shared<Owners>();
-    static_cast<Owners*>(request.keep_alive.get())->reserve(2 * request.operands.capacity());
-  }
-  static_cast<Owners*>(request.keep_alive.get())->push_back(std::move(owner));
-}
-
-void add_operand(Request& request, nb::handle input, nb::handle output, bool is_only,
-                 bool may_borrow) {
+void add_operand(Request& request, HeldMemory& memory, nb::handle input, nb::handle output) {
   const bool is_in_place = output.is(input);
   Operand& operand = request.operands.emplace_back();
-  if (!may_borrow || !borrow_tensor(input, operand.input)) {
-    keep(request, import_tensor(input, is_in_place, operand.input),
-         is_only && (is_in_place || output.is_none()));
-  }
+  memory.add(input, is_in_place, operand.input);
   if (is_in_place) {
     operand.output = operand.input;
   } else if (!output.is_none()) {
-    keep(request, import_tensor(output, true, operand.output.emplace()), false);
+    memory.add(output, true, operand.output.emplace());
   }
 }
 
-void add_residual(Request& request, const nb::tuple& given) {
+void add_residual(Request& request, HeldMemory& memory, const nb::tuple& given) {
   Residual& residual = request.residuals.emplace_back();
-  keep(request, import_tensor(given[0], false, residual.before), false);
-  keep(request, import_tensor(given[1], true, residual.after), false);
+  memory.add(given[0], false, residual.before);
+  memory.add(given[1], true, residual.after);
   residual.factor = nb::cast<double>(given[2]);
 }
 
@@ -68,49 +52,91 @@ std::shared_ptr<Session> session() {
 nb::object Session::submit(Request&& request, nb::handle inputs, nb::handle outputs,
                            nb::handle result, bool waits, nb::handle residual) {
   nb::handle first = inputs;
+  HeldMemory memory;
   if (nb::isinstance<nb::tuple>(inputs)) {
     const auto group = nb::borrow<nb::tuple>(inputs);
     request.operands.reserve(group.size());
     for (std::size_t index = 0; index < group.size(); ++index) {
       if (index == 0) first = group[0];
-      add_operand(request, group[index],
-                  outputs.is_none() ? nb::none() : nb::object(outputs[index]), false, false);
+      add_operand(request, memory, group[index],
+                  outputs.is_none() ? nb::none() : nb::object(outputs[index]));
     }
   } else {
-    // The table keeps the result until the wait is over. That is long enough except on a GPU,
-    // where the next tensor probably is if the last one was.
-    const bool may_borrow = !waits && result.is(inputs) && last_device_ == kCpu;
     request.operands.reserve(1);
-    add_operand(request, inputs, outputs, residual.is_none(), may_borrow);
+    add_operand(request, memory, inputs, outputs);
   }
-  if (!residual.is_none()) add_residual(request, nb::cast<nb::tuple>(residual));
+  if (!residual.is_none()) add_residual(request, memory, nb::cast<nb::tuple>(residual));
   const int device = request.operands.empty() ? kCpu : request.operands[0].input.device;
   if (device != kCpu) request.stream = current_stream(device);
   const std::size_t allocated_outputs = outputs.is_none() ? request.operands.size() : 0;
   Outcome outcome{nb::borrow(result), allocated_outputs,
                   allocated_outputs > 0 && is_torch_tensor(first), device};
 
-  if (!waits) {
-    last_device_ = device;
-    return nb::int_(pending_.add({runtime_->submit(std::move(request)), std::move(outcome)}));
+  // The table keeps the memory until the wait is over, which is long enough except on a GPU.
+  if (!waits && device == kCpu && owns_runtime_) {
+    return add_pending(
+        {runtime_->submit(std::move(request)), std::move(outcome), std::move(memory)});
   }
+  const std::shared_ptr<HeldMemory> shared = std::move(memory).share();
+  request.keep_alive = shared;
+  if (!waits) return add_pending({runtime_->submit(std::move(request)), std::move(outcome), {}});
+
   const Handle handle = [&] {
     const Waiting waiting;
     return runtime_->run(std::move(request));
   }();
+  if (device == kCpu) *shared = {};  // Now, so that the program can resize it at once.
+  sweep_now_and_then();
   return outcome.value(handle);
+}
+
+nb::object Session::add_pending(Pending&& pending) {
+  // Unless a sweep frees half of the table, the next would come too soon.
+  if (pending_.is_about_to_grow() && sweep() < pending_.capacity() / 4) pending_.grow();
+  const std::int64_t id = pending_.add(std::move(pending));
+  return pending_.find(id)->id = nb::int_(id);
+}
+
+std::size_t Session::sweep() {
+  constexpr std::size_t kMostRemembered = 1 << 16;
+  calls_since_sweep_ = 0;
+  const auto is_abandoned = [](const Pending& pending) {
+    return Py_REFCNT(pending.id.ptr()) == 1 && pending.handle.ready();
+  };
+  // Destroyed last, since freeing a tensor can run Python code that changes the table.
+  std::vector<Pending> garbage;
+  for (const std::int64_t id : pending_.ids_where(is_abandoned)) {
+    garbage.push_back(pending_.take(id));
+    swept_.push_back(id);
+    if (swept_.size() > kMostRemembered) swept_.pop_front();
+  }
+  return garbage.size();
+}
+
+void Session::sweep_now_and_then() {
+  constexpr std::size_t kSlotsPerCall = 16;
+  if (!pending_.is_empty() && ++calls_since_sweep_ * kSlotsPerCall >= pending_.capacity()) sweep();
 }
 
 nb::object Session::synchronize(std::int64_t id) {
   const Pending* found = pending_.find(id);
-  if (found == nullptr) return nb::none();
+  if (found == nullptr) {
+    if (std::ranges::find(swept_, id) == swept_.end()) return nb::none();
+    throw nb::value_error(
+        "the result of this operation is gone, since its handle was dropped; keep the very integer "
+        "that the call returned, and not a copy of its value in an array");
+  }
   const int device = found->outcome.device;
-  const bool is_ready = found->handle.ready();
   // The table can change whenever Python code runs, so `found` goes no further.
-  const Pending pending = is_ready ? pending_.take(id) : *found;
-  void* stream = device != kCpu ? current_stream(device) : nullptr;
-  is_ready ? pending.handle.wait(stream) : await(id, pending.handle, stream);
-  return pending.outcome.value(pending.handle);
+  if (found->handle.ready()) {
+    const Pending pending = pending_.take(id);
+    pending.handle.wait(device != kCpu ? current_stream(device) : nullptr);
+    return pending.outcome.value(pending.handle);
+  }
+  const Handle handle = found->handle;
+  const Outcome outcome = found->outcome;
+  await(id, handle, device != kCpu ? current_stream(device) : nullptr);
+  return outcome.value(handle);
 }
 
 void Session::await(std::int64_t id, const Handle& handle, void* stream) {
@@ -131,7 +157,10 @@ bool Session::poll(std::int64_t id) {
         ("handle " + std::to_string(id) + " is unknown, or already synchronized").c_str());
   }
   // A copy, since freeing finished tensors can run Python code that changes the table.
-  return Handle(found->handle).poll();
+  const bool is_over = Handle(found->handle).poll();
+  if (Pending* pending = is_over ? pending_.find(id) : nullptr) std::exchange(pending->memory, {});
+  sweep_now_and_then();
+  return is_over;
 }
 
 nb::object Session::Outcome::value(const Handle& handle) const {

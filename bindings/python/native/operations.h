@@ -5,7 +5,9 @@
 #include <memory>
 #include <optional>
 
+#include <deque>
 #include "handle_table.h"
+#include "held_memory.h"
 #include "roundel/roundel.h"
 
 namespace roundel::python {
@@ -19,9 +21,12 @@ std::optional<ReduceOp> as_reduce_op(nb::handle op);
 /// it.
 class Session {
  public:
-  explicit Session(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+  /// A C extension may have started the runtime, which then outlasts the session.
+  Session(std::shared_ptr<Runtime> runtime, bool owns_runtime)
+      : runtime_(std::move(runtime)), owns_runtime_(owns_runtime) {}
 
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
+  bool owns_runtime() const { return owns_runtime_; }
 
   /// `inputs` and `outputs` are each one tensor or a tuple of them. The operation's value is
   /// `result`. If `outputs` is None, the runtime allocates them, and the value is
@@ -45,15 +50,28 @@ class Session {
   struct Pending {
     Handle handle;
     Outcome outcome;
+    /// Unless the operation itself keeps it.
+    HeldMemory memory;
+    /// The integer that the program was given. If this is its last reference, nobody will ask.
+    nb::object id{};
   };
 
   /// Waits without the GIL. If that is interrupted, the operation keeps its id.
   void await(std::int64_t id, const Handle& handle, void* stream);
 
+  nb::object add_pending(Pending&& pending);
+  /// Lets go of finished operations whose handles the program has dropped, and returns how many.
+  std::size_t sweep();
+  /// The same, but only so often that a large table costs each call little.
+  void sweep_now_and_then();
+
   HandleTable<Pending> pending_;
-  /// After the table, so that it stops before the tensors that it has borrowed from there go.
+  std::size_t calls_since_sweep_ = 0;
+  /// The latest handles to have been swept away.
+  std::deque<std::int64_t> swept_;
+  /// After the table, so that it stops before the memory that is held there goes.
   std::shared_ptr<Runtime> runtime_;
-  int last_device_ = kCpu;
+  bool owns_runtime_;
 };
 
 /// The session that `init` has begun, or null.

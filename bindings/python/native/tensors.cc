@@ -6,6 +6,7 @@
 #include <string>
 
 #include "exchange_api.h"
+#include "storage_hold.h"
 
 namespace roundel::python {
 namespace {
@@ -166,6 +167,7 @@ void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle cur
            nb::getattr(package, "bool").release(),
            nb::getattr(package, "uint8").release(),
            nb::getattr(tensor_type, "is_neg").release()};
+  StorageHold::prepare(tensor_type);
   const nb::object table = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
   constexpr const char* kName = "dlpack_exchange_api";
   if (PyCapsule_IsValid(table.ptr(), kName) == 0) return;

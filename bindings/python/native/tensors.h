@@ -15,9 +15,10 @@ namespace nb = nanobind;
 void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle current_stream);
 bool is_torch_tensor(nb::handle object);
 
-/// Fills a blank `view` with the object's memory, and returns what keeps that memory.
+/// Fills a blank `view` with the object's memory, and returns what keeps the object. A tensor
+/// of PyTorch's also needs a `StorageHold`.
 std::shared_ptr<void> import_tensor(nb::handle object, bool is_written, Tensor& view);
-/// The same but quicker, for a caller that keeps the object instead. It serves only PyTorch's
+/// The same but quicker, and it keeps nothing. It serves only PyTorch's
 /// tensors in host memory, and leaves `view` blank if it returns false.
 bool borrow_tensor(nb::handle object, Tensor& view);
 /// True only for a tensor of PyTorch's whose memory holds its values, with no lazy negation or

@@ -10,26 +10,17 @@ from types import FrameType
 
 # A line in these is not the one that the user has to change.
 _LIBRARIES = ("roundel", "horovod", "torch", "contextlib")
-# The threads of these modules never run a program's own calls.
-_BYSTANDERS = (
-    "multiprocessing.queues",
-    "tqdm._monitor",
-    "torch.utils.data._utils.pin_memory",
-    "tensorboard.summary.writer.event_file_writer",
-    "tensorboardX.event_file_writer",
-)
+# Stands among the threads for a pending alarm, whose handler is as good as another thread.
+_ALARM = -1
 
 
-def describe() -> tuple[str, int]:
-    """The calling thread's place in the program, and how many threads could call Roundel."""
-    threads = set(sys._current_frames()) - {
-        thread.ident
-        for thread in threading.enumerate()
-        if _is_bystander(thread) and thread is not threading.current_thread()
-    }
-    # An alarm's handler is as good as another thread.
-    has_alarm = signal.getitimer(signal.ITIMER_REAL)[0] > 0
-    return locate(traceback.walk_stack(sys._getframe())), len(threads) + has_alarm
+def describe() -> tuple[str, list[int]]:
+    """The calling thread's place in the program, and the ids of threads that might call Roundel."""
+    threads = [threading.get_native_id()]
+    threads += [t.native_id for t in threading.enumerate() if t.native_id and _is_programs(t)]
+    if signal.getitimer(signal.ITIMER_REAL)[0] > 0:
+        threads.append(_ALARM)
+    return locate(traceback.walk_stack(sys._getframe())), threads
 
 
 def locate(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
@@ -45,8 +36,7 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _is_bystander(thread: threading.Thread) -> bool:
-    code = getattr(thread, "_target", None) or type(thread)
-    if thread is threading.main_thread():
-        return not thread.is_alive()
-    return thread.name.startswith("roundel-") or getattr(code, "__module__", "") in _BYSTANDERS
+def _is_programs(thread: threading.Thread) -> bool:
+    # A thread that C started stays listed when it has left Python, or has even ended.
+    is_in_python = thread.ident in sys._current_frames() and thread.is_alive()
+    return is_in_python and not thread.name.startswith("roundel-")

@@ -5,6 +5,7 @@ import traceback
 from types import TracebackType
 
 from roundel import _callers, _core
+from roundel._codes import PEER_LOST
 
 _LONGEST_MESSAGE = 4000
 
@@ -25,7 +26,17 @@ def report_uncaught() -> None:
 def abort_because_of(error: BaseException) -> None:
     is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
     if _core.is_initialized() and _core.size() > 1 and not is_interactive:
-        _core.abort(summarize(error))
+        _core.abort(summarize(error), _follows_a_loss(error))
+
+
+def _follows_a_loss(error: BaseException) -> bool:
+    """Whether it is the error for a lost peer, or was raised from one."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and not any(cause is other for other in seen):
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return any(code_of(cause) == PEER_LOST for cause in seen)
 
 
 def code_of(error: BaseException) -> int | None:

@@ -19,7 +19,7 @@ def _seconds(text: str) -> float:
 
 def define(parser: argparse.ArgumentParser) -> None:
     parser.description = "Show what each rank is doing, in your jobs that have a rank on this host."
-    parser.add_argument("job", nargs="?", help="only the job of this name (default: all)")
+    parser.add_argument("job", nargs="?", help="only the job with this id (default: all)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--dump", action="store_true", help="also have every rank dump its flight recorder"
@@ -36,7 +36,9 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 def _show(options: argparse.Namespace) -> int:
     found = asking.find_jobs()
-    names = [name for name in found if options.job is None or options.job.strip().lower() == name]
+    # A job's later runtimes, such as an elastic job's generations, have a suffix after a dash.
+    wanted = options.job and options.job.strip().lower()
+    names = [name for name in found if wanted in (None, name, name.partition("-")[0])]
     with ThreadPoolExecutor() as pool:
         asked = pool.map(lambda n: asking.ask(n, found[n], options.dump, options.timeout), names)
         jobs = [job for job in asked if job]

@@ -26,7 +26,7 @@ _HEAD_START = 0.2
 
 def find_jobs() -> dict[str, list[int]]:
     """Each job's ranks on this host, going by the names of their sockets."""
-    pattern = rb"@roundel\.status\.%d\.([0-9a-f]+)\.(\d+)$" % os.geteuid()
+    pattern = rb"@roundel\.status\.%d\.([0-9a-z-]+)\.(\d+)$" % os.geteuid()
     jobs = defaultdict(set)
     for name, rank in re.findall(pattern, Path("/proc/net/unix").read_bytes(), re.MULTILINE):
         jobs[name.decode()].add(int(rank))

@@ -1,5 +1,6 @@
 """Puts a job's answers into words."""
 
+import collections
 import os
 import shlex
 import textwrap
@@ -10,6 +11,7 @@ from roundel_launcher.text import counted, printable
 # Ranks answer at different moments, so only for a longer wait can their answers be compared.
 _STANDING_SECONDS = 1.0
 _MOST_RANKS_NAMED = 8
+_MOST_STACKS = 3
 
 
 def describe_job(job: Json) -> str:
@@ -21,6 +23,7 @@ def describe_job(job: Json) -> str:
         lines.append(f"  {place:{width}}  {_activity(rank, job)}")
         if "dump_error" in rank:
             lines.append(f"  {'':{width}}  could not dump: {rank['dump_error']}")
+    lines += _stacks(job)
     if job["size"] is None:
         lines.append("No rank on this host answers, so those on other hosts could not be asked.")
     folders = {os.path.dirname(rank["dump"]) for rank in job["ranks"] if "dump" in rank}
@@ -28,6 +31,21 @@ def describe_job(job: Json) -> str:
         f"Dumped on each rank's host: roundel report {shlex.quote(f)}" for f in sorted(folders)
     ]
     return "\n".join(map(printable, lines))
+
+
+def _stacks(job: Json) -> list[str]:
+    """Of the ranks that are not blocked, the rarest first. Ranks that are alike share one."""
+    alike = collections.defaultdict(list)
+    for rank in job["ranks"]:
+        if rank.get("stacks") and not rank["blocked_threads"]:
+            alike[rank["stacks"]].append(rank["rank"])
+    lines = []
+    for stacks, ranks in sorted(alike.items(), key=lambda pair: len(pair[1]))[:_MOST_STACKS]:
+        lines.append(f"  {_name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} here:")
+        lines += [f"    {line}" for line in stacks.splitlines()]
+    if len(alike) > _MOST_STACKS:
+        lines.append("  The other ranks' stacks are in `roundel status --json`.")
+    return lines
 
 
 def _activity(rank: Json, job: Json) -> str:

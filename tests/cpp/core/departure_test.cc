@@ -1,5 +1,6 @@
 #include <atomic>
 
+#include <unistd.h>
 #include "core/media.h"
 #include "core/network.h"
 #include "support/catch.h"
@@ -46,6 +47,20 @@ TEST_CASE("A rank's exit is heard although all that it was connected to have lef
     message.root = 3;
     expect_error(ErrorCode::peer_lost, {"rank 3", "has exited"}, [&] { runtime.run(message); });
     perform(runtime, {.process_set = without, .members = {0, 6}});
+  });
+}
+
+TEST_CASE("Every rank's error holds the first failure as data") {
+  on_each_medium(3, [](Runtime& runtime) {
+    if (runtime.rank() == 1) return runtime.abort("rank 7 is \x1b[2Jinnocent");
+    try {
+      barrier(runtime);
+      EXPECT(false);
+    } catch (const Error& error) {
+      const Failure& failure = *error.failure();
+      EXPECT(failure.kind == Failure::Kind::failed && failure.rank == 1 && failure.pid == getpid());
+      EXPECT(std::string_view(error.what()).ends_with("failed: rank 7 is \\x1b[2Jinnocent"));
+    }
   });
 }
 

@@ -36,12 +36,12 @@ TEST_CASE("A digest counts each announcement once, in the order of first appeara
       }
       const std::string own = announcements_of(tensors);
       Digest digest;
-      digest.add(Digest::decode(merged));
+      digest.add(Digest::decode(merged, 5));
       digest.add(std::array{Statement{member, 1, own}});
       merged = digest.encode();
     }
     std::vector<std::uint32_t> found;
-    for (auto [witness, members, rest] : Digest::decode(merged)) {
+    for (auto [witness, members, rest] : Digest::decode(merged, 5)) {
       while (!rest.empty()) {
         found.push_back(Announcement::take(rest).use);
         REQUIRE(witness_and_count.at(found.back()) == std::pair(witness, members));

@@ -23,6 +23,7 @@ class Network::Wire final : public Stream {
 
   std::size_t write(std::span<const iovec> parts) override {
     const auto lock = enter();
+    if (network_.swallowed_.contains(rank_)) return total_bytes(parts);
     if (out_.size() >= kMostPackets) return 0;
     const std::size_t total = total_bytes(parts);
     Packet& packet = out_.emplace_back();
@@ -101,6 +102,11 @@ std::unique_ptr<Fabric> Network::fabric(int rank) {
 void Network::cut(int rank) {
   const std::scoped_lock lock(mutex_);
   cut_.insert(rank);
+}
+
+void Network::swallow(int rank) {
+  const std::scoped_lock lock(mutex_);
+  swallowed_.insert(rank);
 }
 
 std::int64_t Network::bytes_sent(int from, int to) {

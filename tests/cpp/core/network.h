@@ -24,6 +24,8 @@ class Network {
   std::unique_ptr<Fabric> fabric(int rank);
   /// From now on, every call on this rank's streams throws.
   void cut(int rank);
+  /// From now on, what this rank writes is lost without an error.
+  void swallow(int rank);
   /// How many bytes a rank has written for another.
   std::int64_t bytes_sent(int from, int to);
 
@@ -42,6 +44,7 @@ class Network {
   std::mutex mutex_;
   std::mt19937 random_;
   std::set<int> cut_;
+  std::set<int> swallowed_;
   /// By sender, receiver and tag.
   std::map<std::tuple<int, int, int>, Route> routes_;
   std::map<std::pair<int, int>, std::int64_t> bytes_sent_;

@@ -10,6 +10,7 @@
 #include "base/wire.h"
 #include "core/media.h"
 #include "support/catch.h"
+#include "transports/meeting/notice.h"
 #include "transports/meeting/venue.h"
 #include "transports/socket_io.h"
 
@@ -20,18 +21,25 @@ using Names = std::vector<std::string>;
 
 Patience within(double seconds) { return {after(Seconds(seconds)), {}}; }
 
-MeetingPlace free_place() { return {{"127.0.0.1"}, Socket::listen({}, true).port()}; }
+MeetingPlace free_place() {
+  return {{"127.0.0.1"}, Socket::listen(IpAddress::loopback(), 0).port()};
+}
 
 TcpRendezvous meet(const MeetingPlace& place, Seat seat, const Patience& patience = within(60),
                    const std::string& secret = "the secret") {
-  return {place, [&] { return secret; }, seat, patience};
+  return {place, [&] { return Key(secret); }, seat, "", patience};
 }
 
-/// A connection to rank 0 that has read the banner.
-Socket knock(const MeetingPlace& place) {
+const std::size_t kChallengeBytes = Handshake::make_challenge(kRendezvousName).size();
+
+/// A connection to rank 0 that has read the challenge.
+Socket knock(const MeetingPlace& place, std::string* challenge = nullptr) {
   for (const Patience patience = within(60); !patience.exhausted();) {
     Socket socket = Socket::connect(IpAddress::loopback(), place.port);
-    if (receive_bytes(socket.descriptor(), kRendezvousBanner.size(), within(5))) return socket;
+    if (const auto heard = receive_bytes(socket.descriptor(), kChallengeBytes, within(5))) {
+      if (challenge != nullptr) *challenge = *heard;
+      return socket;
+    }
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
   fail(ErrorCode::system, "rank 0 never listened");
@@ -63,11 +71,12 @@ TEST_CASE("Strangers at the TCP rendezvous neither get in nor hold up the job") 
     std::vector<Socket> strangers;
     if (rank == 1) {
       for (int silent = 0; silent < 300; ++silent) strangers.push_back(knock(place));
-      const std::string greeting = encode_greeting("the secret", {1, 2});
-      for (const std::string& bytes :
-           {std::string("GET / HTTP/1.1\r\n\r\n"), std::string(3 * kGreetingBytes, '\xff'),
-            encode_greeting("", {1, 2}), encode_greeting("the secre", {1, 2}),
-            greeting.substr(0, greeting.size() - 1)}) {
+      // A member's request is of no use on another connection, whose challenge differs.
+      std::string challenge;
+      knock(place, &challenge);
+      const std::string replayed = Handshake(Key("the secret"), challenge).make_request({1, 2});
+      for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\n\r\n"),
+                                       std::string(300, '\xff'), replayed, replayed.substr(1)}) {
         send_bytes(strangers.emplace_back(knock(place)).descriptor(), bytes, within(60));
       }
       knock(place);
@@ -81,7 +90,7 @@ TEST_CASE("Strangers at the TCP rendezvous neither get in nor hold up the job") 
 }
 
 TEST_CASE("A server without the banner hears nothing from a rank") {
-  const Socket listener = Socket::listen({}, true);
+  const Socket listener = Socket::listen(IpAddress::loopback(), 0);
   std::atomic<bool> is_over = false;
   on_threads(2, [&](int role) {
     if (role == 0) {
@@ -101,20 +110,61 @@ TEST_CASE("A server without the banner hears nothing from a rank") {
   });
 }
 
-TEST_CASE("A rank hangs up on an oversized notice, and calls again") {
-  Socket impostor = Socket::listen({}, true);
-  const MeetingPlace place{{"::1"}, impostor.port()};
-  on_threads(2, [&](int rank) {
-    if (rank == 0) {
-      const Socket caller = await_caller(impostor);
-      impostor = {};
-      send_bytes(caller.descriptor(), std::string(kRendezvousBanner) + "\xff\xff\xff\xff",
-                 within(60));
-      EXPECT(receive_bytes(caller.descriptor(), kGreetingBytes, within(60)));
-      EXPECT(!receive_bytes(caller.descriptor(), 1, within(60)));
+TEST_CASE("An impostor of rank 0 neither learns the secret nor is believed") {
+  const Socket impostor = Socket::listen(IpAddress::loopback(), 0);
+  on_threads(2, [&](int role) {
+    if (role == 1) {
+      expect_error(ErrorCode::peer_lost, {"differ in ROUNDEL_SECRET"},
+                   [&] { meet({{"::1"}, impostor.port()}, {1, 2}); });
+      return;
     }
-    EXPECT(meet(place, {rank, 2}).allgather("a") == Names{"a", "a"});
+    const Socket caller = await_caller(impostor);
+    send_bytes(caller.descriptor(), Handshake::make_challenge(kRendezvousName), within(60));
+    const std::string request =
+        receive_bytes(caller.descriptor(), Handshake::kRequestBytes, within(60)).value();
+    EXPECT(request.find("secret") == std::string::npos);
+    // The best that it has to offer is the caller's own signature.
+    send_bytes(caller.descriptor(), request.substr(request.size() - Key::kSignatureBytes),
+               within(60));
+    EXPECT(!receive_bytes(caller.descriptor(), 1, within(60)));
   });
+}
+
+TEST_CASE("A relay between two ranks can neither read their messages nor change them") {
+  const MeetingPlace place = free_place();
+  const Socket relay = Socket::listen(IpAddress::loopback(), 0);
+  std::atomic<bool> has_begun = false;
+  on_threads(3, [&](int role) {
+    if (role < 2) {
+      TcpRendezvous group =
+          meet(role == 0 ? place : MeetingPlace{{"::1"}, relay.port()}, {role, 2});
+      EXPECT(group.allgather("in confidence") == Names(2, "in confidence"));
+      has_begun = true;
+      expect_error(ErrorCode::peer_lost, {"broke off"}, [&] { group.allgather("again"); });
+      return;
+    }
+    std::string overheard;
+    const Socket member = await_caller(relay);
+    const Socket first = knock(place, &overheard);
+    send_bytes(member.descriptor(), overheard, within(60));
+    for (bool is_open = true; is_open; std::this_thread::yield()) {
+      for (const auto& [from, to] : {std::pair(&member, &first), std::pair(&first, &member)}) {
+        std::string bytes;
+        is_open &= receive_more(from->descriptor(), bytes, 4096);
+        overheard += bytes;
+        if (has_begun && from == &member && !bytes.empty()) bytes.back() ^= 1;
+        send_bytes(to->descriptor(), bytes, within(60));
+      }
+    }
+    EXPECT(overheard.find("confidence") == std::string::npos);
+  });
+}
+
+TEST_CASE("A key signs as RFC 4231 says") {
+  const std::string signature = Key("Jefe").sign("what do ya want for nothing?");
+  std::string digits;
+  for (const unsigned char byte : signature) digits += fmt::format("{:02x}", byte);
+  CHECK(digits == "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
 }
 
 TEST_CASE("A rank that restarts before the job is complete takes its place again") {
@@ -122,10 +172,9 @@ TEST_CASE("A rank that restarts before the job is complete takes its place again
   std::atomic<bool> has_restarted = false;
   on_threads(3, [&](int rank) {
     if (rank == 1) {
-      const Socket first_life = knock(place);
-      send_bytes(first_life.descriptor(), encode_greeting("the secret", {1, 3}), within(60));
-      const auto frame = receive_frame(first_life.descriptor(), Notice::kLongest, within(60));
-      EXPECT(frame.value_or("").find("rank 2 did not start") != std::string::npos);
+      knock(place);
+      expect_error(ErrorCode::peer_lost, {"rank 2 did not start"},
+                   [&] { meet(place, {1, 3}, within(1)); });
     }
     if (rank == 1) has_restarted = true;
     while (rank == 2 && !has_restarted) std::this_thread::yield();
@@ -188,7 +237,6 @@ TEST_CASE("The rendezvous's decoders accept only what their encoders could have 
   std::mt19937 random(3);
   const auto damaged = [&](std::string bytes) {
     for (auto edits = 1 + (random() % 3); edits > 0 && !bytes.empty(); --edits) {
-      // Often near the end, where a greeting's fields are.
       const std::size_t reach = random() % 2 == 0 ? bytes.size() : std::min(bytes.size(), 12UL);
       const std::size_t at = bytes.size() - 1 - (random() % reach);
       const char byte = random() % 2 == 0 ? static_cast<char>(random()) : "[]:,-09"[random() % 7];
@@ -207,11 +255,6 @@ TEST_CASE("The rendezvous's decoders accept only what their encoders could have 
   int accepted = 0;
   constexpr int kRounds = 3000;
   for (int round = 0; round < kRounds; ++round) {
-    const std::string greeting = damaged(encode_greeting("secret", {3, 8}));
-    if (const std::optional<Seat> seat = decode_greeting(greeting, "secret")) {
-      REQUIRE(greeting == encode_greeting("secret", *seat));
-      REQUIRE((seat->rank >= 0 && seat->rank < seat->size));
-    }
     const std::string notice = damaged(encode_notice({Notice::Kind::gave_up, "why"}));
     if (const auto decoded = decode_notice(notice)) REQUIRE(encode_notice(*decoded) == notice);
 

@@ -3,9 +3,10 @@
 #include <future>
 #include <random>
 
+#include <fstream>
 #include "support/catch.h"
 #include "support/expect.h"
-#include "transports/farewell.h"
+#include "transports/liveness/exit_notice.h"
 #include "transports/socket_io.h"
 #include "transports/tcp/conversation.h"
 #include "transports/tcp/directory.h"
@@ -44,6 +45,55 @@ TEST_CASE("Interfaces are offered by speed and nearness, unless the user lists t
   }
 }
 
+/// A folder that stands in for a part of /sys.
+class FakeTree {
+ public:
+  FakeTree(std::initializer_list<std::pair<const char*, const char*>> files) {
+    for (const auto& [name, text] : files) {
+      std::filesystem::create_directories((root / name).parent_path());
+      std::ofstream(root / name) << text << '\n';
+    }
+  }
+  FakeTree(const FakeTree&) = delete;
+  ~FakeTree() { std::filesystem::remove_all(root); }
+
+  std::filesystem::path root = std::filesystem::temp_directory_path() / random_token();
+};
+
+TEST_CASE("A bond, a VLAN or a bridge is as fast and as near as the hardware under it") {
+  const FakeTree sysfs{
+      {"eno1/speed", "1000"},     {"ens1/speed", "100000"},   {"ens2/speed", "100000"},
+      {"bond0/speed", "200000"},  {"bond0/lower_ens1", ""},   {"bond0/lower_ens2", ""},
+      {"vlan7/speed", "-1"},      {"vlan7/lower_bond0", ""},  {"br0/speed", "10000"},
+      {"br0/lower_eno1", ""},     {"br0/lower_veth1", ""},    {"veth1/speed", "10000"},
+      {"docker0/speed", "10000"}, {"docker0/lower_veth1", ""}};
+  std::vector<Interface> all;
+  std::vector<int> speeds;
+  for (const char* name : {"docker0", "eno1", "br0", "bond0", "vlan7"}) {
+    const Link link = link_of(name, {{"eno1", 1}, {"ens1", 2}, {"ens2", 3}}, sysfs.root);
+    all.push_back({name, ip("10.0.0.1"), 24, link.megabits, link.distance});
+    speeds.push_back(link.megabits);
+  }
+  CHECK(speeds == std::vector{10000, 1000, 1000, 200000, 200000});
+  std::vector<std::string> verdicts;
+  std::vector<std::string> names;
+  for (const Interface& one : choose_interfaces(all, "", verdicts)) names.push_back(one.name);
+  CHECK(names == std::vector<std::string>{"bond0", "vlan7", "eno1", "br0", "docker0"});
+}
+
+TEST_CASE("The tightest CPU quota counts, in either version of cgroups") {
+  CHECK(cpu_quota(FakeTree{{"proc/self/cgroup", "0::/pod/box"},
+                           {"sys/fs/cgroup/pod/box/cpu.max", "max 100000"},
+                           {"sys/fs/cgroup/pod/cpu.max", "50000 100000"},
+                           {"sys/fs/cgroup/cpu.max", "400000 100000"}}
+                      .root) == 0.5);
+  CHECK(cpu_quota(FakeTree{{"proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/not/visible"},
+                           {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "300000"},
+                           {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}
+                      .root) == 3);
+  CHECK(std::isinf(cpu_quota(FakeTree{{"proc/self/cgroup", "0::/"}}.root)));
+}
+
 /// Changes, cuts or extends a valid message.
 std::string damaged(std::string bytes, std::mt19937& random) {
   for (auto left = random() % 4; left > 0; --left) {
@@ -69,17 +119,17 @@ void fuzz_decoder(const Message& valid) {
   CHECK(refused > 100);
 }
 
-TEST_CASE("A damaged listing or farewell is refused, or read within its bounds") {
+TEST_CASE("A damaged listing or notice is refused, or read within its bounds") {
   fuzz_decoder(Listing{4711, {{"eth0", ip("10.0.0.1")}, {"ib0", ip("fd00::1")}}});
-  Farewell farewell{3, true, "it fell over"};
-  farewell.attendance[{2, {0, 3}}] = 7;
-  farewell.attendance[{ChannelKey::kPairUp, {1, 3}}] = 9;
-  fuzz_decoder(farewell);
+  ExitNotice notice{3, {Failure::Kind::failed, 2, "node7", 4711, "it fell over"}};
+  notice.rounds[{2, {0, 3}}] = 7;
+  notice.rounds[{ChannelKey::kPairUp, {1, 3}}] = 9;
+  fuzz_decoder(notice);
 }
 
 /// What a conversation makes of these bytes, from a peer that then hangs up.
 std::vector<std::string> overhear(const std::string& bytes) {
-  const Socket listener = Socket::listen({}, true);
+  const Socket listener = Socket::listen(IpAddress::loopback(), 0);
   Socket peer = Socket::connect(IpAddress::loopback(), listener.port());
   Socket socket;
   while (!socket) socket = listener.accept();

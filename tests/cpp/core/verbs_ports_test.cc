@@ -83,24 +83,22 @@ TEST_CASE("verbs passes over GIDs that cannot be read, unless one is asked for")
   CHECK(outcome({port, roce_port("b", 10)}) == "b:1 GID 5");
 }
 
-TEST_CASE("verbs takes InfiniBand, then the nearest port, then the fastest, in turns") {
-  std::vector<Port> ports{roce_port("far", 400), roce_port("slow", 25), roce_port("x"),
-                          roce_port("y")};
+TEST_CASE("verbs takes InfiniBand, then the fastest port, then the nearest, in turns") {
+  std::vector<Port> ports{roce_port("far"), roce_port("slow", 25), roce_port("x"), roce_port("y")};
   VerbsOptions options;
-  CHECK(outcome(ports, options) == "far:1 GID 5");
-  options.distances = {{"slow", 1}, {"x", 1}, {"y", 1}};
+  options.distances = {{"slow", 0}, {"x", 1}, {"y", 1}, {"far", 4}};
   for (const char* expected : {"x:1 GID 5", "y:1 GID 5", "x:1 GID 5"}) {
     CHECK(outcome(ports, options) == expected);
-    ++options.local_rank;
+    ++options.turn;
   }
-  options.distances[0].second = 0;
-  CHECK(outcome(ports, options) == "slow:1 GID 5");
+  ports[0].gigabits = 400;
+  CHECK(outcome(ports, options) == "far:1 GID 5");
 
   ports.push_back(infiniband_port("ib"));
   options.gid_index = 3;
   CHECK(outcome(ports, options) == "ib:1");
   ports.back().is_active = false;
-  CHECK(outcome(ports, options) == "slow:1 GID 3");
+  CHECK(outcome(ports, options) == "far:1 GID 3");
   CHECK(says(outcome({ports.back()}), "subnet manager"));
 }
 
@@ -116,6 +114,24 @@ TEST_CASE("ROUNDEL_RDMA_DEVICE names devices or ports") {
   CHECK(with("absent,mlx5_10:2") == "mlx5_10:2 GID 5");
   CHECK(with(" absent , MLX5_10:2,\r\n") == "mlx5_10:2 GID 5");
   CHECK(says(with("mlx5"), "none of the RDMA ports, which are mlx5_1:1, mlx5_10:1, mlx5_10:2"));
+}
+
+TEST_CASE("NCCL_IB_HCA counts as NCCL reads it, unless ROUNDEL_RDMA_DEVICE is set") {
+  std::vector<Port> ports{roce_port("mlx5_10"), roce_port("mlx5_1"), roce_port("mlx5_2")};
+  ports[2].number = 2;
+  VerbsOptions options;
+  const auto with = [&](const char* list) {
+    options.nccl_devices = list;
+    return outcome(ports, options);
+  };
+  CHECK(with("mlx5_1") == "mlx5_10:1 GID 5");
+  CHECK(with("=mlx5_1") == "mlx5_1:1 GID 5");
+  CHECK(with("^mlx5_1") == "mlx5_2:2 GID 5");
+  CHECK(with("^=mlx5_10") == "mlx5_1:1 GID 5");
+  CHECK(with("absent,mlx5:2") == "mlx5_2:2 GID 5");
+  CHECK(says(with("mlx4"), "NCCL_IB_HCA=mlx4 names none"));
+  options.device = "mlx5_1";
+  CHECK(with("mlx4") == "mlx5_1:1 GID 5");
 }
 
 }  // namespace roundel::verbs

@@ -84,6 +84,37 @@ TEST_CASE("The hard limit names the missing ranks and the tensors") {
   }
 }
 
+TEST_CASE("The hard limit spares an operation that nobody waits for") {
+  const RankBody body = [](Runtime& runtime) {
+    if (runtime.rank() == 1) std::this_thread::sleep_for(700ms);
+    const Handle rare = runtime.submit(sum_request(1, "rare"));
+    if (runtime.rank() == 0) sleep_until([&] { return rare.ready(); });
+    rare.wait();
+  };
+  run_job({.ranks = 2, .settings = {{"ROUNDEL_STALL_TIMEOUT", "0.2"}}}, body);
+}
+
+TEST_CASE("A transfer that moves no byte fails, although the heartbeats go on") {
+  Network network(1);
+  JobOptions options = spread_over("ab");
+  options.settings = {{"ROUNDEL_PEER_TIMEOUT", "3"}};
+  options.fabric = [&](int rank) { return network.fabric(rank); };
+  run_job(options, [&](Runtime& runtime) {
+    Request request = sum_request(1, "weight");
+    request.collective = Collective::allgather;
+    std::array<double, 2> output{};
+    // The hook runs once the ranks have matched the operation.
+    request.hooks.allocate_output = [&](std::size_t, DType, const Dims&) {
+      if (runtime.rank() == 1) network.swallow(1);
+      return output.data();
+    };
+    expect_error(ErrorCode::stalled, {"allgather 'weight' has moved no byte"}, [&] {
+      runtime.run(request);
+      barrier(runtime);
+    });
+  });
+}
+
 TEST_CASE("A joined rank is not stalled while the others are at work") {
   const RankBody body = [](Runtime& runtime) {
     runtime.add_process_set({0, 1});

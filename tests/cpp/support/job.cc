@@ -16,8 +16,8 @@ class TestBootstrap final : public Bootstrap {
  public:
   TestBootstrap(const JobOptions& options, const Settings& settings, const Patience& patience)
       : options_(options),
-        group_(settings.rendezvous, settings.secret, static_cast<int>(settings.rank), options.ranks,
-               patience) {}
+        group_(settings.rendezvous, Key(settings.secret), static_cast<int>(settings.rank),
+               options.ranks, patience) {}
 
   int rank() const override { return group_.rank(); }
   int size() const override { return group_.size(); }

@@ -46,6 +46,18 @@ two_hosts() {
   echo "the ranks exited with $? and $second"
 }
 
+# Two hosts with two ranks each. The second ranks' port reaches itself, but not the first ranks'.
+two_rails() {
+  local -x ROUNDEL_RENDEZVOUS=job-$RANDOM-$RANDOM ROUNDEL_SECRET=$SRANDOM$SRANDOM ROUNDEL_SIZE=4
+  local rank ports=(rxe0 stray0) ranks=()
+  for rank in 0 1 2 3; do
+    ROUNDEL_RANK=$rank ROUNDEL_HOST_ID=$((rank / 2)) ROUNDEL_RDMA_DEVICE=${ports[rank % 2]} \
+      ROUNDEL_LOG_LEVEL=info test_one_sum &
+    ranks+=($!)
+  done
+  for rank in "${ranks[@]}"; do wait "$rank" || return; done
+}
+
 # step NAME COMMAND...: prints the command's output and exit status in one piece.
 step() {
   local name=$1 start=$SECONDS

@@ -8,6 +8,10 @@ int main() {  // NOLINT(bugprone-exception-escape): that fails the test too.
   try {
     roundel::Runtime runtime(roundel::Config{});
     roundel::test::perform(runtime, {.rows = 4000, .columns = 1});
+    // Only this connects ranks whose local ranks differ.
+    if (runtime.size() > 2) {
+      roundel::test::perform(runtime, {.collective = roundel::Collective::alltoall});
+    }
     if (runtime.rank() == 0) fmt::print("conforms\n");
     return 0;
   } catch (const std::exception& error) {

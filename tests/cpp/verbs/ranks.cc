@@ -105,12 +105,12 @@ std::vector<Rank> seat_ranks(const std::vector<Seat>& seats) {
       ranks[rank].sideband.link(peer, ranks[peer].sideband, rank);
     }
     VerbsOptions options;
-    options.rank = options.local_rank = rank;
+    options.rank = options.turn = rank;
     options.device = seats[rank].device;
     options.expected_peers = seats[rank].expected_peers;
     options.sideband = &ranks[rank].sideband;
     std::vector<std::string> verdicts;
-    ranks[rank].fabric = built_module().open(options, verdicts);
+    ranks[rank].fabric = built_module().open(options, verdicts).fabric;
   }
   return ranks;
 }

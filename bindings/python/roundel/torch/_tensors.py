@@ -6,6 +6,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from roundel import _core
 from roundel._collectives import Collectives
+from roundel.torch._shared_memory import refuse_sharing_in_flight
 
 
 class _Torch(Collectives[Tensor]):
@@ -30,4 +31,5 @@ class _Torch(Collectives[Tensor]):
 
 
 _core.register_torch(Tensor, to_dlpack, torch.cuda.current_stream)
+refuse_sharing_in_flight()
 collectives = _Torch()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 
-from roundel import _core, _lifecycle, _torchrun
+from roundel import _core, _lifecycle, _store
 from roundel.torch.distributed import _calls as calls
 from roundel.torch.distributed._group import Group
 from roundel.torch.distributed._members import Members
@@ -48,8 +48,11 @@ def create_group(options: Any, _backend_options: Any) -> Group:
 
 def _join(options: Any, rank: int, size: int) -> None:
     if not _core.is_initialized():
-        meeting = {} if _has_launcher(size) else _meet_through(options.store, rank, size)
-        _lifecycle.borrow(meeting | _start_timeout(options.timeout))
+        settings = _start_timeout(options.timeout)
+        if not _has_launcher(size):
+            timeout = settings.get("ROUNDEL_START_TIMEOUT")
+            settings |= _meet_through(options.store, rank, size, timeout)
+        _lifecycle.borrow(settings)
     if (_core.rank(), _core.size()) != (rank, size):
         raise ValueError(
             f"this process is rank {rank} of {size} for torch.distributed, "
@@ -78,24 +81,25 @@ def _has_launcher(size: int) -> bool:
     return any(os.environ.get(variable) == str(size) for variable in variables)
 
 
-def _meet_through(store: Store, rank: int, size: int) -> dict[str, str]:
+def _meet_through(store: Store, rank: int, size: int, timeout: str | None) -> dict[str, str]:
     """The settings with which ranks meet that have only PyTorch's store in common."""
     # A store may outlive its group, and still hold the keys of the last meeting.
     store = PrefixStore(f"roundel/{store.add(f'roundel/meetings/{rank}', 1)}", store)
     store.set(f"machine/{rank}", _this_machine())
     if rank == 0:
         is_one_machine = len({store.get(f"machine/{other}") for other in range(size)}) == 1
-        place = secrets.token_hex(16) if is_one_machine else _own_tcp_place()
-        store.set("place", json.dumps([place, secrets.token_hex(16)]))
-    place, secret = json.loads(store.get("place"))
-    if place.startswith(":"):
-        place = f"tcp://{'0.0.0.0' if rank == 0 else _addresses_of_rank_0(store)}{place}"
-    return {
-        "ROUNDEL_RANK": str(rank),
-        "ROUNDEL_SIZE": str(size),
-        "ROUNDEL_RENDEZVOUS": place,
-        "ROUNDEL_SECRET": secret,
-    }
+        store.set("place", secrets.token_hex(16) if is_one_machine else _own_tcp_place())
+    place = bytes(store.get("place")).decode()
+    is_tcp = place.startswith(":")
+    if is_tcp:
+        # Rank 0 listens beyond the loopback even if it was told "localhost".
+        place = f"tcp://{'0.0.0.0,' * (rank == 0)}{_addresses_of_rank_0(store)}{place}"
+    settings = {"ROUNDEL_RANK": str(rank), "ROUNDEL_SIZE": str(size), "ROUNDEL_RENDEZVOUS": place}
+    if not _store.has_given_secret():
+        # A local socket lets in only the same user, so there any secret will do.
+        agreement = _store.Agreement(store, rank, size, timeout)
+        settings["ROUNDEL_SECRET"] = agreement.secret() if is_tcp else place
+    return settings
 
 
 def _this_machine() -> str:
@@ -106,7 +110,7 @@ def _this_machine() -> str:
 
 def _own_tcp_place() -> str:
     first_allowed = os.environ.get("ROUNDEL_PORTS", "").replace(":", "-").split("-")[0].strip()
-    return f":{first_allowed if first_allowed.strip('0') else _torchrun._free_port()}"
+    return f":{first_allowed if first_allowed.strip('0') else _store.free_port()}"
 
 
 def _addresses_of_rank_0(store: Any) -> str:

@@ -5,22 +5,25 @@
 #include <mutex>
 #include <set>
 
-#include "transports/farewell.h"
+#include "transports/liveness/exit_notice.h"
 #include "transports/liveness/gossip.h"
 #include "transports/shm/doorbell.h"
-#include "transports/tcp/switchboard.h"
+#include "transports/tcp/connector.h"
 
 namespace roundel {
+
+/// `problem` says what became of the calls.
+Failure unreachable(const Topology& topology, int peer, std::string_view problem);
 
 /// Learns which ranks are gone and why, over connections of its own that carry no data.
 ///
 /// A rank follows a few others from the start, and also each one that it comes to wait for. It
-/// exchanges heartbeats with those, and passes every farewell and note on to them. So news reaches
-/// all whom it concerns, in the order of cause and effect, and no rank is a hub.
-class Watch {
+/// exchanges heartbeats with those, and passes every exit notice and note on to them. So news
+/// reaches all whom it concerns, in the order of cause and effect, and no rank is a hub.
+class HeartbeatMonitor {
  public:
-  Watch(const Topology& topology, Switchboard& switchboard, Reactor& reactor, Doorbell& doorbell,
-        Seconds timeout);
+  HeartbeatMonitor(const Topology& topology, Connector& connector, Reactor& reactor,
+                   Doorbell& doorbell, Seconds timeout);
 
   Board& board() { return gossip_; }
 
@@ -33,25 +36,25 @@ class Watch {
   /// For the thread that holds the engine.
   void follow(int peer);
   /// The first failure in the job.
-  std::optional<Farewell> failure() const;
+  std::optional<ExitNotice> failure() const;
   /// The first member of a team that left before it had completed that round.
-  std::optional<Farewell> find_absentee(const ChannelKey& team, std::uint64_t round) const;
+  std::optional<ExitNotice> find_absentee(const ChannelKey& team, std::uint64_t round) const;
   /// Returns once the others have heard, or have had time to.
-  void leave(Farewell farewell);
+  void leave(ExitNotice notice);
 
  private:
   /// Returns why it got no connection, or nothing.
   Task<std::string> dial(int peer);
   Task<> call(int peer);
   Task<> converse(int peer, Socket socket);
-  /// Declares the peer dead, unless its farewell turns up by another way.
-  Task<> miss(int peer, std::string reason, Seconds patience);
-  Task<> depart(Farewell farewell, std::promise<void> heard);
+  /// Declares the peer dead, unless its exit notice turns up by another way.
+  Task<> miss(Failure failure, Seconds patience);
+  Task<> depart(ExitNotice notice, std::promise<void> heard);
   void hear(std::string_view remark);
-  void learn(Farewell farewell);
+  void learn(ExitNotice notice);
 
   const Topology& topology_;
-  Switchboard& switchboard_;
+  Connector& connector_;
   Reactor& reactor_;
   Doorbell& doorbell_;
   Seconds timeout_;
@@ -60,8 +63,8 @@ class Watch {
 
   /// The reactor's thread writes these, under the mutex.
   mutable std::mutex mutex_;
-  std::vector<Farewell> farewells_;
-  std::optional<Farewell> failure_;
+  std::vector<ExitNotice> notices_;
+  std::optional<ExitNotice> failure_;
   std::atomic<bool> has_news_ = false;
 
   /// And these are its own.

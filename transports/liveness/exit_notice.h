@@ -5,13 +5,14 @@
 #include <string>
 #include <string_view>
 
+#include "base/failure.h"
 #include "base/wire.h"
 #include "transports/channel.h"
 
 namespace roundel {
 
 /// How many rounds a rank has completed in each of its teams.
-class Attendance {
+class SequenceNumbers {
  public:
   std::uint64_t& operator[](const ChannelKey& team) { return rounds_[id_of(team)]; }
   std::uint64_t rounds_in(const ChannelKey& team) const {
@@ -41,34 +42,28 @@ class Attendance {
 };
 
 /// The news that a rank is gone. It may overtake that rank's data, so it says how far it had come.
-struct Farewell {
+struct ExitNotice {
   std::string encode() const {
     Writer writer;
-    writer.put(rank).put<std::uint8_t>(is_death ? 1 : 0).put_text(reason).put(is_stall ? 1 : 0);
-    writer.put_text(circumstance);
-    attendance.write(writer);
+    writer.put(rank);
+    write_failure(writer, cause);
+    rounds.write(writer);
     return writer.bytes();
   }
-  static Farewell decode(std::string_view bytes) {
+  static ExitNotice decode(std::string_view bytes) {
     Reader reader(bytes);
-    Farewell farewell{reader.get<int>(), reader.get<std::uint8_t>() != 0,
-                      std::string(reader.get_text())};
-    farewell.is_stall = reader.get<int>() != 0;
-    farewell.circumstance = reader.get_text();
-    farewell.attendance.read(reader);
-    return farewell;
+    ExitNotice notice{reader.get<int>(), read_failure(reader)};
+    notice.rounds.read(reader);
+    return notice;
   }
 
+  /// A clean exit fails only the operations that need the rank. Any other ends the job.
+  bool is_clean() const { return cause.kind == Failure::Kind::exited && cause.rank == rank; }
+
   int rank = 0;
-  /// Whether the cause is a rank that could not say farewell itself.
-  bool is_death = false;
-  /// Empty after a clean exit.
-  std::string reason{};
-  Attendance attendance{};
-  /// Whether the cause is a wait that cannot end, which is no one rank's fault.
-  bool is_stall = false;
-  /// What is known about a clean exit, such as "while handling KeyError".
-  std::string circumstance{};
+  /// A rank that leaves over another's failure passes that on, so that all name the first cause.
+  Failure cause{};
+  SequenceNumbers rounds{};
 };
 
 }  // namespace roundel

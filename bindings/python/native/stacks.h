@@ -1,0 +1,40 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <unistd.h>
+#include <future>
+#include <mutex>
+#include <string>
+
+namespace roundel::python {
+
+/// Says where Python's threads are, whatever they are doing.
+///
+/// Frames are safe to read only while nobody changes them. So a new thread takes the GIL and has
+/// `faulthandler` write them. If it does not get the GIL, the holder is inside one long call and no
+/// frame is changing, so `faulthandler`'s signal handler can write them without it.
+class PythonStacks {
+ public:
+  /// The first call needs the GIL.
+  static PythonStacks& instance();
+
+  /// For a thread that does not hold the GIL. The main thread's stack comes first.
+  std::string describe();
+  /// Returns once no thread is waiting for the GIL, which none may do when the interpreter ends.
+  void finish();
+
+ private:
+  PythonStacks();
+  void write_with_gil();
+  void write_without_gil() const;
+  std::string take_text() const;
+
+  int process_ = getpid();
+  int file_;
+  int signal_;
+  std::mutex mutex_;
+  std::future<void> writer_;
+};
+
+}  // namespace roundel::python

@@ -1,0 +1,107 @@
+"""How ranks that share only one of PyTorch's stores agree on a secret and a port.
+
+Whoever reaches such a store can read and write it. So the secret is derived from a file in the
+user's home if all ranks see that file, and lies in the store only if they do not.
+"""
+
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from roundel import _core
+
+# Below the ports that Linux hands out, so that it is still free after a restart.
+_PORTS = range(20000, 29000)
+
+
+def given(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def has_given_secret() -> bool:
+    return bool(given("ROUNDEL_SECRET") or given("ROUNDEL_SECRET_FILE"))
+
+
+def free_port() -> int:
+    for _ in _PORTS:
+        with contextlib.suppress(OSError), socket.socket() as trial:
+            trial.bind(("", port := secrets.choice(_PORTS)))
+            return port
+    raise ValueError("Roundel found no free port; name some in ROUNDEL_PORTS")
+
+
+class Agreement:
+    """Each value is set once, and stays in the store for later inits and for restarts."""
+
+    def __init__(self, store: Any, rank: int, size: int, start_timeout: str | None) -> None:
+        self._store, self._rank, self._size = store, rank, size
+        self._deadline = time.monotonic() + float(start_timeout or _start_timeout())
+
+    def propose(self, key: str, value: str) -> str:
+        """The first proposal wins. An empty one only reads, since PyTorch 2.1 has no `check`."""
+        return bytes(self._store.compare_set(f"roundel/{key}", "", value)).decode()
+
+    def wait_for(self, key: str, rank: int) -> str:
+        """Polled, since the store's own wait ignores Ctrl-C."""
+        while not (value := self.propose(key, "")):
+            if time.monotonic() > self._deadline:
+                raise ValueError(
+                    f"Roundel could not start: rank {rank} did not call init within "
+                    "ROUNDEL_START_TIMEOUT"
+                )
+            time.sleep(0.01)
+        return value
+
+    def secret(self) -> str:
+        if self._rank == 0:
+            with contextlib.suppress(OSError, RuntimeError):  # There may be no home to write to.
+                _create_home_secret()
+            self.propose("nonce", secrets.token_hex(16))
+        nonce = self.wait_for("nonce", 0)
+        home = _read_home_secret()
+        self.propose(f"home/{self._rank}", _sign(home, "check", nonce))
+        if self._rank == 0:
+            checks = {self.wait_for(f"home/{rank}", rank) for rank in range(self._size)}
+            self.propose("secret", "home" if len(checks) == 1 else secrets.token_hex(16))
+        choice = self.wait_for("secret", 0)
+        return _sign(home, "secret", nonce) if choice == "home" else choice
+
+
+def _home_secret() -> Path:
+    """The same file as for jobs under srun."""
+    return Path.home() / ".roundel-secret"
+
+
+def _create_home_secret() -> None:
+    """It appears whole, with mode 0600, and an existing one stands."""
+    if _home_secret().exists():
+        return
+    with tempfile.NamedTemporaryFile("w", dir=Path.home(), prefix=".roundel-secret.") as draft:
+        draft.write(secrets.token_hex(32))
+        draft.flush()
+        os.link(draft.name, _home_secret())
+
+
+def _read_home_secret() -> bytes:
+    """Or bytes that no other rank has, if there is no file that is the user's alone."""
+    with contextlib.suppress(OSError, RuntimeError):
+        if _home_secret().stat().st_mode & 0o077 == 0 and (text := _home_secret().read_bytes()):
+            return text
+    return secrets.token_bytes(32)
+
+
+def _sign(key: bytes, purpose: str, nonce: str) -> str:
+    return hmac.new(key, f"{purpose} {nonce}".encode(), "sha256").hexdigest()
+
+
+def _start_timeout() -> float:
+    (setting,) = (s for s in _core.settings() if s.name == "ROUNDEL_START_TIMEOUT")
+    if setting.problem:
+        raise ValueError(setting.problem)
+    return float(setting.value.rstrip("sS"))

@@ -1,0 +1,46 @@
+#include <mutex>
+
+#include "roundel/runtime.h"
+
+namespace roundel {
+namespace {
+
+struct DefaultRuntime {
+  static DefaultRuntime& instance() {
+    static auto* const slot = new DefaultRuntime;  // Exit handlers still need it.
+    return *slot;
+  }
+
+  /// Held through a whole start, which waits for the other ranks.
+  std::mutex starting;
+  std::mutex mutex;
+  std::shared_ptr<Runtime> runtime;
+};
+
+}  // namespace
+
+std::shared_ptr<Runtime> default_runtime() {
+  DefaultRuntime& slot = DefaultRuntime::instance();
+  const std::scoped_lock lock(slot.mutex);
+  return slot.runtime;
+}
+
+bool start_default_runtime(const Config& config) {
+  DefaultRuntime& slot = DefaultRuntime::instance();
+  const std::scoped_lock starting(slot.starting);
+  if (default_runtime()) return false;
+  auto runtime = std::make_shared<Runtime>(config);
+  const std::scoped_lock lock(slot.mutex);
+  slot.runtime = std::move(runtime);
+  return true;
+}
+
+void stop_default_runtime(const std::string& circumstance) {
+  DefaultRuntime& slot = DefaultRuntime::instance();
+  std::unique_lock lock(slot.mutex);
+  const std::shared_ptr<Runtime> runtime = std::move(slot.runtime);
+  lock.unlock();
+  if (runtime) runtime->shutdown(circumstance);
+}
+
+}  // namespace roundel

@@ -1,0 +1,75 @@
+#include "transports/fabric_choice.h"
+
+#include <fmt/format.h>
+
+#include "base/errors.h"
+#include "base/wire.h"
+#include "transports/agreement.h"
+#include "transports/fabric_trial.h"
+
+namespace roundel {
+namespace {
+
+/// The default size of a collective's chunk.
+constexpr std::size_t kMeasuredBytes = 1 << 20;
+constexpr int kMeasurements = 3;
+/// A fabric that needs longer for one exchange is broken, whatever the link's speed.
+constexpr Seconds kLongestExchange{30};
+
+/// The median, after one exchange that makes the connections.
+Seconds time_exchanges(FabricTrial& trial, std::string_view name, const Topology& topology,
+                       const Patience& patience) {
+  std::vector<Seconds> times;
+  for (int count = 0; count <= kMeasurements; ++count) {
+    const Clock::time_point start = Clock::now();
+    const Patience limit{std::min(patience.deadline, after(kLongestExchange)),
+                         patience.check_interrupt};
+    if (const std::optional<int> late = trial.exchange(kMeasuredBytes, limit)) {
+      fail(ErrorCode::system, "data does not get through {} to {}; try ROUNDEL_TRANSPORT=tcp", name,
+           topology.describe(*late));
+    }
+    if (count > 0) times.emplace_back(Clock::now() - start);
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+}  // namespace
+
+void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
+                     std::span<FabricCandidate> candidates, const Patience& patience) {
+  std::vector<int> first_ranks;
+  for (const auto& host : topology.by_host(topology.everyone())) first_ranks.push_back(host[0]);
+  const std::set<int> peers = neighbours_in_ring(first_ranks, topology.rank);
+  for (FabricCandidate& candidate : candidates) {
+    FabricTrial trial(*candidate.fabric, peers, Fabric::kMeasurementTag);
+    const Agreement timed = try_on_all(bootstrap, topology, [&] {
+      const Seconds time =
+          peers.empty() ? Seconds(0) : time_exchanges(trial, candidate.name, topology, patience);
+      return Writer().put(time.count()).bytes();
+    });
+    double slowest = 0;
+    for (const std::string& time : timed.require()) {
+      slowest = std::max(slowest, Reader(time).get<double>());
+    }
+    const std::size_t neighbours = std::min<std::size_t>(first_ranks.size() - 1, 2);
+    candidate.bytes_per_second = static_cast<double>(neighbours * kMeasuredBytes) / slowest;
+  }
+}
+
+const FabricCandidate& fastest_of(std::span<const FabricCandidate> candidates) {
+  return *std::ranges::max_element(candidates, {}, [](const FabricCandidate& candidate) {
+    return candidate.bytes_per_second / candidate.handicap;
+  });
+}
+
+std::string describe_speeds(std::span<const FabricCandidate> candidates) {
+  std::vector<std::string> parts;
+  for (const FabricCandidate& candidate : candidates) {
+    parts.push_back(
+        fmt::format("{} {:.3g} Gbit/s", candidate.name, candidate.bytes_per_second * 8e-9));
+  }
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
+}  // namespace roundel

@@ -1,0 +1,34 @@
+// The choice of the fabric that carries data between hosts.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/clock.h"
+#include "transports/bootstrap.h"
+#include "transports/topology.h"
+
+namespace roundel {
+
+struct FabricCandidate {
+  std::string_view name;
+  Fabric* fabric;
+  /// Its time counts this many times. That stands for what a short exchange does not show, and
+  /// keeps noise from deciding between fabrics that both fill the link.
+  double handicap;
+  /// On the slowest link, in each direction.
+  double bytes_per_second = 0;
+};
+
+/// Has the first rank of each host trade a few MiB with its neighbours over each candidate. All
+/// ranks call it, and get the same speeds.
+void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
+                     std::span<FabricCandidate> candidates, const Patience& patience);
+
+const FabricCandidate& fastest_of(std::span<const FabricCandidate> candidates);
+
+/// Such as "tcp 9.4 Gbit/s, mpi 4.1 Gbit/s".
+std::string describe_speeds(std::span<const FabricCandidate> candidates);
+
+}  // namespace roundel
