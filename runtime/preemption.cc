@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <csignal>
 #include <mutex>
 
@@ -30,6 +31,24 @@ void call(const struct sigaction& action, int number, siginfo_t* info, void* con
   }
 }
 
+/// A scheduler signals every process of a job, but a rank needs its workers to finish its step.
+bool is_meant_for_the_rank(const siginfo_t* info, pid_t rank) {
+  if (info == nullptr) return false;  // Another handler has passed it on.
+  const pid_t sender = info->si_pid;
+  if (sender == rank || sender == getppid() || sender == getpid()) return false;
+  const int earlier_errno = errno;
+  const bool rank_lives = kill(rank, 0) == 0;
+  errno = earlier_errno;
+  return rank_lives;
+}
+
+void catch_signal(int number, void (*handler)(int, siginfo_t*, void*)) {
+  struct sigaction action{};
+  action.sa_sigaction = handler;
+  action.sa_flags = SA_SIGINFO | SA_RESTART | SA_NODEFER;
+  sigaction(number, &action, nullptr);
+}
+
 void note_request_to_stop(int number, siginfo_t* info, void* context) {
   CaughtSignal& caught = caught_signals[number == SIGTERM ? 0 : 1];
   // A handler that once replaced this one may pass the signal back.
@@ -37,7 +56,8 @@ void note_request_to_stop(int number, siginfo_t* info, void* context) {
   if (getpid() == catching_process) {
     is_asked_to_stop = true;
     call(caught.previous, number, info, context);
-  } else {
+  } else if (caught.previous.sa_handler != SIG_DFL ||
+             !is_meant_for_the_rank(info, catching_process)) {
     // A forked child gets it as it would have, or a pool's workers could not be terminated.
     sigaction(number, &caught.previous, nullptr);
     raise(number);
@@ -55,11 +75,19 @@ void catch_requests_to_stop() {
     if (current.sa_sigaction == note_request_to_stop) continue;
     catching_process = getpid();
     caught.previous = current;
-    struct sigaction action{};
-    action.sa_sigaction = note_request_to_stop;
-    action.sa_flags = SA_SIGINFO | SA_RESTART | SA_NODEFER;
-    sigaction(caught.number, &action, nullptr);
+    catch_signal(caught.number, note_request_to_stop);
   }
+}
+
+// In a data loader's worker.
+pid_t served_rank = 0;
+struct sigaction loaders_sigterm{};
+
+void filter_in_worker(int number, siginfo_t* info, void* context) {
+  if (is_meant_for_the_rank(info, served_rank)) return;
+  if (number == SIGTERM) call(loaders_sigterm, number, info, context);
+  std::signal(number, SIG_DFL);
+  raise(number);
 }
 
 }  // namespace
@@ -67,6 +95,15 @@ void catch_requests_to_stop() {
 bool has_been_asked_to_stop() {
   catch_requests_to_stop();
   return is_asked_to_stop;
+}
+
+void roundel_outlast_preemption(int rank_pid) {
+  served_rank = rank_pid;
+  sigaction(SIGTERM, nullptr, &loaders_sigterm);
+  catch_signal(SIGTERM, filter_in_worker);
+  struct sigaction current{};
+  sigaction(SIGUSR1, nullptr, &current);
+  if (current.sa_handler == SIG_DFL) catch_signal(SIGUSR1, filter_in_worker);
 }
 
 }  // namespace roundel

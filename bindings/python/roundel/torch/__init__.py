@@ -3,6 +3,7 @@
 from roundel._common import *  # noqa: F403
 from roundel._core import NonFiniteError as NonFiniteError
 from roundel._core import RoundelInternalError as _InternalError
+from roundel.torch import _loader_workers, _loopback_store
 from roundel.torch import elastic as elastic
 from roundel.torch._autograd import allgather as allgather
 from roundel.torch._autograd import allreduce as allreduce
@@ -22,6 +23,9 @@ from roundel.torch._state import broadcast_optimizer_state as broadcast_optimize
 from roundel.torch._state import broadcast_parameters as broadcast_parameters
 from roundel.torch._tensors import collectives as _torch
 from roundel.torch.compression import Compression as Compression
+
+_loader_workers.install()
+_loopback_store.install()
 
 HorovodInternalError = _InternalError
 
