@@ -12,11 +12,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from roundel import __version__
-from roundel_launcher import mpirun, signals
+from roundel_launcher import dumps, environment, libraries, mpirun, signals
 from roundel_launcher.channel import GREETING, Channel, Message, Outbox
-from roundel_launcher.clock import TICK, Clock, longest_silence
+from roundel_launcher.clock import TICK, Clock, grace_period, longest_silence
 from roundel_launcher.cores import usable_cores
 from roundel_launcher.interfaces import own_addresses
 from roundel_launcher.job import LaunchError, Share
@@ -25,6 +26,10 @@ from roundel_launcher.probe import Call, Responder, make_calls, spare_port
 from roundel_launcher.supervisor import Supervisor
 
 SECONDS_TO_CLEAN_UP = 3.0
+# Without a launcher, ranks that may be saving are killed once they have been idle for this long.
+SECONDS_OF_IDLENESS = 5.0
+# A scheduler that signals every process may reach the ssh session before the agent.
+SECONDS_FOR_A_SIGNAL = 0.25
 
 
 class Agent:
@@ -39,10 +44,22 @@ class Agent:
         self._responder: Responder | None = None
         self._has_heard = threading.Event()
         self._is_suspended = False
+        self._has_callers = False
+        self._forwarded: dict[str, str] = {}
+        # Set once the job is ending in a way that gives the ranks time to save.
+        self._may_be_saving = threading.Event()
+        self._is_busy = threading.Event()
+        self._wants_dumps = False
+        self._sent_dumps: dict[str, int] = {}
 
     def serve(self) -> None:
         self._channel.write(b"\n" + GREETING + __version__.encode() + b"\n")
-        handlers = {"check": self._check, "call": self._call, "run": self._run}
+        handlers = {
+            "listen": self._listen,
+            "check": self._check,
+            "call": self._call,
+            "run": self._run,
+        }
         while request := self._channel.receive():
             try:
                 handlers[request["kind"]](request)
@@ -51,8 +68,14 @@ class Agent:
             if request["kind"] == "run":
                 return
 
+    def _listen(self, _: Message) -> None:
+        self._has_callers = True
+        if self._responder:
+            self._responder.open_to_other_hosts()
+
     def _check(self, request: Message) -> None:
-        os.environ.update(request["environment"])
+        self._forwarded = request["environment"]
+        environment.adopt(self._forwarded)
         directory, program = os.environ["PWD"], request["program"]
         try:
             os.chdir(directory)
@@ -62,11 +85,16 @@ class Agent:
             ) from None
         if shutil.which(program) is None:
             raise LaunchError(f"cannot run {program!r}: no such executable", 127)
-        if (wanted := request["mpi"]) and ((mpi := mpirun.find()) is None or mpi.name != wanted):
+        mpi = mpirun.find() if (wanted := request["mpi"]) else None
+        if wanted and (mpi is None or mpi.name != wanted):
             raise LaunchError(f"{wanted} or Roundel's module for it is missing; try --no-mpi")
         self._responder = Responder(range(*request["ports"]))
+        if self._has_callers:
+            self._responder.open_to_other_hosts()
+        open_mpi = mpi.program if isinstance(mpi, mpirun.OpenMpi) else None
         self._channel.send(
             "checked",
+            configured=libraries.configured_here(open_mpi),
             cores=usable_cores(),
             addresses=[dataclasses.astuple(address) for address in own_addresses()],
             port=self._responder.port,
@@ -80,17 +108,37 @@ class Agent:
 
     def _run(self, request: Message) -> None:
         share = Share(**request["share"])
-        share = dataclasses.replace(share, environment=os.environ | share.environment)
-        outbox = Outbox(self._channel.send)
-        supervisor = self._supervisor_for(share, request, outbox.post)
+        variables = os.environ | self._forwarded | share.environment
+        share = dataclasses.replace(share, environment=variables)
+        outbox = Outbox(self._send)
+
+        def tell(kind: str, **fields: Any) -> None:
+            if kind == "busy":
+                self._is_busy.set()
+            elif kind == "signal" and fields["number"] in signals.PREEMPTION:
+                self._may_be_saving.set()
+            outbox.post(kind, **fields)
+
+        supervisor = self._supervisor_for(share, request, tell)
         threading.Thread(target=self._obey, args=[supervisor], daemon=True).start()
         threading.Thread(target=self._feed_input, daemon=True).start()
         threading.Thread(target=self._watch_silence, args=[supervisor], daemon=True).start()
-        with signals.caught(signals.ENDING, lambda number: outbox.post("signal", number=number)):
+        with signals.caught(signals.ENDING, lambda number: tell("signal", number=number)):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.PREEMPTION)
             supervisor.run()
             outbox.post("done")
             outbox.close(None)
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        if kind == "done" and self._wants_dumps:
+            self._send_dumps()
+        self._channel.send(kind, **fields)
+        if kind == "exited" and fields["code"]:  # The host may be gone before the job ends.
+            self._send_dumps()
+
+    def _send_dumps(self) -> None:
+        for dump in dumps.read_new(self._sent_dumps):
+            self._channel.send("dump", **dump)
 
     def _supervisor_for(
         self, share: Share, request: Message, tell: Callable[..., None]
@@ -105,12 +153,21 @@ class Agent:
     def _obey(self, supervisor: Supervisor) -> None:
         while order := self._channel.receive():
             self._has_heard.set()
-            if order["kind"] in ("suspend", "resume"):
-                self._is_suspended = order["kind"] == "suspend"
+            match order:
+                case {"kind": "suspend" | "resume" as kind}:
+                    self._is_suspended = kind == "suspend"
+                case {"kind": "watch"} | {"kind": "signal", "spares_helpers": True}:
+                    self._may_be_saving.set()
+                case {"kind": "finish", "wants_dumps": True}:
+                    self._wants_dumps = True
             if order["kind"] == "input":
                 self._input.put(order["data"])
+            elif order["kind"] == "listen":
+                self._listen(order)
             elif order["kind"] != "pulse":
                 supervisor.obey(order)
+        if self._may_be_saving.wait(SECONDS_FOR_A_SIGNAL):
+            self._let_ranks_save(supervisor)
         _abandon(supervisor)
 
     def _watch_silence(self, supervisor: Supervisor) -> None:
@@ -119,7 +176,16 @@ class Agent:
             if self._has_heard.wait(TICK) or self._is_suspended:
                 self._has_heard.clear()
                 last_heard = clock.now()
+        self._let_ranks_save(supervisor)  # They have lost their peers by now, and have an error.
         _abandon(supervisor)
+
+    def _let_ranks_save(self, supervisor: Supervisor) -> None:
+        supervisor.obey({"kind": "watch"})
+        deadline = time.monotonic() + grace_period()
+        while (left := deadline - time.monotonic()) > 0:
+            self._is_busy.clear()
+            if not self._is_busy.wait(min(left, SECONDS_OF_IDLENESS)):
+                return
 
     def _feed_input(self) -> None:
         with contextlib.suppress(OSError), open(self._input_pipe, "wb") as pipe:

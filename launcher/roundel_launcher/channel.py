@@ -12,6 +12,8 @@ Message = dict[str, Any]
 GREETING = b"roundel-agent "
 # While a job runs, neither end is silent for longer.
 SECONDS_BETWEEN_PULSES = 0.5
+LONGEST_HEAD = 1 << 26
+LARGEST_READ = 1 << 20
 
 
 class Channel:
@@ -31,11 +33,24 @@ class Channel:
             self._outgoing.flush()
 
     def receive(self) -> Message | None:
+        """None at the end of the stream, and at anything that is not a whole message."""
         try:
-            message: Message = json.loads(self._incoming.readline())
-        except (OSError, ValueError):
-            return None
-        return message | {"data": self._incoming.read(message["bytes"])}
+            match json.loads(self._incoming.readline(LONGEST_HEAD)):
+                case {"kind": str(), "bytes": int(count)} as head if count >= 0:
+                    return {**head, "data": self._read(count)}
+        except (OSError, ValueError, EOFError, RecursionError):
+            pass
+        return None
+
+    def _read(self, count: int) -> bytes:
+        """In pieces, so that a wrong count takes no more memory than the bytes that come."""
+        pieces = []
+        while count:
+            if not (piece := self._incoming.read(min(count, LARGEST_READ))):
+                raise EOFError
+            pieces.append(piece)
+            count -= len(piece)
+        return b"".join(pieces)
 
     def close(self) -> None:
         with self._sending, contextlib.suppress(OSError):

@@ -10,6 +10,7 @@ from roundel import __version__
 from roundel_launcher import doctor, info, report, run, run_flags, status, tune
 from roundel_launcher.horovodrun import flags as horovod_flags
 from roundel_launcher.job import LaunchError
+from roundel_launcher.output import hold_standard_descriptors, tell
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,10 +42,12 @@ def _words(arguments: Sequence[str] | None) -> Sequence[str]:
 
 
 def _serve(parser: argparse.ArgumentParser, words: Callable[[], list[str]]) -> int:
+    hold_standard_descriptors()
     try:
         options = parser.parse_args(words())
         outcome: int = options.handler(options)
-        sys.stdout.flush()
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except BrokenPipeError:
         # The reader has seen enough. Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -52,6 +55,6 @@ def _serve(parser: argparse.ArgumentParser, words: Callable[[], list[str]]) -> i
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except LaunchError as error:
-        print(f"roundel: {error}", file=sys.stderr)
+        tell(str(error))
         return error.status
     return outcome

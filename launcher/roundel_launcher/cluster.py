@@ -2,15 +2,16 @@
 
 import functools
 import os
+import secrets
 from collections.abc import Mapping
 
-from roundel_launcher import environment, network
+from roundel_launcher import environment, libraries, network
 from roundel_launcher.channel import Message
 from roundel_launcher.conductor import Conductor
 from roundel_launcher.crew import Crew
 from roundel_launcher.fleet import Fleet
 from roundel_launcher.hosts import Host
-from roundel_launcher.interfaces import Address
+from roundel_launcher.interfaces import LOOPBACK, Address
 from roundel_launcher.job import Share
 from roundel_launcher.mpirun import Mpi, Node
 from roundel_launcher.output import Printer
@@ -32,23 +33,30 @@ def launch(
         fleet = Fleet(crew, printer)
         crew.connect(ways, fleet.open_sink)
         reports = crew.check(check_request(command, mpi))
-        routes = _find_routes(crew, reports)
+        is_one_host = len(places) == 1
+        routes = [[Address("lo", LOOPBACK, 8)]] if is_one_host else _find_routes(crew, reports)
         pairs = zip(routes, places.values(), strict=True)
         nodes = [Node(route[0].ip, len(ranks)) for route, ranks in pairs]
         common, starter = {}, None
         if mpi is None or not mpi.can_span(nodes):
             rendezvous = network.rendezvous(routes[0], reports[0]["port"])
+            rendezvous = secrets.token_hex(16) if is_one_host else rendezvous
             common = environment.meeting(seating.size(), rendezvous)
         else:
-            starter = mpi.command(nodes, command)
+            starter = mpi.command(nodes)
             fleet.expect_daemons(functools.partial(mpi.daemon, nodes))
-        shares = []
+        shares, name = [], mpi.name if mpi else ""
+        for_mpirun = libraries.for_mpirun_on_one_host() if is_one_host else {}
         store = routes[0][0].ip, reports[0]["store_port"]
         for (host, ranks), report, route in zip(places.items(), reports, routes, strict=True):
             threads = environment.thread_counts(report["cores"], len(ranks))
-            variables = common | threads | network.library_variables(route[0])
+            if is_one_host:
+                chosen = libraries.on_one_host(starter is not None, report["configured"])
+            else:
+                chosen = libraries.across_hosts(route[0], report["configured"])
+            variables = common | threads | chosen
             seats = seating.variables(host, *store, has_mpi=starter is not None)
-            shares.append(Share(ranks, command, variables, starter, mpi.name if mpi else "", seats))
+            shares.append(Share(ranks, command, variables, starter, name, seats, for_mpirun))
         fleet.assign(shares)
         return Conductor(fleet).run()
 

@@ -3,21 +3,30 @@
 import enum
 import math
 import os
+import shlex
 import signal
 from collections.abc import Callable
 
-from roundel_launcher import signals, summary
+from roundel_launcher import dumps, signals, summary
 from roundel_launcher.channel import Message
 from roundel_launcher.clock import Clock, grace_period, longest_silence
 from roundel_launcher.fates import Fate, Fates, Mishap
 from roundel_launcher.stage import Stage
 
-# After a failure, the other ranks first get a moment to report it themselves.
+# After a failure, ranks get SIGTERM and then SIGKILL. Each comes once they have all been idle for
+# this long, or else after the grace period.
 SECONDS_BEFORE_SIGTERM = 3.0
 SECONDS_BEFORE_SIGKILL = 3.0
-# For MPI's launcher to remove its files, and for a host to answer, once the ranks are gone.
+# A rank that uses Roundel has been given an error, and may be saving to a store that is slow.
+SECONDS_FOR_A_SURVIVOR = 10.0
+# MPI may notice a lost host sooner than the launcher does.
+SECONDS_TO_HEAR_OF_A_HOST = 0.5
+# For MPI's launcher to exit, and for a host to answer, once the ranks are gone.
 SECONDS_TO_FINISH = 3.0
 SECONDS_TO_SUSPEND = 2.0
+# A job that has run for this long says its id. A quick command stays quiet, above all in a script.
+SECONDS_TO_ID_ON_A_TERMINAL = 5.0
+SECONDS_TO_ID_IN_A_LOG = 60.0
 
 
 class Phase(enum.Enum):
@@ -37,6 +46,8 @@ class Conductor:
         self._phase = Phase.RUNNING
         # What is to be done when, unless the phase changes first.
         self._agenda: dict[Callable[[], None], float] = {}
+        # The action that busy ranks put off: by how long each time, and until when at the latest.
+        self._when_idle: tuple[Callable[[], None], float, float] | None = None
         # The signal that ends the job, and whether one came at all.
         self._stop_signal: int | None = None
         self._is_interrupted = False
@@ -44,11 +55,15 @@ class Conductor:
         self._has_mpi_quit = False
         self._is_abandoned = False
         self._unsuspended: set[str] | None = None
+        # Why some host's dumps could not be written here.
+        self._stranded_dumps = ""
 
     def run(self) -> int:
         """Return the job's exit status, once every host is done."""
         stage = self._stage
-        stage.printer.on_closed_output = lambda: stage.post("signal", number=signal.SIGPIPE)
+        stage.printer.on_error = lambda: stage.post("output failed")
+        seconds = SECONDS_TO_ID_ON_A_TERMINAL if os.isatty(2) else SECONDS_TO_ID_IN_A_LOG
+        self._plan(self._say_id, seconds)
         numbers = signals.ENDING | signals.JOB_CONTROL
         with signals.caught(numbers, lambda number: stage.post("signal", number=number)):
             stage.start()
@@ -59,18 +74,35 @@ class Conductor:
                 if due := [action for action, time in self._agenda.items() if time <= now]:
                     del self._agenda[due[0]]
                     due[0]()
-        return self._close()
+        return self._conclude()
+
+    def _say_id(self) -> None:
+        job = os.environ["ROUNDEL_JOB"]
+        line = f"this is job {job}; `roundel status {job}` shows what its ranks are doing"
+        self._stage.say(summary.of_lines([line]), 0)
 
     def _handle(self, event: Message) -> None:
         match event["kind"]:
             case "signal":
                 self._on_signal(event["number"], is_relayed="host" in event)
+            case "output failed":
+                self._on_output_failure()
+            case "dump stranded":
+                self._stranded_dumps = event["text"]
             case "suspended" if self._unsuspended is not None:
                 self._unsuspended.discard(event["host"])
                 if not self._unsuspended:
                     self._plan(self._sleep, 0)
             case "problem" | "gone":
                 self._on_mishap(event["host"], event["text"], event["status"], event["kind"])
+            case "busy" if self._when_idle:
+                action, seconds, latest = self._when_idle
+                if action in self._agenda:
+                    self._agenda[action] = min(self._clock.now() + seconds, latest)
+            case "stubs killed":
+                self._on_mpi_quit()
+                self._fail()
+                self._plan(self._obey_mpi, SECONDS_TO_HEAR_OF_A_HOST)
             case "starter exited":
                 self._on_starter_exit(event["host"], event["code"])
             case _ if "rank" in event and self._phase is not Phase.FINISHING:
@@ -86,8 +118,6 @@ class Conductor:
         if not self._has_a_rank_ended:
             self._has_a_rank_ended = True
             self._stage.order("absent", size=len(self._fates.of), text=f"{fate} {fate.exit_text()}")
-        if fate.is_swept:
-            self._on_mpi_quit()
         if fate.code != 0:
             self._fail()
         elif self._phase is Phase.RUNNING:
@@ -95,8 +125,18 @@ class Conductor:
 
     def _release(self, fate: Fate) -> None:
         """If it skipped MPI_Init or MPI_Finalize, MPI ends the others when it hears of this."""
+        if fate in self._fates.witnesses() and self._clock.now() < fate.ended_at + self._grace:
+            self._plan(lambda: self._release(fate), SECONDS_BEFORE_SIGTERM)  # They may be saving.
+            return
         fate.released_at = self._clock.now()
         self._stage.order("release", rank=fate.rank)
+
+    def _obey_mpi(self) -> None:
+        """After MPI_Abort the ranks may spin in MPI for ever, which only looks like work."""
+        if self._phase is not Phase.FINISHING and not self._fates.lost_hosts():
+            self._stage.order("signal", number=signal.SIGTERM, spares_helpers=False)
+            self._when_idle = None
+            self._plan(self._finish, SECONDS_BEFORE_SIGKILL)
 
     def _on_mpi_quit(self, is_by_choice: bool = True) -> None:
         self._has_mpi_quit = True
@@ -113,6 +153,8 @@ class Conductor:
 
     def _on_mishap(self, host: str, text: str, status: int, kind: str) -> None:
         self._fates.mishaps.append(Mishap(host, text, status, self._clock.now(), kind == "gone"))
+        if kind == "gone":  # Open MPI would exit, and ranks that lose it end themselves.
+            self._stage.order("freeze starter")
         self._fail()
 
     def _review(self) -> None:
@@ -129,6 +171,13 @@ class Conductor:
 
     def _are_all_blamed(self, fates: list[Fate]) -> bool:
         return self._fates.witnesses().keys() >= set(fates)
+
+    def _on_output_failure(self) -> None:
+        """The job ends as `cat` would, but a full disk under the log leaves it time to save."""
+        if isinstance(self._stage.printer.error, BrokenPipeError):
+            self._on_signal(signal.SIGPIPE, is_relayed=False)
+        elif self._phase is Phase.RUNNING:
+            self._stop(signal.SIGTERM)
 
     def _on_signal(self, number: int, is_relayed: bool) -> None:
         if number == signal.SIGTSTP:
@@ -148,7 +197,8 @@ class Conductor:
             self._plan(self._abandon, 2 * SECONDS_TO_FINISH)
             return
         if self._phase is Phase.FAILING and not self._is_failure_due_to(number):
-            self._plan(self._terminate, 0)
+            if number not in signals.PREEMPTION:  # Otherwise the ranks keep their time to save.
+                self._terminate(is_urgent=True)
             return
         self._enter(Phase.STOPPING)
         self._stop_signal = number
@@ -165,13 +215,25 @@ class Conductor:
     def _fail(self) -> None:
         if self._phase is Phase.RUNNING:
             self._enter(Phase.FAILING)
-            self._plan(self._terminate, SECONDS_BEFORE_SIGTERM)
+            has_survivor = any(fate.own_rank is not None for fate in self._fates.running())
+            seconds = SECONDS_FOR_A_SURVIVOR if has_survivor else SECONDS_BEFORE_SIGTERM
+            self._plan_when_idle(self._terminate, seconds)
 
-    def _terminate(self) -> None:
+    def _terminate(self, is_urgent: bool = False) -> None:
         for fate in self._fates.running():
             fate.was_signalled = True
         self._stage.order("signal", number=signal.SIGTERM, spares_helpers=False)
-        self._plan(self._finish, SECONDS_BEFORE_SIGKILL)
+        if is_urgent:
+            self._when_idle = None
+            self._plan(self._finish, SECONDS_BEFORE_SIGKILL)
+        else:  # A handler may only now begin to save.
+            self._plan_when_idle(self._finish, SECONDS_BEFORE_SIGKILL)
+
+    def _plan_when_idle(self, action: Callable[[], None], seconds: float) -> None:
+        longest = max(self._grace, SECONDS_BEFORE_SIGTERM)
+        self._when_idle = action, seconds, self._clock.now() + longest
+        self._plan(action, min(seconds, longest))
+        self._stage.order("watch")
 
     def _finish(self) -> None:
         if self._phase is Phase.FINISHING:
@@ -181,7 +243,8 @@ class Conductor:
         self._stage.is_mpi_muted = not self._has_mpi_quit
         if not is_success:
             self._patience = SECONDS_TO_FINISH
-        self._stage.order("finish", patience=min(self._patience, 4 * SECONDS_TO_FINISH))
+        patience = min(self._patience, 4 * SECONDS_TO_FINISH)
+        self._stage.order("finish", patience=patience, wants_dumps=not is_success)
         if self._is_interrupted:  # Otherwise output is awaited for as long as it flows.
             self._plan(self._abandon, 2 * SECONDS_TO_FINISH)
 
@@ -208,10 +271,32 @@ class Conductor:
         self._resume()
         self._phase = phase
         self._agenda.clear()
+        self._when_idle = None
 
     def _plan(self, action: Callable[[], None], seconds: float) -> None:
         time = self._clock.now() + seconds
         self._agenda[action] = min(time, self._agenda.get(action, math.inf))
+
+    def _conclude(self) -> int:
+        """The summary, what became of the output, and where the dumps are."""
+        error, has_dumps = self._stage.printer.error, bool(dumps.on_this_host())
+        if has_dumps and not self._stranded_dumps:
+            self._fates.notes.clear()  # In those, each rank names the folder on its own host.
+        status, lines = self._close(), []
+        if isinstance(error, BrokenPipeError):
+            return status or 128 + signal.SIGPIPE
+        if error:
+            lines.append(f"cannot write to standard output: {error.strerror}")
+            status = 1 if self._stop_signal and not self._is_interrupted else status or 1
+        if status and has_dumps:
+            where = str(dumps.folder())
+            report = f"roundel report {shlex.quote(where)}"
+            lines.append(f"The flight recorder is in {where}; `{report}` explains it.")
+        if status and self._stranded_dumps:
+            lines.append(self._stranded_dumps)
+        if lines:
+            self._stage.say(summary.of_lines(lines), 1 if self._is_interrupted else None)
+        return status
 
     def _close(self) -> int:
         patience = 1 if self._is_interrupted else None

@@ -4,10 +4,12 @@ import contextlib
 import os
 import queue
 import re
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from roundel_launcher import dumps
 from roundel_launcher.channel import Message
 from roundel_launcher.hosts import Host
 from roundel_launcher.job import LaunchError
@@ -33,6 +35,10 @@ class Crew:
         self._module = module
         self.agents: list[RemoteAgent] = []
         self.events: queue.SimpleQueue[tuple[RemoteAgent | None, Message]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        # The agents that are up, and have not been told to listen.
+        self._ready: list[RemoteAgent] = []
+        self._has_several_hosts = False
         self.patience = _chosen_seconds() or SECONDS_TO_ANSWER
         self.silence = {"text": f"no answer in {self.patience:g} s (--start-timeout)", "status": 2}
 
@@ -73,7 +79,27 @@ class Crew:
         return self._answers(lambda _: None)
 
     def _deliver(self, agent: RemoteAgent, message: Message) -> None:
+        match message:
+            case {"kind": "dump", "name": str(name), "time": int(changed_at), "data": data}:
+                try:  # Here, so that a host which has just left an elastic job is heard too.
+                    dumps.keep(name, changed_at, data)
+                except OSError as error:
+                    self.post("dump stranded", text=f"{agent.host}'s dumps stay there: {error}")
+                return
+            case {"kind": "ready"}:
+                self._open_probes(agent)
         self.events.put((agent, message))
+
+    def _open_probes(self, newcomer: RemoteAgent) -> None:
+        """A host listens for calls only once the job has another, which may be late if elastic."""
+        with self._lock:
+            self._ready.append(newcomer)
+            self._has_several_hosts |= newcomer.host != self._ready[0].host
+            if not self._has_several_hosts:
+                return
+            agents, self._ready = self._ready, []
+        for agent in agents:
+            agent.send("listen")
 
     def _answers(self, on_ready: Callable[[RemoteAgent], None]) -> list[Message]:
         """One from each agent, or an error that names every host with a problem."""

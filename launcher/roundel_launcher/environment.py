@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import os
 import secrets
+from pathlib import Path
 
 from roundel import _core
 from roundel_launcher.job import LaunchError
@@ -12,7 +13,7 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 IDENTITY_VARIABLES = (
     *("ROUNDEL_RANK", "ROUNDEL_SIZE", "ROUNDEL_RENDEZVOUS"),
     *("ROUNDEL_SECRET", "ROUNDEL_SECRET_FILE", "ROUNDEL_LAUNCHER"),
-    *("ROUNDEL_ELASTIC", "ROUNDEL_SLOT"),
+    *("ROUNDEL_ELASTIC", "ROUNDEL_SLOT", "ROUNDEL_JOB"),
 )
 HOROVOD_SEAT = """
     HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE HOROVOD_CROSS_RANK
@@ -34,6 +35,7 @@ HOST_SPECIFIC = """
 
 def prepare(flags: dict[str, str]) -> None:
     """Put the flags' values into this process's environment, and check all settings."""
+    undo_locale_coercion()
     os.environ.update(flags)
     for name in (*IDENTITY_VARIABLES, *HOROVOD_SEAT.split(), *TORCHRUN_SIGNS):
         os.environ.pop(name, None)
@@ -41,8 +43,29 @@ def prepare(flags: dict[str, str]) -> None:
     for setting in _core.settings():
         if setting.problem:
             raise LaunchError(setting.problem)
+    os.environ["ROUNDEL_JOB"] = secrets.token_hex(4)
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     os.environ["PWD"] = _working_directory()
+
+
+def adopt(variables: dict[str, str]) -> None:
+    """Take the launcher's variables into this process, on another host."""
+    undo_locale_coercion()
+    os.environ.update({name: value for name, value in variables.items() if name})
+
+
+def parse(block: bytes) -> dict[str, str]:
+    """Read an environment as /proc shows it."""
+    entries = (os.fsdecode(entry).partition("=") for entry in block.split(b"\0"))
+    return {name: value for name, equals, value in entries if equals}
+
+
+def undo_locale_coercion() -> None:
+    """In the C locale, Python sets LC_CTYPE as it starts. A rank in another language would mind."""
+    if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        given = parse(Path("/proc/self/environ").read_bytes()).get("LC_CTYPE")
+        del os.environ["LC_CTYPE"]
+        os.environ.update({} if given is None else {"LC_CTYPE": given})
 
 
 def logs_info() -> bool:

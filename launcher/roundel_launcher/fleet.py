@@ -15,6 +15,7 @@ from roundel_launcher.channel import Message, Outbox
 from roundel_launcher.clock import TICK, Clock
 from roundel_launcher.crew import Crew
 from roundel_launcher.job import Share
+from roundel_launcher.lines import Lines
 from roundel_launcher.mpirun import Daemon, with_real_names
 from roundel_launcher.output import Printer, Sink
 from roundel_launcher.remote import SSH_FAILED, RemoteAgent
@@ -48,13 +49,10 @@ class Fleet(Stage):
         show = super().open_sink(rank, stream)
         if rank is not None:
             return show
-        unfinished = b""
+        lines = Lines()
 
         def sort_out(data: bytes) -> None:
-            nonlocal unfinished
-            data = data or b"\n" * bool(unfinished)
-            *lines, unfinished = (unfinished + data).split(b"\n")
-            for line in lines:
+            for line in lines.add(data or b"\n" * bool(lines.unfinished)):
                 if self._read_daemon and (daemon := self._read_daemon(os.fsdecode(line))):
                     self.post("daemon", **daemon._asdict())
                 else:

@@ -26,6 +26,8 @@ class Share:
     mpi: str = ""
     # For each of the ranks, variables that it alone gets. It may be empty.
     seats: list[dict[str, str]] = field(default_factory=list)
+    # Variables that the starter gets, and the ranks do not.
+    starter_variables: dict[str, str] = field(default_factory=dict)
 
     def seat_of(self, rank: int) -> dict[str, str]:
         return self.seats[self.ranks.index(rank)] if self.seats else {}

@@ -1,154 +1,129 @@
-"""Ties the ranks that MPI starts to their host's supervisor, through named pipes.
+"""Lets a host's supervisor start the ranks of an MPI job itself, as it does without MPI.
 
-mpirun splices ranks' unfinished lines into each other, turns signals into others, kills all ranks
-soon after one has ended, and does not always end them when it is killed itself. So output, input,
-signals and exit statuses all go round it, and it learns of a rank's end only when the job is ready.
+mpirun splices ranks' unfinished lines into each other, takes some of their arguments for its own,
+turns signals into others, and kills all ranks soon after one has ended. So it starts only a stub
+for each rank, which hands over the variables, the socket and the CPUs that MPI has given it. It
+learns of a rank's end only when the supervisor releases the stub.
 """
 
 import contextlib
 import fnmatch
+import marshal
 import os
-import shlex
-import signal
+import secrets
+import selectors
+import socket
+import struct
 import tempfile
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
+from roundel_launcher import environment
 from roundel_launcher.job import Share
-from roundel_launcher.output import STREAMS
-from roundel_launcher.ranks import Rank
+from roundel_launcher.mpirun import OpenMpi
 
-# A shell stays around each rank. It tells the rank's pid and status, and leaves at SIGVTALRM. Its
-# watcher kills their process group once the supervisor's end of the lifeline closes.
-_SCRIPT = """
-for word do shift; set -- "$@" "${word#+}"; done
-eval "$ROUNDEL_RANK_SETUP"; unset ROUNDEL_RANK_SETUP
-roundel_pipe=$roundel_folder/$roundel_rank
-. "$roundel_pipe.variables"
-trap '' HUP INT QUIT TERM USR1 USR2
-{ (read -r _ <&9; kill -KILL 0) </dev/null >/dev/null 2>&1 & } 9<"$roundel_pipe.lifeline"
-trap : HUP INT QUIT TERM USR1 USR2
-trap leave VTALRM
-trap 'echo woken >&2' CONT
-exec 2>"$roundel_pipe.status"
-(
-  read -r roundel_pid roundel_rest </proc/self/stat
-  echo "started $roundel_pid $$ $!" >&2
-  if [ "$roundel_rank" = 0 ]; then exec <"$roundel_input"; else exec </dev/null; fi
-  exec >"$roundel_pipe.stdout" 2>"$roundel_pipe.stderr"
-  command -p rm "$roundel_pipe".*
-  command -p rmdir "$roundel_folder" 2>/dev/null
-  exec "$@"
-)
-echo "exited $?" >&2
-until wait; do :; done
+CREDENTIALS = struct.Struct("iII")
+SHARED_MEMORY = "/dev/shm"
+# Where the components of Open MPI 4 and 5 keep their segments.
+SEGMENT_FOLDERS = [
+    f"OMPI_MCA_{component}_backing_directory"
+    for component in ("btl_vader", "btl_sm", "osc_sm", "osc_rdma")
+]
+# What a stub has from a shell on the way, from the first host, or for mpirun's own sake.
+NOT_FOR_RANKS = """
+    PWD OLDPWD SHLVL _ IFS PS[1-4] OPTIND PPID LINENO ROUNDEL_MPI_STUBS
+    OMPI_MCA_*_if_include OMPI_MCA_*_backing_directory
 """
-OPEN_MPI_SCRIPT = f"roundel_rank=$OMPI_COMM_WORLD_RANK; leave() {{ exit 0; }} {_SCRIPT}"
-# Hydra waits until nothing holds a rank's socket, so the rest of the group has to go too.
-HYDRA_SCRIPT = (
-    f"roundel_rank=$PMI_RANK; leave() {{ trap '' VTALRM; kill -VTALRM 0; exit 0; }} {_SCRIPT}"
-)
-
-
-def rank_command(script: str, command: list[str]) -> list[str]:
-    """mpirun takes words such as ":" for its own, so each wears a "+"."""
-    return ["/bin/sh", "-c", script, "roundel", *("+" + word for word in command)]
-
-
-class StatusPipe:
-    """What the shell around one rank says."""
-
-    def __init__(self, pipe: int, number: int) -> None:
-        os.set_blocking(pipe, False)
-        self.rank: Rank | None = None
-        self._pipe = pipe
-        self._number = number
-        self._unfinished = b""
-        self._has_named_a_signal = False
-        self._was_woken = False
-
-    def fileno(self) -> int:
-        return self._pipe
-
-    def read(self) -> None:
-        """Bring `rank` up to date."""
-        with contextlib.suppress(BlockingIOError):
-            *lines, self._unfinished = (self._unfinished + os.read(self._pipe, 4096)).split(b"\n")
-            for line in lines:
-                self._take(line.decode(errors="replace").split())
-
-    def _take(self, words: list[str]) -> None:
-        match words:
-            case ["started", pid, shell, watcher]:
-                self.rank = Rank(self._number, int(pid), int(shell), (int(shell), int(watcher)))
-            case ["exited", status] if self.rank:
-                is_signal = self._has_named_a_signal and int(status) > 128
-                self.rank.exit_code = 128 - int(status) if is_signal else int(status)
-                # Open MPI ends a job with SIGCONT and then SIGTERM, for each rank's whole group.
-                self.rank.is_swept = self._was_woken and self.rank.exit_code == -signal.SIGTERM
-            case ["woken"]:
-                self._was_woken = True
-            case _:
-                # Only a remark such as "Killed" tells SIGKILL from exit(137).
-                self._has_named_a_signal = True
 
 
 @dataclass(frozen=True)
-class Pipes:
-    # Through these the ranks' script finds the pipes.
-    variables: dict[str, str]
-    output: dict[tuple[int, str], int]
-    statuses: list[StatusPipe]
+class Handover:
+    """What MPI has prepared for one rank."""
+
+    rank: int
+    environment: dict[str, str]
+    cpus: list[int]
+    # By the numbers that the rank expects. The receiver closes them.
+    descriptors: dict[int, int]
 
 
-@contextlib.contextmanager
-def piped(share: Share) -> Iterator[Pipes]:
-    with contextlib.ExitStack() as cleanup:
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="roundel-"))
-        output: dict[tuple[int, str], int] = {}
-        statuses = []
-        # mpirun gives every rank its own directory and Open MPI variables, not those of this host.
-        names = fnmatch.filter(share.environment, "OMPI_MCA_???_tcp_if_include")
-        of_host = {name: share.environment[name] for name in ("ROUNDEL_LAUNCHER", *names)}
-        for rank in share.ranks:
-            _write_exports(f"{folder}/{rank}.variables", of_host | share.seat_of(rank))
-            cleanup.callback(os.close, _new_pipe(f"{folder}/{rank}.lifeline"))
-            cleanup.callback(os.close, status := _new_pipe(f"{folder}/{rank}.status"))
-            statuses.append(StatusPipe(status, rank))
-            output |= {(rank, name): _new_pipe(f"{folder}/{rank}.{name}") for name in STREAMS}
-        source = _input_of_rank_0(folder) if 0 in share.ranks else os.devnull
-        setup = [f"roundel_folder={shlex.quote(folder)} roundel_input={shlex.quote(source)}"]
-        setup.append(f"cd {shlex.quote(share.environment['PWD'])} || exit")
-        yield Pipes({"ROUNDEL_RANK_SETUP": "\n".join(setup)}, output, statuses)
+class Stubs:
+    """It never blocks. A selector sees it as readable when `receive` has something to do."""
 
+    def __init__(self, share: Share) -> None:
+        given = share.environment
+        name = f"roundel-mpi-{secrets.token_hex(6)}"
+        # MPI removes its files only if it ends in peace, so it gets folders that go as a whole.
+        self.folders = [os.path.join(tempfile.gettempdir(), name)]
+        self._for_ranks = dict(given)
+        if os.access(SHARED_MEMORY, os.W_OK) and share.mpi == OpenMpi.name:
+            self.folders.append(os.path.join(SHARED_MEMORY, f"{name}-segments"))
+            self._for_ranks = dict.fromkeys(SEGMENT_FOLDERS, self.folders[1]) | self._for_ranks
+        self._starters_own = share.starter_variables | {"TMPDIR": self.folders[0]}
+        address = f"roundel-mpi-{secrets.token_hex(12)}"
+        self.starter_environment = {**given, **self._starters_own, "ROUNDEL_MPI_STUBS": address}
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind("\0" + address)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        self._selector = selectors.EpollSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._ranks: dict[socket.socket, int | None] = {}
+        # The ranks whose stubs MPI has killed, as it does to end a job.
+        self.killed: set[int] = set()
 
-def _write_exports(path: str, variables: dict[str, str]) -> None:
-    words = (shlex.quote(f"{name}={value}") for name, value in variables.items())
-    Path(path).write_bytes(os.fsencode(f"export {' '.join(words)}\n"))
+    def fileno(self) -> int:
+        return self._selector.fileno()
 
+    def receive(self) -> Iterator[Handover]:
+        self._admit()
+        ready = {key.fileobj for key, _ in self._selector.select(0)}
+        for line in [line for line in self._ranks if line in ready]:
+            descriptors: list[int] = []
+            with contextlib.suppress(ConnectionError):
+                descriptors = socket.recv_fds(line, 1, 2)[1]
+            if descriptors:
+                handover = self._read(*descriptors)
+                self._ranks[line] = handover.rank
+                yield handover
+            elif (rank := self._hang_up(line)) is not None:
+                self.killed.add(rank)
 
-def _new_pipe(path: str) -> int:
-    os.mkfifo(path, 0o600)
-    # Open both ways, or it would seem closed until the rank has started.
-    return os.open(path, os.O_RDWR)
+    def release(self, rank: int) -> None:
+        """Let a rank's stub exit."""
+        for line in [line for line, own in self._ranks.items() if own == rank]:
+            self._hang_up(line)
 
+    def close(self) -> None:
+        for line in (*self._ranks, self._listener):
+            line.close()
+        self._selector.close()
 
-def _input_of_rank_0(folder: str) -> str:
-    """The terminal itself, or else a named pipe into which standard input is copied."""
-    if os.isatty(0):
+    def _admit(self) -> None:
         with contextlib.suppress(OSError):
-            os.close(os.open(os.ttyname(0), os.O_RDONLY | os.O_NOCTTY))
-            return os.ttyname(0)
-        return os.devnull  # Reading it here would stop a job that runs in the background.
-    os.mkfifo(path := f"{folder}/0.stdin", 0o600)
-    threading.Thread(target=_copy_input, args=[path], daemon=True).start()
-    return path
+            while True:
+                line, _ = self._listener.accept()
+                peer = line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
+                if CREDENTIALS.unpack(peer)[1] == os.geteuid():
+                    self._ranks[line] = None
+                    self._selector.register(line, selectors.EVENT_READ)
+                else:
+                    line.close()
 
+    def _hang_up(self, line: socket.socket) -> int | None:
+        self._selector.unregister(line)
+        line.close()
+        return self._ranks.pop(line)
 
-def _copy_input(path: str) -> None:
-    with contextlib.suppress(OSError), open(path, "wb") as pipe:
-        while data := os.read(0, 1 << 16):
-            pipe.write(data)
-            pipe.flush()
+    def _read(self, record: int, *inherited: int) -> Handover:
+        with open(record, "rb") as file:
+            rank, block, cpus = marshal.load(file)
+        variables, patterns = environment.parse(block), NOT_FOR_RANKS.split()
+        from_mpi = {
+            name: value
+            for name, value in variables.items()
+            if value != self._starters_own.get(name)
+            and not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+        }
+        descriptors = {int(variables["PMI_FD"]): descriptor for descriptor in inherited}
+        return Handover(rank, self._for_ranks | from_mpi, cpus, descriptors)

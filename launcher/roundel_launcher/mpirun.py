@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from roundel import _core
-from roundel_launcher.mpi_ranks import HYDRA_SCRIPT, OPEN_MPI_SCRIPT, rank_command
+from roundel_launcher.processes import helper_command
 
 # By default mpirun would pin each of two ranks, with all its threads, to a single core.
 OPEN_MPI_OPTIONS = {
@@ -26,9 +26,13 @@ OPEN_MPI_OPTIONS = {
     "stdin": ["none"],
 }
 MCA_FLAGS = ("mca", "gmca", "prtemca")
+# The hosts are those given, also inside a batch job. Release 5 calls PBS's allocator `pbs`.
+OPEN_MPI_ALWAYS = {
+    "plm": "^slurm,tm,lsf,pals",
+    "ras": "^slurm,tm,pbs,lsf,gridengine",
+    "plm_rsh_agent": "/bin/echo",
+}
 OPEN_MPI_ACROSS_HOSTS = {
-    "plm": "^slurm,tm,lsf",  # The hosts are those given, also inside a batch job.
-    "ras": "^slurm,tm,lsf,gridengine",
     "plm_rsh_no_tree_spawn": "1",
     "plm_rsh_pass_environ_mca_params": "0",
     "if_base_do_not_resolve": "1",
@@ -65,8 +69,8 @@ class OpenMpi:
         """Not if one machine goes by two names: its two daemons would share their files."""
         return len({node.ip for node in nodes}) == len(nodes)
 
-    def command(self, nodes: Sequence[Node], command: list[str]) -> list[str]:
-        options, parameters = dict(OPEN_MPI_OPTIONS), {"plm_rsh_agent": "/bin/echo"}
+    def command(self, nodes: Sequence[Node]) -> list[str]:
+        options, parameters = dict(OPEN_MPI_OPTIONS), dict(OPEN_MPI_ALWAYS)
         given = {word.lstrip("-") for word in self.arguments}
         if len(nodes) > 1:
             options["leave-session-attached"] = []
@@ -82,7 +86,7 @@ class OpenMpi:
         slots = [f"{MADE_UP_NAME}{at}:{node.ranks}" for at, node in enumerate(nodes)]
         slots[0] = f"localhost:{nodes[0].ranks}"
         words += ["--host", ",".join(slots), "-np", _size(nodes)]
-        return [*words, *rank_command(OPEN_MPI_SCRIPT, command)]
+        return [*words, *helper_command("mpi_stub.py"), "OMPI_COMM_WORLD_RANK"]
 
     def daemon(self, nodes: Sequence[Node], printed: str) -> Daemon | None:
         if not (match := re.fullmatch(rf"{MADE_UP_NAME}(\d+) (.*)", printed)):
@@ -106,11 +110,11 @@ class Hydra:
         """It tells hosts apart by their IPv4 addresses."""
         return len({node.ip for node in nodes if ":" not in node.ip}) == len(nodes)
 
-    def command(self, nodes: Sequence[Node], command: list[str]) -> list[str]:
+    def command(self, nodes: Sequence[Node]) -> list[str]:
         words = [self.program, "-genvnone", "-wdir", "/", "-localhost", nodes[0].ip, "-launcher"]
         words += ["fork"] if len(nodes) == 1 else ["rsh", "-launcher-exec", PRINT_COMMAND]
         words += ["-machinefile", "/dev/fd/8", "-np", _size(nodes), *self.arguments]
-        words += rank_command(HYDRA_SCRIPT, command)
+        words += [*helper_command("mpi_stub.py"), "PMI_RANK"]
         machines = "\n".join(f"{node.ip}:{node.ranks}" for node in nodes)
         return ["/bin/sh", "-c", HYDRA_START, "roundel", machines, *words]
 
@@ -162,7 +166,7 @@ def _adopt_parameters(arguments: Sequence[str]) -> tuple[str, ...]:
             kept.append(rest.pop(0))
             continue
         flag, name, value, *rest = rest
-        if not name.startswith("plm_rsh_") and name not in OPEN_MPI_ACROSS_HOSTS:
+        if not name.startswith("plm_rsh_") and name not in OPEN_MPI_ALWAYS | OPEN_MPI_ACROSS_HOSTS:
             kept += [flag, name, value]
             os.environ[f"OMPI_MCA_{name}"] = value
     return tuple(kept)

@@ -1,12 +1,10 @@
 """Finds the addresses at which the hosts really reach each other."""
 
-import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
+from roundel_launcher import libraries
 from roundel_launcher.interfaces import Address, preference
 from roundel_launcher.job import LaunchError
 from roundel_launcher.probe import NO_ANSWER_YET, SECONDS_TO_ANSWER, Call
@@ -15,7 +13,6 @@ from roundel_launcher.probe import NO_ANSWER_YET, SECONDS_TO_ANSWER, Call
 MOST_CALLED = 15
 # A NIC that leads nowhere takes seconds to say so, which every launch would pay.
 GRACE_SECONDS = 0.2
-OPEN_MPI_FILES = ("~/.openmpi/mca-params.conf", "/etc/openmpi/openmpi-mca-params.conf")
 
 # Has each host make its calls with the given grace, and returns their problems.
 Caller = Callable[[list[list[Call]], float], list[list[str]]]
@@ -80,31 +77,7 @@ def rendezvous(route: Sequence[Address], port: int) -> str:
     return f"tcp://{ips}:{port}"
 
 
-def library_variables(address: Address) -> dict[str, str]:
-    """What points MPI and NCCL at a host's address, less what the user has set."""
-    # Open MPI takes subnets of IPv4 only. NCCL takes a bare name for a prefix.
-    ipv4 = address.subnet.version == 4
-    variables = {
-        "NCCL_SOCKET_IFNAME": f"={address.interface}",
-        "NCCL_SOCKET_FAMILY": "AF_INET" if ipv4 else "AF_INET6",
-        "FI_TCP_IFACE": address.interface,
-        "FI_SOCKETS_IFACE": address.interface,
-    }
-    if "NCCL_SOCKET_IFNAME" in os.environ:
-        del variables["NCCL_SOCKET_FAMILY"]
-    for layer in ("btl", "oob"):
-        if not _open_mpi_has(f"{layer}_tcp_if_(in|ex)clude"):
-            value = str(address.subnet) if ipv4 else address.interface
-            variables[f"OMPI_MCA_{layer}_tcp_if_include"] = value
-    return {name: value for name, value in variables.items() if name not in os.environ}
-
-
-def _open_mpi_has(parameter: str) -> bool:
-    files = [Path(os.path.expanduser(name)) for name in OPEN_MPI_FILES]
-    texts = [file.read_text(errors="replace") for file in files if os.access(file, os.R_OK)]
-    return any(re.fullmatch(f"OMPI_MCA_{parameter}", name) for name in os.environ) or any(
-        re.search(rf"(?m)^\s*{parameter}\s*=", text) for text in texts
-    )
+library_variables = libraries.across_hosts
 
 
 def candidates_of(station: Station, stations: Sequence[Station], wish: str) -> list[Address]:

@@ -14,9 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roundel_launcher.job import LaunchError
+from roundel_launcher.lines import ShownLines
+from roundel_launcher.text import printable
 
 STREAMS = {"stdout": 1, "stderr": 2}
-LONGEST_LINE = 1 << 20
+# So much of the end of an unfinished line is drawn again after each piece of output.
+LONGEST_LIVE_LINE = 1 << 10
 ERASE_LINE = b"\r\x1b[K"
 
 # Takes the pieces of one stream, and no bytes at its end.
@@ -28,7 +31,19 @@ SinkOpener = Callable[[int | None, str], Sink]
 def tell(text: str) -> None:
     """Say something in the launcher's own name."""
     with contextlib.suppress(OSError):
-        print(f"roundel: {text}", file=sys.stderr, flush=True)
+        lines = "\n".join(map(printable, text.split("\n")))  # Some of it comes from other hosts.
+        print(f"roundel: {lines}", file=sys.stderr, flush=True)
+
+
+def hold_standard_descriptors() -> None:
+    """One that is closed must go on refusing writes, and not become the next file or socket."""
+    for descriptor in range(3):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
+    if sys.stderr is None:  # print would take standard output in its place.
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
 
 
 class RankFiles:
@@ -40,6 +55,7 @@ class RankFiles:
         self._begun: set[Path] = set()
         self._ended: set[Path] = set()
         try:
+            self._set_aside_earlier_job()
             for rank, stream in itertools.product(range(size), STREAMS):
                 self._write(self._path(rank, stream), b"")
         except OSError as error:
@@ -54,6 +70,15 @@ class RankFiles:
         except OSError as error:
             tell(f"{path} ends here: {error.strerror}")
             self._ended.add(path)
+
+    def _set_aside_earlier_job(self) -> None:
+        """A job that is requeued must not erase why it failed. Its files get one new number."""
+        files = [path for name in STREAMS for path in self._folder.glob(f"rank.[0-9]*/{name}*")]
+        latest = [p for p in files if p.name in STREAMS and p.is_file() and not p.is_symlink()]
+        if any(path.stat().st_size for path in latest):
+            numbers = [int(p.suffix[1:]) for p in files if re.fullmatch(r"\.[0-9]+", p.suffix)]
+            for path in latest:
+                path.rename(path.with_suffix(f".{max(numbers, default=0) + 1}"))
 
     def _path(self, rank: int, stream: str) -> Path:
         return self._folder / f"rank.{rank:0{self._digits}}" / stream
@@ -73,15 +98,16 @@ class _Source:
     stream: str
     tag: bytes
     target: int
-    unfinished: bytes = b""
+    lines: ShownLines
 
 
 class Printer:
     """Its sinks may be called from any thread."""
 
     def __init__(self, shows_time: bool = False) -> None:
-        self.on_closed_output: Callable[[], None] = lambda: None
-        self._is_closed = False
+        # Why output is being lost, and what to call when that begins.
+        self.error: OSError | None = None
+        self.on_error: Callable[[], None] = lambda: None
         self._lock = threading.Lock()
         self._files: RankFiles | None = None
         self._shows_time = shows_time
@@ -95,7 +121,8 @@ class Printer:
 
     def open(self, rank: int | None, stream: str) -> Sink:
         tag = b"" if rank is None else f"[{rank}]<{stream}>:".encode()
-        source = _Source(rank, stream, tag, STREAMS[stream])
+        lines = ShownLines(keeps_states=STREAMS[stream] not in self._terminals)
+        source = _Source(rank, stream, tag, STREAMS[stream], lines)
         return functools.partial(self._accept, source)
 
     def _accept(self, source: _Source, data: bytes) -> None:
@@ -104,41 +131,34 @@ class Printer:
                 if self._files and source.rank is not None:
                     self._files.append(source.rank, source.stream, data)
                 self._take(source, data)
-            elif source.unfinished:
+            elif source.lines.unfinished:
                 self._take(source, b"\n")
 
     def _take(self, source: _Source, data: bytes) -> None:
-        text = source.unfinished + data
-        if source.target in self._terminals:
-            text = re.sub(rb"(?m)^[^\n]*\r(?=[^\r\n])", b"", text)  # Drop what is overwritten.
-        else:
-            # In a file, each state of a progress bar is a line.
-            text = re.sub(rb"\r+(?=[^\r\n])", b"\n", re.sub(rb"(?m)^\r+", b"", text))
-        *lines, source.unfinished = text.split(b"\n")
-        if len(source.unfinished) > LONGEST_LINE:
-            lines.append(source.unfinished)
-            source.unfinished = b""
+        lines = source.lines.add(data)
         stamp = time.ctime().encode() if self._shows_time and source.tag else b""
         whole = b"".join(stamp + source.tag + line + b"\n" for line in lines)
         if source.target in self._terminals:
             whole = (ERASE_LINE if self._live else b"") + whole
-            if source.unfinished:
+            if source.lines.unfinished:
                 self._live = source
             elif self._live is source:
                 self._live = None
-            whole += self._live.tag + self._live.unfinished if self._live else b""
+            if self._live:
+                whole += self._live.tag + self._live.lines.unfinished[-LONGEST_LIVE_LINE:]
         self._write(source.target, whole)
 
     def _write(self, target: int, data: bytes) -> None:
-        while data:
+        rest = memoryview(data)
+        while rest:
             try:
-                data = data[os.write(target, data) :]
+                rest = rest[os.write(target, rest) :]
             except BlockingIOError:
                 select.select([], [target], [])
-            except BrokenPipeError:
-                if not self._is_closed:
-                    self._is_closed = True
-                    self.on_closed_output()
+            except OSError as error:
+                # As for `cat`, only a broken pipe matters on standard error.
+                is_fatal = target == STREAMS["stdout"] or isinstance(error, BrokenPipeError)
+                if is_fatal and self.error is None:
+                    self.error = error
+                    self.on_error()
                 return
-            except OSError:
-                return  # A full disk is no reason to lose a training run.

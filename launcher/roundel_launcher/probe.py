@@ -1,4 +1,7 @@
-"""Connection tests between hosts: each answers with a word of its own, and calls the others."""
+"""Connection tests between hosts: each answers with a word of its own, and calls the others.
+
+The word only tells hosts apart. It is no secret, and gives no access to anything.
+"""
 
 import contextlib
 import errno
@@ -12,6 +15,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from roundel_launcher.interfaces import LOOPBACK, own_addresses, preference
 from roundel_launcher.job import LaunchError
 
 SECONDS_TO_ANSWER = 8.0
@@ -32,23 +36,36 @@ class Responder:
         self.word = secrets.token_hex(8)
         # Bytes that follow the word, so that it travels in a packet of full size.
         self.padding = 0
-        self._socket = _listener(ports)
-        self.port: int = self._socket.getsockname()[1]
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        # Rank 0 may take the port later, on any address.
+        self._reservation, on_loopback = _claim(ports)
+        self.port: int = self._reservation.getsockname()[1]
+        self._listeners: dict[socket.socket, threading.Thread] = {}
+        self._answer_at(on_loopback)
+
+    def open_to_other_hosts(self) -> None:
+        """On the addresses that ROUNDEL_IFACE allows. Until now it listens on the loopback."""
+        wish = os.environ.get("ROUNDEL_IFACE", "")
+        for ip in {a.ip for a in own_addresses() if preference(a, wish) is not None} - {LOOPBACK}:
+            with contextlib.suppress(OSError):  # The callers find out, and take another address.
+                self._answer_at(_listener(ip, self.port))
 
     def stop(self) -> None:
-        """Stop listening, but keep the kernel from handing out the port, which rank 0 may take."""
-        self._socket.shutdown(socket.SHUT_RDWR)
-        self._thread.join()
-        self._socket.close()
-        with contextlib.suppress(OSError):
-            self._socket = _bound(self.port)
+        """Stop listening, but keep the kernel from handing out the port."""
+        while self._listeners:
+            listener, thread = self._listeners.popitem()
+            listener.shutdown(socket.SHUT_RDWR)
+            thread.join()
+            listener.close()
 
-    def _serve(self) -> None:
+    def _answer_at(self, listener: socket.socket) -> None:
+        thread = threading.Thread(target=self._serve, args=[listener], daemon=True)
+        self._listeners[listener] = thread
+        thread.start()
+
+    def _serve(self, listener: socket.socket) -> None:
         while True:
             try:
-                with self._socket.accept()[0] as caller:
+                with listener.accept()[0] as caller:
                     caller.sendall(self.word.encode() + bytes(self.padding))
             except ConnectionError:
                 continue
@@ -58,15 +75,15 @@ class Responder:
 
 def reserve(ports: range) -> socket.socket:
     """Hold a free port, which the kernel then hands to nobody, but on which a rank may listen."""
-    with _listener(ports) as trial:
-        port = trial.getsockname()[1]
-    return _bound(port)
+    reservation, trial = _claim(ports)
+    trial.close()
+    return reservation
 
 
 def spare_port(preferred: range = range(0)) -> int:
     """For torch.distributed's store. From the end of the range, since ranks take from its start."""
     for port in (*reversed(preferred), 0):
-        with contextlib.suppress(OSError), socket.create_server(("", port)) as trial:
+        with contextlib.suppress(OSError), _bound(port) as trial:
             return int(trial.getsockname()[1])
     raise LaunchError("no port is free")
 
@@ -113,16 +130,21 @@ def _problem(line: int, word: str) -> str:
         return str(error.strerror)
 
 
-def _listener(ports: range) -> socket.socket:
+def _claim(ports: range) -> tuple[socket.socket, socket.socket]:
+    """A port that is free on all addresses: bound there, and listening only on the loopback."""
     for port in reversed(ports):  # Ranks take theirs from the other end.
         try:
-            listener = _bound(port)
-            listener.listen(socket.SOMAXCONN)
-            return listener
+            reservation = _bound(port)
+            return reservation, _listener(LOOPBACK, reservation.getsockname()[1])
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-                raise
+                raise LaunchError(f"cannot listen on the loopback: {error.strerror}") from None
     raise LaunchError(f"no port from {ports[0]} to {ports[-1]} is free; widen ROUNDEL_PORTS")
+
+
+def _listener(ip: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    return socket.create_server((ip, port), family=family, backlog=socket.SOMAXCONN)
 
 
 def _bound(port: int) -> socket.socket:

@@ -1,6 +1,5 @@
 """The ranks that run on this host, and which of their processes a signal is for."""
 
-import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,10 +11,8 @@ class Rank:
     number: int
     # The process that runs the user's command.
     pid: int
-    # Its descendants share a session or a process group with this one.
-    leader: int
-    # Under MPI, the shell around the command, which is the leader, and that shell's watcher.
-    escort: tuple[int, ...] = ()
+    # Its parent, which inherits its orphans.
+    keeper: int
     # The process that uses Roundel, if one has said so. A script may have started it.
     speaker: int | None = None
     exit_code: int | None = None
@@ -25,16 +22,15 @@ class Rank:
     is_stopped: bool = False
 
     def live_speaker(self) -> processes.Process | None:
-        if self.speaker and self.leader in processes.lineage(self.speaker):
+        if self.speaker and self.keeper in processes.lineage(self.speaker):
             return processes.look_up(self.speaker)
         return None
 
 
 def signal_everything(ranks: Iterable[Rank], number: int) -> None:
-    """Signal the ranks and all that they started. Escorts stay, to tell what becomes of them."""
-    escorts = {rank.leader: rank.escort for rank in ranks}
-    spared = {pid for escort in escorts.values() for pid in escort}
-    processes.send(number, processes.led_by(escorts) - spared)
+    """Signal the ranks and all that they started."""
+    family = processes.descendants([rank.keeper for rank in ranks])
+    processes.send(number, [process.pid for process in family])
 
 
 def signal_speakers(ranks: Iterable[Rank], number: int) -> None:
@@ -46,9 +42,3 @@ def signal_speakers(ranks: Iterable[Rank], number: int) -> None:
         else:
             silent.append(rank)
     signal_everything(silent, number)
-
-
-def release(rank: Rank) -> None:
-    """Let the shell around a rank exit, from which MPI's launcher learns of the rank's end."""
-    if processes.look_up(rank.leader):
-        processes.send(signal.SIGVTALRM, [rank.leader])

@@ -24,6 +24,7 @@ from roundel_launcher.output import Sink, SinkOpener
 # Nobody could answer a prompt, and a host that falls silent must not hold the job for ever.
 SSH_OPTIONS = "BatchMode=yes ConnectTimeout=15 ServerAliveInterval=15 ServerAliveCountMax=4"
 SSH_FAILED = 255
+SECONDS_TO_EXIT = 5.0
 # What Python needs to start there as it does here. The rest of the environment follows later.
 STARTUP_VARIABLES = re.compile(r"PATH|LD_LIBRARY_PATH|LANG|LC_[A-Z]+|PYTHON(HOME|USERBASE|UTF8)")
 
@@ -96,32 +97,34 @@ class RemoteAgent:
         return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace").strip()
 
     def _listen(self, incoming: IO[bytes]) -> None:
-        if (greeting := self._await_greeting(incoming)) is None:
+        if (version := self._await_greeting(incoming)) is None:
             self._deliver({"kind": "gone", **self._why_it_never_started(), "status": 2})
             return
-        if (version := greeting.split()[-1].decode()) != __version__:
+        if version != __version__:
             text = f"it has Roundel {version}, but the launcher is {__version__}"
             self._deliver({"kind": "gone", "cause": "version", "text": text, "status": 2})
             return
         self._deliver({"kind": "ready"})
         sinks: set[Sink] = set()
         while message := self._receive():
-            if message["kind"] == "output":
-                sinks.add(sink := self._open_sink(message["rank"], message["stream"]))
-                sink(message["data"])
-            elif message["kind"] == "input taken":
-                self.input_is_wanted.release()
-            elif message["kind"] != "pulse":
-                self._deliver(message)
+            match message:
+                case {"kind": "output", "rank": int() | None, "stream": "stdout" | "stderr"}:
+                    sinks.add(sink := self._open_sink(message["rank"], message["stream"]))
+                    sink(message["data"])
+                case {"kind": "input taken"}:
+                    self.input_is_wanted.release()
+                case {"kind": kind} if kind not in ("pulse", "output"):
+                    self._deliver(message)
         for sink in sinks:
             sink(b"")
         text = f"the connection was lost ({self._last_words()})"
         self._deliver({"kind": "gone", "text": text, "status": SSH_FAILED})
 
-    def _await_greeting(self, incoming: IO[bytes]) -> bytes | None:
+    def _await_greeting(self, incoming: IO[bytes]) -> str | None:
+        """Return the agent's version."""
         for line in incoming:
             if line.startswith(GREETING):
-                return line
+                return line.removeprefix(GREETING).decode(errors="replace").strip()[:80]
             self.noise = self.noise or line.decode(errors="replace").strip()
         return None
 
@@ -132,7 +135,7 @@ class RemoteAgent:
         return message
 
     def _why_it_never_started(self) -> Message:
-        if self._process.wait() == SSH_FAILED and not self._is_local:
+        if self._exit_status() == SSH_FAILED and not self._is_local:
             text = f"ssh failed ({self._last_words()}); it must work without a prompt"
             return {"cause": "ssh", "text": text}
         text = (
@@ -141,8 +144,15 @@ class RemoteAgent:
         )
         return {"cause": "start", "text": text}
 
+    def _exit_status(self) -> int | None:
+        """None if it runs on although no more messages can be read from it."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(SECONDS_TO_EXIT)
+        return None
+
     def _last_words(self) -> str:
-        status = self._process.wait()
+        if (status := self._exit_status()) is None:
+            return "something besides Roundel writes to it, such as a job of the login's files"
         lines = self.complaints().splitlines() or self.noise.splitlines()
         return lines[-1].strip() if lines else f"status {status}"
 

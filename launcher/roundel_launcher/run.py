@@ -8,19 +8,18 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 
-from roundel_launcher import cluster, environment, hosts, local, mpirun, run_flags
+from roundel_launcher import cluster, environment, hosts, libraries, local, mpirun, run_flags
 from roundel_launcher.cores import usable_cores
 from roundel_launcher.elastic import conductor as elastic_conductor
 from roundel_launcher.elastic import flags as elastic_flags
 from roundel_launcher.elastic.pool import ElasticJob
 from roundel_launcher.horovodrun import flags as horovod_flags
+from roundel_launcher.interfaces import LOOPBACK
 from roundel_launcher.job import LaunchError, Share
 from roundel_launcher.output import Printer, tell
 from roundel_launcher.probe import spare_port
 from roundel_launcher.run_flags import settings_of, slots_of, ssh_of
 from roundel_launcher.seats import Seating
-
-LOOPBACK = "127.0.0.1"
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +87,8 @@ def _launch_elastic(
     chosen = {"ROUNDEL_TRANSPORT": "tcp"} if options.tcp else {}
     chosen |= {**variables, **settings_of(options)}
     environment.prepare(chosen)
+    if slots and len(slots) == 1:  # No other host can ever join.
+        os.environ.update(libraries.on_one_host(has_mpi=False), ROUNDEL_IFACE="lo")
     if options.verbose:
         _describe({}, chosen, None, command)
     job = ElasticJob(command, size, elasticity, slots, ssh_of(options), options.is_for_torch)
@@ -118,6 +119,7 @@ def _describe(
     mpi: mpirun.Mpi | None,
     command: list[str],
 ) -> None:
+    tell(f"this is job {os.environ['ROUNDEL_JOB']}")
     tell(f"starting {shlex.join(command)} {f'through {mpi.name}' if mpi else 'without MPI'}")
     for host, ranks in places.items():
         tell(f"{host} has ranks {ranks[0]} to {ranks[-1]}")
@@ -132,11 +134,13 @@ def _launch_here(
         raise LaunchError(f"cannot run {command[0]!r}: no such executable", 127)
     ranks = list(range(size := seating.size()))
     variables = os.environ | environment.thread_counts(usable_cores(), size)
+    variables |= libraries.on_one_host(has_mpi=mpi is not None)
     if mpi is None:
         variables |= environment.meeting(size, secrets.token_hex(16))
-    starter = mpi.command([mpirun.Node(LOOPBACK, size)], command) if mpi else None
+    starter = mpi.command([mpirun.Node(LOOPBACK, size)]) if mpi else None
     here = next(iter(seating.places))  # It may be listed under several names.
     seating = dataclasses.replace(seating, places={here: ranks})
     seats = seating.variables(here, LOOPBACK, spare_port(), has_mpi=mpi is not None)
-    share = Share(ranks, command, variables, starter, mpi.name if mpi else "", seats)
+    name, for_mpirun = mpi.name if mpi else "", libraries.for_mpirun_on_one_host()
+    share = Share(ranks, command, variables, starter, name, seats, for_mpirun)
     return local.launch(share, printer)

@@ -23,9 +23,9 @@ def caught(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[N
 
 
 @contextlib.contextmanager
-def children_shielded() -> Iterator[None]:
+def children_shielded(numbers: Iterable[int] = PREEMPTION) -> Iterator[None]:
     """Programs started meanwhile outlast a scheduler that signals every process of the job."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION)
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:

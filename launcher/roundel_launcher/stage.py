@@ -6,6 +6,7 @@ from typing import Any
 
 from roundel_launcher.channel import Message
 from roundel_launcher.output import Printer, Sink
+from roundel_launcher.text import printable
 
 
 class Stage(abc.ABC):
@@ -45,6 +46,7 @@ class Stage(abc.ABC):
     def say(self, text: str, patience: float | None) -> None:
         """Write to standard error, whose reader may be slow."""
         show = self.printer.open(None, "stderr")
-        writer = threading.Thread(target=show, args=[text.encode(errors="replace")], daemon=True)
+        data = "\n".join(map(printable, text.split("\n"))).encode()
+        writer = threading.Thread(target=show, args=[data], daemon=True)
         writer.start()
         writer.join(patience)

@@ -1,7 +1,9 @@
 """Starts and watches the processes of one host. It tells what happens, and decides nothing.
 
-events  started, hello, failed, lost, note, stopped, exited, starter exited, suspended, problem
-orders  signal, release, announce, absent, suspend, resume, finish
+events  started, hello, failed, lost, note, stopped, exited, busy, suspended, problem
+        and under MPI: stubs killed, starter exited
+orders  signal, watch, announce, absent, suspend, resume, finish
+        and under MPI: release, freeze starter
 """
 
 import contextlib
@@ -15,10 +17,12 @@ import signal
 import subprocess
 from collections.abc import Callable
 
-from roundel_launcher import mpi_ranks, processes, ranks
+from roundel_launcher import processes, ranks
+from roundel_launcher.activity import Activity
 from roundel_launcher.channel import Message
 from roundel_launcher.clock import TICK, Clock
 from roundel_launcher.job import Share
+from roundel_launcher.mpi_ranks import Handover, Stubs
 from roundel_launcher.mpirun import OpenMpi
 from roundel_launcher.output import SinkOpener
 from roundel_launcher.processes import Child
@@ -43,10 +47,11 @@ class Supervisor:
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._alarm, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._children: list[Child] = []
-        self._statuses: list[mpi_ranks.StatusPipe] = []
+        self._stubs: Stubs | None = None
         self._ranks: dict[int, Rank] = {}
-        self._released: set[int] = set()
+        self._activity: Activity | None = None
         self._starter: Child | None = None
+        self._is_starter_frozen = False
         self._oom_kills = processes.oom_kills()
         # The last signal for all ranks, which one that MPI starts late gets too.
         self._standing_signal: int | None = None
@@ -62,7 +67,7 @@ class Supervisor:
             cleanup.callback(self._relay.finish)
             cleanup.callback(self._sweep)
             try:
-                self._start(cleanup)
+                self._start()
             except OSError as error:
                 self._tell_failure_to_start(error)
             self._relay.start()
@@ -71,54 +76,61 @@ class Supervisor:
             while not self._is_finished():
                 self._step()
 
-    def _start(self, cleanup: contextlib.ExitStack) -> None:
+    def _start(self) -> None:
         share = self._share
         if share.starter is None:
-            for number in share.ranks:
-                self._start_rank(number)
+            own = {n: share.environment | {"ROUNDEL_RANK": str(n)} for n in share.ranks}
+            self._start_ranks([Handover(n, own[n], [], {}) for n in share.ranks])
             return
-        pipes = cleanup.enter_context(mpi_ranks.piped(share))
-        for (number, stream), pipe in pipes.output.items():
-            self._relay.add(pipe, self._open_sink(number, stream))
-        self._statuses = pipes.statuses
-        for status in self._statuses:
-            self._selector.register(status, selectors.EVENT_READ)
-        # At SIGTERM Open MPI would kill the ranks, whereas Hydra only passes it on.
-        is_shielded = share.mpi == OpenMpi.name
-        self._starter = Child(
+        self._stubs = Stubs(share)
+        self._selector.register(self._stubs, selectors.EVENT_READ)
+        starter = Child(
             share.starter,
-            share.environment | pipes.variables,
-            if_orphaned=signal.SIGINT if is_shielded else signal.SIGTERM,
-            blocked=PREEMPTION if is_shielded else (),
+            self._stubs.starter_environment,
+            # At SIGTERM Open MPI would end the job, whereas Hydra only passes it on to the stubs.
+            blocked=PREEMPTION if share.mpi == OpenMpi.name else (),
+            folders=self._stubs.folders,
         )
-        self._adopt(self._starter, None, self._on_starter_exit)
+        self._adopt(starter, None, self._on_starter_exit)
+        self._starter = starter
 
     def _tell_failure_to_start(self, error: OSError) -> None:
         text = f"cannot start {self._share.command[0]!r}: {error}"
         self._tell("problem", text=text, status=126)
 
-    def _start_rank(self, number: int) -> None:
-        share = self._share
-        variables = share.environment | share.seat_of(number) | {"ROUNDEL_RANK": str(number)}
-        self._spawn(number, variables, None if number == 0 else subprocess.DEVNULL)
+    def _start_ranks(self, handovers: list[Handover]) -> None:
+        """All at once, since each keeper takes a moment to start."""
+        share, children = self._share, {}
+        own = {"ROUNDEL_LAUNCHER": self._line.name}
+        for handover in handovers:
+            children[handover.rank] = Child(
+                share.command,
+                handover.environment | own | share.seat_of(handover.rank),
+                stdin=None if handover.rank == 0 else subprocess.DEVNULL,
+                cpus=handover.cpus,
+                descriptors=handover.descriptors,
+            )
+            for descriptor in handover.descriptors.values():
+                os.close(descriptor)
+        for number, child in children.items():
+            self._enrol(number, child)
 
     def _spawn(self, number: int, variables: dict[str, str], stdin: int | None) -> Rank:
-        child = Child(self._share.command, variables, if_orphaned=signal.SIGKILL, stdin=stdin)
-        self._enrol(rank := Rank(number, child.pid, child.pid))
-        self._adopt(child, number, functools.partial(setattr, rank, "exit_code"))
-        return rank
+        return self._enrol(number, Child(self._share.command, variables, stdin=stdin))
 
     def _adopt(self, child: Child, number: int | None, on_exit: Callable[[int], None]) -> None:
+        child.watch(functools.partial(self._later, on_exit))
         self._children.append(child)
         for stream, pipe in child.output.items():
             self._relay.add(pipe, self._open_sink(number, stream))
-        child.watch(functools.partial(self._later, on_exit))
 
-    def _enrol(self, rank: Rank) -> None:
-        self._ranks[rank.number] = rank
-        self._tell("started", rank=rank.number, pid=rank.pid)
+    def _enrol(self, number: int, child: Child) -> Rank:
+        rank = self._ranks[number] = Rank(number, child.pid, child.keeper)
+        self._adopt(child, number, functools.partial(setattr, rank, "exit_code"))
+        self._tell("started", rank=number, pid=rank.pid)
         if self._standing_signal:
             ranks.signal_everything([rank], self._standing_signal)
+        return rank
 
     def _later(self, action: Callable[..., None], argument: object) -> None:
         self._tasks.put(functools.partial(action, argument))
@@ -131,10 +143,8 @@ class Supervisor:
             os.read(self._alarm, 1 << 16)
         tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
         # In this order, a rank's last words are told before its end, and a signal finds its target.
-        for status in self._statuses:
-            status.read()
-            if status.rank and status.rank.number not in self._ranks:
-                self._enrol(status.rank)
+        if self._stubs:
+            self._serve_stubs(self._stubs)
         for packet in self._line.receive():
             self._pass_on(packet)
         for task in tasks:
@@ -142,6 +152,25 @@ class Supervisor:
         for rank in self._ranks.values():
             if not rank.has_ended:
                 self._inspect(rank)
+        running = (rank for rank in self._ranks.values() if not rank.has_ended)
+        if self._activity and self._activity.has_seen_work(running, self._clock.now()):
+            self._tell("busy")
+
+    def _serve_stubs(self, stubs: Stubs) -> None:
+        handovers = list(stubs.receive())
+        if self._finish_by < math.inf:
+            for handover in handovers:
+                stubs.release(handover.rank)
+            return
+        try:
+            self._start_ranks(handovers)
+        except OSError as error:
+            self._tell_failure_to_start(error)
+        if stubs.killed:
+            for rank in self._ranks.values():
+                rank.is_swept |= rank.exit_code is None and not rank.has_ended
+            stubs.killed.clear()
+            self._tell("stubs killed")
 
     def _pass_on(self, packet: Packet) -> None:
         if rank := self._sender_of(packet):
@@ -150,7 +179,7 @@ class Supervisor:
             self._tell(packet.kind, rank=rank.number, numbers=packet.numbers, text=packet.text)
 
     def _sender_of(self, packet: Packet) -> Rank | None:
-        by_pid = {pid: rank for rank in self._held() for pid in (rank.pid, rank.leader)}
+        by_pid = {rank.keeper: rank for rank in self._held()}
         relatives = (by_pid[pid] for pid in processes.lineage(packet.sender) if pid in by_pid)
         # Of a rank's child that is gone already, only its own word is left.
         return next(relatives, None) or self._ranks.get(packet.numbers[0])
@@ -159,9 +188,6 @@ class Supervisor:
         speaker = rank.live_speaker()
         # A scheduler's signal may have killed only the script around a rank that is still saving.
         if rank.exit_code is not None and not (speaker and -rank.exit_code in PREEMPTION):
-            self._tell_exit(rank)
-        elif self._starter is None and rank.escort and not processes.look_up(rank.leader):
-            rank.is_swept = True  # With the shell that would have said so.
             self._tell_exit(rank)
         elif speaker and speaker.is_stopped != rank.is_stopped:
             rank.is_stopped = speaker.is_stopped
@@ -173,7 +199,7 @@ class Supervisor:
         if rank.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
             is_oom = processes.oom_kills() > self._oom_kills
             self._oom_kills += is_oom
-        code = -signal.SIGKILL if rank.exit_code is None else rank.exit_code
+        code = rank.exit_code
         self._tell("exited", rank=rank.number, code=code, is_oom=is_oom, is_swept=rank.is_swept)
 
     def _on_starter_exit(self, code: int) -> None:
@@ -194,8 +220,14 @@ class Supervisor:
                 self._line.announce_end(rank, pid, text)
             case {"kind": "absent", "size": size, "text": text}:
                 self._line.announce_absence(size, text)
+            case {"kind": "watch"}:
+                self._activity = self._activity or Activity()
             case {"kind": "release", "rank": number} if number in self._ranks:
                 self._release(self._ranks[number])
+            case {"kind": "freeze starter"} if self._starter:
+                self._is_starter_frozen = True
+                family = processes.descendants([self._starter.keeper])
+                processes.send(signal.SIGSTOP, [process.pid for process in family])
             case {"kind": "suspend"}:
                 self._standing_signal = signal.SIGSTOP
                 ranks.signal_everything(self._held(), signal.SIGSTOP)
@@ -207,32 +239,35 @@ class Supervisor:
                 self._finish(patience)
 
     def _held(self) -> list[Rank]:
-        """The ranks whose ids cannot have passed to a stranger."""
-        return [rank for rank in self._ranks.values() if rank.number not in self._released]
+        return list(self._ranks.values())
 
     def _release(self, rank: Rank) -> None:
-        if rank.escort and rank.number not in self._released:
-            self._released.add(rank.number)
-            ranks.release(rank)
+        if self._stubs:
+            if self._share.mpi != OpenMpi.name:  # Hydra waits until nothing holds a rank's socket.
+                ranks.signal_everything([rank], signal.SIGKILL)
+            self._stubs.release(rank.number)
 
     def _finish(self, patience: float) -> None:
-        """Kill what is left, and give MPI's launcher that long to remove its files."""
+        """Kill what is left, and give MPI's launcher that long to have its say."""
         self._finish_by = min(self._finish_by, self._clock.now() + patience)
         self._standing_signal = signal.SIGKILL
         ranks.signal_everything(self._held(), signal.SIGKILL)
-        for rank in self._held():
-            self._release(rank)
-        if self._starter and len(self._ranks) < len(self._share.ranks):
-            processes.send(signal.SIGINT, [self._starter.pid])
+        if self._stubs and self._starter:
+            for number in self._ranks:
+                self._stubs.release(number)
+            if self._is_starter_frozen or len(self._ranks) < len(self._share.ranks):
+                self._starter.kill()
 
     def _is_finished(self) -> bool:
         is_overdue = self._clock.now() > self._finish_by
         return is_overdue or (self._finish_by < math.inf and self._starter is None)
 
     def _sweep(self) -> None:
-        leaders = {child.pid for child in self._children}
-        processes.send(signal.SIGKILL, processes.led_by(leaders))
+        for child in self._children:
+            child.kill()
         for child in self._children:
             child.reap()
+        if self._stubs:
+            self._stubs.close()
         self._line.close()
         self._selector.close()

@@ -6,6 +6,7 @@ import os
 import signal
 
 from roundel import __version__
+from roundel_launcher import environment
 from roundel_launcher.channel import GREETING, Channel, Message
 from roundel_launcher.doctor import facts
 from roundel_launcher.interfaces import own_addresses
@@ -35,7 +36,7 @@ class Examiner:
             signal.alarm(0)
 
     def _examine(self, request: Message) -> Message:
-        os.environ.update(request["environment"])
+        environment.adopt(request["environment"])
         found = facts.gather(lambda step: self._channel.send("step", step=step))
         return {"facts": dataclasses.asdict(found)}
 
@@ -44,6 +45,8 @@ class Examiner:
             self._responder = Responder(range(*request["ports"]))
         except LaunchError as error:
             return {"problem": str(error)}
+        if request["has_callers"]:
+            self._responder.open_to_other_hosts()
         addresses = [dataclasses.astuple(address) for address in own_addresses()]
         return {"addresses": addresses, "port": self._responder.port, "word": self._responder.word}
 

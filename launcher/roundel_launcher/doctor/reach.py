@@ -69,7 +69,8 @@ class Reach:
         return Check("network", self._summary(), self._findings)
 
     def _open_stations(self) -> list[Station]:
-        requests = {host: {"ports": allowed_ports()} for host in self._facts}
+        request = {"ports": allowed_ports(), "has_callers": len(self._facts) > 1}
+        requests = dict.fromkeys(self._facts, request)
         everyone = []
         for host, answer in self._visit.ask("listen", STEP, requests).items():
             if "problem" in answer:

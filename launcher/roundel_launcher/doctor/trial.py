@@ -51,6 +51,8 @@ class Outcome:
             return True
         if logged := re.search(r" warning: (.*)", line):
             self.warnings.append(logged[1])
+        elif line.startswith("roundel: this is job "):
+            pass
         elif line.startswith("roundel: "):
             self.verdict = self.verdict or line.removeprefix("roundel: ").strip()
         elif re.search(r"\w", text := re.sub(r"^\[\d+\]<\w+>:", "", line)):

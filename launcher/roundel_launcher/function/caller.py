@@ -19,9 +19,10 @@ import cloudpickle
 from roundel_launcher.function.messages import Call as Call
 from roundel_launcher.function.messages import Inbox, Outcome
 from roundel_launcher.job import MOST_RANKS, LaunchError
+from roundel_launcher.lines import Lines
 from roundel_launcher.output import STREAMS, RankFiles
 
-TAG = re.compile(rb"\[(\d+)\]<std(?:out|err)>:")
+TAG = re.compile(rb"\[(\d{1,9})\]<std(?:out|err)>:")
 BAD_USAGE = 2
 
 
@@ -129,7 +130,7 @@ def _launch(words: list[str], payload: bytes, take: Callable[[str, bytes], None]
 
 def _lines(pipes: dict[str, IO[bytes]]) -> Iterator[tuple[str, bytes]]:
     """Read on the caller's thread, whose cell a notebook shows the output in."""
-    unfinished = dict.fromkeys(pipes, b"")
+    unfinished = {stream: Lines() for stream in pipes}
     with selectors.DefaultSelector() as selector:
         for stream, pipe in pipes.items():
             selector.register(pipe, selectors.EVENT_READ, stream)
@@ -137,8 +138,7 @@ def _lines(pipes: dict[str, IO[bytes]]) -> Iterator[tuple[str, bytes]]:
             for key, _ in selector.select():
                 if not (data := os.read(key.fd, 1 << 20)):
                     selector.unregister(key.fileobj)
-                *lines, unfinished[key.data] = (unfinished[key.data] + data).split(b"\n")
-                yield from ((key.data, line) for line in lines)
+                yield from ((key.data, line) for line in unfinished[key.data].add(data))
 
 
 def _error(status: int, size: int, outcomes: dict[int, Outcome], notices: list[str]) -> Exception:

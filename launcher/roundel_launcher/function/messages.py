@@ -6,7 +6,8 @@ file or port is needed.
 """
 
 import base64
-import pickle
+import contextlib
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +38,8 @@ class Outcome:
 
 def lines_of(outcome: Outcome, mark: bytes) -> Iterator[bytes]:
     """The last holds only the mark."""
-    data = pickle.dumps(outcome)
+    head = [len(outcome.pickled), outcome.error, outcome.traceback, outcome.is_internal]
+    data = json.dumps([*head, outcome.rank]).encode() + b"\n" + outcome.pickled
     for start in range(0, len(data) + PIECE, PIECE):
         yield mark + base64.b64encode(data[start : start + PIECE]) + b"\n"
 
@@ -50,7 +52,18 @@ class Inbox:
         self._unfinished: dict[int, bytearray] = {}
 
     def add(self, rank: int, after_mark: bytes) -> None:
+        """An outcome that the program's own output has cut into counts as never sent."""
         if piece := after_mark.strip():
-            self._unfinished.setdefault(rank, bytearray()).extend(base64.b64decode(piece))
+            self._unfinished.setdefault(rank, bytearray()).extend(piece)
         elif rank in self._unfinished:
-            self.outcomes[rank] = pickle.loads(self._unfinished.pop(rank))
+            with contextlib.suppress(ValueError, RecursionError):
+                self.outcomes[rank] = _decode(base64.b64decode(self._unfinished.pop(rank)))
+
+
+def _decode(data: bytes) -> Outcome:
+    head, _, pickled = data.partition(b"\n")
+    match json.loads(head):
+        case [int(size), str(error), str(trace), bool(is_internal), int(rank)]:
+            if size == len(pickled):
+                return Outcome(pickled, error, trace, is_internal, rank)
+    raise ValueError("not an outcome")
