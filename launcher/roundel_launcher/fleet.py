@@ -16,7 +16,7 @@ from roundel_launcher.clock import TICK, Clock
 from roundel_launcher.crew import Crew
 from roundel_launcher.job import Share
 from roundel_launcher.lines import Lines
-from roundel_launcher.mpirun import Daemon, with_real_names
+from roundel_launcher.mpirun import Daemon, is_noise, with_real_names
 from roundel_launcher.output import Printer, Sink
 from roundel_launcher.remote import SSH_FAILED, RemoteAgent
 from roundel_launcher.stage import Stage
@@ -55,7 +55,7 @@ class Fleet(Stage):
             for line in lines.add(data or b"\n" * bool(lines.unfinished)):
                 if self._read_daemon and (daemon := self._read_daemon(os.fsdecode(line))):
                     self.post("daemon", **daemon._asdict())
-                else:
+                elif not is_noise(line):
                     show(with_real_names(line, list(self.places)) + b"\n")
 
         return sort_out

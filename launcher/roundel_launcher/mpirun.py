@@ -89,7 +89,8 @@ class OpenMpi:
         return [*words, *helper_command("mpi_stub.py"), "OMPI_COMM_WORLD_RANK"]
 
     def daemon(self, nodes: Sequence[Node], printed: str) -> Daemon | None:
-        if not (match := re.fullmatch(rf"{MADE_UP_NAME}(\d+) (.*)", printed)):
+        match = re.fullmatch(rf"{MADE_UP_NAME}([0-9]{{1,9}}) (.*)", printed)
+        if not match or int(match[1]) >= len(nodes):
             return None
         shell = ["/bin/sh"]
         with contextlib.suppress(KeyError):  # It writes for the user's shell, and csh is different.
@@ -148,6 +149,11 @@ def find(arguments: Sequence[str] = ()) -> Mpi | None:
 def is_usable() -> bool:
     """Whether `roundel run` would start ranks through Open MPI."""
     return isinstance(find(), OpenMpi)
+
+
+def is_noise(line: bytes) -> bool:
+    """Open MPI 5 warns if what it takes for ssh has started sooner than it expects."""
+    return b"plm:ssh: Warning: setpgid(" in line
 
 
 def with_real_names(message: bytes, hosts: Sequence[str]) -> bytes:

@@ -179,7 +179,7 @@ class Supervisor:
             self._tell(packet.kind, rank=rank.number, numbers=packet.numbers, text=packet.text)
 
     def _sender_of(self, packet: Packet) -> Rank | None:
-        by_pid = {rank.keeper: rank for rank in self._held()}
+        by_pid = {pid: rank for rank in self._held() for pid in (rank.pid, rank.keeper)}
         relatives = (by_pid[pid] for pid in processes.lineage(packet.sender) if pid in by_pid)
         # Of a rank's child that is gone already, only its own word is left.
         return next(relatives, None) or self._ranks.get(packet.numbers[0])
