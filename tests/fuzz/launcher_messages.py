@@ -1,0 +1,133 @@
+"""Fuzzes what the launcher decodes from its agents, from the ranks' output and from its probes.
+
+    python tests/fuzz/launcher_messages.py -seed=1 -max_total_time=3
+
+An input's first byte chooses the target. The flags are libFuzzer's.
+"""
+
+import base64
+import contextlib
+import inspect
+import io
+import os
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import atheris
+
+from roundel import __version__
+from roundel_launcher import channel, dumps, environment, lines, mpirun, probe, remote
+from roundel_launcher.function import caller, messages
+
+NODES = [mpirun.Node("10.0.0.1", 1), mpirun.Node("10.0.0.2", 1)]
+
+
+def messages_of_a_channel(data: bytes) -> None:
+    line = channel.Channel(io.BytesIO(data), io.BytesIO())
+    while message := line.receive():
+        assert isinstance(message["kind"], str) and len(message["data"]) == message["bytes"]
+
+
+class EndedProcess:
+    def wait(self, timeout: float) -> int:
+        return 0
+
+
+def stream_of_an_agent(data: bytes) -> None:
+    """The launcher always hears of the end, or it would wait for that host for ever."""
+    events: list[channel.Message] = []
+    incoming = io.BytesIO(data)
+    agent: Any = object.__new__(remote.RemoteAgent)
+    agent.noise, agent.complaints, agent._is_local = "", lambda: "", False
+    agent._channel, agent._process = channel.Channel(incoming, io.BytesIO()), EndedProcess()
+    agent._deliver, agent._open_sink = events.append, lambda rank, stream: len
+    agent.input_is_wanted = threading.Semaphore()
+    agent._listen(incoming)
+    assert events[-1]["kind"] == "gone"
+
+
+def lines_of_a_function(data: bytes) -> None:
+    listener = caller.Listener(None)
+    listener.mark = "MARK"
+    with contextlib.redirect_stdout(io.StringIO()):
+        for line in data.split(b"\n"):
+            listener.take("stdout", line)
+
+
+def outcome_of_a_function(data: bytes) -> None:
+    """Past the base 64, which a fuzzer hardly gets through. Then as an outcome's own content."""
+    inbox = messages.Inbox()
+    inbox.add(0, base64.b64encode(data))
+    inbox.add(0, b"")
+    outcome = messages.Outcome(data * 50, data.decode(errors="surrogateescape"))
+    for line in messages.lines_of(outcome, b""):
+        inbox.add(1, line)
+    assert inbox.outcomes[1] == outcome
+
+
+def answer_to_a_probe(data: bytes) -> None:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            theirs.sendall(data)
+        assert (probe._problem(ours.fileno(), "word") == "") == data.startswith(b"word")
+
+
+def command_of_a_daemon(data: bytes) -> None:
+    for mpi in (mpirun.OpenMpi("mpirun"), mpirun.Hydra("mpirun")):
+        daemon = mpi.daemon(NODES, data.decode(errors="surrogateescape"))
+        assert daemon is None or 0 <= daemon.node < len(NODES)
+
+
+def output_of_a_rank(data: bytes) -> None:
+    shown = lines.ShownLines(keeps_states=True)
+    whole = b"".join([*shown.add(data[:7]), *shown.add(data[7:]), shown.unfinished])
+    assert whole.translate(None, b"\r") == data.translate(None, b"\r\n")
+
+
+def names_of_variables_and_dumps(data: bytes) -> None:
+    assert not any("=" in name for name in environment.parse(data))
+    if dumps.NAME.fullmatch(name := data.decode(errors="replace")):
+        assert Path("folder", name).parent == Path("folder")
+
+
+OUTPUT = b'{"kind": "output", "bytes": 2, "rank": 0, "stream": "stdout"}\nhi'
+TARGETS = {
+    messages_of_a_channel: OUTPUT + b'{"kind": "pulse", "bytes": 0}\n',
+    stream_of_an_agent: b"Welcome\n" + channel.GREETING + __version__.encode() + b"\n" + OUTPUT,
+    lines_of_a_function: b"[0]<stdout>:textMARKWzBd\n[0]<stdout>:MARK\nroundel: words",
+    outcome_of_a_function: b'[2, "error", "traceback", false, 0]\nhi',
+    answer_to_a_probe: b"word",
+    command_of_a_daemon: b"roundel-host1 orted -mca ess env",
+    output_of_a_rank: b"\r10%\r20%\r\ndone\n",
+    names_of_variables_and_dumps: b"0123abcd.rank-1.json",
+}
+
+
+def try_input(data: bytes) -> None:
+    if data:
+        list(TARGETS)[data[0] % len(TARGETS)](data[1:])
+
+
+def instrument(namespace: Any, module: str) -> None:
+    """The import hook of atheris misses the modules of an editable installation."""
+    for member in vars(namespace).values():
+        if inspect.isfunction(member) and member.__module__ == module:
+            atheris.instrument_func(member)
+        elif inspect.isclass(member) and member.__module__ == module:
+            instrument(member, module)
+
+
+if __name__ == "__main__":
+    for decoder in (channel, environment, lines, mpirun, probe, remote, caller, messages):
+        instrument(decoder, decoder.__name__)
+    # libFuzzer ends the process without Python's clean-up, so the examples are files without names.
+    examples = [os.memfd_create("example") for _ in TARGETS]
+    for at, example in enumerate(TARGETS.values()):
+        os.write(examples[at], bytes([at]) + example)
+    paths = ",".join(f"/proc/self/fd/{descriptor}" for descriptor in examples)
+    atheris.Setup([*sys.argv, f"-seed_inputs={paths}"], try_input)
+    atheris.Fuzz()
