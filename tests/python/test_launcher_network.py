@@ -60,10 +60,11 @@ def test_mpi4py_works_there():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
-def test_pytorchs_store_and_gloo_stay_on_the_loopback():
+@pytest.mark.parametrize("backend", ["gloo", "roundel"])
+def test_pytorchs_store_and_gloo_stay_on_the_loopback(backend):
     source = f"""
-import torch.distributed as dist, roundel.torch
-dist.init_process_group("gloo")
+import torch.distributed as dist
+dist.init_process_group("{backend}")
 dist.barrier() {SHOW_LISTENERS}dist.barrier()
 dist.destroy_process_group()
 """

@@ -1,9 +1,10 @@
 """Roundel for PyTorch: `import roundel.torch as hvd`."""
 
+from roundel import _loopback_store
 from roundel._common import *  # noqa: F403
 from roundel._core import NonFiniteError as NonFiniteError
 from roundel._core import RoundelInternalError as _InternalError
-from roundel.torch import _loader_workers, _loopback_store
+from roundel.torch import _loader_workers
 from roundel.torch import elastic as elastic
 from roundel.torch._autograd import allgather as allgather
 from roundel.torch._autograd import allreduce as allreduce
@@ -25,7 +26,7 @@ from roundel.torch._tensors import collectives as _torch
 from roundel.torch.compression import Compression as Compression
 
 _loader_workers.install()
-_loopback_store.install()
+_loopback_store.install()  # PyTorch has done it since its release 2.5.
 
 HorovodInternalError = _InternalError
 

@@ -3,23 +3,24 @@
 A TCPStore listens on all addresses and checks no secret, unless it is handed a listening socket.
 """
 
+import functools
 import os
 import socket
 import sys
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 _LOOPBACK = "127.0.0.1"
 
 
+@functools.cache
 def install() -> None:
-    if "ROUNDEL_LAUNCHER" not in os.environ or not dist.is_available():
+    """PyTorch must be loaded. It calls this while it is, so the module cannot import it itself."""
+    module = sys.modules.get("torch.distributed.rendezvous")
+    if "ROUNDEL_LAUNCHER" not in os.environ or module is None:
         return
-    # `dist.rendezvous` is a function, which hides the module of that name.
-    rendezvous = vars(sys.modules["torch.distributed.rendezvous"])
-    create_store = rendezvous["_create_c10d_store"]
+    rendezvous = vars(module)
+    if (create_store := rendezvous.get("_create_c10d_store")) is None:
+        return  # A private name that has moved must not break `import torch`.
 
     def create_on_loopback(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
         is_local_server = rank == 0 and hostname in (_LOOPBACK, "localhost") and _is_one_host()
@@ -43,7 +44,7 @@ def _serve(port: int) -> Any:
         listener = socket.create_server((_LOOPBACK, port), backlog=socket.SOMAXCONN)
     except OSError:
         return None
-    return torch._C._distributed_c10d.TCPStore(
+    return sys.modules["torch.distributed"].TCPStore(
         _LOOPBACK,
         port,
         is_master=True,

@@ -1,0 +1,11 @@
+"""PyTorch calls this as it is imported, so a rank that never imports Roundel is covered too."""
+
+import os
+
+
+def install() -> None:
+    """Every program beside this package pays for the call, so outside a job it loads nothing."""
+    if "ROUNDEL_LAUNCHER" in os.environ:
+        from roundel import _loopback_store
+
+        _loopback_store.install()
