@@ -5,6 +5,7 @@ It talks over standard input and output, and ends its ranks when the input close
 
 import contextlib
 import dataclasses
+import functools
 import os
 import queue
 import shutil
@@ -48,6 +49,7 @@ class Agent:
         self._forwarded: dict[str, str] = {}
         # Set once the job is ending in a way that gives the ranks time to save.
         self._may_be_saving = threading.Event()
+        self._ranks_with_errors: set[int] = set()
         self._is_busy = threading.Event()
         self._wants_dumps = False
         self._sent_dumps: dict[str, int] = {}
@@ -112,13 +114,7 @@ class Agent:
         share = dataclasses.replace(share, environment=variables)
         outbox = Outbox(self._send)
 
-        def tell(kind: str, **fields: Any) -> None:
-            if kind == "busy":
-                self._is_busy.set()
-            elif kind == "signal" and fields["number"] in signals.PREEMPTION:
-                self._may_be_saving.set()
-            outbox.post(kind, **fields)
-
+        tell = functools.partial(self._tell, outbox)
         supervisor = self._supervisor_for(share, request, tell)
         threading.Thread(target=self._obey, args=[supervisor], daemon=True).start()
         threading.Thread(target=self._feed_input, daemon=True).start()
@@ -128,6 +124,18 @@ class Agent:
             supervisor.run()
             outbox.post("done")
             outbox.close(None)
+
+    def _tell(self, outbox: Outbox, kind: str, **fields: Any) -> None:
+        """Pass an event on, and note what decides the ranks' end should the launcher be lost."""
+        if kind == "busy":
+            self._is_busy.set()
+        elif kind in ("failed", "lost"):
+            self._ranks_with_errors.add(fields["rank"])
+        elif kind in ("hello", "exited"):
+            self._ranks_with_errors.discard(fields["rank"])
+        elif kind == "signal" and fields["number"] in signals.PREEMPTION:
+            self._may_be_saving.set()
+        outbox.post(kind, **fields)
 
     def _send(self, kind: str, **fields: Any) -> None:
         if kind == "done" and self._wants_dumps:
@@ -176,7 +184,10 @@ class Agent:
             if self._has_heard.wait(TICK) or self._is_suspended:
                 self._has_heard.clear()
                 last_heard = clock.now()
-        self._let_ranks_save(supervisor)  # They have lost their peers by now, and have an error.
+        if not (self._ranks_with_errors or self._may_be_saving.is_set()):
+            # Nothing has told them that the job is over.
+            supervisor.obey({"kind": "signal", "number": signal.SIGTERM, "spares_helpers": True})
+        self._let_ranks_save(supervisor)
         _abandon(supervisor)
 
     def _let_ranks_save(self, supervisor: Supervisor) -> None:

@@ -125,7 +125,7 @@ class Conductor:
 
     def _release(self, fate: Fate) -> None:
         """If it skipped MPI_Init or MPI_Finalize, MPI ends the others when it hears of this."""
-        if fate in self._fates.witnesses() and self._clock.now() < fate.ended_at + self._grace:
+        if self._fates.witnesses() and self._clock.now() < fate.ended_at + self._grace:
             self._plan(lambda: self._release(fate), SECONDS_BEFORE_SIGTERM)  # They may be saving.
             return
         fate.released_at = self._clock.now()
@@ -135,8 +135,7 @@ class Conductor:
         """After MPI_Abort the ranks may spin in MPI for ever, which only looks like work."""
         if self._phase is not Phase.FINISHING and not self._fates.lost_hosts():
             self._stage.order("signal", number=signal.SIGTERM, spares_helpers=False)
-            self._when_idle = None
-            self._plan(self._finish, SECONDS_BEFORE_SIGKILL)
+            self._hurry()
 
     def _on_mpi_quit(self, is_by_choice: bool = True) -> None:
         self._has_mpi_quit = True
@@ -153,8 +152,6 @@ class Conductor:
 
     def _on_mishap(self, host: str, text: str, status: int, kind: str) -> None:
         self._fates.mishaps.append(Mishap(host, text, status, self._clock.now(), kind == "gone"))
-        if kind == "gone":  # Open MPI would exit, and ranks that lose it end themselves.
-            self._stage.order("freeze starter")
         self._fail()
 
     def _review(self) -> None:
@@ -198,7 +195,8 @@ class Conductor:
             return
         if self._phase is Phase.FAILING and not self._is_failure_due_to(number):
             if number not in signals.PREEMPTION:  # Otherwise the ranks keep their time to save.
-                self._terminate(is_urgent=True)
+                self._terminate()
+                self._hurry()
             return
         self._enter(Phase.STOPPING)
         self._stop_signal = number
@@ -219,15 +217,17 @@ class Conductor:
             seconds = SECONDS_FOR_A_SURVIVOR if has_survivor else SECONDS_BEFORE_SIGTERM
             self._plan_when_idle(self._terminate, seconds)
 
-    def _terminate(self, is_urgent: bool = False) -> None:
+    def _terminate(self) -> None:
         for fate in self._fates.running():
             fate.was_signalled = True
         self._stage.order("signal", number=signal.SIGTERM, spares_helpers=False)
-        if is_urgent:
-            self._when_idle = None
-            self._plan(self._finish, SECONDS_BEFORE_SIGKILL)
-        else:  # A handler may only now begin to save.
-            self._plan_when_idle(self._finish, SECONDS_BEFORE_SIGKILL)
+        self._plan_when_idle(self._finish, SECONDS_BEFORE_SIGKILL)  # A handler may save only now.
+
+    def _hurry(self) -> None:
+        """The ranks have had SIGTERM, and get SIGKILL soon however busy they are."""
+        self._when_idle = None
+        self._agenda.pop(self._terminate, None)
+        self._plan(self._finish, SECONDS_BEFORE_SIGKILL)
 
     def _plan_when_idle(self, action: Callable[[], None], seconds: float) -> None:
         longest = max(self._grace, SECONDS_BEFORE_SIGTERM)

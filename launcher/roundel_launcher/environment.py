@@ -43,9 +43,13 @@ def prepare(flags: dict[str, str]) -> None:
     for setting in _core.settings():
         if setting.problem:
             raise LaunchError(setting.problem)
-    os.environ["ROUNDEL_JOB"] = secrets.token_hex(4)
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     os.environ["PWD"] = _working_directory()
+
+
+def name_job() -> None:
+    """Give the job its id, which is new even inside another job."""
+    os.environ["ROUNDEL_JOB"] = secrets.token_hex(4)
 
 
 def adopt(variables: dict[str, str]) -> None:

@@ -18,7 +18,8 @@ def main(rank_variable: str) -> None:
         environment = file.read()
     handover = (int(os.environ[rank_variable]), environment, sorted(os.sched_getaffinity(0)))
     # Hydra's ranks reach it through a socket that they inherit.
-    inherited = [int(os.environ["PMI_FD"])] if rank_variable == "PMI_RANK" else []
+    is_hydra = rank_variable == "PMI_RANK"
+    inherited = [int(os.environ["PMI_FD"])] if is_hydra and "PMI_FD" in os.environ else []
     with open(os.memfd_create("handover"), "w+b") as file, socket.socket(socket.AF_UNIX) as line:
         marshal.dump(handover, file)
         file.seek(0)

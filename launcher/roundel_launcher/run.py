@@ -44,6 +44,7 @@ def launch(
     chosen = {"ROUNDEL_TRANSPORT": "tcp"} if options.tcp and remote else {}
     chosen |= {**(variables or {}), **settings_of(options)}
     environment.prepare(chosen)
+    environment.name_job()
     mpi = _mpi(options, is_required=chosen.get("HOROVOD_CONTROLLER") == "mpi")
     printer = _printer(options)
     if options.verbose:
@@ -87,6 +88,7 @@ def _launch_elastic(
     chosen = {"ROUNDEL_TRANSPORT": "tcp"} if options.tcp else {}
     chosen |= {**variables, **settings_of(options)}
     environment.prepare(chosen)
+    environment.name_job()
     if slots and len(slots) == 1:  # No other host can ever join.
         os.environ.update(libraries.on_one_host(has_mpi=False), ROUNDEL_IFACE="lo")
     if options.verbose:

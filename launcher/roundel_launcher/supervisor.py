@@ -3,7 +3,7 @@
 events  started, hello, failed, lost, note, stopped, exited, busy, suspended, problem
         and under MPI: stubs killed, starter exited
 orders  signal, watch, announce, absent, suspend, resume, finish
-        and under MPI: release, freeze starter
+        and under MPI: release
 """
 
 import contextlib
@@ -51,7 +51,6 @@ class Supervisor:
         self._ranks: dict[int, Rank] = {}
         self._activity: Activity | None = None
         self._starter: Child | None = None
-        self._is_starter_frozen = False
         self._oom_kills = processes.oom_kills()
         # The last signal for all ranks, which one that MPI starts late gets too.
         self._standing_signal: int | None = None
@@ -203,6 +202,8 @@ class Supervisor:
         self._tell("exited", rank=rank.number, code=code, is_oom=is_oom, is_swept=rank.is_swept)
 
     def _on_starter_exit(self, code: int) -> None:
+        if self._starter is None:
+            return  # The order to finish has killed it.
         self._starter = None
         for rank in self._ranks.values():  # Those that ended before it are told of first.
             if rank.exit_code is not None and not rank.has_ended:
@@ -224,10 +225,6 @@ class Supervisor:
                 self._activity = self._activity or Activity()
             case {"kind": "release", "rank": number} if number in self._ranks:
                 self._release(self._ranks[number])
-            case {"kind": "freeze starter"} if self._starter:
-                self._is_starter_frozen = True
-                family = processes.descendants([self._starter.keeper])
-                processes.send(signal.SIGSTOP, [process.pid for process in family])
             case {"kind": "suspend"}:
                 self._standing_signal = signal.SIGSTOP
                 ranks.signal_everything(self._held(), signal.SIGSTOP)
@@ -255,8 +252,9 @@ class Supervisor:
         if self._stubs and self._starter:
             for number in self._ranks:
                 self._stubs.release(number)
-            if self._is_starter_frozen or len(self._ranks) < len(self._share.ranks):
+            if len(self._ranks) < len(self._share.ranks):
                 self._starter.kill()
+                self._starter = None
 
     def _is_finished(self) -> bool:
         is_overdue = self._clock.now() > self._finish_by

@@ -224,7 +224,7 @@ def test_horovodruns_start_timeout_is_for_the_hosts_and_not_for_init(clean):
     with mock.patch.object(run, "_launch_here", return_value=0):
         assert cli.horovodrun(["-np", "2", "--gloo", "--start-timeout", "7", "true"]) == 0
     assert Crew().patience == 7
-    assert changed_settings() == {}
+    assert changed_settings().keys() == {"ROUNDEL_JOB"}
 
 
 def test_elastic_flags(clean):

@@ -19,6 +19,8 @@ from harness import (
     each_launch,
     needs_mpi,
     needs_mpi4py,
+    needs_mpich,
+    path_with_mpich,
     run_command,
     run_script,
     started_script,
@@ -77,8 +79,11 @@ def test_a_handler_of_sigterm_finishes_its_checkpoint(checkpoint):
 
 
 @needs_hosts
-@each_launch
-def test_the_survivor_of_a_lost_host_finishes_its_checkpoint(launch, checkpoint):
+@pytest.mark.parametrize(
+    "launch", [pytest.param([], marks=needs_mpich), ["--no-mpi"]], ids=["mpich", "no-mpi"]
+)
+def test_the_survivor_of_a_lost_host_finishes_its_checkpoint(launch, checkpoint, tmp_path):
+    """Open MPI's ranks end themselves when their mpirun does."""
     source = """
     import psutil, roundel.numpy as rd
     rd.init()
@@ -93,9 +98,35 @@ def test_the_survivor_of_a_lost_host_finishes_its_checkpoint(launch, checkpoint)
         save()
     """
     program = [sys.executable, "-c", SAVE + inspect.cleandoc(source)]
-    result = run_on_hosts(2, [*ROUNDEL, "run", "-np", 2, "-H", "node1,node2", *launch, *program])
+    command = [*ROUNDEL, "run", "-np", 2, "-H", "node1,node2", *launch, *program]
+    result = run_on_hosts(2, command, env={"PATH": path_with_mpich(tmp_path)})
     assert checkpoint.stat().st_size == 40, result.stderr
     assert result.returncode == 255
+
+
+@needs_hosts
+@pytest.mark.parametrize("hosts", ["node2,node1", "node2:2"], ids=["error", "sigterm"])
+def test_a_host_that_is_cut_off_finishes_its_checkpoint(hosts, checkpoint):
+    source = """
+    import roundel.numpy as rd
+    rd.init()
+    if rd.local_size() == 2 and rd.rank() == 0:
+        signal.signal(signal.SIGTERM, save)
+    rd.barrier()
+    if rd.rank() == 0:
+        os.system("ip link set eth0 down")
+        try:
+            rd.barrier() if rd.local_size() == 1 else time.sleep(100)
+        finally:
+            time.sleep(3)  # Its agent gives the launcher up 5 s after this rank's error.
+            save()
+    time.sleep(100)
+    """
+    program = [sys.executable, "-c", SAVE + inspect.cleandoc(source)]
+    launcher = [*ROUNDEL, "run", "--no-mpi", "-np", 2, "-H", hosts, "--peer-timeout", 3]
+    launcher += ["--grace-period", 15]
+    wait = 'until [ "$(wc -c <"$CHECKPOINT")" = 40 ]; do sleep 0.1; done'
+    run_on_hosts(2, ["sh", "-c", f'"$@" & {wait}', "sh", *launcher, *program], timeout=90)
 
 
 @pytest.mark.parametrize(
