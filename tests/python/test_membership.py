@@ -62,10 +62,29 @@ def test_a_preempted_host_leaves_at_a_commit():
     assert job.said == ["change 0 removed"] * 2 + ["dismissed"]
 
 
-def test_without_a_cooldown_a_failing_host_keeps_its_workers_but_gets_no_more():
-    job = Job("a:2,b:2").run().exit(3).run(5000)
-    assert job.layout() == "aab"
-    assert job.lines[-1].endswith("; b gets no new workers")
+@pytest.mark.parametrize(("code", "longest"), [(-signal.SIGKILL, 60), (1, 300)])
+def test_by_default_a_failing_host_backs_off_and_comes_back(code, longest):
+    job = Job("a:2,b:2").run()
+
+    def pause():
+        failed_at, started = job.time, len(job.starts)
+        job.exit(job.members[-1], code)
+        while len(job.starts) == started:
+            job.run(1)
+        assert job.run().layout() == "aabb"
+        return job.starts[-1][0] - failed_at
+
+    for failures in range(11):
+        assert pause() == pytest.approx(min(2**failures, longest), abs=1.5)
+    job.run(300)
+    assert pause() < 3, "a host that has worked for long starts afresh"
+
+
+def test_a_host_that_was_down_is_tried_until_it_is_back():
+    job = Job("a:1,b:1", fewest_ranks=2, discovery_script=None).run().unplug("b").run(500)
+    job.down.clear()
+    assert job.run(70).layout() == "ab"
+    assert job.is_training()
 
 
 def test_the_cooldown_doubles_up_to_its_maximum():
@@ -91,14 +110,14 @@ def test_a_job_without_hosts_says_what_it_waits_for():
 def test_too_few_ranks_for_too_long():
     job = Job("a:1,b:1", fewest_ranks=2).run().unplug("b").run(TIMEOUT - 5)
     assert not job.is_over
-    assert job.lines[-1].startswith("waiting up to 600 s")
+    assert sum(line.startswith("waiting up to 600 s") for line in job.lines) == 1
     assert "needs 2 ranks, but has had 1 for 600 s" in job.run().verdict
     assert "b was lost: it is down" in job.verdict
 
 
-def test_fixed_hosts_that_can_never_suffice_end_the_job_at_once():
-    job = Job("a:1,b:1", fewest_ranks=2, discovery_script=None).run().exit(1).run(3)
-    assert "--blacklist-cooldown-range" in job.verdict
+def test_fixed_hosts_that_do_not_suffice_at_the_start_end_the_job_at_once():
+    job = Job("a:1,b:1", fewest_ranks=2, discovery_script=None).unplug("b").run(3)
+    assert job.verdict == "it needs 2 ranks, but its hosts have room for 1"
 
 
 @pytest.mark.parametrize(("is_visible", "words"), [(True, "frozen"), (False, "stayed silent")])

@@ -24,7 +24,7 @@ class Elasticity:
     timeout: float
     # How often the job may change its ranks. None is without limit.
     reset_limit: int | None
-    # The fewest and the most seconds for which a host that failed is left out. None is for good.
+    # The fewest and the most seconds for which a host that failed is left out, if they are given.
     cooldown: tuple[int, int] | None
 
 
@@ -41,7 +41,7 @@ def define(group: Flags) -> None:
         type=int,
         nargs=2,
         metavar=("MIN", "MAX"),
-        help="for how many seconds a host that failed is left out (default: for good)",
+        help="for how many seconds a host that failed is left out (default: 1, then doubling)",
     )
 
 

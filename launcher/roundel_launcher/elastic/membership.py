@@ -50,7 +50,7 @@ class Membership:
         self._patience = patience
         self._effects = effects
         self._now = now
-        self._roster = Roster(rules, effects, chance)
+        self._roster = Roster(rules, patience.freeze, effects, chance)
         self._admission = Admission(self._roster, effects)
         self._progress = Progress()
         self._current = Generation(-1, [], now(), effects)
@@ -273,11 +273,13 @@ class Membership:
         self._short_since = min(self._short_since, now)
         lack = f"it needs {counted(self._needed(), 'rank')}"
         are_coming, possible = roster.capacity(now) >= self._needed(), roster.capacity()
+        if self._current.number < 0 and self._rules.cooldown is None:
+            # Nothing is lost yet, and a misspelt host should not take minutes to be reported.
+            possible = roster.capacity_without_retries()
         # If no host of a script's can even start the program, the next ones will be no better.
         has_all_failed = bool(roster.listed()) and not possible and not self._has_anyone_sought
         if has_all_failed or (self._rules.discovery_script is None and possible < self._needed()):
-            advice = " without --blacklist-cooldown-range" * self._has_anyone_sought
-            self._end(f"{lack}, but its hosts have room for {possible}{advice}")
+            self._end(f"{lack}, but its hosts have room for {possible}")
         elif (are_coming or self._has_anyone_exited) and not self._has_anyone_sought:
             self._short_since = math.inf  # The program may have much to do before its `init`.
         elif now - self._short_since >= timeout + are_coming * self._patience.start:

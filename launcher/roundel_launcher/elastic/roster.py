@@ -4,15 +4,17 @@ import enum
 import itertools
 import math
 import random
-import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from roundel_launcher.elastic.effects import Effects
 from roundel_launcher.elastic.flags import Elasticity
 from roundel_launcher.hosts import Host, Slots
 
-# A job's only host is never given up, but a program that keeps failing there is started less often.
+# Without --blacklist-cooldown-range, a host's pause doubles with each failure in a row, up to these
+# many seconds. The longer one is for a host on which the program itself fails, as on a bad GPU.
 LONGEST_BACK_OFF = 60.0
+LONGEST_BACK_OFF_AFTER_CRASHES = 300.0
 
 
 @dataclass(eq=False)
@@ -65,6 +67,8 @@ class Site:
     failures: int = 0
     # Until then it gets no new workers. Those that it has stay, since they hold the state.
     barred_until: float = -math.inf
+    # Whether it has ever failed, other than by losing a worker while it was the job's only host.
+    was_barred: bool = False
     # Whether a scheduler has said that it is about to go.
     is_preempted: bool = False
 
@@ -73,7 +77,11 @@ class Site:
 
 
 class Roster:
-    def __init__(self, rules: Elasticity, effects: Effects, chance: random.Random) -> None:
+    def __init__(
+        self, rules: Elasticity, peer_timeout: float, effects: Effects, chance: random.Random
+    ) -> None:
+        # A host that freezes or is cut off again costs the job one peer timeout, and no more.
+        self._longest_back_off = min(LONGEST_BACK_OFF, 2 * peer_timeout)
         self.sites: dict[Host, Site] = {}
         self.is_listed = False
         self._workers: dict[int, Worker] = {}
@@ -109,12 +117,16 @@ class Roster:
         site = self.sites[worker.host]
         return worker.slot >= site.slots or site.is_preempted
 
-    def capacity(self, when: float = sys.float_info.max) -> int:
+    def capacity(self, when: float = math.inf) -> int:
         """How many workers there can be by then, or ever."""
-        return sum(
-            site.slots if site.barred_until <= when else len(self._staying(site))
-            for site in self.sites.values()
-        )
+        return self._capacity(lambda site: site.barred_until <= when)
+
+    def capacity_without_retries(self) -> int:
+        return self._capacity(lambda site: not site.was_barred)
+
+    def _capacity(self, is_open: Callable[[Site], bool]) -> int:
+        sites = self.sites.values()
+        return sum(site.slots if is_open(site) else len(self._staying(site)) for site in sites)
 
     def staff(self, now: float, may_refill: bool = True) -> None:
         """Fill the free slots. Without `may_refill`, only those of hosts that never failed."""
@@ -155,24 +167,29 @@ class Roster:
             site.link, site.is_preempted = Link.NONE, False
             self._effects.disconnect(host)
 
-    def bar(self, host: Host, now: float) -> str:
+    def bar(self, host: Host, now: float, is_crash: bool = False) -> str:
         """Returns the end of a sentence. Failures that come together count as one."""
         site = self.sites[host]
         if now < site.barred_until:
             return ""
-        site.failures += 1
-        if self._rules.cooldown is None:
-            site.barred_until = math.inf
-            return f"; {host} gets no new workers"
-        shortest, longest = self._rules.cooldown
-        seconds = min(longest, shortest * (2 ** min(site.failures - 1, 12) + self._chance.random()))
-        site.barred_until = now + seconds
+        has_recovered = now >= site.barred_until + LONGEST_BACK_OFF_AFTER_CRASHES
+        site.failures = 1 if has_recovered and not self._rules.cooldown else site.failures + 1
+        doubled = 2 ** min(site.failures - 1, 12)
+        if self._rules.cooldown:
+            shortest, longest = self._rules.cooldown
+            seconds = min(longest, shortest * (doubled + self._chance.random()))
+        elif site.is_preempted:
+            seconds = LONGEST_BACK_OFF_AFTER_CRASHES  # It may take minutes to shut down.
+        else:
+            longest_pause = LONGEST_BACK_OFF_AFTER_CRASHES if is_crash else self._longest_back_off
+            seconds = min(longest_pause, doubled)
+        site.barred_until, site.was_barred = now + seconds, True
         return f"; {host} gets no new workers for {seconds:.0f} s"
 
     def bar_for_worker(self, host: Host, now: float, may_recur: bool) -> str:
-        """As `bar`, for the loss of one worker."""
+        """As `bar`, for the loss of one worker. A job's only host gets the next one at once."""
         if self.listed() != [host] or self._rules.cooldown:
-            return self.bar(host, now)
+            return self.bar(host, now, is_crash=may_recur)
         site = self.sites[host]
         if now >= site.barred_until:
             is_streak = may_recur and now < site.barred_until + LONGEST_BACK_OFF
