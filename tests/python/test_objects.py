@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import roundel.numpy as rd
-from harness import on_ranks
+from harness import assert_succeeded, on_ranks, run_script
 
 
 @on_ranks(1, 3)
@@ -40,3 +40,58 @@ def test_failures_reach_every_rank():
     with pytest.raises(ValueError, match="rank 2"):
         rd.broadcast_object(1, root_rank=2)
     assert rd.allgather_object(rd.rank()) == [0, 1]
+
+
+def test_classes_that_the_receiver_has_keep_their_identity():
+    source = """
+        import dataclasses, enum, threading, typing
+        import roundel.numpy as rd
+
+        lock = threading.Lock()
+
+        class Phase(enum.Enum):
+            WARM_UP = 1
+
+        @dataclasses.dataclass
+        class Options:
+            class Inner(typing.NamedTuple):
+                rate: float
+
+            inner: Inner
+
+            def guarded(self):
+                return lock  # It could not be pickled by value.
+
+        class Counted:
+            loads = 0
+
+            def __getstate__(self):
+                return "state"
+
+            def __setstate__(self, _):
+                type(self).loads += 1
+
+        def main():
+            class Local(enum.Enum):
+                ONE = 1
+
+            def make(factor):
+                class Scale:
+                    by = factor
+                return Scale()
+
+            sent = [Phase.WARM_UP, Options(Options.Inner(0.1)), Local.ONE]
+            assert rd.broadcast_object(sent, 1) == sent
+            assert rd.allgather_object(sent) == [sent, sent]
+            assert rd.broadcast_object(make(rd.rank()), 1).by == 1
+
+        rd.init()
+        main()
+        rd.broadcast_object(Counted(), 0)
+        assert Counted.loads == rd.rank()
+        if rd.rank() == 0:
+            class OnlyOnTheRoot:
+                answer = 42
+        assert rd.broadcast_object(None if rd.rank() else OnlyOnTheRoot(), 0).answer == 42
+    """
+    assert_succeeded(run_script(2, source, "--no-mpi"))

@@ -1,28 +1,46 @@
 """Collectives on any Python object that cloudpickle can store."""
 
+import io
 import itertools
 import pickle
-from typing import Any
+import struct
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from roundel import _core
 from roundel._codes import ALLGATHER
+from roundel._pickling import Pickler
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 
+# Whom the sender takes for the root, and whether an error's text follows in place of a pickle.
+_HEADER = struct.Struct("<i?")
+_NO_ROOT = -1
 
-def _exchange(obj: Any, name: str | None, process_set: ProcessSet) -> list[memoryview]:
-    """Every member's pickle. One that cannot be made is an error on all, not a hang."""
-    problem = None
+Dump = Callable[[IO[bytes]], object]
+
+
+class _Part(NamedTuple):
+    root: int
+    has_failed: bool
+    data: memoryview
+
+
+def _exchange(
+    dump: Dump, root: int, name: str | None, process_set: ProcessSet
+) -> list[_Part | None]:
+    """Every member's part, or None if it has joined. A failure to pickle is an error on all."""
+    problem, file = None, io.BytesIO()
+    file.write(_HEADER.pack(root, False))
     try:
-        data = cloudpickle.dumps((obj, None))
+        dump(file)
     except Exception as error:
-        problem = error
-        data = pickle.dumps((None, f"rank {_core.rank()} cannot pickle its object: {error!r}"))
+        problem, text = error, f"rank {_core.rank()} cannot pickle its object: {error!r}"
+        file = io.BytesIO(_HEADER.pack(root, True) + text.encode(errors="backslashreplace"))
     (joined,), (sizes,) = _core.submit(
         ALLGATHER,
-        np.frombuffer(data, np.uint8),
+        np.frombuffer(file.getvalue(), np.uint8),
         None,
         lambda *parts: parts,
         True,
@@ -32,14 +50,44 @@ def _exchange(obj: Any, name: str | None, process_set: ProcessSet) -> list[memor
     if problem is not None:
         raise problem
     ends = itertools.accumulate(sizes)
-    return [joined.data[end - size : end] for end, size in zip(ends, sizes, strict=True)]
+    parts = [_parse(joined.data[end - size : end]) for end, size in zip(ends, sizes, strict=True)]
+    for part in filter(None, parts):
+        if part.has_failed:
+            raise _core.RoundelInternalError(bytes(part.data).decode())
+    return parts
 
 
-def _load(data: memoryview) -> Any:
-    obj, problem = pickle.loads(data)
-    if problem is not None:
-        raise _core.RoundelInternalError(problem)
-    return obj
+def _parse(data: memoryview) -> _Part | None:
+    if not data:
+        return None
+    root, has_failed = _HEADER.unpack_from(data)
+    return _Part(root, has_failed, data[_HEADER.size :])
+
+
+def broadcast_pickle(
+    dump: Dump, root_rank: int, name: str | None, process_set: ProcessSet = global_process_set
+) -> memoryview:
+    """What the root's `dump` has written. The other ranks' is not called."""
+    ranks = process_set.ranks or []
+    is_root = _core.rank() == root_rank
+    if root_rank not in ranks:
+        raise ValueError(
+            f"the root, rank {root_rank}, is not among the process set's ranks {ranks}"
+        )
+    # Every rank says whom it takes for the root, so that a disagreement is an error on all.
+    parts = _exchange(dump if is_root else lambda _: None, root_rank, name, process_set)
+    for rank, part in zip(ranks, parts, strict=True):
+        if part is not None and part.root != root_rank:
+            theirs = "none" if part.root == _NO_ROOT else part.root
+            raise _core.RoundelInternalError(
+                f"ranks disagree on broadcast_object {name or ''!r}: the root is {root_rank} "
+                f"on rank {_core.rank()}, but {theirs} on rank {rank}"
+            )
+    if (sent := parts[ranks.index(root_rank)]) is None:
+        raise _core.RoundelInternalError(
+            f"broadcast_object needs rank {root_rank}, which has joined"
+        )
+    return sent.data
 
 
 def broadcast_object(
@@ -49,30 +97,18 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Return the root's `obj` on every rank."""
-    is_root = _core.rank() == root_rank
-    ranks = process_set.ranks or []
-    if root_rank not in ranks:
-        raise ValueError(
-            f"the root, rank {root_rank}, is not among the process set's ranks {ranks}"
-        )
-    # Every rank says whom it takes for the root, so that a disagreement is an error on all.
-    parts = _exchange((root_rank, obj if is_root else None), name, process_set)
-    said = {rank: _load(part) for rank, part in zip(ranks, parts, strict=True) if part}
-    for rank, (root, _) in said.items():
-        if root != root_rank:
-            raise _core.RoundelInternalError(
-                f"ranks disagree on broadcast_object {name or ''!r}: the root is {root_rank} "
-                f"on rank {_core.rank()}, but {root} on rank {rank}"
-            )
-    if root_rank not in said:
-        raise _core.RoundelInternalError(
-            f"broadcast_object needs rank {root_rank}, which has joined"
-        )
-    return obj if is_root else said[root_rank][1]
+    data = broadcast_pickle(lambda file: Pickler(file).dump(obj), root_rank, name, process_set)
+    return obj if _core.rank() == root_rank else pickle.loads(data)
 
 
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Return every rank's `obj`, in rank order. A rank that has joined gives None."""
-    return [_load(part) if part else None for part in _exchange(obj, name, process_set)]
+    parts = _exchange(lambda file: Pickler(file).dump(obj), _NO_ROOT, name, process_set)
+    if any(part and part.root != _NO_ROOT for part in parts):
+        raise _core.RoundelInternalError(
+            f"ranks disagree on {name or ''!r}: some call allgather_object, and others "
+            "broadcast_object"
+        )
+    return [None if part is None else pickle.loads(part.data) for part in parts]

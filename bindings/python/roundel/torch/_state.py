@@ -1,5 +1,6 @@
 """Gives every rank the root's weights and optimizer state."""
 
+import functools
 import hashlib
 import itertools
 import warnings
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from roundel import _core
 from roundel._in_place import broadcast_async_
-from roundel._objects import allgather_object, broadcast_object
+from roundel._objects import allgather_object, broadcast_pickle
 from roundel._process_sets import ProcessSet
 from roundel._process_sets import global_process_set as everyone
 from roundel.elastic._commits import BALLOT, Vote
@@ -132,11 +133,11 @@ def broadcast_optimizer_state(
 def broadcast_state_within(process_set: ProcessSet, optimizer: Optimizer, root_rank: int) -> None:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
-    is_root = _core.rank() == root_rank
-    outline = Outline(optimizer, devices) if is_root else None
-    outline = broadcast_object(outline, root_rank, "optimizer.state", process_set)
-    state, tensors = (None, outline.tensors) if is_root else outline.fill(devices)
-    named = ((f"optimizer.state.{index}", tensor) for index, tensor in enumerate(tensors))
+    outline = Outline(devices)
+    dump = functools.partial(outline.dump, optimizer)
+    data = broadcast_pickle(dump, root_rank, "optimizer.state", process_set)
+    state = None if _core.rank() == root_rank else outline.load(data)
+    named = ((f"optimizer.state.{index}", each) for index, each in enumerate(outline.tensors()))
     broadcast_within(process_set, named, root_rank)
     if state is not None:
         if STATE_KEY in state:  # Residuals are each rank's own.
