@@ -27,6 +27,9 @@ class ElasticSampler(Sampler[int]):
         self.processed_num = 0
         self._divide()
         self._is_resuming = False
+        # Of the latest pass: the last batch that it recorded, over all ranks, and whether it ended.
+        self._last_batch = 0
+        self._has_pass_ended = False
 
     def set_epoch(self, epoch: int) -> None:
         """Begin an epoch. One that was interrupted and is now resumed keeps its progress."""
@@ -39,7 +42,8 @@ class ElasticSampler(Sampler[int]):
         """Count the next batch as done. `batch_size` is one rank's, and all call this alike."""
         if batch_size < 0:
             raise ValueError(f"batch_size is {batch_size}, but cannot be negative")
-        self.processed_num += batch_size * self.num_replicas
+        self._last_batch = batch_size * self.num_replicas
+        self.processed_num += self._last_batch
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch, "processed_num": self.processed_num}
@@ -61,15 +65,24 @@ class ElasticSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         # A generator, since a DataLoader may make an iterator that it never uses.
-        if self.processed_num >= len(self.dataset) and not self._is_resuming:
+        if self._is_epoch_over() and not self._is_resuming:
             self.processed_num = 0  # Without `set_epoch`, all later passes would be empty.
         self._divide()
-        self._is_resuming = False
+        self._is_resuming = self._has_pass_ended = False
+        self._last_batch = 0
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
         padded = itertools.cycle(order[self.processed_num :])
         yield from itertools.islice(padded, self.rank, self.total_size, self.num_replicas)
+        self._has_pass_ended = True
+
+    def _is_epoch_over(self) -> bool:
+        """With `drop_last`, a loader never delivers a rest that is shorter than a batch."""
+        remaining = len(self.dataset) - self.processed_num
+        if self._last_batch == 0:
+            return remaining <= 0 or self._has_pass_ended
+        return remaining <= self._last_batch - self.num_replicas
 
     def __len__(self) -> int:
         """This rank's share of what was left when the pass began."""
