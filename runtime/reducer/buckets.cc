@@ -204,6 +204,11 @@ Request Buckets::request_for(const Bucket& bucket, int device) const {
       make_bucket_request(bucket.reductions.empty() ? bucket.name : bucket.name + " (other device)",
                           options_, is_copying_, device == kCpu ? nullptr : store_->stream(device));
   request.operands.reserve(bucket.slots.size());
+  // The CPU's kernels check values that they have in registers. A GPU would have to be waited for.
+  if (device == kCpu && request.on_non_finite == OnNonFinite::as_configured &&
+      submitter_.coordinator().settings().check_finite == FiniteCheck::off) {
+    request.on_non_finite = OnNonFinite::record;
+  }
   return request;
 }
 

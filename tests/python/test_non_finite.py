@@ -1,6 +1,8 @@
 """NaNs and Infs in reductions and in training, and replicas that have parted."""
 
 import itertools
+import re
+import warnings
 
 import numpy as np
 import pytest
@@ -165,6 +167,77 @@ def test_a_rank_without_a_backward_pass_skips_too():
     optimizer.step()
     assert optimizer.skipped_steps == 1, "a gradient that the program has repaired is used"
     assert_same_bits(snapshot(model))
+
+
+def warnings_of(action):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        action()
+    return [str(each.message) for each in seen if "not finite" in str(each.message)]
+
+
+@shm(3)
+def test_by_default_the_first_bad_step_names_its_rank_and_parameter():
+    for wrap, options in [
+        (hvd.DistributedOptimizer, {}),
+        (hvd.DistributedOptimizer, {"sync": "step"}),
+        (hvd.DistributedOptimizer, {"op": hvd.Adasum}),
+        (hvd.ShardedOptimizer, {}),
+    ]:
+        torch.manual_seed(0)
+        model = mlp()
+        optimizer = wrap(sgd(model), model.named_parameters(), **options)
+
+        def train(model=model, optimizer=optimizer):
+            for step in range(5):
+                optimizer.zero_grad()
+                factor = torch.nan if (step, hvd.rank()) == (2, 1) else 1
+                (error_of(model, step)(hvd.rank()) + factor * model[0].bias.sum()).backward()
+                optimizer.step()
+
+        (text,) = warnings_of(train)
+        assert re.search(r"step 3 used .*\.0\.bias' is not finite: the input of rank 1 ", text)
+
+
+@shm(3)
+def test_gradients_that_the_runtime_cannot_check_are_traced_by_their_own_rank():
+    """Sparse gradients take the path of those on a GPU."""
+    torch.manual_seed(0)
+    table = nn.Embedding(5, 2, sparse=True)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(table.parameters(), 1), [("t", table.weight)]
+    )
+
+    def train():
+        for step in range(4):
+            optimizer.zero_grad()
+            loss = table(torch.arange(5)).square().sum()
+            (loss * (torch.nan if (step, hvd.rank()) == (1, 2) else 1)).backward()
+            optimizer.step()
+
+    (text,) = warnings_of(train)
+    assert text.startswith("step 2 used")
+    assert (".t' of rank 2 holds a NaN" if hvd.rank() == 2 else "own were finite") in text
+
+
+@needs_scaler
+@shm(2)
+def test_gradients_that_a_scaler_or_the_program_handles_are_not_reported():
+    torch.manual_seed(0)
+    model = mlp(torch.float32)
+    optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
+    loss, scaler = spoilt(error_of(model, dtype=torch.float32), on=1), torch.amp.GradScaler("cpu")
+
+    def train():
+        scaler.scale(loss(hvd.rank())).backward()
+        scaler.step(optimizer)
+        optimizer.zero_grad()
+        loss(hvd.rank()).backward()
+        for parameter in model.parameters():
+            parameter.grad.nan_to_num_()
+        optimizer.step()
+
+    assert not warnings_of(train)
 
 
 @shm(3)

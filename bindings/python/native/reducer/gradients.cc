@@ -56,6 +56,14 @@ void Gradients::remove(int index) {
   removed_.push_back(index);
 }
 
+void Gradients::forget_parameters() {
+  gradients_.clear();
+  details_.clear();
+  removed_.clear();
+  unplanned_order_.clear();
+  unchecked_.clear();
+}
+
 void Gradients::take_back(bool is_in_backward) {
   // Reducing the same values again changes nothing only in an average over all ranks.
   const bool is_repeatable = options_.op != ReduceOp::sum && !last_outcome_.has_joined_ranks;

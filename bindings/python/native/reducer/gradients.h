@@ -26,6 +26,8 @@ class Gradients final : public GradientStore {
   int add(nb::object parameter, std::string name, int group);
   /// Lets go of the parameter. The garbage collector may call it at any time.
   void remove(int index);
+  /// Numbers parameters from 0 again. All must have been removed, and the reducer disconnected.
+  void forget_parameters();
   /// The indices that have been removed since the last call.
   std::vector<int> take_removed() { return std::exchange(removed_, {}); }
   bool is_removed(int index) const { return gradients_[index].removed_from_device.is_valid(); }
@@ -134,6 +136,8 @@ class Gradients final : public GradientStore {
   /// The parameters without a bucket whose gradients the running pass has made, in that order.
   std::vector<int> unplanned_order_;
   std::unordered_set<std::uintptr_t> taken_views_;
+  /// The GPU gradients of the bucket that is being filled, for the policy's check for NaNs.
+  std::vector<int> unchecked_;
   bool is_closed_ = false;
   bool has_pending_ = false;
   bool has_parts_ = false;

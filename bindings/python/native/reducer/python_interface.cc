@@ -76,6 +76,7 @@ void define_gradients(nb::module_& module) {
   nb::class_<Gradients>(module, "Gradients")
       .def("remove", &Gradients::remove)
       .def("close", &Gradients::close)
+      .def("forget_parameters", &Gradients::forget_parameters)
       .def("forget_result", [](Gradients& self, int index) { self.all()[index].result = {}; })
       .def("pending_tensors", list_pending)
       .def("is_local", [](Gradients& self, int index) { return self.all()[index].is_local(); })

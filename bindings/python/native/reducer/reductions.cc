@@ -58,7 +58,16 @@ Tensor Gradients::weights(int index) {
   }
 }
 
-void* Gradients::stream(int device) { return current_stream(device); }
+// The reducer asks for it between taking a bucket's gradients and overwriting them with the result.
+void* Gradients::stream(int device) {
+  nb::dict inputs;
+  for (const int index : std::exchange(unchecked_, {})) {
+    const nb::object& part = gradients_[index].in_flight;
+    if (part.is_valid()) inputs[nb::int_(index)] = part;
+  }
+  if (inputs.size() > 0) policy_.attr("note_inputs")(inputs);
+  return current_stream(device);
+}
 
 bool Gradients::mark_ready(int index) {
   return index == kBatchWeight ||
@@ -125,6 +134,7 @@ GradientStore::Buffer Gradients::take(int index, bool is_local) {
   gradient.in_flight = std::move(part);
   gradient.is_withdrawn = gradient.removed_from_device.is_valid();
   Buffer buffer = import_gradient(index);
+  if (buffer.gradient.device != kCpu && !is_copying_) unchecked_.push_back(index);
   if (options_.is_sharded) shape_for_sharding(index, buffer);
   if (keeps_residuals_ && !is_copying_ && !gradient.is_withdrawn) attach_residual(index, buffer);
   return buffer;

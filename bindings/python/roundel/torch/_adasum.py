@@ -46,6 +46,13 @@ class AdasumOptimizer(Front):
             )
         return contextlib.nullcontext()
 
+    def _renumber_parameters(self) -> None:
+        """The next step attaches them again."""
+        self._link.renumber([])
+        for holder in self._changes.values():
+            del self._link.names[holder]
+        self._changes.clear()
+
     def _has_company(self) -> bool:
         self._link.check_job()
         return self._link.is_active
@@ -101,6 +108,7 @@ class AdasumOptimizer(Front):
             parameter.copy_(start)
         try:
             self._link.synchronize([{"params": list(self._changes.values())}], is_step=True)
+            self._link.policy.trace_non_finite()
             for parameter, holder in self._changes.items():
                 if holder.grad is not None:
                     parameter.add_(holder.grad)

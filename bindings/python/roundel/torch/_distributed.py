@@ -132,6 +132,9 @@ class Distributed(Front):
         super().add_param_group(param_group)
         self._link.adopt(self.param_groups)
 
+    def _renumber_parameters(self) -> None:
+        self._link.renumber(self.param_groups)
+
     def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_stepping:
             return step(*args, **kwargs)
@@ -168,18 +171,25 @@ class Distributed(Front):
         link, has_overflowed = self._link, False
         if self._skips_synchronize:
             link.skip_synchronize()
-            return self._is_not_finite()
+            return self._is_not_finite(scaled)
         # A rank that has skipped the pass may not call the scaler, so it gets unscaled gradients.
         if scaled and not link.policy.are_ranks_in_step and not link.policy.is_sharded:
             scaled.unscale()
         source = self._synchronize(is_step=True)
         if source is not None and not link.policy.is_sharded:
             has_overflowed = follow_source(scaled, source, link.policy.process_set)
-        return self._is_not_finite() or has_overflowed
+        return self._is_not_finite(scaled) or has_overflowed
 
-    def _is_not_finite(self) -> bool:
+    def _is_not_finite(self, scaled: ScalerStep | None) -> bool:
+        if self._skipper is None:
+            for policy in self._link.policies():
+                if scaled is None:
+                    policy.trace_non_finite()
+                else:
+                    policy.nan_trace.is_on = False
+            return False
         try:
-            return self._skipper is not None and self._skipper.must_skip(self._link)
+            return self._skipper.must_skip(self._link)
         except _core.NonFiniteError:
             self._end_step(is_taken=False)
             raise

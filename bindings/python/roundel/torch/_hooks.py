@@ -1,6 +1,6 @@
 """Connects parameters to the reducer of their process set, through autograd's hooks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from roundel import _core
 from roundel.torch import _placeholders
 from roundel.torch._backward import BackwardWatch
+from roundel.torch._nan_trace import local_values
 from roundel.torch._policy import Policy
 from roundel.torch._set_reducer import all_reducers
 from roundel.torch._uncompiled import uncompiled
@@ -18,10 +19,10 @@ class Attachment:
     """A parameter's place in a reducer. However many optimizers hold it, it has one."""
 
     def __init__(self, parameter: Tensor, name: str, policy: Policy, group: int) -> None:
-        self.parameter, self.name, self.policy = parameter, name, policy
+        self.parameter, self.name, self.policy, self.group = parameter, name, policy, group
         self.users = 0 if policy.parent else 1
         self.index = policy.reducer.native.add_parameter(policy.number, parameter, name, group)
-        policy.admit(self.index, parameter)
+        policy.admit(self.index, parameter, name)
 
     def remove(self) -> None:
         del self.policy.parameters[self.index]
@@ -54,6 +55,23 @@ def release(parameter_ids: Iterable[int]) -> None:
             attached.pop(key).remove()
 
 
+def renumber(policy: Policy, names: Mapping[Tensor, str], order: Sequence[int]) -> None:
+    """Attach the policy's parameters afresh, in that order of their ids and without gaps."""
+    places = {key: place for place, key in enumerate(order)}
+    own = [each for each in attached.values() if each.policy is policy]
+    own.sort(key=lambda each: places.get(id(each.parameter), len(places)))
+    with policy.reducer.disconnected():
+        for each in own:
+            each.remove()
+        policy.gradients.forget_parameters()
+        for each in own:
+            name = names.get(each.parameter, each.name)
+            attached[id(each.parameter)] = new = Attachment(
+                each.parameter, name, policy, each.group
+            )
+            new.users = each.users
+
+
 def attachments_of(optimizer: Optimizer) -> list[Attachment]:
     groups = getattr(optimizer, "param_groups", ())
     ids = map(id, chain.from_iterable(group["params"] for group in groups))
@@ -76,6 +94,19 @@ def abandon_steps() -> None:
                 # A view is of a buffer through which the program reads its gradients.
                 is_view = gradient is not None and gradient._is_view()
                 parameter.grad = gradient.zero_() if gradient is not None and is_view else None
+
+
+def find_bad_step() -> tuple[str, bool] | None:
+    """The cause of a step on non-finite gradients, and whether it has left NaNs in the weights."""
+    for policy in (policy for reducer in all_reducers() for policy in reducer.live_policies()):
+        policy.nan_trace.report(waits=True)
+        if (cause := policy.nan_trace.cause) is not None:
+            trained = (each for each in policy.parameters.values() if each.requires_grad)
+            has_nan = any(local_values(each).isnan().any() for each in trained)
+            if not has_nan:
+                policy.nan_trace.cause = None
+            return cause, has_nan
+    return None
 
 
 @uncompiled

@@ -27,6 +27,12 @@ def register(optimizer: Any) -> None:
     _optimizers[policy.reducer, policy.number] = optimizer
 
 
+def renumber_parameters() -> None:
+    """For each new generation of an elastic job, whose newcomers have no past."""
+    for optimizer in list(_optimizers.values()):
+        optimizer._renumber_parameters()
+
+
 def _complete_passes() -> None:
     """A pass that has begun to communicate must count whole."""
     for reducer in all_reducers():

@@ -45,6 +45,8 @@ class Link:
         _pending.register()
         _other_optimizers.watch()
         self.adopt(param_groups)
+        # Whether its parameters may be numbered otherwise than in a new process.
+        self.has_changed = False
         self._outside = Policy(policy.process_set, policy.name, policy.op, parent=policy)
         others = ((p, name) for p, name in names.items() if can_have_gradient(p))
         _outside_optimizer.attach(others, self._outside)
@@ -56,13 +58,24 @@ class Link:
         ids = list(map(id, parameters_of(param_groups)))
         if ids == self._seen:
             return
-        self._seen = ids
+        self._seen, self.has_changed = ids, True
         for number, group in enumerate(param_groups):
             for index, parameter in enumerate(group["params"]):
                 if id(parameter) not in self.parameters and can_have_gradient(parameter):
                     name = self.names.setdefault(parameter, f"allreduce.noname.{number}.{index}")
                     _hooks.attach(parameter, name, self.policy, self._groups.get(id(parameter), -1))
                     self.parameters[id(parameter)] = parameter
+
+    def renumber(self, param_groups: list[dict[str, Any]]) -> None:
+        """Number the parameters as if the optimizer had been wrapped with today's groups."""
+        self.adopt(param_groups)
+        if self.has_changed:
+            gone = self.parameters.keys() - self._seen
+            _hooks.release(gone)
+            for key in gone:
+                del self.parameters[key]
+            _hooks.renumber(self.policy, self.names, self._seen)
+            self.has_changed, self._generation = False, -1
 
     def policies(self) -> list[Policy]:
         """Its own, and then those of later optimizers that share its parameters."""

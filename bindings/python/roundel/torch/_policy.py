@@ -16,6 +16,7 @@ from roundel import _core
 from roundel._codes import ALLREDUCE, Average, Sum
 from roundel._process_sets import ProcessSet, id_of
 from roundel.torch._batch_weights import BatchWeights
+from roundel.torch._nan_trace import NanTrace
 from roundel.torch._set_reducer import SetReducer, reducer_of
 from roundel.torch._sparse import sparse_allreduce_async, sparse_zeros
 from roundel.torch._uncompiled import uncompiled
@@ -53,6 +54,7 @@ class Policy:
         self.reducer: SetReducer = reducer_of(self.process_set)
         # By their indices in the reducer.
         self.parameters: dict[int, Tensor] = {}
+        self._names: dict[int, str] = {}
         self.weights = BatchWeights(self.process_set, self._find_device, self._has_float16)
         self.loss_scale = 1.0
         # If set, it is asked for the loss scale once in each step, since that waits for a GPU.
@@ -69,6 +71,8 @@ class Policy:
         self.was_measured = self.was_transformed = False
         self._non_finite_reason: str | None = None
         self._has_probed = False
+        self.nan_trace = NanTrace(self.is_sharded)
+        self.nan_trace.is_on = not self.skips_non_finite
         self.reducer.refresh()
         self.number = self.reducer.native.add_optimizer(self)
         self.reducer.policies[self.number] = self
@@ -98,8 +102,8 @@ class Policy:
         vars(self).update(options)
         self.reducer.native.configure(self.number)
 
-    def admit(self, index: int, parameter: Tensor) -> None:
-        self.parameters[index] = parameter
+    def admit(self, index: int, parameter: Tensor, name: str) -> None:
+        self.parameters[index], self._names[index] = parameter, f"{self.name}.{name}"
 
     def close_if_unused(self) -> None:
         if not self.has_optimizer and not self.parameters:
@@ -127,6 +131,7 @@ class Policy:
     def restart(self) -> None:
         """The gradients have been used or cleared."""
         self.weights.restart()
+        self.nan_trace.restart()
         self._non_finite_reason, self._has_probed, self._knows_loss_scale = None, False, False
 
     def non_finite_reason(self) -> str | None:
@@ -135,6 +140,10 @@ class Policy:
         if found and self._has_probed:
             found += ". The gradients were finite before they were compressed"
         return self._non_finite_reason or found
+
+    def trace_non_finite(self) -> None:
+        """Before a step that nothing will skip if its gradients are not finite."""
+        self.nan_trace.note_step(self.steps + 1, self.non_finite_reason(), self.parameters)
 
     def _find_device(self) -> torch.device:
         devices = set(map(attrgetter("device"), self.parameters.values()))
@@ -150,6 +159,13 @@ class Policy:
         self.has_joined_ranks = has_joined_ranks
         self.are_ranks_in_step = are_ranks_in_step
         self.weights.end_reduction()
+
+    def note_inputs(self, gradients: dict[int, Tensor]) -> None:
+        """A bucket on a GPU is about to be reduced in place."""
+        live = (index for index in gradients if index in self.parameters)
+        self.nan_trace.note_inputs(
+            {self._names[i]: (self.parameters[i], gradients[i]) for i in live}
+        )
 
     def add_post_accumulate_hook(self, parameter: Any, hook: Callable[[Tensor], None]) -> Any:
         # PyTorch refuses hooks on a frozen or lazy parameter, but keeps them for later.
@@ -206,6 +222,8 @@ class Policy:
     def start_sparse(
         self, name: str, parameter: Tensor, local: Tensor | None, sparse_dim: int, is_copy: bool
     ) -> Callable[[], Tensor]:
+        if not is_copy:
+            self.nan_trace.note_inputs({f"{self.name}.{name}": (parameter, local)})
         if local is None:
             device = self._find_device() if parameter.is_meta else parameter.device
             local = sparse_zeros(parameter, sparse_dim, device)

@@ -18,8 +18,8 @@ class Scattering(Policy):
         self._orders: dict[int, Order] = {}
         super().__post_init__()
 
-    def admit(self, index: int, parameter: Tensor) -> None:
-        super().admit(index, parameter)
+    def admit(self, index: int, parameter: Tensor, name: str) -> None:
+        super().admit(index, parameter, name)
         if not isinstance(parameter, torch.nn.UninitializedParameter):
             self.order_of(parameter)
 

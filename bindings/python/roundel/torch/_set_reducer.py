@@ -1,5 +1,6 @@
 """The reducer of each process set, kept in step with `init`, `shutdown` and the set itself."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,16 @@ class SetReducer:
     def live_policies(self) -> Iterator["Policy"]:
         """Those that have parameters. The garbage collector may take them away at any time."""
         return (policy for policy in list(self.policies.values()) if policy.parameters)
+
+    @contextlib.contextmanager
+    def disconnected(self) -> Iterator[None]:
+        """The other ranks do not notice, provided that nothing has been reduced since `init`."""
+        self.native.disconnect()
+        try:
+            yield
+        finally:
+            self._job = None
+            self.refresh()
 
     def refresh(self) -> None:
         set_id = self.process_set.process_set_id if _core.is_initialized() else None

@@ -1,0 +1,120 @@
+"""Names the rank and the parameter when an optimizer steps on gradients that are not finite."""
+
+import collections
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel import _core
+
+_UNKNOWN = "this rank's own were finite. If no other rank names its own, their sum has overflowed"
+
+
+class _Scan:
+    """Finds out which of some gradients are not finite, without waiting for their device."""
+
+    @torch.no_grad()
+    def __init__(self, gradients: Mapping[str, Tensor]) -> None:
+        by_device: dict[torch.device, dict[str, Tensor]] = collections.defaultdict(dict)
+        for name, gradient in gradients.items():
+            if (values := local_values(gradient)).numel():
+                by_device[values.device][name] = values
+        self._largest: list[tuple[list[str], Tensor]] = []
+        self._events: list[Any] = []
+        for device, own in by_device.items():
+            largest = torch.stack(torch._foreach_norm(list(own.values()), math.inf))
+            self._largest.append((list(own), largest.to("cpu", non_blocking=True)))
+            if device.type == "cuda":
+                self._events.append(torch.cuda.current_stream(device).record_event())
+
+    def is_ready(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def first_bad(self) -> str | None:
+        for event in self._events:
+            event.synchronize()
+        for names, largest in self._largest:
+            if not (is_finite := largest.isfinite()).all():
+                return names[is_finite.tolist().index(False)]
+        return None
+
+
+class _Step(NamedTuple):
+    number: int
+    # What the reduction has found, which is the same on all ranks.
+    reason: str | None
+    inputs: list[_Scan]
+    results: _Scan
+
+
+class NanTrace:
+    """The runtime checks dense CPU gradients as it reduces them, and tells every rank the cause.
+
+    It never sees the values of sparse gradients, and would have to wait for a GPU. So each rank
+    scans those itself, before and after the reduction, and reads the result when it is there.
+    """
+
+    def __init__(self, is_sharded: bool) -> None:
+        self._is_sharded = is_sharded
+        # False while a GradScaler, which overflows on purpose, or `skip_nonfinite` does the check.
+        self.is_on = True
+        # Of the latest run of bad steps. Only its first step tells where the value came from.
+        self.cause: str | None = None
+        self._is_spoilt = False
+        self._inputs: list[_Scan] = []
+        self._scanned: dict[str, Tensor] = {}
+        self._steps: collections.deque[_Step] = collections.deque()
+
+    def note_inputs(self, inputs: Mapping[str, tuple[Tensor, Tensor | None]]) -> None:
+        """By name: a parameter, and this rank's gradient that is about to be reduced."""
+        if self.is_on:
+            self._inputs.append(_Scan({n: g for n, (_, g) in inputs.items() if g is not None}))
+            self._scanned.update((name, parameter) for name, (parameter, _) in inputs.items())
+
+    def restart(self) -> None:
+        self._inputs, self._scanned = [], {}
+
+    def note_step(self, number: int, reason: str | None, parameters: Mapping[int, Tensor]) -> None:
+        """The optimizer is about to use the gradients, which the program may have repaired."""
+        self.is_on = True
+        if reason is None and not self._scanned and not self._steps:
+            self._is_spoilt = False
+            return
+        used = self._scanned if reason is None else {str(i): p for i, p in parameters.items()}
+        results = _Scan({name: p.grad for name, p in used.items() if p.grad is not None})
+        self._steps.append(_Step(number, reason, self._inputs, results))
+        self.report(waits=False)
+
+    def report(self, waits: bool) -> None:
+        while self._steps and (waits or self._steps[0].results.is_ready()):
+            step = self._steps.popleft()
+            cause = self._cause_in(step)
+            is_first, self._is_spoilt = not self._is_spoilt, cause is not None
+            if cause is not None and is_first:
+                self.cause = cause
+                text = f"step {step.number} used gradients that are not finite: {cause or _UNKNOWN}"
+                warnings.warn(text, RuntimeWarning, stacklevel=8)
+
+    def _cause_in(self, step: _Step) -> str | None:
+        """None if the step was good, and empty if only another rank knows why it was not."""
+        result = step.results.first_bad()
+        # With shards, the bad element of the result may be another rank's.
+        if result is None and not self._is_sharded:
+            return None
+        if step.reason is not None:
+            return step.reason if result else None
+        if own := next(filter(None, (scan.first_bad() for scan in step.inputs)), None):
+            return f"the gradient {own!r} of rank {_core.rank()} holds a NaN or Inf"
+        return None if result is None else ""
+
+
+def local_values(gradient: Tensor) -> Tensor:
+    """A dense tensor of the elements that this rank holds."""
+    plain: Tensor = getattr(gradient, "shard", gradient).detach()
+    if plain.layout == torch.strided:
+        return plain
+    return plain._values() if plain.is_sparse else plain.values()
