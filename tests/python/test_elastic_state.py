@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+import re
 from collections import Counter
 from unittest import mock
 
@@ -86,6 +87,75 @@ def test_later_commits_allocate_no_tensor():
         state.commit()
     assert "aten::copy_" in {event.name for event in profile.events()}
     assert not [event.name for event in profile.events() if event.cpu_memory_usage > 0]
+
+
+@on_two_ranks
+def test_a_nan_never_replaces_the_last_commit():
+    def spoil(get, value=torch.nan):
+        def change(state):
+            get(state)[..., 0] = value
+
+        return change
+
+    changes = {
+        "model.0.weight": spoil(lambda state: state.model[0].weight.data),
+        "model.2.bias": spoil(lambda state: state.model[2].bias.data, -torch.inf),
+        "model.1.running_var": spoil(lambda state: state.model[1].running_var),
+        "optimizer.state[0]['exp_avg']": spoil(
+            lambda state: state.optimizer.state[state.model[0].weight]["exp_avg"]
+        ),
+        "losses[1]": spoil(lambda state: state.losses[1]),
+    }
+    for name, change in changes.items():
+        state, twin = make_state(0), make_state(0)
+        for one in state, twin:
+            take_step(one)
+        state.losses.append(np.ones(3))
+        state.commit()
+        take_step(state)
+        if hvd.rank() == 1:
+            change(state)
+        with pytest.raises(
+            hvd.NonFiniteError, match=re.escape(f"state.{name} is no") + ".* rank 1"
+        ):
+            state.commit()
+        state.restore()
+        assert (state.losses.pop() == 1).all()
+        assert_same(state, twin)
+        state.commit()
+
+
+@on_two_ranks
+def test_values_that_are_not_finite_on_purpose_are_committed():
+    model = nn.Linear(2, 2).half()
+    model.register_buffer("mask", torch.zeros(2, 2))
+    model.transitions = nn.Parameter(torch.tensor([-torch.inf, torch.inf, 0]))
+    unknown = np.full(3, np.nan)
+    state = hvd.elastic.TorchState(model, best=torch.inf, last=0.0, history=[], unknown=unknown)
+    state.commit()
+    model.mask[0, 1] = -torch.inf
+    model.weight.data.fill_(60_000)  # Its sum overflows.
+    state.last = torch.nan  # The loss of a step that was skipped.
+    state.history += [torch.tensor(torch.nan), np.full(2, np.nan)]
+    state.unknown[0] = 1
+    state.commit()
+
+
+@on_two_ranks
+def test_a_nan_gradient_is_refused_by_a_state_that_saves_by_itself():
+    class Own(hvd.elastic.State):
+        def save(self):
+            self.saved = weight.detach().clone()
+
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), [("w", weight)])
+    (state := Own()).commit()
+    (weight.sum() * (torch.nan if hvd.rank() else 1)).backward()
+    with pytest.warns(RuntimeWarning):
+        optimizer.step()
+    with pytest.raises(hvd.NonFiniteError, match=r"\.w' is not finite: the input of rank 1"):
+        state.commit()
+    assert state.saved.tolist() == [1, 1]
 
 
 @on_two_ranks
@@ -246,6 +316,28 @@ def test_the_sampler_s_order_and_epochs():
         assert list(sampler) == []
         sampler.set_epoch(2)
         assert len(sampler) == 4
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_epochs_repeat_as_with_the_distributed_sampler(size, drop_last):
+    def epoch(sampler, length):
+        loader = torch.utils.data.DataLoader(range(length), 4, sampler=sampler, drop_last=drop_last)
+        sizes = []
+        for index, batch in enumerate(loader):
+            sizes.append(len(batch))
+            getattr(sampler, "record_batch", lambda *_: None)(index, len(batch))
+        return sizes
+
+    for length in range(1, 30):
+        expected = epoch(torch.utils.data.DistributedSampler(range(length), size, 0), length)
+        with as_rank(0, size):
+            sampler = hvd.elastic.ElasticSampler(range(length))
+            assert [epoch(sampler, length) for _ in range(3)] == [expected] * 3
+            # A newcomer that resumes at the epoch's end has recorded no batch.
+            newcomer = hvd.elastic.ElasticSampler(range(length))
+            newcomer.load_state_dict(sampler.state_dict())
+            assert [epoch(newcomer, length) for _ in range(2)] == [[], expected]
 
 
 @pytest.mark.parametrize("batch_size", [1, None])

@@ -1,18 +1,23 @@
 """The agent of an elastic job, whose host starts with no rank and gets its workers one by one.
 
-more events  seek, synced, called
-more orders  start, say, kill, call
+more events  seek, synced, called, commit written, rescued
+more orders  start, say, kill, call, rescue
 """
 
+import contextlib
 import os
+import re
 import signal
 import socket
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from roundel_launcher import probe, ranks
 from roundel_launcher.agent import Agent
 from roundel_launcher.channel import SECONDS_BETWEEN_PULSES, Message
+from roundel_launcher.clock import grace_period
+from roundel_launcher.elastic.rescue import RescueServer
 from roundel_launcher.job import Share
 from roundel_launcher.output import SinkOpener
 from roundel_launcher.rank_line import Packet
@@ -35,6 +40,25 @@ class Foreman(Supervisor):
         self._seeks: list[Packet] = []
         self._seekers: set[int] = set()
         self._next_pulse = 0.0
+        self._rescues = RescueServer(
+            self._share.environment["ROUNDEL_LAUNCHER"],
+            lambda report: tell("commit written", **report),
+        )
+
+    def obey(self, order: Message) -> None:
+        # An agent that has lost its launcher gives itself this order, and exits soon after.
+        if order["kind"] == "finish" and not order.get("is_from_launcher"):
+            self._rescues.rescue(self._able_to_write(None), grace_period())
+        super().obey(order)
+
+    def _able_to_write(self, coming_signal: int | None) -> set[int]:
+        """A program that catches the signal has a use of its own for the grace period."""
+        awake = (rank for rank in list(self._ranks.values()) if not rank.is_stopped)
+        return {rank.number for rank in awake if not _catches(rank.speaker, coming_signal)}
+
+    def _rescue(self, workers: set[int]) -> None:
+        self._rescues.rescue(workers, grace_period())
+        self._tell("rescued")
 
     def _carry_out(self, order: Message) -> None:
         rank = self._ranks.get(order.get("worker", -1))
@@ -44,9 +68,14 @@ class Foreman(Supervisor):
             case "say" if rank:
                 if order["header"].startswith(("seat", "dismissed")):
                     self._seekers.discard(rank.number)
+                if order.get("job_goes_on"):
+                    self._rescues.release(rank.number)
                 self._line.send(order["header"], order["text"], rank.speaker)
             case "kill" if rank:
                 ranks.signal_everything([rank], signal.SIGKILL)
+            case "rescue":
+                workers = self._able_to_write(order["signal"])
+                threading.Thread(target=self._rescue, args=[workers], daemon=True).start()
             case "call":
                 threading.Thread(target=self._call, args=[order], daemon=True).start()
             case _:
@@ -106,6 +135,14 @@ class Foreman(Supervisor):
         self._children.remove(child)
         del self._ranks[rank.number]
         self._ports.pop(rank.number, None)
+
+
+def _catches(pid: int | None, number: int | None) -> bool:
+    with contextlib.suppress(OSError):
+        if pid and number:
+            caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text("latin-1"))
+            return caught is not None and bool(int(caught[1], 16) >> (number - 1) & 1)
+    return False
 
 
 class ElasticAgent(Agent):

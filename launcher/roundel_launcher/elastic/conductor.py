@@ -1,22 +1,26 @@
 """Conducts an elastic job, in which a failure goes to the membership logic and ends nothing."""
 
 import contextlib
+import functools
 import random
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from roundel_launcher import clock, summary
 from roundel_launcher.channel import SECONDS_BETWEEN_PULSES, Message
 from roundel_launcher.conductor import Conductor, Phase
 from roundel_launcher.crew import Crew
 from roundel_launcher.elastic.discovery import Discovery
+from roundel_launcher.elastic.last_commit import LastCommit
 from roundel_launcher.elastic.membership import Membership, Patience
-from roundel_launcher.elastic.pool import ElasticJob, Pool
+from roundel_launcher.elastic.pool import LAUNCHER, ElasticJob, Pool
 from roundel_launcher.fates import Fate, Mishap
 from roundel_launcher.hosts import Host
 from roundel_launcher.output import Printer
 
 SECONDS_TO_LOG = 0.2
+# A scheduler or a closed terminal sends these. Ctrl-C is the user's own wish, and does not wait.
+SIGNALS_OF_LOSS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 def launch(job: ElasticJob, printer: Printer) -> int:
@@ -49,6 +53,10 @@ class ElasticConductor(Conductor):
         self._newcomers: dict[int, Fate] = self._fates.of
         self._seekers: set[int] = set()
         self._verdict: str | None = None
+        self._last_commit = LastCommit()
+        # While workers write the last commit: their hosts, and how the job is to end after that.
+        self._rescuing: set[str] = set()
+        self._after_rescue: Callable[[], None] | None = None
         self._plan(self._advance, 0)
 
     def start(self, worker: int, host: Host, slot: int) -> None:
@@ -75,7 +83,9 @@ class ElasticConductor(Conductor):
     def say(self, worker: int, header: str, text: str = "") -> None:
         if header == "dismissed":
             self._fates.of.pop(worker, None)
-        self._pool.order_worker(worker, "say", header=header, text=text)
+        self._pool.order_worker(
+            worker, "say", header=header, text=text, job_goes_on=header == "dismissed"
+        )
 
     def kill(self, worker: int) -> None:
         if fate := self._fates.of.get(worker):
@@ -90,20 +100,38 @@ class ElasticConductor(Conductor):
         if reason is None:
             self._finish()
         else:
-            self._enter(Phase.FAILING)
-            self._terminate()
-            self._review()
+            self._rescue(self._give_up)
+
+    def _give_up(self) -> None:
+        self._enter(Phase.FAILING)
+        self._terminate()
+        self._review()
+
+    def _rescue(self, then: Callable[[], None], coming_signal: int | None = None) -> None:
+        """Each agent answers within the grace period."""
+        if self._after_rescue is None:
+            self._resume()
+            self._rescuing = self._pool.running - {LAUNCHER}
+            self._pool.order("rescue", signal=coming_signal)
+        self._after_rescue = then
 
     def _advance(self) -> None:
         """Nobody is judged while there is unread news of them."""
-        if self._unsuspended is None and not self._pool.has_events():
+        if self._after_rescue is not None:
+            if self._rescuing.isdisjoint(self._pool.running):
+                self._after_rescue()
+        elif self._unsuspended is None and not self._pool.has_events():
             self._membership.advance()
         if self._phase is Phase.RUNNING:
             self._plan(self._advance, 0)
 
     def _handle(self, event: Message) -> None:
         kind, is_running = event["kind"], self._phase is Phase.RUNNING
-        if "rank" in event and is_running:
+        if kind == "commit written":
+            self._last_commit.note_report(event)
+        elif kind == "rescued":
+            self._rescuing.discard(event["host"])
+        elif "rank" in event and is_running:
             self._on_worker(event["rank"], event)
         elif "site" in event and is_running and kind != "suspended":
             self._on_host(event["site"], event)
@@ -134,6 +162,7 @@ class ElasticConductor(Conductor):
                 membership.met(worker)
             case "synced":
                 membership.synced(worker, event["numbers"][1])
+                self._last_commit.note_progress(event["numbers"][1])
             case "failed" | "lost":
                 membership.reported(worker, event["text"], *event["numbers"][1:])
             case "stopped":
@@ -160,6 +189,8 @@ class ElasticConductor(Conductor):
                 text, status = event.get("text", "its agent has given up"), event.get("status", 1)
                 here = [fate for fate in self._fates.of.values() if fate.host == str(host)]
                 if self._newcomers is self._fates.of or not all(fate.has_ended for fate in here):
+                    if here and self._newcomers is not self._fates.of:
+                        self._last_commit.note_lost_host(str(host))
                     now = self._clock.now()
                     self._fates.mishaps.append(Mishap(str(host), text, status, now, True))
                 self._membership.host_lost(host, text)
@@ -168,12 +199,24 @@ class ElasticConductor(Conductor):
         self._pool.order_worker(worker, "say", header="dismissed", text="the job is ending")
 
     def _stop(self, number: int) -> None:
+        if self._phase is Phase.RUNNING and number in SIGNALS_OF_LOSS:
+            self._rescue(functools.partial(self._pass_signal_on, number), number)
+        else:
+            self._pass_signal_on(number)
+
+    def _pass_signal_on(self, number: int) -> None:
         super()._stop(number)
         if number in (signal.SIGTERM, signal.SIGUSR1):  # They may be catching it, and wait on.
             for worker in self._seekers:
                 self._turn_away(worker)
 
     def _close(self) -> int:
+        if status := self._summarize():
+            patience = 1 if self._is_interrupted else None
+            self._stage.say(summary.of_lines(self._last_commit.lines()), patience)
+        return status
+
+    def _summarize(self) -> int:
         if self._verdict is None or self._stop_signal is not None:
             return super()._close()
         self._stage.say(summary.of_lines([f"the job cannot go on: {self._verdict}"]), None)

@@ -77,7 +77,7 @@ class Pool(Fleet):
         self.running.add(LAUNCHER)
 
     def order(self, kind: str, **fields: Any) -> None:
-        super().order(kind, **fields)
+        super().order(kind, **fields, is_from_launcher=True)
         if kind == "suspend":
             self.post("suspended", host=LAUNCHER)
         elif kind == "finish":

@@ -9,6 +9,8 @@ has returned from `commit()` knows that all were prepared, so the commit stands 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from roundel.elastic._finite import Problem
+
 # The name of the collective that opens each generation.
 BALLOT = "elastic.vote"
 
@@ -27,6 +29,12 @@ class Vote(NamedTuple):
     prepared: Mark
     has_failed: bool
     may_skip_sync: bool
+    # Whether it was rank 0 when it called the function. Only then has it loaded a checkpoint.
+    was_rank_zero: bool = False
+    # What is not finite in a state that was never committed, and is about to spread as it is.
+    non_finite: Problem | None = None
+    # The id in the names of commit files.
+    run: str = ""
 
 
 class Verdict(NamedTuple):
@@ -39,7 +47,7 @@ class Verdict(NamedTuple):
 
 def decide(votes: Sequence[Vote]) -> Verdict:
     newest = max(vote.saved for vote in votes)
-    # Ranks that are further behind are newcomers, or had joined. No commit has waited for them.
+    # Ranks that are further behind are newcomers, or were in `join` and had yet to get it.
     mark = min(vote.prepared for vote in votes if vote.prepared >= newest)
     holds = [mark in (vote.saved, vote.prepared) for vote in votes]
     has_failed = any(vote.has_failed for vote in votes)

@@ -42,6 +42,10 @@ def refill(item: Any, spare: Any) -> Any:
     return None
 
 
+def is_array(item: Any) -> bool:
+    return refill.dispatch(type(item)) is not refill.dispatch(object)
+
+
 @refill.register(np.ndarray)
 def _refill_array(item: Any, spare: Any) -> Any:
     if type(item) is not np.ndarray or type(spare) is not np.ndarray or item.dtype.hasobject:

@@ -1,5 +1,6 @@
 """Calls a training function again in each generation of the job, until it has returned in one."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -9,8 +10,10 @@ from roundel import _core, _lifecycle, _process_sets
 from roundel._codes import DEVICE, MISMATCH, PEER_LOST, STALLED, SYSTEM
 from roundel._exceptions import code_of
 from roundel._objects import allgather_object
-from roundel.elastic._commits import BALLOT, Mark, Vote, decide
-from roundel.elastic._state import HostsUpdatedInterrupt, State
+from roundel.elastic import _joined, _rescue
+from roundel.elastic._commits import BALLOT, Mark, Verdict, Vote, decide
+from roundel.elastic._finite import refusal
+from roundel.elastic._state import HostsUpdatedInterrupt, State, commit_lock
 
 T = TypeVar("T")
 
@@ -22,6 +25,10 @@ _COMMITS_TO_FORGIVE = 10
 
 # A framework's way to drop the steps that were under way when a generation ended.
 abandon_steps: list[Callable[[], None]] = []
+# Its way to make survivors and newcomers agree, whichever parameters each has had in the past.
+renumber_parameters: list[Callable[[], None]] = []
+# ROUNDEL_RESUME is for the first state that this process runs with.
+_has_started = False
 
 
 def generation() -> int | None:
@@ -54,10 +61,22 @@ def _gather_votes(own: Vote) -> list[Vote]:
             return votes
 
 
+def _first_source(votes: list[Vote]) -> int:
+    for rank, vote in enumerate(votes):
+        if vote.was_rank_zero:
+            return rank
+    raise RuntimeError(
+        "rank 0 was lost before its state had reached the other ranks. It alone may have loaded a "
+        "checkpoint, so the job will not go on from another rank's weights; launch it again"
+    )
+
+
 class _Loop:
     def __init__(self, state: State) -> None:
         self._state = state
         self._is_elastic = generation() is not None
+        self._was_rank_zero = _core.rank() == 0
+        self._rescuer = _rescue.Rescuer(state)
         # A newcomer registers the same ones on its way here. The function adds later ones again.
         self._process_sets = _process_sets.registered()
         # How the last generation ended here.
@@ -69,8 +88,18 @@ class _Loop:
         self._is_misfit = False
 
     def run(self, train: Callable[[], T]) -> T:
-        if self._is_elastic:
-            self._state.save()  # A checkpoint may have been loaded since the state was made.
+        state = self._state
+        state._ignore_new_attributes()
+        with contextlib.ExitStack() as stack:
+            state._is_running = True
+            stack.callback(setattr, state, "_is_running", False)
+            if self._is_elastic:
+                state.save()  # A checkpoint may have been loaded since the state was made.
+                stack.enter_context(self._rescuer)
+                stack.enter_context(_joined.sharing_commits(state))
+            return self._repeat(train)
+
+    def _repeat(self, train: Callable[[], T]) -> T:
         while True:
             try:
                 self._resume()
@@ -92,23 +121,62 @@ class _Loop:
                     abandon()
 
     def _resume(self) -> None:
+        global _has_started
         state = self._state
-        own = Vote(state._saved_mark, state._prepared_mark, self._has_failed, self._may_skip_sync)
+        votes = self._vote()
+        verdict = decide(votes)
+        source, mark = verdict.source, verdict.mark
+        if not verdict.must_restore and any(vote.non_finite for vote in votes):
+            raise refusal(vote.non_finite for vote in votes)
+        self._settle(verdict)
+        path = None if _has_started or mark != Mark() else _rescue.resume_path()
+        if path is not None:
+            source, mark = _rescue.resume(state, path)
+        elif mark == Mark():
+            source = _first_source(votes)
+        self._rescuer.run = votes[source].run
+        if self._has_ended or path is not None:
+            state._track_new_attributes()
+            state.on_reset()
+            state._ignore_new_attributes()
+        if verdict.must_sync:
+            self._spread(source, mark)
+        _has_started = True
+        if self._is_elastic:
+            if generation():
+                for renumber in renumber_parameters:
+                    renumber()
+            self._rescuer.remove_files_before(mark.commits)
+        _core.confirm_state(mark.commits)
+
+    def _vote(self) -> list[Vote]:
+        state = self._state
+        is_planned = self._has_ended and not self._has_failed
+        own = Vote(
+            state._saved_mark,
+            state._prepared_mark,
+            self._has_failed,
+            self._may_skip_sync,
+            self._was_rank_zero,
+            state._find_non_finite() if is_planned else None,
+            self._rescuer.run,
+        )
         last_size, self._last_size = self._last_size, _core.size()
         votes = _gather_votes(own)
         if sum(vote.has_failed for vote in votes) < last_size:
             self._retries = 0  # Whatever it looked like, it was a loss or a planned change.
-        verdict = decide(votes)
-        if own.saved < own.prepared == verdict.mark:
-            state._finish_commit()
-        elif verdict.must_restore and self._has_ended:
-            state.restore()
-        state._prepared_mark = state._saved_mark
-        if self._has_ended:
-            state.on_reset()
-        if verdict.must_sync:
-            self._spread(verdict.source, verdict.mark)
-        _core.confirm_state(verdict.mark.commits)
+        return votes
+
+    def _settle(self, verdict: Verdict) -> None:
+        """Complete the commit that a loss has cut short, or go back to the one before."""
+        state = self._state
+        with commit_lock:
+            if state._saved_mark < state._prepared_mark == verdict.mark:
+                state._finish_commit()
+            elif verdict.must_restore and self._has_ended:
+                state.restore()
+                state._take_received()
+            state._prepared_mark = state._saved_mark
 
     def _spread(self, source: int, mark: Mark) -> None:
         """End in a commit, so that a second loss finds the state whole on all ranks or on none."""

@@ -1,7 +1,15 @@
 """Training that goes on when ranks come and go."""
 
-from roundel.elastic import HostsUpdatedInterrupt, ObjectState, State, _loop, generation, run
-from roundel.torch import _hooks
+from roundel.elastic import (
+    HostsUpdatedInterrupt,
+    ObjectState,
+    State,
+    _loop,
+    _state,
+    generation,
+    run,
+)
+from roundel.torch import _hooks, _join
 from roundel.torch.elastic.sampler import ElasticSampler
 from roundel.torch.elastic.state import TorchState
 
@@ -16,3 +24,5 @@ __all__ = [
 ]
 
 _loop.abandon_steps.append(_hooks.abandon_steps)
+_loop.renumber_parameters.append(_join.renumber_parameters)
+_state.find_bad_step.append(_hooks.find_bad_step)

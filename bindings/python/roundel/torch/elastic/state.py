@@ -1,18 +1,28 @@
-"""`TorchState`, and the handlers that keep its objects' state and put it back in place."""
+"""`TorchState`, which keeps models, optimizers and the like through their handlers."""
 
-import copy
-from collections.abc import Iterable
+from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from roundel._objects import broadcast_object
+from roundel import _core
+from roundel._objects import allgather_object, broadcast_object
 from roundel.elastic import ObjectState
-from roundel.elastic._copies import copy_of, refill
-from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters, load_exactly
-from roundel.torch.elastic.sampler import ElasticSampler
+from roundel.elastic._finite import Entry
+from roundel.elastic._serialize import loads, try_dumps
+from roundel.elastic._state import commit_lock
+from roundel.torch.elastic import _arrays  # noqa: F401
+from roundel.torch.elastic._handlers import (
+    ModelStateHandler,
+    OptimizerStateHandler,
+    SamplerStateHandler,
+    StateHandler,
+    get_handler_registry,
+    handler_class_for,
+    set_handler_registry,
+)
 
 __all__ = [
     "ModelStateHandler",
@@ -24,151 +34,7 @@ __all__ = [
     "set_handler_registry",
 ]
 
-
-@refill.register(Tensor)
-@torch.inference_mode(False)  # A buffer that was made in that mode could not be refilled.
-def _refill_tensor(item: Tensor, spare: Any) -> Tensor | None:
-    if type(item) not in (Tensor, nn.Parameter):
-        return None
-    if item.layout == torch.strided and _kind_of(spare) == _kind_of(item):
-        spare.detach().copy_(item.detach())
-    else:
-        spare = item.detach().clone()
-        if type(item) is nn.Parameter:
-            spare = nn.Parameter(spare, requires_grad=False)
-    made: Tensor = spare.requires_grad_(item.requires_grad and item.is_leaf)
-    return made
-
-
-def _kind_of(value: Any) -> Any:
-    if not isinstance(value, Tensor) or value.is_quantized:
-        return id(value)
-    return type(value), value.layout, value.shape, value.dtype, value.device
-
-
-class StateHandler:
-    """Saves, restores and spreads one object. `sync` takes the state from `root_rank`."""
-
-    root_rank = 0
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def save(self) -> None:
-        raise NotImplementedError
-
-    def restore(self) -> None:
-        raise NotImplementedError
-
-    def sync(self) -> None:
-        raise NotImplementedError
-
-    def reset(self) -> None:
-        """Adapt to a new rank and size."""
-
-    def set_value(self, value: Any) -> None:
-        self.value = value
-        self.save()
-
-
-class _StateDictHandler(StateHandler):
-    """For anything with `state_dict` and `load_state_dict`, such as a scheduler."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(value)
-        self._saved: Any = None
-        self.save()
-
-    def save(self) -> None:
-        self._saved = copy_of(self.value.state_dict(), self._saved)
-
-    def restore(self) -> None:
-        self.value.load_state_dict(copy_of(self._saved))
-
-    def sync(self) -> None:
-        own = self.value.state_dict()
-        self.value.load_state_dict(broadcast_object(own, self.root_rank, "elastic.state_dict"))
-
-    def reset(self) -> None:
-        # A GradScaler would take the abandoned step's gradients for unscaled already.
-        getattr(self.value, "_per_optimizer_states", {}).clear()
-
-
-class ModelStateHandler(_StateDictHandler):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
-
-    def restore(self) -> None:
-        # Loading copies the tensors, but hands a module's extra state over as it is.
-        saved = copy.copy(self._saved)
-        saved.update(copy_of(_extra_state(saved)))
-        self.value.load_state_dict(saved)
-
-    def sync(self) -> None:
-        state = self.value.state_dict()
-        extra = _extra_state(state)
-        tensors = {key: value for key, value in state.items() if key not in extra}
-        broadcast_parameters(tensors, self.root_rank)
-        state.update(broadcast_object(extra, self.root_rank, "elastic.extra_state"))
-        self.value.load_state_dict(state)
-
-
-def _extra_state(state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in state.items()
-        if key.endswith("_extra_state") or not isinstance(value, Tensor)
-    }
-
-
-class OptimizerStateHandler(_StateDictHandler):
-    def __init__(self, optimizer: Optimizer) -> None:
-        if getattr(optimizer, "_is_sharded", False):
-            raise ValueError(
-                "a TorchState cannot hold a sharded optimizer, since a lost rank takes its shard "
-                "with it; use DistributedOptimizer"
-            )
-        super().__init__(optimizer)
-
-    def restore(self) -> None:
-        # Loading adopts the tensors that it is given, so it gets its own back, refilled.
-        load_exactly(self.value, copy_of(self._saved, self.value.state_dict()))
-
-    def sync(self) -> None:
-        broadcast_optimizer_state(self.value, self.root_rank)
-
-
-class SamplerStateHandler(_StateDictHandler):
-    def __init__(self, sampler: ElasticSampler) -> None:
-        super().__init__(sampler)
-
-    def reset(self) -> None:
-        self.value.reset()
-
-
-_registry: list[tuple[type, type[StateHandler]]] = [
-    (nn.Module, ModelStateHandler),
-    (Optimizer, OptimizerStateHandler),
-    (ElasticSampler, SamplerStateHandler),
-]
-
-
-def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
-    """Pairs of a type and its handler's class. The first that fits a value counts."""
-    return _registry
-
-
-def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
-    global _registry
-    _registry = list(registry)
-
-
-def _handler_for(value: Any) -> StateHandler | None:
-    for kind, handler in _registry:
-        if isinstance(value, kind):
-            return handler(value)
-    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
-    return _StateDictHandler(value) if all(map(callable, methods)) else None
+Handlers = dict[str, StateHandler]
 
 
 class TorchState(ObjectState):
@@ -181,38 +47,166 @@ class TorchState(ObjectState):
     def __init__(
         self, model: nn.Module | None = None, optimizer: Optimizer | None = None, **kwargs: Any
     ) -> None:
-        self._handlers: dict[str, StateHandler] = {}
+        self._handlers: Handlers = {}
+        # As of the last commit. The training function may have assigned other objects since.
+        self._saved_handlers: Handlers = {}
         super().__init__()
         for name, value in {"model": model, "optimizer": optimizer, **kwargs}.items():
-            self._saved_state[name] = None
             self._declare(name, value)
+        # Those that every worker has made for itself.
+        self._first_kinds = _kinds(self._handlers)
         super().save()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = vars(self)
-        if name in own.get("_handlers", ()):
-            self._handlers[name].set_value(value)
-        elif name in own.get("_saved_state", ()) and (handler := _handler_for(value)) is not None:
-            self._handlers[name] = handler
-            del self._saved_state[name]
+        if name in vars(self).get("_declared", ()) or name in vars(self).get("_handlers", ()):
+            self._handle(name, value)
         object.__setattr__(self, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._handlers.pop(name, None)
+
+    def _handle(self, name: str, value: Any) -> None:
+        """Outside the training function, an object counts as saved when it is assigned."""
+        kind, old = handler_class_for(value), self._handlers.get(name)
+        if kind is None:
+            self._handlers.pop(name, None)
+        elif old is not None and type(old) is kind and not self._is_running:
+            old.set_value(value)
+        elif old is None or old.value is not value:
+            self._handlers[name] = kind(value)
+            if old is not None:
+                self._handlers[name]._succeed(old)
+        if kind is not None and not self._is_running:
+            self._saved_handlers[name] = self._handlers[name]
+            self._saved_state.pop(name, None)
+
+    def _can_hold(self, value: Any) -> bool:
+        """Not everything with a `state_dict`, since a data loader's is its rank's own."""
+        kinds = (LRScheduler, ReduceLROnPlateau, *(kind for kind, _ in get_handler_registry()))
+        is_object = isinstance(value, kinds) and not getattr(value, "_is_sharded", False)
+        return is_object or super()._can_hold(value)
+
+    def _track_new_attributes(self) -> None:
+        super()._track_new_attributes()
+        for name in self._added:
+            if name not in self._handlers and (kind := handler_class_for(getattr(self, name))):
+                self._handlers[name] = kind(getattr(self, name))
+
+    def _object_names(self) -> list[str]:
+        return list(self._handlers)
+
     def save(self) -> None:
-        for handler in self._handlers.values():
-            handler.save()
-        super().save()
+        with commit_lock:
+            super().save()
+            for handler in self._handlers.values():
+                handler.save()
+            self._saved_handlers = self._handlers.copy()
 
     def restore(self) -> None:
-        for handler in self._handlers.values():
+        self._handlers = self._saved_handlers.copy()
+        for name, handler in _models_first(self._handlers):
+            object.__setattr__(self, name, handler.value)
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
+        source = self._source or 0
+        self._track_new_attributes()
+        all_kinds = allgather_object(_kinds(self._handlers), "elastic.objects")
+        missing = {
+            name
+            for name, kind in all_kinds[source].items()
+            if any(kinds.get(name) != kind for kinds in all_kinds)
+        }
+        is_source = _core.rank() == source
+        structure = self._describe(False, missing) if is_source else None
+        structure = broadcast_object(structure, source, "elastic.structure")
+        if not is_source:
+            self._restructure(structure)
         for name in sorted(self._handlers):
-            self._handlers[name].root_rank = self._source or 0
+            self._handlers[name].root_rank = source
             self._handlers[name].sync()
         super().sync()
 
     def reset(self) -> None:
         for handler in self._handlers.values():
             handler.reset()
+
+    def _arrays(self) -> Iterator[Entry]:
+        for name, handler in self._handlers.items():
+            yield from handler._arrays(f"state.{name}")
+        yield from super()._arrays()
+
+    def _export(self) -> dict[str, Any]:
+        handlers = self._saved_handlers
+        later = {n for n, kind in _kinds(handlers).items() if self._first_kinds.get(n) != kind}
+        return super()._export() | {
+            "first_kinds": self._first_kinds,
+            "structure": self._describe(True, later),
+            "objects": {name: handler._export() for name, handler in handlers.items()},
+        }
+
+    def _import(self, exported: dict[str, Any]) -> None:
+        self._check_declared(exported)
+        if (theirs := exported.get("first_kinds")) != self._first_kinds:
+            raise ValueError(f"its state has {theirs}, but this program's has {self._first_kinds}")
+        self._restructure(exported["structure"])
+        for name, handler in _models_first(self._handlers):
+            handler._import(exported["objects"][name])
+        super()._import(exported)
+
+    def _describe(self, is_saved: bool, missing: Container[str]) -> list[dict[str, Any]]:
+        """The objects, in an order in which each refers only to parts of earlier ones."""
+        shared: dict[Hashable, Any] = {}
+        described = []
+        for name, handler in _models_first(self._saved_handlers if is_saved else self._handlers):
+            entry: dict[str, Any] = {"name": name, "kind": _kind(handler), "pickle": None}
+            if name in missing:
+                entry["pickle"] = try_dumps(handler.value, shared)
+            described.append(entry | {"changes": handler._changes(is_saved, shared)})
+            shared |= {(name, path): part for path, part in handler._parts(is_saved).items()}
+        return described
+
+    def _restructure(self, described: list[dict[str, Any]]) -> None:
+        for name in self._handlers.keys() - {entry["name"] for entry in described}:
+            delattr(self, name)
+        shared: dict[Hashable, Any] = {}
+        for entry in described:
+            name = entry["name"]
+            if name not in self._handlers or _kind(self._handlers[name]) != entry["kind"]:
+                self._receive_object(entry, shared)
+            handler = self._handlers[name]
+            handler._apply(entry["changes"], shared)
+            shared |= {(name, path): part for path, part in handler._parts(False).items()}
+
+    def _receive_object(self, entry: dict[str, Any], shared: dict[Hashable, Any]) -> None:
+        name = entry["name"]
+        if entry["pickle"] is None:
+            raise _core.RoundelInternalError(
+                f"state.{name} has become a {entry['kind']}, which this rank lacks and which "
+                "cannot be pickled; make it before the elastic function is called"
+            )
+        value = loads(entry["pickle"], shared)
+        self._handle(name, value)
+        object.__setattr__(self, name, value)
+        if name not in (*self._declared, *self._added):
+            self._added.append(name)
+
+
+def _kind(handler: StateHandler) -> str:
+    return type(handler.value).__name__
+
+
+def _kinds(handlers: Handlers) -> dict[str, str]:
+    return {name: _kind(handler) for name, handler in handlers.items()}
+
+
+def _models_first(handlers: Handlers) -> list[tuple[str, StateHandler]]:
+    """Optimizers refer to the parameters of models, and schedulers to optimizers."""
+
+    def place(item: tuple[str, StateHandler]) -> tuple[bool, bool, str]:
+        value = item[1].value
+        return not isinstance(value, nn.Module), not isinstance(value, Optimizer), item[0]
+
+    return sorted(handlers.items(), key=place)

@@ -1,0 +1,257 @@
+"""The handlers that keep the state of a `TorchState`'s objects, and put it back in place."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel._objects import broadcast_object
+from roundel.elastic._copies import copy_of
+from roundel.elastic._finite import Entry, entries
+from roundel.elastic._serialize import Shared, dump_attributes, load_attributes
+from roundel.torch._distributed import Distributed
+from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters, load_exactly
+from roundel.torch.elastic._model_structure import ModelStructure, apply_changes
+from roundel.torch.elastic._param_groups import ParamGroups, apply_groups, has_lost_parameters
+from roundel.torch.elastic.sampler import ElasticSampler
+
+
+class StateHandler:
+    """Saves, restores and spreads one object. `sync` takes the state from `root_rank`."""
+
+    root_rank = 0
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Adapt to a new rank and size."""
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+    def _export(self) -> Any:
+        """The saved copy, for a file or for another rank."""
+        return dump_attributes(self, ("value", "root_rank", "_origin", "_structure"))
+
+    def _import(self, exported: Any) -> None:
+        load_attributes(self, exported)
+        self.restore()
+
+    def _arrays(self, name: str) -> Iterator[Entry]:
+        yield from ()
+
+    def _parts(self, is_saved: bool) -> dict[str, Any]:
+        """What other objects of the state may refer to, by its path in this one."""
+        return {"": self.value}
+
+    def _changes(self, is_saved: bool, shared: Shared) -> Any:
+        """How the object's structure differs from the one that every worker starts with."""
+
+    def _apply(self, changes: Any, shared: Shared) -> None:
+        """Give the object that structure."""
+
+    def _succeed(self, predecessor: "StateHandler") -> None:
+        """Its object has replaced that handler's, which is what newcomers will start with."""
+
+
+class _StateDictHandler(StateHandler):
+    """For anything with `state_dict` and `load_state_dict`, such as a scheduler."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._saved: Any = None
+        self.save()
+
+    def save(self) -> None:
+        self._saved = copy_of(self.value.state_dict(), self._saved)
+
+    def restore(self) -> None:
+        self._load(self._saved)
+
+    def _load(self, saved: Any) -> None:
+        self.value.load_state_dict(copy_of(saved))
+
+    def sync(self) -> None:
+        own = self.value.state_dict()
+        self.value.load_state_dict(broadcast_object(own, self.root_rank, "elastic.state_dict"))
+
+    def reset(self) -> None:
+        # A GradScaler would take the abandoned step's gradients for unscaled already.
+        getattr(self.value, "_per_optimizer_states", {}).clear()
+
+    def _has_own_save(self) -> bool:
+        return type(self).save.__module__ != __name__
+
+    def _export(self) -> Any:
+        return super()._export() if self._has_own_save() else self._saved
+
+    def _import(self, exported: Any) -> None:
+        if self._has_own_save():
+            self.save()  # Or `restore` would bring the old structure back.
+            super()._import(exported)
+        else:
+            self._load(exported)
+
+    def _arrays(self, name: str) -> Iterator[Entry]:
+        return entries(name, self.value.state_dict(), self._saved)
+
+
+class ModelStateHandler(_StateDictHandler):
+    def __init__(self, model: nn.Module) -> None:
+        self._structure = ModelStructure(model)
+        self._origin = self._structure.outline
+        super().__init__(model)
+
+    def save(self) -> None:
+        self._structure = ModelStructure(self.value)
+        super().save()
+
+    def restore(self) -> None:
+        self._structure.restore()
+        super().restore()
+
+    def _load(self, saved: Any) -> None:
+        # Loading copies the tensors, but hands a module's extra state over as it is.
+        saved = copy.copy(saved)
+        saved.update(copy_of(_extra_state(saved)))
+        self.value.load_state_dict(saved)
+
+    def sync(self) -> None:
+        state = self.value.state_dict()
+        extra = _extra_state(state)
+        tensors = {key: value for key, value in state.items() if key not in extra}
+        broadcast_parameters(tensors, self.root_rank)
+        state.update(broadcast_object(extra, self.root_rank, "elastic.extra_state"))
+        self.value.load_state_dict(state)
+
+    def _arrays(self, name: str) -> Iterator[Entry]:
+        saved = self._saved or {}
+        for key, live in self.value.state_dict(keep_vars=True).items():
+            if isinstance(live, Tensor):
+                yield Entry(f"{name}.{key}", live, saved.get(key), True, live.requires_grad)
+
+    def _structure_now(self, is_saved: bool) -> ModelStructure:
+        return self._structure if is_saved else ModelStructure(self.value)
+
+    def _parts(self, is_saved: bool) -> dict[str, Any]:
+        return self._structure_now(is_saved).parts()
+
+    def _changes(self, is_saved: bool, shared: Shared) -> Any:
+        return self._structure_now(is_saved).changes_since(self._origin)
+
+    def _apply(self, changes: Any, shared: Shared) -> None:
+        apply_changes(self.value, self._origin, changes)
+
+    def _succeed(self, predecessor: StateHandler) -> None:
+        if isinstance(predecessor, ModelStateHandler):
+            self._origin = predecessor._origin
+
+
+def _extra_state(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in state.items()
+        if key.endswith("_extra_state") or not isinstance(value, Tensor)
+    }
+
+
+class OptimizerStateHandler(_StateDictHandler):
+    def __init__(self, optimizer: Optimizer) -> None:
+        if getattr(optimizer, "_is_sharded", False):
+            raise ValueError(
+                "a TorchState cannot hold a sharded optimizer, since a lost rank takes its shard "
+                "with it; use DistributedOptimizer"
+            )
+        self._structure = ParamGroups(optimizer)
+        # None once it has taken another rank's groups, which may differ only in their names.
+        self._origin: ParamGroups | None = self._structure
+        super().__init__(optimizer)
+
+    def save(self) -> None:
+        self._structure = ParamGroups(self.value)
+        super().save()
+
+    def restore(self) -> None:
+        self._structure.restore()
+        super().restore()
+
+    def _load(self, saved: Any) -> None:
+        # Loading adopts the tensors that it is given, so it gets its own back, refilled.
+        load_exactly(self.value, copy_of(saved, self.value.state_dict()))
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, self.root_rank)
+
+    def _arrays(self, name: str) -> Iterator[Entry]:
+        """Not by `state_dict`, which would copy the residuals of int8."""
+        saved = (self._saved or {}).get("state", {})
+        parameters = (p for group in self.value.param_groups for p in group["params"])
+        live = {i: self.value.state.get(p, {}) for i, p in enumerate(parameters)}
+        return entries(f"{name}.state", live, saved, is_trained=True)
+
+    def _changes(self, is_saved: bool, shared: Shared) -> Any:
+        groups = self._structure if is_saved else ParamGroups(self.value)
+        is_unchanged = self._origin is not None and groups.ids() == self._origin.ids()
+        return {"is_changed": not is_unchanged, "groups": groups.describe(shared)}
+
+    def _apply(self, changes: Any, shared: Shared) -> None:
+        if changes["is_changed"] or has_lost_parameters(self.value, changes["groups"], shared):
+            apply_groups(self.value, changes["groups"], shared)
+            self._origin = None
+            if isinstance(self.value, Distributed):
+                self.value._link.adopt(self.value.param_groups)
+                self.value._link.has_changed = True
+
+    def _parts(self, is_saved: bool) -> dict[str, Any]:
+        # Under Horovod's name, the optimizer that was wrapped is another object.
+        return {"wrapped": getattr(self.value, "_original", self.value), "": self.value}
+
+    def _succeed(self, predecessor: StateHandler) -> None:
+        if isinstance(predecessor, OptimizerStateHandler):
+            self._origin = predecessor._origin
+
+
+class SamplerStateHandler(_StateDictHandler):
+    def __init__(self, sampler: ElasticSampler) -> None:
+        super().__init__(sampler)
+
+    def reset(self) -> None:
+        self.value.reset()
+
+
+_registry: list[tuple[type, type[StateHandler]]] = [
+    (nn.Module, ModelStateHandler),
+    (Optimizer, OptimizerStateHandler),
+    (ElasticSampler, SamplerStateHandler),
+]
+
+
+def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
+    """Pairs of a type and its handler's class. The first that fits a value counts."""
+    return _registry
+
+
+def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
+    global _registry
+    _registry = list(registry)
+
+
+def handler_class_for(value: Any) -> type[StateHandler] | None:
+    for kind, handler in _registry:
+        if isinstance(value, kind):
+            return handler
+    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
+    return _StateDictHandler if all(map(callable, methods)) else None

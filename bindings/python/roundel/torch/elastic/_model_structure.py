@@ -1,0 +1,261 @@
+"""What a model's `state_dict` leaves out: its modules, their shapes, and what is frozen.
+
+Training may change those between commits. A survivor gets its own objects back. A newcomer has
+only the model that the program starts with, and builds the rest from a description.
+"""
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from roundel import _core
+from roundel.elastic._serialize import Shared, loads, try_dumps
+
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
+# Pruning, weight_norm and the like change a module's hooks along with its tensors.
+_CONTAINERS = (
+    *("_modules", "_parameters", "_buffers"),
+    *("_non_persistent_buffers_set", "_forward_pre_hooks"),
+    *("_state_dict_hooks", "_load_state_dict_pre_hooks"),
+)
+
+
+class _Form(NamedTuple):
+    tensor: Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_parameter: bool
+    requires_grad: bool
+
+
+class _Record:
+    """One module as it was."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.kind = module, type(module)
+        self.attributes = vars(module).copy()
+        containers = ((name, self.attributes.get(name)) for name in _CONTAINERS)
+        self.contents = {name: c.copy() for name, c in containers if isinstance(c, dict | set)}
+        self.children = _children_of(module)
+        self.forms = dict(_forms_in(module))
+
+    def signature(self) -> Any:
+        """A module may replace its buffers in every step."""
+        tensors = [
+            (name, id(form.tensor) if form.is_parameter else None, form.shape, form.dtype)
+            for name, form in self.forms.items()
+        ]
+        return self.kind, [(name, id(child)) for name, child in self.children.items()], tensors
+
+    def restore(self) -> None:
+        if _Record(self.module).signature() != self.signature():
+            object.__setattr__(self.module, "__class__", self.kind)
+            vars(self.module).clear()
+            vars(self.module).update(self.attributes)
+            for name, content in self.contents.items():
+                self.attributes[name].clear()  # In place, for the handles of hooks.
+                self.attributes[name].update(content)
+            for form in self.forms.values():
+                _reshape(form.tensor, form.shape, form.dtype)
+        for form in self.forms.values():
+            if form.is_parameter:
+                _set_trainable(form.tensor, form.requires_grad)
+
+
+def _children_of(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def _forms_in(module: nn.Module) -> Iterator[tuple[str, _Form]]:
+    """Buffers that are not persistent are caches, which may differ between ranks."""
+    caches = getattr(module, "_non_persistent_buffers_set", ())
+    for is_parameter, tensors in (True, module._parameters), (False, module._buffers):
+        for name, each in tensors.items():
+            if each is not None and name not in caches and not isinstance(each, _LAZY):
+                shape = tuple(each.shape)
+                yield name, _Form(each, shape, each.dtype, is_parameter, each.requires_grad)
+
+
+def _reshape(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    if (tuple(tensor.shape), tensor.dtype) != (shape, dtype):
+        tensor.grad = None
+        tensor.data = tensor.new_empty(shape, dtype=dtype)
+
+
+def _set_trainable(parameter: Tensor, is_trainable: bool) -> None:
+    if parameter.requires_grad != is_trainable:
+        parameter.grad = None
+        parameter.requires_grad_(is_trainable)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return value is None or isinstance(value, int | float | str)
+
+
+class ModelStructure:
+    """A model's structure at one moment. Each commit makes one, so the rest is done on demand."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = model.named_modules(remove_duplicate=False)
+        self._records = {path: _Record(module) for path, module in modules}
+
+    def restore(self) -> None:
+        """The tensors are left for `load_state_dict` to fill."""
+        for record in self._records.values():
+            record.restore()
+
+    def parts(self) -> dict[str, Any]:
+        """The modules, parameters and buffers, by their paths."""
+        modules = {path: record.module for path, record in self._records.items()}
+        return modules | {path: form.tensor for path, form in self._forms()}
+
+    def _forms(self) -> Iterator[tuple[str, _Form]]:
+        for path, record in self._records.items():
+            yield from ((_join(path, name), form) for name, form in record.forms.items())
+
+    @functools.cached_property
+    def outline(self) -> dict[str, Any]:
+        """In plain values, which another process can compare. Tied parts name their first path."""
+        first = {id(part): path for path, part in reversed(self.parts().items())}
+        modules = {
+            path: {
+                "class": record.kind.__qualname__,
+                "first": first[id(record.module)],
+                "children": list(record.children),
+                "tensors": {
+                    name: (form.is_parameter, form.shape, form.dtype, first[id(form.tensor)])
+                    for name, form in record.forms.items()
+                },
+            }
+            for path, record in self._records.items()
+        }
+        settings = {
+            (path, name): value
+            for path, record in self._records.items()
+            for name, value in record.attributes.items()
+            if _is_setting(value) and name != "training"
+        }
+        trainable = {path: form.requires_grad for path, form in self._forms() if form.is_parameter}
+        return {"modules": modules, "settings": settings, "trainable": trainable}
+
+    def changes_since(self, origin: dict[str, Any]) -> dict[str, Any]:
+        """What `apply_changes` needs to turn a model with the outline `origin` into this one."""
+        now, parts = self.outline, self.parts()
+        definitions = {
+            path: self._define(path, parts)
+            for path, entry in now["modules"].items()
+            if not _is_alike(entry, origin["modules"].get(path))
+        }
+        old_settings = origin["settings"]
+        is_as_it_was = all(now[key] == origin[key] for key in ("modules", "trainable"))
+        return {
+            "origin": origin["modules"],
+            "modules": now["modules"],
+            "definitions": definitions,
+            "settings": {k: v for k, v in now["settings"].items() if old_settings.get(k, v) != v},
+            "trainable": {} if is_as_it_was else now["trainable"],
+        }
+
+    def _define(self, path: str, parts: Shared) -> dict[str, bytes | None]:
+        """Attribute by attribute, since a module may hold what its `__setstate__` makes again."""
+        record = self._records[path]
+        attributes = record.attributes | record.contents | {"__class__": record.kind}
+        return {name: try_dumps(value, parts) for name, value in attributes.items()}
+
+
+def _is_alike(entry: dict[str, Any], other: dict[str, Any] | None) -> bool:
+    """Whether a module can become the other just by taking new shapes, children and settings."""
+    if other is None or entry["class"] != other["class"]:
+        return False
+    return set(entry["tensors"]) == set(other["tensors"])
+
+
+def apply_changes(model: nn.Module, origin: dict[str, Any], changes: dict[str, Any]) -> None:
+    own = ModelStructure(model)
+    if own.outline["modules"] != changes["modules"]:
+        if changes["modules"] == changes["origin"] != origin["modules"]:
+            return  # Loading will name the tensor that differs, if one does.
+        if changes["origin"] != origin["modules"]:
+            paths = {**origin["modules"], **changes["origin"]}
+            path = next(p for p in paths if origin["modules"].get(p) != changes["origin"].get(p))
+            raise _core.RoundelInternalError(
+                f"this program's model is unlike the one that the job began with, at {path!r}"
+            )
+        _rebuild(own, changes)
+    parts = ModelStructure(model).parts()
+    for (path, name), value in changes["settings"].items():
+        # One that this rank has changed too may be its own, like a count of its samples.
+        if vars(parts[path]).get(name) == origin["settings"].get((path, name)):
+            vars(parts[path])[name] = value
+    for path, is_trainable in changes["trainable"].items():
+        _set_trainable(parts[path], is_trainable)
+
+
+def _rebuild(own: ModelStructure, changes: dict[str, Any]) -> None:
+    """Parts refer to each other in any order, so all are made before any is filled."""
+    parts, blank = _make_modules(own, changes)
+    _make_tensors(own, changes["modules"], parts)
+    for path in blank:
+        definition = changes["definitions"][path].items()
+        attributes = {name: loads(data, parts) for name, data in definition if data is not None}
+        if "__class__" not in attributes:
+            raise _core.RoundelInternalError(f"the class of the module {path!r} cannot be pickled")
+        object.__setattr__(parts[path], "__class__", attributes.pop("__class__"))
+        parts[path].__setstate__(attributes)
+    for path, entry in changes["modules"].items():
+        module = parts[path]
+        children = {name: parts[_join(path, name)] for name in entry["children"]}
+        if list(children.items()) != list(_children_of(module).items()):
+            module._modules.clear()
+            module._modules.update(children)
+        for name, (is_parameter, *_) in entry["tensors"].items():
+            tensors = module._parameters if is_parameter else module._buffers
+            tensors[name] = parts[_join(path, name)]
+
+
+def _make_modules(own: ModelStructure, changes: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """By their paths, and the paths of those that are still blank."""
+    old_parts, old_entries = own.parts(), own.outline["modules"]
+    modules: dict[str, Any] = {}
+    blank = []
+    for path, entry in changes["modules"].items():
+        if entry["first"] != path:
+            modules[path] = modules[entry["first"]]
+        elif _is_alike(entry, old_entries.get(path)):
+            was_shared = old_entries[path]["first"] != path
+            modules[path] = copy.deepcopy(old_parts[path]) if was_shared else old_parts[path]
+        elif path in changes["definitions"]:
+            modules[path] = object.__new__(nn.Module) if path else old_parts[path]
+            blank.append(path)
+        else:
+            raise _core.RoundelInternalError(f"the module {path!r} cannot be rebuilt on this rank")
+    return modules, blank
+
+
+def _make_tensors(own: ModelStructure, entries: dict[str, Any], parts: dict[str, Any]) -> None:
+    """A tensor that is still in its place is kept, since the program may hold it."""
+    old_parts, old_entries = own.parts(), own.outline["modules"]
+    devices = (part.device for part in old_parts.values() if isinstance(part, Tensor))
+    device = next(devices, torch.device("cpu"))
+    for path, entry in entries.items():
+        old_forms = old_entries.get(path, {}).get("tensors", {})
+        for name, (is_parameter, shape, dtype, first) in entry["tensors"].items():
+            if first not in parts:
+                if name in old_forms and old_forms[name][::3] == (is_parameter, first):
+                    parts[first] = old_parts[first]
+                else:
+                    new = torch.empty(0, dtype=dtype, device=device)
+                    can_train = new.is_floating_point() or new.is_complex()
+                    parts[first] = nn.Parameter(new, can_train) if is_parameter else new
+                _reshape(parts[first], shape, dtype)
+            parts[_join(path, name)] = parts[first]
