@@ -1,5 +1,6 @@
 """What a step of the optimizers costs, counted in rounds, transfers and calls of Python."""
 
+import gc
 import sys
 import time
 
@@ -68,6 +69,7 @@ def test_a_steady_step_runs_no_python_for_each_parameter():
             count += 1
             return trace
 
+        gc.collect()  # Or an earlier test's optimizer may be released during the step.
         sys.settrace(trace)
         step()
         sys.settrace(None)

@@ -1,1 +1,1 @@
-"""Trains the demo's model on test hosts while ranks are killed, frozen, cut off and added."""
+"""Trains on test hosts while workers and hosts are killed, frozen and cut off."""

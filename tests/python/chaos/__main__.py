@@ -1,4 +1,8 @@
-"""usage: cd tests/python && ../testbed/hosts -n 4 python -m chaos --faults 108 --epochs 30"""
+"""usage: cd tests/python && ../testbed/hosts -n 2 python -m chaos --faults 100
+
+The launcher is on node1, and the workers are on the last two hosts. So with -n 3 either of those
+can be lost, and they can be cut off from each other alone.
+"""
 
 import argparse
 import collections
@@ -18,9 +22,12 @@ import psutil
 
 from chaos import nursery, trainer
 from chaos.diary import Diary
-from chaos.faults import KINDS, Faults
+from chaos.faults import KINDS, Faults, hosts
+from chaos.leftovers import Leftovers
 
 LONGEST_WAIT = 120
+# Some descriptors come and go, whereas a leak grows with each fault.
+MOST_FURTHER_DESCRIPTORS = 24
 
 
 class Run:
@@ -30,35 +37,45 @@ class Run:
         self._faults = Faults(folder, self._dice)
         self.diary = Diary(folder / "diary")
         self.seconds = collections.defaultdict(list)
-        self._ration(0)
-        flags = f"-np 4 --min-np 2 --blacklist-cooldown-range 1 1 --peer-timeout {options.timeout}"
+        self._descriptors = {}
+        flags = f"-np 4 --min-np 2 --peer-timeout {options.timeout}"
         self.launcher = subprocess.Popen(
             [
                 *(sys.executable, "-m", "roundel", "run", *flags.split()),
-                *("--host-discovery-script", f"cat {folder}/hosts", "--dump-dir", folder),
-                *(sys.executable, "-I", "-S", nursery.__file__, folder / "nursery"),
+                *("--host-discovery-script", f"cat {folder}/hosts"),
+                *(sys.executable, "-I", "-S", nursery.__file__, folder),
             ],
             stdin=subprocess.DEVNULL,
+            cwd=folder / "work",
+            env=os.environ | {"TMPDIR": str(folder / "tmp")},
         )
 
-    def disturb(self, kinds, steps):
-        """Each fault strikes at a random moment in its share of the steps."""
-        share = (steps - 1) / len(kinds)
-        for number, kind in enumerate(self._dice.sample(kinds, len(kinds))):
-            members = self._await(self._full_strength)
-            self._ration(int((number + 1) * share))
-            moment = int((number + self._dice.random()) * share)
-            self._await(lambda moment=moment: self.diary.step() >= moment)
-            time.sleep(self._dice.uniform(0, 0.02))
-            print(f"fault {number + 1}: {kind}", flush=True)
+    def disturb(self, kinds):
+        for number, kind in enumerate(self._dice.sample(kinds, len(kinds)), 1):
+            members = self._await_training()
+            time.sleep(self._dice.uniform(0, 0.05))
+            print(f"fault {number}: {kind}", flush=True)
             with getattr(self._faults, kind)(members):
                 start = time.monotonic()
                 self._await(lambda old=members: self._has_regrouped(old))
                 self.seconds[kind].append(time.monotonic() - start)
-        self._await(self._full_strength)
-        self._ration(steps)
+        self._await_training()
+        (self._folder / "stop").touch()
         assert self.launcher.wait(LONGEST_WAIT) == 0
         self.diary.read()
+
+    def _await_training(self):
+        """The members, once they are all back and have committed some steps."""
+        members = self._await(self._full_strength)
+        step = self.diary.step
+        self._await(lambda: self.diary.step >= step + 3)
+        if members != self._full_strength():  # A starved worker was taken for a frozen one.
+            return self._await_training()
+        for pid in self.launcher.pid, *(member.pid for member in members):
+            process = psutil.Process(pid)
+            first = self._descriptors.setdefault(process, count := process.num_fds())
+            assert count <= first + MOST_FURTHER_DESCRIPTORS, f"{process} leaks descriptors"
+        return members
 
     def _full_strength(self):
         members = self.diary.whole_generation()
@@ -68,10 +85,6 @@ class Run:
     def _has_regrouped(self, old):
         members = self.diary.whole_generation()
         return members and {m.pid for m in members} != {m.pid for m in old}
-
-    def _ration(self, steps):
-        (self._folder / "ration.new").symlink_to(str(steps))
-        (self._folder / "ration.new").replace(self._folder / "ration")
 
     def _await(self, condition):
         deadline = time.monotonic() + LONGEST_WAIT
@@ -83,48 +96,43 @@ class Run:
         return answer
 
 
-def prove(folder, options, steps, bystanders):
+def prove(folder, options):
+    leftovers, start = Leftovers(hosts(), [folder / "work", folder / "tmp"]), time.monotonic()
     run = Run(folder, options)
-    run.disturb(list(itertools.islice(itertools.cycle(options.kinds), options.faults)), steps)
-    generations = run.diary.check()
-    (accuracy,) = {entry.accuracy for entry in run.diary.entries if entry.event == "finished"}
-    expected = trainer.undisturbed_accuracy(steps)
+    run.disturb(list(itertools.islice(itertools.cycle(options.kinds), options.faults)))
+    generations = run.diary.check(trainer.undisturbed(run.diary.step))
+    deadline = time.monotonic() + 30
+    while found := leftovers.find():
+        assert time.monotonic() < deadline, f"left behind: {found}"
+        time.sleep(0.1)
     for kind, seconds in sorted(run.seconds.items()):
         median, longest = statistics.median(seconds), max(seconds)
         print(f"{len(seconds):4} {kind:15} training again in {median:.2f} s, at most {longest:.2f}")
-    print(f"{options.faults} faults, {generations} generations, {steps} steps: none lost, replicas")
-    print(f"identical, accuracy {accuracy:.2%} against {expected:.2%} undisturbed")
-    assert abs(accuracy - expected) <= 0.01
-
-    def leftovers():
-        others = [p for p in psutil.process_iter(["cmdline"]) if p.pid not in bystanders]
-        # A connection that was cut may keep its sshd until TCP gives up.
-        return [p.info for p in others if p.info["cmdline"][:1] == [sys.executable]]
-
-    deadline = time.monotonic() + LONGEST_WAIT
-    while leftovers():
-        assert time.monotonic() < deadline, leftovers()
-        time.sleep(0.1)
+    print(
+        f"{options.faults} faults, {generations} generations and {run.diary.step} steps in "
+        f"{time.monotonic() - start:.0f} s: no step lost, replicas identical, nothing left behind"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__.removeprefix("usage: "))
-    parser.add_argument("--faults", type=int, default=len(KINDS))
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--kinds", nargs="+", choices=sorted({*KINDS, "partition", "resize"}))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--timeout", type=float, default=2, help="the job's --peer-timeout")
+    parser.add_argument("--timeout", type=float, default=1, help="the job's --peer-timeout")
     options = parser.parse_args()
     if socket.gethostname() != "node1" or os.getppid() > 1:
         parser.error("it breaks links and processes, so it runs only on test hosts")
-    steps = options.epochs * trainer.STEPS_PER_EPOCH
-    trainer.undisturbed_accuracy(2)  # PyTorch imports much at its first step.
+    options.kinds = options.kinds or KINDS + ["partition"] * (len(hosts()) > 2)
+    trainer.undisturbed(2)  # PyTorch imports much at its first step.
     folder = Path(tempfile.mkdtemp(dir="/run"))  # It goes with the hosts.
-    if (parent := nursery.serve(str(folder / "nursery"))) == 0:
-        trainer.work(folder, steps)
+    for name in "work", "tmp":
+        (folder / name).mkdir()
+    if (parent := nursery.serve(folder)) == 0:
+        trainer.work(folder)
         return
     try:
-        prove(folder, options, steps, {os.getpid(), parent})
+        prove(folder, options)
     finally:
         os.kill(parent, signal.SIGKILL)
 

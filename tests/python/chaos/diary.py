@@ -2,11 +2,12 @@
 
 import collections
 import json
+import math
 from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    # "resumed" at the start of each generation, "committed" after each step, and "finished".
+    # "resumed" at the start of each generation, and "committed" after each step.
     event: str
     generation: int
     rank: int
@@ -14,9 +15,10 @@ class Entry(NamedTuple):
     host: str
     pid: int
     step: int
-    # Of the model, the optimizer and the scheduler.
+    # Of the bits of the model, the optimizer and the scheduler.
     digest: str
-    accuracy: float = 0.0
+    # One number made from the weights. It depends on the job's size only by rounding.
+    weights: float
 
 
 class Diary:
@@ -24,7 +26,9 @@ class Diary:
         path.touch()
         self._path = path
         self._position = 0
-        self.entries = []
+        self._entries = []
+        self._resumed = collections.defaultdict(list)
+        self.step = 0
 
     def write(self, entry):
         with self._path.open("a") as file:
@@ -35,24 +39,24 @@ class Diary:
             file.seek(self._position)
             for line in file.read().split(b"\n")[:-1]:
                 self._position += len(line) + 1
-                self.entries.append(Entry(*json.loads(line)))
-
-    def step(self):
-        return max((entry.step for entry in self.entries), default=0)
+                self._entries.append(entry := Entry(*json.loads(line)))
+                self.step = max(self.step, entry.step)
+                if entry.event == "resumed":
+                    self._resumed[entry.generation].append(entry)
 
     def whole_generation(self):
         """The latest one's members, or none while some have yet to resume."""
-        resumed = [entry for entry in self.entries if entry.event == "resumed"]
-        latest = max((entry.generation for entry in resumed), default=0)
-        members = sorted(entry for entry in resumed if entry.generation == latest)
+        members = sorted(self._resumed[max(self._resumed)]) if self._resumed else []
         return members if members and len(members) == members[0].size else []
 
-    def check(self):
+    def check(self, undisturbed_weights):
         """Returns the number of generations that trained."""
         digests, generations = collections.defaultdict(set), collections.defaultdict(list)
-        for entry in self.entries:
+        for entry in self._entries:
             digests[entry.step].add(entry.digest)
             generations[entry.generation].append(entry)
+            expected = undisturbed_weights[entry.step]
+            assert math.isclose(entry.weights, expected, abs_tol=1e-9), (entry, expected)
         # A step that two groups had both taken would show here too.
         assert not (forks := {s: d for s, d in digests.items() if len(d) > 1}), forks
         reached = 0

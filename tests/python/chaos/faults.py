@@ -3,25 +3,32 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import time
+from pathlib import Path
 
-# The launcher is on node1. The last host comes and goes.
-SLOTS = {"node1": 1, "node2": 2, "node3": 1, "node4": 1}
+import psutil
+
 KINDS = """
-    kill freeze cut add_or_remove kill_twice partition kill_rank_zero add_or_remove freeze_host
+    kill freeze cut kill_rank_zero freeze_host kill_twice kill_agent cut freeze
 """.split()  # noqa: SIM905
+
+
+def hosts():
+    return sorted(path.stem for path in Path("/run").glob("node*.pid"))
 
 
 class Faults:
     def __init__(self, folder, dice):
         self._list = folder / "hosts"
         self._dice = dice
-        self._hosts = list(SLOTS)[:-1]
+        self._slots = dict.fromkeys(hosts()[-2:], 2)
+        self._remote = [host for host in self._slots if host != "node1"]
         self._write_list()
 
     def size(self):
-        return sum(SLOTS[host] for host in self._hosts)
+        return sum(self._slots.values())
 
     @contextlib.contextmanager
     def kill(self, members):
@@ -40,26 +47,35 @@ class Faults:
         yield
 
     @contextlib.contextmanager
+    def kill_agent(self, _):
+        for pid in _processes_on(self._dice.choice(self._remote)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "roundel_launcher.elastic.agent" in psutil.Process(pid).cmdline():
+                    _send(signal.SIGKILL, pid)
+        yield
+
+    @contextlib.contextmanager
     def freeze(self, members):
         yield _send(signal.SIGSTOP, self._dice.choice(members).pid)
 
     @contextlib.contextmanager
     def freeze_host(self, _):
         """With its agent. All wake up to find that the job has gone on."""
-        pids = list(map(int, _ip("netns", "pids", self._dice.choice(["node2", "node3"])).split()))
+        pids = _processes_on(self._dice.choice(self._remote))
         yield _send(signal.SIGSTOP, *pids)
         _send(signal.SIGCONT, *pids)
 
     @contextlib.contextmanager
     def cut(self, _):
-        host = self._dice.choice(["node2", "node3"])
+        host = self._dice.choice(self._remote)
         yield _ip("-n", host, "link", "set", "eth0", "down")
         _ip("-n", host, "link", "set", "eth0", "up")
 
     @contextlib.contextmanager
     def partition(self, _):
-        """Two hosts lose each other's packets, but both reach the launcher."""
-        ends = [("node2", "10.77.0.3"), ("node3", "10.77.0.2")]
+        """The two hosts lose each other's packets, but both reach the launcher."""
+        one, other = self._remote
+        ends = [(one, socket.gethostbyname(other)), (other, socket.gethostbyname(one))]
         for host, ip in ends:
             _ip("-n", host, "neigh", "replace", ip, "lladdr", "02:00:00:00:00:00", "dev", "eth0")
         yield
@@ -67,14 +83,19 @@ class Faults:
             _ip("-n", host, "neigh", "del", ip, "dev", "eth0")
 
     @contextlib.contextmanager
-    def add_or_remove(self, _):
-        self._hosts = list(SLOTS)[: -1 if len(self._hosts) == len(SLOTS) else None]
+    def resize(self, _):
+        """A host gains a third slot, or loses it."""
+        self._slots[self._remote[-1]] ^= 1
         yield self._write_list()
 
     def _write_list(self):
         draft = self._list.with_suffix(".new")
-        draft.write_text("".join(f"{host}:{SLOTS[host]}\n" for host in self._hosts))
+        draft.write_text("".join(f"{host}:{slots}\n" for host, slots in self._slots.items()))
         draft.replace(self._list)
+
+
+def _processes_on(host):
+    return list(map(int, _ip("netns", "pids", host).split()))
 
 
 def _send(number, *pids):

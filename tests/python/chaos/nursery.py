@@ -1,23 +1,31 @@
 """Makes new workers cheap: each is forked from one process that has imported PyTorch already.
 
 The launcher starts this file. It stands in for the fork, which takes over its host, environment and
-output. If either of the two is killed, so is the other.
+output. If either of the two is killed, so is the other. Every few workers are real processes
+instead, which the launcher has to watch and to clean up after.
 """
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 
 NAMESPACES = ("net", "uts", "mnt")
+REAL_EVERY = 8
 
 
-def stand_in(address):
+def stand_in(folder):
+    os.environ["TMPDIR"] = f"{folder}/tmp"
+    if int(os.environ["ROUNDEL_ELASTIC"]) % REAL_EVERY == 0:
+        os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))
+        os.execv(sys.executable, [sys.executable, "-m", "chaos.trainer", folder])
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
-        line.connect(address)
+        line.connect(f"{folder}/nursery")
         namespaces = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in NAMESPACES]
         socket.send_fds(line, [json.dumps(dict(os.environ)).encode()], [1, 2, *namespaces])
         code = int(line.recv(16))
@@ -26,10 +34,10 @@ def stand_in(address):
     sys.exit(code)
 
 
-def serve(address):
+def serve(folder):
     """Returns twice: with the nursery's pid, and with 0 in each worker."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(address)
+        listener.bind(f"{folder}/nursery")
         listener.listen()
         if nursery := os.fork():
             return nursery
@@ -50,6 +58,8 @@ def serve(address):
     for namespace in descriptors[2:]:
         assert ctypes.CDLL(None).setns(namespace, 0) == 0
     os.environ.update(json.loads(variables))
+    os.chdir(os.environ["PWD"])
+    tempfile.tempdir = None
     return 0
 
 
@@ -62,6 +72,8 @@ def _mind(worker, line):
     try:
         line.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
     finally:
+        with contextlib.suppress(OSError):
+            os.killpg(worker, signal.SIGKILL)  # Its data loaders, as the launcher would.
         os._exit(0)
 
 
