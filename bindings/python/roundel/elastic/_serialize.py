@@ -7,6 +7,8 @@ import pickle
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from roundel import _core
+from roundel._objects import broadcast_pickle
 from roundel._pickling import Pickler
 from roundel.elastic._copies import copy_of
 
@@ -14,15 +16,23 @@ from roundel.elastic._copies import copy_of
 Shared = Mapping[Any, Any]
 
 
-class StatePickler(Pickler):
+class _OwnGpuPickler(Pickler):
     def reducer_override(self, item: Any) -> Any:
         # A tensor would otherwise be loaded onto the sender's GPU, which is another rank's there.
         if (type(item).__module__, type(item).__name__) == ("torch", "Tensor") and item.is_cuda:
             return operator.methodcaller("cuda"), (item.detach().cpu(),)
         return super().reducer_override(item)
 
+
+class StatePickler(_OwnGpuPickler):
     def definition_of(self, script_class: type) -> None:
         """The program has it. A definition would include all the globals that its methods use."""
+
+
+def broadcast_state(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
+    """As `broadcast_object`, but each rank gets CUDA tensors on its own GPU."""
+    data = broadcast_pickle(lambda file: _OwnGpuPickler(file).dump(obj), root_rank, name)
+    return obj if _core.rank() == root_rank else pickle.loads(data)
 
 
 def try_dumps(value: Any, shared: Shared) -> bytes | None:

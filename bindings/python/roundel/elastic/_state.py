@@ -12,11 +12,11 @@ import numpy as np
 
 from roundel import _core
 from roundel._codes import ALLREDUCE, Sum
-from roundel._objects import allgather_object, broadcast_object
+from roundel._objects import allgather_object
 from roundel.elastic import _finite
 from roundel.elastic._commits import Mark
 from roundel.elastic._copies import copy_of, is_array
-from roundel.elastic._serialize import dump_attributes, load_attributes
+from roundel.elastic._serialize import broadcast_state, dump_attributes, load_attributes
 
 # The values of HostChange. They are bits, and both together mean a mixed change.
 _REMOVED, _ADDED = 1, 2
@@ -41,7 +41,7 @@ class State:
 
     def __init__(
         self,
-        bcast_object: Callable[..., Any] = broadcast_object,
+        bcast_object: Callable[..., Any] = broadcast_state,
         get_rank: Callable[[], int] = _core.rank,
     ) -> None:
         self._bcast_object = bcast_object
@@ -189,7 +189,7 @@ class ObjectState(State):
 
     def __init__(
         self,
-        bcast_object: Callable[..., Any] = broadcast_object,
+        bcast_object: Callable[..., Any] = broadcast_state,
         get_rank: Callable[[], int] = _core.rank,
         **kwargs: Any,
     ) -> None:

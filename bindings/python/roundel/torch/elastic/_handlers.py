@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from roundel._objects import broadcast_object
 from roundel.elastic._copies import copy_of
 from roundel.elastic._finite import Entry, entries
-from roundel.elastic._serialize import Shared, dump_attributes, load_attributes
+from roundel.elastic._serialize import Shared, broadcast_state, dump_attributes, load_attributes
 from roundel.torch._distributed import Distributed
 from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters, load_exactly
 from roundel.torch.elastic._model_structure import ModelStructure, apply_changes
@@ -86,7 +85,7 @@ class _StateDictHandler(StateHandler):
 
     def sync(self) -> None:
         own = self.value.state_dict()
-        self.value.load_state_dict(broadcast_object(own, self.root_rank, "elastic.state_dict"))
+        self.value.load_state_dict(broadcast_state(own, self.root_rank, "elastic.state_dict"))
 
     def reset(self) -> None:
         # A GradScaler would take the abandoned step's gradients for unscaled already.
@@ -134,7 +133,7 @@ class ModelStateHandler(_StateDictHandler):
         extra = _extra_state(state)
         tensors = {key: value for key, value in state.items() if key not in extra}
         broadcast_parameters(tensors, self.root_rank)
-        state.update(broadcast_object(extra, self.root_rank, "elastic.extra_state"))
+        state.update(broadcast_state(extra, self.root_rank, "elastic.extra_state"))
         self.value.load_state_dict(state)
 
     def _arrays(self, name: str) -> Iterator[Entry]:
