@@ -178,6 +178,26 @@ def test_the_last_duty_of_a_lost_rank_0_falls_to_the_next():
     assert said == [{"saved": True, "worker": 1}]
 
 
+def test_a_worker_keeps_its_local_rank_and_its_replacement_inherits_it():
+    source = """
+        rd.init()
+        gpu = rd.local_rank()
+
+        @elastic.run
+        def train(state):
+            assert {rd.local_rank(), int(os.environ["LOCAL_RANK"])} == {gpu}
+            die_if(0)
+            rd.barrier()
+            wait_for_size(state, 3)
+
+        train(elastic.ObjectState())
+        say(gpu=gpu)
+    """
+    result, said = run_elastic(3, source)
+    assert_succeeded(result)
+    assert {facts["worker"]: facts["gpu"] for facts in said} == {1: 1, 2: 2, 3: 0}
+
+
 def test_a_frozen_worker_is_left_behind():
     source = """
         rd.init()

@@ -60,8 +60,9 @@ class Pool(Fleet):
         self._reports: dict[Host, Message] = {}
         self._slots: Slots = {}
         self._routes: dict[Host, list[Address]] = {}
-        # For each worker, its host, and the port that it has offered for a rendezvous.
+        # For each worker, its host, its slot, and the port that it has offered for a rendezvous.
         self._homes: dict[int, Host] = {}
+        self._own_slots: dict[int, int] = {}
         self._ports: dict[int, int] = {}
         self._surveys = itertools.count()
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -126,7 +127,7 @@ class Pool(Fleet):
         threading.Thread(target=run, daemon=True).start()
 
     def start_worker(self, worker: int, host: Host, slot: int) -> None:
-        self._homes[worker] = host
+        self._homes[worker], self._own_slots[worker] = host, slot
         sharers = min(max(self._slots.get(host, 0), slot + 1), self._job.rules.most_ranks)
         variables = environment.thread_counts(self._reports[host]["cores"], sharers)
         variables |= {"ROUNDEL_ELASTIC": str(worker), "ROUNDEL_SLOT": str(slot)}
@@ -151,6 +152,9 @@ class Pool(Fleet):
             seats = seating.variables(host, *store, has_mpi=False)
             for worker, rank, seat in zip(workers, ranks[host], seats, strict=True):
                 variables = common | {"ROUNDEL_RANK": str(rank)} | own | seat
+                # Programs choose a GPU by these, and a survivor keeps the one that it has.
+                for name in variables.keys() & {"LOCAL_RANK", "HOROVOD_LOCAL_RANK"}:
+                    variables[name] = str(self._own_slots[worker])
                 text = "".join(f"{name}={value}\n" for name, value in variables.items())
                 self.order_worker(worker, "say", header=f"seat {generation}", text=text)
 
