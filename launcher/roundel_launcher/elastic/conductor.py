@@ -211,9 +211,9 @@ class ElasticConductor(Conductor):
                 self._turn_away(worker)
 
     def _close(self) -> int:
-        if status := self._summarize():
-            patience = 1 if self._is_interrupted else None
-            self._stage.say(summary.of_lines(self._last_commit.lines()), patience)
+        status = self._summarize()
+        if status and (lines := self._last_commit.lines()):
+            self._stage.say(summary.of_lines(lines), 1 if self._is_interrupted else None)
         return status
 
     def _summarize(self) -> int:

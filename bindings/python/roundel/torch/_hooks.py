@@ -1,12 +1,13 @@
 """Connects parameters to the reducer of their process set, through autograd's hooks."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from roundel import _core
+from roundel import _core, _lifecycle
 from roundel.torch import _placeholders
 from roundel.torch._backward import BackwardWatch
 from roundel.torch._nan_trace import local_values
@@ -109,6 +110,13 @@ def find_bad_step() -> tuple[str, bool] | None:
     return None
 
 
+def _report_late_findings() -> None:
+    """A program that sees a NaN loss may exit before the next step would have told the cause."""
+    for policy in (policy for reducer in all_reducers() for policy in reducer.live_policies()):
+        with contextlib.suppress(RuntimeError):  # The GPU may have failed.
+            policy.nan_trace.report(waits=False)
+
+
 @uncompiled
 def _begin_task(first: Tensor) -> None:
     watch.catch_up()
@@ -140,3 +148,4 @@ def _install_pre_hooks() -> None:
 
 watch = BackwardWatch(_end_pass, _install_pre_hooks)
 _core.watch_tasks(_begin_task)
+_lifecycle.after_shutdown.append(_report_late_findings)
