@@ -20,12 +20,12 @@ build_with_sanitizer() {
   cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_CXX_FLAGS="-O0 -gline-tables-only -Wno-deprecated-declarations" \
     -DROUNDEL_SANITIZE="$2" -DROUNDEL_TESTS=ON -DROUNDEL_BENCHMARKS=OFF -DROUNDEL_CUDA=OFF -DROUNDEL_MPI=OFF -DROUNDEL_VERBS=OFF
-  cmake --build "$folder" --parallel "$(nproc)" --target "${suites[@]/#/test_}"
+  cmake --build "$folder" --parallel "$(nproc)" --target "${suites[@]/#/test_}" "${@:3}"
 }
 
 build_with_sanitizers() {
   need_packages "${BUILD_PACKAGES[@]}" catch2 clang-22 libclang-rt-22-dev
-  build_with_sanitizer asan address,undefined
+  build_with_sanitizer asan address,undefined fuzz_decoders
   build_with_sanitizer tsan thread
 }
 
@@ -42,7 +42,6 @@ fuzz() {
   local flags=(-max_total_time="$1" -artifact_prefix=build/fuzz/ -malloc_limit_mb=256 -timeout=60
     -verbosity=0 -print_final_stats=1 "${@:2}")
   mkdir -p build/fuzz/decoders
-  cmake --build build/asan --parallel "$(nproc)" --target fuzz_decoders
   build/asan/bin/fuzz_decoders "${flags[@]}" build/fuzz/decoders
   python tests/fuzz/launcher_messages.py "${flags[@]}"
 }
