@@ -24,7 +24,7 @@ from roundel_launcher.stage import Stage
 # One piece is under way at a time and fits into a pipe, so input never holds up an order.
 INPUT_PIECE = 1 << 15
 # A shell that stayed around MPI's daemon would neither outlast SIGTERM nor keep it from the daemon.
-BEFORE_DAEMON = re.compile(r"(?<![^;\s])(?=[^;\s]*(orted|prted|pmi_proxy)\"?\s)")
+BEFORE_DAEMON = re.compile(r"(?<![^;\s])(?=[^;\s]*(orted|prted|(pmi|bstrap)_proxy)\"?\s)")
 
 
 class Fleet(Stage):
