@@ -135,6 +135,7 @@ def lineage(pid: int) -> Iterator[int]:
 
 
 def descendants(ancestors: Collection[int]) -> list[Process]:
+    """Parents come before their children, and the first ones in the order of `ancestors`."""
     children = collections.defaultdict(list)
     for process in filter(None, map(look_up, _all_pids() if ancestors else [])):
         children[process.parent].append(process)
@@ -159,7 +160,7 @@ def _all_pids() -> list[int]:
 
 
 def send(number: int, pids: Iterable[int]) -> None:
-    for pid in sorted(pids):
+    for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 

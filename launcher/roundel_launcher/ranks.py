@@ -29,7 +29,9 @@ class Rank:
 
 def signal_everything(ranks: Iterable[Rank], number: int) -> None:
     """Signal the ranks and all that they started."""
-    family = processes.descendants([rank.keeper for rank in ranks])
+    # Rank 0 goes first, as the one most likely to save, before a peer's exit gives it an error.
+    in_order = sorted(ranks, key=lambda rank: rank.number)
+    family = processes.descendants([rank.keeper for rank in in_order])
     processes.send(number, [process.pid for process in family])
 
 
