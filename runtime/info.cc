@@ -8,6 +8,7 @@
 #include "collectives/cuda/compatibility.h"
 #include "collectives/kernels/kernels.h"
 #include "transports/mpi/choice.h"
+#include "transports/tcp/interfaces.h"
 #include "transports/verbs/module.h"
 
 namespace roundel {
@@ -60,6 +61,20 @@ std::vector<BackendInfo> describe_backends() {
           probe("mpich", [] { return describe_mpi(MpiFamily::mpich); }),
           probe("verbs", [] { return load_verbs_module().describe(); }),
           probe("cuda", describe_cuda)};
+}
+
+std::vector<InterfaceInfo> describe_interfaces() {
+  std::vector<InterfaceInfo> infos;
+  for (const Interface& one : list_interfaces(Hardware::Devices::without)) {
+    if (one.is_up) infos.push_back({one.name, one.address.text(), one.prefix, one.megabits});
+  }
+  return infos;
+}
+
+int interface_preference(const std::string& name, const std::string& address,
+                         const std::string& iface) {
+  const auto place = place_in_wish({name, IpAddress::parse(address).value_or(IpAddress())}, iface);
+  return place ? static_cast<int>(*place) : -1;
 }
 
 }  // namespace roundel

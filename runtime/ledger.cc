@@ -92,6 +92,7 @@ void Ledger::enter(std::span<const Statement> statements, std::span<Operation*> 
   }
   if (!notes_.empty()) deliver_notes(ready);
   if (joined_.size() < members_.size()) return;
+  if (own_join_ == nullptr) fail(ErrorCode::system, "a peer announced a join in this rank's name");
   joined_.clear();
   --own_count_;
   own_join_->last_joined = members_[last_joined_];

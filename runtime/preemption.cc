@@ -8,6 +8,8 @@
 #include <csignal>
 #include <mutex>
 
+#include "runtime/journal/sigterm.h"
+
 namespace roundel {
 namespace {
 
@@ -74,6 +76,7 @@ void catch_requests_to_stop() {
     sigaction(caught.number, nullptr, &current);
     if (current.sa_sigaction == note_request_to_stop) continue;
     catching_process = getpid();
+    if (SigtermWatch::is_own_handler(current.sa_handler)) current.sa_handler = SIG_DFL;
     caught.previous = current;
     catch_signal(caught.number, note_request_to_stop);
   }

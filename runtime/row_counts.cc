@@ -32,7 +32,9 @@ std::int64_t RowCounts::sent(std::size_t operand, int from, int to) const {
   if (by_member_[from].empty() || (collective_ == Collective::gather && to != root_)) return 0;
   const std::size_t position =
       is_gather(collective_) ? operand : (operand * by_member_.size()) + to;
-  return Reader(by_member_[from].substr(position * sizeof(std::int64_t))).get<std::int64_t>();
+  const std::string_view counts = by_member_[from];
+  const std::size_t offset = std::min(position * sizeof(std::int64_t), counts.size());
+  return Reader(counts.substr(offset)).get<std::int64_t>();
 }
 
 }  // namespace roundel

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/dtype.h"
+#include "base/errors.h"
 #include "base/layout.h"
 #include "base/printable.h"
 #include "runtime/validation.h"
@@ -115,6 +116,13 @@ Signature Signature::decode(std::string_view bytes) {
                       .forms = {}};
   for (std::uint32_t i = 0; i < head.operands; ++i) {
     Form form{reader.get<DType>(), get_dims(reader), get_dims(reader)};
+    // Only the number of rows may be left open.
+    const auto sizes = std::span(form.shape)
+                           .subspan(has_free_rows(head.collective) && !form.shape.empty() ? 1 : 0);
+    if (name_of(form.dtype).empty() ||
+        std::ranges::any_of(sizes, [](auto size) { return size < 0; })) {
+      fail(ErrorCode::system, "a peer announced a tensor that makes no sense");
+    }
     if (!has_free_rows(head.collective)) {
       signature.bytes = checked_add(signature.bytes, byte_count(form.dtype, form.shape));
       form.scalars = element_count(form.shape) * scalars_per_element(form.dtype);

@@ -31,6 +31,14 @@ struct BackendInfo {
   std::string detail;  ///< Its version, or why it is not available.
 };
 
+/// One address of a network interface that is up.
+struct InterfaceInfo {
+  std::string name;
+  std::string address;
+  int prefix = 0;
+  int megabits = 0;  ///< 0 if it is not known.
+};
+
 ROUNDEL_API std::string version();
 /// The instruction set that the reduction kernels use on this machine.
 ROUNDEL_API std::string cpu_target();
@@ -40,5 +48,9 @@ ROUNDEL_API std::vector<HorovodVariableInfo> describe_horovod_variables();
 ROUNDEL_API std::vector<std::string> environment_warnings();
 /// Loads each backend's module to find out, but starts none.
 ROUNDEL_API std::vector<BackendInfo> describe_backends();
+ROUNDEL_API std::vector<InterfaceInfo> describe_interfaces();
+/// An interface's place in a value of ROUNDEL_IFACE, or -1 if that rules it out.
+ROUNDEL_API int interface_preference(const std::string& name, const std::string& address,
+                                     const std::string& iface);
 
 }  // namespace roundel

@@ -117,7 +117,8 @@ class Conductor:
             self._stage.order("announce", rank=fate.own_rank, pid=fate.pid, text=fate.exit_text())
         if not self._has_a_rank_ended:
             self._has_a_rank_ended = True
-            self._stage.order("absent", size=len(self._fates.of), text=f"{fate} {fate.exit_text()}")
+            text = f"{fate} {fate.exit_text()}"
+            self._stage.order("absent", size=len(self._fates.of), rank=fate.rank, text=text)
         if fate.code != 0:
             self._fail()
         elif self._phase is Phase.RUNNING:

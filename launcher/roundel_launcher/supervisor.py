@@ -175,7 +175,8 @@ class Supervisor:
         if rank := self._sender_of(packet):
             if packet.kind == "hello":
                 rank.speaker = packet.sender
-            self._tell(packet.kind, rank=rank.number, numbers=packet.numbers, text=packet.text)
+            fields = {"numbers": packet.numbers, "text": packet.text, "failure": packet.failure}
+            self._tell(packet.kind, rank=rank.number, **fields)
 
     def _sender_of(self, packet: Packet) -> Rank | None:
         by_pid = {pid: rank for rank in self._held() for pid in (rank.pid, rank.keeper)}
@@ -219,8 +220,8 @@ class Supervisor:
                 ranks.signal_everything(self._held(), signal.SIGCONT)
             case {"kind": "announce", "rank": rank, "pid": pid, "text": text}:
                 self._line.announce_end(rank, pid, text)
-            case {"kind": "absent", "size": size, "text": text}:
-                self._line.announce_absence(size, text)
+            case {"kind": "absent", "size": size, "rank": rank, "text": text}:
+                self._line.announce_absence(size, rank, text)
             case {"kind": "watch"}:
                 self._activity = self._activity or Activity()
             case {"kind": "release", "rank": number} if number in self._ranks:

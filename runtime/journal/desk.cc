@@ -22,6 +22,9 @@ Desk::Desk(const JournalContext& context, const Recorder& recorder, Tape& tape, 
       inquiries_(reactor_, context.health.board(), context.topology, recorder, dumper, stacks_),
       courier_(reactor_, context.topology, recorder, tape),
       collector_(reactor_, context, recorder) {
+  // To an elastic job a worker's end is routine, and its launcher looks for a handler to tell
+  // whether the program saves itself.
+  if (context.settings.generation < 0) sigterm_.emplace();
   reactor_.spawn(make_rounds());
   try {
     reactor_.spawn(
@@ -62,9 +65,9 @@ Task<> Desk::make_rounds() {
   // Rank 0's lines are the collector's.
   SideLines* const side_lines = context_.topology.rank > 0 ? context_.side_lines : nullptr;
   while (true) {
-    if (sigterm_.is_awaited()) {
+    if (sigterm_ && sigterm_->is_awaited()) {
       on_sigterm_();
-      sigterm_.release();
+      sigterm_->release();
     }
     inquiries_.answer_questions();
     stacks_.answer_requests();

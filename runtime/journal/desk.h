@@ -34,7 +34,7 @@ class Desk {
   const JournalContext& context_;
   std::function<void(const Error&)> on_death_;
   std::function<void()> on_sigterm_;
-  SigtermWatch sigterm_;
+  std::optional<SigtermWatch> sigterm_;
   Reactor reactor_;
   StackResponder stacks_;
   Inquiries inquiries_;

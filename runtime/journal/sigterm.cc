@@ -45,6 +45,8 @@ SigtermWatch::SigtermWatch() {
   if (is_sigterm_handled_by(SIG_DFL)) signal(SIGTERM, end_after_dumps);
 }
 
+bool SigtermWatch::is_own_handler(void (*handler)(int)) { return handler == end_after_dumps; }
+
 bool SigtermWatch::is_awaited() const { return has_sigterm_come && !is_released_; }
 
 void SigtermWatch::release() {

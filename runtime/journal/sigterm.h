@@ -11,6 +11,9 @@ class SigtermWatch {
   SigtermWatch& operator=(const SigtermWatch&) = delete;
   ~SigtermWatch() { release(); }
 
+  /// For code that handles SIGTERM itself, to which this handler is as good as none.
+  static bool is_own_handler(void (*handler)(int));
+
   /// Whether the process is waiting for this one's `release` to end.
   bool is_awaited() const;
   void release();

@@ -29,6 +29,10 @@ std::vector<ParameterDescription> decode_descriptions(std::string_view bytes) {
     for (auto left = reader.get<std::size_t>(); left > 0; --left) {
       one.shape.push_back(reader.get<std::int64_t>());
     }
+    if (name_of(one.dtype).empty() || one.slot < 0 ||
+        std::ranges::any_of(one.shape, [](auto size) { return size < 0; })) {
+      fail(ErrorCode::system, "a peer describes a parameter that makes no sense");
+    }
   }
   return parameters;
 }

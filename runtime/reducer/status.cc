@@ -1,5 +1,6 @@
 #include "runtime/reducer/status.h"
 
+#include "base/errors.h"
 #include "base/wire.h"
 
 namespace roundel {
@@ -54,11 +55,14 @@ RankStatus RankStatus::decode(std::string_view bytes) {
   Reader reader(bytes);
   RankStatus rank{reader.get<LoopPhase>(), reader.get<std::int32_t>(), reader.get<std::int64_t>(),
                   reader.get<std::int32_t>()};
-  while (!reader.done()) {
+  constexpr std::size_t kMostParameters = 1 << 24;
+  for (std::size_t flag_count = 0; !reader.done();) {
     OptimizerStatus& status = rank.optimizers[reader.get<int>()];
     status = {reader.get<std::int64_t>(), reader.get<bool>(), reader.get<Results>(),
               reader.get<GradientStore::Weighting>()};
     for (const FlagRun run : get_list<FlagRun>(reader)) {
+      flag_count += run.length;
+      if (flag_count > kMostParameters) fail(ErrorCode::system, "a peer's status makes no sense");
       status.flags.insert(status.flags.end(), run.length, run.flags);
     }
     status.sparse = get_list<GradientStore::Sparse>(reader);

@@ -88,3 +88,28 @@ def test_a_handle_that_is_kept_keeps_its_result_and_a_copy_gets_an_error():
     assert [rd.synchronize(handle)[0] for handle in kept] == list(range(0, 200, 2))
     with pytest.raises(ValueError, match="its handle was dropped"):
         rd.synchronize(copy.item())
+
+
+@on_ranks(2, transports=("shm",), settings={"ROUNDEL_FUSION_BYTES": "0"})
+def test_a_hook_cannot_free_a_gradient_that_is_being_reduced():
+    first, last = (torch.nn.Parameter(torch.ones(4096)) for _ in range(2))
+    optimizer = torch.optim.SGD([first, last], lr=0)
+    optimizer = hvd.DistributedOptimizer(optimizer, [("first", first), ("last", last)])
+    others = []
+
+    def replace_the_others_gradient(_):
+        if hvd.rank() == 0:
+            last.grad.data = last.grad.data.clone()
+            others.extend(torch.full((4096,), 7.0) for _ in range(200))
+
+    for step in range(3):
+        optimizer.zero_grad()
+        hidden = first * 2
+        if step == 2:
+            hidden.register_hook(replace_the_others_gradient)
+            time.sleep(0.2 * hvd.rank())
+        (hidden.sum() + (last * 3).sum()).backward()
+        if step < 2:
+            optimizer.step()
+    assert all(other.eq(7).all() for other in others)
+    assert hvd.rank() == 0 or last.grad.eq(3).all()

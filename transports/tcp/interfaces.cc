@@ -101,11 +101,12 @@ Link link_of(const std::string& name, const std::vector<std::pair<std::string, i
   return {claimed > 0 ? std::min(claimed, below.megabits) : below.megabits, below.distance};
 }
 
-std::vector<Interface> list_interfaces() {
+std::vector<Interface> list_interfaces(Hardware::Devices devices) {
   ifaddrs* first = nullptr;
   check_system(getifaddrs(&first), "list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
-  const std::vector<std::pair<std::string, int>> distances = nic_distances();
+  std::vector<std::pair<std::string, int>> distances;
+  if (devices == Hardware::Devices::with) distances = nic_distances();
   std::vector<Interface> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     const std::optional<IpAddress> address = IpAddress::from(entry->ifa_addr);
@@ -118,6 +119,10 @@ std::vector<Interface> list_interfaces() {
                           (entry->ifa_flags & IFF_RUNNING) != 0});
   }
   return interfaces;
+}
+
+std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view wish) {
+  return Wish(wish).place_of(interface);
 }
 
 std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::string_view wish,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <filesystem>
+#include "transports/hardware.h"
 #include "transports/tcp/address.h"
 
 namespace roundel {
@@ -34,7 +35,12 @@ struct Link {
 Link link_of(const std::string& name, const std::vector<std::pair<std::string, int>>& distances,
              const std::filesystem::path& sysfs = "/sys/class/net");
 
-std::vector<Interface> list_interfaces();
+/// Finding the hardware takes far longer than the rest. Without it, all interfaces count as
+/// virtual.
+std::vector<Interface> list_interfaces(Hardware::Devices devices = Hardware::Devices::with);
+
+/// Its place in ROUNDEL_IFACE, or nothing if that rules it out.
+std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view wish);
 
 /// Those at which other machines should try to reach this one, the best first. `wish` is
 /// ROUNDEL_IFACE. `verdicts` gets a line for each of the rest. Throws if none is left.

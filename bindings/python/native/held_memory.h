@@ -20,32 +20,29 @@ class HeldMemory {
     if (is_torch_tensor(object)) hold.storage = StorageHold(object, view.device == kCpu);
   }
 
-  /// For an operation that may outlive the call which made it. The last copy may end on any thread
-  /// of the program, with or without the GIL.
+  /// For an operation that may outlive the call which made it. The last copy may end on a thread
+  /// that would have to wait for the GIL, so the memory is then kept until `release_abandoned`.
   std::shared_ptr<HeldMemory> share() && {
     struct Shared {
       explicit Shared(HeldMemory&& held) : memory(std::move(held)) {}
       Shared(const Shared&) = delete;
       ~Shared() {
-        if (memory.is_empty_) return;
-        if (!nb::is_alive()) {
-          std::ignore = std::make_unique<HeldMemory>(std::move(memory)).release();
-          return;
-        }
-        const nb::gil_scoped_acquire acquire;
-        memory = {};
+        if (!memory.is_empty_) abandon(std::move(memory));
       }
       HeldMemory memory;
     };
     const auto shared = std::make_shared<Shared>(std::move(*this));
     return {shared, &shared->memory};
   }
+  static void release_abandoned();
 
  private:
   struct Hold {
     std::shared_ptr<void> owner;
     StorageHold storage;
   };
+
+  static void abandon(HeldMemory&& memory);
 
   Hold first_;
   std::vector<Hold> others_;

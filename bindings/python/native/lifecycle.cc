@@ -37,7 +37,7 @@ void init(nb::handle comm_address, std::vector<int> ranks,
 }
 
 void shutdown(const std::string& circumstance) {
-  const std::shared_ptr<Session> ending = std::move(default_session());
+  std::shared_ptr<Session> ending = std::move(default_session());
   if (!ending || !ending->owns_runtime()) return;
   {
     const nb::gil_scoped_release release;
@@ -45,6 +45,8 @@ void shutdown(const std::string& circumstance) {
     PythonStacks::instance().finish();
   }
   Waiting::await_others();
+  ending.reset();
+  HeldMemory::release_abandoned();
 }
 
 }  // namespace

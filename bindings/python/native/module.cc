@@ -90,6 +90,13 @@ void define_info(nb::module_& module) {
       .def_ro("setting", &HorovodVariableInfo::setting)
       .def_ro("meaning", &HorovodVariableInfo::meaning)
       .def_ro("gives", &HorovodVariableInfo::gives);
+  nb::class_<InterfaceInfo>(module, "InterfaceInfo")
+      .def_ro("name", &InterfaceInfo::name)
+      .def_ro("address", &InterfaceInfo::address)
+      .def_ro("prefix", &InterfaceInfo::prefix)
+      .def_ro("megabits", &InterfaceInfo::megabits);
+  module.def("interfaces", describe_interfaces);
+  module.def("interface_preference", interface_preference);
   module.def("settings", describe_settings);
   module.def("horovod_variables", describe_horovod_variables);
   module.def("environment_warnings", environment_warnings);

@@ -91,6 +91,7 @@ nb::object Session::submit(Request&& request, nb::handle inputs, nb::handle outp
 }
 
 nb::object Session::add_pending(Pending&& pending) {
+  HeldMemory::release_abandoned();
   // Unless a sweep frees half of the table, the next would come too soon.
   if (pending_.is_about_to_grow() && sweep() < pending_.capacity() / 4) pending_.grow();
   const std::int64_t id = pending_.add(std::move(pending));
@@ -115,10 +116,17 @@ std::size_t Session::sweep() {
 
 void Session::sweep_now_and_then() {
   constexpr std::size_t kSlotsPerCall = 16;
+  HeldMemory::release_abandoned();
   if (!pending_.is_empty() && ++calls_since_sweep_ * kSlotsPerCall >= pending_.capacity()) sweep();
 }
 
 nb::object Session::synchronize(std::int64_t id) {
+  nb::object value = take_value(id);
+  HeldMemory::release_abandoned();
+  return value;
+}
+
+nb::object Session::take_value(std::int64_t id) {
   const Pending* found = pending_.find(id);
   if (found == nullptr) {
     if (std::ranges::find(swept_, id) == swept_.end()) return nb::none();

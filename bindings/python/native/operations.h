@@ -56,6 +56,7 @@ class Session {
     nb::object id{};
   };
 
+  nb::object take_value(std::int64_t id);
   /// Waits without the GIL. If that is interrupted, the operation keeps its id.
   void await(std::int64_t id, const Handle& handle, void* stream);
 

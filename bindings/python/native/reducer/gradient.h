@@ -77,6 +77,8 @@ struct Gradient {
   /// In a weighted pass, the local part is here and not in `.grad`.
   nb::object weighted_sum;
   nb::object in_flight;
+  /// Another tensor on its memory, in case a hook gives it new memory during the backward pass.
+  nb::object memory_in_flight;
   /// Returns the result, if the memory in flight is not that of `in_flight`.
   nb::object decode;
   bool is_withdrawn = false;

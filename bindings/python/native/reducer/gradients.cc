@@ -151,7 +151,7 @@ void Gradients::discard() {
 void Gradients::disconnect() {
   for (Gradient& gradient : gradients_) {
     if (gradient.pending.is_valid()) gradient.take_back({});
-    gradient.in_flight = gradient.decode = gradient.incoming = {};
+    gradient.in_flight = gradient.memory_in_flight = gradient.decode = gradient.incoming = {};
     gradient.is_withdrawn = false;
     gradient.passes = 0;
     gradient.hooks.is_planned = false;

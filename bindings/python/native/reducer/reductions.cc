@@ -136,6 +136,9 @@ GradientStore::Buffer Gradients::take(int index, bool is_local) {
   Buffer buffer = import_gradient(index);
   if (buffer.gradient.device != kCpu && !is_copying_) unchecked_.push_back(index);
   if (options_.is_sharded) shape_for_sharding(index, buffer);
+  if (!is_pass_over_ && is_strided(gradient.in_flight)) {
+    gradient.memory_in_flight = gradient.in_flight.attr("detach")();
+  }
   if (keeps_residuals_ && !is_copying_ && !gradient.is_withdrawn) attach_residual(index, buffer);
   return buffer;
 }
@@ -201,6 +204,7 @@ nb::object Gradients::as_sharded(int index, nb::handle whole) {
 void Gradients::give_back(int index, bool is_used) {
   Gradient& gradient = index == kBatchWeight ? batch_weight_ : gradients_[index];
   nb::object result = std::exchange(gradient.in_flight, {});
+  gradient.memory_in_flight = {};
   if (const nb::object decode = std::exchange(gradient.decode, {}); decode.is_valid())
     result = decode();
   if (std::exchange(gradient.is_withdrawn, false) || !is_used || !result.is_valid()) return;
