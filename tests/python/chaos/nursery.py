@@ -65,8 +65,10 @@ def serve(folder):
 
 def _mind(worker, line):
     def follow():
-        line.recv(1)
-        os.kill(worker, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            line.recv(1)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGKILL)
 
     threading.Thread(target=follow, daemon=True).start()
     try:
