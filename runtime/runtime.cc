@@ -144,7 +144,11 @@ Runtime::~Runtime() {
 
 int Runtime::rank() const { return topology_of(coordinator_).rank; }
 int Runtime::size() const { return topology_of(coordinator_).size(); }
-int Runtime::local_rank() const { return topology_of(coordinator_).self().local_rank; }
+int Runtime::local_rank() const {
+  // Programs pick their GPU by it, and an elastic worker keeps its GPU when others come and go.
+  if (generation() >= 0) return static_cast<int>(coordinator_->settings().slot);
+  return topology_of(coordinator_).self().local_rank;
+}
 int Runtime::local_size() const {
   return static_cast<int>(topology_of(coordinator_).sharing(&Peer::host).size());
 }

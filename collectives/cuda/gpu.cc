@@ -49,7 +49,9 @@ Device& Gpu::open_any() {
   if (is_open_) return *device_;
   GpuDriver& driver = driver_ != nullptr ? *driver_ : load_gpu_driver();
   check_driver(driver.versions());
-  return open(topology_.self().local_rank % std::max(driver.device_count(), 1));
+  const int place =
+      settings_.generation >= 0 ? static_cast<int>(settings_.slot) : topology_.self().local_rank;
+  return open(place % std::max(driver.device_count(), 1));
 }
 
 Event Gpu::inputs_ready(int index, GpuStream stream) {
