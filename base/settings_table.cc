@@ -90,7 +90,8 @@ std::vector<Setting> settings_table() {
       {"ROUNDEL_CHECK_FINITE", "off", choice(&Settings::check_finite, {"off", "warn", "raise"}),
        Scope::job,
        "What a NaN or Inf in a reduction leads to. Every rank learns the first such tensor, and "
-       "whose input held it or that the sum overflowed."},
+       "whose input held it or that the sum overflowed. An optimizer's gradients are traced even "
+       "with off."},
       {"ROUNDEL_STALL_WARNING", "60", seconds(&Settings::stall_warning, 0), Scope::rank,
        "How long an operation may wait for a slow rank, or stand still on the GPU, before a "
        "warning. 0 is for ever."},
@@ -110,7 +111,7 @@ std::vector<Setting> settings_table() {
        "Where the survivors of an elastic job that cannot go on write its last commit. By default, "
        "the working directory."},
       {"ROUNDEL_RESUME", "", text(&Settings::resume, kPath), Scope::rank,
-       "Such a commit, from which an elastic job starts."},
+       "Such a commit, or a folder that holds one, from which an elastic job starts."},
       {"ROUNDEL_DUMP_DIR", "", text(&Settings::dump_dir, kPath), Scope::rank,
        "Where the flight recorder is dumped after a failure or on request. By default, a folder "
        "for the job in the temporary directory."},
@@ -142,8 +143,8 @@ std::vector<Setting> settings_table() {
        "This worker's number in an elastic job, where it asks for a rank at each start. The "
        "launcher sets it."},
       {"ROUNDEL_SLOT", "0", integer(&Settings::slot, 0, kMostRanks - 1), Scope::rank,
-       "An elastic worker's place on its host. Unlike its local rank it never changes, so it is "
-       "what picks a GPU. The launcher sets it."},
+       "An elastic worker's fixed place on its host, which is also its local rank. The launcher "
+       "sets it."},
   };
 }
 

@@ -117,13 +117,9 @@ bool Membership::listen() {
 }
 
 void Membership::hear(std::string_view packet) {
-  const std::size_t end = std::min(packet.find('\n'), packet.size());
-  const std::string text(packet.substr(std::min(end + 1, packet.size())));
-  std::string kind;
-  int generation = -1;
-  std::string detail;
-  std::istringstream(std::string(packet.substr(0, end))) >> kind >> generation >> detail;
-
+  const AgentPacket decoded = AgentPacket::decode(packet);
+  const auto& [kind, words, text] = decoded;
+  const int generation = decoded.number(0);
   if (kind == "dismissed") {
     dismissal_ = text.empty() ? "the launcher has dismissed it" : text;
   } else if (kind == "seat" && generation > generation_) {
@@ -135,7 +131,7 @@ void Membership::hear(std::string_view packet) {
   } else if (kind == "void" && generation == generation_) {
     voided_ = text.empty() ? "a member was lost" : text;
   } else if (kind == "change" && generation == generation_) {
-    const HostChange change = change_called(detail);
+    const HostChange change = change_called(words[1]);
     change_ = change_ == HostChange::none || change_ == change ? change : HostChange::mixed;
   }
 }

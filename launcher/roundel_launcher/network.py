@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from roundel_launcher import libraries
 from roundel_launcher.interfaces import Address, preference
 from roundel_launcher.job import LaunchError
 from roundel_launcher.probe import NO_ANSWER_YET, SECONDS_TO_ANSWER, Call
@@ -75,9 +74,6 @@ def try_addresses(
 def rendezvous(route: Sequence[Address], port: int) -> str:
     ips = ",".join(f"[{a.ip}]" if ":" in a.ip else a.ip for a in route)
     return f"tcp://{ips}:{port}"
-
-
-library_variables = libraries.across_hosts
 
 
 def candidates_of(station: Station, stations: Sequence[Station], wish: str) -> list[Address]:

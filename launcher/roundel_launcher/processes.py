@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from roundel_launcher import signals
 from roundel_launcher.output import STREAMS
@@ -39,7 +39,6 @@ class Child:
         command: Sequence[str],
         environment: Mapping[str, str],
         *,
-        if_orphaned: Literal[signal.Signals.SIGKILL] = signal.SIGKILL,
         stdin: int | None = subprocess.DEVNULL,
         blocked: Collection[int] = (),
         cpus: Sequence[int] = (),

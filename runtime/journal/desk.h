@@ -6,7 +6,7 @@
 #include "runtime/journal/dump.h"
 #include "runtime/journal/inquiries.h"
 #include "runtime/journal/journal_context.h"
-#include "runtime/journal/sigterm.h"
+#include "runtime/process/sigterm.h"
 
 namespace roundel {
 

@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "base/errors.h"
+#include "collectives/cuda/roster.h"
 #include "collectives/findings.h"
 #include "runtime/digest.h"
 #include "runtime/ledger.h"
@@ -17,6 +18,7 @@
 #include "runtime/watchdog/standing.h"
 #include "transports/agreement.h"
 #include "transports/connect/handshake.h"
+#include "transports/liveness/agent_client.h"
 #include "transports/liveness/exit_notice.h"
 #include "transports/liveness/gossip.h"
 #include "transports/meeting/notice.h"
@@ -126,6 +128,9 @@ std::vector<Decoder> startup_decoders() {
       {Agreement::encode(Error(ErrorCode::system, "no"), "yes"),
        [](std::string_view bytes) { Agreement().hear(bytes); }},
       {Listing{4711, {{"eth0", IpAddress::loopback()}}}.encode(), Listing::decode},
+      {"ended 1 4711\nwas killed",
+       [](std::string_view bytes) { AgentPacket::decode(bytes).number(1); }},
+      {GpuMember().encode(), [](std::string_view bytes) { GpuMember::decode(std::string(bytes)); }},
       {"tcp://a.b,[fd00::1],1.2.3.4:80", MeetingPlace::parse},
       {"a[01-03,7]b[1-2],c",
        [](std::string_view list) { require(slurm_nodes(list, 5).size() <= 5); }},

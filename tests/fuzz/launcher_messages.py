@@ -20,6 +20,7 @@ import atheris
 
 from roundel import __version__
 from roundel_launcher import channel, dumps, environment, lines, mpirun, probe, rank_line, remote
+from roundel_launcher.elastic import rescue
 from roundel_launcher.function import caller, messages
 
 NODES = [mpirun.Node("10.0.0.1", 1), mpirun.Node("10.0.0.2", 1)]
@@ -99,6 +100,11 @@ def packet_of_a_rank(data: bytes) -> None:
         assert packet.numbers and (packet.kind == "lost") == (packet.failure is not None)
 
 
+def report_of_a_written_commit(data: bytes) -> None:
+    with contextlib.suppress(ValueError):
+        rescue._parse(data)
+
+
 OUTPUT = b'{"kind": "output", "bytes": 2, "rank": 0, "stream": "stdout"}\nhi'
 TARGETS = {
     messages_of_a_channel: OUTPUT + b'{"kind": "pulse", "bytes": 0}\n',
@@ -106,6 +112,7 @@ TARGETS = {
     lines_of_a_function: b"[0]<stdout>:textMARKWzBd\n[0]<stdout>:MARK\nroundel: words",
     outcome_of_a_function: b'[2, "error", "traceback", false, 0]\nhi',
     packet_of_a_rank: b"lost 0 1 4711 died\nrank 1 died",
+    report_of_a_written_commit: b'{"path": "a.zip", "commits": 3}',
     answer_to_a_probe: b"word",
     command_of_a_daemon: b"roundel-host1 orted -mca ess env",
     output_of_a_rank: b"\r10%\r20%\r\ndone\n",
@@ -128,7 +135,18 @@ def instrument(namespace: Any, module: str) -> None:
 
 
 if __name__ == "__main__":
-    for decoder in (channel, environment, lines, mpirun, probe, rank_line, remote, caller, messages):
+    for decoder in (
+        channel,
+        environment,
+        lines,
+        mpirun,
+        probe,
+        rank_line,
+        remote,
+        rescue,
+        caller,
+        messages,
+    ):
         instrument(decoder, decoder.__name__)
     # libFuzzer ends the process without Python's clean-up, so the examples are files without names.
     examples = [os.memfd_create("example") for _ in TARGETS]

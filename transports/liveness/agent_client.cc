@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include <charconv>
 #include "base/errors.h"
 #include "base/failure.h"
 #include "transports/local_socket.h"
@@ -24,6 +25,22 @@ void tell_agent(const Socket& socket, std::string_view packet) {
 }
 
 }  // namespace
+
+AgentPacket AgentPacket::decode(std::string_view packet) {
+  const std::size_t end = std::min(packet.find('\n'), packet.size());
+  AgentPacket decoded{.kind = "",
+                      .text = std::string(packet.substr(std::min(end + 1, packet.size())))};
+  std::istringstream(std::string(packet.substr(0, end))) >> decoded.kind >> decoded.words[0] >>
+      decoded.words[1];
+  return decoded;
+}
+
+int AgentPacket::number(std::size_t index) const {
+  int value = -1;
+  const std::string& word = words.at(index);
+  std::from_chars(word.data(), word.data() + word.size(), value);
+  return value;
+}
 
 std::string report_packet(int rank, const Error& error) {
   if (error.code() != ErrorCode::peer_lost) return fmt::format("failed {}\n{}", rank, error.what());
@@ -52,10 +69,13 @@ void AgentClient::note(std::string_view text) const {
 
 std::optional<std::string> AgentClient::ask_how_it_ended(int rank) const {
   if (!socket_) return std::nullopt;
-  const std::string header = fmt::format("ended {} {}\n", rank, topology_.peers[rank].pid);
   const Patience patience{after(kAgentPatience), nullptr};
-  while (const auto packet = receive_packet(socket_.descriptor(), kLongestPacket, patience)) {
-    if (packet->starts_with(header)) return packet->substr(header.size());
+  while (const auto bytes = receive_packet(socket_.descriptor(), kLongestPacket, patience)) {
+    const AgentPacket packet = AgentPacket::decode(*bytes);
+    if (packet.kind == "ended" && packet.number(0) == rank &&
+        packet.number(1) == topology_.peers[rank].pid) {
+      return packet.text;
+    }
   }
   return std::nullopt;
 }
@@ -64,18 +84,15 @@ RollCall::RollCall(const std::string& name, int rank, int size)
     : socket_(call_agent(name)), rank_(rank), size_(size) {}
 
 void RollCall::check() const {
-  std::string packet;
-  if (!socket_ || !receive_more(socket_.descriptor(), packet, kLongestPacket)) return;
-  std::istringstream words(packet);
-  std::string kind;
-  int size = 0;
-  Failure failure{Failure::Kind::absent};
-  words >> kind >> size >> failure.rank;
+  std::string bytes;
+  if (!socket_ || !receive_more(socket_.descriptor(), bytes, kLongestPacket)) return;
+  const AgentPacket packet = AgentPacket::decode(bytes);
   // The size tells the launcher's job from one that the program has put together itself.
-  if (kind != "absent" || size != size_) return;
-  failure.detail = fmt::format("{} while rank {} waited for it in init",
-                               packet.substr(packet.find('\n') + 1), rank_);
-  throw error_of(std::move(failure));
+  if (packet.kind != "absent" || packet.number(0) != size_) return;
+  throw error_of(
+      {.kind = Failure::Kind::absent,
+       .rank = packet.number(1),
+       .detail = fmt::format("{} while rank {} waited for it in init", packet.text, rank_)});
 }
 
 }  // namespace roundel

@@ -9,12 +9,24 @@
 #include <string>
 #include <string_view>
 
+#include <array>
 #include "transports/tcp/socket.h"
 #include "transports/topology.h"
 
 namespace roundel {
 
 inline constexpr std::size_t kLongestPacket = 32 << 10;
+
+/// What the agent sends. A word that the header lacks is empty, and a number -1.
+struct AgentPacket {
+  static AgentPacket decode(std::string_view packet);
+
+  int number(std::size_t index) const;
+
+  std::string kind;
+  std::array<std::string, 2> words{};
+  std::string text{};
+};
 
 /// Says that `rank` has had the error, and whose doing it is.
 std::string report_packet(int rank, const Error& error);

@@ -85,7 +85,7 @@ class Discovery:
             has_news.set()
 
         command = ["/bin/sh", "-c", self._script]
-        child, relay = processes.Child(command, os.environ, if_orphaned=signal.SIGKILL), Relay()
+        child, relay = processes.Child(command, os.environ), Relay()
         for stream, pipe in child.output.items():
             relay.add(pipe, keep(stream))
         relay.start()

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from roundel_launcher import cluster, environment, network, probe
+from roundel_launcher import cluster, environment, libraries, network, probe
 from roundel_launcher.channel import Message, Outbox
 from roundel_launcher.crew import Crew
 from roundel_launcher.elastic.flags import Elasticity
@@ -148,7 +148,7 @@ class Pool(Fleet):
         common = environment.meeting(seating.size(), rendezvous)
         store = self._routes[first][0].ip, self._reports[first]["store_port"]
         for host, workers in places.items():
-            own = network.library_variables(self._routes[host][0]) if len(places) > 1 else {}
+            own = libraries.across_hosts(self._routes[host][0]) if len(places) > 1 else {}
             seats = seating.variables(host, *store, has_mpi=False)
             for worker, rank, seat in zip(workers, ranks[host], seats, strict=True):
                 variables = common | {"ROUNDEL_RANK": str(rank)} | own | seat

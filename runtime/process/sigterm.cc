@@ -1,4 +1,4 @@
-#include "runtime/journal/sigterm.h"
+#include "runtime/process/sigterm.h"
 
 #include <poll.h>
 #include <unistd.h>

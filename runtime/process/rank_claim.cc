@@ -1,4 +1,4 @@
-#include "runtime/rank_claim.h"
+#include "runtime/process/rank_claim.h"
 
 #include <unistd.h>
 

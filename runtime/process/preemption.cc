@@ -1,4 +1,4 @@
-#include "runtime/preemption.h"
+#include "runtime/process/preemption.h"
 
 #include <unistd.h>
 
@@ -8,7 +8,7 @@
 #include <csignal>
 #include <mutex>
 
-#include "runtime/journal/sigterm.h"
+#include "runtime/process/sigterm.h"
 
 namespace roundel {
 namespace {
