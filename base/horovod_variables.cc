@@ -46,11 +46,6 @@ double leading_number(HorovodReading& reading) {
   return number;
 }
 
-double horovod_number(const std::string& name, double otherwise) {
-  HorovodReading reading = horovod_value(name);
-  return reading.given.empty() ? otherwise : leading_number(reading);
-}
-
 std::string whole_within(double number, double low, double high) {
   return std::to_string(static_cast<std::int64_t>(std::clamp(number, low, high)));
 }
@@ -73,11 +68,6 @@ std::string longer_start_timeout(HorovodReading& reading) {
   constexpr double kDefaultSeconds = 300;
   const double seconds = leading_number(reading);
   return seconds > kDefaultSeconds ? whole_within(seconds, 1, 1e6) : "";
-}
-
-std::string shutdown_seconds(HorovodReading& reading) {
-  const double seconds = leading_number(reading);
-  return whole_within(horovod_number("STALL_CHECK_DISABLE", 0) >= 1 ? 0 : seconds, 0, 1e6);
 }
 
 std::string level_name(HorovodReading& reading) {
@@ -114,9 +104,10 @@ std::vector<HorovodVariable> horovod_table() {
       {"TIMELINE", "ROUNDEL_TIMELINE", timeline_path, "a path; DYNAMIC starts none"},
       {"TIMELINE_MARK_CYCLES", "ROUNDEL_TIMELINE_MARK_CYCLES", switched("1", "0"), "0 or 1"},
       {"STALL_CHECK_DISABLE", "ROUNDEL_STALL_WARNING", switched("0"), "1 becomes 0, for never"},
+      {"STALL_CHECK_DISABLE", "ROUNDEL_STALL_TIMEOUT", switched("0"), "1 becomes 0, for never"},
       {"STALL_CHECK_TIME_SECONDS", "ROUNDEL_STALL_WARNING", within(1, 1e6), "seconds, at least 1"},
-      {"STALL_SHUTDOWN_TIME_SECONDS", "ROUNDEL_STALL_TIMEOUT", shutdown_seconds,
-       "seconds; never, if the check is off"},
+      {"STALL_SHUTDOWN_TIME_SECONDS", "ROUNDEL_STALL_TIMEOUT", within(0, 1e6),
+       "seconds; 0 is never"},
       {"LOG_LEVEL", "ROUNDEL_LOG_LEVEL", level_name, "the same names"},
       {"LOG_HIDE_TIME", "ROUNDEL_LOG_TIME", switched("0", "1"), "1 becomes 0"},
       {"START_TIMEOUT", "ROUNDEL_START_TIMEOUT", longer_start_timeout,

@@ -184,11 +184,14 @@ class Agent:
             if self._has_heard.wait(TICK) or self._is_suspended:
                 self._has_heard.clear()
                 last_heard = clock.now()
+        self._preempt_ranks(supervisor)
+        _abandon(supervisor)
+
+    def _preempt_ranks(self, supervisor: Supervisor) -> None:
         if not (self._ranks_with_errors or self._may_be_saving.is_set()):
             # Nothing has told them that the job is over.
             supervisor.obey({"kind": "signal", "number": signal.SIGTERM, "spares_helpers": True})
         self._let_ranks_save(supervisor)
-        _abandon(supervisor)
 
     def _let_ranks_save(self, supervisor: Supervisor) -> None:
         supervisor.obey({"kind": "watch"})

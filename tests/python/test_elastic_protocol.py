@@ -126,7 +126,7 @@ def test_meetings_that_keep_failing_are_blamed_and_then_given_up():
     with launcher() as played:
         for generation in range(9):
             played.seat(generation, size=2, START_TIMEOUT=0.1)
-            assert "rank 1 did not start" in played.expect("lost 0 1\n")
+            assert "rank 1 did not start" in played.expect("lost 0 1 0 absent\n")
             played.expect(f"seek 7 {generation}\n")
         played.seat(9, size=2, START_TIMEOUT=0.1)
         assert "10 generations in a row did not start" in played.ending()[1]

@@ -35,6 +35,7 @@ DIFFERENCES = {
     "before_init: join": ["ValueError"],
     "before_init: bad process_sets": ["ValueError"],
     "before_init: gloo_built": [[True, True]],
+    "init: first handle": [1025],
     "process_sets: use unregistered": ["ValueError"],
     "sparse: SGD as dense stays sparse": [False],
     "join: allgather": [None, None, *WORKS],

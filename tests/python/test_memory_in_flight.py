@@ -108,8 +108,8 @@ def test_a_hook_cannot_free_a_gradient_that_is_being_reduced():
         if step == 2:
             hidden.register_hook(replace_the_others_gradient)
             time.sleep(0.2 * hvd.rank())
-        (hidden.sum() + (last * 3).sum()).backward()
+        (last * hidden).sum().backward()
         if step < 2:
             optimizer.step()
     assert all(other.eq(7).all() for other in others)
-    assert hvd.rank() == 0 or last.grad.eq(3).all()
+    assert hvd.rank() == 0 or last.grad.eq(2).all()

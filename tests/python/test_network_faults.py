@@ -60,14 +60,14 @@ def test_strangers_are_dropped_and_the_job_goes_on(port):
     rd.init()
     def stranger(words):
         line = socket.create_connection(("127.0.0.1", {port}), timeout=30)
-        assert line.recv(100).startswith(b"roundel ")
+        assert line.recv(100).startswith(b"Roundel ")
         line.sendall(words)
         return line
     if rd.rank() == 0:
         silent = [stranger(b"") for _ in range(200)]
-        for words in (b"\\xff" * 44, b"GET / HTTP/1.1\\r\\n" * 4, random.Random(1).randbytes(4000)):
+        for words in (b"\\xff" * 64, b"GET / HTTP/1.1\\r\\n" * 4, random.Random(1).randbytes(4000)):
             try:
-                assert stranger(words).recv(1) == b""
+                assert stranger(words).makefile("rb").read() == bytes(32)
             except ConnectionResetError:
                 pass
         assert silent[0].recv(1) == b""

@@ -8,6 +8,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ PROGRAMS = Path("build/release/bin")
 PRELUDE = f"""
 source tests/cpp/verbs/guest.sh
 PATH={PROGRAMS}:$PATH
+verbosely() {{ ROUNDEL_LOG_LEVEL=info "$@"; }}
 verbs_by_name() {{ ROUNDEL_TRANSPORT=verbs "$@"; }}
 """
 CONFORMANCE = "verbs_by_name env ROUNDEL_RDMA_DEVICE=rxe0,rxe1 test_conformance --small"
@@ -33,8 +35,8 @@ STEPS = {
     "start": "obeying_memlock test_verbs '[start]'",
     "one_host": f"counting_packets {CONFORMANCE} aa",
     "hosts": f"counting_packets {CONFORMANCE} aab",
-    "default": f"ROUNDEL_LOG_LEVEL=info counting_packets {MEMLOCK}={8 << 20}",
-    "partition": "verbs_by_name two_hosts env NCCL_IB_PKEY=77",
+    "default": f"verbosely counting_packets {MEMLOCK}={8 << 20}",
+    "class": f"showing_traffic_class {sys.executable} verbs_by_name two_hosts env NCCL_IB_TC=104",
     "down": f"counting_packets {DOWN}",
     "memlock": f"counting_packets {MEMLOCK}=65536",
     "down_by_name": f"verbs_by_name {DOWN}",
@@ -118,9 +120,9 @@ def test_ranks_on_rails_that_do_not_meet_use_tcp(outcomes, step):
     assert "rails: separate" in output and "verbs for data" in output
 
 
-@pytest.mark.parametrize("step", ["partition"])
-def test_nccls_partition_reaches_the_queue_pair(outcomes, step):
-    assert "cannot set up a queue pair" in outcomes[step][1]
+@pytest.mark.parametrize("step", ["class"])
+def test_packets_have_the_traffic_class_that_nccl_was_given(outcomes, step):
+    assert "rxe1 sent a packet of class 104" in outcomes[step][1]
 
 
 @pytest.mark.parametrize("step", ["down", slow("memlock"), "stray"])

@@ -6,6 +6,7 @@
 
 #include <sys/resource.h>
 #include "base/errors.h"
+#include "base/failure.h"
 #include "transports/meeting/notice.h"
 
 namespace roundel {
@@ -125,7 +126,10 @@ class RendezvousServer {
         acceptor_.has_refused_a_caller() ? "; a process with another ROUNDEL_SECRET was turned away"
                                          : "");
     tell_members({Notice::Kind::gave_up, reason});
-    fail(ErrorCode::peer_lost, "{}", reason);
+    const auto absentee = std::find_if(members_.begin() + 1, members_.end(), std::logical_not());
+    throw error_of({.kind = Failure::Kind::absent,
+                    .rank = static_cast<int>(absentee - members_.begin()),
+                    .detail = reason});
   }
 
   const Entrance& entrance_;

@@ -11,6 +11,7 @@
 
 #include <sys/socket.h>
 #include "base/errors.h"
+#include "base/failure.h"
 #include "transports/tcp/interfaces.h"
 #include "transports/tcp/resolver.h"
 
@@ -103,8 +104,11 @@ TcpRendezvous::TcpRendezvous(const MeetingPlace& place, const std::function<Key(
 void TcpRendezvous::host(const MeetingPlace& place, const Key& key, std::string_view iface) {
   const bool is_limited = !iface.empty() && !place.is_loopback();
   const std::vector<Interface> own = is_limited ? list_interfaces() : std::vector<Interface>();
-  std::vector<IpAddress> unserved =
-      place.is_loopback() ? std::vector{IpAddress::loopback()} : listening_addresses(own, iface);
+  std::vector unserved{IpAddress::loopback()};
+  try {
+    if (!place.is_loopback()) unserved = listening_addresses(own, iface);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): all ranks get it once they have met.
+  }
   Resolver resolver(is_limited ? place.hosts : std::vector<std::string>());
   const auto listen_at_new_addresses = [&](Acceptor& acceptor) {
     for (const IpAddress& address : resolver.take_new_addresses()) {
@@ -163,8 +167,11 @@ Connection TcpRendezvous::dial(const MeetingPlace& place, const std::function<Ke
   std::vector<std::string> problems = resolver.problems();
   if (!dialer.attempts().empty()) problems.push_back(dialer.problems());
   if (problems.empty()) problems.emplace_back("it answered, but did not start the job");
-  fail(ErrorCode::peer_lost, "rank 0 could not be reached at {} within ROUNDEL_START_TIMEOUT ({})",
-       place.text(), fmt::join(problems, "; "));
+  throw error_of(
+      {.kind = Failure::Kind::absent,
+       .rank = 0,
+       .detail = fmt::format("rank 0 could not be reached at {} within ROUNDEL_START_TIMEOUT ({})",
+                             place.text(), fmt::join(problems, "; "))});
 }
 
 }  // namespace roundel

@@ -152,6 +152,9 @@ class ElasticAgent(Agent):
         """The responder stays up, since links are tested whenever a host joins."""
         return Foreman(share, request["data"], self._open_sink, tell)
 
+    def _preempt_ranks(self, supervisor: Supervisor) -> None:
+        """A signal would end the workers before the order to finish has them write their commit."""
+
 
 if __name__ == "__main__":
     ElasticAgent().serve()

@@ -46,13 +46,27 @@ two_hosts() {
   echo "the ranks exited with $? and $second"
 }
 
+# showing_traffic_class PYTHON COMMAND...: prints the class of the first RoCE packet from rxe1.
+showing_traffic_class() {
+  exec 3< <("$1" -Suc '
+import socket
+wire = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(0x800))
+wire.bind(("veth0", 0x800))
+wire.settimeout(200)
+print("ready")
+while (packet := wire.recv(64))[22:24] != (4791).to_bytes(2, "big"):
+    pass
+print("rxe1 sent a packet of class", packet[1] & 0xFC)')
+  read -ru 3 && "${@:2}" && cat <&3
+}
+
 # Two hosts with two ranks each. The second ranks' port reaches itself, but not the first ranks'.
 two_rails() {
   local -x ROUNDEL_RENDEZVOUS=job-$RANDOM-$RANDOM ROUNDEL_SECRET=$SRANDOM$SRANDOM ROUNDEL_SIZE=4
   local rank ports=(rxe0 stray0) ranks=()
   for rank in 0 1 2 3; do
     ROUNDEL_RANK=$rank ROUNDEL_HOST_ID=$((rank / 2)) ROUNDEL_RDMA_DEVICE=${ports[rank % 2]} \
-      ROUNDEL_LOG_LEVEL=info test_one_sum &
+      ROUNDEL_LOG_LEVEL=debug test_one_sum &
     ranks+=($!)
   done
   for rank in "${ranks[@]}"; do wait "$rank" || return; done
