@@ -89,7 +89,7 @@ def _define_controllers(group: Flags) -> None:
 
 def _define_knob(group: Flags, knob: Knob) -> None:
     add = functools.partial(group.add_argument, dest=knob.variable)
-    (variable,) = (v for v in _core.horovod_variables() if v.name == knob.variable)
+    variable = next(v for v in _core.horovod_variables() if v.name == knob.variable)
     text = f"for {variable.setting}" if variable.setting else f"no effect: {variable.meaning}"
     if knob.is_switch:
         add(knob.flag, action="store_const", const=knob.convert("true"), help=text)
