@@ -118,12 +118,13 @@ void Coordinator::submit(const std::shared_ptr<Operation>& operation, bool will_
 
 // Either thread's operation may already be matched with the wrong one elsewhere, so the job ends.
 void Coordinator::check_unnamed_order(Operation& operation) {
-  operation.unnamed_by = this_thread_id();
-  if (unnamed_order_.would_race(operation) && !scheduler_.holds_engine()) {
+  operation.is_matched_by_order = true;
+  if (!scheduler_.holds_engine() && unnamed_order_.is_racing(operation)) {
     const Error race = make_error(
         ErrorCode::mismatch,
-        "one thread submitted an unnamed {} while another waited for an unnamed operation. Those "
-        "match by their order, which may differ from rank to rank; give each a name",
+        "two threads submit unnamed operations at the same time, such as this {}. Those match by "
+        "their order, which may differ from rank to rank; give each a name, or each thread a "
+        "process set of its own",
         name_of(operation.request.collective));
     abort(race);
     throw deep_copy(race);
@@ -134,7 +135,7 @@ void Coordinator::check_unnamed_order(Operation& operation) {
 bool Coordinator::try_shortcut(const std::shared_ptr<Operation>& operation) {
   auto outcome = Team::Shortcut::declined;
   if (transport_.is_networked() || !journal_.allows_shortcuts()) return false;
-  const UnnamedOrder::Wait in_order(unnamed_order_, *operation);
+  const UnnamedOrder::BlockingCall call(unnamed_order_, *operation, true);
   scheduler_.if_engine_is_free([&](int spins) {
     if (registry_.is_empty()) outcome = world_->try_shortcut(*operation, spins);
     if (outcome == Team::Shortcut::begun) {
@@ -155,6 +156,7 @@ void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& tea
            name_of(operation->request.collective), operation->request.name);
   }
   registry_.admit(operation, team.log(), will_wait);
+  if (operation->is_matched_by_order) unnamed_order_.note_queued(*operation);
   const SubmissionQueue::Outcome outcome = team.queue().push(*operation, will_wait);
   if (outcome == SubmissionQueue::Outcome::closed) {
     Operation* const refused = operation.get();
@@ -169,7 +171,7 @@ void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& tea
 void Coordinator::wait(Operation& operation, GpuStream consumer) {
   check_process();
   {
-    const UnnamedOrder::Wait in_order(unnamed_order_, operation);
+    const UnnamedOrder::BlockingCall call(unnamed_order_, operation, operation.trail.is_blocking);
     block_on(operation);
   }
   collect();

@@ -77,12 +77,12 @@ class Coordinator {
   Transport transport_;
   Gpu gpu_;
   Journal journal_;
+  UnnamedOrder unnamed_order_;
   Registry registry_;
   Context context_;
   Engine engine_;
   ProcessSets sets_;
   std::shared_ptr<Team> world_;
-  UnnamedOrder unnamed_order_;
   /// Joins, and changes to the process sets, happen one at a time.
   std::mutex control_mutex_;
   std::vector<std::shared_ptr<Operation>> open_controls_;

@@ -60,6 +60,11 @@ struct Operation {
     if (stage == Stage::failed && error) throw deep_copy(*error);
   }
 
+  /// It no longer waits for other ranks.
+  void leave_sequence() {
+    if (open_in_sequence != nullptr) --*std::exchange(open_in_sequence, nullptr);
+  }
+
   Request request;
   Control control;
   std::int64_t bytes = 0;
@@ -78,8 +83,9 @@ struct Operation {
   /// Both belong to the registry.
   std::shared_ptr<Operation> self;
   NameLink name_link;
-  /// The thread that has submitted it, if it is matched by its order. Otherwise 0.
-  int unnamed_by = 0;
+  /// Both belong to `UnnamedOrder`.
+  bool is_matched_by_order = false;
+  std::atomic<int>* open_in_sequence = nullptr;
   /// When the watchdog first saw it waiting, on the watchdog's own clock. 0 until then.
   Seconds noticed{};
 

@@ -34,6 +34,7 @@ void Registry::mark_launched(std::span<Operation* const> operations) {
     has_garbage_ = true;
     for (Operation* operation : operations) {
       completed_names_.push_back(operation);
+      operation->leave_sequence();
       operation->stage.store(Stage::launched, std::memory_order_release);
     }
   }
@@ -42,6 +43,7 @@ void Registry::mark_launched(std::span<Operation* const> operations) {
 
 void Registry::finish(std::span<Operation* const> operations, const Error* error) {
   for (Operation* operation : operations) {
+    operation->leave_sequence();
     if (const Error* cause = operation->error ? &*operation->error : error) {
       operation->error = deep_copy(*cause);
     }

@@ -75,7 +75,7 @@ std::shared_ptr<Coordinator> start(const Config& config) {
     return coordinator;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::not_running && error.code() != ErrorCode::dismissed) {
-      AgentClient::report_false_start(text_in("ROUNDEL_LAUNCHER"), error);
+      AgentClient::report_init_failure(text_in("ROUNDEL_LAUNCHER"), error);
     }
     throw;
   }

@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kMeasuredBytes = 1 << 20;
 constexpr int kMeasurements = 3;
 /// A fabric that needs longer for one exchange is broken, whatever the link's speed.
-constexpr Seconds kLongestExchange{30};
+constexpr Seconds kLongestExchange{10};
 
 /// The median, after one exchange that makes the connections.
 Seconds time_exchanges(FabricTrial& trial, std::string_view name, const Topology& topology,
@@ -25,8 +25,7 @@ Seconds time_exchanges(FabricTrial& trial, std::string_view name, const Topology
     const Patience limit{std::min(patience.deadline, after(kLongestExchange)),
                          patience.check_interrupt};
     if (const std::optional<int> late = trial.exchange(kMeasuredBytes, limit)) {
-      fail(ErrorCode::system, "data does not get through {} to {}; try ROUNDEL_TRANSPORT=tcp", name,
-           topology.describe(*late));
+      fail(ErrorCode::system, "data does not get through {} to {}", name, topology.describe(*late));
     }
     if (count > 0) times.emplace_back(Clock::now() - start);
   }
@@ -48,8 +47,10 @@ void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
           peers.empty() ? Seconds(0) : time_exchanges(trial, candidate.name, topology, patience);
       return Writer().put(time.count()).bytes();
     });
+    candidate.problem = timed.problem;
+    if (timed.problem) continue;
     double slowest = 0;
-    for (const std::string& time : timed.require()) {
+    for (const std::string& time : timed.statements) {
       slowest = std::max(slowest, Reader(time).get<double>());
     }
     const std::size_t neighbours = std::min<std::size_t>(first_ranks.size() - 1, 2);
@@ -58,9 +59,12 @@ void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
 }
 
 const FabricCandidate& fastest_of(std::span<const FabricCandidate> candidates) {
-  return *std::ranges::max_element(candidates, {}, [](const FabricCandidate& candidate) {
-    return candidate.bytes_per_second / candidate.handicap;
-  });
+  const FabricCandidate& fastest =
+      *std::ranges::max_element(candidates, {}, [](const FabricCandidate& candidate) {
+        return candidate.bytes_per_second / candidate.cpu_cost_factor;
+      });
+  if (fastest.problem) throw deep_copy(*fastest.problem);
+  return fastest;
 }
 
 std::string describe_speeds(std::span<const FabricCandidate> candidates) {

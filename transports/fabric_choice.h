@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include <optional>
 #include "base/clock.h"
 #include "transports/bootstrap.h"
 #include "transports/topology.h"
@@ -16,9 +17,10 @@ struct FabricCandidate {
   Fabric* fabric;
   /// Its time counts this many times. That stands for what a short exchange does not show, and
   /// keeps noise from deciding between fabrics that both fill the link.
-  double handicap;
-  /// On the slowest link, in each direction.
+  double cpu_cost_factor;
+  /// On the slowest link, in each direction. 0 if it does not work.
   double bytes_per_second = 0;
+  std::optional<Error> problem{};
 };
 
 /// Has the first rank of each host trade a few MiB with its neighbours over each candidate. All
@@ -26,6 +28,7 @@ struct FabricCandidate {
 void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
                      std::span<FabricCandidate> candidates, const Patience& patience);
 
+/// Throws the first one's problem if none works.
 const FabricCandidate& fastest_of(std::span<const FabricCandidate> candidates);
 
 /// Such as "tcp 9.4 Gbit/s, mpi 4.1 Gbit/s".

@@ -3,6 +3,7 @@
 #include "base/errors.h"
 #include "transports/agreement.h"
 #include "transports/fabric_choice.h"
+#include "transports/mpi/module.h"
 
 namespace roundel {
 
@@ -36,12 +37,12 @@ Interconnect::Interconnect(Bootstrap& bootstrap, const Topology& topology, const
   }
   if (has_mpi) mpi_ = bootstrap.open_fabric();
   if (wish == TransportChoice::mpi) data_ = mpi_.get();
-  if (is_free && (mpi_ || verbs_.fabric)) choose_fastest(bootstrap, topology, patience);
+  if (is_free && (mpi_ || verbs_.fabric)) choose_fastest(bootstrap, topology, log, patience);
 }
 
 // Verbs leaves the most CPU time to the program. MPI leaves the least: it copies every byte twice,
 // and a rank that waits for it must poll.
-void Interconnect::choose_fastest(Bootstrap& bootstrap, const Topology& topology,
+void Interconnect::choose_fastest(Bootstrap& bootstrap, const Topology& topology, const Log& log,
                                   const Patience& patience) {
   std::vector<FabricCandidate> candidates{{"tcp", &tcp_, 1.25}};
   if (verbs_.fabric) candidates.push_back({"verbs", verbs_.fabric.get(), 1});
@@ -49,6 +50,17 @@ void Interconnect::choose_fastest(Bootstrap& bootstrap, const Topology& topology
   measure_fabrics(bootstrap, topology, candidates, patience);
   data_ = fastest_of(candidates).fabric;
   measured_speeds_ = describe_speeds(candidates);
+  for (const FabricCandidate& candidate : candidates) {
+    if (!candidate.problem) continue;
+    if (topology.rank == 0) {
+      log(LogLevel::warning, "not using {}: {}", candidate.name, candidate.problem->what());
+    }
+    if (candidate.fabric == verbs_.fabric.get()) remember_failed_verbs_trial();
+    if (candidate.fabric != mpi_.get()) continue;
+    // Its messages may never be delivered, so neither this fabric nor MPI must wait for them.
+    if (bootstrap.uses_mpi()) load_mpi_module().note_lost_peer();
+    mpi_.reset();
+  }
 }
 
 Fabric* Interconnect::fabric_for(Flow flow) const {

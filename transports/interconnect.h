@@ -32,7 +32,8 @@ class Interconnect {
   bool prepare_to_sleep();
 
  private:
-  void choose_fastest(Bootstrap& bootstrap, const Topology& topology, const Patience& patience);
+  void choose_fastest(Bootstrap& bootstrap, const Topology& topology, const Log& log,
+                      const Patience& patience);
   Fabric* fabric_for(Flow flow) const;
 
   Fabric& tcp_;

@@ -56,7 +56,7 @@ class Conductor:
         self._is_abandoned = False
         self._unsuspended: set[str] | None = None
         # Why some host's dumps could not be written here.
-        self._stranded_dumps = ""
+        self._dump_problem = ""
 
     def run(self) -> int:
         """Return the job's exit status, once every host is done."""
@@ -87,8 +87,8 @@ class Conductor:
                 self._on_signal(event["number"], is_relayed="host" in event)
             case "output failed":
                 self._on_output_failure()
-            case "dump stranded":
-                self._stranded_dumps = event["text"]
+            case "dump copy failed":
+                self._dump_problem = event["text"]
             case "suspended" if self._unsuspended is not None:
                 self._unsuspended.discard(event["host"])
                 if not self._unsuspended:
@@ -281,7 +281,7 @@ class Conductor:
     def _conclude(self) -> int:
         """The summary, what became of the output, and where the dumps are."""
         error, has_dumps = self._stage.printer.error, bool(dumps.on_this_host())
-        if has_dumps and not self._stranded_dumps:
+        if has_dumps and not self._dump_problem:
             self._fates.notes.clear()  # In those, each rank names the folder on its own host.
         status, lines = self._close(), []
         if isinstance(error, BrokenPipeError):
@@ -293,8 +293,8 @@ class Conductor:
             where = str(dumps.folder())
             report = f"roundel report {shlex.quote(where)}"
             lines.append(f"The flight recorder is in {where}; `{report}` explains it.")
-        if status and self._stranded_dumps:
-            lines.append(self._stranded_dumps)
+        if status and self._dump_problem:
+            lines.append(self._dump_problem)
         if lines:
             self._stage.say(summary.of_lines(lines), 1 if self._is_interrupted else None)
         return status

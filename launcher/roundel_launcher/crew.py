@@ -84,7 +84,7 @@ class Crew:
                 try:  # Here, so that a host which has just left an elastic job is heard too.
                     dumps.keep(name, changed_at, data)
                 except OSError as error:
-                    self.post("dump stranded", text=f"{agent.host}'s dumps stay there: {error}")
+                    self.post("dump copy failed", text=f"{agent.host}'s dumps stay there: {error}")
                 return
             case {"kind": "ready"}:
                 self._open_probes(agent)

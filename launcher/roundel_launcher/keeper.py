@@ -104,7 +104,7 @@ def _watch(line: int, command: int) -> None:
                     _say(line, os.waitstatus_to_exitcode(ended[1]))
                     command = -1
         got = signal.sigwaitinfo(awaited)
-        # Whoever signals a rank's parent means the launcher. A second Ctrl-C would hurry that.
+        # Forward preemption, and the rank's own signals. A forwarded Ctrl-C would count twice.
         is_passed_on = got.si_signo in preemption or got.si_pid == command
         if is_passed_on and got.si_signo != signal.SIGCHLD and os.getppid() == launcher:
             with contextlib.suppress(ProcessLookupError):

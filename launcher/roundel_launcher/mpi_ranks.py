@@ -37,7 +37,7 @@ NOT_FOR_RANKS = """
 
 
 @dataclass(frozen=True)
-class Handover:
+class RankSpec:
     """What MPI has prepared for one rank."""
 
     rank: int
@@ -75,7 +75,7 @@ class Stubs:
     def fileno(self) -> int:
         return self._selector.fileno()
 
-    def receive(self) -> Iterator[Handover]:
+    def receive(self) -> Iterator[RankSpec]:
         self._admit()
         ready = {key.fileobj for key, _ in self._selector.select(0)}
         for line in [line for line in self._ranks if line in ready]:
@@ -83,9 +83,9 @@ class Stubs:
             with contextlib.suppress(ConnectionError):
                 descriptors = socket.recv_fds(line, 1, 2)[1]
             if descriptors:
-                handover = self._read(*descriptors)
-                self._ranks[line] = handover.rank
-                yield handover
+                spec = self._read(*descriptors)
+                self._ranks[line] = spec.rank
+                yield spec
             elif (rank := self._hang_up(line)) is not None:
                 self.killed.add(rank)
 
@@ -115,7 +115,7 @@ class Stubs:
         line.close()
         return self._ranks.pop(line)
 
-    def _read(self, record: int, *inherited: int) -> Handover:
+    def _read(self, record: int, *inherited: int) -> RankSpec:
         with open(record, "rb") as file:
             rank, block, cpus = marshal.load(file)
         variables, patterns = environment.parse(block), NOT_FOR_RANKS.split()
@@ -126,4 +126,4 @@ class Stubs:
             and not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
         }
         descriptors = {int(variables["PMI_FD"]): descriptor for descriptor in inherited}
-        return Handover(rank, self._for_ranks | from_mpi, cpus, descriptors)
+        return RankSpec(rank, self._for_ranks | from_mpi, cpus, descriptors)

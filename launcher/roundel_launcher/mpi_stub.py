@@ -16,12 +16,12 @@ def main(rank_variable: str) -> None:
         signal.signal(getattr(signal, f"SIG{name}"), signal.SIG_IGN)
     with open("/proc/self/environ", "rb") as file:  # Python may have added to os.environ.
         environment = file.read()
-    handover = (int(os.environ[rank_variable]), environment, sorted(os.sched_getaffinity(0)))
+    spec = (int(os.environ[rank_variable]), environment, sorted(os.sched_getaffinity(0)))
     # Hydra's ranks reach it through a socket that they inherit.
     is_hydra = rank_variable == "PMI_RANK"
     inherited = [int(os.environ["PMI_FD"])] if is_hydra and "PMI_FD" in os.environ else []
-    with open(os.memfd_create("handover"), "w+b") as file, socket.socket(socket.AF_UNIX) as line:
-        marshal.dump(handover, file)
+    with open(os.memfd_create("spec"), "w+b") as file, socket.socket(socket.AF_UNIX) as line:
+        marshal.dump(spec, file)
         file.seek(0)
         with contextlib.suppress(ConnectionError):  # The job is over.
             line.connect(f"\0{os.environ['ROUNDEL_MPI_STUBS']}")

@@ -22,7 +22,7 @@ from roundel_launcher.activity import Activity
 from roundel_launcher.channel import Message
 from roundel_launcher.clock import TICK, Clock
 from roundel_launcher.job import Share
-from roundel_launcher.mpi_ranks import Handover, Stubs
+from roundel_launcher.mpi_ranks import RankSpec, Stubs
 from roundel_launcher.mpirun import OpenMpi
 from roundel_launcher.output import SinkOpener
 from roundel_launcher.processes import Child
@@ -79,7 +79,7 @@ class Supervisor:
         share = self._share
         if share.starter is None:
             own = {n: share.environment | {"ROUNDEL_RANK": str(n)} for n in share.ranks}
-            self._start_ranks([Handover(n, own[n], [], {}) for n in share.ranks])
+            self._start_ranks([RankSpec(n, own[n], [], {}) for n in share.ranks])
             return
         self._stubs = Stubs(share)
         self._selector.register(self._stubs, selectors.EVENT_READ)
@@ -97,19 +97,19 @@ class Supervisor:
         text = f"cannot start {self._share.command[0]!r}: {error}"
         self._tell("problem", text=text, status=126)
 
-    def _start_ranks(self, handovers: list[Handover]) -> None:
+    def _start_ranks(self, specs: list[RankSpec]) -> None:
         """All at once, since each keeper takes a moment to start."""
         share, children = self._share, {}
         own = {"ROUNDEL_LAUNCHER": self._line.name}
-        for handover in handovers:
-            children[handover.rank] = Child(
+        for spec in specs:
+            children[spec.rank] = Child(
                 share.command,
-                handover.environment | own | share.seat_of(handover.rank),
-                stdin=None if handover.rank == 0 else subprocess.DEVNULL,
-                cpus=handover.cpus,
-                descriptors=handover.descriptors,
+                spec.environment | own | share.seat_of(spec.rank),
+                stdin=None if spec.rank == 0 else subprocess.DEVNULL,
+                cpus=spec.cpus,
+                descriptors=spec.descriptors,
             )
-            for descriptor in handover.descriptors.values():
+            for descriptor in spec.descriptors.values():
                 os.close(descriptor)
         for number, child in children.items():
             self._enrol(number, child)
@@ -156,13 +156,13 @@ class Supervisor:
             self._tell("busy")
 
     def _serve_stubs(self, stubs: Stubs) -> None:
-        handovers = list(stubs.receive())
+        specs = list(stubs.receive())
         if self._finish_by < math.inf:
-            for handover in handovers:
-                stubs.release(handover.rank)
+            for spec in specs:
+                stubs.release(spec.rank)
             return
         try:
-            self._start_ranks(handovers)
+            self._start_ranks(specs)
         except OSError as error:
             self._tell_failure_to_start(error)
         if stubs.killed:

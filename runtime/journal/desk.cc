@@ -22,8 +22,7 @@ Desk::Desk(const JournalContext& context, const Recorder& recorder, Tape& tape, 
       inquiries_(reactor_, context.health.board(), context.topology, recorder, dumper, stacks_),
       courier_(reactor_, context.topology, recorder, tape),
       collector_(reactor_, context, recorder) {
-  // To an elastic job a worker's end is routine, and its launcher looks for a handler to tell
-  // whether the program saves itself.
+  // To an elastic job a worker's end is routine, and it writes its last commit instead.
   if (context.settings.generation < 0) sigterm_.emplace();
   reactor_.spawn(make_rounds());
   try {

@@ -163,7 +163,7 @@ void Survey::examine_transfer(Findings& findings, const Team& team,
   const Progress& progress = progress_.at(TeamId::of(team.key()));
   // A GPU may take any time over the kernels that come before a transfer.
   if (now - progress.last_move >= notable_ && !team.is_transferring_on_gpu()) {
-    findings.motionless.push_back(stance_of(team, open));
+    findings.stalled_transfers.push_back(stance_of(team, open));
   } else if (phase == Phase::transferring && now - progress.last_round >= notable_) {
     findings.standing.moving.push_back(TeamId::of(team.key()));
   }

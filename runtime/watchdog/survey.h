@@ -20,7 +20,7 @@ class Survey {
     std::optional<Stance> awaited;
     Seconds time_awaited{0};
     /// The teams that are in a round over the network, and have not moved a byte for a while.
-    std::vector<Stance> motionless;
+    std::vector<Stance> stalled_transfers;
   };
 
   /// Operations that are younger than `notable` are left out.

@@ -54,7 +54,7 @@ void Watchdog::look(std::span<const std::shared_ptr<Team>> teams) {
   post(standing);
   const std::uint64_t edition = board_.edition(Topic::standing);
   if (std::exchange(edition_read_, edition) != edition) read_.clear();
-  check_transfers(findings.motionless);
+  check_transfers(findings.stalled_transfers);
   check_time_limit(findings.awaited, findings.time_awaited);
   if (standing.stances.empty()) return;
   check_for_deadlock();
@@ -93,13 +93,13 @@ void Watchdog::check_for_deadlock() {
   const Seconds overdue = now_ - *deadlocked_since_ - (timeout - notable_);
   if (overdue < Seconds(0)) return;
 
-  std::vector<int> hopeful = ranks;
-  std::erase_if(hopeful, [&](int rank) {
+  std::vector<int> may_still_submit = ranks;
+  std::erase_if(may_still_submit, [&](int rank) {
     const Standing& standing = *standing_of(rank);
     return standing.other_threads == 0 &&
            !(standing.needs_grace && overdue < kGraceForOtherThreads);
   });
-  if (hopeful.empty()) {
+  if (may_still_submit.empty()) {
     fail(
         ErrorCode::stalled,
         "deadlock: these ranks wait for operations that cannot match.{}\nEvery member of a process "
@@ -110,13 +110,13 @@ void Watchdog::check_for_deadlock() {
   context_.log(LogLevel::warning,
                "probable deadlock: these ranks wait for operations that do not match.{}\nThe job "
                "goes on for now, since a thread of {} could still submit them",
-               list_waits(topology, ranks, standings_), name_ranks(topology, hopeful));
+               list_waits(topology, ranks, standings_), name_ranks(topology, may_still_submit));
 }
 
-void Watchdog::check_transfers(std::span<const Stance> motionless) {
+void Watchdog::check_transfers(std::span<const Stance> stalled_transfers) {
   const Seconds timeout = context_.settings.peer_timeout;
   const std::map<TeamId, Seconds> earlier = std::exchange(stuck_since_, {});
-  for (const Stance& stance : motionless) {
+  for (const Stance& stance : stalled_transfers) {
     if (timeout == Seconds(0) || !is_stuck(stance)) continue;
     const auto known = earlier.find(stance.team);
     const Seconds since = stuck_since_[stance.team] = known != earlier.end() ? known->second : now_;

@@ -32,7 +32,7 @@ class Watchdog {
   void post(const Standing& standing);
   const Standing* standing_of(int rank);
   void check_for_deadlock();
-  void check_transfers(std::span<const Stance> motionless);
+  void check_transfers(std::span<const Stance> stalled_transfers);
   /// Whether the team's members have all begun its round, and none of them is getting anywhere.
   bool is_stuck(const Stance& stance);
   void check_time_limit(const std::optional<Stance>& awaited, Seconds waited);

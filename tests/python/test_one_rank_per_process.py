@@ -32,8 +32,9 @@ def test_threads_may_take_turns_with_unnamed_operations():
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         for step in range(50):
             mine = rd.allreduce_async(np.full(2, step), op=rd.Sum)
-            assert pool.submit(rd.allreduce, np.full(2, -step), op=rd.Sum).result()[0] == -2 * step
+            theirs = pool.submit(rd.allreduce, np.full(2, -step), op=rd.Sum)
             assert rd.synchronize(mine)[0] == 2 * step
+            assert theirs.result()[0] == -2 * step
 
 
 @each_launch

@@ -55,7 +55,7 @@ AgentClient::AgentClient(const Topology& topology, const std::string& name)
 }
 
 // The agent knows a rank by its process.
-void AgentClient::report_false_start(const std::string& name, const Error& error) {
+void AgentClient::report_init_failure(const std::string& name, const Error& error) {
   tell_agent(call_agent(name), report_packet(-1, error));
 }
 

@@ -37,7 +37,7 @@ class AgentClient {
   AgentClient(const Topology& topology, const std::string& name);
 
   /// For an error in `init`, before this process knows its rank.
-  static void report_false_start(const std::string& name, const Error& error);
+  static void report_init_failure(const std::string& name, const Error& error);
   void report(const Error& error) const;
   /// A sentence for the launcher's summary.
   void note(std::string_view text) const;

@@ -24,7 +24,7 @@ constexpr Seconds kOptionalTrialTime{5};
 std::atomic<bool> has_failed_trial = false;
 
 /// The setting, or else what the user has told NCCL of the same network, or else 0.
-int or_nccls(std::int64_t setting, const char* variable, int highest) {
+int setting_or_nccl_variable(std::int64_t setting, const char* variable, int highest) {
   return setting >= 0 ? static_cast<int>(setting) : number_in(variable, highest).value_or(0);
 }
 
@@ -59,7 +59,7 @@ class VerbsStartup {
     const bool is_optional = settings_.transport == TransportChoice::automatic;
     const Agreement tried = try_out(*fabric, neighbours_in_ring(ring, topology_.rank),
                                     is_optional ? kOptionalTrialTime : kTrialTime);
-    if (tried.problem) has_failed_trial = true;
+    if (tried.problem) remember_failed_verbs_trial();
     tried.require();
     return {std::move(fabric), std::move(reaches)};
   }
@@ -82,9 +82,9 @@ class VerbsStartup {
             .device = settings_.rdma_device,
             .nccl_devices = text_in("NCCL_IB_HCA"),
             .gid_index = static_cast<int>(settings_.rdma_gid_index),
-            .path = {or_nccls(settings_.rdma_traffic_class, "NCCL_IB_TC", 255),
-                     or_nccls(settings_.rdma_service_level, "NCCL_IB_SL", 15),
-                     or_nccls(settings_.rdma_pkey_index, "NCCL_IB_PKEY", 65535)},
+            .path = {setting_or_nccl_variable(settings_.rdma_traffic_class, "NCCL_IB_TC", 255),
+                     setting_or_nccl_variable(settings_.rdma_service_level, "NCCL_IB_SL", 15),
+                     setting_or_nccl_variable(settings_.rdma_pkey_index, "NCCL_IB_PKEY", 65535)},
             .distances = distances_,
             .sideband = &sideband_,
             .sideband_tag = sideband_tag,
@@ -166,6 +166,8 @@ bool is_verbs_worth_trying(Bootstrap& bootstrap, const Topology& topology) {
   return std::ranges::count(all, "has failed") == 0 &&
          std::ranges::count(all, "") < topology.size();
 }
+
+void remember_failed_verbs_trial() { has_failed_trial = true; }
 
 Verbs start_verbs(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
                   Fabric& sideband, const Patience& patience,

@@ -16,6 +16,8 @@ namespace roundel {
 /// each generation of an elastic job would again. It loads no library.
 bool is_verbs_worth_trying(Bootstrap& bootstrap, const Topology& topology);
 
+void remember_failed_verbs_trial();
+
 struct Verbs {
   std::unique_ptr<Fabric> fabric;
   /// By rank. A host's ports may be on rails that do not reach each other.

@@ -11,6 +11,7 @@
 #include "lifecycle.h"
 #include "operations.h"
 #include "reducer/python_interface.h"
+#include "sigterm.h"
 #include "tensors.h"
 #include "waiting.h"
 
@@ -114,5 +115,6 @@ NB_MODULE(_core, module) {
   python::define_reducer(module);
   python::define_c10d(module);
   python::define_diagnostics(module);
+  python::define_sigterm(module);
   python::define_info(module);
 }

@@ -84,6 +84,7 @@ void PythonStacks::finish() {
 
 void PythonStacks::write_with_gil() {
   const nb::gil_scoped_acquire acquire;
+  const std::scoped_lock lock(writing_);
   try {
     nb::module_::import_("faulthandler").attr("dump_traceback")(file_, true);
   } catch (const nb::python_error&) {  // NOLINT(bugprone-empty-catch): no stacks are shown.
@@ -91,8 +92,9 @@ void PythonStacks::write_with_gil() {
 }
 
 // The signal goes to this thread alone, so it interrupts none of the program's system calls.
-void PythonStacks::write_without_gil() const {
+void PythonStacks::write_without_gil() {
   if (signal_ == 0 || !has_handler(signal_)) return;
+  const std::scoped_lock lock(writing_);
   sigset_t only;
   sigemptyset(&only);
   sigaddset(&only, signal_);

@@ -12,8 +12,9 @@ namespace roundel::python {
 /// Says where Python's threads are, whatever they are doing.
 ///
 /// Frames are safe to read only while nobody changes them. So a new thread takes the GIL and has
-/// `faulthandler` write them. If it does not get the GIL, the holder is inside one long call and no
-/// frame is changing, so `faulthandler`'s signal handler can write them without it.
+/// `faulthandler` write them. If it does not get the GIL, the holder is inside one long call, and
+/// `faulthandler`'s signal handler writes them without it. Should that call return just then, its
+/// thread runs only until it next offers the GIL, which the new thread then keeps until the end.
 class PythonStacks {
  public:
   /// The first call needs the GIL.
@@ -27,13 +28,15 @@ class PythonStacks {
  private:
   PythonStacks();
   void write_with_gil();
-  void write_without_gil() const;
+  void write_without_gil();
   std::string take_text() const;
 
   int process_ = getpid();
   int file_;
   int signal_;
   std::mutex mutex_;
+  /// Held while frames are being written.
+  std::mutex writing_;
   std::future<void> writer_;
 };
 

@@ -49,7 +49,17 @@ TEST_CASE("Data keeps off an MPI that measures slower than TCP") {
   });
 }
 
-TEST_CASE("The fastest fabric is chosen, but a small lead does not outweigh a handicap") {
+TEST_CASE("A job whose MPI carries no data runs over TCP") {
+  Network network(1);
+  network.cut(0);
+  network.cut(1);
+  JobOptions options = spread_over("ab");
+  options.settings = {{"ROUNDEL_TRANSPORT", "auto"}, {"ROUNDEL_LOG_LEVEL", "error"}};
+  options.fabric = [&](int rank) { return network.fabric(rank); };
+  run_job(options, [](Runtime& runtime) { perform(runtime, {.rows = 50000, .columns = 1}); });
+}
+
+TEST_CASE("The fastest fabric is chosen, but a small lead does not outweigh its cost in CPU time") {
   std::vector<FabricCandidate> candidates{
       {"tcp", nullptr, 1.25, 10}, {"verbs", nullptr, 1, 9}, {"mpi", nullptr, 2, 11}};
   CHECK(fastest_of(candidates).name == "verbs");

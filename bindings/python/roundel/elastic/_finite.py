@@ -83,7 +83,7 @@ def _children(item: Any) -> Mapping[Any, Any]:
     return item if isinstance(item, Mapping) else {}
 
 
-def first_spoilt(candidates: Iterable[Entry]) -> str | None:
+def first_non_finite(candidates: Iterable[Entry]) -> str | None:
     by_kind: dict[ArrayKind, list[Entry]] = {}
     for entry in candidates:
         if kind := kind_of(entry.live):

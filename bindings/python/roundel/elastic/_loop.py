@@ -76,7 +76,7 @@ class _Loop:
         self._state = state
         self._is_elastic = generation() is not None
         self._was_rank_zero = _core.rank() == 0
-        self._rescuer = _rescue.Rescuer(state)
+        self._writer = _rescue.CommitWriter(state)
         # A newcomer registers the same ones on its way here. The function adds later ones again.
         self._process_sets = _process_sets.registered()
         # How the last generation ended here.
@@ -95,7 +95,7 @@ class _Loop:
             stack.callback(setattr, state, "_is_running", False)
             if self._is_elastic:
                 state.save()  # A checkpoint may have been loaded since the state was made.
-                stack.enter_context(self._rescuer)
+                stack.enter_context(self._writer)
                 stack.enter_context(_joined.sharing_commits(state))
             return self._repeat(train)
 
@@ -134,7 +134,7 @@ class _Loop:
             source, mark = _rescue.resume(state, path)
         elif mark == Mark():
             source = _first_source(votes)
-        self._rescuer.run = votes[source].run
+        self._writer.run = votes[source].run
         if self._has_ended or path is not None:
             state._track_new_attributes()
             state.on_reset()
@@ -146,7 +146,7 @@ class _Loop:
             if generation():
                 for renumber in renumber_parameters:
                     renumber()
-            self._rescuer.remove_files_before(mark.commits)
+            self._writer.remove_files_before(mark.commits)
         _core.confirm_state(mark.commits)
 
     def _vote(self) -> list[Vote]:
@@ -159,7 +159,7 @@ class _Loop:
             self._may_skip_sync,
             self._was_rank_zero,
             state._find_non_finite() if is_planned else None,
-            self._rescuer.run,
+            self._writer.run,
         )
         last_size, self._last_size = self._last_size, _core.size()
         votes = _gather_votes(own)

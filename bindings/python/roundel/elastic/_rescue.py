@@ -9,6 +9,7 @@ import json
 import math
 import os
 import secrets
+import select
 import socket
 import tempfile
 import threading
@@ -33,10 +34,11 @@ def _absolute(path: str) -> Path:
     return Path(start, path).absolute()
 
 
-class Rescuer:
+class CommitWriter:
     """While it is entered, the last commit is written if the agent asks for that or is lost.
 
-    So it is when an error leaves the context, unless the launcher has sent this worker away.
+    So it is before SIGTERM ends the process, and when an error leaves the context, unless the
+    launcher has sent this worker away.
     """
 
     def __init__(self, state: State) -> None:
@@ -50,21 +52,24 @@ class Rescuer:
 
     def __enter__(self) -> None:
         self._agent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._sigterm = os.eventfd(0)
         with contextlib.suppress(KeyError, OSError):  # Another launcher may not listen.
             self._agent.connect(f"\0{os.environ['ROUNDEL_LAUNCHER']}-rescue")
             self._agent.send(os.environ["ROUNDEL_ELASTIC"].encode())
+            _core.defer_sigterm(self._sigterm)
             self._thread.start()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if os.getpid() != self._process:
             return  # A child that the program forked shares the connection.
-        is_dismissed = isinstance(error, SystemExit) and hasattr(error, "_code")
-        self._is_needed = isinstance(error, Exception) or is_dismissed
+        is_failed_exit = isinstance(error, SystemExit) and bool(error.code)
+        self._is_needed = isinstance(error, Exception) or is_failed_exit
         self._is_leaving = True
         if self._thread.is_alive():
             self._agent.shutdown(socket.SHUT_RD)
             self._thread.join()
         self._agent.close()
+        os.close(self._sigterm)
         if error is None:
             self.remove_files_before(math.inf)
 
@@ -72,6 +77,12 @@ class Rescuer:
         _commit_file.remove_older(self._folder, self.run, commits)
 
     def _serve(self) -> None:
+        try:
+            self._answer_request()
+        finally:
+            _core.stop_deferring_sigterm()
+
+    def _answer_request(self) -> None:
         request = self._receive()
         if request == b"release" or not (request or self._is_needed):
             self._send({})
@@ -85,8 +96,13 @@ class Rescuer:
                 self._state._closing_reason = "this worker leaves the job, whose launcher is gone"
 
     def _receive(self) -> bytes:
+        """Nothing if the agent is lost, the context is left, or SIGTERM has come."""
+        poller = select.poll()
+        poller.register(self._agent, select.POLLIN)
+        poller.register(self._sigterm, select.POLLIN)
+        poller.poll()
         with contextlib.suppress(OSError):
-            return self._agent.recv(64)
+            return self._agent.recv(64, socket.MSG_DONTWAIT)
         return b""
 
     def _send(self, report: dict[str, object]) -> None:

@@ -14,6 +14,8 @@ from roundel.elastic._copies import copy_of
 
 # Objects that both processes have, by a key that both know.
 Shared = Mapping[Any, Any]
+# The only key of a dict that stands for an object with that `state_dict`.
+_STATE_DICT = "roundel.state_dict"
 
 
 class _OwnGpuPickler(Pickler):
@@ -50,18 +52,35 @@ def loads(data: bytes, shared: Shared) -> Any:
     return unpickler(io.BytesIO(data)).load()
 
 
-def dump_attributes(owner: object, skipped: Collection[str]) -> dict[str, bytes]:
-    """For a program's own State or handler, whose `save` keeps its copy in unknown attributes."""
-    copies = {
-        name: try_dumps(value, {})
-        for name, value in list(vars(owner).items())
-        # Those are the live objects, which `restore` is to fill.
-        if name not in skipped and not callable(value) and not hasattr(value, "state_dict")
-    }
-    return {name: data for name, data in copies.items() if data is not None}
+def dump_attributes(
+    owner: object, skipped: Collection[str], copies: Collection[str] = ()
+) -> dict[str, bytes]:
+    """For a program's own State or handler, whose `save` keeps its copy in unknown attributes.
+
+    Those that cannot be pickled, such as a logger, are left out, unless they are known `copies`.
+    """
+    dumped = {}
+    for name, value in list(vars(owner).items()):
+        # It may be the live module or a copy of it. If it is live, `restore` overwrites it.
+        has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+        if name in skipped or (callable(value) and not has_state and name not in copies):
+            continue
+        if (data := try_dumps(_state_of(value) if has_state else value, {})) is not None:
+            dumped[name] = data
+        elif name in copies:
+            raise ValueError(f"{type(owner).__name__}.save() sets {name}, which cannot be pickled")
+    return dumped
 
 
 def load_attributes(owner: object, attributes: Mapping[str, bytes]) -> None:
-    """Arrays are overwritten in place, since the program may hold them too."""
+    """Arrays and modules are overwritten in place, since the program may hold them too."""
     for name, data in attributes.items():
-        vars(owner)[name] = copy_of(pickle.loads(data), vars(owner).get(name))
+        value = pickle.loads(data)
+        if isinstance(value, dict) and list(value) == [_STATE_DICT]:
+            vars(owner)[name].load_state_dict(value[_STATE_DICT])
+        else:
+            vars(owner)[name] = copy_of(value, vars(owner).get(name))
+
+
+def _state_of(holder: Any) -> dict[str, Any]:
+    return {_STATE_DICT: holder.state_dict()}

@@ -52,6 +52,8 @@ class State:
         # The rank whose state spreads, while `run` is calling `sync`.
         self._source: int | None = None
         self._is_running = False
+        # The attributes that `save` has been seen to assign.
+        self._copies: set[str] = set()
         # Set by `run` in an elastic job: gives the last commit to the ranks that are in `join`.
         self._share_with_joined: Callable[[], None] | None = None
         # The pickled commit that this rank got that way. It is newer than the saved copy.
@@ -110,11 +112,13 @@ class State:
     def _finish_commit(self) -> None:
         with commit_lock:
             if self._saved_mark != self._prepared_mark:
+                before = vars(self).copy()
                 self.save()
+                self._copies |= {k for k, v in vars(self).items() if before.get(k, self) is not v}
                 self._saved_mark, self._received = self._prepared_mark, None
 
     def _find_non_finite(self) -> _finite.Problem | None:
-        name = _finite.first_spoilt(self._arrays())
+        name = _finite.first_non_finite(self._arrays())
         cause, has_nan = next(filter(None, (find() for find in find_bad_step)), ("", False))
         if name is None and not has_nan:
             return None
@@ -127,7 +131,8 @@ class State:
         """The saved copy, for a file or for another rank. See docs/formats.md."""
         if not self._has_own_save():
             return {}
-        attributes = dump_attributes(self, {*vars(self._built_in_class()()), *self._names()})
+        built_in = {*vars(self._built_in_class()()), *self._names()}
+        attributes = dump_attributes(self, built_in, self._copies)
         if not attributes and self._built_in_class() is State:
             raise ValueError(f"{type(self).__name__}.save() keeps its copy in no attribute")
         return {"attributes": attributes}
@@ -135,6 +140,7 @@ class State:
     def _import(self, exported: dict[str, Any]) -> None:
         """Make that the live state and the saved copy."""
         if self._has_own_save():
+            self.save()  # Makes the objects that are to be filled.
             load_attributes(self, exported["attributes"])
             self.restore()
         self.save()

@@ -46,6 +46,7 @@ class StateHandler:
         return dump_attributes(self, ("value", "root_rank", "_origin", "_structure"))
 
     def _import(self, exported: Any) -> None:
+        self.save()  # Makes the objects that are to be filled.
         load_attributes(self, exported)
         self.restore()
 

@@ -1,0 +1,56 @@
+#include "sigterm.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+namespace roundel::python {
+namespace {
+
+std::atomic<int> sigterm_event = -1;
+std::atomic<pid_t> deferring_process = 0;
+std::atomic<bool> is_sigterm_deferred = false;
+
+bool is_sigterm_handler(void (*handler)(int)) {
+  struct sigaction current{};
+  sigaction(SIGTERM, nullptr, &current);
+  return current.sa_handler == handler;
+}
+
+void defer(int number) {
+  // A later handler has passed the signal on, and may mean the program to live.
+  if (!is_sigterm_handler(defer)) return;
+  is_sigterm_deferred = true;
+  const int event = sigterm_event;
+  if (getpid() == deferring_process && event >= 0) {
+    eventfd_write(event, 1);
+    return;
+  }
+  signal(number, SIG_DFL);
+  raise(number);
+}
+
+/// Unless the program handles SIGTERM, it now only counts on that eventfd.
+void defer_sigterm(int event) {
+  sigterm_event = event;
+  deferring_process = getpid();
+  if (is_sigterm_handler(SIG_DFL)) signal(SIGTERM, defer);
+}
+
+/// Ends the process if the signal has come meanwhile.
+void stop_deferring_sigterm() {
+  sigterm_event = -1;
+  if (is_sigterm_handler(defer) || is_sigterm_deferred) signal(SIGTERM, SIG_DFL);
+  if (is_sigterm_deferred) kill(getpid(), SIGTERM);
+}
+
+}  // namespace
+
+void define_sigterm(nanobind::module_& module) {
+  module.def("defer_sigterm", defer_sigterm);
+  module.def("stop_deferring_sigterm", stop_deferring_sigterm);
+}
+
+}  // namespace roundel::python
