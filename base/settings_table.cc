@@ -105,8 +105,8 @@ std::vector<Setting> settings_table() {
        "How many of a rank's threads call Roundel. A deadlock is an error only if all of them "
        "wait. 0 counts those that have called it so far."},
       {"ROUNDEL_GRACE_PERIOD", "30", seconds(&Settings::grace_period, 0), Scope::rank,
-       "How long the launcher lets ranks run on after it has passed SIGTERM or SIGUSR1 to them, so "
-       "that they can write a checkpoint."},
+       "How long ranks may run on after a failure, SIGTERM or SIGUSR1, so that they can write a "
+       "checkpoint."},
       {"ROUNDEL_COMMIT_DIR", "", text(&Settings::commit_dir, kPath), Scope::rank,
        "Where the survivors of an elastic job that cannot go on write its last commit. By default, "
        "the working directory."},

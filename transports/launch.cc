@@ -4,6 +4,7 @@
 
 #include "base/errors.h"
 #include "transports/liveness/agent_client.h"
+#include "transports/liveness/agent_client.h"
 #include "transports/local_group.h"
 #include "transports/meeting/secret.h"
 #include "transports/meeting/variables.h"
@@ -65,6 +66,8 @@ class Launch {
 
   std::unique_ptr<Bootstrap> through_mpi() const {
     MpiModule& mpi = load_mpi_module();
+    // MPI_Init cannot be interrupted, but this keeps the agent from taking its polling for work.
+    const Socket waiting_in_init = call_agent(settings_.launcher);
     const int world_size = mpi.start(patience_.deadline);
     std::optional<MpiLauncher> launcher = find_mpi_launcher();
     if (!launcher && is_set("SLURM_STEP_NUM_TASKS")) {

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from roundel_launcher import processes
@@ -19,12 +19,16 @@ class Activity:
         self._counters: dict[int, tuple[int, int]] | None = None
         self._looked_at = -math.inf
 
-    def has_seen_work(self, ranks: Iterable[Rank], now: float) -> bool:
-        """Since the last look, by the ranks or by anything that they started."""
+    def has_seen_work(self, ranks: Iterable[Rank], in_init: Container[int], now: float) -> bool:
+        """Since the last look, by the ranks or by anything that they started.
+
+        The processes of `in_init` only seem to work, since MPI_Init polls.
+        """
         if now < self._looked_at + SECONDS_BETWEEN_LOOKS:
             return False
         self._looked_at = now
         family = processes.descendants([rank.keeper for rank in ranks])
+        family = [process for process in family if process.pid not in in_init]
         before = self._counters
         self._counters = {each.pid: (each.cpu_ticks, _bytes_moved(each.pid)) for each in family}
         has_counted = before is not None and not self._counters.items() <= before.items()

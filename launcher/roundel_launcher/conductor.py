@@ -302,7 +302,8 @@ class Conductor:
     def _close(self) -> int:
         patience = 1 if self._is_interrupted else None
         if (number := self._stop_signal) is not None:
-            if number in signals.PREEMPTION:
+            # Nobody has sent the SIGTERM that follows a failure of the output.
+            if number in signals.PREEMPTION and self._is_interrupted:
                 self._stage.say(summary.of_preemption(self._fates, number, self._grace), patience)
             elif self._fates.notes and number != signal.SIGPIPE:
                 self._stage.say(summary.of_notes(self._fates), patience)

@@ -61,6 +61,7 @@ class RankLine:
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
         self._senders: dict[socket.socket, int] = {}
+        self._yet_to_speak: set[socket.socket] = set()
         self._absence: tuple[str, str] | None = None
         self._selector = selectors.EpollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -74,6 +75,10 @@ class RankLine:
         ready = {key.fileobj for key, _ in self._selector.select(0)}
         for connection in [connection for connection in self._senders if connection in ready]:
             yield from self._read(connection)
+
+    def waiting_in_init(self) -> set[int]:
+        """The ids of the processes that have connected and said nothing yet."""
+        return {self._senders[connection] for connection in self._yet_to_speak}
 
     def announce_end(self, rank: int, pid: int, text: str) -> None:
         self.send(f"ended {rank} {pid}", text)
@@ -109,6 +114,7 @@ class RankLine:
                     continue
                 connection.setblocking(False)
                 self._senders[connection] = pid
+                self._yet_to_speak.add(connection)
                 self._selector.register(connection, selectors.EVENT_READ)
                 if self._absence:
                     self.send(*self._absence, pid)
@@ -121,6 +127,7 @@ class RankLine:
                 return
             except ConnectionResetError:
                 continue  # It left an announcement unread. Its own last packets are still here.
+            self._yet_to_speak.discard(connection)
             if not data:
                 self._selector.unregister(connection)
                 del self._senders[connection]

@@ -152,7 +152,8 @@ class Supervisor:
             if not rank.has_ended:
                 self._inspect(rank)
         running = (rank for rank in self._ranks.values() if not rank.has_ended)
-        if self._activity and self._activity.has_seen_work(running, self._clock.now()):
+        waiting = self._line.waiting_in_init()
+        if self._activity and self._activity.has_seen_work(running, waiting, self._clock.now()):
             self._tell("busy")
 
     def _serve_stubs(self, stubs: Stubs) -> None:

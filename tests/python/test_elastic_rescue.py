@@ -93,6 +93,16 @@ def an_error_on_all_ranks(folder):
     assert_gives_up(folder, source, step=3, reason="ZeroDivisionError")
 
 
+def a_failing_exit(folder):
+    source = counting(before_commit="state.step == 4 and sys.exit(3)")
+    assert_gives_up(folder, source, step=3, reason="status 3")
+
+
+def sigterm_to_every_worker(folder):
+    source = counting("if state.step == 3: rd.barrier(); os.kill(os.getpid(), 15); time.sleep(100)")
+    assert_gives_up(folder, source, step=3, reason="signal 15")
+
+
 def an_error_that_the_job_outlasts_leaves_no_file(folder):
     source = counting("assert (WORKER, state.step) != (0, 3)")
     result, _ = run_elastic(2, source, env={"STEPS": "8"}, cwd=folder)
@@ -108,6 +118,8 @@ def test_survivors_write_the_last_commit_before_they_give_up(tmp_path):
         too_few_ranks,
         a_nan,
         an_error_on_all_ranks,
+        a_failing_exit,
+        sigterm_to_every_worker,
         an_error_that_the_job_outlasts_leaves_no_file,
     )
 
@@ -120,7 +132,7 @@ def await_commit_file(folder):
     return found[-1]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
 def test_busy_workers_write_it_when_the_launcher_is_lost(number, tmp_path):
     source = PRELUDE + counting("time.sleep(100 * (state.step == 3))")
     with started_script(2, source, "--min-np", "1", cwd=tmp_path) as launcher:
@@ -183,6 +195,38 @@ def test_a_state_that_saves_by_itself_is_written_too(tmp_path):
     result, said = run_elastic(2, source, "--resume", ".", cwd=tmp_path)
     assert_succeeded(result)
     assert [facts["weights"] for facts in said] == [[1, 1, 1]] * 2
+
+
+def test_a_state_that_saves_a_copy_of_a_module_resumes(tmp_path):
+    source = """
+        import copy, torch
+        model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+        model.weight.zero_()
+
+        class Own(elastic.State):
+            def save(self):
+                self.saved = copy.deepcopy(model)
+
+            def restore(self):
+                model.load_state_dict(self.saved.state_dict())
+
+            def sync(self):
+                model.weight[:] = torch.tensor(rd.broadcast(model.weight.numpy(), 0))
+
+        @elastic.run
+        def train(state):
+            say(weight=model.weight.item())
+            model.weight += 1
+            state.commit()
+            assert "ROUNDEL_RESUME" in os.environ
+
+        rd.init()
+        train(Own())
+    """
+    assert run_elastic(2, source, cwd=tmp_path)[0].returncode != 0
+    result, said = run_elastic(2, source, "--resume", ".", cwd=tmp_path)
+    assert_succeeded(result)
+    assert [facts["weight"] for facts in said] == [1, 1]
 
 
 def test_a_commit_outlasts_the_only_rank_that_had_not_joined():

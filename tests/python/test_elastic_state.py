@@ -1,9 +1,11 @@
 """States, handlers and the sampler, in jobs that are not elastic, and the vote on commits."""
 
+import collections
 import copy
 import itertools
 import random
 import re
+import types
 from collections import Counter
 from unittest import mock
 
@@ -105,6 +107,9 @@ def test_a_nan_never_replaces_the_last_commit():
             lambda state: state.optimizer.state[state.model[0].weight]["exp_avg"]
         ),
         "losses[1]": spoil(lambda state: state.losses[1]),
+        "optimizer.param_groups[0]['lr']": lambda state: state.optimizer.param_groups[0].update(
+            lr=torch.nan
+        ),
     }
     for name, change in changes.items():
         state, twin = make_state(0), make_state(0)
@@ -123,6 +128,23 @@ def test_a_nan_never_replaces_the_last_commit():
         assert (state.losses.pop() == 1).all()
         assert_same(state, twin)
         state.commit()
+
+
+@on_two_ranks
+def test_a_nan_is_found_inside_objects_and_after_a_change_of_shape():
+    changes = {
+        "held.inner[0]": lambda state: state.held.inner[0].fill(np.nan),
+        "grown": lambda state: setattr(state, "grown", np.full(5, np.nan)),
+    }
+    held = types.SimpleNamespace(inner=collections.deque([np.ones(2)]))
+    state = hvd.elastic.TorchState(held=held, grown=np.ones(2))
+    for name, change in changes.items():
+        change(state)
+        with pytest.raises(hvd.NonFiniteError, match=re.escape(f"state.{name} is no")):
+            state.commit()
+        state.restore()
+    state.grown = np.array([1, 1, np.nan])
+    state.commit()
 
 
 @on_two_ranks

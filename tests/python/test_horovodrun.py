@@ -175,7 +175,7 @@ def test_ranks_of_another_launcher_do_not_each_train_alone(clean):
         ("--cache-capacity 0 --start-timeout 0", "CACHE_CAPACITY=1"),
         ("--torus-allreduce --no-hierarchical-allreduce", "GPU_ALLREDUCE=hierarchical"),
         ("--timeline-filename t --timeline-mark-cycles", "TIMELINE=t TIMELINE_MARK_CYCLES=1"),
-        ("--no-stall-check --log-without-timestamp", "STALL_WARNING=0 LOG_TIME=0"),
+        ("--no-stall-check --log-without-timestamp", "STALL_WARNING=0 STALL_TIMEOUT=0 LOG_TIME=0"),
         ("--stall-check --stall-check-shutdown-time-seconds 90", "STALL_TIMEOUT=90"),
         ("--network-interface a --network-interfaces b,c -p22", "IFACE=a,b,c"),
         ("--autotune --thread-affinity 1 --max-np 4 --blacklist-cooldown-range 1 2", ""),

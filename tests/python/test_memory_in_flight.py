@@ -95,11 +95,12 @@ def test_a_hook_cannot_free_a_gradient_that_is_being_reduced():
     first, last = (torch.nn.Parameter(torch.ones(4096)) for _ in range(2))
     optimizer = torch.optim.SGD([first, last], lr=0)
     optimizer = hvd.DistributedOptimizer(optimizer, [("first", first), ("last", last)])
-    others = []
+    others, kept = [], []
+    last.register_post_accumulate_grad_hook(lambda parameter: kept.append(parameter.grad))
 
     def replace_the_others_gradient(_):
         if hvd.rank() == 0:
-            last.grad.data = last.grad.data.clone()
+            kept[-1].data = kept[-1].data.clone()
             others.extend(torch.full((4096,), 7.0) for _ in range(200))
 
     for step in range(3):

@@ -13,11 +13,6 @@ namespace {
 
 constexpr Seconds kAgentPatience{0.3};
 
-/// Both do nothing without a launcher.
-Socket call_agent(const std::string& name) {
-  return name.empty() ? Socket() : connect_for_packets(name);
-}
-
 void tell_agent(const Socket& socket, std::string_view packet) {
   if (!socket) return;
   send_bytes(socket.descriptor(), packet.substr(0, kLongestPacket),
@@ -25,6 +20,10 @@ void tell_agent(const Socket& socket, std::string_view packet) {
 }
 
 }  // namespace
+
+Socket call_agent(const std::string& name) {
+  return name.empty() ? Socket() : connect_for_packets(name);
+}
 
 AgentPacket AgentPacket::decode(std::string_view packet) {
   const std::size_t end = std::min(packet.find('\n'), packet.size());

@@ -31,6 +31,10 @@ struct AgentPacket {
 /// Says that `rank` has had the error, and whose doing it is.
 std::string report_packet(int rank, const Error& error);
 
+/// An empty socket without a launcher. Until it is written to, the agent takes this process to be
+/// waiting in `init`.
+Socket call_agent(const std::string& name);
+
 /// Without `roundel run`, nothing is said or heard. `name` is ROUNDEL_LAUNCHER.
 class AgentClient {
  public:

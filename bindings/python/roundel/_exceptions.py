@@ -1,10 +1,13 @@
 """Passes a rank's exception on to the other ranks, whose errors then name it."""
 
+import multiprocessing
+import os
 import sys
+import threading
 import traceback
 from types import TracebackType
 
-from roundel import _callers, _core
+from roundel import _callers, _core, _settings
 from roundel._codes import PEER_LOST
 
 _LONGEST_MESSAGE = 4000
@@ -19,13 +22,35 @@ def report_uncaught() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         abort_because_of(error)
         previous(kind, error, trace)
+        if not _is_interactive() and _holding_up_exit():
+            timer = threading.Timer(_settings.seconds("ROUNDEL_GRACE_PERIOD"), _exit_if_held_up)
+            timer.daemon = True
+            timer.start()
 
     sys.excepthook = hook
 
 
+def _is_interactive() -> bool:
+    return bool(sys.flags.inspect) or hasattr(sys, "ps1")
+
+
+def _holding_up_exit() -> list[threading.Thread | multiprocessing.process.BaseProcess]:
+    """Python waits for these before it exits, and a logger may never end."""
+    threads = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    return [each for each in threads + multiprocessing.active_children() if not each.daemon]
+
+
+def _exit_if_held_up() -> None:
+    if names := ", ".join(each.name for each in _holding_up_exit()):
+        try:
+            print(f"roundel: exiting after an error without waiting for {names}", file=sys.stderr)
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
+
+
 def abort_because_of(error: BaseException) -> None:
-    is_interactive = sys.flags.inspect or hasattr(sys, "ps1")
-    if _core.is_initialized() and _core.size() > 1 and not is_interactive:
+    if _core.is_initialized() and _core.size() > 1 and not _is_interactive():
         _core.abort(summarize(error), _follows_a_loss(error))
 
 

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from roundel import _core
+from roundel import _settings
 
 # Below the ports that Linux hands out, so that it is still free after a restart.
 _PORTS = range(20000, 29000)
@@ -41,7 +41,9 @@ class Agreement:
 
     def __init__(self, store: Any, rank: int, size: int, start_timeout: str | None) -> None:
         self._store, self._rank, self._size = store, rank, size
-        self._deadline = time.monotonic() + float(start_timeout or _start_timeout())
+        self._deadline = time.monotonic() + float(
+            start_timeout or _settings.seconds("ROUNDEL_START_TIMEOUT")
+        )
 
     def propose(self, key: str, value: str) -> str:
         """The first proposal wins. An empty one only reads, since PyTorch 2.1 has no `check`."""
@@ -98,10 +100,3 @@ def _read_home_secret() -> bytes:
 
 def _sign(key: bytes, purpose: str, nonce: str) -> str:
     return hmac.new(key, f"{purpose} {nonce}".encode(), "sha256").hexdigest()
-
-
-def _start_timeout() -> float:
-    (setting,) = (s for s in _core.settings() if s.name == "ROUNDEL_START_TIMEOUT")
-    if setting.problem:
-        raise ValueError(setting.problem)
-    return float(setting.value.rstrip("sS"))

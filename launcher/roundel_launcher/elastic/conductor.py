@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from roundel_launcher import clock, summary
 from roundel_launcher.channel import SECONDS_BETWEEN_PULSES, Message
-from roundel_launcher.conductor import Conductor, Phase
+from roundel_launcher.conductor import SECONDS_BEFORE_SIGKILL, Conductor, Phase
 from roundel_launcher.crew import Crew
 from roundel_launcher.elastic.discovery import Discovery
 from roundel_launcher.elastic.last_commit import LastCommit
@@ -19,8 +19,8 @@ from roundel_launcher.hosts import Host
 from roundel_launcher.output import Printer
 
 SECONDS_TO_LOG = 0.2
-# A scheduler or a closed terminal sends these. Ctrl-C is the user's own wish, and does not wait.
-SIGNALS_OF_LOSS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+# These would end a worker before it could write its commit. Ctrl-C raises an exception in it.
+SIGNALS_OF_LOSS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
 
 
 def launch(job: ElasticJob, printer: Printer) -> int:
@@ -206,6 +206,9 @@ class ElasticConductor(Conductor):
 
     def _pass_signal_on(self, number: int) -> None:
         super()._stop(number)
+        if number == signal.SIGINT and self._phase is Phase.STOPPING:
+            del self._agenda[self._finish]  # A large commit takes longer to write.
+            self._plan_when_idle(self._finish, SECONDS_BEFORE_SIGKILL)
         if number in (signal.SIGTERM, signal.SIGUSR1):  # They may be catching it, and wait on.
             for worker in self._seekers:
                 self._turn_away(worker)

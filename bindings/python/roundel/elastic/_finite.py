@@ -2,6 +2,8 @@
 
 import cmath
 import functools
+import inspect
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +28,7 @@ class Problem(NamedTuple):
     rank: int
     # Of the array.
     name: str
-    # Which gradient has spoilt it, if this rank knows.
+    # Which gradient has caused it, if this rank knows.
     cause: str
 
 
@@ -60,27 +62,31 @@ def kind_of(item: Any) -> ArrayKind | None:
 
 
 def entries(name: str, live: Any, saved: Any, is_trained: bool = False) -> Iterator[Entry]:
-    """The arrays in nested dicts and lists. A single number outside a model is only a metric."""
-    pending, seen = [(name, live, saved)], set()
+    """The arrays in nested containers and objects. A single number outside a model is a metric."""
+    pending, seen = [(name, live, saved)], {}
     while pending:
         name, item, old = pending.pop()
-        if isinstance(item, Mapping | list | tuple):
-            if id(item) not in seen:
-                seen.add(id(item))
-                olds = _children(old)
-                pending += [
-                    (f"{name}[{key!r}]", child, olds.get(key))
-                    for key, child in _children(item).items()
-                    if not isinstance(child, int | float | str)
-                ]
-        elif kind_of(item) is not None and (is_trained or item.ndim > 0):
-            yield Entry(name, item, old, is_trained)
+        if kind_of(item) is not None:
+            if is_trained or item.ndim > 0:
+                yield Entry(name, item, old, is_trained)
+        elif id(item) not in seen:
+            seen[id(item)] = item
+            olds = _children(old)
+            is_container = isinstance(item, Mapping | list | tuple | deque)
+            pending += [
+                (f"{name}[{key!r}]" if is_container else f"{name}.{key}", child, olds.get(key))
+                for key, child in _children(item).items()
+                if not isinstance(child, int | float | str)
+            ]
 
 
 def _children(item: Any) -> Mapping[Any, Any]:
-    if isinstance(item, list | tuple):
+    if isinstance(item, list | tuple | deque):
         return dict(enumerate(item))
-    return item if isinstance(item, Mapping) else {}
+    if isinstance(item, Mapping):
+        return item
+    # A commit refers to classes and modules, and does not copy them.
+    return {} if inspect.isclass(item) or inspect.ismodule(item) else getattr(item, "__dict__", {})
 
 
 def first_non_finite(candidates: Iterable[Entry]) -> str | None:
@@ -91,14 +97,18 @@ def first_non_finite(candidates: Iterable[Entry]) -> str | None:
     for kind, own in by_kind.items():
         for entry, total in zip(own, kind.sums([entry.live for entry in own]), strict=True):
             is_suspect = not cmath.isfinite(total) if entry.refuses_inf else cmath.isnan(total)
-            if is_suspect and _is_spoilt(entry, kind):
+            if is_suspect and _is_newly_non_finite(entry, kind):
                 return entry.name
     return None
 
 
-def _is_spoilt(entry: Entry, kind: ArrayKind) -> bool:
-    if kind_of(entry.saved) is not kind or entry.saved.shape != entry.live.shape:
+def _is_newly_non_finite(entry: Entry, kind: ArrayKind) -> bool:
+    if kind_of(entry.saved) is not kind:
         return entry.is_trained and bool(kind.mask(entry.live, False).any())
+    if entry.saved.shape != entry.live.shape:
+        # It may be a history that has grown by a NaN, so only the loss of every number counts.
+        nans, numbers_before = kind.mask(entry.live, False), ~kind.mask(entry.saved, False)
+        return bool(nans.any() if entry.is_trained else nans.all() and numbers_before.any())
     return any(
         (kind.mask(entry.live, counts_inf) & ~kind.mask(entry.saved, counts_inf)).any()
         for counts_inf in {False, entry.refuses_inf}

@@ -58,7 +58,8 @@ def _wait_for_all(state: State) -> None:
         has_rejoined = True
     if arrivals[last].has_rejoined:
         last = max(rank for rank, arrival in enumerate(arrivals) if not arrival.has_rejoined)
-    # The program's own join follows, and must name the same rank. This ends when the rest are in.
+    # The program's own join follows, and must name the same rank. This allreduce returns once all
+    # other ranks have joined, so this rank joins last.
     if _core.rank() == last:
         nothing = np.zeros(1)
         _core.submit(ALLREDUCE, nothing, nothing, None, True, "elastic.last", 0)

@@ -16,16 +16,12 @@ import threading
 from pathlib import Path
 from typing import IO
 
-from roundel import _core
+from roundel import _core, _settings
 from roundel._objects import allgather_object
 from roundel.elastic import _commit_file
 from roundel.elastic._commits import Mark
 from roundel.elastic._serialize import StatePickler
 from roundel.elastic._state import State, commit_lock
-
-
-def _setting(name: str) -> str:
-    return next(setting.value for setting in _core.settings() if setting.name == name)
 
 
 def _absolute(path: str) -> Path:
@@ -43,7 +39,7 @@ class CommitWriter:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._folder = _absolute(_setting("ROUNDEL_COMMIT_DIR"))
+        self._folder = _absolute(_settings.text("ROUNDEL_COMMIT_DIR"))
         # Names the files. All workers take that of the rank whose state they get.
         self.run = secrets.token_hex(4)
         self._thread = threading.Thread(target=self._serve, name="roundel-rescue", daemon=True)
@@ -63,7 +59,7 @@ class CommitWriter:
         if os.getpid() != self._process:
             return  # A child that the program forked shares the connection.
         is_failed_exit = isinstance(error, SystemExit) and bool(error.code)
-        self._is_needed = isinstance(error, Exception) or is_failed_exit
+        self._is_needed = isinstance(error, Exception | KeyboardInterrupt) or is_failed_exit
         self._is_leaving = True
         if self._thread.is_alive():
             self._agent.shutdown(socket.SHUT_RD)
@@ -132,7 +128,7 @@ class CommitWriter:
 
 
 def resume_path() -> Path | None:
-    return _absolute(path) if (path := _setting("ROUNDEL_RESUME")) else None
+    return _absolute(path) if (path := _settings.text("ROUNDEL_RESUME")) else None
 
 
 def resume(state: State, path: Path) -> tuple[int, Mark]:

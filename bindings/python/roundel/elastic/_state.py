@@ -80,7 +80,7 @@ class State:
         """Make this the state to go back to after a loss, and let waiting hosts in or out.
 
         Every rank calls it, between two steps. Once it has returned on any rank, it is not undone.
-        If a NaN has spoilt any rank's state, all raise `NonFiniteError` and keep the last commit.
+        If a NaN has got into any rank's state, all raise `NonFiniteError` and keep the last commit.
         """
         problem = self._find_non_finite()
         with commit_lock:

@@ -64,7 +64,7 @@ class NanTrace:
         self.is_on = True
         # Of the latest run of bad steps. Only its first step tells where the value came from.
         self.cause: str | None = None
-        self._is_spoilt = False
+        self._has_seen_nan = False
         self._inputs: list[_Scan] = []
         self._scanned: dict[str, Tensor] = {}
         self._steps: collections.deque[_Step] = collections.deque()
@@ -82,7 +82,7 @@ class NanTrace:
         """The optimizer is about to use the gradients, which the program may have repaired."""
         self.is_on = True
         if reason is None and not self._scanned and not self._steps:
-            self._is_spoilt = False
+            self._has_seen_nan = False
             return
         used = self._scanned if reason is None else {str(i): p for i, p in parameters.items()}
         results = _Scan({name: p.grad for name, p in used.items() if p.grad is not None})
@@ -93,7 +93,7 @@ class NanTrace:
         while self._steps and (waits or self._steps[0].results.is_ready()):
             step = self._steps.popleft()
             cause = self._cause_in(step)
-            is_first, self._is_spoilt = not self._is_spoilt, cause is not None
+            is_first, self._has_seen_nan = not self._has_seen_nan, cause is not None
             if cause is not None and is_first:
                 self.cause = cause
                 text = f"step {step.number} used gradients that are not finite: {cause or _UNKNOWN}"

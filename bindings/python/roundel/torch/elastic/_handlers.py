@@ -1,9 +1,11 @@
 """The handlers that keep the state of a `TorchState`'s objects, and put it back in place."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -200,7 +202,11 @@ class OptimizerStateHandler(_StateDictHandler):
         saved = (self._saved or {}).get("state", {})
         parameters = (p for group in self.value.param_groups for p in group["params"])
         live = {i: self.value.state.get(p, {}) for i, p in enumerate(parameters)}
-        return entries(f"{name}.state", live, saved, is_trained=True)
+        yield from entries(f"{name}.state", live, saved, is_trained=True)
+        for i, group in enumerate(self.value.param_groups):
+            for key, value in group.items():
+                if isinstance(value, float) and math.isnan(value):
+                    yield Entry(f"{name}.param_groups[{i}][{key!r}]", np.array(value), None, True)
 
     def _changes(self, is_saved: bool, shared: Shared) -> Any:
         groups = self._structure if is_saved else ParamGroups(self.value)
