@@ -96,6 +96,10 @@ void Coordinator::submit(const std::shared_ptr<Operation>& operation, bool will_
   const int rank = topology_.rank;
   operation->bytes = validate(own, (other ? other : world_)->members(), rank);
   engine_.waiters().note_caller();
+  // An idle engine watches nobody, and would match this with what a failed rank has left behind.
+  if (const auto failure = health_.known_failure(); failure && !scheduler_.holds_engine()) {
+    scheduler_.abort(*failure);
+  }
   if (own.name.empty() && (other ? other : world_)->members().size() > 1) {
     check_unnamed_order(*operation);
   }

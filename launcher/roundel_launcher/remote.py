@@ -60,7 +60,8 @@ class RemoteAgent:
         self.input_is_wanted = threading.Semaphore()
         self._is_local = ssh is None
         self._open_sink = functools.cache(open_sink)
-        self._deliver = functools.partial(deliver, self)
+        # Not bound to `self`: a reference cycle would keep a lost agent's files open.
+        self._deliver = deliver
         self._silent_since = math.inf
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
         # In a session of its own, Ctrl-C reaches it only as a message.
@@ -98,13 +99,13 @@ class RemoteAgent:
 
     def _listen(self, incoming: IO[bytes]) -> None:
         if (version := self._await_greeting(incoming)) is None:
-            self._deliver({"kind": "gone", **self._why_it_never_started(), "status": 2})
+            self._deliver(self, {"kind": "gone", **self._why_it_never_started(), "status": 2})
             return
         if version != __version__:
             text = f"it has Roundel {version}, but the launcher is {__version__}"
-            self._deliver({"kind": "gone", "cause": "version", "text": text, "status": 2})
+            self._deliver(self, {"kind": "gone", "cause": "version", "text": text, "status": 2})
             return
-        self._deliver({"kind": "ready"})
+        self._deliver(self, {"kind": "ready"})
         sinks: set[Sink] = set()
         while message := self._receive():
             match message:
@@ -114,11 +115,11 @@ class RemoteAgent:
                 case {"kind": "input taken"}:
                     self.input_is_wanted.release()
                 case {"kind": kind} if kind not in ("pulse", "output"):
-                    self._deliver(message)
+                    self._deliver(self, message)
         for sink in sinks:
             sink(b"")
         text = f"the connection was lost ({self._last_words()})"
-        self._deliver({"kind": "gone", "text": text, "status": SSH_FAILED})
+        self._deliver(self, {"kind": "gone", "text": text, "status": SSH_FAILED})
 
     def _await_greeting(self, incoming: IO[bytes]) -> str | None:
         """Return the agent's version."""

@@ -47,6 +47,13 @@ std::optional<Error> HealthMonitor::find_death() const {
   return error_of(notice->cause);
 }
 
+std::optional<Error> HealthMonitor::known_failure() const {
+  const auto notice =
+      network_ != nullptr ? network_->heartbeats().failure() : machine_.announced_failure();
+  if (!notice) return std::nullopt;
+  return error_of(notice->cause);
+}
+
 void HealthMonitor::check_peers() {
   if (network_ != nullptr && !network_->has_heartbeats()) return;
   std::optional<ExitNotice> notice = find_failure();

@@ -30,6 +30,8 @@ class HealthMonitor {
   void check_peers();
   /// The error for a rank whose process is gone. Any thread may ask.
   std::optional<Error> find_death() const;
+  /// The error for a failure that is known already. It is quick, and any thread may ask.
+  std::optional<Error> known_failure() const;
   /// Throws if the launcher has ended this generation. Any thread may call it.
   HostChange check_job() const;
 

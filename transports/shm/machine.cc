@@ -95,11 +95,19 @@ std::optional<ExitNotice> Machine::failure() const {
   return ExitNotice{rank, topology_.failure_of(rank, Failure::Kind::frozen, detail)};
 }
 
+std::optional<ExitNotice> Machine::announced_failure() const {
+  for (const int rank : ranks_) {
+    if (presence(rank).has_failed) return exit_notice_of(rank);
+  }
+  return std::nullopt;
+}
+
 void Machine::leave(ExitNotice notice) const {
   notice.rounds = {};  // Shared memory shows how far a rank has come.
   Presence& own = presence(topology_.rank);
   own.exit_notice_bytes = notice.encode().copy(own.exit_notice.data(), own.exit_notice.size());
   own.departed = true;
+  own.has_failed = !notice.is_clean();
   for (const int rank : ranks_) presence(rank).doorbell.ring();
 }
 

@@ -30,6 +30,8 @@ class Machine {
   ExitNotice exit_notice_of(int rank) const;
   /// A rank of this machine that has failed, died or frozen.
   std::optional<ExitNotice> failure() const;
+  /// Only one that has said so, which is quick to find.
+  std::optional<ExitNotice> announced_failure() const;
   void leave(ExitNotice notice) const;
 
  private:

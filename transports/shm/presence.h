@@ -13,6 +13,8 @@ namespace roundel {
 struct Presence {
   Doorbell doorbell;
   alignas(64) std::atomic<bool> departed;
+  /// Set after `departed`, unless the exit is clean.
+  std::atomic<bool> has_failed;
   alignas(64) std::atomic<std::uint64_t> beats;
   pthread_mutex_t lifeline;
   /// Written before `departed`.

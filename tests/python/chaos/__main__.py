@@ -74,7 +74,9 @@ class Run:
         for pid in self.launcher.pid, *(member.pid for member in members):
             process = psutil.Process(pid)
             first = self._descriptors.setdefault(process, count := process.num_fds())
-            assert count <= first + MOST_FURTHER_DESCRIPTORS, f"{process} leaks descriptors"
+            assert count <= first + MOST_FURTHER_DESCRIPTORS, subprocess.getoutput(
+                f"ps -f {pid}; ls -l /proc/{pid}/fd"
+            )
         return members
 
     def _full_strength(self):
