@@ -4,7 +4,6 @@
 
 #include "base/errors.h"
 #include "transports/liveness/agent_client.h"
-#include "transports/liveness/agent_client.h"
 #include "transports/local_group.h"
 #include "transports/meeting/secret.h"
 #include "transports/meeting/variables.h"

@@ -53,7 +53,8 @@ bool is_listed_for_nccl(const Port& port, std::string list) {
   for (std::string word; words >> word; is_empty = false) {
     const std::size_t colon = std::min(word.find(':'), word.size());
     const std::string name = word.substr(0, colon);
-    const bool has_port = colon == word.size() || std::atoi(&word[colon + 1]) == port.number;
+    const bool has_port =
+        colon == word.size() || std::strtol(&word[colon + 1], nullptr, 10) == port.number;
     if (has_port && (is_exact ? port.device == name : port.device.starts_with(name))) {
       return !excludes;
     }

@@ -18,7 +18,7 @@ void raise_error(const Error& error) {
   // After Ctrl-C, a peer may leave before this rank's wait has looked for signals.
   if (error.code() == ErrorCode::peer_lost && PyErr_CheckSignals() != 0) return;
   // A name that was cut short may end in half a character.
-  const std::string_view text = error.what();
+  const std::string text = error.what();
   const nb::object message =
       nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
   PyErr_SetObject(exception_type(error.code()), message.ptr());

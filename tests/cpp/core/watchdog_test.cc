@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "core/media.h"
+#include "core/network.h"
 #include "runtime/watchdog/deadlock.h"
 #include "support/catch.h"
 #include "support/exercise.h"

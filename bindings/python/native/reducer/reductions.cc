@@ -65,7 +65,7 @@ void* Gradients::stream(int device) {
     const nb::object& part = gradients_[index].in_flight;
     if (part.is_valid()) inputs[nb::int_(index)] = part;
   }
-  if (inputs.size() > 0) policy_.attr("note_inputs")(inputs);
+  if (nb::len(inputs) > 0) policy_.attr("note_inputs")(inputs);
   return current_stream(device);
 }
 
