@@ -1,5 +1,7 @@
 """Finds the addresses at which the hosts really reach each other."""
 
+import errno
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -63,9 +65,13 @@ def try_addresses(
     """Have each host call the others at their candidates."""
     tests = [_tests_by(at, stations, candidates) for at in range(len(stations))]
     calls = [[Call(a.ip, stations[to].port, stations[to].word) for to, a in own] for own in tests]
+    answers = caller(calls, grace)
+    # A host may have been called before it read the order to listen. Its answer shows that it has.
+    if any(os.strerror(errno.ECONNREFUSED) in problems for problems in answers):
+        answers = caller(calls, grace)
     return [
         Failure(at, to, address, problem)
-        for at, (own, problems) in enumerate(zip(tests, caller(calls, grace), strict=True))
+        for at, (own, problems) in enumerate(zip(tests, answers, strict=True))
         for (to, address), problem in zip(own, problems, strict=True)
         if problem
     ]

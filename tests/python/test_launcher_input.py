@@ -134,3 +134,14 @@ def test_the_fastest_subnet_that_works_is_chosen(wish, dead, chosen):
         return [["no answer" * (call.ip in dead) for call in own] for own in calls]
 
     assert [route[0].interface for route in find_routes(stations, wish, caller)] == chosen
+
+
+def test_a_host_that_is_late_to_listen_is_called_again():
+    stations = [station("a", ("eth0", "10.1.0.1", 1000)), station("b", ("eth0", "10.1.0.2", 1000))]
+    problems = iter(["Connection refused", ""])
+
+    def caller(calls, _):
+        problem = next(problems)
+        return [[problem] * len(own) for own in calls]
+
+    assert [route[0].ip for route in find_routes(stations, "", caller)] == ["10.1.0.1", "10.1.0.2"]
