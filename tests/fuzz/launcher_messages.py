@@ -44,7 +44,8 @@ def stream_of_an_agent(data: bytes) -> None:
     agent: Any = object.__new__(remote.RemoteAgent)
     agent.noise, agent.complaints, agent._is_local = "", lambda: "", False
     agent._channel, agent._process = channel.Channel(incoming, io.BytesIO()), EndedProcess()
-    agent._deliver, agent._open_sink = events.append, lambda rank, stream: len
+    agent._deliver = lambda _, message: events.append(message)
+    agent._open_sink = lambda rank, stream: len
     agent.input_is_wanted = threading.Semaphore()
     agent._listen(incoming)
     assert events[-1]["kind"] == "gone"
