@@ -105,7 +105,9 @@ def test_the_default_folder_is_private_and_made_only_for_a_dump(tmp_path):
         assert list(tmp_path.iterdir()) == []
         path = Path(rd.dump_recorder())
         job = json.loads(path.read_bytes())["job"]
-        assert path == tmp_path / f"roundel-{job}" / f"{job}.rank-0.json"
+        # A process's later runtimes add a suffix to the launch's id, and share its folder.
+        launch = job.partition("-")[0]
+        assert path == tmp_path / f"roundel-{launch}" / f"{job}.rank-0.json"
         assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
 
         path.parent.rename(tmp_path / "elsewhere")
