@@ -15,5 +15,5 @@ need_horovod() {
 
 test_against_horovod() {
   need_horovod
-  REAL_HOROVOD=$HOROVOD_ENV pytest tests/python/test_horovod.py -k horovod_itself "$@"
+  REAL_HOROVOD=$HOROVOD_ENV pytest tests/python/bindings/horovod/test_horovod.py -k horovod_itself "$@"
 }

@@ -30,6 +30,6 @@ test_on_old_torch() {
   need_old_torch
   share_roundel
   local arguments=("$@")
-  (($#)) || mapfile -t arguments < <(grep -l torch tests/python/test_*.py)
+  (($#)) || mapfile -t arguments < <(grep -rl --include='test_*.py' --exclude-dir=gpu torch tests/python)
   PATH=$PWD/$OLD_TORCH/bin:$PATH pytest "${arguments[@]}"
 }

@@ -22,6 +22,7 @@ test_on_open_mpi_5() (
   # Or the tests would pass on the system's MPI, or be skipped.
   [[ $(roundel info) == *"Open MPI v5."* ]] || die "Roundel's MPI module does not load Open MPI 5"
   pytest --numprocesses 2 --dist loadgroup -k "not mpich and not no-mpi" "$@" \
-    tests/python/test_{launcher,launcher_exactness,launcher_hosts,launcher_network}.py \
-    tests/python/test_{job_control,job_end,job_leftovers,mpi_programs,transports}.py
+    tests/python/launcher/test_{launcher,launcher_exactness,launcher_hosts,launcher_network}.py \
+    tests/python/launcher/test_{job_control,job_end,job_leftovers}.py \
+    tests/python/transports/test_{mpi_programs,transports}.py
 )

@@ -1,4 +1,4 @@
-// These need the devices of tests/testbed/rdma-vm. tests/python/test_verbs.py runs them there.
+// These need the devices of tests/testbed/rdma-vm. tests/python/transports/test_verbs.py runs them there.
 #include <sys/wait.h>
 
 #include <algorithm>

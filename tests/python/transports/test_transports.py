@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from harness import HERE, ROUNDEL, assert_succeeded, needs_mpi, run_command
+from harness import ROOT, ROUNDEL, assert_succeeded, needs_mpi, run_command
 from testbed import needs_hosts, run_on_hosts, run_script_on_hosts
 
-CONFORMANCE = HERE.parents[1] / "build/release/bin/test_conformance"
+CONFORMANCE = ROOT / "build/release/bin/test_conformance"
 needs_suite = pytest.mark.skipif(
     not CONFORMANCE.exists(), reason="test_conformance is not built; `./dev test` builds it"
 )

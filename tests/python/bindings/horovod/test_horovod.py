@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 import roundel
-from harness import HERE, assert_succeeded, needs_mpi, run_command
+from harness import ROOT, assert_succeeded, needs_mpi, run_command
 
 pytest.importorskip("horovod", reason="the alias is not installed: pip install ./bindings/horovod")
 
-PROGRAMS = HERE.parent / "horovod"
+PROGRAMS = ROOT / "tests/horovod"
 ALIAS = Path(sys.executable).parent
 JOBS = {
     "everyday": (3, ["lifecycle", "training", "operations", "subsets"]),

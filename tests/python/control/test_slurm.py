@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from harness import HERE, needs_mpi, needs_mpich
+from harness import ROOT, needs_mpi, needs_mpich
 from reports import PROGRAM, check_job
 from testbed import needs_hosts, run_on_hosts
 
-SLURM = HERE.parents[1] / "build/slurm/root"
+SLURM = ROOT / "build/slurm/root"
 pytestmark = [
     needs_hosts,
     pytest.mark.skipif(not SLURM.exists(), reason="`./dev test-clusters` fetches Slurm"),
@@ -16,7 +16,7 @@ pytestmark = [
 
 
 def srun(flags, program=PROGRAM, **variables):
-    command = [HERE.parent / "testbed/slurm", SLURM, "srun", *flags.split(), *program]
+    command = [ROOT / "tests/testbed/slurm", SLURM, "srun", *flags.split(), *program]
     return run_on_hosts(2, command, env={k: str(v) for k, v in variables.items()}, timeout=180)
 
 

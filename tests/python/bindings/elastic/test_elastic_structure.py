@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import roundel.torch as hvd
+from elastic_scripts import run_elastic
 from harness import assert_succeeded, on_ranks
 from roundel.elastic._serialize import try_dumps
-from test_elastic import run_elastic
 
 
 def make_state():

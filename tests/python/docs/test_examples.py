@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from harness import HERE, ROUNDEL, run_command
+from harness import ROOT, ROUNDEL, run_command
 
 
 def test_digits():
     for module in ("rich", "sklearn"):
         pytest.importorskip(module)
-    script = HERE.parents[1] / "examples" / "digits.py"
+    script = ROOT / "examples" / "digits.py"
     result = run_command([*ROUNDEL, "run", "-np", 2, sys.executable, script], timeout=240)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "with 2 ranks" in result.stdout

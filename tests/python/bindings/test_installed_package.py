@@ -2,11 +2,12 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 import roundel
-from harness import HERE, ROUNDEL, assert_succeeded, each_launch, run_command
+from harness import ROOT, ROUNDEL, assert_succeeded, each_launch, run_command
 
 
 def build(source, folder):
@@ -24,12 +25,12 @@ def build(source, folder):
 
 @pytest.fixture(scope="module")
 def trainer(tmp_path_factory):
-    return build(HERE.parents[1] / "examples/cpp_trainer", tmp_path_factory.mktemp("trainer"))
+    return build(ROOT / "examples/cpp_trainer", tmp_path_factory.mktemp("trainer"))
 
 
 @pytest.fixture(scope="module")
 def c_program(tmp_path_factory):
-    return build(HERE / "c_program", tmp_path_factory.mktemp("c_program"))
+    return build(Path(__file__).with_name("c_program"), tmp_path_factory.mktemp("c_program"))
 
 
 def losses(*command):

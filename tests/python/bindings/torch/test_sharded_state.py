@@ -3,18 +3,17 @@
 import copy
 import functools
 import io
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn, optim
 
 import roundel.torch as hvd
-from harness import assert_succeeded, run_script
+from harness import DATA, assert_succeeded, run_script
 from loops import Alone, batch, mlp, sgd, shm
 from sharding import Sharded, check, train
 
-SAMPLE = Path(__file__).with_name("data") / "sharded-version-1/shards.pt"
+SAMPLE = DATA / "sharded-version-1/shards.pt"
 
 
 def start(job, make=optim.AdamW):

@@ -3,128 +3,25 @@
 The jobs mostly wait, so each test runs its cases at once.
 """
 
-import contextlib
 import os
 import queue
 import re
-import shlex
 import signal
-import subprocess
 import sys
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
 import roundel
-from harness import ROUNDEL, assert_gone, end_tree, run_command
+from elastic_jobs import all_at_once, assert_ended, started
+from harness import ROUNDEL, assert_gone, run_command
 from roundel_launcher.elastic import discovery
 from roundel_launcher.hosts import Host
 from testbed import needs_hosts, standing_hosts
 
 # It counts steps until the file `stop` appears. What follows the file's name is run in each step.
-PROGRAM = """
-import os, subprocess, sys, time
-import roundel.numpy as rd
-from roundel import elastic
-
-helper = subprocess.Popen(["sleep", "200"])
-rd.init()
-
-@elastic.run
-def train(state):
-    print(f"resumed {rd.rank()}/{rd.size()} pids {os.getpid()} {helper.pid} step {state.step}")
-    while not rd.broadcast_object(os.path.exists("stop")):
-        exec(sys.argv[1])
-        time.sleep(0.05)
-        state.step += 1
-        state.commit()
-
-train(elastic.ObjectState(step=0))
-"""
-
-
-class Job:
-    def __init__(self, process, folder):
-        self.process, self._folder = process, folder
-        self.text, self.pids = "", []
-        self._lines = queue.SimpleQueue()
-        threading.Thread(target=self._read, daemon=True).start()
-
-    def _read(self):
-        for line in self.process.stdout:
-            self._lines.put(line)
-        self._lines.put("")
-
-    def expect(self, pattern):
-        """Skip to the next line that matches."""
-        while line := self._lines.get():
-            self.text += line
-            if match := re.search(pattern, line):
-                return match
-        assert pattern == "(?!)", f"no {pattern!r} in:\n{self.text}"
-        return None
-
-    def resumed(self, size):
-        """The pids by rank, once a generation of that size is training."""
-        found = sorted(self.expect(rf"resumed \d/{size} pids (\d+) (\d+)")[0] for _ in range(size))
-        self.pids += [int(pid) for line in found for pid in line.split()[3:]]
-        return [int(line.split()[3]) for line in found]
-
-    def list(self, text):
-        (self._folder / "draft").write_text(text)
-        (self._folder / "draft").replace(self._folder / "hosts")
-
-    def stop(self):
-        (self._folder / "stop").touch()
-        return self.end()
-
-    def end(self):
-        self.expect("(?!)")
-        return self.process.wait()
-
-    def log(self):
-        return re.findall(r"(?m)^roundel: (.*)", self.text)
-
-
-@contextlib.contextmanager
-def started(folder, flags, step="", hosts=None, launcher=(*ROUNDEL, "run")):
-    command = [*launcher, *shlex.split(flags), sys.executable, "-c", PROGRAM, step]
-    with subprocess.Popen(
-        hosts.on_node1(command, folder) if hosts else command,
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        watchdog = threading.Timer(150, end_tree, [process])
-        watchdog.start()
-        try:
-            yield (job := Job(process, folder))
-        finally:
-            watchdog.cancel()
-            end_tree(process)
-    if not hosts:
-        assert_ended(job.pids)
-
-
-def assert_ended(pids):
-    for pid in pids:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            assert_gone([psutil.Process(pid)])
-
-
-def all_at_once(tmp_path, *cases):
-    def run(case):
-        (folder := tmp_path / case.__name__).mkdir()
-        case(folder)
-
-    with ThreadPoolExecutor(len(cases)) as pool:
-        list(pool.map(run, cases))
 
 
 def dead_and_frozen_ranks_are_replaced(folder):

@@ -8,7 +8,7 @@ import pytest
 
 from harness import (
     HAS_MPICH_MODULE,
-    HERE,
+    ROOT,
     assert_succeeded,
     needs_mpi,
     needs_mpi4py,
@@ -20,7 +20,7 @@ from roundel import _core
 from testbed import needs_hosts, run_on_hosts
 
 MPICH = shutil.which("mpiexec.mpich")
-INTEL = HERE.parents[1] / "build/impi"
+INTEL = ROOT / "build/impi"
 PREFIX = Path(_core.__file__).parent
 
 pytestmark = needs_hosts

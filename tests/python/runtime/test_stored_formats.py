@@ -8,10 +8,10 @@ import roundel.numpy as rd
 import roundel.torch as hvd
 from answers import assert_equal
 from compressed import APART, F32, Int8
-from harness import HERE, on_ranks, run_on_ranks
+from harness import DATA, on_ranks, run_on_ranks
 
-RESIDUALS = HERE / "data/residuals-version-1"
-TUNING = HERE / "data/tuning-version-1/roundel-tuning.txt"
+RESIDUALS = DATA / "residuals-version-1"
+TUNING = DATA / "tuning-version-1/roundel-tuning.txt"
 
 # Each rank's `state_dict()` was saved on a host of its own, after two steps of SGD with these
 # values, `Compression.int8` and the gradients below.

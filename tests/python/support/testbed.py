@@ -11,9 +11,9 @@ import threading
 import psutil
 import pytest
 
-from harness import HERE, ROUNDEL, end_tree, run_command
+from harness import ROOT, ROUNDEL, end_tree, run_command
 
-HOSTS = HERE.parent / "testbed/hosts"
+HOSTS = ROOT / "tests/testbed/hosts"
 
 
 def _obstacle():

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from harness import ROOT
+
 PROGRAMS = Path("build/release/bin")
 
 PRELUDE = f"""

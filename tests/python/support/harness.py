@@ -24,7 +24,9 @@ from roundel import _core
 from roundel_launcher import mpirun
 from worker import END_OF_OUTPUT
 
-HERE = Path(__file__).resolve().parent
+SUPPORT = Path(__file__).resolve().parent
+ROOT = SUPPORT.parents[2]
+DATA = SUPPORT.parent / "data"
 ROUNDEL = [sys.executable, "-m", "roundel"]
 HAS_MPI = mpirun.is_usable()
 needs_mpi = pytest.mark.skipif(not HAS_MPI, reason="Open MPI or Roundel's MPI module is missing")
@@ -135,7 +137,7 @@ class Pool:
                 "-np",
                 str(ranks),
                 sys.executable,
-                HERE / "worker.py",
+                SUPPORT / "worker.py",
                 address,
             ]
             self.process = subprocess.Popen(

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from harness import HERE, assert_succeeded, needs_mpi, run_command
+from harness import ROOT, assert_succeeded, needs_mpi, run_command
 
-BENCHMARKS = HERE.parent.parent / "benchmarks"
+BENCHMARKS = ROOT / "benchmarks"
 page = runpy.run_path(str(BENCHMARKS / "page.py"))
 tables = runpy.run_path(str(BENCHMARKS / "tables.py"))
 

@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 
 import roundel.numpy as rd
-from harness import ROUNDEL, assert_succeeded, each_launch, needs_mpi, run_command, run_on_ranks
+from harness import (
+    ROOT,
+    ROUNDEL,
+    assert_succeeded,
+    each_launch,
+    needs_mpi,
+    run_command,
+    run_on_ranks,
+)
 from roundel import _core
 from roundel_launcher import cli, environment, mpirun, run, run_flags
 from roundel_launcher.crew import Crew
@@ -337,7 +345,7 @@ def test_check_build_and_help(capsys):
 
 
 def test_the_page_lists_every_flag_key_and_variable():
-    page = Path(__file__).parents[2] / "docs/horovodrun.md"
+    page = ROOT / "docs/horovodrun.md"
     if not page.exists():
         pytest.skip("the tests were copied without the docs")
     names = [variable.name.removeprefix("HOROVOD_") for variable in _core.horovod_variables()]

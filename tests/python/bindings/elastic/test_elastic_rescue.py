@@ -14,13 +14,20 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from harness import HERE, assert_succeeded, run_command, run_on_ranks, shares_pools, started_script
+from elastic_jobs import all_at_once, started
+from elastic_scripts import PRELUDE, having, run_elastic
+from harness import (
+    DATA,
+    assert_succeeded,
+    run_command,
+    run_on_ranks,
+    shares_pools,
+    started_script,
+)
 from roundel.elastic import _commit_file, _loop
-from test_elastic import PRELUDE, having, run_elastic
-from test_elastic_launcher import all_at_once, started
 from testbed import needs_hosts, standing_hosts
 
-SAMPLE = HERE / "data/commit-version-1/roundel-5f3a9c1e-commit-3.zip"
+SAMPLE = DATA / "commit-version-1/roundel-5f3a9c1e-commit-3.zip"
 
 # Each step adds its own number, so the total shows whether any was lost or taken twice.
 COUNTING = """

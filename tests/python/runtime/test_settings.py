@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 
 import roundel.numpy as rd
 from answers import assert_equal, everyones, reduction
-from harness import ROUNDEL, on_ranks, run_command, run_on_ranks
+from harness import ROOT, ROUNDEL, on_ranks, run_command, run_on_ranks
 
 
 def restart(**settings):
@@ -93,7 +92,7 @@ def test_info_reports_a_bad_value():
 
 
 def test_the_reference_page_is_current():
-    page = Path(__file__).parents[2] / "docs/settings.md"
+    page = ROOT / "docs/settings.md"
     if not page.exists():
         pytest.skip("the tests were copied without the docs")
     generated = run_command([sys.executable, "-m", "roundel_launcher.settings_page"]).stdout

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import HERE, ROUNDEL, assert_succeeded, run_command, run_script
+from harness import DATA, ROUNDEL, assert_succeeded, run_command, run_script
 from roundel_launcher import cli
 from roundel_launcher.report import figures, timeline
 
@@ -137,7 +137,7 @@ def test_a_sleeping_rank_and_overlap(tmp_path):
 
 
 def test_version_1_still_opens(tmp_path, report):
-    folder = HERE / "data" / "version-1"
+    folder = DATA / "version-1"
     text = report(folder)
     assert "allreduce 'loss' is missing on rank 2; the names differ." in text
     text = report(folder / "timeline.json", "-o", tmp_path / "page.html")

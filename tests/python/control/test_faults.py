@@ -7,13 +7,21 @@ import sys
 
 import pytest
 
-from harness import HERE, ROUNDEL, assert_succeeded, each_launch, needs_mpi, run_command, run_script
+from harness import (
+    ROUNDEL,
+    SUPPORT,
+    assert_succeeded,
+    each_launch,
+    needs_mpi,
+    run_command,
+    run_script,
+)
 from testbed import needs_hosts, run_script_on_hosts
 
 
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
 def test_every_survivor_names_the_victim(fault, tmp_path):
-    command = [sys.executable, HERE / "strike.py", fault]
+    command = [sys.executable, SUPPORT / "strike.py", fault]
     result = run_command(command, env={"ROUNDEL_DUMP_DIR": str(tmp_path)})
     assert_succeeded(result)
     trials = [json.loads(line) for line in result.stdout.splitlines()]

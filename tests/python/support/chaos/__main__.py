@@ -1,4 +1,4 @@
-"""usage: cd tests/python && ../testbed/hosts -n 2 python -m chaos --faults 100
+"""usage: cd tests/python/support && ../../testbed/hosts -n 2 python -m chaos --faults 100
 
 The launcher is on node1, and the workers are on the last two hosts. So with -n 3 either of those
 can be lost, and they can be cut off from each other alone.
