@@ -49,6 +49,7 @@ include(cmake/Layers.cmake)
 include(cmake/Destinations.cmake)
 
 add_subdirectory(base)
+add_subdirectory(control)
 add_subdirectory(transports)
 add_subdirectory(collectives)
 add_subdirectory(runtime)

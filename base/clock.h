@@ -16,14 +16,14 @@ inline Clock::time_point after(Seconds delay) {
 inline constexpr std::chrono::milliseconds kLongestSleep{100};
 
 /// The limits of a wait during start-up.
-struct Patience {
-  Clock::time_point deadline;
+struct Deadline {
+  Clock::time_point time;
   std::function<void()> check_interrupt;
 
   /// Call it between short waits.
-  bool exhausted() const {
+  bool has_passed() const {
     if (check_interrupt) check_interrupt();
-    return Clock::now() >= deadline;
+    return Clock::now() >= time;
   }
 };
 

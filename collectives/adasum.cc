@@ -6,7 +6,7 @@
 #include "collectives/dispatch.h"
 #include "collectives/inspection.h"
 #include "collectives/kernels/float_mode.h"
-#include "collectives/windows.h"
+#include "collectives/local/windows.h"
 
 namespace roundel {
 namespace {
@@ -38,9 +38,9 @@ void add_weighted(const void* values, double weight, std::span<double> total) {
 
 }  // namespace
 
-Adasum::Adasum(Group& group, const Plan& whole, bool scales)
-    : group_(group), levels_(levels_of_tree(group.size())), sources_(group.size()) {
-  const int members = group.size();
+Adasum::Adasum(Communicator& comm, const Plan& whole, bool scales)
+    : comm_(comm), levels_(levels_of_tree(comm.size())), sources_(comm.size()) {
+  const int members = comm.size();
   shares_.reset(Pattern::alltoall, members, whole.scalar(), whole.wire());
   shares_.absent = whole.absent;
   if (scales) shares_.reduction = whole.reduction;
@@ -59,7 +59,7 @@ Adasum::Adasum(Group& group, const Plan& whole, bool scales)
 }
 
 Task<> Adasum::pass_over(const Plan& part, std::int64_t offset) {
-  Channel& channel = group_.flat();
+  Channel& channel = comm_.flat();
   const int self = channel.rank();
   const Sequence& own = shares_.sends[self];
   Lanes lanes(channel, part);
@@ -99,11 +99,11 @@ Task<> Adasum::end_pass() {
   is_done_ = is_in_last_pass();
   if (is_done_) co_return;
   Plan sum;
-  sum.reset(Pattern::allreduce, group_.size(), DType::float64, DType::float64);
+  sum.reset(Pattern::allreduce, comm_.size(), DType::float64, DType::float64);
   sum.longest = static_cast<std::int64_t>(products_.size() * sizeof(Products) / sizeof(double));
   sum.sends[0].append({reinterpret_cast<std::byte*>(products_.data()), sum.longest});
   sum.receives[0] = sum.sends[0];
-  co_await run_on_cpu(group_, sum);
+  co_await run_on_cpu(comm_, sum);
   correct_weights();
   levels_.pop_back();
   if (!is_in_last_pass()) products_.assign(weights_.size() * levels_.back().size(), {});
@@ -143,7 +143,7 @@ void Adasum::correct_weights() {
 void Adasum::combine(const Stretch& place, std::uint32_t tensor, std::byte* result) {
   const DType wire = shares_.wire();
   Block total;
-  weighted_sum({0, group_.size()}, tensor, place.count, total);
+  weighted_sum({0, comm_.size()}, tensor, place.count, total);
   for (std::int64_t i = 0; i < place.count; ++i) total[i] *= shares_.reduction.postscale;
   if (wire == DType::float64) {
     std::memcpy(result, total.data(), shares_.bytes(place.count));
@@ -158,7 +158,7 @@ void Adasum::combine(const Stretch& place, std::uint32_t tensor, std::byte* resu
     }
   }
   if (shares_.findings == nullptr || inspect_result(shares_, place, result)) return;
-  for (int member = 0; member < group_.size(); ++member) {
+  for (int member = 0; member < comm_.size(); ++member) {
     if (sources_[member] != nullptr) inspect_input(shares_, place, sources_[member], member);
   }
 }
@@ -184,8 +184,8 @@ void Adasum::weighted_sum(HostRun members, std::uint32_t tensor, std::int64_t co
   }
 }
 
-Task<> allreduce_adasum(Group& group, const Plan& plan) {
-  for (Adasum adasum(group, plan); !adasum.is_done();) {
+Task<> allreduce_adasum(Communicator& comm, const Plan& plan) {
+  for (Adasum adasum(comm, plan); !adasum.is_done();) {
     co_await adasum.pass_over(adasum.shares(), 0);
     co_await adasum.end_pass();
   }

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "base/task.h"
-#include "collectives/group.h"
-#include "collectives/hosts/tree.h"
+#include "collectives/communicator.h"
+#include "collectives/hierarchical/tree.h"
 #include "collectives/plan.h"
 
 namespace roundel {
@@ -24,7 +24,7 @@ namespace roundel {
 class Adasum {
  public:
   /// `whole` is an allreduce. Its factors are applied only if it `scales`.
-  Adasum(Group& group, const Plan& whole, bool scales = true);
+  Adasum(Communicator& comm, const Plan& whole, bool scales = true);
 
   /// The inputs and the results, with a sequence for each member's shares.
   const Plan& shares() const { return shares_; }
@@ -51,7 +51,7 @@ class Adasum {
   void weighted_sum(HostRun members, std::uint32_t tensor, std::int64_t count, Block& total) const;
   void correct_weights();
 
-  Group& group_;
+  Communicator& comm_;
   Plan shares_;
   /// The nodes that have yet to be measured, from the root down.
   std::vector<std::vector<HostRun>> levels_;
@@ -64,6 +64,6 @@ class Adasum {
   bool is_done_ = false;
 };
 
-Task<> allreduce_adasum(Group& group, const Plan& plan);
+Task<> allreduce_adasum(Communicator& comm, const Plan& plan);
 
 }  // namespace roundel

@@ -4,17 +4,17 @@
 #include <string_view>
 
 #include "base/task.h"
-#include "collectives/group.h"
+#include "collectives/communicator.h"
 #include "collectives/plan.h"
 
 namespace roundel {
 
-Task<> run_on_cpu(Group& group, const Plan& plan);
-std::string_view cpu_algorithm_name(const Group& group, const Plan& plan);
+Task<> run_on_cpu(Communicator& comm, const Plan& plan);
+std::string_view cpu_algorithm_name(const Communicator& comm, const Plan& plan);
 
 /// Whether an allreduce is best served by sending its whole input with its announcement.
-bool should_piggyback_allreduce(const Group& group, std::int64_t bytes, DType scalar, ReduceOp op);
+bool is_eager_allreduce(const Communicator& comm, std::int64_t bytes, DType scalar, ReduceOp op);
 /// The same for any other collective. `is_for_all` says that every member reads all of the input.
-bool should_piggyback_move(const Group& group, std::int64_t bytes, bool is_for_all);
+bool is_eager_move(const Communicator& comm, std::int64_t bytes, bool is_for_all);
 
 }  // namespace roundel

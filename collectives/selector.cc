@@ -1,66 +1,83 @@
 #include "collectives/selector.h"
 
+#include <algorithm>
+
 namespace roundel {
 namespace {
 
-constexpr Tunable tunable_of(AllreduceChoice /*choice*/) { return Tunable::allreduce; }
-constexpr Tunable tunable_of(CrossAllreduceChoice /*choice*/) { return Tunable::cross_allreduce; }
-constexpr Tunable tunable_of(CrossBroadcastChoice /*choice*/) { return Tunable::cross_broadcast; }
-
-template <class Choice>
-constexpr TuningRule rule_for(Choice choice, TuningRule limits = {}) {
-  limits.collective = tunable_of(choice);
-  limits.algorithm = static_cast<std::uint8_t>(choice);
+TuningRule rule_for(Tunable tunable, std::string_view algorithm, TuningRule limits = {}) {
+  limits.algorithm = find_algorithm(tunable, algorithm);
   return limits;
 }
 
-constexpr std::array kBuiltInRules{
-    // One shot reads (ranks - 1) times the message from other cores, and two shots less than twice.
-    // With two ranks that is the same, and one shot takes fewer steps.
-    rule_for(AllreduceChoice::one_shot, {.ranks = {1, 2}}),
-    rule_for(AllreduceChoice::one_shot, {.ranks = {3, 8}, .most_bytes = 8 << 10}),
-    rule_for(AllreduceChoice::one_shot, {.most_bytes = 1 << 10}),
-    rule_for(AllreduceChoice::two_shot),
-    rule_for(CrossAllreduceChoice::doubling, {.hosts = {2, 2}, .most_bytes = 64 << 10}),
-    rule_for(CrossAllreduceChoice::doubling, {.most_bytes = 32 << 10}),
-    // Direct has fewer steps, but its connections and messages grow with the hosts.
-    rule_for(CrossAllreduceChoice::direct, {.hosts = {2, 16}}),
-    rule_for(CrossAllreduceChoice::halving),
-    rule_for(CrossBroadcastChoice::tree, {.most_bytes = 256 << 10}),
-    rule_for(CrossBroadcastChoice::chain),
-};
+/// The last rule of each tunable fits every collective.
+std::vector<TuningRule> built_in_rules() {
+  using enum Tunable;
+  return {
+      // One shot reads (ranks - 1) times the message from other cores, and two shots less than
+      // twice. With two ranks that is the same, and one shot takes fewer steps.
+      rule_for(allreduce, "one_shot", {.ranks = {1, 2}}),
+      rule_for(allreduce, "one_shot", {.ranks = {3, 8}, .most_bytes = 8 << 10}),
+      rule_for(allreduce, "one_shot", {.most_bytes = 1 << 10}),
+      rule_for(allreduce, "two_shot"),
+      rule_for(cross_allreduce, "doubling", {.hosts = {2, 2}, .most_bytes = 64 << 10}),
+      rule_for(cross_allreduce, "doubling", {.most_bytes = 32 << 10}),
+      // Direct has fewer steps, but its connections and messages grow with the hosts.
+      rule_for(cross_allreduce, "direct", {.hosts = {2, 16}}),
+      rule_for(cross_allreduce, "halving"),
+      rule_for(cross_broadcast, "tree", {.most_bytes = 256 << 10}),
+      rule_for(cross_broadcast, "chain"),
+  };
+}
 
 }  // namespace
 
 Selector::Selector(const Settings& settings) {
-  const auto force = [&]<class Choice>(Choice choice) {
-    if (choice != Choice::automatic) forced_.push_back(rule_for(choice));
+  const auto force = [&](Tunable tunable, const std::string& algorithm) {
+    if (algorithm != "auto") forced_.push_back(rule_for(tunable, algorithm));
   };
-  force(settings.allreduce);
-  force(settings.cross_allreduce);
-  force(settings.cross_broadcast);
+  force(Tunable::allreduce, settings.allreduce);
+  force(Tunable::cross_allreduce, settings.cross_allreduce);
+  force(Tunable::cross_broadcast, settings.cross_broadcast);
   if (!settings.tuning_file.empty()) tuned_ = read_tuning_file(settings.tuning_file);
 
-  using Rules = std::span<const TuningRule>;
-  for (const Rules rules : {Rules(forced_), Rules(tuned_), Rules(kBuiltInRules)}) {
+  for (const std::vector<TuningRule>& rules : {forced_, tuned_, built_in_rules()}) {
     for (const TuningRule& rule : rules) {
-      by_collective_[static_cast<std::size_t>(rule.collective)].push_back(rule);
+      rules_by_tunable_[static_cast<std::size_t>(rule.algorithm->tunable)].push_back(rule);
     }
   }
+}
+
+const Algorithm& Selector::choose(const CollectiveInfo& collective) const {
+  // The CPU's rows come before the GPU's, and cover every collective.
+  const Algorithm& first = *std::ranges::find_if(
+      algorithm_table(), [&](const Algorithm& algorithm) { return algorithm.can_run(collective); });
+  return first.tunable == Tunable::none ? first : choose_by_rules(first.tunable, collective);
+}
+
+const Algorithm& Selector::choose_by_rules(Tunable tunable,
+                                           const CollectiveInfo& collective) const {
+  const auto fits = [&](const TuningRule& rule) {
+    return collective.bytes <= rule.most_bytes && rule.ranks.holds(collective.ranks) &&
+           rule.hosts.holds(collective.hosts) && rule.algorithm->can_run(collective);
+  };
+  return *std::ranges::find_if(rules_by_tunable_[static_cast<std::size_t>(tunable)], fits)
+              ->algorithm;
 }
 
 std::string Selector::table() const {
   std::string table = tuning_header();
   if (!forced_.empty()) table += "# Forced by settings:\n" + format_rules(forced_);
   if (!tuned_.empty()) table += "# From ROUNDEL_TUNING_FILE:\n" + format_rules(tuned_);
-  return table + "# Built in:\n" + format_rules(kBuiltInRules) +
+  return table + "# Built in:\n" + format_rules(built_in_rules()) +
          "# On GPUs: flat, unless ROUNDEL_GPU_ALLREDUCE says otherwise.\n";
 }
 
 // NCCL's own algorithms know the topology. No layout is known on which three stages beat them.
-GpuAllreduceChoice select_gpu_allreduce(GpuAllreduceChoice wish, int hosts, int ranks_per_host) {
-  const bool is_flat = wish == GpuAllreduceChoice::automatic || hosts == 1 || ranks_per_host == 0;
-  return is_flat ? GpuAllreduceChoice::flat : wish;
+const Algorithm& choose_gpu_allreduce(const Settings& settings, int ranks, int hosts) {
+  const Algorithm* forced = find_algorithm(Tunable::gpu_allreduce, settings.gpu_allreduce);
+  if (forced != nullptr && forced->can_run({.ranks = ranks, .hosts = hosts})) return *forced;
+  return *find_algorithm(Tunable::gpu_allreduce, "flat");
 }
 
 }  // namespace roundel

@@ -13,8 +13,8 @@
 #include <sstream>
 
 #include "base/errors.h"
-#include "base/settings.h"
-#include "base/spelling.h"
+#include "base/settings/settings.h"
+#include "base/settings/spelling.h"
 
 namespace roundel {
 namespace {
@@ -25,13 +25,6 @@ constexpr std::size_t kLargestTuningFile = 64 << 10;
 /// Every collective walks the rules.
 constexpr std::size_t kMostRules = 256;
 constexpr std::string_view kRuleColumns = "{:<16} {:<7} {:<7} {:<7} {}\n";
-
-/// Both in the order of `Tunable`. No rule can choose "auto".
-constexpr std::array<std::string_view, 3> kTunableNames{"allreduce", "cross_allreduce",
-                                                        "cross_broadcast"};
-constexpr std::array<std::span<const std::string_view>, 3> kAlgorithmNames{
-    std::span(kAllreduceChoices).subspan(1), std::span(kCrossAllreduceChoices).subspan(1),
-    std::span(kCrossBroadcastChoices).subspan(1)};
 
 /// A line's words in lower case, up to any comment.
 std::vector<std::string> tuning_words(const std::string& line) {
@@ -58,13 +51,21 @@ std::string take_tuning_line(std::string_view& text) {
   reject("{} is '{}', but it must be {}", field, shown, accepted);
 }
 
-std::uint8_t position_among(std::span<const std::string_view> names, std::string_view word,
-                            std::string_view field) {
-  const auto found = std::ranges::find(names, word);
-  if (found == names.end()) {
-    reject_word(field, word, fmt::format("one of {}", fmt::join(names, ", ")));
+Tunable parse_tunable(std::string_view word) {
+  const auto* found = std::ranges::find(kTunableNames, word);
+  if (found == kTunableNames.end()) {
+    reject_word("the collective", word, fmt::format("one of {}", fmt::join(kTunableNames, ", ")));
   }
-  return static_cast<std::uint8_t>(found - names.begin());
+  return static_cast<Tunable>(found - kTunableNames.begin());
+}
+
+const Algorithm* parse_algorithm(Tunable tunable, std::string_view word) {
+  const Algorithm* found = find_algorithm(tunable, word);
+  if (found == nullptr) {
+    reject_word("the algorithm", word,
+                fmt::format("one of {}", fmt::join(algorithm_names(tunable), ", ")));
+  }
+  return found;
 }
 
 std::optional<int> positive_number(std::string_view word) {
@@ -74,7 +75,7 @@ std::optional<int> positive_number(std::string_view word) {
   return is_whole && number > 0 ? std::optional(number) : std::nullopt;
 }
 
-TuningRule::Range parse_range(std::string_view word, std::string_view field) {
+CountRange parse_range(std::string_view word, std::string_view field) {
   if (word == "any") return {};
   const std::size_t dash = word.find('-');
   const std::optional<int> low = positive_number(word.substr(0, dash));
@@ -84,7 +85,7 @@ TuningRule::Range parse_range(std::string_view word, std::string_view field) {
 }
 
 std::int64_t parse_most_bytes(const std::string& word) {
-  const std::optional<std::int64_t> bytes = word == "any" ? TuningRule::kAny : parse_bytes(word);
+  const std::optional<std::int64_t> bytes = word == "any" ? kNoLimit : parse_bytes(word);
   if (!bytes) reject_word("the size", word, "bytes, such as 4096, 64K or 8M, or any");
   return *bytes;
 }
@@ -94,13 +95,11 @@ TuningRule parse_rule(const std::vector<std::string>& words) {
     reject("a rule has 5 words (collective, ranks, hosts, size, algorithm), but this has {}",
            words.size());
   }
-  const std::uint8_t collective = position_among(kTunableNames, words[0], "the collective");
-  const TuningRule rule{static_cast<Tunable>(collective),
-                        parse_range(words[1], "the number of ranks"),
+  const Tunable tunable = parse_tunable(words[0]);
+  const TuningRule rule{parse_range(words[1], "the number of ranks"),
                         parse_range(words[2], "the number of hosts"), parse_most_bytes(words[3]),
-                        static_cast<std::uint8_t>(1 + position_among(kAlgorithmNames[collective],
-                                                                     words[4], "the algorithm"))};
-  if (rule.collective == Tunable::allreduce ? rule.hosts.low > 1 : rule.hosts.high == 1) {
+                        parse_algorithm(tunable, words[4])};
+  if (tunable == Tunable::allreduce ? rule.hosts.low > 1 : rule.hosts.high == 1) {
     reject("the rule can never fit: allreduce is for one host, and the others are for several");
   }
   return rule;
@@ -122,14 +121,14 @@ void check_tuning_header(const std::vector<std::string>& words) {
   }
 }
 
-std::string range_text(TuningRule::Range range) {
-  if (range == TuningRule::Range{}) return "any";
+std::string range_text(CountRange range) {
+  if (range == CountRange{}) return "any";
   return range.low == range.high ? fmt::to_string(range.low)
                                  : fmt::format("{}-{}", range.low, range.high);
 }
 
 std::string most_bytes_text(std::int64_t bytes) {
-  return bytes == TuningRule::kAny ? "any" : format_bytes(bytes);
+  return bytes == kNoLimit ? "any" : format_bytes(bytes);
 }
 
 }  // namespace
@@ -182,10 +181,10 @@ std::string tuning_header() {
 std::string format_rules(std::span<const TuningRule> rules) {
   std::string text;
   for (const TuningRule& rule : rules) {
-    const auto collective = static_cast<std::size_t>(rule.collective);
-    text += fmt::format(kRuleColumns, kTunableNames[collective], range_text(rule.ranks),
-                        range_text(rule.hosts), most_bytes_text(rule.most_bytes),
-                        kAlgorithmNames[collective][rule.algorithm - 1]);
+    const auto collective = static_cast<std::size_t>(rule.algorithm->tunable);
+    text +=
+        fmt::format(kRuleColumns, kTunableNames[collective], range_text(rule.ranks),
+                    range_text(rule.hosts), most_bytes_text(rule.most_bytes), rule.algorithm->name);
   }
   return text;
 }

@@ -5,36 +5,27 @@
 //     allreduce     3-8    any    8K     one_shot
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <limits>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "collectives/algorithm_table.h"
+
 namespace roundel {
 
-/// What a rule chooses an algorithm for.
-enum class Tunable : std::uint8_t { allreduce, cross_allreduce, cross_broadcast };
+/// As a tuning file spells them, in the order of `Tunable`. It has no rules for GPUs.
+inline constexpr auto kTunableNames =
+    std::to_array<std::string_view>({"allreduce", "cross_allreduce", "cross_broadcast"});
 
+/// Gives the algorithm to those collectives of its tunable that are within the limits.
 struct TuningRule {
-  static constexpr std::int64_t kAny = std::numeric_limits<std::int64_t>::max();
-
-  /// Both ends count.
-  struct Range {
-    std::int64_t low = 1;
-    std::int64_t high = kAny;
-
-    bool holds(std::int64_t value) const { return low <= value && value <= high; }
-    bool operator==(const Range&) const = default;
-  };
-
-  Tunable collective{};
-  Range ranks{};
-  Range hosts{};
-  std::int64_t most_bytes = kAny;
-  /// A value of the collective's `...Choice` in settings.h, but never `automatic`.
-  std::uint8_t algorithm = 0;
+  CountRange ranks{};
+  CountRange hosts{};
+  std::int64_t most_bytes = kNoLimit;
+  const Algorithm* algorithm = nullptr;
 
   bool operator==(const TuningRule&) const = default;
 };

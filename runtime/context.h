@@ -1,12 +1,12 @@
 #pragma once
 
 #include "base/log.h"
-#include "base/settings.h"
+#include "base/settings/settings.h"
 #include "collectives/cuda/gpu.h"
 #include "collectives/selector.h"
-#include "runtime/journal/journal.h"
-#include "runtime/registry.h"
-#include "transports/liveness/health_monitor.h"
+#include "control/health/health_monitor.h"
+#include "runtime/diagnostics/diagnostics.h"
+#include "runtime/ops/registry.h"
 #include "transports/transport.h"
 
 namespace roundel {
@@ -21,7 +21,7 @@ struct Context {
   Transport& transport;
   Gpu& gpu;
   Registry& registry;
-  Journal& journal;
+  Diagnostics& diagnostics;
 };
 
 }  // namespace roundel

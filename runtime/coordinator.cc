@@ -6,34 +6,37 @@
 #include "base/errors.h"
 #include "base/process.h"
 #include "collectives/kernels/kernels.h"
-#include "runtime/operation_pool.h"
-#include "runtime/preflight.h"
-#include "runtime/start_log.h"
-#include "runtime/validation.h"
+#include "runtime/ops/operation_pool.h"
+#include "runtime/ops/validation.h"
+#include "runtime/startup/preflight.h"
+#include "runtime/startup/start_log.h"
+#include "transports/mpi/module.h"
 
 namespace roundel {
 
 namespace {
 
-std::unique_ptr<TcpNetwork> open_network(Bootstrap& bootstrap, Machine& machine,
-                                         const Settings& settings, const Patience& patience) {
+std::unique_ptr<TcpNetwork> open_network(Bootstrap& bootstrap, SharedSegment& machine,
+                                         const Settings& settings, const Deadline& deadline) {
   const Topology& topology = machine.topology();
   if (!Transport::needs_network(topology, settings)) return nullptr;
   return std::make_unique<TcpNetwork>(bootstrap, topology, settings,
-                                      machine.presence(topology.rank).doorbell, patience);
+                                      machine.presence(topology.rank).doorbell, deadline);
 }
+
+void stop_using_mpi() { load_mpi_module().note_lost_peer(); }
 
 /// A rank exchanges heartbeats with each peer that it comes to wait for.
 std::optional<Transport::Network> data_path_of(TcpNetwork* network) {
   if (network == nullptr) return std::nullopt;
-  return Transport::Network{network->fabric(), [network](int peer) {
+  return Transport::Network{network->data_connections(), [network](int peer) {
                               if (network->has_heartbeats()) network->heartbeats().follow(peer);
                             }};
 }
 
 }  // namespace
 
-Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
+Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Deadline& deadline,
                          GpuDriver* gpu_driver, std::function<Caller()> describe_caller,
                          std::function<std::string()> describe_stacks)
     : fork_generation_(fork_generation()),
@@ -43,19 +46,22 @@ Coordinator::Coordinator(Bootstrap& bootstrap, Settings settings, const Patience
       uses_mpi_(bootstrap.uses_mpi()),
       topology_(bootstrap, settings_),
       agent_(topology_, settings_.launcher),
-      machine_(topology_, settings_.peer_timeout, patience),
-      network_(open_network(bootstrap, machine_, settings_, patience)),
-      health_(topology_, settings_, uses_mpi_, agent_, machine_, network_.get()),
-      transport_(bootstrap, machine_, data_path_of(network_.get()), settings_, log_, patience),
+      segment_(topology_, settings_.peer_timeout, deadline),
+      network_(open_network(bootstrap, segment_, settings_, deadline)),
+      health_(topology_, settings_, uses_mpi_ ? stop_using_mpi : nullptr, agent_, segment_,
+              network_.get()),
+      transport_(bootstrap, segment_, data_path_of(network_.get()), settings_, log_, deadline),
       gpu_(gpu_driver, settings_, topology_, log_),
-      journal_({settings_, log_, topology_, agent_, health_,
-                network_ ? &network_->side_lines() : nullptr, std::move(describe_stacks)}),
-      registry_(journal_, [this] { scheduler_.notify_waiters(); }),
-      context_{settings_, log_, selector_, agent_, health_, transport_, gpu_, registry_, journal_},
+      diagnostics_({settings_, log_, topology_, agent_, health_,
+                    network_ ? &network_->side_connections() : nullptr,
+                    std::move(describe_stacks)}),
+      registry_(diagnostics_, [this] { scheduler_.notify_waiters(); }),
+      context_{settings_,  log_, selector_, agent_,      health_,
+               transport_, gpu_, registry_, diagnostics_},
       engine_(context_, std::move(describe_caller)),
       sets_(context_, engine_),
-      world_(sets_.team(kWorld)),
-      scheduler_(engine_, context_, patience.check_interrupt) {
+      world_(sets_.controller(kWorld)),
+      scheduler_(engine_, context_, deadline.check_interrupt) {
   report_start(context_, uses_mpi_, network_.get());
 }
 
@@ -70,9 +76,9 @@ void Coordinator::check_process() const {
   }
 }
 
-Journal& Coordinator::journal() {
+Diagnostics& Coordinator::diagnostics() {
   check_process();
-  return journal_;
+  return diagnostics_;
 }
 
 // Asked before anything is submitted, so that a refused call leaves nothing in flight.
@@ -92,7 +98,8 @@ std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait
 void Coordinator::submit(const std::shared_ptr<Operation>& operation, bool will_wait) {
   will_wait ? check_may_wait() : check_process();
   Request& own = operation->request;
-  std::shared_ptr<Team> other = own.process_set != kWorld ? sets_.team(own.process_set) : nullptr;
+  std::shared_ptr<Controller> other =
+      own.process_set != kWorld ? sets_.controller(own.process_set) : nullptr;
   const int rank = topology_.rank;
   operation->bytes = validate(own, (other ? other : world_)->members(), rank);
   engine_.waiters().note_caller();
@@ -137,38 +144,39 @@ void Coordinator::check_unnamed_order(Operation& operation) {
 
 // For the world alone: a rank that lives on shortcuts must be in a position to miss any peer.
 bool Coordinator::try_shortcut(const std::shared_ptr<Operation>& operation) {
-  auto outcome = Team::Shortcut::declined;
-  if (transport_.is_networked() || !journal_.allows_shortcuts()) return false;
+  auto outcome = Controller::Shortcut::declined;
+  if (transport_.is_networked() || !diagnostics_.allows_shortcuts()) return false;
   const UnnamedOrder::BlockingCall call(unnamed_order_, *operation, true);
   scheduler_.if_engine_is_free([&](int spins) {
     if (registry_.is_empty()) outcome = world_->try_shortcut(*operation, spins);
-    if (outcome == Team::Shortcut::begun) {
+    if (outcome == Controller::Shortcut::begun) {
       registry_.claim_name(*operation);
       registry_.admit(operation, world_->log(), true);
     }
   });
-  if (outcome == Team::Shortcut::finished) {
+  if (outcome == Controller::Shortcut::finished) {
     const Stage end = operation->error ? Stage::failed : Stage::succeeded;
     operation->stage.store(end, std::memory_order_relaxed);
   }
-  return outcome != Team::Shortcut::declined;
+  return outcome != Controller::Shortcut::declined;
 }
 
-void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait) {
+void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Controller& controller,
+                          bool will_wait) {
   if (!registry_.claim_name(*operation)) {
     reject("{} '{}' is already in flight; wait for it before using its name again",
            name_of(operation->request.collective), operation->request.name);
   }
-  registry_.admit(operation, team.log(), will_wait);
+  registry_.admit(operation, controller.log(), will_wait);
   if (operation->is_matched_by_order) unnamed_order_.note_queued(*operation);
-  const SubmissionQueue::Outcome outcome = team.queue().push(*operation, will_wait);
+  const SubmissionQueue::Outcome outcome = controller.queue().push(*operation, will_wait);
   if (outcome == SubmissionQueue::Outcome::closed) {
     Operation* const refused = operation.get();
     registry_.finish({&refused, 1}, nullptr);
   } else if (outcome == SubmissionQueue::Outcome::due_sooner && !will_wait) {
-    scheduler_.wake_when_due(team.queue());
+    scheduler_.wake_when_due(controller.queue());
   } else if (outcome == SubmissionQueue::Outcome::due_later) {
-    scheduler_.postpone(team.queue());
+    scheduler_.postpone(controller.queue());
   }
 }
 
@@ -185,7 +193,7 @@ void Coordinator::wait(Operation& operation, GpuStream consumer) {
 
 void Coordinator::block_on(const Operation& operation) {
   if (operation.stage != Stage::pending) return;
-  const Journal::Blocked blocked(journal_, operation);
+  const Diagnostics::Blocked blocked(diagnostics_, operation);
   scheduler_.wait(operation);
 }
 
@@ -209,8 +217,8 @@ bool Coordinator::poll(const Operation& operation) {
   check_process();
   const Stage stage = operation.stage;
   if (stage == Stage::pending) {
-    for (const auto& team : sets_.own_teams(true)) {
-      if (team->queue().flush()) scheduler_.wake();
+    for (const auto& controller : sets_.own_controllers(true)) {
+      if (controller->queue().flush()) scheduler_.wake();
     }
     if (!scheduler_.holds_engine()) engine_.waiters().note_poll(operation);
   }
@@ -222,7 +230,7 @@ void Coordinator::collect() {
   if (!scheduler_.holds_engine()) registry_.collect();
 }
 
-std::shared_ptr<Operation> Coordinator::submit_control(Control control, Team& team,
+std::shared_ptr<Operation> Coordinator::submit_control(Control control, Controller& controller,
                                                        std::span<const int> ranks) {
   // Named, so that they leave the order of the program's unnamed operations alone.
   const auto operation =
@@ -230,16 +238,17 @@ std::shared_ptr<Operation> Coordinator::submit_control(Control control, Team& te
                                           .name = "roundel.control",
                                           .splits = {ranks.begin(), ranks.end()}},
                                   control);
-  enqueue(operation, team, true);
+  enqueue(operation, controller, true);
   return operation;
 }
 
 // The other ranks act on an interrupted call all the same, so it must be neither lost nor doubled.
-std::shared_ptr<Operation> Coordinator::run_control(Control control,
-                                                    const std::vector<std::shared_ptr<Team>>& teams,
-                                                    std::span<const int> ranks) {
+std::shared_ptr<Operation> Coordinator::run_control(
+    Control control, const std::vector<std::shared_ptr<Controller>>& controllers,
+    std::span<const int> ranks) {
   if (open_controls_.empty()) {
-    for (const auto& team : teams) open_controls_.push_back(submit_control(control, *team, ranks));
+    for (const auto& controller : controllers)
+      open_controls_.push_back(submit_control(control, *controller, ranks));
   } else if (open_controls_[0]->control != control ||
              !std::ranges::equal(open_controls_[0]->request.splits, ranks)) {
     reject("a join or a change to the process sets was interrupted; repeat that call first");
@@ -255,7 +264,7 @@ int Coordinator::join(int device) {
   check_may_wait();
   if (device != kCpu) gpu_.open(device);
   const std::scoped_lock lock(control_mutex_);
-  const int last = run_control(Control::join, sets_.own_teams())->last_joined;
+  const int last = run_control(Control::join, sets_.own_controllers())->last_joined;
   ++joins_;
   return last;
 }
@@ -273,18 +282,19 @@ void Coordinator::remove_process_set(int id) {
   const std::scoped_lock lock(control_mutex_);
   run_control(Control::remove_set, {world_}, sets_.check_removable(id));
   // The team closes in its own order, after whatever its members had submitted.
-  if (const auto team = sets_.remove(id)) wait(*submit_control(Control::close, *team), nullptr);
+  if (const auto controller = sets_.remove(id))
+    wait(*submit_control(Control::close, *controller), nullptr);
 }
 
 void Coordinator::abort(const Error& cause) {
   scheduler_.abort(cause);
-  journal_.close();
+  diagnostics_.close();
   registry_.collect();
 }
 
 void Coordinator::shut_down(std::string_view circumstance) {
   scheduler_.shut_down(circumstance);
-  journal_.close();
+  diagnostics_.close();
   registry_.collect();
 }
 

@@ -4,9 +4,9 @@
 #include <mutex>
 
 #include "roundel/runtime.h"
-#include "runtime/process_sets.h"
-#include "runtime/scheduler.h"
-#include "runtime/unnamed_order.h"
+#include "runtime/negotiation/process_sets.h"
+#include "runtime/ops/unnamed_order.h"
+#include "runtime/progress/scheduler.h"
 
 namespace roundel {
 
@@ -14,7 +14,7 @@ namespace roundel {
 class Coordinator {
  public:
   /// A null `gpu_driver` means the CUDA module.
-  Coordinator(Bootstrap& bootstrap, Settings settings, const Patience& patience,
+  Coordinator(Bootstrap& bootstrap, Settings settings, const Deadline& deadline,
               GpuDriver* gpu_driver = nullptr, std::function<Caller()> describe_caller = nullptr,
               std::function<std::string()> describe_stacks = nullptr);
   ~Coordinator();
@@ -26,7 +26,7 @@ class Coordinator {
   const Settings& settings() const { return settings_; }
   const Log& log() const { return log_; }
   Gpu& gpu() { return gpu_; }
-  Journal& journal();
+  Diagnostics& diagnostics();
   /// False in a forked child, which must not touch anything here.
   bool is_in_own_process() const;
 
@@ -52,13 +52,13 @@ class Coordinator {
   void check_unnamed_order(Operation& operation);
   /// Returns whether the operation is finished or under way.
   bool try_shortcut(const std::shared_ptr<Operation>& operation);
-  void enqueue(const std::shared_ptr<Operation>& operation, Team& team, bool will_wait);
-  std::shared_ptr<Operation> submit_control(Control control, Team& team,
+  void enqueue(const std::shared_ptr<Operation>& operation, Controller& controller, bool will_wait);
+  std::shared_ptr<Operation> submit_control(Control control, Controller& controller,
                                             std::span<const int> ranks = {});
   /// Runs a control operation in each team, or resumes the one whose wait was interrupted.
-  std::shared_ptr<Operation> run_control(Control control,
-                                         const std::vector<std::shared_ptr<Team>>& teams,
-                                         std::span<const int> ranks = {});
+  std::shared_ptr<Operation> run_control(
+      Control control, const std::vector<std::shared_ptr<Controller>>& controllers,
+      std::span<const int> ranks = {});
   void block_on(const Operation& operation);
   void order_behind(Operation& operation, GpuStream consumer);
   void collect();
@@ -70,19 +70,19 @@ class Coordinator {
   bool uses_mpi_;
   Topology topology_;
   AgentClient agent_;
-  Machine machine_;
+  SharedSegment segment_;
   /// Null if everything travels through shared memory.
   std::unique_ptr<TcpNetwork> network_;
   HealthMonitor health_;
   Transport transport_;
   Gpu gpu_;
-  Journal journal_;
+  Diagnostics diagnostics_;
   UnnamedOrder unnamed_order_;
   Registry registry_;
   Context context_;
   Engine engine_;
   ProcessSets sets_;
-  std::shared_ptr<Team> world_;
+  std::shared_ptr<Controller> world_;
   /// Joins, and changes to the process sets, happen one at a time.
   std::mutex control_mutex_;
   std::vector<std::shared_ptr<Operation>> open_controls_;

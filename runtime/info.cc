@@ -1,14 +1,16 @@
 #include "roundel/info.h"
 
 #include "base/errors.h"
-#include "base/horovod_variables.h"
 #include "base/module.h"
-#include "base/remarks.h"
-#include "base/settings.h"
+#include "base/settings/horovod_variables.h"
+#include "base/settings/remarks.h"
+#include "base/settings/settings.h"
 #include "collectives/cuda/compatibility.h"
 #include "collectives/kernels/kernels.h"
+#include "collectives/tuning.h"
+#include "control/topology/interfaces.h"
+#include "runtime/startup/settings.h"
 #include "transports/mpi/choice.h"
-#include "transports/tcp/interfaces.h"
 #include "transports/verbs/module.h"
 
 namespace roundel {
@@ -38,7 +40,7 @@ std::string describe_cuda() {
 
 std::string version() { return ROUNDEL_VERSION; }
 std::string cpu_target() { return std::string(kernel_target()); }
-std::vector<SettingInfo> describe_settings() { return list_settings(); }
+std::vector<SettingInfo> describe_settings() { return list_settings(setting_choices()); }
 
 std::vector<HorovodVariableInfo> describe_horovod_variables() {
   std::vector<HorovodVariableInfo> infos;
@@ -61,6 +63,18 @@ std::vector<BackendInfo> describe_backends() {
           probe("mpich", [] { return describe_mpi(MpiFamily::mpich); }),
           probe("verbs", [] { return load_verbs_module().describe(); }),
           probe("cuda", describe_cuda)};
+}
+
+std::vector<AlgorithmInfo> describe_algorithms(int hosts) {
+  std::vector<AlgorithmInfo> infos;
+  for (const Algorithm& algorithm : algorithm_table()) {
+    const auto tunable = static_cast<std::size_t>(algorithm.tunable);
+    if (tunable < kTunableNames.size() && algorithm.tuned_on_hosts.holds(hosts)) {
+      infos.push_back(
+          {std::string(kTunableNames[tunable]), std::string(algorithm.name), algorithm.most_bytes});
+    }
+  }
+  return infos;
 }
 
 std::vector<InterfaceInfo> describe_interfaces() {

@@ -5,14 +5,15 @@
 
 #include "base/errors.h"
 #include "base/process.h"
+#include "control/agent/membership.h"
+#include "control/bootstrap/variables.h"
 #include "runtime/coordinator.h"
 #include "runtime/process/preemption.h"
 #include "runtime/process/rank_claim.h"
-#include "runtime/regrouping.h"
+#include "runtime/startup/elastic.h"
+#include "runtime/startup/launch.h"
+#include "runtime/startup/settings.h"
 #include "runtime/watchdog/thread_census.h"
-#include "transports/launch.h"
-#include "transports/meeting/variables.h"
-#include "transports/membership.h"
 
 namespace roundel {
 namespace {
@@ -34,16 +35,16 @@ std::string name_for_runtime(const Config& config, const Settings& settings) {
 }
 
 std::shared_ptr<Coordinator> meet(const Config& config, Settings settings,
-                                  const Patience& patience) {
+                                  const Deadline& deadline) {
   settings.job = name_for_runtime(config, settings);
   const auto census = std::make_shared<ThreadCensus>();
   const auto describe_caller = [census, given = config.describe_caller] {
     return given ? given() : (*census)();
   };
-  const std::unique_ptr<Bootstrap> bootstrap = detect_launch(config, settings, patience);
+  const std::unique_ptr<Bootstrap> bootstrap = detect_launch(config, settings, deadline);
   // In a forked child its threads do not exist, and its memory is the parent's business.
   std::shared_ptr<Coordinator> coordinator(
-      new Coordinator(*bootstrap, std::move(settings), patience, nullptr, describe_caller,
+      new Coordinator(*bootstrap, std::move(settings), deadline, nullptr, describe_caller,
                       config.describe_stacks),
       [](Coordinator* ending) {
         if (ending->is_in_own_process()) delete ending;

@@ -1,7 +1,8 @@
-file(GLOB sources CONFIGURE_DEPENDS
-  *.cc connect/*.cc hardware/*.cc liveness/*.cc meeting/*.cc shm/*.cc tcp/*.cc)
-roundel_layer(transports BELOW base SOURCES ${sources} mpi/choice.cc mpi/libraries.cc verbs/startup.cc)
-target_link_libraries(roundel_transports PRIVATE PkgConfig::hwloc PkgConfig::sodium)
+# mpi/ and verbs/ are modules. Only the files that load and start them belong to the core.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/transports/(mpi|verbs)/[^/]*$")
+roundel_layer(transports BELOW control SOURCES
+  ${sources} mpi/choice.cc mpi/libraries.cc mpi/startup.cc verbs/startup.cc)
 
 if(ROUNDEL_MPI)
   add_subdirectory(mpi)

@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/errors.h"
 #include "base/wire.h"
-#include "transports/agreement.h"
+#include "control/bootstrap/agreement.h"
 #include "transports/fabric_trial.h"
 
 namespace roundel {
@@ -18,12 +20,12 @@ constexpr Seconds kLongestExchange{10};
 
 /// The median, after one exchange that makes the connections.
 Seconds time_exchanges(FabricTrial& trial, std::string_view name, const Topology& topology,
-                       const Patience& patience) {
+                       const Deadline& deadline) {
   std::vector<Seconds> times;
   for (int count = 0; count <= kMeasurements; ++count) {
     const Clock::time_point start = Clock::now();
-    const Patience limit{std::min(patience.deadline, after(kLongestExchange)),
-                         patience.check_interrupt};
+    const Deadline limit{std::min(deadline.time, after(kLongestExchange)),
+                         deadline.check_interrupt};
     if (const std::optional<int> late = trial.exchange(kMeasuredBytes, limit)) {
       fail(ErrorCode::system, "data does not get through {} to {}", name, topology.describe(*late));
     }
@@ -36,7 +38,7 @@ Seconds time_exchanges(FabricTrial& trial, std::string_view name, const Topology
 }  // namespace
 
 void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
-                     std::span<FabricCandidate> candidates, const Patience& patience) {
+                     std::span<FabricCandidate> candidates, const Deadline& deadline) {
   std::vector<int> first_ranks;
   for (const auto& host : topology.by_host(topology.everyone())) first_ranks.push_back(host[0]);
   const std::set<int> peers = neighbours_in_ring(first_ranks, topology.rank);
@@ -44,7 +46,7 @@ void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
     FabricTrial trial(*candidate.fabric, peers, Fabric::kMeasurementTag);
     const Agreement timed = try_on_all(bootstrap, topology, [&] {
       const Seconds time =
-          peers.empty() ? Seconds(0) : time_exchanges(trial, candidate.name, topology, patience);
+          peers.empty() ? Seconds(0) : time_exchanges(trial, candidate.name, topology, deadline);
       return Writer().put(time.count()).bytes();
     });
     candidate.problem = timed.problem;

@@ -1,22 +1,22 @@
 // The choice of the fabric that carries data between hosts.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
-#include <optional>
 #include "base/clock.h"
-#include "transports/bootstrap.h"
-#include "transports/topology.h"
+#include "control/bootstrap/bootstrap.h"
+#include "control/topology/topology.h"
+#include "transports/fabric.h"
 
 namespace roundel {
 
 struct FabricCandidate {
   std::string_view name;
   Fabric* fabric;
-  /// Its time counts this many times. That stands for what a short exchange does not show, and
-  /// keeps noise from deciding between fabrics that both fill the link.
+  /// See `FabricCapabilities`.
   double cpu_cost_factor;
   /// On the slowest link, in each direction. 0 if it does not work.
   double bytes_per_second = 0;
@@ -26,7 +26,7 @@ struct FabricCandidate {
 /// Has the first rank of each host trade a few MiB with its neighbours over each candidate. All
 /// ranks call it, and get the same speeds.
 void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
-                     std::span<FabricCandidate> candidates, const Patience& patience);
+                     std::span<FabricCandidate> candidates, const Deadline& deadline);
 
 /// Throws the first one's problem if none works.
 const FabricCandidate& fastest_of(std::span<const FabricCandidate> candidates);

@@ -11,7 +11,7 @@ FabricTrial::FabricTrial(Fabric& fabric, const std::set<int>& peers, int tag) {
   for (const int peer : peers) streams_[peer] = fabric.open(peer, tag);
 }
 
-std::optional<int> FabricTrial::exchange(std::size_t bytes, const Patience& patience) {
+std::optional<int> FabricTrial::exchange(std::size_t bytes, const Deadline& deadline) {
   std::vector<char> buffer(bytes);
   std::vector<std::pair<int, Transfer>> transfers;
   for (const auto& [peer, stream] : streams_) {
@@ -28,7 +28,7 @@ std::optional<int> FabricTrial::exchange(std::size_t bytes, const Patience& pati
     if (!late) return std::nullopt;
     if (Clock::now() < slow) {
       std::this_thread::yield();
-    } else if (patience.exhausted()) {
+    } else if (deadline.has_passed()) {
       return late;
     } else {
       std::this_thread::sleep_for(std::chrono::microseconds(200));

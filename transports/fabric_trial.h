@@ -19,7 +19,7 @@ class FabricTrial {
 
   /// Sends that many bytes to each peer, and takes as many from each. Returns a peer with which
   /// that is unfinished when patience runs out.
-  std::optional<int> exchange(std::size_t bytes, const Patience& patience);
+  std::optional<int> exchange(std::size_t bytes, const Deadline& deadline);
 
  private:
   std::map<int, std::unique_ptr<Stream>> streams_;

@@ -1,92 +1,100 @@
 #include "transports/interconnect.h"
 
+#include <algorithm>
+
 #include "base/errors.h"
-#include "transports/agreement.h"
 #include "transports/fabric_choice.h"
-#include "transports/mpi/module.h"
 
 namespace roundel {
 
 Interconnect::Interconnect(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
-                           Fabric& tcp, Doorbell& doorbell, const Log& log,
-                           const Patience& patience)
-    : tcp_(tcp), verdicts_(topology.size()), waker_(doorbell) {
-  const TransportChoice wish = settings.transport;
-  if (wish == TransportChoice::tcp) return;
-  const Agreement mpi = try_on_all(bootstrap, topology, [&] {
-    bootstrap.require_fabric();
-    return "";
-  });
-  if (wish == TransportChoice::mpi && mpi.problem) {
-    fail(mpi.problem->code(), "ROUNDEL_TRANSPORT is mpi, but {}", mpi.problem->what());
+                           DataConnections& connections, Doorbell& doorbell, const Log& log,
+                           const Deadline& deadline)
+    : device_notes_(topology.size()), waker_(doorbell) {
+  FabricContext context{bootstrap, topology, settings, connections, deadline, device_notes_};
+  tcp_.open = tcp_.type.open(context);
+  context.tcp = tcp_.open.fabric.get();
+  if (settings.transport == "auto") {
+    open_available(context, log);
+    if (!others_.empty()) choose_fastest(context, log);
+  } else if (settings.transport != tcp_.type.name) {
+    open_named(context);
   }
-  const bool is_free = wish == TransportChoice::automatic;
-  const bool has_mpi = wish != TransportChoice::verbs && !mpi.problem;
-  if (wish == TransportChoice::verbs || (is_free && is_verbs_worth_trying(bootstrap, topology))) {
-    try {
-      verbs_ = start_verbs(bootstrap, topology, settings, tcp_, patience, verdicts_);
-      data_ = verbs_.fabric.get();
-    } catch (const Error& error) {
-      if (!is_free) fail(error.code(), "ROUNDEL_TRANSPORT is verbs, but {}", error.what());
-      // MPI drives some devices that the verbs module cannot.
-      if (topology.rank == 0) {
-        log(has_mpi ? LogLevel::info : LogLevel::warning, "using {}, since RDMA cannot start: {}",
-            has_mpi ? "MPI or TCP" : "TCP", error.what());
-      }
-    }
-  }
-  if (has_mpi) mpi_ = bootstrap.open_fabric();
-  if (wish == TransportChoice::mpi) data_ = mpi_.get();
-  if (is_free && (mpi_ || verbs_.fabric)) choose_fastest(bootstrap, topology, log, patience);
+  negotiation_ = choose_negotiation_fabric();
 }
 
-// Verbs leaves the most CPU time to the program. MPI leaves the least: it copies every byte twice,
-// and a rank that waits for it must poll.
-void Interconnect::choose_fastest(Bootstrap& bootstrap, const Topology& topology, const Log& log,
-                                  const Patience& patience) {
-  std::vector<FabricCandidate> candidates{{"tcp", &tcp_, 1.25}};
-  if (verbs_.fabric) candidates.push_back({"verbs", verbs_.fabric.get(), 1});
-  if (mpi_) candidates.push_back({"mpi", mpi_.get(), 2});
-  measure_fabrics(bootstrap, topology, candidates, patience);
-  data_ = fastest_of(candidates).fabric;
+void Interconnect::open_named(const FabricContext& context) {
+  const FabricType& type =
+      *std::ranges::find(fabric_table(), context.settings.transport, &FabricType::name);
+  try {
+    others_.push_back({type, type.open(context)});
+  } catch (const Error& error) {
+    fail(error.code(), "ROUNDEL_TRANSPORT is {}, but {}", type.name, error.what());
+  }
+  data_ = &others_.back();
+}
+
+void Interconnect::open_available(const FabricContext& context, const Log& log) {
+  std::string working(tcp_.type.title);
+  std::vector<std::string> problems;
+  for (const FabricType& type : fabric_table().subspan(1)) {
+    if (!type.probe(context)) continue;
+    try {
+      others_.push_back({type, type.open(context)});
+      working = fmt::format("{} or {}", type.title, working);
+    } catch (const Error& error) {
+      problems.push_back(fmt::format("{} cannot start: {}", type.title, error.what()));
+    }
+  }
+  if (context.topology.rank != 0) return;
+  // One fabric may drive the device that another could not, as MPI can for verbs.
+  const LogLevel level = others_.empty() ? LogLevel::warning : LogLevel::info;
+  for (const std::string& problem : problems) log(level, "using {}, since {}", working, problem);
+}
+
+void Interconnect::choose_fastest(const FabricContext& context, const Log& log) {
+  const auto candidate_of = [](const Entry& entry) {
+    return FabricCandidate{entry.type.name, entry.open.fabric.get(),
+                           entry.type.capabilities.cpu_cost_factor};
+  };
+  std::vector candidates{candidate_of(tcp_)};
+  std::ranges::transform(others_, std::back_inserter(candidates), candidate_of);
+  measure_fabrics(context.bootstrap, context.topology, candidates, context.deadline);
   measured_speeds_ = describe_speeds(candidates);
+
+  const FabricCandidate& fastest = fastest_of(candidates);
   for (const FabricCandidate& candidate : candidates) {
-    if (!candidate.problem) continue;
-    if (topology.rank == 0) {
+    if (candidate.problem && context.topology.rank == 0) {
       log(LogLevel::warning, "not using {}: {}", candidate.name, candidate.problem->what());
     }
-    if (candidate.fabric == verbs_.fabric.get()) remember_failed_verbs_trial();
-    if (candidate.fabric != mpi_.get()) continue;
-    // Its messages may never be delivered, so neither this fabric nor MPI must wait for them.
-    if (bootstrap.uses_mpi()) load_mpi_module().note_lost_peer();
-    mpi_.reset();
+    const auto entry = std::ranges::find(others_, candidate.name,
+                                         [](const Entry& other) { return other.type.name; });
+    if (entry == others_.end()) continue;
+    if (&candidate == &fastest) data_ = &*entry;
+    if (!candidate.problem) continue;
+    if (entry->open.on_failed_measurement) entry->open.on_failed_measurement();
+    others_.erase(entry);
   }
 }
 
-Fabric* Interconnect::fabric_for(Flow flow) const {
-  const bool negotiates_by_mpi = mpi_ && data_ != verbs_.fabric.get();
-  return flow == Flow::negotiation && negotiates_by_mpi ? mpi_.get() : data_;
+const Interconnect::Entry* Interconnect::choose_negotiation_fabric() const {
+  if (data_->type.capabilities.has_low_latency) return data_;
+  const auto quicker = std::ranges::find_if(
+      others_, [](const Entry& other) { return other.type.capabilities.negotiates_for_others; });
+  return quicker != others_.end() ? &*quicker : data_;
 }
 
-std::string_view Interconnect::name_for(Flow flow) const {
-  const Fabric* fabric = fabric_for(flow);
-  if (fabric == &tcp_) return "tcp";
-  return fabric == mpi_.get() ? "mpi" : "verbs";
-}
-
-std::unique_ptr<Stream> Interconnect::connect(int peer, int team_tag, Flow flow) {
-  Fabric* fabric = fabric_for(flow);
-  if (fabric == verbs_.fabric.get() && !verbs_.reaches[peer]) fabric = &tcp_;
-  return fabric->open(peer, (team_tag * kFlows) + static_cast<int>(flow));
+std::unique_ptr<Stream> Interconnect::connect(int peer, int channel_tag, Flow flow) {
+  const OpenFabric& chosen = fabric_for(flow).open;
+  const OpenFabric& used = chosen.reaches.empty() || chosen.reaches[peer] ? chosen : tcp_.open;
+  return used.fabric->open(peer, (channel_tag * kFlows) + static_cast<int>(flow));
 }
 
 bool Interconnect::prepare_to_sleep() {
   watched_.clear();
   bool will_ring = true;
-  // Verbs first: it may leave a wait on the TCP stream that carries its addresses.
-  for (Fabric* fabric : {verbs_.fabric.get(), mpi_.get(), &tcp_}) {
-    if (fabric != nullptr) will_ring &= fabric->prepare_to_sleep(watched_);
-  }
+  for (const Entry& other : others_) will_ring &= other.open.fabric->prepare_to_sleep(watched_);
+  will_ring &= tcp_.open.fabric->prepare_to_sleep(watched_);
   waker_.ring_for(watched_);
   return will_ring;
 }

@@ -1,46 +1,58 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <string_view>
 
 #include "base/log.h"
-#include "base/settings.h"
-#include "transports/verbs/startup.h"
+#include "transports/fabric_table.h"
 #include "transports/waker.h"
 
 namespace roundel {
 
-/// What a team's streams to one peer are for.
+/// What a communicator's streams to one peer are for.
 enum class Flow : std::uint8_t { negotiation, inputs, results, flat };
 inline constexpr int kFlows = 4;
 
-/// Everything that does not go through shared memory. All ranks choose the same fabrics.
+/// Everything that does not go through shared memory. It opens the fabric that ROUNDEL_TRANSPORT
+/// names, or else all that might work, and measures them. All ranks choose the same.
 class Interconnect {
  public:
   Interconnect(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
-               Fabric& tcp, Doorbell& doorbell, const Log& log, const Patience& patience);
+               DataConnections& connections, Doorbell& doorbell, const Log& log,
+               const Deadline& deadline);
 
-  /// "mpi", "tcp" or "verbs".
-  std::string_view name_for(Flow flow) const;
-  /// For each rank, why its RDMA ports were chosen or rejected.
-  const std::vector<std::vector<std::string>>& verdicts() const { return verdicts_; }
+  /// The fabric's name, such as "tcp".
+  std::string_view name_for(Flow flow) const { return fabric_for(flow).type.name; }
+  /// For each rank, why its devices were chosen or rejected.
+  const std::vector<std::vector<std::string>>& device_notes() const { return device_notes_; }
   /// The speeds that the choice of a fabric went by. Empty if there was none to make.
   const std::string& measured_speeds() const { return measured_speeds_; }
 
-  std::unique_ptr<Stream> connect(int peer, int team_tag, Flow flow);
+  std::unique_ptr<Stream> connect(int peer, int channel_tag, Flow flow);
   /// Has the doorbell rung for what streams wait for. Returns false if some must be polled.
   bool prepare_to_sleep();
 
  private:
-  void choose_fastest(Bootstrap& bootstrap, const Topology& topology, const Log& log,
-                      const Patience& patience);
-  Fabric* fabric_for(Flow flow) const;
+  struct Entry {
+    const FabricType& type;
+    OpenFabric open;
+  };
 
-  Fabric& tcp_;
-  Verbs verbs_;
-  std::unique_ptr<Fabric> mpi_;
-  Fabric* data_ = &tcp_;
-  std::vector<std::vector<std::string>> verdicts_;
+  void open_named(const FabricContext& context);
+  void open_available(const FabricContext& context, const Log& log);
+  void choose_fastest(const FabricContext& context, const Log& log);
+  const Entry* choose_negotiation_fabric() const;
+  const Entry& fabric_for(Flow flow) const {
+    return flow == Flow::negotiation ? *negotiation_ : *data_;
+  }
+
+  /// The others send their addresses over TCP, so it is destroyed after them and polled last.
+  Entry tcp_{fabric_table().front(), {}};
+  std::list<Entry> others_;
+  const Entry* data_ = &tcp_;
+  const Entry* negotiation_ = nullptr;
+  std::vector<std::vector<std::string>> device_notes_;
   std::string measured_speeds_;
   Waker waker_;
   std::vector<pollfd> watched_;

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/errors.h"
-#include "transports/hardware.h"
+#include "control/topology/hardware.h"
 
 namespace roundel {
 

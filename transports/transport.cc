@@ -9,8 +9,7 @@ namespace {
 
 /// ROUNDEL_TRANSPORT=shm makes one host of a machine, whatever ROUNDEL_HOST_ID says.
 bool has_several_hosts(const Topology& topology, const Settings& settings) {
-  return settings.transport != TransportChoice::shm &&
-         std::ssize(topology.sharing(&Peer::host)) < topology.size();
+  return settings.transport != "shm" && std::ssize(topology.sharing(&Peer::host)) < topology.size();
 }
 
 /// Lets the watchdog tell a long transfer from one that has stopped.
@@ -37,22 +36,23 @@ class CountedStream final : public Stream {
 }  // namespace
 
 bool Transport::needs_network(const Topology& topology, const Settings& settings) {
-  return has_several_hosts(topology, settings) || settings.transport > TransportChoice::shm;
+  const bool names_fabric = settings.transport != "auto" && settings.transport != "shm";
+  return has_several_hosts(topology, settings) || names_fabric;
 }
 
-Transport::Transport(Bootstrap& bootstrap, Machine& machine, std::optional<Network> network,
-                     const Settings& settings, const Log& log, const Patience& patience)
+Transport::Transport(Bootstrap& bootstrap, SharedSegment& machine, std::optional<Network> network,
+                     const Settings& settings, const Log& log, const Deadline& deadline)
     : topology_(machine.topology()),
-      machine_(machine),
+      segment_(machine),
       doorbell_(machine.presence(topology_.rank).doorbell),
       has_several_hosts_(has_several_hosts(topology_, settings)) {
-  if (settings.transport == TransportChoice::shm && !machine_.holds(topology_.everyone())) {
+  if (settings.transport == "shm" && !segment_.holds(topology_.everyone())) {
     reject("ROUNDEL_TRANSPORT is shm, but the ranks are on several machines");
   }
   if (!network) return;
   on_connect_ = std::move(network->on_connect);
-  interconnect_ = std::make_unique<Interconnect>(bootstrap, topology_, settings, network->tcp,
-                                                 doorbell_, log, patience);
+  interconnect_ = std::make_unique<Interconnect>(bootstrap, topology_, settings,
+                                                 network->connections, doorbell_, log, deadline);
 }
 
 std::string_view Transport::within_hosts() const {
@@ -74,7 +74,7 @@ bool Transport::shares_memory(std::span<const int> members) const {
 }
 
 std::unique_ptr<Channel> Transport::open(const ChannelKey& key) {
-  if (shares_memory(key.members)) return open_shm_channel(machine_, key);
+  if (shares_memory(key.members)) return open_shm_channel(segment_, key);
   std::vector<std::unique_ptr<Stream>> streams;
   streams.reserve(key.members.size());
   for (const int peer : key.members) {

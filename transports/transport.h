@@ -4,12 +4,12 @@
 #include <map>
 #include <memory>
 
-#include "base/settings.h"
-#include "transports/bootstrap.h"
+#include "base/settings/settings.h"
+#include "control/bootstrap/bootstrap.h"
+#include "control/topology/shared_segment.h"
+#include "control/topology/topology.h"
 #include "transports/channel.h"
 #include "transports/interconnect.h"
-#include "transports/shm/machine.h"
-#include "transports/topology.h"
 
 namespace roundel {
 
@@ -18,19 +18,19 @@ class Transport {
  public:
   /// What a job has unless everything travels through shared memory.
   struct Network {
-    Fabric& tcp;
+    DataConnections& connections;
     /// Told of each peer that this rank comes to depend on.
     std::function<void(int peer)> on_connect;
   };
   static bool needs_network(const Topology& topology, const Settings& settings);
 
-  Transport(Bootstrap& bootstrap, Machine& machine, std::optional<Network> network,
-            const Settings& settings, const Log& log, const Patience& patience);
+  Transport(Bootstrap& bootstrap, SharedSegment& machine, std::optional<Network> network,
+            const Settings& settings, const Log& log, const Deadline& deadline);
 
   const Topology& topology() const { return topology_; }
   Doorbell& doorbell() const { return doorbell_; }
 
-  /// "shm", "mpi", "tcp" or "verbs". In a job of one host, the last two are empty.
+  /// "shm", or a fabric's name. In a job of one host, the last two are empty.
   std::string_view within_hosts() const;
   std::string_view between_hosts() const { return name_between_hosts(Flow::inputs); }
   std::string_view negotiation_between_hosts() const {
@@ -55,7 +55,7 @@ class Transport {
   std::string_view name_between_hosts(Flow flow) const;
 
   const Topology& topology_;
-  Machine& machine_;
+  SharedSegment& segment_;
   Doorbell& doorbell_;
   bool has_several_hosts_;
   std::function<void(int peer)> on_connect_;

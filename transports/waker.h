@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "base/process.h"
-#include "transports/shm/doorbell.h"
+#include "control/topology/doorbell.h"
 
 namespace roundel {
 

@@ -7,21 +7,22 @@
 
 #include "base/errors.h"
 #include "collectives/messages.h"
-#include "transports/agreement.h"
+#include "control/bootstrap/agreement.h"
 
 namespace roundel {
 
 /// Shares each member's statement, or its problem, with all.
-inline Task<Agreement> agree(Forum& forum, std::optional<Error> problem, std::string statement) {
+inline Task<Agreement> agree(ControlChannel& control_channel, std::optional<Error> problem,
+                             std::string statement) {
   const std::vector<std::string> messages =
-      co_await allgather_messages(forum, Agreement::encode(problem, statement));
+      co_await allgather_messages(control_channel, Agreement::encode(problem, statement));
   Agreement agreement;
   for (const std::string& message : messages) agreement.hear(message);
   co_return agreement;
 }
 
 /// The same, but the statements are merged into one, so that its cost does not grow with the job.
-inline Task<Agreement> agree_on_one(Group& group, std::optional<Error> problem,
+inline Task<Agreement> agree_on_one(Communicator& group, std::optional<Error> problem,
                                     std::string statement, const Merge& merge) {
   const Merge merge_both = [&merge](std::string_view lower, std::string_view upper) {
     Agreement both;

@@ -2,8 +2,8 @@
 // float32, so that each seat has a shard with a window for each host; the hosts swap compressed
 // partials, and then compressed totals; and the host gathers the shards again.
 #include "base/errors.h"
-#include "collectives/block_shares.h"
 #include "collectives/cuda/gpu_algorithms.h"
+#include "collectives/hierarchical/block_shares.h"
 
 namespace roundel {
 namespace {
@@ -13,7 +13,7 @@ using coding::Action;
 
 class Compressed {
  public:
-  Compressed(const GpuJob& job, const Communicator* within, const Communicator& between)
+  Compressed(const GpuJob& job, const NcclCommunicator* within, const NcclCommunicator& between)
       : job_(job), within_(within), between_(between) {
     const std::int64_t least =
         hosts_ * ((seats_ * plan_.bytes(kBlockScalars)) + (2 * block_bytes_));
@@ -121,8 +121,8 @@ class Compressed {
 
   const GpuJob& job_;
   const Plan& plan_ = job_.plan;
-  const Communicator* within_;
-  const Communicator& between_;
+  const NcclCommunicator* within_;
+  const NcclCommunicator& between_;
   int seats_ = within_ != nullptr ? within_->size() : 1;
   int seat_ = within_ != nullptr ? within_->rank() : 0;
   int hosts_ = between_.size();
@@ -137,8 +137,8 @@ class Compressed {
 
 }  // namespace
 
-Task<> allreduce_compressed(const GpuJob& job, const Communicator* within,
-                            const Communicator& between) {
+Task<> allreduce_compressed(const GpuJob& job, const NcclCommunicator* within,
+                            const NcclCommunicator& between) {
   Compressed compressed(job, within, between);
   co_await compressed.run();
 }

@@ -44,11 +44,11 @@ std::vector<NcclCall> calls_for(const Plan& plan, const Window& window) {
 
 }  // namespace
 
-Task<> run_flat(const GpuJob& job, const Communicator& all) {
+Task<> run_flat(const GpuJob& job, const GpuCommunicators& comms) {
   const Plan& plan = job.plan;
   if (job.in_place) {
     const std::vector<NcclCall> calls = calls_for(plan, Window::in_place(plan).value());
-    co_await all.enqueue(calls, job.device.stream());
+    co_await comms.all->enqueue(calls, job.device.stream());
     co_return;
   }
   const std::int64_t length = Window::capacity(plan, std::ssize(job.buffer));
@@ -56,7 +56,7 @@ Task<> run_flat(const GpuJob& job, const Communicator& all) {
     const Window window = Window::in_buffer(plan, start, length, job.buffer.data());
     const std::vector<NcclCall> calls = calls_for(plan, window);
     job.packer.pack(window.sends);
-    co_await all.enqueue(calls, job.device.stream());
+    co_await comms.all->enqueue(calls, job.device.stream());
     job.packer.unpack(window.receives);
   }
 }

@@ -5,12 +5,12 @@
 #include <mutex>
 
 #include "base/log.h"
-#include "base/settings.h"
-#include "collectives/cuda/communicator.h"
+#include "base/settings/settings.h"
 #include "collectives/cuda/device.h"
 #include "collectives/cuda/launch_order.h"
+#include "collectives/cuda/nccl_communicator.h"
 #include "collectives/cuda/tracker.h"
-#include "transports/topology.h"
+#include "control/topology/topology.h"
 
 namespace roundel {
 
@@ -32,7 +32,7 @@ class Gpu {
   /// Only once it is open.
   GpuVersions versions() const { return driver_->versions(); }
   Tracker& tracker() { return *tracker_; }
-  Communicators& communicators() { return communicators_; }
+  NcclCommunicators& communicators() { return communicators_; }
   LaunchOrder& launch_order() { return launch_order_; }
   /// True the first time, so that a fallback is announced once however many sets take it.
   bool is_first_fallback() { return !std::exchange(fell_back_, true); }
@@ -60,7 +60,7 @@ class Gpu {
   std::atomic<bool> is_open_ = false;
   std::shared_ptr<Device> device_;
   std::unique_ptr<Tracker> tracker_;
-  Communicators communicators_;
+  NcclCommunicators communicators_;
   LaunchOrder launch_order_;
   bool fell_back_ = false;
 };

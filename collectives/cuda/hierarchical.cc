@@ -15,7 +15,7 @@ class WithinHost {
     std::int64_t count;
   };
 
-  WithinHost(const GpuJob& job, const Communicator& within, std::int64_t most_shard_bytes)
+  WithinHost(const GpuJob& job, const NcclCommunicator& within, std::int64_t most_shard_bytes)
       : job_(job), within_(within) {
     const std::int64_t bytes =
         std::min(std::ssize(slot_of(job.buffer, 0)) / within.size(), most_shard_bytes);
@@ -69,7 +69,7 @@ class WithinHost {
   }
 
   const GpuJob& job_;
-  const Communicator& within_;
+  const NcclCommunicator& within_;
   std::int64_t length_;
 };
 
@@ -94,26 +94,25 @@ struct ThroughHost {
 
   const GpuJob& job;
   const WithinHost& host;
-  Group& between;
+  Communicator& between;
 };
 
 }  // namespace
 
-Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within,
-                              const Communicator& between) {
-  const WithinHost host(job, within, std::ssize(job.buffer));
+Task<> allreduce_hierarchical(const GpuJob& job, const GpuCommunicators& comms) {
+  const WithinHost host(job, *comms.within, std::ssize(job.buffer));
   for (std::int64_t chunk = 0; chunk < host.chunks(); ++chunk) {
     co_await host.reduce_scatter(chunk);
     const WithinHost::Shard own = host.shard(chunk);
-    co_await between.enqueue(host.call(Kind::allreduce, own.memory, own.memory, own.count),
-                             job.device.stream());
+    co_await comms.between->enqueue(host.call(Kind::allreduce, own.memory, own.memory, own.count),
+                                    job.device.stream());
     co_await host.allgather(chunk);
   }
 }
 
-Task<> allreduce_hierarchical(const GpuJob& job, const Communicator& within, Group& between) {
-  const WithinHost host(job, within, std::ssize(slot_of(job.device.staging(), 0)));
-  const ThroughHost stages{job, host, between};
+Task<> allreduce_hierarchical_host(const GpuJob& job, const GpuCommunicators& comms) {
+  const WithinHost host(job, *comms.within, std::ssize(slot_of(job.device.staging(), 0)));
+  const ThroughHost stages{job, host, *comms.between_on_host};
   co_await run_pipeline(job.device, host.chunks(), stages);
 }
 

@@ -12,7 +12,7 @@ void LaunchOrder::Turn::postpone(std::uint64_t time) {
   order_.clock_ = std::max(order_.clock_, time);
 }
 
-Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Group& group) {
+Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Communicator& group) {
   auto turn = std::make_unique<Turn>(*this, group.key());
   const auto time_in = [](std::string_view message) {
     return Reader(message).get<std::uint64_t>();

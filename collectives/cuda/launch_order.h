@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/task.h"
-#include "collectives/group.h"
+#include "collectives/communicator.h"
 
 namespace roundel {
 
@@ -21,7 +21,7 @@ class LaunchOrder {
   class Turn;
 
   /// The turn lasts until it is destroyed.
-  Task<std::unique_ptr<Turn>> take_turn(Group& group);
+  Task<std::unique_ptr<Turn>> take_turn(Communicator& group);
 
  private:
   using Stamp = std::pair<std::uint64_t, const ChannelKey*>;

@@ -14,8 +14,9 @@ constexpr Seconds kStragglerTime{60};
 /// Polls a communicator without throwing its error, and gives up in time.
 class Attempt {
  public:
-  Attempt(Forum& forum, const Communicator& communicator, Seconds timeout, bool is_whole)
-      : forum_(forum),
+  Attempt(ControlChannel& control_channel, const NcclCommunicator& communicator, Seconds timeout,
+          bool is_whole)
+      : control_channel_(control_channel),
         communicator_(communicator),
         deadline_(after(timeout)),
         is_whole_(is_whole) {}
@@ -35,7 +36,7 @@ class Attempt {
       error_ = error;
       return true;
     }
-    if (forum_.anyone_posted() && is_whole_ && after(kStragglerTime) < deadline_) {
+    if (control_channel_.anyone_posted() && is_whole_ && after(kStragglerTime) < deadline_) {
       deadline_ = after(kStragglerTime);
       limit_ = "a minute of the other ranks";
     }
@@ -43,8 +44,8 @@ class Attempt {
     return timed_out();
   }
 
-  Forum& forum_;
-  const Communicator& communicator_;
+  ControlChannel& control_channel_;
+  const NcclCommunicator& communicator_;
   Clock::time_point deadline_;
   bool is_whole_;
   std::optional<Error> error_;
@@ -72,10 +73,10 @@ Error explain(const Error& error, int rank, Gpu& gpu) {
 
 }  // namespace
 
-Task<NcclStart> start_nccl(Gpu& gpu, Forum& forum, const ChannelKey& key, std::span<const int> part,
-                           Seconds timeout) {
+Task<NcclStart> start_nccl(Gpu& gpu, ControlChannel& control_channel, const ChannelKey& key,
+                           std::span<const int> part, Seconds timeout) {
   Device& device = gpu.open_any();
-  const int rank = key.members[forum.rank()];
+  const int rank = key.members[control_channel.rank()];
   std::optional<Error> problem;
   Writer id;
   try {
@@ -83,16 +84,16 @@ Task<NcclStart> start_nccl(Gpu& gpu, Forum& forum, const ChannelKey& key, std::s
   } catch (const Error& error) {
     problem = explain(error, rank, gpu);
   }
-  const Agreement ids = co_await agree(forum, problem, id.bytes());
+  const Agreement ids = co_await agree(control_channel, problem, id.bytes());
   if (ids.problem) co_return NcclStart{nullptr, ids.problem};
 
-  std::shared_ptr<Communicator> communicator;
+  std::shared_ptr<NcclCommunicator> communicator;
   std::string lateness;
   try {
     const auto shared = Reader(ids.statements[index_of(key.members, part[0])]).get<NcclId>();
     communicator = gpu.communicators().open(device.shared_api(), shared, index_of(part, rank),
                                             static_cast<int>(part.size()));
-    Attempt attempt(forum, *communicator, timeout, part.size() == key.members.size());
+    Attempt attempt(control_channel, *communicator, timeout, part.size() == key.members.size());
     co_await attempt.settle();
     if (!attempt.error() && !attempt.timed_out()) {
       // NCCL connects its peers at the first collective, and that is where a bad network shows.
@@ -109,8 +110,8 @@ Task<NcclStart> start_nccl(Gpu& gpu, Forum& forum, const ChannelKey& key, std::s
   }
 
   // A timeout is the cause only if nobody has a better one.
-  Agreement verdict = co_await agree(forum, problem, lateness);
-  for (int member = 0; member < forum.size() && !verdict.problem; ++member) {
+  Agreement verdict = co_await agree(control_channel, problem, lateness);
+  for (int member = 0; member < control_channel.size() && !verdict.problem; ++member) {
     if (verdict.statements[member].empty()) continue;
     verdict.problem =
         explain(Error(ErrorCode::device, verdict.statements[member]), key.members[member], gpu);

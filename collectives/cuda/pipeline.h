@@ -42,7 +42,7 @@ Task<> run_pipeline(Device& device, std::int64_t chunks, Stages& stages) {
 }
 
 /// `like`'s collective, for a window of packed values in host memory.
-inline Plan packed_plan(const Group& group, const Plan& like, const Window& window,
+inline Plan packed_plan(const Communicator& group, const Plan& like, const Window& window,
                         std::int64_t longest) {
   const Compression cast = nearest_cast(like.compression);
   Plan plan;
@@ -58,7 +58,8 @@ inline Plan packed_plan(const Group& group, const Plan& like, const Window& wind
   return plan;
 }
 
-inline Task<> run_packed(Group& group, const Plan& like, Window window, std::int64_t longest) {
+inline Task<> run_packed(Communicator& group, const Plan& like, Window window,
+                         std::int64_t longest) {
   const Plan plan = packed_plan(group, like, window, longest);
   co_await run_on_cpu(group, plan);
 }

@@ -9,7 +9,7 @@
 
 #include "base/wire.h"
 #include "collectives/cuda/compatibility.h"
-#include "transports/hardware/nics.h"
+#include "control/topology/nics.h"
 
 namespace roundel {
 namespace {

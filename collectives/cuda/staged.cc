@@ -20,7 +20,7 @@ struct Staged {
     co_return;
   }
   Task<> on_host(std::int64_t chunk) const {
-    return run_packed(group, plan, window(chunk), longest(chunk));
+    return run_packed(comm, plan, window(chunk), longest(chunk));
   }
   Task<> up(std::int64_t chunk) const {
     job.packer.unpack(window(chunk).receives);
@@ -29,7 +29,7 @@ struct Staged {
 
   const GpuJob& job;
   const Plan& plan;
-  Group& group;
+  Communicator& comm;
   std::span<std::byte> staging = job.device.staging();
   std::int64_t length = Window::capacity(plan, std::ssize(slot_of(staging, 0)));
 };
@@ -38,7 +38,7 @@ struct StagedAdasumPass {
   Task<> down(std::int64_t chunk) const { return shares.down(chunk); }
   Task<> on_host(std::int64_t chunk) const {
     const Plan part =
-        packed_plan(shares.group, shares.plan, shares.window(chunk), shares.longest(chunk));
+        packed_plan(shares.comm, shares.plan, shares.window(chunk), shares.longest(chunk));
     co_await adasum.pass_over(part, chunk * shares.length);
   }
   Task<> up(std::int64_t chunk) const {
@@ -51,12 +51,12 @@ struct StagedAdasumPass {
 
 }  // namespace
 
-Task<> run_staged(const GpuJob& job, Group& all) {
+Task<> run_staged(const GpuJob& job, Communicator& all) {
   const Staged stages{job, job.plan, all};
   co_await run_pipeline(job.device, stages.chunks(), stages);
 }
 
-Task<> run_staged_adasum(const GpuJob& job, Group& all) {
+Task<> run_staged_adasum(const GpuJob& job, Communicator& all) {
   Adasum adasum(all, job.plan, false);  // The kernels scale.
   const Staged shares{job, adasum.shares(), all};
   const StagedAdasumPass stages{shares, adasum};

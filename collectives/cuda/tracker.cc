@@ -26,7 +26,7 @@ Tracker::Tracker(Device& device, const Settings& settings, const Log& log, int r
       marks_(reinterpret_cast<Marks*>(device.allocate_pinned(sizeof(Marks)))),
       probe_(device.record(device.stream())) {}
 
-Flight& Tracker::begin(Flight flight) {
+Work& Tracker::begin(Work flight) {
   if (flights_.empty()) last_movement_ = Clock::now();
   flight.number = ++launched_;
   flight.non_finite = claim_flags(2 * flight.checked_operands);
@@ -34,14 +34,14 @@ Flight& Tracker::begin(Flight flight) {
   return flights_.emplace_back(std::move(flight));
 }
 
-void Tracker::end(Flight& flight) {
+void Tracker::end(Work& flight) {
   flight.done = device_.record(device_.stream());
   device_.api().mark(&marks_->ended, flight.number, device_.stream());
 }
 
 bool Tracker::is_mid_launch() const {
   return std::ranges::any_of(
-      flights_, [](const Flight& flight) { return !flight.done || flight.checked_operands > 0; });
+      flights_, [](const Work& flight) { return !flight.done || flight.checked_operands > 0; });
 }
 
 fusion::Flags* Tracker::claim_flags(std::size_t count) {
@@ -61,7 +61,7 @@ bool Tracker::poll() {
   bool moved = false;
   // Reading the mark is free, whereas asking CUDA takes a lock that the program's launches need.
   while (busy() && flights_.front().done && read_mark(marks_->ended) >= flights_.front().number) {
-    Flight flight = std::move(flights_.front());
+    Work flight = std::move(flights_.front());
     flights_.pop_front();
     last_fine_ = std::move(flight.label);
     if (flight.landed) flight.landed(nullptr);
@@ -84,7 +84,7 @@ void Tracker::check_health(const std::string& next) const {
 
 void Tracker::check_flights() {
   check_health("the next collective");
-  const Flight& oldest = flights_.front();
+  const Work& oldest = flights_.front();
   try {
     for (const auto& communicator : oldest.communicators) communicator->is_idle();
   } catch (const Error& error) {
@@ -97,7 +97,7 @@ void Tracker::check_flights() {
 Error Tracker::explain(const Error& fault, const std::string& next) const {
   const std::uint64_t ended = read_mark(marks_->ended);
   const auto stopped = std::find_if(flights_.begin(), flights_.end(),
-                                    [&](const Flight& flight) { return flight.number > ended; });
+                                    [&](const Work& flight) { return flight.number > ended; });
   const std::string& fine = stopped == flights_.begin() ? last_fine_ : std::prev(stopped)->label;
   const std::string& victim = stopped == flights_.end() ? next : stopped->label;
   const std::string when =
@@ -113,7 +113,7 @@ Error Tracker::explain(const Error& fault, const std::string& next) const {
 }
 
 void Tracker::watch_for_stall() {
-  const Flight& flight = flights_.front();
+  const Work& flight = flights_.front();
   const Seconds waited = Clock::now() - last_movement_;
   const bool begun = read_mark(marks_->begun) >= flight.number;
   const auto exceeds = [&](Seconds limit) {
@@ -134,7 +134,7 @@ void Tracker::watch_for_stall() {
 }
 
 void Tracker::fail_all(const Error& error) {
-  for (const Flight& flight : std::exchange(flights_, {})) {
+  for (const Work& flight : std::exchange(flights_, {})) {
     if (flight.landed) flight.landed(&error);
   }
 }

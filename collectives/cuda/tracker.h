@@ -7,21 +7,21 @@
 #include <vector>
 
 #include "base/log.h"
-#include "base/settings.h"
-#include "collectives/cuda/communicator.h"
+#include "base/settings/settings.h"
 #include "collectives/cuda/device.h"
+#include "collectives/cuda/nccl_communicator.h"
 
 namespace roundel {
 
 /// A batch of collectives, from its launch until the device has run it.
-struct Flight {
+struct Work {
   std::string label;
   /// How many operands it has, if they are checked for being finite.
   std::size_t checked_operands = 0;
   /// Called once: with null when the device has finished, or with what went wrong.
   std::function<void(const Error*)> landed{};
   /// They stay open, and are watched for errors, until the work is done.
-  std::vector<std::shared_ptr<Communicator>> communicators{};
+  std::vector<std::shared_ptr<NcclCommunicator>> communicators{};
 
   std::uint64_t number = 0;
   Event done{};
@@ -36,8 +36,8 @@ class Tracker {
   Tracker(Device& device, const Settings& settings, const Log& log, int rank);
 
   /// Call these after the stream waits for the inputs, and after the last kernel.
-  Flight& begin(Flight flight);
-  void end(Flight& flight);
+  Work& begin(Work flight);
+  void end(Work& flight);
 
   bool busy() const { return !flights_.empty(); }
   /// Whether a team is still busy with a flight: with launching it, or with awaiting its flags.
@@ -71,7 +71,7 @@ class Tracker {
   Event probe_;
   fusion::Flags* flags_ = nullptr;
   std::size_t next_flag_ = 0;
-  std::deque<Flight> flights_;
+  std::deque<Work> flights_;
   std::uint64_t launched_ = 0;
   std::string last_fine_;
   Clock::time_point last_movement_;

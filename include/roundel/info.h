@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,13 @@ struct HorovodVariableInfo {
   std::string setting;  ///< Its counterpart, or empty if it has nothing to do here.
   std::string meaning;  ///< How its value is converted, or why it has nothing to do.
   std::string gives;    ///< The counterpart's value that the environment's leads to, or empty.
+};
+
+/// An algorithm that a tuning file can choose.
+struct AlgorithmInfo {
+  std::string collective;  ///< As a tuning file spells it, such as "cross_allreduce".
+  std::string name;
+  std::int64_t most_bytes = 0;  ///< The longest message that it takes.
 };
 
 struct BackendInfo {
@@ -48,6 +56,8 @@ ROUNDEL_API std::vector<HorovodVariableInfo> describe_horovod_variables();
 ROUNDEL_API std::vector<std::string> environment_warnings();
 /// Loads each backend's module to find out, but starts none.
 ROUNDEL_API std::vector<BackendInfo> describe_backends();
+/// Those that are worth timing on that many hosts. Algorithms for small messages come first.
+ROUNDEL_API std::vector<AlgorithmInfo> describe_algorithms(int hosts);
 ROUNDEL_API std::vector<InterfaceInfo> describe_interfaces();
 /// An interface's place in a value of ROUNDEL_IFACE, or -1 if that rules it out.
 ROUNDEL_API int interface_preference(const std::string& name, const std::string& address,

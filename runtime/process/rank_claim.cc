@@ -8,8 +8,8 @@
 #include <sstream>
 
 #include "base/errors.h"
-#include "transports/local_socket.h"
-#include "transports/meeting/variables.h"
+#include "base/net/local_socket.h"
+#include "control/bootstrap/variables.h"
 
 namespace roundel {
 namespace {

@@ -2,7 +2,7 @@
 // that rank, which kills it under MPI and leaves the job hanging at its exit.
 #pragma once
 
-#include "base/settings.h"
+#include "base/settings/settings.h"
 
 namespace roundel {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/operation.h"
+#include "runtime/ops/operation.h"
 
 namespace roundel {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/layout.h"
-#include "runtime/validation.h"
+#include "runtime/ops/validation.h"
 #include "transports/channel.h"
 
 namespace roundel {

@@ -4,7 +4,7 @@
 
 #include "base/errors.h"
 #include "base/layout.h"
-#include "runtime/validation.h"
+#include "runtime/ops/validation.h"
 
 namespace roundel {
 namespace {

@@ -15,7 +15,7 @@ class Submitter {
   Submitter(std::shared_ptr<Coordinator> coordinator, int process_set, Reducer::Blocking blocking)
       : coordinator_(std::move(coordinator)),
         process_set_(process_set),
-        members_(coordinator_->sets().team(process_set)->members()),
+        members_(coordinator_->sets().controller(process_set)->members()),
         blocking_(std::move(blocking)) {}
 
   Coordinator& coordinator() const { return *coordinator_; }

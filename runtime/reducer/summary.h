@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "runtime/operation.h"
+#include "runtime/ops/operation.h"
 #include "runtime/reducer/status.h"
 
 namespace roundel {

@@ -5,19 +5,19 @@
 namespace roundel {
 namespace {
 
-const Standing* if_blocked(const Standing* standing) {
-  return standing != nullptr && !standing->vigils.empty() ? standing : nullptr;
+const WaitState* if_blocked(const WaitState* wait_state) {
+  return wait_state != nullptr && !wait_state->blocked_threads.empty() ? wait_state : nullptr;
 }
 
 /// Whether the team's next round cannot end unless a member submits something.
-bool is_at_rest(const Stance& known, const Standings& standings) {
+bool is_at_rest(const Stance& known, const WaitStates& wait_states) {
   bool has_absentee = false;
   bool has_begun = false;
   for (const int member : known.members()) {
-    const Standing* standing = if_blocked(standings(member));
-    if (standing == nullptr) return false;
-    const Stance unopened{known.team};
-    const Stance* listed = standing->stance_in(known.team);
+    const WaitState* wait_state = if_blocked(wait_states(member));
+    if (wait_state == nullptr) return false;
+    const Stance unopened{known.controller};
+    const Stance* listed = wait_state->stance_in(known.controller);
     const Stance& stance = listed != nullptr ? *listed : unopened;
     if (stance.rounds != known.rounds || stance.phase == Phase::preparing ||
         stance.phase == Phase::transferring) {
@@ -31,16 +31,16 @@ bool is_at_rest(const Stance& known, const Standings& standings) {
 
 }  // namespace
 
-std::vector<int> find_deadlock(int rank, const Standings& standings) {
+std::vector<int> find_deadlock(int rank, const WaitStates& wait_states) {
   std::set<int> involved{rank};
-  std::set<TeamId> examined;
+  std::set<ControllerId> examined;
   for (std::vector<int> unvisited{rank}; !unvisited.empty();) {
-    const Standing* standing = if_blocked(standings(unvisited.back()));
+    const WaitState* wait_state = if_blocked(wait_states(unvisited.back()));
     unvisited.pop_back();
-    if (standing == nullptr) return {};
-    for (const Stance& stance : standing->stances) {
-      if (stance.phase == Phase::absent || !examined.insert(stance.team).second) continue;
-      if (!is_at_rest(stance, standings)) return {};
+    if (wait_state == nullptr) return {};
+    for (const Stance& stance : wait_state->stances) {
+      if (stance.phase == Phase::absent || !examined.insert(stance.controller).second) continue;
+      if (!is_at_rest(stance, wait_states)) return {};
       for (const int member : stance.members()) {
         if (involved.insert(member).second) unvisited.push_back(member);
       }

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "runtime/watchdog/standing.h"
+#include "runtime/watchdog/wait_state.h"
 
 namespace roundel {
 
@@ -12,6 +12,6 @@ namespace roundel {
 /// for any time, yet the answer is sound: of these ranks, the first to stop waiting would need a
 /// round to end, for which another would have had to submit something first. That is, unless one
 /// has `other_threads`, which is left to the caller.
-std::vector<int> find_deadlock(int rank, const Standings& standings);
+std::vector<int> find_deadlock(int rank, const WaitStates& wait_states);
 
 }  // namespace roundel

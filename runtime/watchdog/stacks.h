@@ -8,15 +8,15 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "transports/board.h"
-#include "transports/topology.h"
+#include "control/health/status_store.h"
+#include "control/topology/topology.h"
 
 namespace roundel {
 
 /// Asks the first few of `ranks` for their stacks. It never waits.
 class StackRequest {
  public:
-  StackRequest(Board& board, std::span<const int> ranks);
+  StackRequest(StatusStore& status_store, std::span<const int> ranks);
 
   /// Whether all have answered, or have had the time to.
   bool is_over() const;
@@ -24,7 +24,7 @@ class StackRequest {
   std::string describe(const Topology& topology) const;
 
  private:
-  Board& board_;
+  StatusStore& status_store_;
   Clock::time_point deadline_;
   /// By rank: what its note was before this request.
   std::map<int, std::string> old_notes_;
@@ -33,14 +33,15 @@ class StackRequest {
 /// Answers those requests, on a thread that does not depend on the program.
 class StackResponder {
  public:
-  StackResponder(Board& board, const Topology& topology, std::function<std::string()> describe);
+  StackResponder(StatusStore& status_store, const Topology& topology,
+                 std::function<std::string()> describe);
 
   void answer_requests();
   /// This rank's stacks, cut to a length that suits a message.
   std::string own_stacks() const;
 
  private:
-  Board& board_;
+  StatusStore& status_store_;
   int rank_;
   std::function<std::string()> describe_;
   std::uint64_t edition_ = 0;

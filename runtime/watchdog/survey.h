@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "runtime/team.h"
+#include "runtime/negotiation/controller.h"
 #include "runtime/watchdog/waiters.h"
 
 namespace roundel {
@@ -13,7 +13,7 @@ namespace roundel {
 class Survey {
  public:
   struct Findings {
-    Standing standing;
+    WaitState wait_state;
     /// The age of the oldest operation, whose stance comes first.
     Seconds longest_wait{0};
     /// The team in which the program has been waiting longest, and for how long.
@@ -27,7 +27,7 @@ class Survey {
   Survey(const Context& context, const Waiters& waiters, Seconds notable)
       : context_(context), waiters_(waiters), notable_(notable) {}
 
-  Findings take(std::span<const std::shared_ptr<Team>> teams, Seconds now);
+  Findings take(std::span<const std::shared_ptr<Controller>> controllers, Seconds now);
 
  private:
   using OpenOperations = std::vector<std::vector<Operation*>>;
@@ -40,24 +40,25 @@ class Survey {
   };
 
   /// Returns whether any team has moved.
-  bool note_progress(std::span<const std::shared_ptr<Team>> teams, Seconds now);
+  bool note_progress(std::span<const std::shared_ptr<Controller>> controllers, Seconds now);
   /// Returns each team's operations that are notable.
-  OpenOperations age(std::span<const std::shared_ptr<Team>> teams, Seconds now);
-  Stance stance_of(const Team& team, std::span<Operation* const> open) const;
-  void add_vigils(Standing& standing, std::span<const Waiters::Entry> waiting,
-                  std::span<const std::shared_ptr<Team>> teams, const OpenOperations& open) const;
-  void count_other_threads(Standing& standing, std::span<const Waiters::Entry> waiting) const;
+  OpenOperations age(std::span<const std::shared_ptr<Controller>> controllers, Seconds now);
+  Stance stance_of(const Controller& controller, std::span<Operation* const> open) const;
+  void add_blocked_threads(WaitState& wait_state, std::span<const Waiters::Entry> waiting,
+                           std::span<const std::shared_ptr<Controller>> controllers,
+                           const OpenOperations& open) const;
+  void count_other_threads(WaitState& wait_state, std::span<const Waiters::Entry> waiting) const;
   void find_awaited(Findings& findings, std::span<const Waiters::Entry> waiting,
-                    std::span<const std::shared_ptr<Team>> teams, const OpenOperations& open,
-                    Seconds now);
-  void examine_transfer(Findings& findings, const Team& team, std::span<Operation* const> open,
-                        Seconds now) const;
-  std::string label(const Operation& operation, const Team& team) const;
+                    std::span<const std::shared_ptr<Controller>> controllers,
+                    const OpenOperations& open, Seconds now);
+  void examine_transfer(Findings& findings, const Controller& controller,
+                        std::span<Operation* const> open, Seconds now) const;
+  std::string label(const Operation& operation, const Controller& controller) const;
 
   const Context& context_;
   const Waiters& waiters_;
   Seconds notable_;
-  std::map<TeamId, Progress> progress_;
+  std::map<ControllerId, Progress> progress_;
   /// When each thread was first seen waiting for the operation that it waits for now.
   std::map<std::pair<int, const Operation*>, Seconds> waiting_since_;
   /// When a team last moved, or had an operation that was not yet notable.

@@ -22,15 +22,15 @@ class Watchdog {
   Clock::duration interval() const { return interval_; }
   /// Throws `stalled` for a deadlock, for a transfer that has stopped, or once
   /// ROUNDEL_STALL_TIMEOUT has passed.
-  void look(std::span<const std::shared_ptr<Team>> teams);
+  void look(std::span<const std::shared_ptr<Controller>> controllers);
   /// Takes down this rank's standing, now that it waits for nothing.
   void relax() {
     if (!posted_.empty()) post({});
   }
 
  private:
-  void post(const Standing& standing);
-  const Standing* standing_of(int rank);
+  void post(const WaitState& wait_state);
+  const WaitState* wait_state_of(int rank);
   void check_for_deadlock();
   void check_transfers(std::span<const Stance> stalled_transfers);
   /// Whether the team's members have all begun its round, and none of them is getting anywhere.
@@ -43,7 +43,7 @@ class Watchdog {
   bool is_spokesman(const Stance& stance);
 
   const Context& context_;
-  Board& board_;
+  StatusStore& status_store_;
   Seconds notable_;
   Clock::duration interval_;
   Waiters waiters_;
@@ -53,18 +53,18 @@ class Watchdog {
   /// Leaves out long gaps between looks, so that a job can be suspended.
   Seconds now_{0};
   std::string posted_;
-  std::map<int, std::optional<Standing>> read_;
+  std::map<int, std::optional<WaitState>> read_;
   std::uint64_t edition_read_ = 0;
-  Standings standings_ = [this](int rank) { return standing_of(rank); };
+  WaitStates wait_states_ = [this](int rank) { return wait_state_of(rank); };
 
   std::optional<Seconds> deadlocked_since_;
   bool has_warned_of_deadlock_ = false;
-  Standing::Mood mood_ = Standing::Mood::patient;
+  WaitState::Mood mood_ = WaitState::Mood::patient;
   Seconds overdue_since_{0};
   bool owes_warning_ = false;
   std::optional<StackRequest> stacks_for_warning_;
   std::optional<StackRequest> stacks_for_error_;
-  std::map<TeamId, Seconds> stuck_since_;
+  std::map<ControllerId, Seconds> stuck_since_;
 };
 
 }  // namespace roundel

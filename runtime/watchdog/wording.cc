@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/signature.h"
+#include "runtime/negotiation/signature.h"
 
 namespace roundel {
 namespace {
@@ -25,7 +25,7 @@ std::string rank_numbers(std::span<const int> ranks) {
 }
 
 std::string where_in_job(const Stance& stance) {
-  if (stance.team.tag <= ChannelKey::kFirstFreeTag) return "";
+  if (stance.controller.tag <= ChannelKey::kFirstFreeTag) return "";
   return " in the process set of " + rank_numbers(stance.members());
 }
 
@@ -36,21 +36,23 @@ std::string some_of(std::span<const std::string> labels, std::uint64_t count) {
                                : shown;
 }
 
-std::string activity_of(const Standing& standing) {
+std::string activity_of(const WaitState& wait_state) {
   std::vector<std::string> parts;
-  parts.reserve(standing.vigils.size());
-  for (const Vigil& vigil : standing.vigils) {
-    const Stance* stance = standing.stance_in(vigil.team);
-    parts.push_back(fmt::format("waiting for {}{}{}{}", vigil.operation,
+  parts.reserve(wait_state.blocked_threads.size());
+  for (const BlockedThread& blocked_thread : wait_state.blocked_threads) {
+    const Stance* stance = wait_state.stance_in(blocked_thread.controller);
+    parts.push_back(fmt::format("waiting for {}{}{}{}", blocked_thread.operation,
                                 stance != nullptr ? where_in_job(*stance) : "",
-                                vigil.location.empty() ? "" : " at ", vigil.location));
+                                blocked_thread.location.empty() ? "" : " at ",
+                                blocked_thread.location));
   }
   std::ranges::sort(parts);
-  for (const Stance& stance : standing.stances) {
+  for (const Stance& stance : wait_state.stances) {
     std::vector<std::string> others = stance.operations;
-    for (const Vigil& vigil : standing.vigils) {
-      const auto awaited = std::ranges::find(others, vigil.operation);
-      if (vigil.team == stance.team && awaited != others.end()) others.erase(awaited);
+    for (const BlockedThread& blocked_thread : wait_state.blocked_threads) {
+      const auto awaited = std::ranges::find(others, blocked_thread.operation);
+      if (blocked_thread.controller == stance.controller && awaited != others.end())
+        others.erase(awaited);
     }
     if (others.empty()) continue;
     const std::uint64_t count = stance.count - (stance.operations.size() - others.size());
@@ -59,8 +61,9 @@ std::string activity_of(const Standing& standing) {
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
-bool may_have(const Standing* standing, const TeamId& team, const std::string& operation) {
-  const Stance* stance = standing != nullptr ? standing->stance_in(team) : nullptr;
+bool may_have(const WaitState* wait_state, const ControllerId& controller,
+              const std::string& operation) {
+  const Stance* stance = wait_state != nullptr ? wait_state->stance_in(controller) : nullptr;
   if (stance == nullptr) return false;
   const auto& labels = stance->operations;
   return std::ranges::any_of(
@@ -69,13 +72,14 @@ bool may_have(const Standing* standing, const TeamId& team, const std::string& o
 
 }  // namespace
 
-std::string label_in_team(const Operation& operation, const ChannelKey& team, int rank) {
+std::string label_in_controller(const Operation& operation, const ChannelKey& controller,
+                                int rank) {
   Writer encoded;
   Signature::encode(operation, rank, encoded);
   const Signature signature = Signature::decode(encoded.view());
   std::string label = signature.label().substr(0, kLongestLabel);
   if (signature.collective != Collective::send) return label;
-  const int receiver = team.members.front() + team.members.back() - signature.root;
+  const int receiver = controller.members.front() + controller.members.back() - signature.root;
   return fmt::format("{} from rank {} to rank {}", label, signature.root, receiver);
 }
 
@@ -87,12 +91,12 @@ std::string name_ranks(const Topology& topology, std::span<const int> ranks) {
 }
 
 std::string list_waits(const Topology& topology, std::span<const int> ranks,
-                       const Standings& standings) {
+                       const WaitStates& wait_states) {
   std::map<std::string, std::vector<int>> by_activity;
   for (const int rank : ranks) {
-    const Standing* standing = standings(rank);
-    if (standing != nullptr && !standing->stances.empty())
-      by_activity[activity_of(*standing)].push_back(rank);
+    const WaitState* wait_state = wait_states(rank);
+    if (wait_state != nullptr && !wait_state->stances.empty())
+      by_activity[activity_of(*wait_state)].push_back(rank);
   }
   std::vector<std::pair<std::string, std::vector<int>>> groups(by_activity.begin(),
                                                                by_activity.end());
@@ -111,10 +115,11 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
   return fmt::format("{}\n  and {} more", lines, groups.size() - kMostLinesShown);
 }
 
-std::vector<int> find_missing(const Stance& stance, const Standings& standings) {
+std::vector<int> find_missing(const Stance& stance, const WaitStates& wait_states) {
   std::vector<int> missing;
   for (const int member : stance.members()) {
-    if (!may_have(standings(member), stance.team, stance.operations[0])) missing.push_back(member);
+    if (!may_have(wait_states(member), stance.controller, stance.operations[0]))
+      missing.push_back(member);
   }
   return missing;
 }
@@ -129,8 +134,8 @@ std::string explain_stuck_transfer(const Stance& stance, Seconds time) {
 }
 
 std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
-                          const Standings& standings) {
-  const std::vector<int> missing = find_missing(stance, standings);
+                          const WaitStates& wait_states) {
+  const std::vector<int> missing = find_missing(stance, wait_states);
   const std::string opening =
       fmt::format("{}{} {} waited {:.0f} s", some_of(stance.operations, stance.count),
                   where_in_job(stance), stance.count == 1 ? "has" : "have", waited.count());
@@ -140,7 +145,7 @@ std::string explain_stall(const Topology& topology, const Stance& stance, Second
            "but no data";
   }
   return fmt::format("{} for {}{}", opening, name_ranks(topology, missing),
-                     list_waits(topology, missing, standings));
+                     list_waits(topology, missing, wait_states));
 }
 
 }  // namespace roundel

@@ -19,10 +19,14 @@ target_compile_definitions(roundel_test_support PUBLIC ROUNDEL_TEST_DATA="${CMAK
 # Tests take longer to optimise than to run.
 target_compile_options(roundel_test_support PUBLIC -O0)
 
-# Each folder here is one test program, made of all its sources.
+# One program tests all layers on the CPU, and one tests CUDA tensors on a simulated GPU.
+file(GLOB core_sources CONFIGURE_DEPENDS
+  base/*.cc control/*.cc transports/*.cc collectives/*.cc runtime/*.cc)
+list(APPEND core_sources support/census.cc support/media.cc support/metered_network.cc
+  support/network.cc support/random_program.cc)
+file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cc)
 foreach(suite IN ITEMS core gpu)
-  file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cc)
-  add_executable(test_${suite} ${sources})
+  add_executable(test_${suite} ${${suite}_sources})
   target_link_libraries(test_${suite} PRIVATE roundel_test_support PkgConfig::hwy)
   set_target_properties(test_${suite} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME ${suite} COMMAND test_${suite})

@@ -1,5 +1,5 @@
 # Counters are all that libFuzzer needs, and they hardly slow the tests that share these libraries.
-foreach(layer IN ITEMS base transports collectives runtime)
+foreach(layer IN ITEMS base control transports collectives runtime)
   target_compile_options(roundel_${layer} PRIVATE -fsanitize-coverage=inline-8bit-counters,pc-table)
 endforeach()
 

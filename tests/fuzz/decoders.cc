@@ -7,28 +7,28 @@
 #include <functional>
 
 #include "base/errors.h"
+#include "base/net/message_socket.h"
+#include "base/net/socket_io.h"
 #include "collectives/cuda/roster.h"
 #include "collectives/findings.h"
-#include "runtime/digest.h"
-#include "runtime/ledger.h"
+#include "control/agent/agent_client.h"
+#include "control/bootstrap/agreement.h"
+#include "control/bootstrap/notice.h"
+#include "control/bootstrap/rendezvous_parameters.h"
+#include "control/bootstrap/tcp_rendezvous.h"
+#include "control/connect/directory.h"
+#include "control/connect/handshake.h"
+#include "control/health/exit_notice.h"
+#include "control/health/gossip.h"
+#include "runtime/negotiation/digest.h"
+#include "runtime/negotiation/ready_table.h"
+#include "runtime/negotiation/signature.h"
+#include "runtime/ops/row_counts.h"
 #include "runtime/reducer/bucket_plan.h"
 #include "runtime/reducer/status.h"
-#include "runtime/row_counts.h"
-#include "runtime/signature.h"
-#include "runtime/watchdog/standing.h"
-#include "transports/agreement.h"
-#include "transports/connect/handshake.h"
-#include "transports/liveness/agent_client.h"
-#include "transports/liveness/exit_notice.h"
-#include "transports/liveness/gossip.h"
-#include "transports/meeting/notice.h"
-#include "transports/meeting/venue.h"
+#include "runtime/watchdog/wait_state.h"
 #include "transports/parts.h"
-#include "transports/socket_io.h"
 #include "transports/stream_channel.h"
-#include "transports/tcp/conversation.h"
-#include "transports/tcp/directory.h"
-#include "transports/tcp/rendezvous.h"
 #include "transports/verbs/inbox.h"
 
 namespace roundel {
@@ -98,7 +98,7 @@ std::vector<Decoder> connection_decoders() {
       {Writer().put_text("one").put_text("").bytes(),
        [](std::string_view bytes) {
          Reactor reactor;
-         Conversation conversation(reactor, socket_with(bytes));
+         MessageSocket conversation(reactor, socket_with(bytes));
          Writer again;
          const auto has_ended = [&] {
            conversation.has_message_or_ended();
@@ -131,7 +131,7 @@ std::vector<Decoder> startup_decoders() {
       {"ended 1 4711\nwas killed",
        [](std::string_view bytes) { AgentPacket::decode(bytes).number(1); }},
       {GpuMember().encode(), [](std::string_view bytes) { GpuMember::decode(std::string(bytes)); }},
-      {"tcp://a.b,[fd00::1],1.2.3.4:80", MeetingPlace::parse},
+      {"tcp://a.b,[fd00::1],1.2.3.4:80", RendezvousAddress::parse},
       {"a[01-03,7]b[1-2],c",
        [](std::string_view list) { require(slurm_nodes(list, 5).size() <= 5); }},
   };
@@ -143,17 +143,17 @@ std::vector<Decoder> health_decoders() {
   Gossip author(0, 2, [] {});
   author.post(Topic::answer, "note");
   std::uint64_t stamp = 0;
-  const TeamId world{2, 0, 1};
-  const Standing standing{.vigils = {{"a", world, "train.py:1"}},
-                          .stances = {{world, 5, Phase::posted, {{0, 1}}, {"a"}, 1}},
-                          .moving = {world}};
+  const ControllerId world{2, 0, 1};
+  const WaitState wait_state{.blocked_threads = {{"a", world, "train.py:1"}},
+                             .stances = {{world, 5, Phase::posted, {{0, 1}}, {"a"}, 1}},
+                             .moving = {world}};
   return {
       {notice.encode(), [](std::string_view bytes) { error_of(ExitNotice::decode(bytes).cause); }},
       {author.news_since(stamp).at(0),
        [](std::string_view bytes) { Gossip(1, 2, [] {}).hear(bytes); }},
-      {standing.encode(),
+      {wait_state.encode(),
        [](std::string_view bytes) {
-         for (const Stance& stance : Standing::decode(bytes, 4).value_or(Standing()).stances) {
+         for (const Stance& stance : WaitState::decode(bytes, 4).value_or(WaitState()).stances) {
            require(std::ranges::all_of(stance.members(), [](int r) { return r >= 0 && r < 4; }));
          }
        }},
@@ -169,7 +169,7 @@ std::vector<Decoder> negotiation_decoders() {
   Writer signature;
   Signature::encode(operation, 0, signature);
   Writer announcements;
-  Ledger(kMembers, 1, 16).announce(std::array{&operation}, announcements);
+  ReadyTable(kMembers, 1, 16).announce(std::array{&operation}, announcements);
   Findings findings(0);
   findings.note_own(3, NonFinite::Cause::overflow);
   const RankStatus status{.optimizers = {{0, {.flags = {1, 1, 4}, .checksums = {{1, 2, 3}}}}}};
@@ -186,7 +186,7 @@ std::vector<Decoder> negotiation_decoders() {
          Digest digest;
          digest.add(statements);
          std::vector<Match> ready;
-         Ledger(kMembers, 0, 16).enter(statements, {}, ready);
+         ReadyTable(kMembers, 0, 16).enter(statements, {}, ready);
        }},
       {findings.encode(), [](std::string_view bytes) { Findings(0).merge(bytes); }},
       {Writer().put(std::int64_t{3}).put(std::int64_t{4}).bytes(),

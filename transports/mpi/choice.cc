@@ -2,7 +2,7 @@
 
 #include "base/errors.h"
 #include "base/module.h"
-#include "transports/meeting/variables.h"
+#include "control/bootstrap/variables.h"
 #include "transports/mpi/libraries.h"
 #include "transports/mpi/module.h"
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/errors.h"
-#include "transports/meeting/variables.h"
+#include "control/bootstrap/variables.h"
 
 namespace roundel {
 namespace {

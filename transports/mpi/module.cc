@@ -12,9 +12,9 @@ namespace roundel {
 namespace {
 
 /// Polled, since a blocking call would spin and could not be interrupted.
-void await(MPI_Request& request, const Patience& patience) {
+void await(MPI_Request& request, const Deadline& deadline) {
   while (!is_complete(request)) {
-    if (patience.exhausted()) {
+    if (deadline.has_passed()) {
       MpiSession::instance().note_lost_peer();
       fail(ErrorCode::peer_lost, "not all ranks called init within ROUNDEL_START_TIMEOUT");
     }
@@ -22,13 +22,13 @@ void await(MPI_Request& request, const Patience& patience) {
   }
 }
 
-MPI_Comm duplicate(MPI_Comm comm, const Patience& patience) {
+MPI_Comm duplicate(MPI_Comm comm, const Deadline& deadline) {
   if (comm == MPI_COMM_NULL) reject("the communicator is MPI_COMM_NULL");
   // MPI writes to it later, so an abandoned wait must leak it.
   auto* copy = new MPI_Comm;
   MPI_Request request{};
   check_mpi(MPI_Comm_idup(comm, copy, &request), "MPI_Comm_idup");
-  await(request, patience);
+  await(request, deadline);
   return *std::unique_ptr<MPI_Comm>(copy);
 }
 
@@ -54,7 +54,7 @@ MPI_Comm subset_of_world(std::span<const int> ranks) {
   return comm;
 }
 
-class MpiBootstrap final : public Bootstrap {
+class MpiBootstrap final : public Bootstrap, public MpiCommunicator {
  public:
   explicit MpiBootstrap(MPI_Comm comm) : comm_(comm) {
     MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
@@ -128,12 +128,12 @@ class Module final : public MpiModule {
   }
 
   std::unique_ptr<Bootstrap> bootstrap(const void* comm, std::span<const int> ranks,
-                                       const Patience& patience) override {
+                                       const Deadline& deadline) override {
     if (comm == nullptr && !ranks.empty()) {
       return std::make_unique<MpiBootstrap>(subset_of_world(ranks));
     }
     MPI_Comm parent = comm != nullptr ? *static_cast<const MPI_Comm*>(comm) : MPI_COMM_WORLD;
-    return std::make_unique<MpiBootstrap>(duplicate(parent, patience));
+    return std::make_unique<MpiBootstrap>(duplicate(parent, deadline));
   }
 
   void note_lost_peer() override { MpiSession::instance().note_lost_peer(); }

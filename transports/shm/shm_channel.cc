@@ -31,10 +31,10 @@ struct alignas(128) Notice {
 /// The mapping holds a count of members that have closed, then all notices, then all outboxes.
 class ShmChannel final : public Channel {
  public:
-  ShmChannel(const Machine& machine, const ChannelKey& key)
+  ShmChannel(const SharedSegment& machine, const ChannelKey& key)
       : Channel(index_of(key.members, machine.topology().rank),
                 static_cast<int>(key.members.size())),
-        machine_(machine),
+        segment_(machine),
         members_(key.members),
         outboxes_start_(round_up((1 + (2L * size())) * std::int64_t{sizeof(Notice)}, 4096)),
         mapping_(machine.map_channel(key, outboxes_start_ + (2L * size() * capacity()))) {
@@ -113,11 +113,11 @@ class ShmChannel final : public Channel {
     // Read first: whatever a rank posted, it posted before it left.
     const bool departed = presences_[member]->departed;
     if (notice_of(member, step).step.load() == step) return true;
-    if (departed) throw error_of(machine_.exit_notice_of(members_[member]).cause);
+    if (departed) throw error_of(segment_.exit_notice_of(members_[member]).cause);
     return false;
   }
 
-  const Machine& machine_;
+  const SharedSegment& segment_;
   std::vector<int> members_;
   std::vector<Presence*> presences_;
   std::int64_t outboxes_start_;
@@ -130,7 +130,7 @@ class ShmChannel final : public Channel {
 
 }  // namespace
 
-std::unique_ptr<Channel> open_shm_channel(const Machine& machine, const ChannelKey& key) {
+std::unique_ptr<Channel> open_shm_channel(const SharedSegment& machine, const ChannelKey& key) {
   return std::make_unique<ShmChannel>(machine, key);
 }
 

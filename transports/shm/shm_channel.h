@@ -2,11 +2,11 @@
 
 #include <memory>
 
+#include "control/topology/shared_segment.h"
 #include "transports/channel.h"
-#include "transports/shm/machine.h"
 
 namespace roundel {
 
-std::unique_ptr<Channel> open_shm_channel(const Machine& machine, const ChannelKey& key);
+std::unique_ptr<Channel> open_shm_channel(const SharedSegment& machine, const ChannelKey& key);
 
 }  // namespace roundel

@@ -4,6 +4,7 @@
 
 #include <climits>
 
+#include <set>
 #include "base/errors.h"
 #include "transports/parts.h"
 #include "transports/tcp/striped_stream.h"
@@ -23,13 +24,29 @@ msghdr message_of(std::span<const iovec> parts) {
   return message;
 }
 
-}  // namespace
+class TcpFabric final : public Fabric {
+ public:
+  /// A stream is spread over `stripes` connections.
+  TcpFabric(const Topology& topology, DataConnections& connections, int stripes)
+      : topology_(topology), connections_(connections), stripes_(stripes) {}
+
+  std::unique_ptr<Stream> open(int peer, int tag) override;
+  bool prepare_to_sleep(std::vector<pollfd>& watched) override;
+
+ private:
+  class SocketStream;
+
+  const Topology& topology_;
+  DataConnections& connections_;
+  int stripes_;
+  std::set<SocketStream*> streams_;
+};
 
 class TcpFabric::SocketStream final : public Stream {
  public:
-  SocketStream(TcpFabric& fabric, Line line) : fabric_(fabric), line_(line) {
+  SocketStream(TcpFabric& fabric, ConnectionId line) : fabric_(fabric), line_(line) {
     fabric_.streams_.insert(this);
-    if (fabric_.topology_.rank < line.peer) fabric_.reactor_.spawn(fabric_.dial(line));
+    if (fabric_.topology_.rank < line.peer) fabric_.connections_.dial(line);
   }
   ~SocketStream() override { fabric_.streams_.erase(this); }
 
@@ -72,7 +89,7 @@ class TcpFabric::SocketStream final : public Stream {
  private:
   bool is_connected() {
     if (socket_) return true;
-    if (auto call = fabric_.collect(line_)) {
+    if (auto call = fabric_.connections_.take(line_)) {
       socket_ = std::move(call->socket);
       problem_ = call->problem;
     }
@@ -99,7 +116,7 @@ class TcpFabric::SocketStream final : public Stream {
   }
 
   TcpFabric& fabric_;
-  Line line_;
+  ConnectionId line_;
   Socket socket_;
   std::size_t awaited_bytes_ = 0;
   bool awaits_room_ = false;
@@ -111,7 +128,7 @@ class TcpFabric::SocketStream final : public Stream {
 std::unique_ptr<Stream> TcpFabric::open(int peer, int tag) {
   std::vector<std::unique_ptr<Stream>> stripes(stripes_);
   for (int stripe = 0; stripe < stripes_; ++stripe) {
-    stripes[stripe] = std::make_unique<SocketStream>(*this, Line{peer, tag, stripe});
+    stripes[stripe] = std::make_unique<SocketStream>(*this, ConnectionId{peer, tag, stripe});
   }
   return stripes_ == 1 ? std::move(stripes[0]) : stripe_over(std::move(stripes));
 }
@@ -121,21 +138,17 @@ bool TcpFabric::prepare_to_sleep(std::vector<pollfd>& watched) {
   return true;
 }
 
-Task<> TcpFabric::dial(Line line) { deliver(line, co_await connector_.dial(line)); }
-
-void TcpFabric::deliver(Line line, Connector::Call call) {
-  {
-    const std::scoped_lock lock(mutex_);
-    delivered_[line] = std::move(call);
-  }
-  Doorbell::fence();
-  doorbell_.ring();
+int stripes_for(const FabricContext& context) {
+  // About what one core can push through one socket.
+  constexpr int kMegabitsPerStripe = 25000;
+  if (context.settings.tcp_streams > 0) return static_cast<int>(context.settings.tcp_streams);
+  return std::clamp(context.connections.link_megabits() / kMegabitsPerStripe, 1, 4);
 }
 
-std::optional<Connector::Call> TcpFabric::collect(Line line) {
-  const std::scoped_lock lock(mutex_);
-  auto entry = delivered_.extract(line);
-  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+}  // namespace
+
+OpenFabric open_tcp_fabric(const FabricContext& context) {
+  return {std::make_unique<TcpFabric>(context.topology, context.connections, stripes_for(context))};
 }
 
 }  // namespace roundel

@@ -98,7 +98,7 @@ Choice qualify(const Port& port, const VerbsOptions& options) {
 }
 
 /// Less is better.
-std::tuple<bool, double, int> standing(const Port& port, const VerbsOptions& options) {
+std::tuple<bool, double, int> wait_state(const Port& port, const VerbsOptions& options) {
   const auto known =
       std::ranges::find(options.distances, port.device, &std::pair<std::string, int>::first);
   return {!port.is_infiniband, -port.gigabits,
@@ -114,8 +114,8 @@ std::string praise(const Choice& choice) {
 }
 
 std::string why_passed_over(const Port& port, const Port& winner, const VerbsOptions& options) {
-  const auto [is_roce, slowness, distance] = standing(port, options);
-  const auto best = standing(winner, options);
+  const auto [is_roce, slowness, distance] = wait_state(port, options);
+  const auto best = wait_state(winner, options);
   const char* reason = is_roce != std::get<0>(best)    ? "is InfiniBand"
                        : slowness != std::get<1>(best) ? "is faster"
                        : distance != std::get<2>(best) ? "is nearer"
@@ -163,9 +163,9 @@ Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
     fail(ErrorCode::unsupported, "no RDMA port can be used. {}", fmt::join(rejections, ". "));
   }
 
-  const auto standing_of = [&](const Choice& choice) { return standing(choice.port, options); };
-  std::ranges::stable_sort(usable, {}, standing_of);
-  const auto equals = std::ranges::count(usable, standing_of(usable.front()), standing_of);
+  const auto wait_state_of = [&](const Choice& choice) { return wait_state(choice.port, options); };
+  std::ranges::stable_sort(usable, {}, wait_state_of);
+  const auto equals = std::ranges::count(usable, wait_state_of(usable.front()), wait_state_of);
   const Choice& winner = usable[options.turn % equals];
   for (const Choice& choice : usable) {
     verdicts.push_back(fmt::format(

@@ -7,10 +7,10 @@
 
 #include "base/errors.h"
 #include "base/wire.h"
-#include "transports/agreement.h"
+#include "control/bootstrap/agreement.h"
+#include "control/bootstrap/variables.h"
+#include "control/topology/nics.h"
 #include "transports/fabric_trial.h"
-#include "transports/hardware/nics.h"
-#include "transports/meeting/variables.h"
 #include "transports/verbs/module.h"
 
 namespace roundel {
@@ -30,18 +30,17 @@ int setting_or_nccl_variable(std::int64_t setting, const char* variable, int hig
 
 class VerbsStartup {
  public:
-  VerbsStartup(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
-               Fabric& sideband, const Patience& patience)
-      : bootstrap_(bootstrap),
-        topology_(topology),
-        settings_(settings),
-        sideband_(sideband),
-        patience_(patience),
-        hosts_(topology.by_host(topology.everyone())),
+  explicit VerbsStartup(const FabricContext& context)
+      : bootstrap_(context.bootstrap),
+        topology_(context.topology),
+        settings_(context.settings),
+        sideband_(*context.tcp),
+        deadline_(context.deadline),
+        hosts_(topology_.by_host(topology_.everyone())),
         distances_(nic_distances()),
         turn_(find_turn()) {}
 
-  Verbs run(std::vector<std::vector<std::string>>& verdicts) {
+  OpenFabric run(std::vector<std::vector<std::string>>& verdicts) {
     std::unique_ptr<Fabric> fabric = open(Fabric::kVerbsSidebandTag, &verdicts);
     std::vector<bool> reaches(topology_.size(), true);
     if (hosts_.size() > 1 && std::ranges::count(ports_, ports_[0]) < topology_.size()) {
@@ -56,12 +55,12 @@ class VerbsStartup {
     // A port can be active and yet lead nowhere.
     const std::vector<int> ring =
         hosts_.size() > 1 ? topology_.sharing(&Peer::local_rank) : topology_.everyone();
-    const bool is_optional = settings_.transport == TransportChoice::automatic;
+    const bool is_optional = settings_.transport == "auto";
     const Agreement tried = try_out(*fabric, neighbours_in_ring(ring, topology_.rank),
                                     is_optional ? kOptionalTrialTime : kTrialTime);
-    if (tried.problem) remember_failed_verbs_trial();
+    if (tried.problem) has_failed_trial = true;
     tried.require();
-    return {std::move(fabric), std::move(reaches)};
+    return {std::move(fabric), std::move(reaches), [] { has_failed_trial = true; }};
   }
 
  private:
@@ -133,7 +132,7 @@ class VerbsStartup {
 
   Agreement try_out(Fabric& fabric, const std::set<int>& peers, Seconds time) {
     return try_on_all(bootstrap_, topology_, [&] {
-      const Patience limit{std::min(patience_.deadline, after(time)), patience_.check_interrupt};
+      const Deadline limit{std::min(deadline_.time, after(time)), deadline_.check_interrupt};
       if (const auto late = FabricTrial(fabric, peers, Fabric::kVerbsTrialTag).exchange(1, limit)) {
         fail(ErrorCode::system,
              "nothing gets through to {}; check that both ports are on one fabric, or choose "
@@ -148,7 +147,7 @@ class VerbsStartup {
   const Topology& topology_;
   const Settings& settings_;
   Fabric& sideband_;
-  const Patience& patience_;
+  const Deadline& deadline_;
   std::vector<std::vector<int>> hosts_;
   std::vector<std::pair<std::string, int>> distances_;
   int turn_;
@@ -158,21 +157,18 @@ class VerbsStartup {
 
 }  // namespace
 
-bool is_verbs_worth_trying(Bootstrap& bootstrap, const Topology& topology) {
+bool probe_verbs_fabric(const FabricContext& context) {
   std::error_code absent;
   const bool has_device = !std::filesystem::is_empty("/sys/class/infiniband", absent) && !absent;
   const char* own = has_device ? "has a device" : "";
-  const std::vector<std::string> all = bootstrap.allgather(has_failed_trial ? "has failed" : own);
+  const std::vector<std::string> all =
+      context.bootstrap.allgather(has_failed_trial ? "has failed" : own);
   return std::ranges::count(all, "has failed") == 0 &&
-         std::ranges::count(all, "") < topology.size();
+         std::ranges::count(all, "") < context.topology.size();
 }
 
-void remember_failed_verbs_trial() { has_failed_trial = true; }
-
-Verbs start_verbs(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
-                  Fabric& sideband, const Patience& patience,
-                  std::vector<std::vector<std::string>>& verdicts) {
-  return VerbsStartup(bootstrap, topology, settings, sideband, patience).run(verdicts);
+OpenFabric open_verbs_fabric(const FabricContext& context) {
+  return VerbsStartup(context).run(context.device_notes);
 }
 
 }  // namespace roundel

@@ -5,34 +5,36 @@
 #include <cstdlib>
 #include <future>
 
+#include "control/bootstrap/local_rendezvous.h"
 #include "runtime/coordinator.h"
+#include "runtime/startup/settings.h"
 #include "support/catch.h"
-#include "transports/local_group.h"
+#include "transports/mpi/module.h"
 
 namespace roundel::test {
 namespace {
 
-class TestBootstrap final : public Bootstrap {
+class TestBootstrap final : public Bootstrap, public MpiCommunicator {
  public:
-  TestBootstrap(const JobOptions& options, const Settings& settings, const Patience& patience)
+  TestBootstrap(const JobOptions& options, const Settings& settings, const Deadline& deadline)
       : options_(options),
         group_(settings.rendezvous, Key(settings.secret), static_cast<int>(settings.rank),
-               options.ranks, patience) {}
+               options.ranks, deadline) {}
 
   int rank() const override { return group_.rank(); }
   int size() const override { return group_.size(); }
-  bool needs_watch() const override { return options_.is_watched; }
+  bool needs_heartbeats() const override { return options_.is_watched; }
   std::vector<std::string> allgather(const std::string& message) override {
     return group_.allgather(message);
   }
   void require_fabric() const override {
-    if (!options_.fabric) Bootstrap::require_fabric();
+    if (!options_.fabric) reject("this job was started without MPI");
   }
   std::unique_ptr<Fabric> open_fabric() override { return options_.fabric(rank()); }
 
  private:
   const JobOptions& options_;
-  LocalGroup group_;
+  LocalRendezvous group_;
 };
 
 class AssembledRuntime : public Runtime {
@@ -47,10 +49,10 @@ std::shared_ptr<Coordinator> assemble(const JobOptions& options, SettingValues v
   values.emplace("ROUNDEL_DUMP_DIR", "/dev/null");
   values.emplace("ROUNDEL_TRANSPORT", options.fabric ? "mpi" : "auto");
   const Settings settings = read_settings(values);
-  const Patience patience{after(options.time_limit), nullptr};
-  TestBootstrap bootstrap(options, settings, patience);
+  const Deadline deadline{after(options.time_limit), nullptr};
+  TestBootstrap bootstrap(options, settings, deadline);
   return std::make_shared<Coordinator>(
-      bootstrap, settings, patience, options.gpu ? options.gpu(rank) : nullptr,
+      bootstrap, settings, deadline, options.gpu ? options.gpu(rank) : nullptr,
       [&options, rank] { return options.caller ? options.caller(rank) : Caller{}; });
 }
 

@@ -30,7 +30,7 @@ struct JobOptions {
   std::function<GpuDriver*(int rank)> gpu{};
   /// Asked by each thread that has been waiting for a while.
   std::function<Caller(int rank)> caller{};
-  /// See `Bootstrap::needs_watch`.
+  /// See `Bootstrap::needs_heartbeats`.
   bool is_watched = true;
   Seconds time_limit{120};
 };

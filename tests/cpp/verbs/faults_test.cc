@@ -30,7 +30,7 @@ void check_mentions(const std::string& text, std::initializer_list<const char*> 
 
 /// Two ranks that have exchanged a byte.
 struct Couple {
-  explicit Couple(const std::vector<Seat>& seats) : ranks(seat_ranks(seats)) {
+  explicit Couple(const std::vector<RankAndSize>& seats) : ranks(seat_ranks(seats)) {
     for (const int rank : {0, 1}) streams.push_back(ranks[rank].fabric->open(1 - rank, 0));
     in_parallel(2, [&](int rank) {
       ranks[rank].write(*streams[rank], "a");

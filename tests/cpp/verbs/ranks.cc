@@ -72,10 +72,10 @@ bool Rank::sleep(std::chrono::milliseconds limit) {
   return poll(watched.data(), watched.size(), static_cast<int>(limit.count())) != 0;
 }
 
-int Rank::wait_until(const std::function<bool()>& step, std::chrono::seconds patience) {
+int Rank::wait_until(const std::function<bool()>& step, std::chrono::seconds deadline) {
   int sleeps = 0;
   for (; !step(); ++sleeps) {
-    if (!sleep(patience)) throw std::logic_error("a wake-up was lost");
+    if (!sleep(deadline)) throw std::logic_error("a wake-up was lost");
   }
   return sleeps;
 }
@@ -98,7 +98,7 @@ std::string Rank::read(Stream& stream, std::size_t size) {
   return bytes;
 }
 
-std::vector<Rank> seat_ranks(const std::vector<Seat>& seats) {
+std::vector<Rank> seat_ranks(const std::vector<RankAndSize>& seats) {
   std::vector<Rank> ranks(seats.size());
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     for (int peer = 0; peer < rank; ++peer) {

@@ -33,8 +33,8 @@ class Sideband final : public Fabric {
 
 struct Rank {
   /// Repeats `step` until it returns true, and sleeps in between as the runtime would. Returns how
-  /// often it slept. A sleep that nothing ends within `patience` is a lost wake-up, and throws.
-  int wait_until(const std::function<bool()>& step, std::chrono::seconds patience = kPatience);
+  /// often it slept. A sleep that nothing ends within `deadline` is a lost wake-up, and throws.
+  int wait_until(const std::function<bool()>& step, std::chrono::seconds deadline = kPatience);
   /// Returns whether something ended the sleep.
   bool sleep(std::chrono::milliseconds limit);
 
@@ -46,12 +46,12 @@ struct Rank {
   std::unique_ptr<Fabric> fabric;
 };
 
-struct Seat {
+struct RankAndSize {
   std::string device;
   int expected_peers = 1;
 };
 
-std::vector<Rank> seat_ranks(const std::vector<Seat>& seats);
+std::vector<Rank> seat_ranks(const std::vector<RankAndSize>& seats);
 
 /// Runs `body` for each index on a thread of its own, and passes the first exception on.
 void in_parallel(std::size_t count, const std::function<void(int)>& body);

@@ -1,4 +1,5 @@
-// These need the devices of tests/testbed/rdma-vm. tests/python/transports/test_verbs.py runs them there.
+// These need the devices of tests/testbed/rdma-vm. tests/python/transports/test_verbs.py runs them
+// there.
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -35,7 +36,7 @@ struct Flow {
   std::size_t done = 0;
 };
 
-struct Conversation {
+struct MessageSocket {
   /// Returns once all calls come up short, and says whether all is done.
   bool advance(std::mt19937& random) {
     while (out.move(random, [&](auto& parts) { return stream->write(parts); }) ||
@@ -56,7 +57,7 @@ int converse(std::vector<Rank>& ranks, const std::vector<int>& tags, std::size_t
   std::atomic<int> wrong = 0;
   in_parallel(ranks.size(), [&](int rank) {
     std::mt19937 random(rank);
-    std::vector<Conversation> all;
+    std::vector<MessageSocket> all;
     for (int peer = 0; peer < std::ssize(ranks); ++peer) {
       for (const int tag : peer == rank ? std::vector<int>{} : tags) {
         all.push_back({ranks[rank].fabric->open(peer, tag),
@@ -69,7 +70,7 @@ int converse(std::vector<Rank>& ranks, const std::vector<int>& tags, std::size_t
       std::ranges::shuffle(all, random);
       return std::ranges::count_if(all, [&](auto& one) { return !one.advance(random); }) == 0;
     });
-    for (const Conversation& one : all) wrong += one.in.bytes != one.expected;
+    for (const MessageSocket& one : all) wrong += one.in.bytes != one.expected;
   });
   return wrong;
 }

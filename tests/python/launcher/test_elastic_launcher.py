@@ -21,8 +21,6 @@ from roundel_launcher.elastic import discovery
 from roundel_launcher.hosts import Host
 from testbed import needs_hosts, standing_hosts
 
-# It counts steps until the file `stop` appears. What follows the file's name is run in each step.
-
 
 def dead_and_frozen_ranks_are_replaced(folder):
     with started(folder, "-np 2 --min-np 2 --peer-timeout 3 --output-filename out") as job:

@@ -13,6 +13,7 @@ import psutil
 
 from harness import ROUNDEL, assert_gone, end_tree
 
+# It counts steps until the file `stop` appears. What follows the file's name is run in each step.
 PROGRAM = """
 import os, subprocess, sys, time
 import roundel.numpy as rd

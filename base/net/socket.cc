@@ -1,0 +1,160 @@
+#include "base/net/socket.h"
+
+#include <netinet/tcp.h>
+#include <pthread.h>
+#include <sys/socket.h>
+
+#include <cstring>
+#include <mutex>
+#include <set>
+
+#include "base/errors.h"
+
+namespace roundel {
+namespace {
+
+constexpr int kTcpFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+
+/// A fork concerns the whole process, so this list does too.
+struct OpenSockets {
+  static OpenSockets& instance() {
+    static auto* const sockets = new OpenSockets;  // A fork may follow the static destructors.
+    return *sockets;
+  }
+
+  OpenSockets() {
+    pthread_atfork([] { instance().mutex.lock(); }, [] { instance().mutex.unlock(); },
+                   [] {
+                     for (const int fd : instance().fds) close(fd);
+                     instance().fds.clear();
+                     instance().mutex.unlock();
+                   });
+  }
+
+  std::mutex mutex;
+  std::set<int> fds;
+};
+
+union SocketAddress {
+  SocketAddress(const IpAddress& address, int port) : v6{} {
+    if (address.is_v4()) {
+      v4 = {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {}, .sin_zero = {}};
+      std::memcpy(&v4.sin_addr, &address.bytes[12], sizeof v4.sin_addr);
+    } else {
+      v6.sin6_family = AF_INET6;
+      v6.sin6_port = htons(port);
+      std::memcpy(&v6.sin6_addr, address.bytes.data(), sizeof v6.sin6_addr);
+    }
+  }
+  socklen_t length() const { return any.sa_family == AF_INET ? sizeof v4 : sizeof v6; }
+
+  sockaddr any;
+  sockaddr_in v4;
+  sockaddr_in6 v6;
+};
+
+void set_option(const Socket& socket, int level, int name, int value) {
+  setsockopt(socket.get(), level, name, &value, sizeof value);
+}
+
+}  // namespace
+
+Socket Socket::adopt(const std::function<int()>& open) {
+  OpenSockets& sockets = OpenSockets::instance();
+  const std::scoped_lock lock(sockets.mutex);
+  Socket socket;
+  socket.descriptor_ = Descriptor(open());
+  if (socket) {
+    sockets.fds.insert(socket.get());
+    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  } else if (errno == EMFILE || errno == ENFILE) {
+    fail(ErrorCode::system, "cannot open a socket: too many open files; raise `ulimit -n`");
+  } else {
+    socket.early_error_ = errno;
+  }
+  return socket;
+}
+
+Socket::~Socket() {
+  if (!descriptor_) return;
+  OpenSockets& sockets = OpenSockets::instance();
+  const std::scoped_lock lock(sockets.mutex);
+  sockets.fds.erase(get());
+  descriptor_ = Descriptor();
+}
+
+Socket Socket::listen(const IpAddress& address, int port) {
+  const bool is_any = address == IpAddress();
+  const SocketAddress place(address, port);
+  Socket socket = adopt([&] { return ::socket(place.any.sa_family, SOCK_STREAM | kTcpFlags, 0); });
+  // A kernel may have no IPv6.
+  if (!socket && is_any) return listen(IpAddress::parse("0.0.0.0").value(), port);
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  // An IPv6 address could otherwise not be bound for a second or two after it was added.
+  set_option(socket, IPPROTO_IP, IP_FREEBIND, 1);
+  if (is_any) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (bind(socket.get(), &place.any, place.length()) == 0 &&
+      ::listen(socket.get(), SOMAXCONN) == 0) {
+    return socket;
+  }
+  if (errno != EADDRINUSE) check_system(-1, fmt::format("listen on port {}", port));
+  return {};
+}
+
+std::vector<Socket> listen_on_one_port(std::span<const IpAddress> addresses, PortRange ports) {
+  // A port that the kernel picks for the first address may be taken on another.
+  constexpr int kMostPicks = 32;
+  const int tries = ports.first == 0 ? kMostPicks : ports.last - ports.first + 1;
+  for (int index = 0; index < tries; ++index) {
+    std::vector<Socket> listeners;
+    int port = ports.first == 0 ? 0 : ports.first + index;
+    for (const IpAddress& address : addresses) {
+      Socket listener = Socket::listen(address, port);
+      if (!listener) break;
+      port = listener.port();
+      listeners.push_back(std::move(listener));
+    }
+    if (listeners.size() == addresses.size()) return listeners;
+  }
+  return {};
+}
+
+Socket Socket::connect(const IpAddress& address, int port) {
+  const SocketAddress place(address, port);
+  Socket socket = adopt([&] { return ::socket(place.any.sa_family, SOCK_STREAM | kTcpFlags, 0); });
+  if (socket && ::connect(socket.get(), &place.any, place.length()) != 0 && errno != EINPROGRESS) {
+    socket.early_error_ = errno;
+  }
+  return socket;
+}
+
+Socket Socket::accept() const {
+  sockaddr_storage caller{};
+  socklen_t length = sizeof caller;
+  Socket socket = adopt(
+      [&] { return accept4(get(), reinterpret_cast<sockaddr*>(&caller), &length, kTcpFlags); });
+  if (caller.ss_family == AF_UNIX && !socket.has_own_user_as_peer()) return {};
+  return socket;
+}
+
+bool Socket::has_own_user_as_peer() const {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
+int Socket::error() const {
+  int error = early_error_;
+  socklen_t size = sizeof error;
+  if (error == 0) getsockopt(get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  return error;
+}
+
+int Socket::port() const {
+  SocketAddress place(IpAddress(), 0);
+  socklen_t length = sizeof place;
+  getsockname(get(), &place.any, &length);
+  return ntohs(place.any.sa_family == AF_INET ? place.v4.sin_port : place.v6.sin6_port);
+}
+
+}  // namespace roundel

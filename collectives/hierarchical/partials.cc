@@ -1,0 +1,59 @@
+#include "collectives/hierarchical/partials.h"
+
+#include "collectives/inspection.h"
+#include "collectives/local/windows.h"
+
+namespace roundel {
+
+Partials::Partials(Communicator& comm, const Plan& plan, HostArithmetic& arithmetic,
+                   std::vector<int> senders, std::int64_t longest)
+    : comm_(comm),
+      plan_(plan),
+      arithmetic_(arithmetic),
+      senders_(std::move(senders)),
+      inbox_bytes_(plan.bytes(longest)),
+      inboxes_(comm.borrow(comm.hosts().count() * inbox_bytes_)),
+      sources_(senders_.size()) {}
+
+Task<> Partials::fetch(std::int64_t count) {
+  for (int host = 0; host < comm_.hosts().count(); ++host) {
+    if (host == comm_.hosts().host() || !arithmetic_.contributes(host)) continue;
+    traffic_.receive(comm_.stream(senders_[host], Flow::inputs))
+        .add(inbox_of(host), plan_.bytes(count));
+  }
+  return traffic_.complete();
+}
+
+void Partials::reduce(const Stretch& own, const Stretch& result, const Stretch& place,
+                      std::byte* copy) {
+  const int here = comm_.hosts().host();
+  std::byte* scratch = inbox_of(here);
+  const Sequence& output = *result.sequence;
+  const auto visit = [&](const Piece& piece, std::int64_t position, std::int64_t count) {
+    const std::int64_t done = position - result.start;
+    for (int host = 0; host < std::ssize(sources_); ++host) {
+      if (!arithmetic_.contributes(host)) continue;
+      sources_[host] = host == here ? view_of(*own.sequence, own.start + done, count, scratch)
+                                    : inbox_of(host) + plan_.bytes(done);
+    }
+    std::byte* direct = output.address(piece, position);
+    std::byte* out = direct != nullptr ? direct : scratch;
+    const Stretch part{place.sequence, place.start + done, count};
+    if (plan_.findings != nullptr) inspect(here, part);  // The result may overwrite it.
+    arithmetic_.reduce_partials(sources_, count, out,
+                                copy != nullptr ? copy + plan_.bytes(done) : nullptr);
+    if (plan_.findings != nullptr && !inspect_result(plan_, part, out)) {
+      for (const int host : comm_.hosts().others()) inspect(host, part);
+    }
+    if (direct == nullptr) output.write(position, count, scratch);
+  };
+  output.for_each(result.start, result.count, visit);
+}
+
+void Partials::inspect(int host, const Stretch& place) const {
+  if (arithmetic_.passes_input_on(host) && arithmetic_.contributes(host)) {
+    inspect_input(plan_, place, sources_[host], comm_.hosts().on(host)[0]);
+  }
+}
+
+}  // namespace roundel

@@ -1,0 +1,97 @@
+#include "control/agent/agent_client.h"
+
+#include <sstream>
+
+#include <charconv>
+#include "base/errors.h"
+#include "base/failure.h"
+#include "base/net/local_socket.h"
+#include "base/net/socket_io.h"
+
+namespace roundel {
+namespace {
+
+constexpr Seconds kAgentPatience{0.3};
+
+void tell_agent(const Socket& socket, std::string_view packet) {
+  if (!socket) return;
+  send_bytes(socket.descriptor(), packet.substr(0, kLongestPacket),
+             {after(kAgentPatience), nullptr});
+}
+
+}  // namespace
+
+Socket call_agent(const std::string& name) {
+  return name.empty() ? Socket() : connect_for_packets(name);
+}
+
+AgentPacket AgentPacket::decode(std::string_view packet) {
+  const std::size_t end = std::min(packet.find('\n'), packet.size());
+  AgentPacket decoded{.kind = "",
+                      .text = std::string(packet.substr(std::min(end + 1, packet.size())))};
+  std::istringstream(std::string(packet.substr(0, end))) >> decoded.kind >> decoded.words[0] >>
+      decoded.words[1];
+  return decoded;
+}
+
+int AgentPacket::number(std::size_t index) const {
+  int value = -1;
+  const std::string& word = words.at(index);
+  std::from_chars(word.data(), word.data() + word.size(), value);
+  return value;
+}
+
+std::string report_packet(int rank, const Error& error) {
+  if (error.code() != ErrorCode::peer_lost) return fmt::format("failed {}\n{}", rank, error.what());
+  const Failure cause = error.failure() ? *error.failure() : Failure{Failure::Kind::absent};
+  return fmt::format("lost {} {} {} {}\n{}", rank, cause.rank, cause.pid, name_of(cause.kind),
+                     error.what());
+}
+
+AgentClient::AgentClient(const Topology& topology, const std::string& name)
+    : topology_(topology), socket_(call_agent(name)) {
+  tell_agent(socket_, fmt::format("hello {} {}\n", topology.rank, topology.self().pid));
+}
+
+// The agent knows a rank by its process.
+void AgentClient::report_init_failure(const std::string& name, const Error& error) {
+  tell_agent(call_agent(name), report_packet(-1, error));
+}
+
+void AgentClient::report(const Error& error) const {
+  tell_agent(socket_, report_packet(topology_.rank, error));
+}
+
+void AgentClient::note(std::string_view text) const {
+  tell_agent(socket_, fmt::format("note {}\n{}", topology_.rank, text));
+}
+
+std::optional<std::string> AgentClient::ask_how_it_ended(int rank) const {
+  if (!socket_) return std::nullopt;
+  const Deadline deadline{after(kAgentPatience), nullptr};
+  while (const auto bytes = receive_packet(socket_.descriptor(), kLongestPacket, deadline)) {
+    const AgentPacket packet = AgentPacket::decode(*bytes);
+    if (packet.kind == "ended" && packet.number(0) == rank &&
+        packet.number(1) == topology_.peers[rank].pid) {
+      return packet.text;
+    }
+  }
+  return std::nullopt;
+}
+
+RollCall::RollCall(const std::string& name, int rank, int size)
+    : socket_(call_agent(name)), rank_(rank), size_(size) {}
+
+void RollCall::check() const {
+  std::string bytes;
+  if (!socket_ || !receive_more(socket_.descriptor(), bytes, kLongestPacket)) return;
+  const AgentPacket packet = AgentPacket::decode(bytes);
+  // The size tells the launcher's job from one that the program has put together itself.
+  if (packet.kind != "absent" || packet.number(0) != size_) return;
+  throw error_of(
+      {.kind = Failure::Kind::absent,
+       .rank = packet.number(1),
+       .detail = fmt::format("{} while rank {} waited for it in init", packet.text, rank_)});
+}
+
+}  // namespace roundel

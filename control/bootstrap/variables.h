@@ -1,0 +1,33 @@
+// The environment variables that other launchers set.
+#pragma once
+
+#include <charconv>
+#include <cstdlib>
+#include <optional>
+#include <string>
+
+#include "base/errors.h"
+#include "base/settings/spelling.h"
+
+namespace roundel {
+
+/// Without the space around it. Empty if it is not set.
+inline std::string text_in(const char* variable) {
+  const char* value = std::getenv(variable);
+  return trimmed(value != nullptr ? value : "");
+}
+
+inline bool is_set(const char* variable) { return !text_in(variable).empty(); }
+
+inline std::optional<int> number_in(const char* variable, int highest = 1 << 20) {
+  const std::string text = text_in(variable);
+  if (text.empty()) return std::nullopt;
+  int number = -1;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, number).ptr != end || number < 0 || number > highest) {
+    reject("{} is '{}', but it must be an integer from 0 to {}", variable, text, highest);
+  }
+  return number;
+}
+
+}  // namespace roundel

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "control/connect/connector.h"
+#include "control/topology/doorbell.h"
+
+namespace roundel {
+
+/// Hands the TCP connections that carry data from the reactor's thread, which makes and accepts
+/// them, to the streams that use them. Any thread may call it.
+class DataConnections {
+ public:
+  DataConnections(Connector& connector, Reactor& reactor, Doorbell& doorbell, int link_megabits)
+      : connector_(connector),
+        reactor_(reactor),
+        doorbell_(doorbell),
+        link_megabits_(link_megabits) {}
+
+  /// The speed of the job's slowest link, or 0 if it is not known.
+  int link_megabits() const { return link_megabits_; }
+
+  /// Only one of the two ranks dials. Both then `take` their end.
+  void dial(ConnectionId id) { reactor_.spawn(dial_and_deliver(id)); }
+
+  /// Keeps a connection until its stream takes it, and wakes that stream's thread.
+  void deliver(ConnectionId id, Connector::Call call) {
+    {
+      const std::scoped_lock lock(mutex_);
+      delivered_[id] = std::move(call);
+    }
+    Doorbell::fence();
+    doorbell_.ring();
+  }
+
+  /// Nothing if the connection has not been made yet.
+  std::optional<Connector::Call> take(ConnectionId id) {
+    const std::scoped_lock lock(mutex_);
+    auto entry = delivered_.extract(id);
+    return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+  }
+
+ private:
+  Task<> dial_and_deliver(ConnectionId id) { deliver(id, co_await connector_.dial(id)); }
+
+  Connector& connector_;
+  Reactor& reactor_;
+  Doorbell& doorbell_;
+  int link_megabits_;
+  std::mutex mutex_;
+  std::map<ConnectionId, Connector::Call> delivered_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+namespace roundel {
+
+/// Identifies a channel in the whole job. Channels that share a tag have no member in common,
+/// except for those of pairs.
+struct ChannelKey {
+  static constexpr int kPairUp = 0;    ///< From the lower rank of a pair to the higher.
+  static constexpr int kPairDown = 1;  ///< And the other way.
+  static constexpr int kFirstFreeTag = 2;
+  static constexpr int kTagLimit = 1 << 20;
+
+  int tag = kFirstFreeTag;
+  std::vector<int> members;  ///< Ranks of the job, in ascending order.
+
+  bool operator==(const ChannelKey&) const = default;
+  bool operator<(const ChannelKey& other) const {
+    return tag != other.tag ? tag < other.tag : members < other.members;
+  }
+};
+
+/// The position of `rank` in a sorted list, or -1.
+inline int index_of(std::span<const int> members, int rank) {
+  const auto found = std::lower_bound(members.begin(), members.end(), rank);
+  return found != members.end() && *found == rank ? static_cast<int>(found - members.begin()) : -1;
+}
+
+}  // namespace roundel

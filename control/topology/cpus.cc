@@ -1,0 +1,58 @@
+#include "control/topology/cpus.h"
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include <array>
+#include <fstream>
+#include <limits>
+
+namespace roundel {
+
+CpuSet allowed_cpus() {
+  CpuSet cpus;
+  std::array<cpu_set_t, CpuSet().size() / CPU_SETSIZE> mask{};
+  sched_getaffinity(0, sizeof mask, mask.data());
+  for (std::size_t cpu = 0; cpu < cpus.size(); ++cpu) {
+    cpus[cpu] = CPU_ISSET_S(cpu, sizeof mask, mask.data());
+  }
+  return cpus;
+}
+
+double cpu_quota(const std::filesystem::path& root) {
+  double tightest = std::numeric_limits<double>::infinity();
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, group; std::getline(groups, id, ':') &&
+                                           std::getline(groups, controllers, ':') &&
+                                           std::getline(groups, group);) {
+    // Version 2 has one tree with no controller's name. A container sees only the tree's top.
+    const bool is_version_2 = controllers.empty();
+    if (!is_version_2 && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    const std::filesystem::path tree =
+        root / (is_version_2 ? "sys/fs/cgroup" : "sys/fs/cgroup/cpu");
+    for (auto part = std::filesystem::path(group).relative_path();; part = part.parent_path()) {
+      double quota = 0;  // No limit is spelled "max" or -1.
+      double period = 0;
+      std::ifstream(tree / part / (is_version_2 ? "cpu.max" : "cpu.cfs_quota_us")) >> quota >>
+          period;
+      if (!is_version_2) std::ifstream(tree / part / "cpu.cfs_period_us") >> period;
+      if (quota > 0 && period > 0) tightest = std::min(tightest, quota / period);
+      if (part.empty()) break;
+    }
+  }
+  return tightest;
+}
+
+std::string format_cpus(const CpuSet& cpus) {
+  std::string text;
+  for (std::size_t cpu = 0; cpu < cpus.size(); ++cpu) {
+    if (!cpus[cpu]) continue;
+    const std::size_t first = cpu;
+    while (cpu + 1 < cpus.size() && cpus[cpu + 1]) ++cpu;
+    text += fmt::format("{}{}", text.empty() ? "" : ",", first);
+    if (cpu > first) text += fmt::format("-{}", cpu);
+  }
+  return text;
+}
+
+}  // namespace roundel

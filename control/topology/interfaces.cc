@@ -1,0 +1,164 @@
+#include "control/topology/interfaces.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <fnmatch.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <fstream>
+#include <memory>
+#include <sstream>
+
+#include <set>
+#include "base/errors.h"
+#include "control/topology/nics.h"
+
+namespace roundel {
+namespace {
+
+int prefix_of(const IpAddress& mask) {
+  int bits = 0;
+  for (const std::uint8_t byte : std::span(mask.bytes).last(mask.is_v4() ? 4 : 16)) {
+    bits += std::popcount(byte);
+  }
+  return bits;
+}
+
+constexpr int kNoHardware = std::numeric_limits<int>::max();
+
+/// A rule is a name, a pattern of names, an address or a subnet.
+bool matches(const std::string& rule, const Interface& interface) {
+  const std::size_t slash = rule.find('/');
+  const std::optional<IpAddress> address = IpAddress::parse(rule.substr(0, slash));
+  if (slash == std::string::npos) {
+    return address == interface.address ||
+           fnmatch(rule.c_str(), interface.name.c_str(), FNM_CASEFOLD) == 0;
+  }
+  int prefix = -1;
+  const char* end = rule.data() + rule.size();
+  const bool is_number = std::from_chars(rule.data() + slash + 1, end, prefix).ptr == end;
+  if (!address || !is_number || prefix < 0 || prefix > (address->is_v4() ? 32 : 128)) {
+    reject("ROUNDEL_IFACE has '{}', which is not a subnet such as 10.1.0.0/16", rule);
+  }
+  return interface.address.shares_prefix(*address, prefix);
+}
+
+class Wish {
+ public:
+  explicit Wish(std::string_view text) : excludes_(text.starts_with('^')) {
+    std::string words(text);
+    std::ranges::replace_if(words, [](char c) { return c == ',' || c == '^'; }, ' ');
+    std::istringstream stream(words);
+    for (std::string rule; stream >> rule;) rules_.push_back(rule);
+  }
+
+  /// Its place in the user's list, or nothing if it is not wanted.
+  std::optional<std::size_t> place_of(const Interface& interface) const {
+    const auto found =
+        std::ranges::find_if(rules_, [&](const auto& rule) { return matches(rule, interface); });
+    const bool is_listed = found != rules_.end();
+    if (excludes_ || rules_.empty()) return is_listed ? std::nullopt : std::optional(0UL);
+    return is_listed ? std::optional<std::size_t>(found - rules_.begin()) : std::nullopt;
+  }
+
+ private:
+  bool excludes_;
+  std::vector<std::string> rules_;
+};
+
+std::string_view objection_to(const Interface& interface, const Wish& wish) {
+  if (!wish.place_of(interface)) return "ROUNDEL_IFACE leaves it out";
+  if (!interface.is_up) return "it is down";
+  return interface.address.is_loopback() ? "it is the loopback" : "";
+}
+
+}  // namespace
+
+Link link_of(const std::string& name, const std::vector<std::pair<std::string, int>>& distances,
+             const std::filesystem::path& sysfs) {
+  int claimed = 0;
+  std::ifstream(sysfs / name / "speed") >> claimed;
+  claimed = std::max(claimed, 0);
+  const auto nic = std::ranges::find(distances, name, &std::pair<std::string, int>::first);
+  if (nic != distances.end()) return {claimed, nic->second};
+
+  constexpr std::string_view kLower = "lower_";
+  Link below{0, kNoHardware};
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(sysfs / name, absent)) {
+    const std::string file = entry.path().filename();
+    if (!file.starts_with(kLower)) continue;
+    const Link lower = link_of(file.substr(kLower.size()), distances, sysfs);
+    if (lower.distance == kNoHardware) continue;
+    below = {below.megabits + lower.megabits, std::min(below.distance, lower.distance)};
+  }
+  if (below.distance == kNoHardware) return {claimed, kNoHardware};
+  // A bond with a standby port claims less than its ports' sum, and a bridge may claim more.
+  return {claimed > 0 ? std::min(claimed, below.megabits) : below.megabits, below.distance};
+}
+
+std::vector<Interface> list_interfaces(Hardware::Devices devices) {
+  ifaddrs* first = nullptr;
+  check_system(getifaddrs(&first), "list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+  std::vector<std::pair<std::string, int>> distances;
+  if (devices == Hardware::Devices::with) distances = nic_distances();
+  std::vector<Interface> interfaces;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const std::optional<IpAddress> address = IpAddress::from(entry->ifa_addr);
+    const std::optional<IpAddress> mask = IpAddress::from(entry->ifa_netmask);
+    // Every interface has a link-local IPv6 address, which means nothing on another host.
+    if (!address || !mask || (address->is_link_local() && !address->is_v4())) continue;
+    const std::string name = entry->ifa_name;
+    const Link link = link_of(name.substr(0, name.find(':')), distances);  // eth0:1 is an alias.
+    interfaces.push_back({name, *address, prefix_of(*mask), link.megabits, link.distance,
+                          (entry->ifa_flags & IFF_RUNNING) != 0});
+  }
+  return interfaces;
+}
+
+std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view wish) {
+  return Wish(wish).place_of(interface);
+}
+
+std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::string_view wish,
+                                         std::vector<std::string>& verdicts) {
+  const Wish wanted(wish);
+  std::vector<Interface> chosen;
+  std::vector<std::string> rejections;
+  for (const Interface& interface : all) {
+    const std::string_view objection = objection_to(interface, wanted);
+    if (objection.empty()) {
+      chosen.push_back(interface);
+      continue;
+    }
+    rejections.push_back(fmt::format("{}: rejected, {}", interface.label(), objection));
+    if (!interface.address.is_loopback()) verdicts.push_back(rejections.back());
+  }
+  if (chosen.empty()) {
+    reject("no network interface can reach other hosts ({})", fmt::join(rejections, "; "));
+  }
+  std::ranges::stable_sort(chosen, {}, [&](const Interface& interface) {
+    // A virtual bridge claims 10 Gbit/s, whatever lies behind it. Only hardware has a distance.
+    const bool is_virtual = interface.distance == kNoHardware;
+    return std::tuple(wanted.place_of(interface), interface.address.is_link_local(), is_virtual,
+                      -interface.megabits, interface.distance, !interface.address.is_v4());
+  });
+  return chosen;
+}
+
+std::vector<IpAddress> listening_addresses(std::span<const Interface> all, std::string_view wish) {
+  if (wish.empty()) return {IpAddress()};
+  std::vector<std::string> verdicts;
+  std::set addresses{IpAddress::loopback()};
+  for (const Interface& chosen : choose_interfaces(all, wish, verdicts)) {
+    addresses.insert(chosen.address);
+  }
+  return {addresses.begin(), addresses.end()};
+}
+
+}  // namespace roundel

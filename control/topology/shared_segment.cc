@@ -1,0 +1,118 @@
+#include "control/topology/shared_segment.h"
+
+#include <sys/resource.h>
+
+#include "base/errors.h"
+#include "control/bootstrap/local_rendezvous.h"
+
+namespace roundel {
+namespace {
+
+constexpr std::int64_t kMostRanks = 1024;
+constexpr std::int64_t kPlaceBytes = std::int64_t{1} << 32;
+
+/// After the presences and the board come the pairs, by sender and receiver. Other channels follow,
+/// by tag and first member.
+std::int64_t place_of(std::int64_t row, std::int64_t column, std::int64_t ranks) {
+  return (1 + (row * ranks) + column) * kPlaceBytes;
+}
+
+Descriptor create_file(std::int64_t ranks) {
+  const std::int64_t size = place_of(ranks + ChannelKey::kTagLimit, 0, ranks);
+  rlimit limit{};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  if (limit.rlim_cur < static_cast<rlim_t>(size)) {
+    fail(
+        ErrorCode::system,
+        "shared memory is a large sparse file, which the limit on file sizes forbids; lift it with "
+        "`ulimit -f unlimited`");
+  }
+  Descriptor file(check_system(memfd_create("roundel", MFD_CLOEXEC), "create shared memory"));
+  check_system(ftruncate(file.get(), size), "size shared memory");
+  return file;
+}
+
+}  // namespace
+
+SharedSegment::SharedSegment(const Topology& topology, Seconds peer_timeout,
+                             const Deadline& deadline)
+    : topology_(topology), ranks_(topology.sharing(&Peer::machine)), peer_timeout_(peer_timeout) {
+  const int count = static_cast<int>(ranks_.size());
+  if (count > kMostRanks) {
+    fail(ErrorCode::unsupported, "{} ranks on one machine; the limit is {}", count, kMostRanks);
+  }
+  LocalRendezvous group(topology.job_id, topology.key, index_of(ranks_, topology.rank), count,
+                        deadline);
+  file_ = group.share(group.rank() == 0 ? create_file(count) : Descriptor());
+  presences_ = std::make_unique<Mapping>(file_, 0, count * sizeof(Presence));
+  pulse_ = std::make_unique<Pulse>(std::span(presences_->at<Presence>(0), count), group.rank(),
+                                   peer_timeout);
+  lifeline_ = std::make_unique<Lifeline>(presence(topology.rank).lifeline, *pulse_);
+  group.allgather("");  // Nobody tests a lifeline before it is held.
+}
+
+bool SharedSegment::holds(std::span<const int> ranks) const {
+  return std::includes(ranks_.begin(), ranks_.end(), ranks.begin(), ranks.end());
+}
+
+Presence& SharedSegment::presence(int rank) const {
+  return presences_->at<Presence>(0)[index_of(ranks_, rank)];
+}
+
+Mapping SharedSegment::map_channel(const ChannelKey& key, std::int64_t size) const {
+  const std::int64_t count = std::ssize(ranks_);
+  const int first = index_of(ranks_, key.members.front());
+  const int last = index_of(ranks_, key.members.back());
+  if (key.tag == ChannelKey::kPairUp) return {file_, place_of(first, last, count), size};
+  if (key.tag == ChannelKey::kPairDown) return {file_, place_of(last, first, count), size};
+  return {file_, place_of(count + key.tag, first, count), size};
+}
+
+Mapping SharedSegment::map_status_store(std::int64_t size) const {
+  return {file_, kPlaceBytes / 2, size};
+}
+
+ExitNotice SharedSegment::exit_notice_of(int rank) const {
+  const Presence& peer = presence(rank);
+  return ExitNotice::decode({peer.exit_notice.data(), peer.exit_notice_bytes});
+}
+
+std::optional<ExitNotice> SharedSegment::failure() const {
+  for (const int rank : ranks_) {
+    if (!presence(rank).departed) continue;
+    if (ExitNotice notice = exit_notice_of(rank); !notice.is_clean()) return notice;
+  }
+  for (const int rank : ranks_) {
+    Presence& peer = presence(rank);
+    // In this order, since a rank that leaves says so before it lets go of its lifeline.
+    if (rank != topology_.rank && Lifeline::is_cut(peer.lifeline) && !peer.departed) {
+      return ExitNotice{rank, topology_.failure_of(rank, Failure::Kind::died)};
+    }
+  }
+  const std::optional<int> frozen = pulse_->find_frozen();
+  if (!frozen) return std::nullopt;
+  const std::string detail = fmt::format(
+      "given no heartbeat for {} s (ROUNDEL_PEER_TIMEOUT): it is frozen by a signal, a debugger or "
+      "a lack of memory",
+      peer_timeout_.count());
+  const int rank = ranks_[*frozen];
+  return ExitNotice{rank, topology_.failure_of(rank, Failure::Kind::frozen, detail)};
+}
+
+std::optional<ExitNotice> SharedSegment::announced_failure() const {
+  for (const int rank : ranks_) {
+    if (presence(rank).has_failed) return exit_notice_of(rank);
+  }
+  return std::nullopt;
+}
+
+void SharedSegment::leave(ExitNotice notice) const {
+  notice.rounds = {};  // Shared memory shows how far a rank has come.
+  Presence& own = presence(topology_.rank);
+  own.exit_notice_bytes = notice.encode().copy(own.exit_notice.data(), own.exit_notice.size());
+  own.departed = true;
+  own.has_failed = !notice.is_clean();
+  for (const int rank : ranks_) presence(rank).doorbell.ring();
+}
+
+}  // namespace roundel

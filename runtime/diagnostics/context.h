@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "base/log.h"
+#include "base/settings/settings.h"
+#include "control/health/health_monitor.h"
+
+namespace roundel {
+
+/// What the journal needs of the rank around it.
+struct DiagnosticsContext {
+  const Settings& settings;
+  const Log& log;
+  const Topology& topology;
+  const AgentClient& agent;
+  const HealthMonitor& health;
+  /// Null unless the job is networked.
+  SideConnections* side_connections;
+  std::function<std::string()> describe_stacks;
+};
+
+}  // namespace roundel

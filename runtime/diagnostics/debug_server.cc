@@ -1,0 +1,87 @@
+#include "runtime/diagnostics/debug_server.h"
+
+#include "base/net/local_socket.h"
+#include "control/connect/side_connections.h"
+
+namespace roundel {
+namespace {
+
+constexpr Seconds kTimeToSpeak{10};
+
+}  // namespace
+
+DebugServer::DebugServer(const DiagnosticsContext& context, const Recorder& recorder,
+                         TraceBuffer& trace_buffer, Dumper& dumper,
+                         std::function<void(const Error&)> on_death,
+                         std::function<void()> on_sigterm)
+    : context_(context),
+      on_death_(std::move(on_death)),
+      on_sigterm_(std::move(on_sigterm)),
+      reactor_([&log = context.log](const Error& error) {
+        log(LogLevel::warning, "the status service or the timeline failed: {}", error.what());
+      }),
+      stacks_(context.health.status_store(), context.topology, context.describe_stacks),
+      inquiries_(reactor_, context.health.status_store(), context.topology, recorder, dumper,
+                 stacks_),
+      trace_sender_(reactor_, context.topology, recorder, trace_buffer),
+      collector_(reactor_, context, recorder) {
+  // To an elastic job a worker's end is routine, and it writes its last commit instead.
+  if (context.settings.generation < 0) sigterm_.emplace();
+  reactor_.spawn(make_rounds());
+  try {
+    reactor_.spawn(
+        answer_calls(listen_locally(debug_server_name(context.topology, context.topology.rank))));
+  } catch (const Error& error) {
+    context.log(LogLevel::warning, "`roundel status` will not find this rank: {}", error.what());
+  }
+}
+
+DebugServer::~DebugServer() {
+  reactor_.spawn_and_wait(trace_sender_.finish());
+  collector_.stop();
+  reactor_.stop();
+}
+
+Task<> DebugServer::answer_calls(Socket listener) {
+  while (true) {
+    co_await until([&] { return reactor_.is_ready(listener, POLLIN); });
+    Socket socket = listener.accept();
+    if (socket) reactor_.spawn(attend(std::move(socket)));
+  }
+}
+
+Task<> DebugServer::attend(Socket socket) {
+  MessageSocket line(reactor_, std::move(socket));
+  const Clock::time_point deadline = after(kTimeToSpeak);
+  const std::function<bool()> has_expired = [&] { return reactor_.is_past(deadline); };
+  const std::optional<std::string> heard = co_await hear(line, has_expired);
+  const std::string call = heard.value_or("");
+  if (call.starts_with(kTimelineCall)) {
+    co_await trace_sender_.serve(line, call == kTimelineWithCyclesCall);
+  } else if (call == kStatusCall || call == kDumpCall) {
+    co_await inquiries_.serve(line, call == kDumpCall);
+  }
+}
+
+Task<> DebugServer::make_rounds() {
+  // Rank 0's lines are the collector's.
+  SideConnections* const side_connections =
+      context_.topology.rank > 0 ? context_.side_connections : nullptr;
+  while (true) {
+    if (sigterm_ && sigterm_->is_awaited()) {
+      on_sigterm_();
+      sigterm_->release();
+    }
+    inquiries_.answer_questions();
+    stacks_.answer_requests();
+    if (const auto death = on_death_ ? context_.health.find_death() : std::nullopt) {
+      std::exchange(on_death_, nullptr)(*death);
+    }
+    if (side_connections != nullptr) {
+      for (Socket& socket : side_connections->take()) reactor_.spawn(attend(std::move(socket)));
+    }
+    co_await reactor_.pause(kLongestSleep);
+  }
+}
+
+}  // namespace roundel

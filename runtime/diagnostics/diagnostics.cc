@@ -1,0 +1,172 @@
+#include "runtime/diagnostics/diagnostics.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/errors.h"
+#include "runtime/diagnostics/debug_server.h"
+
+namespace roundel {
+namespace {
+
+/// Null on a rank that has joined, and only stands in.
+Operation* first_local(std::span<const Match> batch) {
+  const auto found = std::ranges::find_if(batch, [](const Match& one) { return one.local; });
+  return found != batch.end() ? found->local : nullptr;
+}
+
+/// Later generations of an elastic job leave the first one's file alone: run.json, run.1.json.
+std::string timeline_path(const Settings& settings) {
+  std::filesystem::path path = settings.timeline;
+  if (settings.generation <= 0) return path;
+  return path.replace_extension(
+      fmt::format("{}{}", settings.generation, path.extension().string()));
+}
+
+template <class Visit>
+void for_each_local(std::span<const Match> matches, Visit visit) {
+  for (const Match& match : matches) {
+    if (match.local != nullptr) visit(*match.local);
+  }
+}
+
+}  // namespace
+
+Diagnostics::Blocked::Blocked(Diagnostics& diagnostics, const Operation& operation)
+    : diagnostics_(diagnostics),
+      since_(diagnostics.trace_buffer_.is_running() && operation.trail.is_blocking
+                 ? operation.trail.serial.submitted
+                 : Clock::now()) {
+  diagnostics_.recorder_.begin_blocking();
+}
+
+Diagnostics::Blocked::~Blocked() {
+  const Clock::time_point now = Clock::now();
+  diagnostics_.recorder_.end_blocking(now - since_);
+  if (diagnostics_.trace_buffer_.is_running()) diagnostics_.trace_buffer_.add_blocked(since_, now);
+}
+
+Diagnostics::Diagnostics(DiagnosticsContext context)
+    : context_(std::move(context)),
+      dumper_(recorder_, context_.topology, context_.settings.dump_dir) {
+  const Settings& settings = context_.settings;
+  const bool has_timeline =
+      !settings.timeline.empty() && strcasecmp(settings.timeline.c_str(), "DYNAMIC") != 0;
+  const bool marks_cycles = settings.timeline_mark_cycles != 0;
+  // The program does not wait for rank 0's call.
+  if (has_timeline && context_.topology.rank > 0) trace_buffer_.start(marks_cycles);
+  const auto on_death = [this](const Error& death) { announce(note_failure(death, false)); };
+  const auto on_sigterm = [this] { announce(try_to_dump()); };
+  debug_server_ = std::make_unique<DebugServer>(context_, recorder_, trace_buffer_, dumper_,
+                                                on_death, on_sigterm);
+  if (has_timeline) start_timeline(timeline_path(settings), marks_cycles);
+}
+
+Diagnostics::~Diagnostics() = default;
+
+void Diagnostics::note_submitted(Operation& operation, SetLog& set, bool is_blocking) {
+  operation.trail.is_blocking = is_blocking;
+  recorder_.open(operation, set, time_to_record());
+}
+
+void Diagnostics::note_announced(SetLog& set, std::span<Operation* const> operations) {
+  const Clock::time_point now = Clock::now();
+  recorder_.announce(set, now);
+  if (!trace_buffer_.is_running()) return;
+  trace_buffer_.add_cycle(now);
+  for (Operation* operation : operations) operation->trail.phases.announced = now;
+}
+
+void Diagnostics::note_matched(SetLog& set, std::span<const Match> ready, Clock::time_point arrival,
+                               bool waits_on) {
+  recorder_.match(set, ready, waits_on, arrival);
+  if (!trace_buffer_.is_running()) return;
+  const Clock::time_point now = Clock::now();
+  for_each_local(ready, [&](Operation& operation) {
+    operation.trail.phases.answered = arrival;
+    operation.trail.phases.matched = now;
+  });
+}
+
+void Diagnostics::begin_transfer(std::span<const Match> batch) {
+  Operation* const first = first_local(batch);
+  if (first == nullptr) return;
+  Phases& leading = first->trail.phases;
+  leading.began = Clock::now();
+  if (!trace_buffer_.is_running()) return;
+  leading.batch_bytes = 0;
+  for_each_local(batch, [&](Operation& operation) {
+    operation.trail.phases.began = leading.began;
+    leading.batch_bytes += operation.bytes;
+  });
+}
+
+void Diagnostics::end_transfer(std::span<const Match> batch) {
+  const Operation* const first = first_local(batch);
+  if (first == nullptr) return;
+  const Clock::time_point now = Clock::now();
+  recorder_.count_transfer(now - first->trail.phases.began);
+  if (!trace_buffer_.is_running()) return;
+  for_each_local(batch, [&](Operation& operation) { operation.trail.phases.transferred = now; });
+}
+
+void Diagnostics::note_finished(std::span<Operation* const> operations) {
+  const Clock::time_point now = time_to_record();
+  recorder_.close(operations, now);
+  if (trace_buffer_.is_running()) trace_buffer_.add_finished(operations, now);
+}
+
+std::string Diagnostics::note_failure(const Error& error, bool is_own) {
+  if (is_own) has_failed_ = true;
+  // To an elastic job a loss is routine, and worth a record only if a folder was named for it.
+  const bool is_routine = context_.settings.generation >= 0 && error.code() == ErrorCode::peer_lost;
+  if (is_routine && context_.settings.dump_dir.empty()) return "";
+  if (dumper_.note_failure(error, is_own)) ask_all_to_dump(context_.health.status_store(), error);
+  return try_to_dump();
+}
+
+std::string Diagnostics::try_to_dump() const {
+  try {
+    dumper_.dump();
+    return fmt::format("The flight recorder is in {0}; `roundel report {0}` explains it.",
+                       dumper_.folder());
+  } catch (...) {
+    return fmt::format("The flight recorder is lost: {}.", current_error().what());
+  }
+}
+
+void Diagnostics::announce(const std::string& record) const {
+  if (record.empty()) return;
+  context_.log(LogLevel::info, "{}", record);
+  context_.agent.note(record);
+}
+
+void Diagnostics::close() {
+  const std::scoped_lock lock(debug_server_mutex_);
+  if (!debug_server_) return;
+  // These errors end only an operation, but if nothing followed, they have ended the program.
+  for (const Entry& last : recorder_.snapshot(has_failed_ ? 0 : 1, 0).operations) {
+    if (last.error == ErrorCode::peer_lost || last.error == ErrorCode::mismatch ||
+        last.error == ErrorCode::non_finite) {
+      announce(note_failure({*last.error, last.message}));
+    }
+  }
+  debug_server_.reset();
+}
+
+// Rank 0 has the others record, so a program may make these calls there alone or everywhere.
+void Diagnostics::start_timeline(const std::string& path, bool marks_cycles) {
+  const std::scoped_lock lock(debug_server_mutex_);
+  if (!debug_server_) fail(ErrorCode::not_running, "Roundel has been shut down");
+  if (context_.topology.rank != 0) return;
+  debug_server_->collector().start(path, context_.settings.timeline_bytes, marks_cycles);
+}
+
+void Diagnostics::stop_timeline() {
+  const std::scoped_lock lock(debug_server_mutex_);
+  if (debug_server_) debug_server_->collector().stop();
+}
+
+}  // namespace roundel

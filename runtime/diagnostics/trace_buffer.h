@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "runtime/diagnostics/entry.h"
+
+namespace roundel {
+
+/// What has happened on a rank, and is not in the timeline yet.
+struct Reel {
+  struct Finished {
+    Entry entry;
+    Phases phases;
+  };
+  struct Blocked {
+    Clock::time_point from;
+    Clock::time_point to;
+  };
+
+  std::vector<Finished> operations;
+  std::vector<Blocked> blocked;
+  std::vector<Clock::time_point> cycles;
+  /// When the tape ran out, if it did.
+  std::optional<Clock::time_point> cut;
+};
+
+/// Takes down events for the timeline, so that another thread can format and send them.
+class TraceBuffer {
+ public:
+  bool is_running() const { return is_running_.load(std::memory_order_relaxed); }
+
+  void start(bool marks_cycles) {
+    const std::scoped_lock lock(mutex_);
+    marks_cycles_ = marks_cycles;
+    is_running_ = true;
+  }
+
+  /// Drops what has not been taken.
+  void stop() {
+    is_running_ = false;
+    take();
+  }
+
+  Reel take() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(reel_, {});
+  }
+
+  void add_finished(std::span<Operation* const> operations, Clock::time_point now) {
+    const std::scoped_lock lock(mutex_);
+    for (const Operation* operation : operations) {
+      if (!has_room(now)) return;
+      Reel::Finished& finished = reel_.operations.emplace_back();
+      finished.entry.describe_finished(*operation, now);
+      finished.phases = operation->trail.phases;
+    }
+  }
+
+  void add_blocked(Clock::time_point from, Clock::time_point to) {
+    const std::scoped_lock lock(mutex_);
+    if (has_room(to)) reel_.blocked.push_back({from, to});
+  }
+
+  void add_cycle(Clock::time_point now) {
+    const std::scoped_lock lock(mutex_);
+    if (marks_cycles_ && has_room(now)) reel_.cycles.push_back(now);
+  }
+
+ private:
+  /// About 40 MB. It is reached only if rank 0 does not keep up.
+  static constexpr std::size_t kLongestReel = 1 << 17;
+
+  bool has_room(Clock::time_point now) {
+    const std::size_t length = reel_.operations.size() + reel_.blocked.size() + reel_.cycles.size();
+    if (length >= kLongestReel && is_running_.exchange(false)) reel_.cut = now;
+    return is_running();
+  }
+
+  std::atomic<bool> is_running_ = false;
+  std::mutex mutex_;
+  bool marks_cycles_ = false;
+  Reel reel_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,53 @@
+// Lines of Chrome's trace event format. docs/formats.md describes them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "control/topology/topology.h"
+#include "runtime/diagnostics/trace_buffer.h"
+
+namespace roundel {
+
+/// Says what the file is, and that its time starts now.
+std::string opening_event(const Topology& topology);
+/// Says that events are missing from that time on.
+std::string truncation_event(int rank, Clock::duration time);
+
+/// Turns a rank's reels into events, each on a line that ends in a comma.
+class TraceEvents {
+ public:
+  explicit TraceEvents(const Topology& topology);
+
+  /// `origin` is when the timeline began, by this rank's clock.
+  std::string format(const Reel& reel, Clock::time_point origin);
+
+ private:
+  /// A double holds eighths of a microsecond exactly, so spans still nest once they are parsed.
+  using Ticks = std::chrono::duration<std::int64_t, std::ratio<1, 8'000'000>>;
+
+  /// Rows of a viewer, in which spans may nest but not overlap.
+  struct Lanes {
+    std::string_view title;
+    int first_id;
+    std::vector<Ticks> ends{};
+    std::size_t last_used = 0;
+  };
+
+  Ticks ticks_of(Clock::time_point time) const;
+  /// Returns the id of a lane that is free for that span.
+  int place(Lanes& lanes, Ticks from, Ticks to);
+  void add_operation(const Entry& entry, const Phases& phases);
+  /// `name` is JSON, and `args` are the members of an object.
+  void add_span(std::string_view name, int lane, Ticks from, Ticks to, std::string_view args = "");
+
+  int rank_;
+  Clock::time_point origin_;
+  Lanes threads_{"program", 1};
+  Lanes operations_{"operations", 1001};
+  std::string text_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "collectives/cuda/gpu_communicator.h"
+#include "runtime/execution/nan_check.h"
+#include "runtime/execution/planner.h"
+
+namespace roundel {
+
+/// Fuses and runs the operations that a process set has found ready.
+class Executor {
+ public:
+  Executor(const Context& context, Communicator& comm, NanCheck& nan_check)
+      : context_(context), comm_(comm), nan_check_(nan_check), planner_(context, comm) {}
+
+  /// Clears each match's `local` as it hands that operation on, so an abort can tell what is left.
+  Task<> run(std::span<Match> ready);
+
+ private:
+  std::size_t batch_size(std::span<const Match> ready) const;
+  Task<std::vector<std::string>> share_row_counts(const Match& match);
+  Task<> run_on_gpu(std::span<Match> batch, std::span<const Plan> plans, Findings* findings);
+  void warn_unless_quantized(std::span<const Plan> plans);
+  /// Moves the batch's local operations into `taken_`.
+  std::span<Operation* const> take(std::span<Match> batch);
+
+  const Context& context_;
+  Communicator& comm_;
+  NanCheck& nan_check_;
+  Planner planner_;
+  std::unique_ptr<GpuCommunicator> gpu_comm_;
+  bool has_warned_of_int8_ = false;
+  std::vector<Operation*> taken_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,197 @@
+#include "runtime/negotiation/controller.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/errors.h"
+
+namespace roundel {
+namespace {
+
+/// An exception ends the job, since the other ranks would wait for this input for ever.
+bool is_input_ready(const Operation& operation) {
+  try {
+    return !operation.request.hooks.input_ready || operation.request.hooks.input_ready();
+  } catch (...) {
+    const Error thrown = current_error();
+    // A lost peer would end only this team, on the assumption that the others see the loss too.
+    fail(thrown.code() == ErrorCode::peer_lost ? ErrorCode::system : thrown.code(),
+         "the input_ready hook of '{}' threw: {}", operation.request.name, thrown.what());
+  }
+}
+
+}  // namespace
+
+Controller::Controller(const Context& context, ChannelKey key)
+    : context_(context),
+      key_(std::move(key)),
+      log_(context.diagnostics.add_set(key_)),
+      queue_(std::chrono::microseconds(context.settings.batch_delay_us)),
+      ready_table_(key_.members, index_of(key_.members, context.transport.topology().rank),
+                   context.settings.cache_capacity) {
+  strand_.emplace(run());
+}
+
+Task<> Controller::run() {
+  rounds_ = &context_.health.rounds_of(key_);
+  comm_ = std::make_unique<Communicator>(context_.transport, context_.selector, context_.settings,
+                                         key_);
+  exchange_ = std::make_unique<Exchange>(*comm_);
+  nan_check_ = std::make_unique<NanCheck>(context_, *comm_);
+  eager_path_ = std::make_unique<EagerPath>(context_, *comm_, *exchange_, *nan_check_);
+  executor_ = std::make_unique<Executor>(context_, *comm_, *nan_check_);
+  while (!is_closed_) {
+    is_in_round_ = has_round_arrived_ = false;
+    co_await until([this] { return is_in_round_ || should_start_round(); });
+    if (!is_in_round_) {
+      begin_round(announcing_.size() == 1 ? eager_path_->pack(*announcing_[0]) : nullptr);
+    }
+    context_.diagnostics.note_announced(*log_, announcing_);
+    co_await exchange_->complete();
+    has_round_arrived_ = true;
+    const Clock::time_point arrival = Clock::now();
+
+    const std::uint64_t first_new = ready_table_.next_number();
+    ready_table_.enter(exchange_->statements(), announcing_, ready_);
+    if (context_.log.shows(LogLevel::trace)) trace_round();
+    announcing_.clear();
+    context_.diagnostics.note_matched(*log_, ready_, arrival, ready_table_.has_own());
+
+    // With one announcement each, a match that is both new and ready is the one that all announced.
+    const bool arrived_eagerly = exchange_->has_all_payloads() && ready_.size() == 1 &&
+                                 ready_[0].number == first_new &&
+                                 ready_[0].announcers == comm_->size() && ready_[0].refusal.empty();
+    if (!arrived_eagerly || !eager_path_->run(ready_[0])) co_await executor_->run(ready_);
+    is_closed_ = std::any_of(ready_.begin(), ready_.end(), [](const Match& match) {
+      return match.signature->control == Control::close && match.refusal.empty();
+    });
+    ready_.clear();
+    ++*rounds_;
+  }
+}
+
+bool Controller::advance() {
+  if (!strand_) return false;
+  try {
+    if (strand_->advance()) {
+      ++moves_;
+      return true;
+    }
+  } catch (const Error& error) {
+    // A member of this host may have left only because one elsewhere had.
+    if (error.code() == ErrorCode::peer_lost) context_.health.require_members(key_, *rounds_ + 1);
+    throw;
+  }
+  if (awaits_peers()) context_.health.require_members(key_, *rounds_ + 1);
+  return false;
+}
+
+void Controller::begin_round(const EagerPayload* payload) {
+  is_in_round_ = true;
+  announcements_.clear();
+  ready_table_.announce(announcing_, announcements_);
+  exchange_->post(announcements_.view(), payload);
+}
+
+Controller::Shortcut Controller::try_shortcut(Operation& operation, int spins) {
+  if (!eager_path_ || is_in_round_ || !eager_path_->suits_shortcut(operation))
+    return Shortcut::declined;
+  const EagerPayload* payload = eager_path_->pack(operation);
+  if (payload == nullptr) return Shortcut::declined;
+  announcing_.push_back(&operation);
+  begin_round(payload);
+  if (!exchange_->is_unanimous_within(spins)) return Shortcut::begun;
+  const Signature* signature = ready_table_.settle_unanimous();
+  if (signature == nullptr) return Shortcut::begun;
+  eager_path_->write_output({.signature = signature, .local = &operation}, nullptr);
+  context_.diagnostics.note_shortcut(operation, *log_);
+  announcing_.clear();
+  is_in_round_ = false;
+  ++*rounds_;
+  return Shortcut::finished;
+}
+
+bool Controller::should_start_round() {
+  const bool is_due = queue_.is_due();
+  const bool is_called =
+      !is_due && ready_table_.has_own() && comm_->control_channel().anyone_posted();
+  if (is_due || is_called) queue_.take(held_);
+  if (!held_.empty()) admit_ready_inputs();
+  return is_called || !announcing_.empty() ||
+         (is_due && ready_table_.has_own() && comm_->control_channel().anyone_posted());
+}
+
+// Only a named operation may pass one whose input is late: the others match by their order.
+void Controller::admit_ready_inputs() {
+  bool is_one_late = false;
+  for (Operation*& operation : held_) {
+    const bool may_pass = !operation->request.name.empty() && operation->control == Control::none;
+    if ((!is_one_late || may_pass) && is_input_ready(*operation)) {
+      announcing_.push_back(std::exchange(operation, nullptr));
+    } else {
+      is_one_late = true;
+    }
+  }
+  std::erase(held_, nullptr);
+}
+
+void Controller::trace_round() const {
+  context_.log(LogLevel::trace, "negotiation among ranks [{}]: announced {} in {} bytes, {} ready",
+               fmt::join(key_.members, ", "), announcing_.size(), announcements_.view().size(),
+               ready_.size());
+  for (const Match& match : ready_) {
+    context_.log(LogLevel::trace, "{} is {}", match.signature->label(),
+                 match.refusal.empty() ? "ready on all ranks" : "refused");
+  }
+}
+
+std::uint64_t Controller::progress() const {
+  return moves_ + rounds() + context_.transport.bytes_moved(key_.tag);
+}
+
+bool Controller::is_transferring_on_gpu() const {
+  return std::ranges::any_of(ready_, [](const Match& match) { return match.signature->on_gpu; });
+}
+
+Phase Controller::phase() const {
+  if (has_round_arrived_) return Phase::transferring;
+  if (is_in_round_) return Phase::posted;
+  if (queue_.due() != SubmissionQueue::kNever || !held_.empty()) return Phase::preparing;
+  return ready_table_.has_own() ? Phase::listening : Phase::absent;
+}
+
+std::vector<Operation*> Controller::open_operations() {
+  std::vector<Operation*> open;
+  open.reserve(ready_.size());
+  for (const Match& match : ready_) open.push_back(match.local);
+  for (const auto& list : {ready_table_.own(), announcing_}) {
+    open.insert(open.end(), list.begin(), list.end());
+  }
+  queue_.peek(open);
+  std::erase(open, nullptr);
+  return open;
+}
+
+void Controller::end(const Error& error) {
+  queue_.close(error);
+  strand_.reset();
+  executor_.reset();
+  eager_path_.reset();
+  nan_check_.reset();
+  exchange_.reset();
+  comm_.reset();
+  is_in_round_ = false;
+  std::vector<Operation*> left = ready_table_.withdraw_own();
+  for (const Match& match : std::exchange(ready_, {})) left.push_back(match.local);
+  for (auto* list : {&announcing_, &held_}) {
+    left.insert(left.end(), list->begin(), list->end());
+    list->clear();
+  }
+  queue_.take(left);
+  std::erase(left, nullptr);
+  context_.registry.finish(left, &error);
+}
+
+}  // namespace roundel

@@ -1,0 +1,194 @@
+#include "runtime/negotiation/exchange.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/dtype.h"
+#include "base/spin.h"
+#include "collectives/messages.h"
+#include "runtime/negotiation/digest.h"
+
+namespace roundel {
+namespace {
+
+/// Opens a member's message in a round. Its announcements follow, and then a rider's row counts.
+/// The rider's input ends the message.
+struct RoundHeader {
+  static RoundHeader of(std::span<const std::byte> message) {
+    RoundHeader header{};
+    std::memcpy(&header, message.data(), sizeof header);
+    return header;
+  }
+
+  std::uint32_t input_bytes;
+  /// From here to the end of the announcements, members that agree write the same bytes.
+  std::uint32_t announcement_bytes : 30;
+  std::uint32_t has_payload : 1;
+  /// The announcements do not fit, and follow in further steps.
+  std::uint32_t is_oversized : 1;
+};
+
+/// What a run of hosts has to say.
+struct HostsReport {
+  static HostsReport decode(std::string_view bytes) {
+    Reader reader(bytes);
+    return {reader.get_text(), reader.get_text()};
+  }
+  std::string encode() const { return Writer().put_text(digest).put_text(total).bytes(); }
+
+  std::string_view digest;
+  /// Empty unless all their members have made one and the same announcement, with their inputs.
+  std::string_view total;
+};
+
+/// How many bytes of known tensors all lists begin with.
+std::size_t common_start(std::span<const std::string_view> lists) {
+  std::string_view common = lists[0];
+  for (const std::string_view other : lists) {
+    if (other.starts_with(common)) continue;
+    common = {common.begin(), std::ranges::mismatch(common, other).in1};
+  }
+  std::size_t length = 0;
+  for (; length + Announcement::kShort <= common.size(); length += Announcement::kShort) {
+    std::uint32_t id = 0;
+    std::memcpy(&id, &common[length], sizeof id);
+    if (id >= Announcement::kNote) break;
+  }
+  return length;
+}
+
+}  // namespace
+
+void Exchange::post(std::string_view announcements, const EagerPayload* payload) {
+  own_ = announcements;
+  payload_ = payload;
+  std::byte* outbox = local_.outbox();
+  RoundHeader header{};
+  std::int64_t size = sizeof header;
+  const auto append = [&](std::string_view text) {
+    size +=
+        static_cast<std::int64_t>(text.copy(reinterpret_cast<char*>(outbox + size), text.size()));
+  };
+  const std::string_view row_counts = payload != nullptr ? payload->row_counts : "";
+  if (size + std::ssize(own_) + std::ssize(row_counts) > (local_.capacity() / 2) - 64) {
+    header.is_oversized = 1;
+  } else {
+    header.announcement_bytes = own_.size();
+    header.has_payload = payload != nullptr ? 1 : 0;
+    append(own_);
+    append(row_counts);
+  }
+  if (payload != nullptr && header.is_oversized == 0) {
+    header.input_bytes = payload->head.size() + payload->tail.size();
+    if (header.input_bytes > 0) size = round_up(size, header.input_bytes < 64 ? 8 : 64);
+    std::ranges::copy(payload->tail, std::ranges::copy(payload->head, outbox + size).out);
+    size += header.input_bytes;
+  }
+  std::memcpy(outbox, &header, sizeof header);
+  local_.publish(size);
+}
+
+std::string_view Exchange::row_counts(int seat) const {
+  const std::span<const std::byte> message = local_.message(seat);
+  const std::string_view text(reinterpret_cast<const char*>(message.data()), message.size());
+  return text.substr(sizeof(RoundHeader) + RoundHeader::of(message).announcement_bytes);
+}
+
+const std::byte* Exchange::input(int seat) const {
+  const std::span<const std::byte> message = local_.message(seat);
+  return message.last(RoundHeader::of(message).input_bytes).data();
+}
+
+bool Exchange::is_unanimous_within(int spins) {
+  try {
+    for (; !local_.arrived(); relax_cpu()) {
+      if (spins-- == 0) return false;
+    }
+  } catch (const Error&) {
+    return false;  // The engine will meet it again, and knows what to do.
+  }
+  const std::span<const std::byte> own = local_.message(local_.rank());
+  if (RoundHeader::of(own).has_payload == 0) return false;
+  constexpr std::size_t kStart = sizeof(RoundHeader::input_bytes);
+  const std::size_t end = sizeof(RoundHeader) + own_.size();
+  for (int seat = 0; seat < local_.size(); ++seat) {
+    if (seat == local_.rank()) continue;
+    const std::span<const std::byte> other = local_.message(seat);
+    if (other.size() < end || std::memcmp(&other[kStart], &own[kStart], end - kStart) != 0)
+      return false;
+  }
+  return true;
+}
+
+Task<> Exchange::complete() {
+  co_await until([this] { return local_.arrived(); });
+  has_all_payloads_ = true;
+  bool any_is_oversized = false;
+  for (int seat = 0; seat < local_.size(); ++seat) {
+    const std::span<const std::byte> message = local_.message(seat);
+    const RoundHeader header = RoundHeader::of(message);
+    by_seat_[seat] = {reinterpret_cast<const char*>(message.data()) + sizeof header,
+                      header.announcement_bytes};
+    has_all_payloads_ &= header.has_payload != 0;
+    any_is_oversized |= header.is_oversized != 0;
+  }
+  oversized_.clear();
+  if (any_is_oversized) {
+    oversized_ = co_await allgather_messages(local_, std::string(own_));
+    std::ranges::copy(oversized_, by_seat_.begin());
+  }
+  if (comm_.spans_hosts()) {
+    co_await consult_other_hosts();
+  } else {
+    state_for_one_host();
+  }
+}
+
+// Ranks mostly submit the same tensors in the same order, and then one statement serves them all.
+void Exchange::state_for_one_host() {
+  const std::size_t common = common_start(by_seat_);
+  statements_.assign(1, {0, local_.size(), by_seat_[0].substr(0, common)});
+  for (int seat = 0; seat < local_.size(); ++seat) {
+    if (by_seat_[seat].size() == common) continue;
+    statements_.push_back({seat, 1, by_seat_[seat].substr(common)});
+  }
+}
+
+Task<> Exchange::consult_other_hosts() {
+  if (has_all_payloads_) {
+    const Request& request = *payload_->request;
+    riding_.emplace(comm_.hosts(), scalar_type(request.operands[0].input.dtype),
+                    Reduction{request.op, request.prescale, request.postscale, comm_.size()},
+                    std::ssize(payload_->head));
+  }
+  const Merge merge = std::bind_front(&Exchange::merge_reports, this);
+  std::string own = local_.rank() == 0 ? report_of_host() : "";
+  report_ = co_await comm_.leaders().merge_all(std::move(own), merge);
+  const HostsReport report = HostsReport::decode(report_);
+  statements_ = Digest::decode(report.digest, comm_.size());
+  has_all_payloads_ = has_all_payloads_ && !report.total.empty();
+  if (has_all_payloads_) result_ = riding_.value().result(std::string(report.total));
+}
+
+std::string Exchange::report_of_host() const {
+  Digest digest;
+  for (int seat = 0; seat < local_.size(); ++seat) {
+    const Statement statement{comm_.hosts().here()[seat], 1, by_seat_[seat]};
+    digest.add({&statement, 1});
+  }
+  const bool has_total = has_all_payloads_ && digest.size() == 1;
+  return HostsReport{digest.encode(), has_total ? riding_.value().of_host(local_) : ""}.encode();
+}
+
+std::string Exchange::merge_reports(std::string_view lower, std::string_view upper) const {
+  const HostsReport first = HostsReport::decode(lower);
+  const HostsReport second = HostsReport::decode(upper);
+  Digest digest;
+  digest.add(Digest::decode(first.digest, comm_.size()));
+  digest.add(Digest::decode(second.digest, comm_.size()));
+  const bool has_total = !first.total.empty() && !second.total.empty() && digest.size() == 1;
+  const std::string total = has_total ? riding_.value().combine(first.total, second.total) : "";
+  return HostsReport{digest.encode(), total}.encode();
+}
+
+}  // namespace roundel

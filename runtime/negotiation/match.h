@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/negotiation/signature.h"
+
+namespace roundel {
+
+/// One operation, as far as the members have announced it.
+struct Match {
+  const Signature* signature = nullptr;  ///< That of the first member to announce it.
+  int first_member = 0;
+  int announcers = 0;
+  /// Counts the set's matches, in the order of their first announcements.
+  std::uint64_t number = 0;
+  /// Whether all members' tensors lie in memory in the same order.
+  bool same_layout = true;
+  /// Null on a rank that has joined.
+  Operation* local = nullptr;
+  /// Members that had joined, in ascending order.
+  std::vector<int> absent{};
+  /// Why it cannot run, or empty.
+  std::string refusal{};
+};
+
+/// The open matches of one name, oldest first. A member's n-th use of a name meets everyone else's
+/// n-th, and unnamed operations simply share the empty name.
+struct NameQueue {
+  Match& at(std::uint64_t use) { return matches[matches.size() - (end - use)]; }
+  bool empty() const { return begin == end; }
+  /// For a member that has joined.
+  bool is_oldest_announced_by(int member) const {
+    const auto found = ends_of_joined.find(member);
+    return found != ends_of_joined.end() && found->second > begin;
+  }
+
+  std::vector<Match> matches;
+  std::uint64_t begin = 0;  ///< The uses from `begin` up to `end` are open.
+  std::uint64_t end = 0;
+  /// Past the last use that this member has announced.
+  std::uint64_t own_end = 0;
+  /// The same for members that had a use open when they joined.
+  std::map<int, std::uint64_t> ends_of_joined;
+};
+
+}  // namespace roundel

@@ -1,0 +1,40 @@
+#include "runtime/ops/row_counts.h"
+
+#include "runtime/ops/validation.h"
+
+namespace roundel {
+namespace {
+
+/// These send all their rows to whoever gets any, so one count says it all.
+bool is_gather(Collective collective) {
+  return collective == Collective::allgather || collective == Collective::gather;
+}
+
+}  // namespace
+
+std::int64_t rows_dealt(const Request& request, std::size_t operand, int member, int members) {
+  if (has_free_rows(request.collective) && !request.splits.empty()) return request.splits[member];
+  return even_share(request.operands[operand].input.shape[0], member, members);
+}
+
+void write_row_counts(const Request& request, int rank, int members, Writer& out) {
+  if (request.collective == Collective::scatter && request.root != rank) return;
+  for (std::size_t operand = 0; operand < request.operands.size(); ++operand) {
+    if (is_gather(request.collective)) {
+      out.put(request.operands[operand].input.shape[0]);
+      continue;
+    }
+    for (int to = 0; to < members; ++to) out.put(rows_dealt(request, operand, to, members));
+  }
+}
+
+std::int64_t RowCounts::sent(std::size_t operand, int from, int to) const {
+  if (by_member_[from].empty() || (collective_ == Collective::gather && to != root_)) return 0;
+  const std::size_t position =
+      is_gather(collective_) ? operand : (operand * by_member_.size()) + to;
+  const std::string_view counts = by_member_[from];
+  const std::size_t offset = std::min(position * sizeof(std::int64_t), counts.size());
+  return Reader(counts.substr(offset)).get<std::int64_t>();
+}
+
+}  // namespace roundel

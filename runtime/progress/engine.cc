@@ -1,0 +1,188 @@
+#include "runtime/progress/engine.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "base/errors.h"
+#include "base/process.h"
+#include "base/spin.h"
+
+namespace roundel {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// What is polled is looked at again after a quarter of the time that it has taken so far.
+constexpr Clock::duration kShortestPoll = 20us;
+constexpr Clock::duration kLongestPoll = 2ms;
+/// An engine that some teams keep busy takes no naps, but must still notice a lost peer.
+constexpr std::uint32_t kMovesPerCheck = 1024;
+
+/// Roundel's own launcher is told the cause, and need not go by the order of exits.
+void defer_exit(const Context& context) {
+  if (context.settings.launcher.empty()) let_peer_exit_first();
+}
+
+}  // namespace
+
+void Engine::adopt(std::shared_ptr<Controller> controller) {
+  const std::scoped_lock lock(arrivals_mutex_);
+  if (ended_by_) {
+    controller->end(*ended_by_);
+    return;
+  }
+  arrivals_.push_back(std::move(controller));
+  has_arrivals_ = true;
+}
+
+void Engine::take_arrivals() {
+  if (!has_arrivals_) return;
+  const std::scoped_lock lock(arrivals_mutex_);
+  controllers_.insert(controllers_.end(), arrivals_.begin(), arrivals_.end());
+  arrivals_.clear();
+  has_arrivals_ = false;
+}
+
+bool Engine::advance() {
+  take_arrivals();
+  bool moved = context_.gpu.poll();
+  // NOLINTNEXTLINE(modernize-loop-convert): an abort empties the list.
+  for (std::size_t index = 0; index < controllers_.size(); ++index) {
+    Controller& controller = *controllers_[index];
+    try {
+      if (!controller.advance()) continue;
+      if (controller.is_closed())
+        controller.end({ErrorCode::invalid_argument, "the process set has been removed"});
+    } catch (...) {
+      handle_failure(controller, current_error());
+    }
+    moved = true;
+  }
+  if (moved) {
+    idle_since_.reset();
+    std::erase_if(controllers_, [](const auto& controller) { return controller->has_ended(); });
+    if (context_.registry.unfinished() == 0) watchdog_.relax();
+    if (++moves_ % kMovesPerCheck == 0) check();
+  }
+  return moved;
+}
+
+bool Engine::linger(int idle_polls, Persistence persistence) {
+  if (idle_polls < persistence.spins && !idle_since_) {
+    relax_cpu();
+    return true;
+  }
+  const Clock::time_point now = Clock::now();
+  if (!idle_since_) idle_since_ = now;
+  const auto awaits = [](const auto& controller) { return controller->awaits_peers(); };
+  if (now - *idle_since_ >= persistence.yielding ||
+      std::none_of(controllers_.begin(), controllers_.end(), awaits)) {
+    return false;
+  }
+  std::this_thread::yield();
+  return true;
+}
+
+template <class Check>
+bool Engine::aborts_on(Check check) {
+  if (ended_by_) return false;
+  try {
+    check();
+    return false;
+  } catch (...) {
+    abort(current_error());
+    return true;
+  }
+}
+
+void Engine::check_peers_and_gpu() {
+  context_.health.check_peers();
+  context_.gpu.check();
+}
+
+bool Engine::check_for_faults() {
+  return aborts_on([this] { check_peers_and_gpu(); });
+}
+
+bool Engine::check() {
+  return check_for_faults() || aborts_on([this] { watchdog_.look(controllers_); });
+}
+
+Clock::duration Engine::prepare_nap() {
+  const Clock::time_point now = Clock::now();
+  Clock::time_point wake = now + watchdog_.interval();
+  bool polls = !context_.transport.prepare_to_sleep() || context_.gpu.busy();
+  for (const auto& controller : controllers_) {
+    wake = std::min(wake, std::max(now, controller->next_due()));
+    polls |= controller->needs_polling();
+  }
+  if (!polls) return wake - now;
+  return std::min(wake - now,
+                  std::clamp((now - idle_since_.value_or(now)) / 4, kShortestPoll, kLongestPoll));
+}
+
+void Engine::flush() {
+  take_arrivals();
+  for (const auto& controller : controllers_) controller->queue().flush();
+}
+
+// A peer's clean exit ends only the teams that need it. After anything else, nothing can go on.
+void Engine::handle_failure(Controller& controller, const Error& error) {
+  if (error.code() != ErrorCode::peer_lost || context_.gpu.is_mid_launch()) {
+    abort(error);
+  } else if (!check_for_faults()) {
+    defer_exit(context_);
+    context_.agent.report(error);
+    last_loss_ = error;
+    controller.end(error);
+  }
+}
+
+void Engine::abort(const Error& error) {
+  if (error.code() == ErrorCode::peer_lost) defer_exit(context_);
+  // With work on the GPU, there may be nobody waiting who would see the error.
+  context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
+  const std::string record = context_.diagnostics.note_failure(error);
+  context_.health.leave_after(error);
+  context_.diagnostics.announce(record);
+  if (!context_.gpu.abort()) context_.registry.keep_gpu_tensors();
+  end_controllers(error);
+  context_.gpu.fail_flights(error);
+}
+
+void Engine::give_up(const Error& cause) {
+  aborts_on([&] {
+    try {
+      check_peers_and_gpu();
+    } catch (const Error& fault) {
+      // A peer that gave up for the very same reason was only quicker.
+      const auto& peers = fault.failure();
+      if (!peers || peers->kind != Failure::Kind::failed || peers->detail != cause.what()) throw;
+    }
+    if (cause.code() != ErrorCode::peer_lost) throw deep_copy(cause);
+    // A program that gives up over a lost peer is not the cause.
+    throw last_loss_ ? deep_copy(*last_loss_) : Error(ErrorCode::not_running, cause.what());
+  });
+}
+
+void Engine::shut_down(std::string_view circumstance) {
+  if (ended_by_ || check_for_faults()) return;
+  if (context_.gpu.busy()) {
+    abort({ErrorCode::not_running, "Roundel was shut down while a collective was on the GPU"});
+    return;
+  }
+  context_.health.leave(circumstance);
+  end_controllers({ErrorCode::not_running, "Roundel has been shut down"});
+  context_.gpu.close();
+}
+
+void Engine::end_controllers(const Error& error) {
+  {
+    const std::scoped_lock lock(arrivals_mutex_);
+    ended_by_ = error;
+  }
+  take_arrivals();
+  for (const auto& controller : std::exchange(controllers_, {})) controller->end(error);
+}
+
+}  // namespace roundel

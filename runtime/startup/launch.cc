@@ -1,0 +1,178 @@
+#include "runtime/startup/launch.h"
+
+#include <unistd.h>
+
+#include "base/errors.h"
+#include "control/agent/agent_client.h"
+#include "control/bootstrap/local_rendezvous.h"
+#include "control/bootstrap/rendezvous_parameters.h"
+#include "control/bootstrap/secret.h"
+#include "control/bootstrap/tcp_rendezvous.h"
+#include "control/bootstrap/variables.h"
+#include "transports/mpi/choice.h"
+#include "transports/mpi/module.h"
+
+namespace roundel {
+namespace {
+
+enum class Starter : std::uint8_t { nobody, mpi_launcher, srun, torch };
+
+/// Launchers nest, as in `srun torchrun`, and each leaves its variables. The innermost counts.
+Starter find_starter() {
+  const bool is_torchrun = is_set("TORCHELASTIC_RUN_ID");
+  if (is_torchrun && number_in("WORLD_SIZE") > 1) return Starter::torch;
+  const std::optional<MpiLauncher> launcher = find_mpi_launcher();
+  if (launcher && launcher->is_exclusive) return Starter::mpi_launcher;
+  if (is_torchrun) return Starter::torch;
+  if (const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(1); tasks > 1) {
+    if (is_in_interactive_slurm_shell()) {
+      return is_set("WORLD_SIZE") ? Starter::torch : Starter::nobody;
+    }
+    const bool has_spawned_ranks = is_set("RANK") && number_in("WORLD_SIZE") > tasks;
+    return has_spawned_ranks ? Starter::torch : Starter::srun;
+  }
+  if (launcher && launcher->size != 1) return Starter::mpi_launcher;
+  return is_set("WORLD_SIZE") ? Starter::torch : Starter::nobody;
+}
+
+class Launch {
+ public:
+  Launch(const Config& config, const Settings& settings, const Deadline& deadline)
+      : config_(config), settings_(settings), deadline_(deadline) {}
+
+  std::unique_ptr<Bootstrap> meet() const {
+    if (config_.mpi_comm != nullptr || !config_.mpi_ranks.empty()) return through_mpi();
+    if (!settings_.rendezvous.empty()) return at_the_rendezvous();
+    switch (find_starter()) {
+      case Starter::mpi_launcher: return through_mpi();
+      case Starter::srun: return mpi_works_under_srun() ? through_mpi() : at(slurm_rendezvous());
+      case Starter::torch: return torch_rank().size > 1 ? at(torch_rendezvous()) : alone();
+      case Starter::nobody: break;
+    }
+    return alone();
+  }
+
+ private:
+  std::unique_ptr<Bootstrap> alone() const {
+    if (settings_.size > 1) {
+      fail(ErrorCode::unsupported,
+           "ROUNDEL_SIZE shows a job of several ranks, but without ROUNDEL_RENDEZVOUS they have no "
+           "way to meet; set it, or start the program with `roundel run`");
+    }
+    if (settings_.transport == "mpi") return through_mpi();
+    return std::make_unique<LocalRendezvous>("", Key(), 0, 1, deadline_);
+  }
+
+  std::unique_ptr<Bootstrap> through_mpi() const {
+    MpiModule& mpi = load_mpi_module();
+    // MPI_Init cannot be interrupted, but this keeps the agent from taking its polling for work.
+    const Socket waiting_in_init = call_agent(settings_.launcher);
+    const int world_size = mpi.start(deadline_.time);
+    std::optional<MpiLauncher> launcher = find_mpi_launcher();
+    if (!launcher && is_set("SLURM_STEP_NUM_TASKS")) {
+      launcher = {.name = "srun without --mpi", .size = number_in("SLURM_STEP_NUM_TASKS")};
+    }
+    if (launcher && (launcher->size.value_or(world_size) != world_size ||
+                     (launcher->has_peers && world_size == 1))) {
+      fail(ErrorCode::unsupported,
+           "{} started a job of {} ranks, but {} sees {}; the launcher belongs to another MPI than "
+           "the one that this program uses",
+           launcher->name, launcher->size ? std::to_string(*launcher->size) : "several",
+           mpi.library_version(), world_size);
+    }
+    return mpi.bootstrap(config_.mpi_comm, config_.mpi_ranks, deadline_);
+  }
+
+  /// Open MPI aborts a process that starts it without an interface that it knows.
+  bool mpi_works_under_srun() const {
+    const std::optional<MpiLauncher> launcher = find_mpi_launcher();
+    if (settings_.transport == "mpi") {
+      if (launcher || mpi_is_started()) return true;
+      reject(
+          "ROUNDEL_TRANSPORT is mpi, but srun offers MPI no way to start; give it --mpi=pmix "
+          "for Open MPI, or --mpi=pmi2 for MPICH and Intel MPI");
+    }
+    const bool is_worth_trying =
+        mpi_is_started() ? can_use_mpi(MpiFamily::open_mpi) || can_use_mpi(MpiFamily::mpich)
+                         : launcher && can_use_mpi(launcher->family);
+    return is_worth_trying && load_mpi_module().start(deadline_.time) == slurm_rank().size;
+  }
+
+  RankAndSize given_rank() const {
+    if (!is_set("ROUNDEL_SIZE") && !config_.settings.contains("ROUNDEL_SIZE")) {
+      const Starter starter = find_starter();
+      if (starter == Starter::torch) return torch_rank();
+      if (starter == Starter::srun) return slurm_rank();
+      if (starter == Starter::mpi_launcher) {
+        reject("ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SIZE is not; under mpirun, set neither");
+      }
+    }
+    if (settings_.rank >= settings_.size) {
+      reject("ROUNDEL_RANK is {}, but ROUNDEL_SIZE is {}", settings_.rank, settings_.size);
+    }
+    return {static_cast<int>(settings_.rank), static_cast<int>(settings_.size)};
+  }
+
+  std::unique_ptr<Bootstrap> at_the_rendezvous() const {
+    const RankAndSize seat = given_rank();
+    const std::optional<std::string> secret = given_secret(settings_);
+    if (!secret) {
+      reject(
+          "ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SECRET is not, and neither is "
+          "ROUNDEL_SECRET_FILE");
+    }
+    const bool is_launchers_job = !config_.settings.contains("ROUNDEL_RENDEZVOUS");
+    const auto roll_call = std::make_shared<RollCall>(is_launchers_job ? settings_.launcher : "",
+                                                      seat.rank, seat.size);
+    // The bootstrap keeps its patience, but once all have come, a rank may finish before this one.
+    const auto check = [given = deadline_.check_interrupt, until_met = std::weak_ptr(roll_call)] {
+      if (given) given();
+      if (const auto open = until_met.lock()) open->check();
+    };
+    const Deadline deadline{deadline_.time, check};
+    if (settings_.rendezvous.find(':') == std::string::npos) {
+      return std::make_unique<LocalRendezvous>(settings_.rendezvous, Key(*secret), seat.rank,
+                                               seat.size, deadline);
+    }
+    return std::make_unique<TcpRendezvous>(
+        RendezvousAddress::parse(settings_.rendezvous), [&] { return Key(*secret); }, seat,
+        settings_.iface, deadline);
+  }
+
+  std::unique_ptr<Bootstrap> at(const RendezvousParameters& parameters) const {
+    const RankAndSize seat = parameters.seat;
+    const std::optional<std::string> secret = given_secret(settings_);
+    RendezvousAddress place{parameters.hosts,
+                            settings_.ports.first > 0 ? settings_.ports.first : parameters.port};
+    if (parameters.is_one_host || (place.is_loopback() && !secret && !parameters.may_use_home)) {
+      // A local socket lets in only the same user, so it needs no secret.
+      return std::make_unique<LocalRendezvous>(fmt::format("{}-{}", geteuid(), parameters.job),
+                                               Key(secret.value_or("")), seat.rank, seat.size,
+                                               deadline_);
+    }
+    // As PyTorch allows, rank 0 may be told "localhost" while the others are told its address.
+    if (seat.rank == 0 && place.is_loopback()) place.hosts = {"0.0.0.0"};
+    if (!secret && !parameters.may_use_home) {
+      reject(
+          "a job that is started with RANK, WORLD_SIZE and MASTER_ADDR needs a secret; give all "
+          "ranks the same random ROUNDEL_SECRET, or a ROUNDEL_SECRET_FILE that holds it");
+    }
+    const auto key = [&] {
+      return secret ? Key(*secret) : key_from_home(parameters.job, seat.rank == 0);
+    };
+    return std::make_unique<TcpRendezvous>(place, key, seat, settings_.iface, deadline_);
+  }
+
+  const Config& config_;
+  const Settings& settings_;
+  const Deadline& deadline_;
+};
+
+}  // namespace
+
+std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& settings,
+                                         const Deadline& deadline) {
+  return Launch(config, settings, deadline).meet();
+}
+
+}  // namespace roundel

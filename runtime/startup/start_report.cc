@@ -1,0 +1,253 @@
+#include "runtime/startup/start_report.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+#include <set>
+#include <tuple>
+
+namespace roundel {
+namespace {
+
+using Ranks = std::vector<int>;
+using Lines = std::vector<std::string>;
+
+struct ReportLimits {
+  std::size_t ranks;
+  std::size_t groups;
+  std::size_t verdicts;
+  std::size_t line_length;
+};
+
+constexpr std::size_t kEndless = std::numeric_limits<std::size_t>::max();
+constexpr ReportLimits kScreenful{.ranks = 16, .groups = 3, .verdicts = 18, .line_length = 200};
+constexpr ReportLimits kEverything{kEndless, kEndless, kEndless, kEndless};
+
+std::string counted(std::size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+/// The numbers below `size`, grouped by `key`, in the order of each group's first.
+template <class Key>
+std::vector<std::vector<int>> alike_in(std::size_t size, Key key) {
+  std::map<decltype(key(0)), std::size_t> positions;
+  std::vector<std::vector<int>> groups;
+  for (int index = 0; std::cmp_less(index, size); ++index) {
+    const auto [position, is_new] = positions.try_emplace(key(index), groups.size());
+    if (is_new) groups.emplace_back();
+    groups[position->second].push_back(index);
+  }
+  return groups;
+}
+
+/// Such as "a, b, c and 5 more hosts".
+std::string hosts_of(const std::vector<Peer>& peers, const Ranks& ranks) {
+  constexpr std::size_t kMostNames = 3;
+  std::set<int> hosts;
+  Lines names;
+  for (const int rank : ranks) {
+    if (hosts.insert(peers[rank].host).second && names.size() < kMostNames) {
+      names.push_back(peers[rank].hostname);
+    }
+  }
+  const std::size_t rest = hosts.size() - names.size();
+  return fmt::format("{}{}", fmt::join(names, ", "),
+                     rest > 0 ? " and " + counted(rest, "more host") : "");
+}
+
+/// "chosen", from "eth0 10.0.0.1: chosen, reaches b".
+std::string outcome_of(const std::string& verdict) {
+  const std::size_t colon = verdict.find(": ");
+  if (colon == std::string::npos) return "";
+  const std::string rest = verdict.substr(colon + 2);
+  return rest.substr(0, rest.find_first_of(" ,;:"));
+}
+
+/// Many hosts may each reject an address for one reason: "eth1 10.0.0.1: rejected from b, REASON".
+Lines without_repeats(const Lines& verdicts) {
+  const auto gist = [&](int index) {
+    const std::string& line = verdicts[index];
+    return std::tuple(line.substr(0, line.find(": ")), outcome_of(line),
+                      line.substr(std::min(line.find(", "), line.size())));
+  };
+  Lines lines;
+  for (const std::vector<int>& repeats : alike_in(verdicts.size(), gist)) {
+    lines.push_back(verdicts[repeats[0]]);
+    if (repeats.size() > 1) lines.back() += fmt::format(" (and {} like it)", repeats.size() - 1);
+  }
+  return lines;
+}
+
+class StartReport {
+ public:
+  StartReport(const StartFacts& facts, ReportLimits limits)
+      : facts_(facts),
+        peers_(facts.peers),
+        limits_(limits),
+        hosts_(alike_in(peers_.size(), [&](int rank) { return peers_[rank].host; })) {}
+
+  Lines write() && {
+    add("Roundel {}: {} on {}, started {} MPI", ROUNDEL_VERSION, counted(peers_.size(), "rank"),
+        counted(hosts_.size(), "host"), facts_.met_through_mpi ? "with" : "without");
+    add("versions: {}", fmt::join(facts_.versions, "; "));
+    add_rank_table();
+    if (peers_.size() > limits_.ranks) add_kinds_of_host();
+    add_interfaces();
+    add_links();
+    add_settings();
+    return std::move(lines_);
+  }
+
+ private:
+  template <class... Args>
+  void add(fmt::format_string<Args...> format, Args&&... args) {
+    std::string line = fmt::format(format, std::forward<Args>(args)...);
+    if (line.size() > limits_.line_length) {
+      line = line.substr(0, line.rfind(' ', limits_.line_length)) + " ...";
+    }
+    lines_.push_back(std::move(line));
+  }
+
+  void add_omission(std::size_t count, std::string_view noun) {
+    if (count > 0) add("  ... and {}, shown at ROUNDEL_LOG_LEVEL=debug", counted(count, noun));
+  }
+
+  void add_rank_table() {
+    const std::size_t shown = peers_.size() > limits_.ranks ? limits_.ranks / 2 : peers_.size();
+    std::size_t width = std::string_view("host").size();
+    for (const Peer& peer : std::span(peers_).first(shown)) {
+      width = std::max(width, peer.hostname.size());
+    }
+    const auto row = [&](auto rank, auto pid, std::string_view host, std::string_view cpus) {
+      add("  {:>4}  {:>7}  {:<{}}  {}", rank, pid, host, width, cpus);
+    };
+    row("rank", "pid", "host", "CPUs");
+    for (std::size_t rank = 0; rank < shown; ++rank) {
+      row(rank, peers_[rank].pid, peers_[rank].hostname, format_cpus(peers_[rank].cpus));
+    }
+    add_omission(peers_.size() - shown, "more rank");
+  }
+
+  /// The odd ones are what a reader looks for, so beside the largest group the smallest stay.
+  std::vector<Ranks> most_telling(std::vector<Ranks> groups) const {
+    if (groups.size() <= limits_.groups) return groups;
+    std::ranges::stable_sort(groups, {}, &Ranks::size);
+    std::rotate(groups.begin(), groups.end() - 1, groups.end());
+    groups.resize(limits_.groups);
+    return groups;
+  }
+
+  void add_kinds_of_host() {
+    std::map<int, std::string> kinds;
+    for (const Ranks& host : hosts_) {
+      CpuSet cpus;
+      for (const int rank : host) cpus |= peers_[rank].cpus;
+      kinds[peers_[host[0]].host] =
+          fmt::format("{} on CPUs {}", counted(host.size(), "rank"), format_cpus(cpus));
+    }
+    const auto kind_of = [&](int rank) { return kinds[peers_[rank].host]; };
+    const std::vector<Ranks> groups = alike_in(peers_.size(), kind_of);
+    const std::vector<Ranks> shown = most_telling(groups);
+    for (const Ranks& ranks : shown) add("  {}: {}", hosts_of(peers_, ranks), kind_of(ranks[0]));
+    add_omission(groups.size() - shown.size(), "other layout");
+  }
+
+  void add_interfaces() {
+    const std::vector<Lines>& verdicts = facts_.verdicts;
+    if (std::ranges::all_of(verdicts, &Lines::empty)) {
+      add("interfaces and RDMA ports: none in use");
+      return;
+    }
+    auto groups = alike_in(verdicts.size(), [&](int rank) { return verdicts[rank]; });
+    if (groups.size() > limits_.groups) {
+      // Addresses always differ. Ranks are alike if the same interfaces had the same outcome.
+      groups = alike_in(verdicts.size(), [&](int rank) {
+        std::set<std::pair<std::string, std::string>> outcomes;
+        for (const std::string& line : verdicts[rank]) {
+          outcomes.emplace(line.substr(0, line.find(' ')), outcome_of(line));
+        }
+        return outcomes;
+      });
+    }
+    const std::vector<Ranks> shown = most_telling(groups);
+    for (const Ranks& ranks : shown) add_verdicts(ranks, limits_.verdicts / shown.size());
+    add_omission(groups.size() - shown.size(), "other choice");
+  }
+
+  void add_verdicts(const Ranks& ranks, std::size_t most) {
+    const std::string others =
+        fmt::format(", like those of {} on {}", counted(ranks.size() - 1, "more rank"),
+                    hosts_of(peers_, {ranks.begin() + 1, ranks.end()}));
+    add("interfaces and RDMA ports of rank {} on {}{}:", ranks[0], peers_[ranks[0]].hostname,
+        ranks.size() > 1 ? others : "");
+    Lines lines = facts_.verdicts[ranks[0]];
+    if (limits_.verdicts != kEndless) lines = without_repeats(lines);
+    std::ranges::stable_partition(lines,
+                                  [](const auto& line) { return outcome_of(line) == "chosen"; });
+    const std::size_t shown = std::min(lines.size(), most);
+    for (const std::string& line : std::span(lines).first(shown)) add("  {}", line);
+    add_omission(lines.size() - shown, "more line");
+  }
+
+  void add_links() {
+    Lines links;
+    if (hosts_.size() == 1 || hosts_.size() < peers_.size()) {
+      links.push_back(facts_.within_hosts + " within a host");
+    }
+    if (!facts_.between_hosts.empty()) {
+      links.push_back(facts_.between_hosts + " for data between hosts");
+      links.push_back(facts_.negotiation_between_hosts + " for negotiation between hosts");
+    }
+    add("transport: {}", fmt::join(links, ", "));
+    if (!facts_.measured_speeds.empty()) add("  measured: {}", facts_.measured_speeds);
+  }
+
+  void add_settings() {
+    std::map<std::string, std::string> changed = facts_.changed_settings;
+    std::map<std::string, std::string> defaults = facts_.shared_settings;
+    std::erase_if(defaults, [&](const auto& setting) { return changed.contains(setting.first); });
+    changed.erase("ROUNDEL_SIZE");  // The first line has it.
+    add_wrapped("settings:", changed);
+    add_wrapped("defaults:", defaults);
+  }
+
+  void add_wrapped(std::string_view title, const std::map<std::string, std::string>& settings) {
+    constexpr std::size_t kWidth = 100;
+    std::string line(title);
+    for (const auto& [name, value] : settings) {
+      const std::string entry = fmt::format(" {}={}", name, value);
+      if (line.size() > title.size() && line.size() + entry.size() > kWidth) {
+        lines_.push_back(std::exchange(line, std::string(title.size(), ' ')));
+      }
+      line += entry;
+    }
+    if (!settings.empty()) lines_.push_back(line);
+  }
+
+  const StartFacts& facts_;
+  const std::vector<Peer>& peers_;
+  ReportLimits limits_;
+  std::vector<Ranks> hosts_;
+  Lines lines_;
+};
+
+}  // namespace
+
+std::vector<std::string> start_report(const StartFacts& facts, Detail detail) {
+  return StartReport(facts, detail == Detail::screenful ? kScreenful : kEverything).write();
+}
+
+std::vector<std::string> binding_warnings(const std::vector<Peer>& peers) {
+  const auto caveat_of = [&](int rank) { return peers[rank].binding_caveat; };
+  Lines warnings;
+  for (const Ranks& ranks : alike_in(peers.size(), caveat_of)) {
+    if (const std::string caveat = caveat_of(ranks[0]); !caveat.empty()) {
+      warnings.push_back(fmt::format("ROUNDEL_BIND on {}: {}", hosts_of(peers, ranks), caveat));
+    }
+  }
+  return warnings;
+}
+
+}  // namespace roundel

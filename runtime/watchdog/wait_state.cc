@@ -1,0 +1,102 @@
+#include "runtime/watchdog/wait_state.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/wire.h"
+
+namespace roundel {
+namespace {
+
+template <class Items, class Put>
+void put_each(Writer& writer, const Items& items, Put put) {
+  writer.put(static_cast<std::uint32_t>(items.size()));
+  for (const auto& item : items) put(item);
+}
+
+template <class Get>
+void get_each(Reader& reader, Get get) {
+  for (auto left = reader.get<std::uint32_t>(); left > 0; --left) get();
+}
+
+Stance read_stance(Reader& reader, int size) {
+  Stance stance{.controller = reader.get<ControllerId>(),
+                .rounds = reader.get<std::uint64_t>(),
+                .phase = reader.get<Phase>(),
+                .count = reader.get<std::uint64_t>()};
+  get_each(reader, [&] {
+    const int first = reader.get<int>();
+    const int last = reader.get<int>();
+    const int previous = stance.member_runs.empty() ? -1 : stance.member_runs.back().second;
+    if (first <= previous || last < first || last >= size) {
+      fail(ErrorCode::system, "a peer's list of ranks makes no sense");
+    }
+    stance.member_runs.emplace_back(first, last);
+  });
+  get_each(reader, [&] { stance.operations.emplace_back(reader.get_text()); });
+  return stance;
+}
+
+}  // namespace
+
+std::vector<std::pair<int, int>> runs_of(std::span<const int> ranks) {
+  std::vector<std::pair<int, int>> runs;
+  for (const int rank : ranks) {
+    if (runs.empty() || runs.back().second + 1 != rank) runs.emplace_back(rank, rank);
+    runs.back().second = rank;
+  }
+  return runs;
+}
+
+std::vector<int> Stance::members() const {
+  std::vector<int> ranks;
+  for (const auto& [first, last] : member_runs) {
+    for (int rank = first; rank <= last; ++rank) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::string WaitState::encode() const {
+  if (stances.empty() && moving.empty()) return "";
+  Writer writer;
+  writer.put(other_threads).put(needs_grace).put(mood);
+  put_each(writer, moving, [&](const ControllerId& controller) { writer.put(controller); });
+  put_each(writer, blocked_threads, [&](const BlockedThread& blocked_thread) {
+    writer.put_text(blocked_thread.operation)
+        .put(blocked_thread.controller)
+        .put_text(blocked_thread.location);
+  });
+  put_each(writer, stances, [&](const Stance& stance) {
+    writer.put(stance.controller).put(stance.rounds).put(stance.phase).put(stance.count);
+    put_each(writer, stance.member_runs, [&](auto run) { writer.put(run.first).put(run.second); });
+    put_each(writer, stance.operations, [&](const std::string& label) { writer.put_text(label); });
+  });
+  return writer.bytes();
+}
+
+std::optional<WaitState> WaitState::decode(std::string_view note, int size) {
+  if (note.empty()) return std::nullopt;
+  try {
+    Reader reader(note);
+    WaitState wait_state{.other_threads = reader.get<int>(),
+                         .needs_grace = reader.get<bool>(),
+                         .mood = reader.get<Mood>()};
+    get_each(reader, [&] { wait_state.moving.push_back(reader.get<ControllerId>()); });
+    get_each(reader, [&] {
+      wait_state.blocked_threads.push_back({std::string(reader.get_text()),
+                                            reader.get<ControllerId>(),
+                                            std::string(reader.get_text())});
+    });
+    get_each(reader, [&] { wait_state.stances.push_back(read_stance(reader, size)); });
+    return wait_state;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+const Stance* WaitState::stance_in(const ControllerId& controller) const {
+  const auto found = std::ranges::find(stances, controller, &Stance::controller);
+  return found != stances.end() ? &*found : nullptr;
+}
+
+}  // namespace roundel

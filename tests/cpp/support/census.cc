@@ -1,0 +1,173 @@
+#include "support/census.h"
+
+#include <malloc.h>
+#include <sys/resource.h>
+
+#include <barrier>
+#include <cstring>
+#include <fstream>
+#include <numeric>
+#include <random>
+
+#include "support/media.h"
+
+namespace roundel::test {
+namespace {
+
+/// One rank's program. Rank r gives r + i for element i.
+class CensusRank {
+ public:
+  CensusRank(Runtime& runtime, std::barrier<>& everyone, std::int64_t large_bytes)
+      : runtime_(runtime), everyone_(everyone), large_bytes_(large_bytes) {}
+
+  void same_order() { reduce_gradients(in_order(), kCensusTensors); }
+  /// When a round begins, each rank has come another way through its backward pass.
+  void staggered() { reduce_gradients(in_order(), 1 + (random_() % kCensusTensors)); }
+  void shuffled() {
+    std::vector<int> order = in_order();
+    std::shuffle(order.begin() + 1, order.end(), random_);
+    reduce_gradients(order, 1 + (random_() % kCensusTensors));
+  }
+  void small() { reduce_one(4, OnNonFinite::ignore); }
+  /// Too large to ride with its announcement, so the ranks confer about NaNs afterwards.
+  void checked() { reduce_one(5000, OnNonFinite::raise); }
+  void large() { reduce_one(large_bytes_ / 4, OnNonFinite::ignore); }
+
+ private:
+  static std::vector<int> in_order() {
+    std::vector<int> order(kCensusTensors);
+    std::iota(order.begin(), order.end(), 0);
+    return order;
+  }
+
+  static Request sum_of(std::span<float> values) {
+    return {.operands = {in_place({values.data(), DType::float32, {std::ssize(values)}})},
+            .op = ReduceOp::sum};
+  }
+
+  /// `first + step * i`, starting over after each period. It is quick even when not optimised.
+  static std::vector<float> ramp(std::size_t count, int first, int step) {
+    std::vector<float> values(count);
+    for (int i = 0; i < kPeriod && std::cmp_less(i, count); ++i) {
+      values[i] = static_cast<float>(first + (step * i));
+    }
+    for (std::size_t done = kPeriod; done < count; done *= 2) {
+      std::memcpy(&values[done], values.data(), std::min(done, count - done) * sizeof(float));
+    }
+    return values;
+  }
+
+  std::vector<float> inputs(std::size_t count) const { return ramp(count, runtime_.rank(), 1); }
+
+  void verify(std::span<const float> sums) const {
+    const int ranks = runtime_.size();
+    const std::vector<float> answer = ramp(sums.size(), ranks * (ranks - 1) / 2, ranks);
+    EXPECT(std::memcmp(sums.data(), answer.data(), sums.size_bytes()) == 0);
+  }
+
+  /// The first round finds `early` of them submitted, and the second the rest.
+  void reduce_gradients(const std::vector<int>& order, std::size_t early) {
+    std::vector<float> gradients = inputs(kCensusTensors);
+    std::vector<Handle> handles;
+    for (const int index : order) {
+      Request request = sum_of(std::span(gradients).subspan(index, 1));
+      request.name = "layer." + std::to_string(index) + ".weight";
+      handles.push_back(runtime_.submit(std::move(request)));
+      if (handles.size() == early) handles[0].wait();
+    }
+    everyone_.arrive_and_wait();
+    for (const Handle& handle : handles) handle.wait();
+    verify(gradients);
+  }
+
+  void reduce_one(std::size_t count, OnNonFinite check) {
+    std::vector<float> values = inputs(count);
+    Request request = sum_of(values);
+    request.on_non_finite = check;
+    runtime_.run(std::move(request));
+    verify(values);
+  }
+
+  /// It keeps the sums exact, and is prime so that a misplaced stretch shows.
+  static constexpr int kPeriod = 1021;
+
+  Runtime& runtime_;
+  std::barrier<>& everyone_;
+  std::int64_t large_bytes_;
+  std::mt19937 random_{static_cast<std::uint32_t>(runtime_.rank())};
+};
+
+constexpr std::array<std::pair<std::string_view, void (CensusRank::*)()>, 7> kCensusSteps{
+    {{"first", &CensusRank::same_order},
+     {"same order", &CensusRank::same_order},
+     {"staggered", &CensusRank::staggered},
+     {"shuffled", &CensusRank::shuffled},
+     {"small", &CensusRank::small},
+     {"checked", &CensusRank::checked},
+     {"large", &CensusRank::large}}};
+
+std::int64_t private_bytes() {
+  malloc_trim(0);
+  std::int64_t size = 0;
+  std::int64_t resident = 0;
+  std::int64_t shared = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident >> shared;
+  return (resident - shared) * sysconf(_SC_PAGESIZE);
+}
+
+void raise_to(Usage& highest, const Usage& usage) {
+  for (const auto count : {&Usage::messages, &Usage::bytes_out, &Usage::bytes_in}) {
+    highest.*count = std::max(highest.*count, usage.*count);
+  }
+}
+
+MeteredNetwork::Reading highest_reading(MeteredNetwork& network, int ranks) {
+  MeteredNetwork::Reading highest;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const MeteredNetwork::Reading reading = network.read_meter(rank);
+    raise_to(highest.negotiation, reading.negotiation);
+    raise_to(highest.data, reading.data);
+    highest.streams = std::max(highest.streams, reading.streams);
+  }
+  return highest;
+}
+
+/// A rank needs about a dozen descriptors.
+void allow_all_descriptors() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+void take_census(const CensusOptions& options, const std::function<void(const StepCost&)>& report) {
+  allow_all_descriptors();
+  const int ranks = options.hosts * options.ranks_per_host;
+  MeteredNetwork network(ranks);
+  JobOptions job{.ranks = ranks,
+                 .fabric = [&](int rank) { return network.fabric(rank); },
+                 .is_watched = false,
+                 .time_limit = Seconds(120 + (2 * ranks))};
+  job.settings = {kHoldBack, {"ROUNDEL_PEER_TIMEOUT", "0"}, {"ROUNDEL_LOG_LEVEL", "error"}};
+  job.rank_settings = [&](int rank) {
+    return SettingValues{{"ROUNDEL_HOST_ID", std::to_string(rank / options.ranks_per_host)}};
+  };
+  std::barrier<> everyone(ranks);
+  const std::int64_t bytes_before = private_bytes();
+  run_job(job, [&](Runtime& runtime) {
+    CensusRank program(runtime, everyone, options.large_bytes);
+    for (const auto& [name, step] : kCensusSteps) {
+      everyone.arrive_and_wait();
+      const std::int64_t rounds_before = runtime.stats().rounds;
+      (program.*step)();
+      everyone.arrive_and_wait();
+      if (runtime.rank() != 0) continue;
+      report({name, runtime.stats().rounds - rounds_before, highest_reading(network, ranks),
+              (private_bytes() - bytes_before) / ranks});
+    }
+  });
+}
+
+}  // namespace roundel::test

@@ -1,0 +1,169 @@
+#include <sys/socket.h>
+
+#include <future>
+#include <random>
+
+#include <fstream>
+#include "base/net/message_socket.h"
+#include "base/net/socket_io.h"
+#include "control/connect/directory.h"
+#include "control/health/exit_notice.h"
+#include "support/catch.h"
+#include "support/expect.h"
+
+namespace roundel::test {
+namespace {
+
+IpAddress ip(const char* text) { return IpAddress::parse(text).value_or(IpAddress()); }
+
+std::vector<std::string> chosen_names(std::string_view wish) {
+  constexpr int kVirtual = std::numeric_limits<int>::max();
+  const std::vector<Interface> all{{"lo", ip("127.0.0.1"), 8, 0, kVirtual},
+                                   {"docker0", ip("172.17.0.1"), 16, 10000, kVirtual},
+                                   {"eth0", ip("fd00::5"), 64, 1000, 1},
+                                   {"eth1", ip("10.0.0.5"), 24, 1000, 1},
+                                   {"far", ip("10.1.0.5"), 24, 100000, 4},
+                                   {"near", ip("10.1.128.5"), 24, 100000, 2},
+                                   {"unplugged", ip("10.3.0.5"), 24, 100000, 1, false}};
+  std::vector<std::string> verdicts;
+  std::vector<std::string> names;
+  for (const Interface& one : choose_interfaces(all, wish, verdicts)) names.push_back(one.name);
+  return names;
+}
+
+TEST_CASE("Interfaces are offered by speed and nearness, unless the user lists them") {
+  using Chosen = std::vector<std::string>;
+  CHECK(chosen_names("") == Chosen{"near", "far", "eth1", "eth0", "docker0"});
+  CHECK(chosen_names("ETH0 , far") == Chosen{"eth0", "far"});
+  CHECK(chosen_names("10.1.0.0/17,fd00::/8") == Chosen{"far", "eth0"});
+  CHECK(chosen_names("10.0.0.5") == Chosen{"eth1"});
+  CHECK(chosen_names("^docker*,10.1.0.0/16") == Chosen{"eth1", "eth0"});
+  expect_error(ErrorCode::invalid_argument, {"unplugged 10.3.0.5: rejected, it is down"},
+               [] { chosen_names("unplugged"); });
+  for (const char* wish : {"10.0.0.0/33", "10.0.0.0/", "eth0/8", "10.0.0.0/8x"}) {
+    expect_error(ErrorCode::invalid_argument, {wish, "not a subnet"}, [&] { chosen_names(wish); });
+  }
+}
+
+/// A folder that stands in for a part of /sys.
+class FakeTree {
+ public:
+  FakeTree(std::initializer_list<std::pair<const char*, const char*>> files) {
+    for (const auto& [name, text] : files) {
+      std::filesystem::create_directories((root / name).parent_path());
+      std::ofstream(root / name) << text << '\n';
+    }
+  }
+  FakeTree(const FakeTree&) = delete;
+  ~FakeTree() { std::filesystem::remove_all(root); }
+
+  std::filesystem::path root = std::filesystem::temp_directory_path() / random_token();
+};
+
+TEST_CASE("A bond, a VLAN or a bridge is as fast and as near as the hardware under it") {
+  const FakeTree sysfs{
+      {"eno1/speed", "1000"},     {"ens1/speed", "100000"},   {"ens2/speed", "100000"},
+      {"bond0/speed", "200000"},  {"bond0/lower_ens1", ""},   {"bond0/lower_ens2", ""},
+      {"vlan7/speed", "-1"},      {"vlan7/lower_bond0", ""},  {"br0/speed", "10000"},
+      {"br0/lower_eno1", ""},     {"br0/lower_veth1", ""},    {"veth1/speed", "10000"},
+      {"docker0/speed", "10000"}, {"docker0/lower_veth1", ""}};
+  std::vector<Interface> all;
+  std::vector<int> speeds;
+  for (const char* name : {"docker0", "eno1", "br0", "bond0", "vlan7"}) {
+    const Link link = link_of(name, {{"eno1", 1}, {"ens1", 2}, {"ens2", 3}}, sysfs.root);
+    all.push_back({name, ip("10.0.0.1"), 24, link.megabits, link.distance});
+    speeds.push_back(link.megabits);
+  }
+  CHECK(speeds == std::vector{10000, 1000, 1000, 200000, 200000});
+  std::vector<std::string> verdicts;
+  std::vector<std::string> names;
+  for (const Interface& one : choose_interfaces(all, "", verdicts)) names.push_back(one.name);
+  CHECK(names == std::vector<std::string>{"bond0", "vlan7", "eno1", "br0", "docker0"});
+}
+
+TEST_CASE("The tightest CPU quota counts, in either version of cgroups") {
+  CHECK(cpu_quota(FakeTree{{"proc/self/cgroup", "0::/pod/box"},
+                           {"sys/fs/cgroup/pod/box/cpu.max", "max 100000"},
+                           {"sys/fs/cgroup/pod/cpu.max", "50000 100000"},
+                           {"sys/fs/cgroup/cpu.max", "400000 100000"}}
+                      .root) == 0.5);
+  CHECK(cpu_quota(FakeTree{{"proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/not/visible"},
+                           {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "300000"},
+                           {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}
+                      .root) == 3);
+  CHECK(std::isinf(cpu_quota(FakeTree{{"proc/self/cgroup", "0::/"}}.root)));
+}
+
+/// Changes, cuts or extends a valid message.
+std::string damaged(std::string bytes, std::mt19937& random) {
+  for (auto left = random() % 4; left > 0; --left) {
+    bytes[random() % bytes.size()] = static_cast<char>(random() % 2 == 0 ? 0xff : random());
+  }
+  bytes.resize(random() % 3 == 0 ? random() % (2 * bytes.size()) : bytes.size(), '\x7f');
+  return bytes;
+}
+
+template <class Message>
+void fuzz_decoder(const Message& valid) {
+  REQUIRE(Message::decode(valid.encode()).encode() == valid.encode());
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const std::string bytes = damaged(valid.encode(), random);
+    try {
+      EXPECT(Message::decode(bytes).encode().size() <= bytes.size());
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  CHECK(refused > 100);
+}
+
+TEST_CASE("A damaged listing or notice is refused, or read within its bounds") {
+  fuzz_decoder(Listing{4711, {{"eth0", ip("10.0.0.1")}, {"ib0", ip("fd00::1")}}});
+  ExitNotice notice{3, {Failure::Kind::failed, 2, "node7", 4711, "it fell over"}};
+  notice.rounds[{2, {0, 3}}] = 7;
+  notice.rounds[{ChannelKey::kPairUp, {1, 3}}] = 9;
+  fuzz_decoder(notice);
+}
+
+/// What a conversation makes of these bytes, from a peer that then hangs up.
+std::vector<std::string> overhear(const std::string& bytes) {
+  const Socket listener = Socket::listen(IpAddress::loopback(), 0);
+  Socket peer = Socket::connect(IpAddress::loopback(), listener.port());
+  Socket socket;
+  while (!socket) socket = listener.accept();
+  while (send_some(peer.descriptor(), bytes) != bytes.size() && !bytes.empty())
+    std::this_thread::yield();
+  shutdown(peer.get(), SHUT_WR);
+
+  std::promise<std::vector<std::string>> heard;
+  Reactor reactor([](const Error& /*error*/) { std::abort(); });
+  const auto listen = [](MessageSocket conversation, auto& result) -> Task<> {
+    std::vector<std::string> messages;
+    while (!conversation.has_ended()) {
+      co_await until([&] { return conversation.has_message_or_ended(); });
+      while (auto message = conversation.take_message()) messages.push_back(*message);
+    }
+    result.set_value(messages);
+  };
+  auto result = heard.get_future();
+  reactor.spawn(listen(MessageSocket(reactor, std::move(socket)), heard));
+  return result.get();
+}
+
+TEST_CASE("A conversation yields whole messages, and nothing of a damaged or oversized one") {
+  const std::string valid = Writer().put_text("one").put_text("").put_text("three").bytes();
+  CHECK(overhear(valid) == std::vector<std::string>{"one", "", "three"});
+  CHECK(overhear(Writer().put_text("one").put(0xffffffffU).put_text("x").bytes()).size() == 1);
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 100; ++trial) {
+    const std::string bytes = damaged(valid, random);
+    Writer again;
+    for (const std::string& message : overhear(bytes)) again.put_text(message);
+    REQUIRE(bytes.starts_with(again.view()));
+  }
+}
+
+}  // namespace
+}  // namespace roundel::test

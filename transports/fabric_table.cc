@@ -1,0 +1,35 @@
+#include "transports/fabric_table.h"
+
+#include <array>
+
+#include "transports/mpi/startup.h"
+#include "transports/tcp/tcp_fabric.h"
+#include "transports/verbs/startup.h"
+
+namespace roundel {
+
+std::span<const FabricType> fabric_table() {
+  static constexpr auto kFabrics = std::to_array<FabricType>({
+      {.name = "tcp",
+       .title = "TCP",
+       .probe = [](const FabricContext&) { return true; },
+       .open = open_tcp_fabric,
+       .capabilities = {.cpu_cost_factor = 1.25}},
+      {.name = "verbs",
+       .title = "RDMA",
+       .probe = probe_verbs_fabric,
+       .open = open_verbs_fabric,
+       .capabilities = {.has_low_latency = true}},
+      // MPI copies every byte twice, and a rank that waits for it must poll.
+      {.name = "mpi",
+       .title = "MPI",
+       .probe = probe_mpi_fabric,
+       .open = open_mpi_fabric,
+       .capabilities = {.cpu_cost_factor = 2,
+                        .has_low_latency = true,
+                        .negotiates_for_others = true}},
+  });
+  return kFabrics;
+}
+
+}  // namespace roundel
