@@ -27,3 +27,6 @@ UNCOMPRESSED, FP16, BF16, INT8 = range(4)
 
 # Some of ErrorCode.
 MISMATCH, PEER_LOST, DEVICE, SYSTEM, STALLED = 2, 3, 7, 8, 9
+
+# Some of OnNonFinite.
+IGNORE, RAISE = 1, 4

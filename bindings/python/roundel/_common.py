@@ -1,6 +1,7 @@
 """The names that `roundel.numpy` and `roundel.torch` both export."""
 
 from roundel._codes import Adasum, Average, Max, Min, Product, Sum
+from roundel._collectives.objects import allgather_object, broadcast_object
 from roundel._core import (
     RoundelInternalError,
     cross_rank,
@@ -13,19 +14,6 @@ from roundel._core import (
     rank,
     size,
     synchronize,
-)
-from roundel._diagnostics import dump_recorder, start_timeline, stats, stop_timeline
-from roundel._features import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
 )
 from roundel._in_place import (
     allreduce_,
@@ -42,13 +30,28 @@ from roundel._in_place import (
     reduce_,
     reduce_async_,
 )
-from roundel._lifecycle import init, join, should_stop, shutdown
-from roundel._objects import allgather_object, broadcast_object
 from roundel._process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
+)
+from roundel._runtime.lifecycle import init, join, should_stop, shutdown
+from roundel._runtime.queries import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    dump_recorder,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+    start_timeline,
+    stats,
+    stop_timeline,
 )
 
 __all__ = [

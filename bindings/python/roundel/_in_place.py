@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from roundel._codes import ALLREDUCE, BARRIER, BROADCAST, RECEIVE, REDUCE, Average
+from roundel._collectives.fast_path import fast_path
+from roundel._collectives.framework import resolve_op
 from roundel._core import submit
-from roundel._fast_path import fast_path
-from roundel._framework import resolve_op
 from roundel._process_sets import ProcessSet, id_of
 from roundel._process_sets import global_process_set as everyone
 

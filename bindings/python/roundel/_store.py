@@ -6,6 +6,7 @@ user's home if all ranks see that file, and lies in the store only if they do no
 
 import contextlib
 import hmac
+import importlib.util
 import os
 import secrets
 import socket
@@ -14,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from roundel import _settings
+from roundel._runtime import settings
 
 # Below the ports that Linux hands out, so that it is still free after a restart.
 _PORTS = range(20000, 29000)
@@ -42,7 +43,7 @@ class Agreement:
     def __init__(self, store: Any, rank: int, size: int, start_timeout: str | None) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._deadline = time.monotonic() + float(
-            start_timeout or _settings.seconds("ROUNDEL_START_TIMEOUT")
+            start_timeout or settings.seconds("ROUNDEL_START_TIMEOUT")
         )
 
     def propose(self, key: str, value: str) -> str:
@@ -100,3 +101,34 @@ def _read_home_secret() -> bytes:
 
 def _sign(key: bytes, purpose: str, nonce: str) -> str:
     return hmac.new(key, f"{purpose} {nonce}".encode(), "sha256").hexdigest()
+
+
+def torchrun_settings(start_timeout: str | None = None) -> dict[str, str]:
+    """What the user has not set."""
+    wants_port = not given("ROUNDEL_RENDEZVOUS") and given("ROUNDEL_PORTS") in ("", "0")
+    if (has_given_secret() and not wants_port) or not _has_store_across_nodes():
+        return {}
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    host, rank = given("MASTER_ADDR"), int(given("RANK"))
+    store = TCPStore(host, int(given("MASTER_PORT")), is_master=False)
+    agreement = Agreement(store, rank, int(given("WORLD_SIZE")), start_timeout)
+    agreed = {} if has_given_secret() else {"ROUNDEL_SECRET": agreement.secret()}
+    if wants_port:
+        hosts = f"[{host}]" if ":" in host else host
+        if rank == 0:
+            # It listens beyond the loopback even if it was told "localhost".
+            hosts, port = f"0.0.0.0,{hosts}", agreement.propose("port", str(free_port()))
+        else:
+            port = agreement.wait_for("port", 0)
+        agreed["ROUNDEL_RENDEZVOUS"] = f"tcp://{hosts}:{port}"
+    return agreed
+
+
+def _has_store_across_nodes() -> bool:
+    return (
+        given("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        and given("LOCAL_WORLD_SIZE") != given("WORLD_SIZE")
+        and not given("ROUNDEL_SIZE")
+        and importlib.util.find_spec("torch") is not None
+    )

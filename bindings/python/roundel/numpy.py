@@ -4,7 +4,7 @@ from typing import Any as _Any
 
 import numpy as _np
 
-from roundel._collectives import Collectives as _Collectives
+from roundel._collectives.out_of_place import Collectives as _Collectives
 from roundel._common import *  # noqa: F403
 
 _Array = _np.ndarray[_Any, _Any]

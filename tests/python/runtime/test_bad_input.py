@@ -159,7 +159,7 @@ def test_process_sets_given_to_init():
         with pytest.raises(ValueError, match=r"process_sets must be|5"):
             rd.init(process_sets=process_sets)
         assert not rd.is_initialized()
-    failing = mock.patch("roundel._lifecycle.add_process_set", side_effect=KeyError)
+    failing = mock.patch("roundel._runtime.lifecycle.add_process_set", side_effect=KeyError)
     with failing, pytest.raises(KeyError):
         rd.init(process_sets=[[0]])
     assert not rd.is_initialized()

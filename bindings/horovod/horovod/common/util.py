@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from roundel import _features
+from roundel._runtime import queries
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
@@ -11,26 +11,26 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
 
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
-    return extension_available(ext_base_name) and _features.cuda_built()
+    return extension_available(ext_base_name) and queries.cuda_built()
 
 
 def mpi_built(verbose: bool = False) -> bool:
-    return _features.mpi_built()
+    return queries.mpi_built()
 
 
 def gloo_built(verbose: bool = False) -> bool:
-    return _features.gloo_built()
+    return queries.gloo_built()
 
 
 def nccl_built(verbose: bool = False) -> int:
     if extension_available("torch"):
         importlib.import_module("torch")  # Its wheels bring the NCCL that a job would use.
-    return _features.nccl_built()
+    return queries.nccl_built()
 
 
 def ddl_built(verbose: bool = False) -> bool:
-    return _features.ddl_built()
+    return queries.ddl_built()
 
 
 def ccl_built(verbose: bool = False) -> bool:
-    return _features.ccl_built()
+    return queries.ccl_built()

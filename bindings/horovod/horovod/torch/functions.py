@@ -8,7 +8,7 @@ import roundel.torch
 from roundel.torch import allgather_object as allgather_object
 from roundel.torch import broadcast_object as broadcast_object
 from roundel.torch import broadcast_parameters as broadcast_parameters
-from roundel.torch._placeholders import fill_gradients
+from roundel.torch._reducer.zero_gradients import fill_gradients
 
 
 def broadcast_optimizer_state(

@@ -12,9 +12,9 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 import roundel.torch
 from roundel.torch import Adasum, Average, Compression, ProcessSet, global_process_set
-from roundel.torch._distributed import Distributed
-from roundel.torch._placeholders import zero_gradient
-from roundel.torch._wrapping import COPY_MARK
+from roundel.torch._optimizer.distributed import Distributed
+from roundel.torch._optimizer.mixin import COPY_MARK
+from roundel.torch._reducer.zero_gradients import zero_gradient
 
 
 def _policy_field(name: str) -> Any:

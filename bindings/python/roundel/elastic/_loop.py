@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from roundel import _core, _lifecycle, _process_sets
+from roundel import _core, _process_sets
 from roundel._codes import DEVICE, MISMATCH, PEER_LOST, STALLED, SYSTEM
-from roundel._exceptions import code_of
-from roundel._objects import allgather_object
-from roundel.elastic import _joined, _rescue
-from roundel.elastic._commits import BALLOT, Mark, Verdict, Vote, decide
-from roundel.elastic._finite import refusal
+from roundel._collectives.objects import allgather_object
+from roundel._runtime import lifecycle
+from roundel._runtime.exceptions import code_of
+from roundel.elastic import _checkpoint, _joined_ranks
+from roundel.elastic._nan_check import refusal
+from roundel.elastic._recovery import BALLOT, Mark, Verdict, Vote, decide
 from roundel.elastic._state import HostsUpdatedInterrupt, State, commit_lock
 
 T = TypeVar("T")
@@ -76,7 +77,7 @@ class _Loop:
         self._state = state
         self._is_elastic = generation() is not None
         self._was_rank_zero = _core.rank() == 0
-        self._writer = _rescue.CommitWriter(state)
+        self._writer = _checkpoint.CommitWriter(state)
         # A newcomer registers the same ones on its way here. The function adds later ones again.
         self._process_sets = _process_sets.registered()
         # How the last generation ended here.
@@ -96,7 +97,7 @@ class _Loop:
             if self._is_elastic:
                 state.save()  # A checkpoint may have been loaded since the state was made.
                 stack.enter_context(self._writer)
-                stack.enter_context(_joined.sharing_commits(state))
+                stack.enter_context(_joined_ranks.sharing_commits(state))
             return self._repeat(train)
 
     def _repeat(self, train: Callable[[], T]) -> T:
@@ -116,7 +117,7 @@ class _Loop:
                 self._has_failed = True
             self._has_ended = True
             if self._is_elastic:
-                _lifecycle.regroup(self._process_sets)
+                lifecycle.regroup(self._process_sets)
                 for abandon in abandon_steps:
                     abandon()
 
@@ -129,9 +130,9 @@ class _Loop:
         if not verdict.must_restore and any(vote.non_finite for vote in votes):
             raise refusal(vote.non_finite for vote in votes)
         self._settle(verdict)
-        path = None if _has_started or mark != Mark() else _rescue.resume_path()
+        path = None if _has_started or mark != Mark() else _checkpoint.resume_path()
         if path is not None:
-            source, mark = _rescue.resume(state, path)
+            source, mark = _checkpoint.resume(state, path)
         elif mark == Mark():
             source = _first_source(votes)
         self._writer.run = votes[source].run

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from roundel import _core
-from roundel._objects import broadcast_pickle
+from roundel._collectives.objects import broadcast_pickle
 from roundel._pickling import Pickler
 from roundel.elastic._copies import copy_of
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from roundel import _core
 from roundel._codes import ALLREDUCE, Sum
-from roundel._objects import allgather_object
-from roundel.elastic import _finite
-from roundel.elastic._commits import Mark
+from roundel._collectives.objects import allgather_object
+from roundel.elastic import _nan_check
 from roundel.elastic._copies import copy_of, is_array
+from roundel.elastic._recovery import Mark
 from roundel.elastic._serialize import broadcast_state, dump_attributes, load_attributes
 
 # The values of HostChange. They are bits, and both together mean a mixed change.
@@ -102,7 +102,7 @@ class State:
         if refusals:
             with commit_lock:
                 self._prepared_mark = self._saved_mark
-            raise _finite.refusal(allgather_object(problem, "elastic.refusal"))
+            raise _nan_check.refusal(allgather_object(problem, "elastic.refusal"))
         self._finish_commit()
         if present < _core.size() and self._share_with_joined is not None:
             self._share_with_joined()
@@ -117,14 +117,14 @@ class State:
                 self._copies |= {k for k, v in vars(self).items() if before.get(k, self) is not v}
                 self._saved_mark, self._received = self._prepared_mark, None
 
-    def _find_non_finite(self) -> _finite.Problem | None:
-        name = _finite.first_non_finite(self._arrays())
+    def _find_non_finite(self) -> _nan_check.Problem | None:
+        name = _nan_check.first_non_finite(self._arrays())
         cause, has_nan = next(filter(None, (find() for find in find_bad_step)), ("", False))
         if name is None and not has_nan:
             return None
-        return _finite.Problem(_core.rank(), name or "a weight", cause)
+        return _nan_check.Problem(_core.rank(), name or "a weight", cause)
 
-    def _arrays(self) -> Iterator[_finite.Entry]:
+    def _arrays(self) -> Iterator[_nan_check.Entry]:
         yield from ()
 
     def _export(self) -> dict[str, Any]:
@@ -265,9 +265,9 @@ class ObjectState(State):
             setattr(self, name, value)
         self._keep_only([*values, *self._object_names()])
 
-    def _arrays(self) -> Iterator[_finite.Entry]:
+    def _arrays(self) -> Iterator[_nan_check.Entry]:
         for name, value in self._values().items():
-            yield from _finite.entries(f"state.{name}", value, self._saved_state.get(name))
+            yield from _nan_check.entries(f"state.{name}", value, self._saved_state.get(name))
 
     def _export(self) -> dict[str, Any]:
         return super()._export() | {"declared": self._declared, "values": self._saved_state}

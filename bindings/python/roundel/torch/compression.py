@@ -96,3 +96,17 @@ def _native_code(compressor: Any, *tensors: Tensor) -> int | None:
     if not isinstance(compressor, type) or any(t.dtype == torch.float64 for t in tensors):
         return None
     return _CASTS.get(compressor)
+
+
+def _check_compressor(compression: Any) -> None:
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise ValueError(
+            "compression must have compress and decompress, as Compression.fp16 does, "
+            f"unlike {compression!r}"
+        )
+    kind = compression if isinstance(compression, type) else type(compression)
+    if issubclass(kind, Compression.int8) and compression is not Compression.int8:
+        raise ValueError(
+            "pass Compression.int8 itself; the runtime does its work, so an instance or a subclass "
+            "of it would compress nothing"
+        )

@@ -16,8 +16,8 @@ from torch import nn
 
 import roundel.torch as hvd
 from harness import on_ranks
-from roundel.elastic._commits import Mark, Vote, decide
 from roundel.elastic._copies import copy_of
+from roundel.elastic._recovery import Mark, Vote, decide
 
 on_two_ranks = on_ranks(2, transports=["shm"])
 

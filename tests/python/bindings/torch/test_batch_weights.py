@@ -12,7 +12,7 @@ import roundel.torch as hvd
 import sharding
 from compressed import APART
 from loops import SMALL_BUCKETS, batch, check, error_of, mlp, sgd, shm
-from roundel.torch import _batch_weights
+from roundel.torch._reducer import batch_weights
 
 
 def weighted_loop(job, weigh=int, dtype=torch.float64, tokens_per_row=1):
@@ -76,12 +76,12 @@ def test_a_weight_on_a_device_is_never_read_before_it_is_reduced():
     def weigh(items):
         return torch.tensor(items).as_subclass(Unreadable)
 
-    def reduced_as_plain(self, count, prepare=_batch_weights.BatchWeights._prepare_on_device):
+    def reduced_as_plain(self, count, prepare=batch_weights.BatchWeights._prepare_on_device):
         return tuple(each.as_subclass(torch.Tensor) for each in prepare(self, count))
 
     with (
-        mock.patch.object(_batch_weights, "is_on_device", lambda *_: True),
-        mock.patch.object(_batch_weights.BatchWeights, "_prepare_on_device", reduced_as_plain),
+        mock.patch.object(batch_weights, "is_on_device", lambda *_: True),
+        mock.patch.object(batch_weights.BatchWeights, "_prepare_on_device", reduced_as_plain),
     ):
         check(lambda job: weighted_loop(job, weigh)[0])
         model = mlp()

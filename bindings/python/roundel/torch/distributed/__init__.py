@@ -5,7 +5,7 @@ PyTorch finds it through an entry point. With a release that does not look there
 
 import torch.distributed as dist
 
-from roundel.torch.distributed._meeting import create_group
+from roundel.torch.distributed._rendezvous import create_group
 
 __all__ = ["register"]
 

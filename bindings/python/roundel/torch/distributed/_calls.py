@@ -15,7 +15,7 @@ from torch.distributed import ReduceOp
 
 from roundel import _codes as codes
 from roundel._core import RoundelInternalError
-from roundel.torch.distributed._members import Members
+from roundel.torch.distributed._group_ranks import Members
 
 # Takes the outputs that the runtime allocated, and the rows of each that came from each member.
 Delivery = Callable[[list[Tensor], list[list[int]]], None]

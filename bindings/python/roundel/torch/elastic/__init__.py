@@ -9,7 +9,7 @@ from roundel.elastic import (
     generation,
     run,
 )
-from roundel.torch import _hooks, _join
+from roundel.torch.elastic import _optimizers
 from roundel.torch.elastic.sampler import ElasticSampler
 from roundel.torch.elastic.state import TorchState
 
@@ -23,6 +23,6 @@ __all__ = [
     "run",
 ]
 
-_loop.abandon_steps.append(_hooks.abandon_steps)
-_loop.renumber_parameters.append(_join.renumber_parameters)
-_state.find_bad_step.append(_hooks.find_bad_step)
+_loop.abandon_steps.append(_optimizers.abandon_steps)
+_loop.renumber_parameters.append(_optimizers.renumber_parameters)
+_state.find_bad_step.append(_optimizers.find_bad_step)

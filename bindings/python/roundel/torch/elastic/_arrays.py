@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from roundel.elastic._copies import refill
-from roundel.elastic._finite import ArrayKind, kind_of
+from roundel.elastic._nan_check import ArrayKind, kind_of
 
 _FLOATS = (torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble)
 

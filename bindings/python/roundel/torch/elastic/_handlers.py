@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.elastic._copies import copy_of
-from roundel.elastic._finite import Entry, entries
+from roundel.elastic._nan_check import Entry, entries
 from roundel.elastic._serialize import Shared, broadcast_state, dump_attributes, load_attributes
-from roundel.torch._distributed import Distributed
-from roundel.torch._state import broadcast_optimizer_state, broadcast_parameters, load_exactly
+from roundel.torch._optimizer.distributed import Distributed
+from roundel.torch._replicas.broadcast import broadcast_optimizer_state, broadcast_parameters
+from roundel.torch._replicas.load_in_place import load_exactly
 from roundel.torch.elastic._model_structure import ModelStructure, apply_changes
 from roundel.torch.elastic._param_groups import ParamGroups, apply_groups, has_lost_parameters
 from roundel.torch.elastic.sampler import ElasticSampler

@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from roundel import _core
-from roundel._objects import allgather_object, broadcast_object
+from roundel._collectives.objects import allgather_object, broadcast_object
 from roundel.elastic import ObjectState
-from roundel.elastic._finite import Entry
+from roundel.elastic._nan_check import Entry
 from roundel.elastic._serialize import loads, try_dumps
 from roundel.elastic._state import commit_lock
 from roundel.torch.elastic import _arrays  # noqa: F401

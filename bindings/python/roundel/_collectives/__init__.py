@@ -1,0 +1,1 @@
+"""The collectives, written once for all frameworks."""

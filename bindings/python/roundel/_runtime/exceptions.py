@@ -1,0 +1,85 @@
+"""Passes a rank's exception on to the other ranks, whose errors then name it."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import traceback
+from types import TracebackType
+
+from roundel import _callers, _core
+from roundel._codes import PEER_LOST
+from roundel._runtime import settings
+
+_LONGEST_MESSAGE = 4000
+
+
+def report_uncaught() -> None:
+    """From now on, end the job at once, rather than when the last thread has ended."""
+    previous = sys.excepthook
+    if getattr(previous, "__module__", None) == __name__:
+        return
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        abort_because_of(error)
+        previous(kind, error, trace)
+        if not _is_interactive() and _holding_up_exit():
+            timer = threading.Timer(settings.seconds("ROUNDEL_GRACE_PERIOD"), _exit_if_held_up)
+            timer.daemon = True
+            timer.start()
+
+    sys.excepthook = hook
+
+
+def _is_interactive() -> bool:
+    return bool(sys.flags.inspect) or hasattr(sys, "ps1")
+
+
+def _holding_up_exit() -> list[threading.Thread | multiprocessing.process.BaseProcess]:
+    """Python waits for these before it exits, and a logger may never end."""
+    threads = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    return [each for each in threads + multiprocessing.active_children() if not each.daemon]
+
+
+def _exit_if_held_up() -> None:
+    if names := ", ".join(each.name for each in _holding_up_exit()):
+        try:
+            print(f"roundel: exiting after an error without waiting for {names}", file=sys.stderr)
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
+
+
+def abort_because_of(error: BaseException) -> None:
+    if _core.is_initialized() and _core.size() > 1 and not _is_interactive():
+        _core.abort(summarize(error), _follows_a_loss(error))
+
+
+def _follows_a_loss(error: BaseException) -> bool:
+    """Whether it is the error for a lost peer, or was raised from one."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and not any(cause is other for other in seen):
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return any(code_of(cause) == PEER_LOST for cause in seen)
+
+
+def code_of(error: BaseException) -> int | None:
+    """The runtime's ErrorCode, or None for an error that was raised in Python."""
+    return getattr(error, "_code", None)
+
+
+def circumstance() -> str:
+    """What a rank is in the middle of, if it shuts down in an `except` or `finally` block."""
+    error = sys.exc_info()[1]
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return ""
+    return f"while handling {summarize(error)}"
+
+
+def summarize(error: BaseException) -> str:
+    """Such as "KeyError: 'label' (at train.py:42)"."""
+    text = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_MESSAGE]
+    place = _callers.locate(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return _callers.printable(text) + (f" (at {place})" if place else "")

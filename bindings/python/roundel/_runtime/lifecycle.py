@@ -1,0 +1,178 @@
+"""Starting and stopping the default runtime, and asking where this rank stands."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from roundel import _core, _process_sets, _store
+from roundel._codes import PEER_LOST
+from roundel._collectives.objects import allgather_object
+from roundel._process_sets import ProcessSet, add_process_set, global_process_set
+from roundel._runtime import exceptions
+
+_starting = threading.Lock()
+# Whether only torch.distributed has asked for the runtime.
+_is_borrowed = False
+# What the frameworks do for their optimizers.
+after_shutdown: list[Callable[[], object]] = []
+before_join: list[Callable[[], None]] = []
+after_join: list[Callable[[], None]] = []
+
+
+def init(
+    comm: Sequence[int] | Any = None,
+    process_sets: Sequence[ProcessSet | Sequence[int]] | str | None = None,
+) -> None:
+    """Meet the job's other ranks. Calling it again is harmless.
+
+    `comm` is an mpi4py communicator or a list of world ranks to run on. `process_sets` are
+    registered at once; more can always be added, so "dynamic" changes nothing.
+    """
+    global _is_borrowed
+    sets = _sets_to_register(process_sets)
+    was_borrowed, _is_borrowed = _is_borrowed, False
+    if was_borrowed and _core.is_initialized():
+        _register(sets)
+    else:
+        _start(comm, sets, {})
+
+
+def borrow(settings: dict[str, str]) -> None:
+    """Start the runtime for torch.distributed. `settings` replace what a launcher would give."""
+    global _is_borrowed
+    _start(None, [], settings)
+    _is_borrowed = True
+
+
+def give_back() -> None:
+    """End a borrowed runtime, unless the program has called `init` too."""
+    if _is_borrowed:
+        shutdown()
+
+
+def _start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> None:
+    with _starting:
+        if _core.is_initialized():
+            return
+        if comm is None and "ROUNDEL_RANK" not in settings:
+            settings = settings | _store.torchrun_settings(settings.get("ROUNDEL_START_TIMEOUT"))
+        try:
+            while not _meet(comm, sets, settings):
+                pass
+        except _core.RoundelInternalError as error:
+            raise ValueError(f"Roundel could not start: {error}") from None
+
+
+def _meet(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> bool:
+    """False if an elastic job has lost a rank before it could register the sets."""
+    _core.init(*_where_to_run(comm), settings)
+    os.environ.update(_core.seat_variables())
+    if _core.size() > 1:
+        atexit.unregister(_let_the_cause_exit_first)
+        atexit.register(_let_the_cause_exit_first)
+        exceptions.report_uncaught()
+    atexit.register(_shut_down_at_exit)
+    global_process_set.ranks = list(range(_core.size()))
+    global_process_set.mpi_comm = comm if hasattr(comm, "Get_group") else None
+    try:
+        _register(sets)
+    except BaseException as error:
+        is_elastic = _core.generation() >= 0
+        shutdown()
+        if is_elastic and exceptions.code_of(error) == PEER_LOST:
+            return False
+        raise
+    return True
+
+
+def regroup(sets: Sequence[ProcessSet]) -> None:
+    """Go on to the next generation of an elastic job. Raises `SystemExit` if dismissed."""
+    shutdown()
+    _start(None, sets, {})
+
+
+def _sets_to_register(process_sets: Any) -> list[ProcessSet]:
+    if isinstance(process_sets, str):
+        if process_sets.lower() != "dynamic":
+            raise ValueError(f"process_sets is {process_sets!r}, but must be a list or 'dynamic'")
+        return []
+    try:
+        return [s if isinstance(s, ProcessSet) else ProcessSet(s) for s in process_sets or ()]
+    except TypeError:
+        raise ValueError(
+            f"process_sets must be a list of ProcessSets or of rank lists, not {process_sets!r}"
+        ) from None
+
+
+def _let_the_cause_exit_first() -> None:
+    """Launchers report the first rank to exit, which must not be one that only lost a peer."""
+    if "ROUNDEL_LAUNCHER" in os.environ:
+        return  # It has been told.
+    if isinstance(getattr(sys, "last_value", None), _core.RoundelInternalError):
+        time.sleep(1)
+
+
+def _where_to_run(comm: Any) -> tuple[int, list[int]]:
+    if hasattr(comm, "Get_group"):
+        from mpi4py import MPI
+
+        return MPI._addressof(comm), []
+    return 0, [] if comm is None else list(comm)
+
+
+def _register(process_sets: Sequence[ProcessSet]) -> None:
+    for process_set in process_sets:
+        if process_set.mpi_comm is None:
+            add_process_set(process_set)
+            continue
+        # After a split, the ranks hold different communicators. Each becomes a set.
+        comm = process_set.mpi_comm
+        process_set.ranks = sorted(comm.allgather(_core.rank())) if comm else []
+        for ranks in sorted({tuple(ranks) for ranks in allgather_object(process_set.ranks)}):
+            if list(ranks) == global_process_set.ranks:
+                process_set.process_set_id = 0
+            elif ranks:
+                add_process_set(process_set if list(ranks) == process_set.ranks else ranks)
+
+
+def shutdown() -> None:
+    """Leave the job. It also happens at exit, and `init` may be called again."""
+    atexit.unregister(_shut_down_at_exit)
+    _core.shutdown(exceptions.circumstance())
+    _process_sets.forget_all()
+    for callback in after_shutdown:
+        callback()
+
+
+def _shut_down_at_exit() -> None:
+    # The program may have put an exception hook of its own in place of Roundel's.
+    if (error := getattr(sys, "last_value", None)) is not None and error.__traceback__ is not None:
+        exceptions.abort_because_of(error)
+    shutdown()
+
+
+def should_stop() -> bool:
+    """Whether any rank has been sent SIGTERM or SIGUSR1, so that it is time for a checkpoint.
+
+    Every rank calls it once a step, and all get the same answer. From the first call on, those
+    signals no longer end the process.
+    """
+    return _core.should_stop()
+
+
+def join(device: int = -1) -> int:
+    """Stand in for this rank in the others' reductions until all have joined.
+
+    Returns the rank that joined last. `device` is the GPU to use, if this rank has used none yet.
+    A rank whose distributed optimizers have missed steps then gets the others' weights and state.
+    """
+    for callback in before_join:
+        callback()
+    last = _core.join(device)
+    for callback in after_join:
+        callback()
+    return last

@@ -1,0 +1,200 @@
+"""Checks that the ranks which exchange batch statistics are all running the same layer.
+
+No local name for a layer is the same on all ranks: one rank may have built more models, wrapped
+its model, or replaced it by a copy. So the ranks give a layer a random id when they first run it
+together, and send that with its statistics. Only if the ids differ, or a rank has none, do they
+compare where their layers are in their models.
+"""
+
+import gc
+import itertools
+import secrets
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+from torch import Tensor, nn
+
+from roundel import _core
+from roundel._codes import ALLGATHER
+from roundel._collectives.objects import allgather_object
+from roundel._process_sets import ProcessSet
+from roundel.torch._collectives.tensors import collectives
+from roundel.torch._uncompiled import uncompiled
+
+# Ids travel as row counts, so a rank that has joined gives 0.
+_JOINED, _NO_ID = 0, 1
+_ID_LIMIT = 2**40
+_OUTSIDE = frozenset({""})
+_serials = itertools.count(1)
+
+
+class _Serial(int):
+    """Orders the layers that one process has made. It is 0 for a layer that was unpickled."""
+
+    def __deepcopy__(self, _memo: Any) -> "_Serial":
+        return _Serial(next(_serials))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, ()
+
+
+@uncompiled
+class CheckedLayer(nn.Module):
+    """A layer that gathers only from the same layer on the other ranks."""
+
+    _serial: int = 0
+
+    def _take_serial(self) -> None:
+        """A subclass calls this when it is made."""
+        self._serial = _Serial(next(_serials))
+
+    def _gather(self, own: Tensor, process_set: ProcessSet) -> Tensor:
+        """All members' rows. If they run different layers, it raises on all of them."""
+        record = _records.get(self)
+        # An id travels as a number of empty rows, which the host learns without waiting for a GPU.
+        tensors = own, own.new_empty(_NO_ID if record is None else record.id, 0)
+        (gathered, _), (_, ids) = collectives.by_rows(
+            ALLGATHER, tensors, True, "sync_batch_norm", process_set, with_splits=True
+        )
+        if _NO_ID in ids or len(set(ids) - {_JOINED}) > 1:
+            _agree_on_id(self, process_set)
+        return cast(Tensor, gathered)
+
+    def _agreed_name(self) -> str:
+        """After `_gather`, it is the same on all members, and no other layer has it."""
+        return _records[self].name
+
+
+@dataclass
+class _Record:
+    serial: int
+    width: int
+    # The layer's names in the outermost modules that hold it, or `_OUTSIDE` if none does.
+    paths: frozenset[str] = frozenset()
+    # The names of all layers in each of those modules.
+    models: tuple[frozenset[str], ...] = ()
+    id: int = _NO_ID
+    name: str = ""
+
+
+class _Position(NamedTuple):
+    """What a rank tells the others about its layer."""
+
+    paths: frozenset[str]
+    # The names of the other layers in its models. Sent only if the ranks seem to disagree.
+    others: frozenset[str]
+    # For layers that their paths do not tell apart: (which of them in order of creation, how many).
+    order: tuple[int, int] | None
+    is_new: bool
+    proposed_id: int
+
+    def __str__(self) -> str:
+        path = min(self.paths)
+        text = f"the layer {path!r}" if path else "a layer outside any module"
+        if self.order is None or self.order[1] == 1:
+            return text
+        return f"{text} (number {self.order[0]} of {self.order[1]} alike, in order of creation)"
+
+
+# Not on the layers, so that a copy starts without an id.
+_records: "weakref.WeakKeyDictionary[nn.Module, _Record]" = weakref.WeakKeyDictionary()
+
+
+def _agree_on_id(layer: nn.Module, process_set: ProcessSet) -> None:
+    if layer not in _records:
+        _find_layers(layer)
+    positions = _exchange_positions(layer, process_set, with_others=False)
+    if len({(each.paths, each.order) for each in positions.values()}) > 1:
+        _find_layers(layer)  # The model may have changed since the last search.
+        positions = _exchange_positions(layer, process_set, with_others=True)
+        _refuse_different_layers(positions)
+    record, first = _records[layer], positions[min(positions)]
+    record.id = first.proposed_id
+    record.name = ".".join(filter(None, ["sync_batch_norm", min(first.paths), f"{record.id:x}"]))
+
+
+def _find_layers(wanted: Any) -> None:
+    """Record the paths of all layers at once. A module has no reference to those that hold it."""
+    # Not `isinstance`, which a proxy would pass on to an object that may be gone.
+    found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    # Another thread may be half way through making a module.
+    modules = [module for module in found if "_modules" in vars(module)]
+    children = {id(child) for module in modules for child in _children(module).values()}
+    places: dict[Any, list[tuple[str, frozenset[str]]]] = {wanted: []}
+    for root in (module for module in modules if id(module) not in children):
+        layers = dict(_layers_in(root, (), ()))
+        model = frozenset(layers)
+        for path, layer in layers.items():
+            places.setdefault(layer, []).append((path, model))
+    for layer, own in places.items():
+        record = _records.setdefault(layer, _Record(layer._serial, layer.num_features))
+        # `gc.freeze` hides modules from the search.
+        record.paths = frozenset(path for path, _ in own) or _OUTSIDE
+        record.models = tuple(model for _, model in own)
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    named = dict(vars(module).get("_modules", {}).items())
+    return {name: child for name, child in named.items() if isinstance(child, nn.Module)}
+
+
+def _layers_in(
+    module: nn.Module, path: tuple[str, ...], ancestors: tuple[int, ...]
+) -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules` would give a shared layer only one of its paths, or never leave a cycle."""
+    if isinstance(module, CheckedLayer) and "num_features" in vars(module):
+        yield ".".join(path), module
+    if id(module) not in ancestors:
+        for name, child in _children(module).items():
+            yield from _layers_in(child, (*path, name), (*ancestors, id(module)))
+
+
+def _exchange_positions(
+    layer: nn.Module, process_set: ProcessSet, with_others: bool
+) -> dict[int, _Position]:
+    """By rank, without those that have joined."""
+    record = _records[layer]
+    others = frozenset().union(*record.models if with_others else ()) - record.paths
+    # Not from `random`, whose sequence is the program's.
+    proposed_id = _NO_ID + 1 + secrets.randbelow(_ID_LIMIT)
+    own = _Position(record.paths, others, _order_of(record), record.id == _NO_ID, proposed_id)
+    answers = allgather_object(own, "sync_batch_norm.layer", process_set)
+    ranks = process_set.ranks or []
+    return {rank: each for rank, each in zip(ranks, answers, strict=True) if each is not None}
+
+
+def _order_of(record: _Record) -> tuple[int, int] | None:
+    # A layer of a model that has never run may belong to a copy that only this rank has.
+    serials = [
+        other.serial
+        for other in list(_records.values())
+        if (other.paths, other.width) == (record.paths, record.width)
+        and (other is record or other.id != _NO_ID or record.paths == _OUTSIDE)
+    ]
+    return (sorted(serials).index(record.serial) + 1, len(serials)) if all(serials) else None
+
+
+def _refuse_different_layers(positions: dict[int, _Position]) -> None:
+    lowest_ranks: dict[_Position, int] = {}
+    for rank, each in positions.items():
+        lowest_ranks.setdefault(each._replace(proposed_id=0), rank)
+    for left, right in itertools.combinations(lowest_ranks.values(), 2):
+        if _are_different(positions[left], positions[right]):
+            raise _core.RoundelInternalError(
+                f"ranks disagree on sync_batch_norm: rank {left} runs {positions[left]}, but rank "
+                f"{right} runs {positions[right]}; every member of the process set must run the "
+                "same SyncBatchNorm layers in the same order"
+            )
+
+
+def _are_different(left: _Position, right: _Position) -> bool:
+    """Only on evidence: paths also differ if one rank has put its model inside another module."""
+    if left.paths.isdisjoint(right.paths):
+        return bool(left.paths & right.others and right.paths & left.others)
+    if left.order is None or right.order is None:
+        return False
+    if left.is_new != right.is_new and left.paths != _OUTSIDE:
+        return False  # One rank has replaced a model by a copy, which changes the order there.
+    return left.order[1] == right.order[1] and left.order[0] != right.order[0]

@@ -1,0 +1,1 @@
+"""The collectives on PyTorch's tensors, and their gradients."""

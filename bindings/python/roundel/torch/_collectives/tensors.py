@@ -1,0 +1,55 @@
+"""How the collectives make and read PyTorch's tensors."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from roundel import _core
+from roundel._collectives.out_of_place import Collectives
+
+
+class _Torch(Collectives[Tensor]):
+    is_torch = True
+    empty_like = staticmethod(torch.empty_like)
+
+    def readable(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"expected a torch.Tensor, not {type(tensor).__name__}")
+        return tensor.resolve_conj().resolve_neg()
+
+    def empty(self, like: Tensor, shape: list[int]) -> Tensor:
+        return like.new_empty(*shape)  # PyTorch parses integers far quicker than a sequence.
+
+    def adopt(self, output: Tensor) -> Tensor:
+        # On a GPU, only memory from PyTorch's own allocator follows record_stream.
+        return output.clone() if output.is_cuda else output
+
+    def row_counts(self, counts: list[int]) -> Tensor:
+        dtype = torch.int32 if max(counts) < 2**31 else torch.int64
+        return torch.tensor(counts, dtype=dtype, device="cpu")
+
+
+def refuse_sharing_in_flight() -> None:
+    """`share_memory_()` and a `multiprocessing.Queue` both go through one of these methods."""
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        setattr(torch.UntypedStorage, name, _unless_in_flight(getattr(torch.UntypedStorage, name)))
+
+
+def _unless_in_flight(share: Any) -> Any:
+    @functools.wraps(share)
+    def checked(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if _core.is_storage_held(storage) and not storage.is_shared():
+            raise RuntimeError(
+                "a tensor cannot move to shared memory while it is in flight; synchronize first"
+            )
+        return share(storage, *args, **kwargs)
+
+    return checked
+
+
+_core.register_torch(Tensor, to_dlpack, torch.cuda.current_stream)
+refuse_sharing_in_flight()
+collectives = _Torch()

@@ -1,0 +1,258 @@
+"""The methods that `DistributedOptimizer` adds to an optimizer."""
+
+import contextlib
+import functools
+import math
+import numbers
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel import _core
+from roundel._codes import ALLREDUCE, IGNORE, Average, Min, Sum
+from roundel._process_sets import id_of
+from roundel.torch._optimizer import arguments
+from roundel.torch._optimizer.grad_scaler import ScalerStep, follow_source
+from roundel.torch._optimizer.mixin import Front
+from roundel.torch._optimizer.skip_nonfinite import Skipper
+from roundel.torch._reducer import residuals
+from roundel.torch._reducer.client import Policy
+from roundel.torch._reducer.registry import parameters_of
+from roundel.torch._reducer.residuals import STATE_KEY
+from roundel.torch._reducer.synchronizer import Link
+from roundel.torch._uncompiled import uncompiled
+from roundel.torch.compression import Compression
+
+
+class _Skip(Exception):
+    """Leaves a step, even from inside its closure. The argument is what `step` returns."""
+
+
+class Distributed(Front):
+    """Reduces the gradients before the optimizer's own class uses them."""
+
+    _link: Link
+    _skipper: Skipper | None
+    _skips_synchronize = False
+    _is_stepping = False
+    # Set if a GradScaler's step has finished the gradients already: whether to skip them.
+    _skips_scaled_step: bool | None = None
+    # The last GradScaler to have called it.
+    _scaler: Callable[[], Any] | None = None
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._link.policy.passes_per_step
+
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps `skip_nonfinite` has skipped so far."""
+        return self._skipper.skipped if self._skipper else 0
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Keep the first `passes - 1` backward passes of each step local."""
+        self._link.policy.configure(passes_per_step=arguments.check_passes(passes))
+
+    def set_batch_weight(self, items: float | Tensor) -> None:
+        """Declare that the loss of the next backward pass is a mean over that many items.
+
+        The gradient is then the mean over all items, of all ranks and of all passes of the step.
+        """
+        if self._link.policy.op != Average:
+            raise ValueError("set_batch_weight needs op=Average, since its result is a mean")
+        self._link.set_batch_weight(items)
+
+    def set_loss_scale(self, scale: Any) -> None:
+        """Tell `Compression.int8` what the loss is multiplied by: a number, or a GradScaler's."""
+        is_scaler = hasattr(scale, "get_scale")
+        if not is_scaler and not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
+            raise ValueError(f"the loss scale must be positive, or a GradScaler, not {scale!r}")
+        self._link.policy.follow_loss_scale(scale.get_scale if is_scaler else lambda: scale)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The plain optimizer's state, and with `Compression.int8` this rank's residuals."""
+        state = super().state_dict(*args, **kwargs)
+        if self._link.policy.compression is Compression.int8:
+            state[STATE_KEY] = residuals.save(self._link.policy, self._parameters())
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Residuals start from zero, unless this rank has saved them, on the same layout."""
+        has_residuals = self._link.policy.compression is Compression.int8
+        if has_residuals:
+            residuals.check_version(state_dict.get(STATE_KEY))
+        super().load_state_dict(state_dict, *args, **kwargs)
+        if has_residuals:
+            residuals.load(self._link.policy, self._parameters(), state_dict.get(STATE_KEY))
+
+    def _parameters(self) -> list[Tensor]:
+        return parameters_of(self.param_groups)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this context add to the gradients without communicating."""
+        policies = self._link.all_policies()
+        for policy in policies:
+            policy.configure(no_sync_depth=policy.no_sync_depth + 1)
+        try:
+            yield
+        finally:
+            for policy in policies:
+                policy.configure(no_sync_depth=policy.no_sync_depth - 1)
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """`step()` in this context does not call `synchronize()`."""
+        before, self._skips_synchronize = self._skips_synchronize, True
+        try:
+            yield
+        finally:
+            self._skips_synchronize = before
+
+    def synchronize(self) -> None:
+        """Finish reducing the gradients. Every rank of the process set must call it."""
+        self._synchronize(is_step=False)
+
+    def _synchronize(self, is_step: bool) -> int | None:
+        return self._link.synchronize(self.param_groups, is_step)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Clear the gradients, including those that are being reduced."""
+        self._link.discard()
+        super().zero_grad(*args, **kwargs)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, on every rank."""
+        super().add_param_group(param_group)
+        self._link.adopt(self.param_groups)
+
+    def _renumber_parameters(self) -> None:
+        self._link.renumber(self.param_groups)
+
+    def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_stepping:
+            return step(*args, **kwargs)
+        must_skip = vars(self).pop("_skips_scaled_step", None)
+        if args and callable(args[0]):
+            args = functools.partial(self._evaluate, args[0]), *args[1:]
+        elif kwargs.get("closure") is not None:
+            kwargs["closure"] = functools.partial(self._evaluate, kwargs["closure"])
+        elif must_skip is None:
+            must_skip = self._finish_gradients(None)
+        self._is_stepping = True
+        try:
+            if must_skip:
+                raise _Skip(None)
+            result = step(*args, **kwargs)
+        except _Skip as skip:
+            self._end_step(is_taken=False)
+            return skip.args[0]
+        finally:
+            self._is_stepping = False
+        # A scaler leaves it to a fused optimizer to skip the step. Asking waits for a GPU.
+        is_skipped_by_scaler = self._link.policy.keeps_residuals and vars(self).get("found_inf")
+        if self._skipper:
+            self._skipper.in_a_row = 0
+        self._end_step(is_taken=not is_skipped_by_scaler)
+        return result
+
+    def _end_step(self, is_taken: bool) -> None:
+        self._link.end_step(is_taken)
+
+    @uncompiled
+    def _finish_gradients(self, scaled: ScalerStep | None) -> bool:
+        """Returns whether the step is to be skipped."""
+        link, has_overflowed = self._link, False
+        if self._skips_synchronize:
+            link.skip_synchronize()
+            return self._is_not_finite(scaled)
+        # A rank that has skipped the pass may not call the scaler, so it gets unscaled gradients.
+        if scaled and not link.policy.are_ranks_in_step and not link.policy.is_sharded:
+            scaled.unscale()
+        source = self._synchronize(is_step=True)
+        if source is not None and not link.policy.is_sharded:
+            has_overflowed = follow_source(scaled, source, link.policy.process_set)
+        return self._is_not_finite(scaled) or has_overflowed
+
+    def _is_not_finite(self, scaled: ScalerStep | None) -> bool:
+        if self._skipper is None:
+            for policy in self._link.policies():
+                if scaled is None:
+                    policy.trace_non_finite()
+                else:
+                    policy.nan_trace.is_on = False
+            return False
+        try:
+            return self._skipper.must_skip(self._link)
+        except _core.NonFiniteError:
+            self._end_step(is_taken=False)
+            raise
+
+    def _on_scaler_step(self) -> bool:
+        is_fused = self._plain_supports_amp_scaling()
+        # A GradScaler tells an optimizer nothing of itself, but it is the caller.
+        scaled = ScalerStep.running_in(sys._getframe(1))
+        if scaled is None:
+            return is_fused
+        self._scaler = weakref.ref(scaled.scaler)
+        self._link.policy.follow_loss_scale(scaled.scaler.get_scale)
+        must_skip = self._finish_gradients(scaled)
+        if not is_fused or not self._link.has_gradients():
+            scaled.unscale()
+        scaled.check_late_gradients()
+        if not is_fused and scaled.has_overflowed():
+            self._end_step(is_taken=False)  # The scaler will not call `step`.
+        else:
+            self._skips_scaled_step = must_skip
+        return is_fused
+
+    # GradScaler.step reads this first. It is the only sign of a scaler, which may skip `step`.
+    _step_supports_amp_scaling = property(_on_scaler_step, Front._set_supports_amp_scaling)
+
+    def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        weights = self._link.policy.weights
+        weights.declared = torch.zeros((), dtype=torch.float64, device="cpu")
+        try:
+            loss = closure(*args, **kwargs)
+        finally:
+            weight, weights.declared = weights.declared, None
+        must_skip = self._finish_gradients(None)
+        if self._reduces_loss() and not self._skips_synchronize and self._link.is_active:
+            loss = _reduce_loss(loss, weight, self._link.policy)
+        if must_skip:
+            raise _Skip(loss)
+        return loss
+
+    def _reduces_loss(self) -> bool:
+        """A closure's loss is reduced too, or line searches would make the replicas diverge."""
+        return True
+
+
+def _reduce_loss(loss: Any, weight: Tensor, policy: Policy) -> Any:
+    def reduce(tensors: Any, name: str, op: int) -> None:
+        # It is the gradients that are judged. A line search may well meet an infinite loss.
+        where = f"optimizer.{name}", id_of(policy.process_set)
+        _core.submit(ALLREDUCE, tensors, tensors, None, True, *where, op, on_non_finite=IGNORE)
+
+    is_tensor = isinstance(loss, Tensor)
+    has_loss = torch.tensor(is_tensor or isinstance(loss, numbers.Real), device="cpu")
+    reduce(has_loss, "has_loss", Min)
+    if not has_loss:
+        return loss
+    total = loss.detach().clone() if is_tensor else torch.tensor(loss, dtype=torch.float64)
+    if policy.weights.has_total():
+        weight = weight.to(total.device)
+        weighted = (total.double() * weight).where(weight > 0, 0)
+        reduce((weighted, weight), "loss", Sum)
+        total = (weighted / weight).to(total.dtype)
+    else:
+        reduce(total, "loss", Sum if policy.op == Sum else Average)
+    return total if is_tensor else total.item()

@@ -1,0 +1,87 @@
+"""`DistributedOptimizer`."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from roundel import _core
+from roundel._codes import Adasum, Average
+from roundel._process_sets import ProcessSet
+from roundel._process_sets import global_process_set as everyone
+from roundel.torch._optimizer import arguments, join
+from roundel.torch._optimizer.adasum import AdasumOptimizer
+from roundel.torch._optimizer.distributed import Distributed
+from roundel.torch._optimizer.mixin import put_in_front
+from roundel.torch._optimizer.skip_nonfinite import Skipper
+from roundel.torch._reducer.client import Policy
+from roundel.torch._reducer.reducers import reducer_of
+from roundel.torch._reducer.synchronizer import Link
+from roundel.torch.compression import Compression
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = everyone,
+    *,
+    sync: Literal["backward", "step"] = "backward",
+    skip_nonfinite: int = 0,
+) -> Any:
+    """Make `optimizer` reduce its gradients over the ranks during the backward pass, and return it.
+
+    With `sync="backward"` they are reduced when `backward()` returns; with `sync="step"`, only
+    once `step()` or `synchronize()` has been called. Every rank of the process set must wrap the
+    same optimizers in the same order.
+
+    With `skip_nonfinite=N`, all ranks skip a step whose gradients hold a NaN or Inf, and the N-th
+    such step in a row raises `NonFiniteError`. With `op=Adasum`, each rank steps on its own
+    gradients, and the steps are combined.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    # Not by its class, which the copy that the `horovod` alias passes has lost.
+    if getattr(vars(optimizer).get("_policy"), "is_sharded", False):
+        raise ValueError(
+            "the optimizer is a ShardedOptimizer, which already reduces its gradients and holds "
+            "only this rank's part of the state; use one of the two, on a plain optimizer"
+        )
+    _core.rank()  # Raises before init.
+    arguments.check_reduction(op, gradient_predivide_factor, compression, sync)
+    passes = arguments.check_passes(backward_passes_per_step)
+    skips = arguments.check_skips(skip_nonfinite, op)
+    names = arguments.check_names(named_parameters, optimizer.param_groups)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    together = arguments.check_groups(groups, num_groups, parameters)
+
+    predivide, waits = gradient_predivide_factor, sync == "backward"
+    name = reducer_of(process_set).name_optimizer()
+    policy = Policy(
+        process_set, name, op, compression, predivide, sparse_as_dense, waits, passes, bool(skips)
+    )
+    if op == Adasum:
+        put_in_front(AdasumOptimizer, optimizer)
+        vars(optimizer).update(
+            _link=Link(policy, {}, []), _changes={}, backward_passes_per_step=passes
+        )
+    else:
+        link = Link(policy, names, optimizer.param_groups, together)
+        put_in_front(Distributed, optimizer)
+        vars(optimizer).update(_link=link, _skipper=Skipper(skips) if skips else None)
+    join.register(optimizer)
+    vars(optimizer).update(
+        _parameter_names=names,
+        op=op,
+        gradient_predivide_factor=predivide,
+        sparse_as_dense=sparse_as_dense,
+        process_set=process_set,
+    )
+    return optimizer

@@ -1,0 +1,56 @@
+"""Keeps the ranks' `GradScaler`s in step, when some ranks have skipped a backward pass."""
+
+from types import FrameType
+from typing import Any, Optional
+
+import torch
+from torch.optim import Optimizer
+
+from roundel._collectives.objects import broadcast_object
+from roundel._process_sets import ProcessSet
+
+
+class ScalerStep:
+    """A call of `scaler.step(optimizer)` that has yet to look at the gradients."""
+
+    def __init__(self, scaler: Any, optimizer: Optimizer) -> None:
+        self.scaler, self._optimizer = scaler, optimizer
+        self._state = scaler._per_optimizer_states[id(optimizer)]
+
+    @classmethod
+    def running_in(cls, frame: FrameType) -> Optional["ScalerStep"]:
+        scaler, optimizer = frame.f_locals.get("self"), frame.f_locals.get("optimizer")
+        if optimizer is None or not hasattr(scaler, "_per_optimizer_states"):
+            return None
+        return cls(scaler, optimizer)
+
+    def unscale(self) -> None:
+        """As the scaler is about to, unless the program has."""
+        if self._state["stage"].name == "READY":
+            self.scaler.unscale_(self._optimizer)
+
+    def check_late_gradients(self) -> None:
+        """The scaler refuses to step if this rank had no gradients when it unscaled them."""
+        if self._state["stage"].name == "READY" or self._state["found_inf_per_device"]:
+            return
+        if not self.scaler._check_inf_per_device(self._optimizer):
+            self.adopt(has_overflowed=False)
+
+    def has_overflowed(self) -> bool:
+        return any(found.item() for found in self._state["found_inf_per_device"].values())
+
+    def adopt(self, has_overflowed: bool) -> None:
+        """The gradients are another rank's, which has unscaled them."""
+        device = self.scaler._scale.device
+        found = torch.full((), float(has_overflowed), dtype=torch.float32, device=device)
+        stage = type(self._state["stage"]).UNSCALED
+        self._state.update(stage=stage, found_inf_per_device={device: found})
+
+
+def follow_source(step: ScalerStep | None, source: int, process_set: ProcessSet) -> bool:
+    """After the gradients were copied from `source`: whether its scaler skips the step."""
+    own = None if step is None else step.has_overflowed()
+    has_overflowed = broadcast_object(own, source, "optimizer.overflow", process_set)
+    if step is not None and has_overflowed is not None:
+        step.adopt(has_overflowed)
+    return bool(has_overflowed)

@@ -1,0 +1,1 @@
+"""Connects autograd to the native reducer."""

@@ -1,0 +1,137 @@
+"""What only autograd's private functions can tell, above all when a backward pass is over."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel import _core
+from roundel.torch._reducer import zero_gradients
+from roundel.torch._reducer.reducers import all_reducers
+from roundel.torch._uncompiled import uncompiled
+
+current_task: Callable[[], int] = torch._C._current_graph_task_id
+_current_node: Callable[[], Any] = torch._C._current_autograd_node
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+
+@uncompiled
+def _begin_task(first: Tensor) -> None:
+    watch.catch_up()
+    watch.arm()
+    for reducer in all_reducers():
+        for policy in reducer.live_policies():
+            policy.begin_pass()
+            if policy.parent is None:
+                zero_gradients.drop_unused(policy.parameters.values())
+        reducer.native.begin_pass(first)
+
+
+def _end_pass(is_complete: bool) -> None:
+    # Each reducer must give its gradients back, even if an earlier one raises.
+    errors = []
+    for reducer in all_reducers():
+        try:
+            reducer.native.end_pass(is_complete)
+        except BaseException as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _install_pre_hooks() -> None:
+    for reducer in all_reducers():
+        reducer.native.install_pre_hooks()
+
+
+def _is_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
+
+
+class BackwardWatch:
+    """Calls `on_end(is_complete)` when the outermost backward pass returns or raises.
+
+    The hooks call `arm()` whenever they find themselves in another of autograd's tasks. `on_gap`
+    is called when an inner pass has ended, and the outer one is not being watched yet.
+    """
+
+    def __init__(self, on_end: Callable[[bool], None], on_gap: Callable[[], None]) -> None:
+        self._on_end, self._on_gap = on_end, on_gap
+        self._is_in_gap = False
+        self._armed: set[int] = set()
+        self._deferred_error: BaseException | None = None
+
+    def arm(self) -> None:
+        task = current_task()
+        self._is_in_gap = False
+        if task not in self._armed:
+            self._armed.add(task)
+            _queue_callback(_End(self, task, _is_compiled()))
+
+    def catch_up(self) -> None:
+        """End a pass that failed in a gap. Raise an error that a compiled pass could not."""
+        if self._is_in_gap and current_task() < 0:
+            self._is_in_gap = False
+            self._on_end(False)
+        error, self._deferred_error = self._deferred_error, None
+        if error is not None:
+            raise error
+
+    def task_ended(self, task: int, is_complete: bool) -> None:
+        self._armed.discard(task)
+        _core.forget_task()
+        outer = _current_node() if is_complete else None
+        if outer is None:
+            self._on_end(is_complete)
+        elif not self._armed:
+            self._is_in_gap = True
+            self._on_gap()
+            self._arm_after(outer)
+
+    def task_dropped(self, task: int, is_complete: bool) -> None:
+        try:
+            self.task_ended(task, is_complete)
+        except BaseException as error:
+            self._deferred_error = error
+
+    def _arm_after(self, node: Any) -> None:
+        """Follow a pass that ran inside `node`, as a reentrant checkpoint's does, to the outer one.
+
+        A callback can be queued only on the running task, and the node's successors are the next
+        places that are sure to run in the outer one.
+        """
+
+        def resume(_gradients: Any) -> None:
+            for handle in handles:
+                handle.remove()
+            self.arm()
+
+        handles = [later.register_prehook(resume) for later, _ in node.next_functions if later]
+
+
+class _End:
+    """Autograd calls this after a task that completes, and only drops it after one that raises.
+
+    Compiled autograd drops it in both cases, before `backward()` returns.
+    """
+
+    def __init__(self, watch: BackwardWatch, task: int, is_compiled: bool) -> None:
+        self._watch, self._task, self._is_compiled = watch, task, is_compiled
+        self._is_called = False
+
+    @uncompiled
+    def __call__(self) -> None:
+        self._is_called = True
+        self._watch.task_ended(self._task, True)
+
+    @uncompiled
+    def __del__(self) -> None:
+        if not self._is_called:
+            self._watch.task_dropped(self._task, self._is_compiled and not _core.is_unwinding())
+
+
+watch = BackwardWatch(_end_pass, _install_pre_hooks)
+_core.watch_tasks(_begin_task)

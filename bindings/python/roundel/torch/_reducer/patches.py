@@ -1,0 +1,62 @@
+"""Wraps the two functions of PyTorch that would bypass the reducer's hooks without a sign."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _foreach_utils
+
+from roundel.torch._reducer import registry
+from roundel.torch._reducer.pending_gradient import PendingGradient
+
+
+@functools.cache
+def install() -> None:
+    """Called for the first distributed optimizer, so that importing Roundel changes nothing."""
+    # So that clipping takes the same path, and rounds alike, on ranks whose gradients are plain.
+    getattr(_foreach_utils, "_foreach_supported_types", []).append(PendingGradient)
+    if hasattr(torch.utils, "swap_tensors"):
+        _keep_hooks_when_swapping()
+    dynamo = importlib.import_module("torch._dynamo")
+    if hasattr(dynamo.variables.TensorVariable, "_collect_backward_inputs"):
+        _keep_backward_out_of_graphs(dynamo)
+
+
+def _keep_hooks_when_swapping() -> None:
+    """With `set_swap_module_params_on_conversion`, a parameter loses the tensor that has them."""
+    swap: Any = torch.utils.swap_tensors
+
+    @functools.wraps(swap)
+    def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+        attachments = [registry.attached[id(t)] for t in (t1, t2) if id(t) in registry.attached]
+        for each in attachments:
+            # PyTorch refuses to swap a gradient that the reducer knows by a weak reference.
+            each.policy.gradients.forget_result(each.index)
+        try:
+            swap(t1, t2)
+        finally:
+            for each in attachments:
+                # Assigning the dictionaries is what hands them to the new tensor.
+                parameter: Any = each.parameter
+                parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+                parameter._backward_hooks = parameter._backward_hooks
+
+    torch.utils.swap_tensors = swap_tensors
+
+
+def _keep_backward_out_of_graphs(dynamo: Any) -> None:
+    """With `trace_autograd_ops`, a compiled `backward()` runs no hook, so break the graph."""
+    variable = dynamo.variables.TensorVariable
+    find_leaves = variable._collect_backward_inputs
+
+    @functools.wraps(find_leaves)
+    def find_leaves_or_break(*args: Any, **kwargs: Any) -> Any:
+        if registry.attached:
+            raise dynamo.exc.Unsupported("a distributed optimizer needs the hooks of backward()")
+        return find_leaves(*args, **kwargs)
+
+    variable._collect_backward_inputs = find_leaves_or_break
+    if dynamo.config.trace_autograd_ops:
+        dynamo.reset()  # A pass may have been traced already.

@@ -1,0 +1,90 @@
+"""The reducer of each process set, kept in step with `init`, `shutdown` and the set itself."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from roundel import _core
+from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel._runtime import lifecycle
+
+if TYPE_CHECKING:
+    from roundel.torch._reducer.client import Policy
+
+_reducers: dict[ProcessSet, "SetReducer"] = {}
+
+
+class SetReducer:
+    def __init__(self, process_set: ProcessSet) -> None:
+        self.process_set = process_set
+        self.native = _core.Reducer()
+        # False where there is nobody to reduce with.
+        self.is_active = False
+        # By their numbers in `native`.
+        self.policies: dict[int, Policy] = {}
+        # Whatever decides which blocks of int8 this rank rounds.
+        self.layout: list[int] = []
+        self._optimizer_count = 0
+        self._job: list[int] | None = None
+        self._set_id: int | None = None
+
+    def name_optimizer(self) -> str:
+        self._optimizer_count += 1
+        return f"optimizer{self._optimizer_count - 1}"
+
+    def live_policies(self) -> Iterator["Policy"]:
+        """Those that have parameters. The garbage collector may take them away at any time."""
+        return (policy for policy in list(self.policies.values()) if policy.parameters)
+
+    @contextlib.contextmanager
+    def disconnected(self) -> Iterator[None]:
+        """The other ranks do not notice, provided that nothing has been reduced since `init`."""
+        self.native.disconnect()
+        try:
+            yield
+        finally:
+            self._job = None
+            self.refresh()
+
+    def refresh(self) -> None:
+        set_id = self.process_set.process_set_id if _core.is_initialized() else None
+        job = global_process_set.ranks  # Every init makes a new list.
+        if job is self._job and set_id == self._set_id:
+            return
+        self._job, self._set_id = job, set_id
+        self.native.disconnect()
+        ranks = self.process_set.ranks or []
+        self.is_active = set_id is not None and len(ranks) > 1 and _core.rank() in ranks
+        if set_id is None:
+            return
+        if self.is_active:
+            self.native.connect(set_id)
+        place = _core.rank(), _core.local_rank(), _core.local_size(), _core.size()
+        self.layout = [*place, _core.cross_size(), len(ranks)]
+        for policy in self.live_policies():
+            policy.begin_job()
+
+
+def reducer_of(process_set: ProcessSet) -> SetReducer:
+    if id_of(process_set) == 0:
+        process_set = global_process_set
+    if process_set not in _reducers:
+        _reducers[process_set] = SetReducer(process_set)
+    return _reducers[process_set]
+
+
+def all_reducers() -> list[SetReducer]:
+    """Refreshed, and in the same order on all ranks, since their calls block."""
+    for reducer in _reducers.values():
+        reducer.refresh()
+    return sorted(_reducers.values(), key=lambda each: each.process_set.process_set_id or 0)
+
+
+def _report_late_findings() -> None:
+    """A program that sees a NaN loss may exit before the next step would have told the cause."""
+    for policy in (policy for reducer in all_reducers() for policy in reducer.live_policies()):
+        with contextlib.suppress(RuntimeError):  # The GPU may have failed.
+            policy.nan_trace.report(waits=False)
+
+
+lifecycle.after_shutdown += all_reducers, _report_late_findings

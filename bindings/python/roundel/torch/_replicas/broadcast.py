@@ -1,0 +1,145 @@
+"""Gives every rank the root's weights and optimizer state."""
+
+import functools
+import hashlib
+import itertools
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from roundel import _core
+from roundel._collectives.objects import allgather_object, broadcast_pickle
+from roundel._in_place import broadcast_async_
+from roundel._process_sets import ProcessSet
+from roundel._process_sets import global_process_set as everyone
+from roundel.elastic._recovery import BALLOT, Vote
+from roundel.torch._reducer.residuals import STATE_KEY
+from roundel.torch._reducer.zero_gradients import fill_gradients
+from roundel.torch._replicas.load_in_place import keeping_identity, load_exactly
+from roundel.torch._replicas.state_pickler import Outline
+
+
+def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
+    """Overwrite tensors with the root's: a `state_dict()`, tensors, or (name, tensor) pairs."""
+    if isinstance(params, Mapping):
+        # A module's extra state can be any object, and cannot be overwritten in place.
+        pairs = [(key, params[key]) for key in sorted(params) if isinstance(params[key], Tensor)]
+        if params and not pairs:
+            raise ValueError(
+                f"params has no tensors under its keys {list(params)}; "
+                "pass the state_dict itself, not a dict that holds it"
+            )
+    elif isinstance(params, Iterable) and not isinstance(params, Tensor | str):
+        pairs = [item if isinstance(item, tuple) else (None, item) for item in params]
+    else:
+        raise ValueError(f"params must be a state_dict or a list, not {type(params).__name__}")
+    for pair in pairs:
+        if len(pair) != 2 or not isinstance(pair[1], Tensor):
+            raise ValueError(
+                f"params must hold tensors or (name, tensor) pairs, not {type(pair[-1]).__name__}"
+            )
+    if not _all_take_part([str(name) for name, _ in pairs], "the tensors", "broadcast_parameters"):
+        return
+    labels = (
+        f"parameter.{index}.{name or ''}".rstrip(".") for index, (name, _) in enumerate(pairs)
+    )
+    broadcast_within(everyone, zip(labels, (tensor for _, tensor in pairs), strict=True), root_rank)
+
+
+def _all_take_part(own: list[str], what: str, call: str) -> bool:
+    """Compare the ranks' lists, since an operation that some lack would wait for ever.
+
+    False for a newcomer to an elastic job, whose other ranks made this call long ago.
+    """
+    digest = hashlib.sha256(repr(own).encode()).digest()
+    answers = allgather_object(digest, BALLOT if _core.generation() > 0 else "state.check")
+    if any(isinstance(answer, Vote) for answer in answers):
+        text = f"{call} is skipped, since the job is under way; this worker gets only its State"
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
+        return False
+    if len(set(answers)) == 1:
+        return True
+    first, *others = allgather_object(own, "state.names")
+    for rank, names in enumerate(others, 1):
+        for left, right in itertools.zip_longest(first or (), names or (), fillvalue="nothing"):
+            if left != right:
+                raise _core.RoundelInternalError(
+                    f"ranks disagree on {what} in {call}: "
+                    f"rank 0 has {left} where rank {rank} has {right}"
+                )
+    return True
+
+
+def broadcast_within(
+    process_set: ProcessSet, tensors: Iterable[tuple[str, Tensor]], root_rank: int
+) -> None:
+    handles, copies = [], []
+    for name, tensor in tensors:
+        buffer = own = tensor.detach()
+        if _unexpanded(own, own) is not own:
+            # It travels whole, since it need not be expanded on the other ranks.
+            buffer = own.contiguous()
+            copies.append((name, own, buffer))
+        handles.append(broadcast_async_(buffer, root_rank, name, process_set))
+    problem = None
+    for handle in handles:
+        try:
+            _core.synchronize(handle)
+        except _core.RoundelInternalError as error:
+            problem = problem or error
+    if problem is not None:
+        raise problem
+    for name, own, buffer in copies:
+        _unexpanded(own, own).copy_(_unexpanded(buffer, own))
+        if not ((own == buffer) | (own.isnan() & buffer.isnan())).all():
+            raise ValueError(f"{name!r} is expanded here, and cannot hold the root's values")
+
+
+def _unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor`, cut to one index in each dimension along which `like` is expanded."""
+    if like.layout == torch.strided and like.numel():
+        for dimension, stride in enumerate(like.stride()):
+            if stride == 0 and like.shape[dimension] > 1:
+                tensor = tensor.narrow(dimension, 0, 1)
+    return tensor
+
+
+def broadcast_optimizer_state(
+    optimizer: Optimizer, root_rank: int, model: nn.Module | None = None
+) -> None:
+    """Give every rank the root's optimizer state and options. The others need not have any yet.
+
+    If the root has no state either, trainable parameters get zero gradients, which are sparse for
+    `model`'s sparse embeddings.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    groups = [group["params"] for group in optimizer.param_groups]
+    sizes = [f"a group of {len(group)} parameters" for group in groups]
+    if not _all_take_part(sizes, "the optimizer", "broadcast_optimizer_state"):
+        return
+    if hasattr(optimizer, "_prepare_broadcast"):
+        with keeping_identity(optimizer):
+            optimizer._prepare_broadcast(root_rank)
+    broadcast_state_within(everyone, optimizer, root_rank)
+    if not optimizer.state:
+        fill_gradients(optimizer, model)
+
+
+def broadcast_state_within(process_set: ProcessSet, optimizer: Optimizer, root_rank: int) -> None:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
+    outline = Outline(devices)
+    dump = functools.partial(outline.dump, optimizer)
+    data = broadcast_pickle(dump, root_rank, "optimizer.state", process_set)
+    state = None if _core.rank() == root_rank else outline.load(data)
+    named = ((f"optimizer.state.{index}", each) for index, each in enumerate(outline.tensors()))
+    broadcast_within(process_set, named, root_rank)
+    if state is not None:
+        if STATE_KEY in state:  # Residuals are each rank's own.
+            state[STATE_KEY] = optimizer.state_dict().get(STATE_KEY)
+        load_exactly(optimizer, state)

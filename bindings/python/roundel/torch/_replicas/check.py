@@ -1,0 +1,69 @@
+"""Finds the parameters in which the ranks' copies of a model have parted."""
+
+import hashlib
+import zlib
+
+import torch
+from torch import Tensor, nn
+
+from roundel._collectives.objects import allgather_object
+from roundel._core import RoundelInternalError
+from roundel._process_sets import ProcessSet
+from roundel._process_sets import global_process_set as everyone
+
+# A message lists no more groups of ranks than this, and no more ranks of a group.
+_MOST_SHOWN = 8
+
+
+def check_replicas(
+    model: nn.Module, process_set: ProcessSet = everyone, *, buffers: bool = False
+) -> None:
+    """Raise on all ranks, naming the first parameter whose bits differ between them, if any does.
+
+    Every rank of the process set must call it. Only checksums travel. Buffers are left out unless
+    they are asked for, since those of batch normalization differ by design.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    own = {f"parameter {name!r}": _checksum(value) for name, value in model.named_parameters()}
+    if buffers:
+        own |= {f"buffer {name!r}": _checksum(value) for name, value in model.named_buffers()}
+    digest = hashlib.sha256(repr(sorted(own.items())).encode()).digest()
+    # A rank that has joined gives None.
+    if len(set(allgather_object(digest, "replicas.digest", process_set)) - {None}) == 1:
+        return
+    gathered = allgather_object(own, "replicas.checksums", process_set)
+    pairs = zip(process_set.ranks or [], gathered, strict=True)
+    raise RoundelInternalError(_describe({rank: sums for rank, sums in pairs if sums is not None}))
+
+
+def _checksum(tensor: Tensor) -> str:
+    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) or tensor.is_meta:
+        return "no values"
+    flat = tensor.detach().to_dense().resolve_conj().cpu().contiguous().view(-1)
+    # PyTorch calls a single element contiguous whatever its stride, but will not view it so.
+    octets = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return f"{dtype} {list(tensor.shape)} with checksum {zlib.crc32(octets.data):08x}"
+
+
+def _describe(checksums: dict[int, dict[str, str]]) -> str:
+    names = dict.fromkeys(name for sums in checksums.values() for name in sums)
+    parted = [name for name in names if len({sums.get(name) for sums in checksums.values()}) > 1]
+    holders: dict[str, list[int]] = {}
+    for rank, sums in checksums.items():
+        holders.setdefault(sums.get(parted[0], "missing"), []).append(rank)
+    groups = [
+        f"{value} on rank{'s' * (len(ranks) > 1)} {_abridge(list(map(str, ranks)), ', ')}"
+        for value, ranks in sorted(holders.items(), key=lambda item: -len(item[1]))
+    ]
+    return (
+        f"{parted[0]} differs between ranks: it is {_abridge(groups, '; ')}. It is the first of "
+        f"{len(parted)} that differ, among {len(names)}. Start all ranks from one state with "
+        "broadcast_parameters and broadcast_optimizer_state, and let all take the same steps"
+    )
+
+
+def _abridge(items: list[str], separator: str) -> str:
+    left_out = len(items) - _MOST_SHOWN
+    return separator.join(items[:_MOST_SHOWN]) + (f" and {left_out} more" if left_out > 0 else "")

@@ -1,0 +1,60 @@
+"""Pickles an optimizer's state apart from its tensors."""
+
+import io
+import pickle
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from roundel._pickling import Pickler
+from roundel.torch._reducer.residuals import STATE_KEY
+
+
+class Outline:
+    """An optimizer's state without the contents of its dense tensors, which are sent in place."""
+
+    def __init__(self, devices: list[torch.device]) -> None:
+        self._devices = devices
+        # By their numbers in the pickle.
+        self._tensors: dict[int, Tensor] = {}
+        self._numbers: dict[int, int] = {}
+
+    def tensors(self) -> list[Tensor]:
+        """Those that `dump` has left out, or that `load` has left empty."""
+        return [self._tensors[number] for number in sorted(self._tensors)]
+
+    def dump(self, optimizer: Optimizer, file: IO[bytes]) -> None:
+        pickler = type("Pickler", (Pickler,), {"persistent_id": self._describe})
+        state = optimizer.state_dict()
+        pickler(file).dump(state | {STATE_KEY: None} if STATE_KEY in state else state)
+
+    def load(self, data: memoryview) -> Any:
+        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": self._make})
+        return unpickler(io.BytesIO(data)).load()
+
+    def _describe(self, item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return None
+        # A GPU is named by its place among the parameters' GPUs, which differ by rank.
+        place = self._devices.index(item.device) if item.device in self._devices else None
+        is_plain = type(item) is Tensor and item.layout == torch.strided
+        if not is_plain or (place is None and not item.is_cpu):
+            Pickler(whole := io.BytesIO()).dump(item.detach().cpu())
+            return None, place, whole.getvalue()
+        number = self._numbers.setdefault(id(item), len(self._numbers))
+        self._tensors[number] = item
+        strides = torch.empty_like(item, device="meta").stride()
+        return number, place, (tuple(item.shape), strides, item.dtype)
+
+    def _make(self, description: Any) -> Any:
+        number, place, details = description
+        is_known = place is not None and place < len(self._devices)
+        device = self._devices[place] if is_known else "cpu"
+        if number is None:
+            return pickle.loads(details).to(device)
+        if number not in self._tensors:
+            shape, strides, dtype = details
+            self._tensors[number] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return self._tensors[number]

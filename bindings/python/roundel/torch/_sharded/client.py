@@ -1,0 +1,57 @@
+"""The policy that gives each rank only its shard of the reduced gradients."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from roundel.torch._reducer.client import Policy
+from roundel.torch._sharded.gradient import Sharding
+from roundel.torch._sharded.partition import Order, Place, order_of
+
+
+class Scattering(Policy):
+    is_sharded = True
+
+    def __post_init__(self) -> None:
+        # By id and not weakly, since PyTorch cannot swap a tensor that has a weak reference.
+        self._orders: dict[int, Order] = {}
+        super().__post_init__()
+
+    def admit(self, index: int, parameter: Tensor, name: str) -> None:
+        super().admit(index, parameter, name)
+        if not isinstance(parameter, torch.nn.UninitializedParameter):
+            self.order_of(parameter)
+
+    def order_of(self, parameter: Tensor) -> Order:
+        """As when it was first seen, since the state lies so even if the model is converted."""
+        if id(parameter) not in self._orders:
+            self._orders[id(parameter)] = order_of(parameter)
+        return self._orders[id(parameter)]
+
+    def set_steps(self, steps: int) -> None:
+        """The step that the state is from. Ranks that differ in it get an error."""
+        self.reducer.refresh()
+        self.steps = steps
+        self.reducer.native.set_step_count(self.number, steps)
+
+    def begin_job(self) -> None:
+        steps = self.steps
+        super().begin_job()
+        self.set_steps(steps)
+
+    def sharding(self, parameter: Tensor) -> Sharding:
+        place = Place.within(self.process_set)
+        return Sharding(self.process_set, place, parameter.shape, self.order_of(parameter))
+
+    def start_sparse(
+        self, name: str, parameter: Tensor, local: Tensor | None, sparse_dim: int, is_copy: bool
+    ) -> Callable[[], Tensor]:
+        raise sparse_refusal(f"{self.name}.{name}")
+
+
+def sparse_refusal(name: str) -> ValueError:
+    return ValueError(
+        f"the gradient {name!r} is sparse, and cannot be sharded; pass sparse_as_dense=True, "
+        "or give that parameter to a DistributedOptimizer"
+    )

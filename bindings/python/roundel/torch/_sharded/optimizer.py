@@ -1,0 +1,274 @@
+"""`ShardedOptimizer`, and the methods that it adds to an optimizer."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from roundel import _core
+from roundel._codes import Average, Sum
+from roundel._collectives.objects import allgather_object, broadcast_object
+from roundel._process_sets import ProcessSet, id_of
+from roundel._process_sets import global_process_set as everyone
+from roundel.torch._collectives.tensors import collectives
+from roundel.torch._optimizer import arguments
+from roundel.torch._optimizer.distributed import Distributed
+from roundel.torch._optimizer.mixin import Front, put_in_front
+from roundel.torch._optimizer.skip_nonfinite import Skipper
+from roundel.torch._reducer.reducers import reducer_of
+from roundel.torch._reducer.synchronizer import Link
+from roundel.torch._sharded import elementwise, state_dicts
+from roundel.torch._sharded.client import Scattering
+from roundel.torch._sharded.partition import Place, unflatten
+from roundel.torch._sharded.state_dicts import Form, State, cut, is_array, on_host
+from roundel.torch._sharded.step import ShardStep
+from roundel.torch.compression import Compression
+
+
+class _Sharded(Distributed):
+    """Keeps the state of this rank's shards only, and steps only those."""
+
+    _policy: Scattering
+    _parameter_names: dict[Tensor, str]
+    _checks_elementwise: bool
+    # The rank that `state` was cut for.
+    _place: Place
+    # All ranks' state by parameter number, from when it was loaded or gathered until the next step.
+    # While a rank has it, the rank can give it out alone, or take another place.
+    _whole: dict[Any, Any] | None
+    _shard_step: ShardStep
+    # Elastic training reads this, since it needs a `state_dict` that does not communicate.
+    _is_sharded = True
+
+    def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_stepping:
+            return step(*args, **kwargs)
+        return super()._step_with(functools.partial(self._step_shards, step), *args, **kwargs)
+
+    def _step_shards(
+        self, step: Callable[..., Any], /, closure: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._follow_process_set()
+        shards = self._shard_step
+        shards.prepare(self._parameters(), self._place)
+        # As the innermost hooks, so that the program's own see whole parameters.
+        with (
+            self.register_step_pre_hook(shards.begin),
+            self.register_step_post_hook(shards.end) as end,
+        ):
+            self._optimizer_step_post_hooks.move_to_end(end.id, last=False)  # type: ignore[attr-defined]
+            self._whole = None
+            try:
+                result = step(None, *args, **kwargs) if args else step(**kwargs)
+            finally:
+                shards.restore()
+        return result if closure is None else loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, on every rank."""
+        if self._checks_elementwise and isinstance(param_group, dict):
+            device = next((parameter.device for parameter in self._parameters()), None)
+            options = self.defaults | param_group
+            elementwise.check_elementwise(self._plain_class, self.defaults, options, device)
+        super().add_param_group(param_group)
+        self._cut_state(self.param_groups[-1]["params"])
+
+    def state_dict(self) -> State:
+        """What the plain optimizer would return, in host memory. Every rank must call it."""
+        plain = super().state_dict()
+        if self._whole is None:
+            self._follow_process_set()
+            self._whole = self._gather(plain["state"])
+        return plain | {"state": self._whole}
+
+    def shard_state_dict(self) -> State:
+        """This rank's part of the state, without communication or a copy."""
+        if self._whole is not None:
+            self._follow_process_set()
+        return state_dicts.describe(
+            super().state_dict(), self._forms(), self._place, self._policy.steps
+        )
+
+    def load_state_dict(self, state_dict: State | Sequence[State]) -> None:
+        """Load a plain `state_dict()`, this rank's shard, or the shards of any number of ranks."""
+        if _core.is_initialized() and self._policy.process_set.process_set_id is not None:
+            place = Place.within(self._policy.process_set)
+        else:
+            place = self._place
+        if not isinstance(state_dict, Mapping):
+            shards = list(state_dict)
+            self._load_whole(state_dicts.merge_optimizer_shards(shards), place)
+            self._policy.set_steps(state_dicts.step_of(shards[0]))
+        elif "format" not in state_dict:
+            self._load_whole(state_dict, place)
+            self._count_steps_anew()
+        elif self._is_own(state_dict, place):
+            super().load_state_dict(state_dict["shard"])
+            self._place, self._whole = place, None
+            self._policy.set_steps(state_dicts.step_of(state_dict))
+        else:
+            self.load_state_dict([state_dict])
+
+    def _count_steps_anew(self) -> None:
+        """From a plain state, which all ranks have whole."""
+        self._policy.set_steps(state_dicts.most_steps((self._whole or {}).values()))
+
+    def _is_own(self, shard: State, place: Place) -> bool:
+        state_dicts.check_shard(shard)
+        saved = Place(shard["rank"], shard["size"])
+        if saved == place and state_dicts.forms_of(shard) == self._forms():
+            return True
+        if saved.size == 1:
+            return False
+        what = (
+            "other shapes or memory formats"
+            if saved == place
+            else f"rank {saved.rank} of {saved.size}, and this is rank {place.rank} of {place.size}"
+        )
+        raise ValueError(f"the shard is for {what}; pass a list of all {saved.size} ranks' shards")
+
+    def _load_whole(self, plain: State, place: Place) -> None:
+        keys = [key for group in plain["param_groups"] for key in group["params"]]
+        forms = dict(zip(keys, self._forms(), strict=False))  # PyTorch compares the groups.
+        saved = plain["state"].items()
+        own = {key: cut(each, forms[key], place) if key in forms else each for key, each in saved}
+        super().load_state_dict(plain | {"state": {k: v for k, v in own.items() if v != {}}})
+        numbers = {key: number for number, key in enumerate(keys)}
+        self._place, self._whole = place, {numbers.get(key, key): each for key, each in saved}
+
+    def _follow_process_set(self) -> None:
+        id_of(self._policy.process_set)
+        place = Place.within(self._policy.process_set)
+        if place == self._place:
+            return
+        if self._whole is None:
+            raise RuntimeError(
+                f"the optimizer holds the state of rank {self._place.rank} of {self._place.size}, "
+                f"but this is now rank {place.rank} of {place.size}; load a state_dict() that was "
+                "taken before the ranks changed"
+            )
+        self._load_whole(self.state_dict(), place)
+
+    def _gather(self, own: dict[Any, Any]) -> dict[Any, Any]:
+        """One tensor at a time, since a device need not have room for the whole."""
+        process_set, parameters, forms = self._policy.process_set, self._parameters(), self._forms()
+        is_alone = self._place.size == 1
+        # The first rank tells the others what there is, since they may have none of it.
+        outline = {
+            index: {
+                k: v.new_empty(0, device="cpu") if is_array(v) else on_host(v)
+                for k, v in state.items()
+            }
+            for index, state in own.items()
+            if isinstance(index, int)
+        }
+        if not is_alone:
+            name = "state_dict() of a ShardedOptimizer, which every rank must call"
+            outline = broadcast_object(outline, (process_set.ranks or [])[0], name, process_set)
+            state_dicts.check_one_step(allgather_object(self._policy.steps, name, process_set))
+        for index, state in outline.items():
+            for key in [key for key, value in state.items() if is_array(value)]:
+                flat = own.get(index, {}).get(key, state[key].to(parameters[index].device))
+                if not is_alone:
+                    flat = collectives.allgather(flat, "optimizer.state", process_set)
+                state[key] = unflatten(flat.to("cpu", copy=is_alone), *forms[index])
+        return own | outline
+
+    def _prepare_broadcast(self, root_rank: int) -> None:
+        """Let the root alone call `state_dict()`."""
+        if broadcast_object(self._whole is None, root_rank, "optimizer.needs_gathering"):
+            self._whole = None
+            self.load_state_dict(self.state_dict())
+        self._count_steps_anew()
+
+    def _forms(self) -> list[Form]:
+        return [self._form_of(parameter) for parameter in self._parameters()]
+
+    def _form_of(self, parameter: Tensor) -> Form:
+        if isinstance(parameter, torch.nn.UninitializedParameter):
+            return (), ()
+        return tuple(parameter.shape), self._policy.order_of(parameter)
+
+    def _cut_state(self, parameters: Iterable[Tensor]) -> None:
+        """For state that was made for whole parameters, as Adagrad does in advance."""
+        for parameter in parameters:
+            state = self.state.pop(parameter, None)
+            if state and (own := cut(state, self._form_of(parameter), self._place)):
+                self.state[parameter] = own
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError(
+            "a ShardedOptimizer cannot be copied or pickled, since it holds only this rank's part "
+            "of the state; use its state_dict()"
+        )
+
+
+def ShardedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    *,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = everyone,
+    skip_nonfinite: int = 0,
+    check_elementwise: bool = True,
+) -> Any:
+    """Like `DistributedOptimizer`, but each rank keeps and steps 1/N of the state (ZeRO stage 1).
+
+    Gradients are reduce-scattered during the backward pass, and `step()` ends by gathering the new
+    weights. The optimizer must update each element on its own, which a short trial checks.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if isinstance(optimizer, Front):
+        raise ValueError("the optimizer is already distributed; pass the plain one")
+    id_of(process_set)
+    place = Place.within(process_set)
+    if type(op) is not int or op not in (Average, Sum):
+        raise ValueError(f"op must be Average or Sum, not {op!r}")
+    if compression not in (Compression.none, Compression.fp16, Compression.bf16):
+        raise ValueError(
+            f"compression must be Compression.none, .fp16 or .bf16, not {compression!r}"
+        )
+    passes = arguments.check_passes(backward_passes_per_step)
+    skips = arguments.check_skips(skip_nonfinite, op)
+    names = arguments.check_names(named_parameters, optimizer.param_groups)
+    for group in optimizer.param_groups if check_elementwise else ():
+        device = next((parameter.device for parameter in group["params"]), None)
+        elementwise.check_elementwise(type(optimizer), optimizer.defaults, group, device)
+
+    policy = Scattering(
+        process_set,
+        reducer_of(process_set).name_optimizer(),
+        op,
+        compression,
+        sparse_as_dense=sparse_as_dense,
+        passes_per_step=passes,
+        skips_non_finite=bool(skips),
+    )
+    link = Link(policy, names, optimizer.param_groups)
+    whole = optimizer.state_dict()["state"]
+    put_in_front(_Sharded, optimizer)
+    assert isinstance(optimizer, _Sharded)
+    vars(optimizer).update(
+        _link=link,
+        _policy=policy,
+        _skipper=Skipper(skips) if skips else None,
+        _parameter_names=names,
+        _checks_elementwise=check_elementwise,
+        _place=place,
+        _shard_step=ShardStep(names, policy),
+        _whole=whole,
+        op=op,
+        process_set=process_set,
+    )
+    optimizer._cut_state(optimizer._parameters())
+    optimizer._count_steps_anew()
+    return optimizer

@@ -1,0 +1,143 @@
+"""Converts between an optimizer's plain `state_dict()` and the ranks' shards of it.
+
+A shard is laid out in docs/formats.md. Nothing here communicates.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundel.torch._sharded.partition import Order, Place, flatten, unflatten
+
+FORMAT, VERSION = "roundel-optimizer-shard", 1
+
+State = dict[str, Any]
+# A parameter's shape, and the order of its elements.
+Form = tuple[tuple[int, ...], Order]
+
+
+def is_array(value: Any) -> bool:
+    """Whether an entry of the state holds a value for each element, unlike a step count."""
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def cut(state: State, form: Form, place: Place) -> State:
+    """One rank's shard of a parameter's state, which shares no memory with the whole.
+
+    A parameter without dimensions is not flattened, since all its state looks like a step count.
+    """
+    shape, order = form
+    start, stop = place.bounds(math.prod(shape))
+    own = {}
+    for key, value in state.items():
+        if is_array(value):
+            if value.shape != shape:
+                raise ValueError(
+                    f"the state {key!r} has the shape {list(value.shape)}, but its parameter has "
+                    f"{list(shape)}"
+                )
+            value = flatten(value, order)[start:stop]
+        own[key] = value.clone() if isinstance(value, Tensor) else value
+    return own if place.has_state_for(math.prod(shape)) else {}
+
+
+def describe(plain: State, forms: Sequence[Form], place: Place, step: int) -> State:
+    """Make a shard of what `Optimizer.state_dict` returns for one rank's part."""
+    parameters = [{"shape": list(shape), "order": list(order)} for shape, order in forms]
+    heading = {"format": FORMAT, "version": VERSION, "rank": place.rank, "size": place.size}
+    return heading | {"step": step, "parameters": parameters, "shard": plain}
+
+
+def step_of(shard: State) -> int:
+    """A shard without that key may still have step counts, where every rank has state."""
+    if "step" in shard:
+        return int(shard["step"])
+    states, sizes = shard["shard"]["state"], (math.prod(shape) for shape, _ in forms_of(shard))
+    return most_steps(states.get(i, {}) for i, size in enumerate(sizes) if size >= shard["size"])
+
+
+def most_steps(states: Iterable[Any]) -> int:
+    counts = (state.get("step", 0) for state in states if isinstance(state, Mapping))
+    return max((int(count) for count in counts if not is_array(count)), default=0)
+
+
+def check_one_step(steps: Sequence[int]) -> None:
+    for rank, step in enumerate(steps):
+        if step != steps[0]:
+            raise ValueError(
+                f"the shards are not from one step: rank 0's is from step {steps[0]}, but rank "
+                f"{rank}'s from step {step}"
+            )
+
+
+def forms_of(shard: State) -> list[Form]:
+    return [(tuple(each["shape"]), tuple(each["order"])) for each in shard["parameters"]]
+
+
+def check_shard(shard: Any) -> None:
+    if not isinstance(shard, Mapping) or shard.get("format") != FORMAT:
+        raise ValueError(
+            f"expected what shard_state_dict() returns, not this {type(shard).__name__}"
+        )
+    if shard["version"] > VERSION:
+        raise ValueError(
+            f"the optimizer's shard has version {shard['version']}, but this Roundel reads up to "
+            f"{VERSION}"
+        )
+
+
+def merge_optimizer_shards(shards: Iterable[State]) -> State:
+    """The plain optimizer's `state_dict()`, from every rank's `shard_state_dict()` in any order.
+
+    It needs no job, and the result is in host memory.
+    """
+    ordered = _in_order(list(shards))
+    merged = dict(ordered[0]["shard"])
+    merged["state"] = dict(merged["state"])
+    for index, (shape, order) in enumerate(forms_of(ordered[0])):
+        holders = [
+            s for s in ordered if Place(s["rank"], s["size"]).has_state_for(math.prod(shape))
+        ]
+        parts = [shard["shard"]["state"].get(index, {}) for shard in holders]
+        for rank, part in enumerate(parts):
+            if _numbers_in(part) != _numbers_in(parts[0]):
+                raise ValueError(
+                    f"the shards are not from one step: the state of parameter {index} is "
+                    f"{_numbers_in(parts[0])} on rank 0, but {_numbers_in(part)} on rank {rank}"
+                )
+        if parts[0]:
+            merged["state"][index] = {
+                key: unflatten(torch.cat([part[key].cpu() for part in parts]), shape, order)
+                if is_array(value)
+                else on_host(value)
+                for key, value in parts[0].items()
+            }
+    check_one_step([step_of(shard) for shard in ordered])
+    return merged
+
+
+def on_host(value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _numbers_in(state: State) -> State:
+    return {
+        key: "an array" if is_array(value) else value.item() if isinstance(value, Tensor) else value
+        for key, value in state.items()
+    }
+
+
+def _in_order(shards: list[State]) -> list[State]:
+    for shard in shards:
+        check_shard(shard)
+    shards.sort(key=lambda shard: shard["rank"])
+    places = [(shard["rank"], shard["size"]) for shard in shards]
+    if not shards or places != [(rank, len(shards)) for rank in range(len(shards))]:
+        given = ", ".join(f"rank {rank} of {size}" for rank, size in places)
+        raise ValueError(f"every rank's shard is needed once, but there is {given or 'none'}")
+    if any(shard["parameters"] != shards[0]["parameters"] for shard in shards):
+        raise ValueError("the shards are of optimizers with different parameters")
+    return shards

@@ -1,0 +1,175 @@
+"""Lets an optimizer see only this rank's shards for one step, and then shares the new weights."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel import _core
+from roundel._codes import ALLGATHER
+from roundel._collectives.objects import allgather_object
+from roundel._process_sets import ProcessSet, global_process_set, id_of
+from roundel.torch._sharded.client import Scattering, sparse_refusal
+from roundel.torch._sharded.gradient import ShardedGradient
+from roundel.torch._sharded.partition import Order, Place, flatten, unflatten
+
+_get_gradient = attrgetter("grad")
+
+
+class _Part(NamedTuple):
+    name: str
+    parameter: Tensor
+    order: Order
+    weights: Tensor
+    # The weights in order: a view of them, unless they have gaps or have been converted.
+    flat: Tensor
+    shard: Tensor
+
+
+class _Layout:
+    """The parameters that have gradients, as lists over which a step can map without a loop."""
+
+    def __init__(self, parts: list[_Part], place: Place) -> None:
+        self.parts = parts
+        self.parameters = [part.parameter for part in parts]
+        self.copied = [part for part in parts if part.flat.data_ptr() != part.weights.data_ptr()]
+        self.is_stepped = [place.has_state_for(part.flat.numel()) for part in parts]
+        stepped = list(compress(parts, self.is_stepped))
+        self.stepped = [part.parameter for part in stepped]
+        self.weights = [part.weights for part in stepped]
+        # A scalar stays one, as `cut` expects.
+        self.shards = [part.shard if part.order else part.shard[0] for part in stepped]
+        self.scalars = [index for index, part in enumerate(stepped) if not part.order]
+        self.addresses = list(map(Tensor.data_ptr, self.shards))
+        by_device: dict[torch.device, list[_Part]] = {}
+        for part in parts:
+            by_device.setdefault(part.flat.device, []).append(part)
+        self.gathers = [
+            (tuple(part.shard for part in group), tuple(part.flat for part in group))
+            for group in by_device.values()
+        ]
+
+
+class ShardStep:
+    """Each parameter is narrowed in place, so that it remains the key of its state."""
+
+    def __init__(self, names: dict[Tensor, str], policy: Scattering) -> None:
+        self._names, self._policy = names, policy
+        self._parameters: list[Tensor] = []
+        self._place = Place(0, 1)
+        # The layout is kept while the parameters and their memory stay the same.
+        self._layout, self._key = _Layout([], self._place), ()
+        # The job and the parameters for which the ranks have compared their memory orders.
+        self._compared: tuple[object, set[int]] = None, set()
+        # The whole gradients, while the parameters are narrowed.
+        self._gradients: list[Tensor] | None = None
+        # A subclass's step may call its base's, and both run the step hooks.
+        self._depth = 0
+
+    def prepare(self, parameters: list[Tensor], place: Place) -> None:
+        self._parameters, self._place, self._depth = parameters, place, 0
+
+    def begin(self, *_hook_arguments: object) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        layout = self._find_layout()
+        for part in layout.copied:
+            part.flat.copy_(flatten(part.weights, part.order))
+        gradients = list(map(_get_gradient, layout.parameters))
+        own = list(compress(self._own_gradients(layout, gradients), layout.is_stepped))
+        for index in layout.scalars:
+            own[index] = own[index][0]
+        self._gradients = gradients
+        _set_each(layout.parameters, "grad", repeat(None))
+        _set_each(layout.stepped, "data", layout.shards)
+        _set_each(layout.stepped, "grad", own)
+
+    def end(self, *_hook_arguments: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        self.restore()
+        for shards, wholes in self._layout.gathers if self._place.size > 1 else ():
+            where = "optimizer.weights", id_of(self._policy.process_set)
+            _core.submit(ALLGATHER, shards, wholes, None, True, *where)
+        for part in self._layout.copied:
+            part.weights.copy_(unflatten(part.flat, part.weights.shape, part.order))
+
+    def restore(self) -> None:
+        layout, gradients, self._gradients = self._layout, self._gradients, None
+        if gradients is None:
+            return
+        # Some optimizers assign to `.data` instead of changing it.
+        if list(map(Tensor.data_ptr, layout.stepped)) != layout.addresses:
+            for parameter, shard in zip(layout.stepped, layout.shards, strict=True):
+                shard.copy_(parameter.data)
+        _set_each(layout.stepped, "grad", repeat(None))
+        _set_each(layout.stepped, "data", layout.weights)
+        _set_each(layout.parameters, "grad", gradients)
+
+    def _find_layout(self) -> _Layout:
+        has_gradient = map(is_not, map(_get_gradient, self._parameters), repeat(None))
+        parameters = list(compress(self._parameters, has_gradient))
+        ids = list(map(id, parameters))
+        key: Any = self._place, ids, list(map(Tensor.data_ptr, parameters))
+        if key != self._key:
+            self._layout = _Layout(list(map(self._part_of, parameters)), self._place)
+            self._key = key
+        job, compared = self._compared
+        if job is not global_process_set.ranks:
+            job, compared = global_process_set.ranks, set()
+        if self._place.size > 1 and not compared.issuperset(ids):
+            _check_alike(self._layout.parts, self._policy.process_set)
+            self._compared = job, compared.union(ids)
+        return self._layout
+
+    def _part_of(self, parameter: Tensor) -> _Part:
+        weights, order = parameter.data, self._policy.order_of(parameter)
+        flat = flatten(weights, order)
+        name = self._names.get(parameter, "")
+        return _Part(name, parameter, order, weights, flat, self._place.shard_of(flat))
+
+    def _own_gradients(self, layout: _Layout, gradients: list[Tensor]) -> Iterable[Tensor]:
+        is_sharded = set(map(type, gradients)) == {ShardedGradient}
+        if is_sharded and set(map(attrgetter("sharding.place"), gradients)) == {self._place}:
+            return map(attrgetter("shard"), gradients)
+        return map(self._own_gradient, layout.parts, gradients)
+
+    def _own_gradient(self, part: _Part, gradient: Tensor) -> Tensor:
+        if gradient.is_sparse:
+            raise sparse_refusal(part.name)
+        if not isinstance(gradient, ShardedGradient):
+            return self._place.shard_of(flatten(gradient.detach(), part.order))
+        if gradient.sharding.place != self._place:
+            raise RuntimeError(
+                f"the gradient {part.name!r} was sharded among other ranks; call zero_grad() after "
+                "the ranks have changed"
+            )
+        return gradient.shard
+
+
+def _set_each(tensors: list[Tensor], attribute: str, values: Iterable[Tensor | None]) -> None:
+    deque(map(setattr, tensors, repeat(attribute), values), maxlen=0)
+
+
+def _check_alike(parts: list[_Part], process_set: ProcessSet) -> None:
+    """Before anything changes. Shards that do not fit together would mix the weights up."""
+    own = [(part.name, part.order) for part in parts]
+    ranks = process_set.ranks or []
+    first, *others = map(dict, allgather_object(own, "optimizer.layouts", process_set))
+    for rank, other in zip(ranks[1:], others, strict=True):
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                raise _core.RoundelInternalError(
+                    f"ranks disagree on how to shard {name!r}: it has {_words(first.get(name))} on "
+                    f"rank {ranks[0]}, but {_words(other.get(name))} on rank {rank}"
+                )
+
+
+def _words(order: Order | None) -> str:
+    return "no gradient" if order is None else f"its dimensions in the memory order {list(order)}"
