@@ -17,7 +17,7 @@ _ALARM = -1
 def describe() -> tuple[str, list[int]]:
     """The calling thread's place in the program, and the ids of threads that might call Roundel."""
     threads = [threading.get_native_id()]
-    threads += [t.native_id for t in threading.enumerate() if t.native_id and _is_programs(t)]
+    threads += [t.native_id for t in threading.enumerate() if t.native_id and _is_user_thread(t)]
     if signal.getitimer(signal.ITIMER_REAL)[0] > 0:
         threads.append(_ALARM)
     return locate(traceback.walk_stack(sys._getframe())), threads
@@ -36,7 +36,7 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _is_programs(thread: threading.Thread) -> bool:
+def _is_user_thread(thread: threading.Thread) -> bool:
     # A thread that C started stays listed when it has left Python, or has even ended.
     is_in_python = thread.ident in sys._current_frames() and thread.is_alive()
     return is_in_python and not thread.name.startswith("roundel-")

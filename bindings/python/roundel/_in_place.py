@@ -10,8 +10,7 @@ from roundel._codes import ALLREDUCE, BARRIER, BROADCAST, RECEIVE, REDUCE, Avera
 from roundel._collectives.fast_path import fast_path
 from roundel._collectives.framework import resolve_op
 from roundel._core import submit
-from roundel._process_sets import ProcessSet, id_of
-from roundel._process_sets import global_process_set as everyone
+from roundel._process_sets import ProcessSet, global_process_set, id_of
 
 T = TypeVar("T")
 
@@ -24,7 +23,7 @@ def allreduce_(
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> T:
     """Replace the tensor with the reduction of all ranks' tensors."""
     result: T = submit(
@@ -50,7 +49,7 @@ def allreduce_async_(
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `allreduce_`."""
     handle: int = submit(
@@ -76,7 +75,7 @@ def grouped_allreduce_(
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> tuple[T, ...]:
     """`allreduce_` for tensors that are matched and completed together."""
     group = tuple(tensors)
@@ -103,7 +102,7 @@ def grouped_allreduce_async_(
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_allreduce_`."""
     group = tuple(tensors)
@@ -124,7 +123,7 @@ def grouped_allreduce_async_(
 
 @fast_path(BROADCAST)
 def broadcast_(
-    tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> T:
     """Replace the tensor with the root's."""
     result: T = submit(
@@ -135,7 +134,10 @@ def broadcast_(
 
 @fast_path(BROADCAST)
 def broadcast_async_(
-    tensor: Any, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `broadcast_`."""
     handle: int = submit(
@@ -149,7 +151,7 @@ def grouped_broadcast_(
     tensors: Iterable[T],
     root_rank: int,
     name: str | None = None,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> tuple[T, ...]:
     """`broadcast_` for tensors that are matched and completed together."""
     group = tuple(tensors)
@@ -164,7 +166,7 @@ def grouped_broadcast_async_(
     tensors: Iterable[Any],
     root_rank: int,
     name: str | None = None,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `grouped_broadcast_`."""
     group = tuple(tensors)
@@ -182,7 +184,7 @@ def reduce_(
     op: int = Average,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> T:
     """Replace the root's tensor with the reduction. The others stay as they are."""
     result: T = submit(
@@ -209,7 +211,7 @@ def reduce_async_(
     op: int = Average,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start `reduce_`."""
     handle: int = submit(
@@ -240,6 +242,6 @@ def receive_async(tensor: Any, source_rank: int, name: str | None = None) -> int
     return handle
 
 
-def barrier(process_set: ProcessSet = everyone) -> None:
+def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Return once every rank of the set has called it."""
     submit(BARRIER, (), (), None, True, None, id_of(process_set))

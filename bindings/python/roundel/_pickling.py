@@ -19,7 +19,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, type):
             name = item.__qualname__
-            if item.__module__ == "__main__" and _in_script(name) is item:
+            if item.__module__ == "__main__" and _look_up_in_main(name) is item:
                 return find_script_class, (name, self.definition_of(item))
             # A function's local class has no name to look up. One that only holds data is known by
             # its fields, whereas another may depend on the arguments of the call that made it.
@@ -38,7 +38,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def find_script_class(name: str, definition: bytes | None) -> Any:
-    if isinstance(own := _in_script(name), type):
+    if isinstance(own := _look_up_in_main(name), type):
         return own
     if definition is None:
         raise pickle.UnpicklingError(f"this program does not define the class {name}")
@@ -49,7 +49,7 @@ def find_local_class(base: type, key: tuple[str, list[str]], definition: bytes) 
     return _only_subclass(base, key) or pickle.loads(definition)
 
 
-def _in_script(name: str) -> Any:
+def _look_up_in_main(name: str) -> Any:
     script: Any = sys.modules["__main__"]
     return functools.reduce(lambda scope, part: getattr(scope, part, None), name.split("."), script)
 

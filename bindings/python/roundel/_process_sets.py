@@ -28,7 +28,7 @@ class ProcessSet:
 
     def rank(self) -> int | None:
         """This rank's place in the set, or None while it is not registered."""
-        return None if self.process_set_id is None else place_in(self)[0]
+        return None if self.process_set_id is None else rank_and_size_in(self)[0]
 
     def included(self) -> bool | None:
         """Whether this rank is a member, or None while the ranks are unknown."""
@@ -52,7 +52,7 @@ global_process_set.process_set_id = 0
 
 _registered: list[ProcessSet] = []
 # The id of a set that has none of its ranks in this generation of an elastic job.
-_VACANT = -1
+_EMPTY_SET_ID = -1
 
 
 def _not_a_set(value: Any) -> ValueError:
@@ -71,7 +71,7 @@ def id_of(process_set: ProcessSet) -> int:
     return set_id
 
 
-def place_in(process_set: ProcessSet) -> tuple[int, int]:
+def rank_and_size_in(process_set: ProcessSet) -> tuple[int, int]:
     """This rank's index in a registered set, and the set's size."""
     id_of(process_set)
     rank, ranks = _core.rank(), process_set.ranks or []
@@ -88,8 +88,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
         raise NotImplementedError("a set made from a communicator can only be passed to init")
     if _core.generation() >= 0 and process_set._declared:
         process_set.ranks = [rank for rank in process_set._declared if rank < _core.size()]
-    is_vacant = process_set._declared and not process_set.ranks
-    process_set.process_set_id = _VACANT if is_vacant else _core.add_process_set(process_set.ranks)
+    is_empty = process_set._declared and not process_set.ranks
+    process_set.process_set_id = (
+        _EMPTY_SET_ID if is_empty else _core.add_process_set(process_set.ranks)
+    )
     _registered.append(process_set)
     return process_set
 
@@ -100,7 +102,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         raise _not_a_set(process_set)
     if not process_set.process_set_id:
         return False
-    if process_set.process_set_id != _VACANT:
+    if process_set.process_set_id != _EMPTY_SET_ID:
         _core.remove_process_set(process_set.process_set_id)
     process_set.process_set_id = None
     _registered.remove(process_set)

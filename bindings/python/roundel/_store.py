@@ -21,12 +21,12 @@ from roundel._runtime import settings
 _PORTS = range(20000, 29000)
 
 
-def given(variable: str) -> str:
+def getenv(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
-def has_given_secret() -> bool:
-    return bool(given("ROUNDEL_SECRET") or given("ROUNDEL_SECRET_FILE"))
+def has_user_secret() -> bool:
+    return bool(getenv("ROUNDEL_SECRET") or getenv("ROUNDEL_SECRET_FILE"))
 
 
 def free_port() -> int:
@@ -105,15 +105,15 @@ def _sign(key: bytes, purpose: str, nonce: str) -> str:
 
 def torchrun_settings(start_timeout: str | None = None) -> dict[str, str]:
     """What the user has not set."""
-    wants_port = not given("ROUNDEL_RENDEZVOUS") and given("ROUNDEL_PORTS") in ("", "0")
-    if (has_given_secret() and not wants_port) or not _has_store_across_nodes():
+    wants_port = not getenv("ROUNDEL_RENDEZVOUS") and getenv("ROUNDEL_PORTS") in ("", "0")
+    if (has_user_secret() and not wants_port) or not _has_store_across_nodes():
         return {}
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    host, rank = given("MASTER_ADDR"), int(given("RANK"))
-    store = TCPStore(host, int(given("MASTER_PORT")), is_master=False)
-    agreement = Agreement(store, rank, int(given("WORLD_SIZE")), start_timeout)
-    agreed = {} if has_given_secret() else {"ROUNDEL_SECRET": agreement.secret()}
+    host, rank = getenv("MASTER_ADDR"), int(getenv("RANK"))
+    store = TCPStore(host, int(getenv("MASTER_PORT")), is_master=False)
+    agreement = Agreement(store, rank, int(getenv("WORLD_SIZE")), start_timeout)
+    agreed = {} if has_user_secret() else {"ROUNDEL_SECRET": agreement.secret()}
     if wants_port:
         hosts = f"[{host}]" if ":" in host else host
         if rank == 0:
@@ -127,8 +127,8 @@ def torchrun_settings(start_timeout: str | None = None) -> dict[str, str]:
 
 def _has_store_across_nodes() -> bool:
     return (
-        given("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        and given("LOCAL_WORLD_SIZE") != given("WORLD_SIZE")
-        and not given("ROUNDEL_SIZE")
+        getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        and getenv("LOCAL_WORLD_SIZE") != getenv("WORLD_SIZE")
+        and not getenv("ROUNDEL_SIZE")
         and importlib.util.find_spec("torch") is not None
     )

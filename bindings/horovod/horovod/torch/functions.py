@@ -8,7 +8,7 @@ import roundel.torch
 from roundel.torch import allgather_object as allgather_object
 from roundel.torch import broadcast_object as broadcast_object
 from roundel.torch import broadcast_parameters as broadcast_parameters
-from roundel.torch._reducer.zero_gradients import fill_gradients
+from roundel.torch._reducer.zero_gradients import install_zero_gradients
 
 
 def broadcast_optimizer_state(
@@ -26,7 +26,7 @@ def broadcast_optimizer_state(
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = None
-    fill_gradients(optimizer, model)
+    install_zero_gradients(optimizer, model)
     if not optimizer.state and not isinstance(optimizer, torch.optim.LBFGS):
         # From the class, so that neither the other ranks nor a scheduler hear of it.
         getattr(optimizer, "_plain_class", type(optimizer)).step(optimizer)

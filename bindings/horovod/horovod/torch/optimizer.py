@@ -12,20 +12,20 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 import roundel.torch
 from roundel.torch import Adasum, Average, Compression, ProcessSet, global_process_set
-from roundel.torch._optimizer.distributed import Distributed
-from roundel.torch._optimizer.mixin import COPY_MARK
+from roundel.torch._optimizer.distributed import DistributedMixin
+from roundel.torch._optimizer.mixin import COPY_FLAG
 from roundel.torch._reducer.zero_gradients import zero_gradient
 
 
-def _policy_field(name: str) -> Any:
+def _client_option(name: str) -> Any:
     """An attribute that takes effect when it is assigned."""
     return property(
-        lambda self: getattr(self._link.policy, name),
-        lambda self, value: self._link.policy.configure(**{name: value}),
+        lambda self: getattr(self._synchronizer.client, name),
+        lambda self, value: self._synchronizer.client.configure(**{name: value}),
     )
 
 
-class _Twin(Optimizer):
+class _SharedStateMixin(Optimizer):
     """Shares its groups and state with the optimizer that was wrapped, which stays local."""
 
     _original: Optimizer
@@ -36,14 +36,14 @@ class _Twin(Optimizer):
         self._original.param_groups, self._original.state = self.param_groups, self.state
 
 
-class _Habits(_Twin, Distributed):
+class _HorovodMixin(_SharedStateMixin, DistributedMixin):
     # The parameters that get a gradient in every step, used or not.
     _trained: list[Tensor]
     _synchronized = False
 
-    op = _policy_field("op")
-    gradient_predivide_factor = _policy_field("predivide")
-    sparse_as_dense = _policy_field("sparse_as_dense")
+    op = _client_option("op")
+    gradient_predivide_factor = _client_option("predivide")
+    sparse_as_dense = _client_option("sparse_as_dense")
 
     def _synchronize(self, is_step: bool) -> int | None:
         """Reduce every gradient, including one that an earlier call has reduced already."""
@@ -55,7 +55,7 @@ class _Habits(_Twin, Distributed):
                 stacklevel=6,
             )
         if not (is_step and self._is_stepping):  # A closure may have synchronized.
-            self._link.policy.gradients.forget_old_results()
+            self._synchronizer.client.gradients.forget_old_results()
         source = super()._synchronize(is_step)
         self._forget_passes()
         self._synchronized = True
@@ -66,7 +66,7 @@ class _Habits(_Twin, Distributed):
         needs_sparse = isinstance(self, SparseAdam)
         # Zeros from every rank would reduce to zeros, so none travelled.
         is_unused = map(is_, map(attrgetter("grad"), self._trained), repeat(None))
-        for parameter in compress(self._trained, is_unused) if self._link.is_active else ():
+        for parameter in compress(self._trained, is_unused) if self._synchronizer.is_active else ():
             parameter.grad = zero_gradient(parameter, needs_sparse)
         for parameter in self._trained if needs_sparse and self.sparse_as_dense else ():
             if parameter.grad is not None:
@@ -76,8 +76,8 @@ class _Habits(_Twin, Distributed):
         return isinstance(self, LBFGS)  # Its line search needs the same loss on all ranks.
 
     def _forget_passes(self) -> None:
-        for policy in self._link.policies():
-            policy.gradients.forget_passes()
+        for client in self._synchronizer.clients():
+            client.gradients.forget_passes()
 
     def _end_step(self, is_taken: bool) -> None:
         super()._end_step(is_taken)
@@ -85,7 +85,7 @@ class _Habits(_Twin, Distributed):
         self._synchronized = False
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if any(policy.gradients.has_counted_passes() for policy in self._link.policies()):
+        if any(client.gradients.has_counted_passes() for client in self._synchronizer.clients()):
             raise AssertionError(
                 "optimizer.zero_grad() would clear gradients that are being reduced; "
                 "after backward(), first call optimizer.step() or optimizer.synchronize()"
@@ -103,17 +103,17 @@ class _Habits(_Twin, Distributed):
 
 
 @functools.cache
-def _class_with(habits: type, distributed: type) -> type[Optimizer]:
-    return type(distributed.__name__, (habits, distributed), {})
+def _class_with(mixin: type, distributed: type) -> type[Optimizer]:
+    return type(distributed.__name__, (mixin, distributed), {})
 
 
-def _twin_of(optimizer: Optimizer) -> Optimizer:
-    vars(optimizer).pop(COPY_MARK, None)
-    twin: Optimizer = object.__new__(getattr(optimizer, "_plain_class", type(optimizer)))
+def _shallow_copy(optimizer: Optimizer) -> Optimizer:
+    vars(optimizer).pop(COPY_FLAG, None)
+    wrapped: Optimizer = object.__new__(getattr(optimizer, "_plain_class", type(optimizer)))
     # A scheduler's `step` is bound to the original.
-    vars(twin).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    vars(twin)["_original"] = optimizer
-    return twin
+    vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    vars(wrapped)["_original"] = optimizer
+    return wrapped
 
 
 def DistributedOptimizer(
@@ -129,8 +129,8 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """A new optimizer like `optimizer`, whose `step()` first reduces the gradients."""
-    twin = roundel.torch.DistributedOptimizer(
-        _twin_of(optimizer) if isinstance(optimizer, Optimizer) else optimizer,
+    wrapped = roundel.torch.DistributedOptimizer(
+        _shallow_copy(optimizer) if isinstance(optimizer, Optimizer) else optimizer,
         named_parameters,
         compression,
         backward_passes_per_step,
@@ -142,11 +142,13 @@ def DistributedOptimizer(
         process_set,
         sync="step",
     )
-    distributed: type = type(twin)
+    distributed: type = type(wrapped)
     if op == Adasum:  # It combines steps, so the habits with gradients do not apply.
-        twin.__class__ = _class_with(_Twin, distributed)
-        return twin
-    twin.__class__ = _class_with(_Habits, distributed)
-    twin._link.policy.configure(limits_passes=True)
-    twin._trained = [p for group in twin.param_groups for p in group["params"] if p.requires_grad]
-    return twin
+        wrapped.__class__ = _class_with(_SharedStateMixin, distributed)
+        return wrapped
+    wrapped.__class__ = _class_with(_HorovodMixin, distributed)
+    wrapped._synchronizer.client.configure(limits_passes=True)
+    wrapped._trained = [
+        p for group in wrapped.param_groups for p in group["params"] if p.requires_grad
+    ]
+    return wrapped

@@ -10,7 +10,7 @@ from roundel import _codes as codes
 from roundel import _core
 from roundel._codes import UNCOMPRESSED, Average, Sum
 from roundel._core import submit
-from roundel._process_sets import ProcessSet, id_of, place_in
+from roundel._process_sets import ProcessSet, id_of, rank_and_size_in
 
 T = TypeVar("T")
 # For each operand: what the runtime allocated, and how many rows came from each member.
@@ -116,7 +116,7 @@ class Framework(ABC, Generic[T]):
 
     def share_allocator(self, process_set: ProcessSet) -> Callable[[Any], T]:
         """Makes the output of a reducescatter, given its input."""
-        rank, size = place_in(process_set)
+        rank, size = rank_and_size_in(process_set)
 
         def allocate(tensor: Any) -> T:
             if not (shape := [*tensor.shape]):

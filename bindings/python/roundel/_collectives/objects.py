@@ -21,7 +21,7 @@ _NO_ROOT = -1
 Dump = Callable[[IO[bytes]], object]
 
 
-class _Part(NamedTuple):
+class _Message(NamedTuple):
     root: int
     has_failed: bool
     data: memoryview
@@ -29,7 +29,7 @@ class _Part(NamedTuple):
 
 def _exchange(
     dump: Dump, root: int, name: str | None, process_set: ProcessSet
-) -> list[_Part | None]:
+) -> list[_Message | None]:
     """Every member's part, or None if it has joined. A failure to pickle is an error on all."""
     problem, file = None, io.BytesIO()
     file.write(_HEADER.pack(root, False))
@@ -57,11 +57,11 @@ def _exchange(
     return parts
 
 
-def _parse(data: memoryview) -> _Part | None:
+def _parse(data: memoryview) -> _Message | None:
     if not data:
         return None
     root, has_failed = _HEADER.unpack_from(data)
-    return _Part(root, has_failed, data[_HEADER.size :])
+    return _Message(root, has_failed, data[_HEADER.size :])
 
 
 def broadcast_pickle(

@@ -8,8 +8,7 @@ from roundel._codes import Average
 from roundel._collectives.fast_path import fast_path
 from roundel._collectives.framework import Framework, resolve_op
 from roundel._core import submit
-from roundel._process_sets import ProcessSet
-from roundel._process_sets import global_process_set as everyone
+from roundel._process_sets import ProcessSet, global_process_set
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ class Collectives(Framework[T]):
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> T:
         """The reduction of all ranks' tensors."""
         result: T = self.elementwise(
@@ -55,7 +54,7 @@ class Collectives(Framework[T]):
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `allreduce`."""
         handle: int = self.elementwise(
@@ -79,7 +78,7 @@ class Collectives(Framework[T]):
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         """`allreduce` for tensors that are matched and completed together."""
         result: tuple[T, ...] = self.elementwise(
@@ -103,7 +102,7 @@ class Collectives(Framework[T]):
         op: int | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `grouped_allreduce`."""
         handle: int = self.elementwise(
@@ -120,7 +119,7 @@ class Collectives(Framework[T]):
 
     @fast_path(codes.ALLGATHER)
     def allgather(
-        self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """All ranks' rows, in rank order. Their numbers may differ."""
         result: T = self.by_rows(codes.ALLGATHER, _one(tensor), True, name, process_set)
@@ -128,7 +127,7 @@ class Collectives(Framework[T]):
 
     @fast_path(codes.ALLGATHER)
     def allgather_async(
-        self, tensor: T, name: str | None = None, process_set: ProcessSet = everyone
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
         """Start `allgather`."""
         handle: int = self.by_rows(codes.ALLGATHER, _one(tensor), False, name, process_set)
@@ -136,7 +135,10 @@ class Collectives(Framework[T]):
 
     @fast_path(codes.ALLGATHER)
     def grouped_allgather(
-        self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
         """`allgather` for tensors that are matched and completed together."""
         result: tuple[T, ...] = self.by_rows(
@@ -146,7 +148,10 @@ class Collectives(Framework[T]):
 
     @fast_path(codes.ALLGATHER)
     def grouped_allgather_async(
-        self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everyone
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `grouped_allgather`."""
         handle: int = self.by_rows(codes.ALLGATHER, tuple(tensors), False, name, process_set)
@@ -158,7 +163,7 @@ class Collectives(Framework[T]):
         tensor: T,
         name: str | None = None,
         op: int = Average,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> T:
@@ -181,7 +186,7 @@ class Collectives(Framework[T]):
         tensor: T,
         name: str | None = None,
         op: int = Average,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
@@ -204,7 +209,7 @@ class Collectives(Framework[T]):
         tensors: Iterable[T],
         name: str | None = None,
         op: int = Average,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> tuple[T, ...]:
@@ -227,7 +232,7 @@ class Collectives(Framework[T]):
         tensors: Iterable[T],
         name: str | None = None,
         op: int = Average,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
@@ -246,7 +251,11 @@ class Collectives(Framework[T]):
 
     @fast_path(codes.BROADCAST)
     def broadcast(
-        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
     ) -> T:
         """A copy of the root's tensor."""
         result: T = self.elementwise(
@@ -256,7 +265,11 @@ class Collectives(Framework[T]):
 
     @fast_path(codes.BROADCAST)
     def broadcast_async(
-        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `broadcast`."""
         handle: int = self.elementwise(
@@ -270,7 +283,7 @@ class Collectives(Framework[T]):
         tensor: T,
         splits: Any = None,
         name: str | None = None,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> Any:
         """Send `splits[i]` rows to member i. With splits, also return how many came from each."""
         result: Any = self.by_rows(
@@ -290,7 +303,7 @@ class Collectives(Framework[T]):
         tensor: T,
         splits: Any = None,
         name: str | None = None,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `alltoall`. Its value always includes the received splits."""
         handle: int = self.by_rows(
@@ -307,7 +320,7 @@ class Collectives(Framework[T]):
         op: int = Average,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> T | None:
         """The reduction on the root, and None elsewhere."""
         result: T | None = self.elementwise(
@@ -332,7 +345,7 @@ class Collectives(Framework[T]):
         op: int = Average,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `reduce`."""
         handle: int = self.elementwise(
@@ -350,7 +363,11 @@ class Collectives(Framework[T]):
 
     @fast_path(codes.GATHER)
     def gather(
-        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
     ) -> T | None:
         """All ranks' rows on the root, and None elsewhere."""
         result: T | None = self.by_rows(
@@ -360,7 +377,11 @@ class Collectives(Framework[T]):
 
     @fast_path(codes.GATHER)
     def gather_async(
-        self, tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `gather`."""
         handle: int = self.by_rows(codes.GATHER, _one(tensor), False, name, process_set, root_rank)
@@ -373,7 +394,7 @@ class Collectives(Framework[T]):
         root_rank: int,
         splits: Any = None,
         name: str | None = None,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> T:
         """This rank's share of the root's rows. Other ranks pass a tensor with rows like them."""
         result: T = self.by_rows(
@@ -388,7 +409,7 @@ class Collectives(Framework[T]):
         root_rank: int,
         splits: Any = None,
         name: str | None = None,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> int:
         """Start `scatter`."""
         handle: int = self.by_rows(

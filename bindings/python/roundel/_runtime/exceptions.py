@@ -52,25 +52,25 @@ def _exit_if_held_up() -> None:
 
 def abort_because_of(error: BaseException) -> None:
     if _core.is_initialized() and _core.size() > 1 and not _is_interactive():
-        _core.abort(summarize(error), _follows_a_loss(error))
+        _core.abort(summarize(error), _is_caused_by_lost_peer(error))
 
 
-def _follows_a_loss(error: BaseException) -> bool:
+def _is_caused_by_lost_peer(error: BaseException) -> bool:
     """Whether it is the error for a lost peer, or was raised from one."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and not any(cause is other for other in seen):
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
-    return any(code_of(cause) == PEER_LOST for cause in seen)
+    return any(error_code_of(cause) == PEER_LOST for cause in seen)
 
 
-def code_of(error: BaseException) -> int | None:
+def error_code_of(error: BaseException) -> int | None:
     """The runtime's ErrorCode, or None for an error that was raised in Python."""
     return getattr(error, "_code", None)
 
 
-def circumstance() -> str:
+def exception_in_progress() -> str:
     """What a rank is in the middle of, if it shuts down in an `except` or `finally` block."""
     error = sys.exc_info()[1]
     if error is None or (isinstance(error, SystemExit) and not error.code):
@@ -81,5 +81,5 @@ def circumstance() -> str:
 def summarize(error: BaseException) -> str:
     """Such as "KeyError: 'label' (at train.py:42)"."""
     text = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_MESSAGE]
-    place = _callers.locate(reversed(list(traceback.walk_tb(error.__traceback__))))
-    return _callers.printable(text) + (f" (at {place})" if place else "")
+    location = _callers.locate(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return _callers.printable(text) + (f" (at {location})" if location else "")

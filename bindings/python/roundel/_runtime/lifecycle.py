@@ -16,7 +16,7 @@ from roundel._runtime import exceptions
 
 _starting = threading.Lock()
 # Whether only torch.distributed has asked for the runtime.
-_is_borrowed = False
+_is_only_for_c10d = False
 # What the frameworks do for their optimizers.
 after_shutdown: list[Callable[[], object]] = []
 before_join: list[Callable[[], None]] = []
@@ -32,25 +32,25 @@ def init(
     `comm` is an mpi4py communicator or a list of world ranks to run on. `process_sets` are
     registered at once; more can always be added, so "dynamic" changes nothing.
     """
-    global _is_borrowed
+    global _is_only_for_c10d
     sets = _sets_to_register(process_sets)
-    was_borrowed, _is_borrowed = _is_borrowed, False
-    if was_borrowed and _core.is_initialized():
+    was_only_for_c10d, _is_only_for_c10d = _is_only_for_c10d, False
+    if was_only_for_c10d and _core.is_initialized():
         _register(sets)
     else:
         _start(comm, sets, {})
 
 
-def borrow(settings: dict[str, str]) -> None:
+def init_for_c10d(settings: dict[str, str]) -> None:
     """Start the runtime for torch.distributed. `settings` replace what a launcher would give."""
-    global _is_borrowed
+    global _is_only_for_c10d
     _start(None, [], settings)
-    _is_borrowed = True
+    _is_only_for_c10d = True
 
 
-def give_back() -> None:
+def shutdown_for_c10d() -> None:
     """End a borrowed runtime, unless the program has called `init` too."""
-    if _is_borrowed:
+    if _is_only_for_c10d:
         shutdown()
 
 
@@ -61,19 +61,19 @@ def _start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> N
         if comm is None and "ROUNDEL_RANK" not in settings:
             settings = settings | _store.torchrun_settings(settings.get("ROUNDEL_START_TIMEOUT"))
         try:
-            while not _meet(comm, sets, settings):
+            while not _try_start(comm, sets, settings):
                 pass
         except _core.RoundelInternalError as error:
             raise ValueError(f"Roundel could not start: {error}") from None
 
 
-def _meet(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> bool:
+def _try_start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> bool:
     """False if an elastic job has lost a rank before it could register the sets."""
-    _core.init(*_where_to_run(comm), settings)
+    _core.init(*_mpi_arguments(comm), settings)
     os.environ.update(_core.seat_variables())
     if _core.size() > 1:
-        atexit.unregister(_let_the_cause_exit_first)
-        atexit.register(_let_the_cause_exit_first)
+        atexit.unregister(_delay_exit_after_lost_peer)
+        atexit.register(_delay_exit_after_lost_peer)
         exceptions.report_uncaught()
     atexit.register(_shut_down_at_exit)
     global_process_set.ranks = list(range(_core.size()))
@@ -83,13 +83,13 @@ def _meet(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> bo
     except BaseException as error:
         is_elastic = _core.generation() >= 0
         shutdown()
-        if is_elastic and exceptions.code_of(error) == PEER_LOST:
+        if is_elastic and exceptions.error_code_of(error) == PEER_LOST:
             return False
         raise
     return True
 
 
-def regroup(sets: Sequence[ProcessSet]) -> None:
+def join_next_generation(sets: Sequence[ProcessSet]) -> None:
     """Go on to the next generation of an elastic job. Raises `SystemExit` if dismissed."""
     shutdown()
     _start(None, sets, {})
@@ -108,7 +108,7 @@ def _sets_to_register(process_sets: Any) -> list[ProcessSet]:
         ) from None
 
 
-def _let_the_cause_exit_first() -> None:
+def _delay_exit_after_lost_peer() -> None:
     """Launchers report the first rank to exit, which must not be one that only lost a peer."""
     if "ROUNDEL_LAUNCHER" in os.environ:
         return  # It has been told.
@@ -116,7 +116,7 @@ def _let_the_cause_exit_first() -> None:
         time.sleep(1)
 
 
-def _where_to_run(comm: Any) -> tuple[int, list[int]]:
+def _mpi_arguments(comm: Any) -> tuple[int, list[int]]:
     if hasattr(comm, "Get_group"):
         from mpi4py import MPI
 
@@ -142,7 +142,7 @@ def _register(process_sets: Sequence[ProcessSet]) -> None:
 def shutdown() -> None:
     """Leave the job. It also happens at exit, and `init` may be called again."""
     atexit.unregister(_shut_down_at_exit)
-    _core.shutdown(exceptions.circumstance())
+    _core.shutdown(exceptions.exception_in_progress())
     _process_sets.forget_all()
     for callback in after_shutdown:
         callback()

@@ -28,13 +28,13 @@ def mpi_threads_supported() -> bool:
         raise ValueError("MPI is not enabled: this job's ranks met without it")
     if "mpi4py.MPI" in sys.modules:  # It may have loaded the library out of our sight.
         return bool(sys.modules["mpi4py.MPI"].Query_thread() == _MPI_THREAD_MULTIPLE)
-    return _ask(ctypes.CDLL(None).MPI_Query_thread) == _MPI_THREAD_MULTIPLE
+    return _read_int(ctypes.CDLL(None).MPI_Query_thread) == _MPI_THREAD_MULTIPLE
 
 
-def _ask(function: Callable[..., int]) -> int:
-    answer = ctypes.c_int()
-    function(ctypes.byref(answer))
-    return answer.value
+def _read_int(function: Callable[..., int]) -> int:
+    value = ctypes.c_int()
+    function(ctypes.byref(value))
+    return value.value
 
 
 def _is_built(name: str) -> bool:
@@ -54,7 +54,7 @@ def cuda_built() -> bool:
 def nccl_built() -> int:
     """The version code of the NCCL that the CUDA module would load, or 0."""
     try:
-        return _ask(ctypes.CDLL("libnccl.so.2").ncclGetVersion) if cuda_built() else 0
+        return _read_int(ctypes.CDLL("libnccl.so.2").ncclGetVersion) if cuda_built() else 0
     except OSError:
         return 0
 

@@ -20,7 +20,7 @@ from roundel import _core
 from roundel._collectives.objects import allgather_object
 from roundel._runtime import settings
 from roundel.elastic import _commit_file
-from roundel.elastic._recovery import Mark
+from roundel.elastic._recovery import CommitId
 from roundel.elastic._serialize import StatePickler
 from roundel.elastic._state import State, commit_lock
 
@@ -119,7 +119,7 @@ class CommitWriter:
             try:
                 # The commit that is under way may have returned on a rank that is gone.
                 state._finish_commit()
-                if (commits := state._saved_mark.commits) == 0:
+                if (commits := state._saved_id.commits) == 0:
                     return {}
                 path = _commit_file.write(folder, self.run, commits, dump)
                 return {"path": str(path), "commits": commits}
@@ -132,17 +132,19 @@ def resume_path() -> Path | None:
     return _absolute(path) if (path := settings.text("ROUNDEL_RESUME")) else None
 
 
-def resume(state: State, path: Path) -> tuple[int, Mark]:
+def resume(state: State, path: Path) -> tuple[int, CommitId]:
     """Have one rank load the file, which need not be on every host. Returns it and the commit."""
     found, commits, problem = path, -1, None
     try:
         found, commits = _commit_file.find(path)
     except (OSError, ValueError) as error:
         problem = error
-    offers = allgather_object((commits, problem), "elastic.commit_files")
+    found_by_rank = allgather_object((commits, problem), "elastic.commit_files")
     # If none can, a file that is there has more to say than one that is not.
-    worth = [(count, not isinstance(error, FileNotFoundError)) for count, error in offers]
-    source = worth.index(max(worth))
+    preference = [
+        (count, not isinstance(error, FileNotFoundError)) for count, error in found_by_rank
+    ]
+    source = preference.index(max(preference))
     reason = None
     if _core.rank() == source:
         try:
@@ -156,4 +158,4 @@ def resume(state: State, path: Path) -> tuple[int, Mark]:
             reason = f"cannot resume from {found}: {error}"
     if reason := allgather_object(reason, "elastic.resumed")[source]:
         raise ValueError(reason)
-    return source, Mark(0, offers[source][0])
+    return source, CommitId(0, found_by_rank[source][0])

@@ -10,8 +10,8 @@ import numpy as np
 T = TypeVar("T")
 
 
-def copy_of(value: T, spare: Any = None) -> T:
-    """A deep copy. Arrays at the same keys and indices of `spare` are overwritten to make it."""
+def copy_of(value: T, target: Any = None) -> T:
+    """A deep copy. Arrays at the same keys and indices of `target` are overwritten to make it."""
     copies: dict[int, Any] = {}
     used: set[int] = set()
 
@@ -28,29 +28,29 @@ def copy_of(value: T, spare: Any = None) -> T:
             for index, child in enumerate(item):
                 visit(child, olds[index] if index < len(olds) else None)
         # What was one array under two names may have become two.
-        elif (made := refill(item, None if id(old) in used else old)) is not None:
+        elif (made := copy_into(item, None if id(old) in used else old)) is not None:
             copies[id(item)] = made
             used.add(id(made))
 
-    visit(value, spare)
+    visit(value, target)
     return copy.deepcopy(value, copies)
 
 
 @functools.singledispatch
-def refill(item: Any, spare: Any) -> Any:
-    """A copy of an array, in `spare` if that is of its kind. None leaves it to `deepcopy`."""
+def copy_into(item: Any, target: Any) -> Any:
+    """A copy of an array, in `target` if that is of its kind. None leaves it to `deepcopy`."""
     return None
 
 
 def is_array(item: Any) -> bool:
-    return refill.dispatch(type(item)) is not refill.dispatch(object)
+    return copy_into.dispatch(type(item)) is not copy_into.dispatch(object)
 
 
-@refill.register(np.ndarray)
-def _refill_array(item: Any, spare: Any) -> Any:
-    if type(item) is not np.ndarray or type(spare) is not np.ndarray or item.dtype.hasobject:
+@copy_into.register(np.ndarray)
+def _copy_array_into(item: Any, target: Any) -> Any:
+    if type(item) is not np.ndarray or type(target) is not np.ndarray or item.dtype.hasobject:
         return None
-    if (spare.shape, spare.dtype) != (item.shape, item.dtype):
+    if (target.shape, target.dtype) != (item.shape, item.dtype):
         return None
-    np.copyto(spare, item)
-    return spare
+    np.copyto(target, item)
+    return target

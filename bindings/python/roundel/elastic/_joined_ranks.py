@@ -14,37 +14,39 @@ from roundel import _core
 from roundel._codes import ALLREDUCE
 from roundel._collectives.objects import allgather_object, broadcast_pickle
 from roundel._runtime import lifecycle
-from roundel.elastic._recovery import Mark
+from roundel.elastic._recovery import CommitId
 from roundel.elastic._serialize import StatePickler
 from roundel.elastic._state import State, commit_lock
 
 _ANY_DEVICE = -1
 
 
-class _Arrival(NamedTuple):
+class _JoinReason(NamedTuple):
     # The commit that the rank has come to hand out, or None if its program has called `join`.
-    mark: Mark | None
+    commit_id: CommitId | None
     has_rejoined: bool
 
 
 @contextlib.contextmanager
-def sharing_commits(state: State) -> Iterator[None]:
+def sending_commits(state: State) -> Iterator[None]:
     def wait() -> None:
         _wait_for_all(state)
 
-    def hand_out() -> None:
+    def send() -> None:
         for callback in lifecycle.before_join:
             if callback is not wait:
                 callback()
         _core.join(_ANY_DEVICE)
-        _pass_on(state, allgather_object(_Arrival(state._saved_mark, False), "elastic.joined"))
+        _broadcast_commit(
+            state, allgather_object(_JoinReason(state._saved_id, False), "elastic.joined")
+        )
 
     lifecycle.before_join.append(wait)
-    state._share_with_joined = hand_out
+    state._send_to_joined = send
     try:
         yield
     finally:
-        state._share_with_joined = None
+        state._send_to_joined = None
         lifecycle.before_join.remove(wait)
 
 
@@ -52,13 +54,13 @@ def _wait_for_all(state: State) -> None:
     has_rejoined = False
     while True:
         last = _core.join(_ANY_DEVICE)
-        arrivals = allgather_object(_Arrival(None, has_rejoined), "elastic.joined")
-        if all(arrival.mark is None for arrival in arrivals):
+        reasons = allgather_object(_JoinReason(None, has_rejoined), "elastic.joined")
+        if all(reason.commit_id is None for reason in reasons):
             break
-        _pass_on(state, arrivals)
+        _broadcast_commit(state, reasons)
         has_rejoined = True
-    if arrivals[last].has_rejoined:
-        last = max(rank for rank, arrival in enumerate(arrivals) if not arrival.has_rejoined)
+    if reasons[last].has_rejoined:
+        last = max(rank for rank, reason in enumerate(reasons) if not reason.has_rejoined)
     # The program's own join follows, and must name the same rank. This allreduce returns once all
     # other ranks have joined, so this rank joins last.
     if _core.rank() == last:
@@ -66,13 +68,15 @@ def _wait_for_all(state: State) -> None:
         _core.submit(ALLREDUCE, nothing, nothing, None, True, "elastic.last", 0)
 
 
-def _pass_on(state: State, arrivals: list[_Arrival]) -> None:
-    source, mark = next((rank, a.mark) for rank, a in enumerate(arrivals) if a.mark is not None)
+def _broadcast_commit(state: State, reasons: list[_JoinReason]) -> None:
+    source, commit_id = next(
+        (rank, a.commit_id) for rank, a in enumerate(reasons) if a.commit_id is not None
+    )
     data = broadcast_pickle(
         lambda file: StatePickler(file).dump(state._export()), source, "elastic.last_commit"
     )
-    if arrivals[_core.rank()].mark is None:
+    if reasons[_core.rank()].commit_id is None:
         with commit_lock:
             state._received = bytes(data)
-            state._saved_mark = state._prepared_mark = mark
+            state._saved_id = state._prepared_id = commit_id
     allgather_object(None, "elastic.received")

@@ -12,7 +12,7 @@ import numpy as np
 from roundel import _core
 
 
-class Entry(NamedTuple):
+class StateArray(NamedTuple):
     """One array of the state, and its copy in the last commit if there is one."""
 
     name: str
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     refuses_inf: bool = False
 
 
-class Problem(NamedTuple):
+class NonFiniteReport(NamedTuple):
     rank: int
     # Of the array.
     name: str
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     cause: str
 
 
-def refusal(problems: Iterable[Problem | None]) -> Exception:
+def refused_commit_error(problems: Iterable[NonFiniteReport | None]) -> Exception:
     rank, name, cause = min(filter(None, problems), key=lambda problem: not problem.cause)
     return _core.NonFiniteError(
         f"the commit is refused, and the last one stands: {name} is no longer finite on rank {rank}"
@@ -40,7 +40,7 @@ def refusal(problems: Iterable[Problem | None]) -> Exception:
     )
 
 
-class ArrayKind(NamedTuple):
+class ArrayOps(NamedTuple):
     # Takes arrays of floats. It is one pass over each, and one wait for each device.
     sums: Callable[[Sequence[Any]], Sequence[complex]]
     # Which elements are NaN, or with `counts_inf` not finite.
@@ -52,23 +52,23 @@ def _numpy_sums(arrays: Sequence[Any]) -> list[complex]:
         return [complex(array.sum()) for array in arrays]
 
 
-_NUMPY = ArrayKind(_numpy_sums, lambda array, inf: ~np.isfinite(array) if inf else np.isnan(array))
+_NUMPY = ArrayOps(_numpy_sums, lambda array, inf: ~np.isfinite(array) if inf else np.isnan(array))
 
 
 @functools.singledispatch
-def kind_of(item: Any) -> ArrayKind | None:
+def array_ops_of(item: Any) -> ArrayOps | None:
     """None unless it is an array of floats."""
-    return _NUMPY if type(item) is np.ndarray and item.dtype.kind in "fc" else None
+    return _NUMPY if type(item) is np.ndarray and item.dtype.ops in "fc" else None
 
 
-def entries(name: str, live: Any, saved: Any, is_trained: bool = False) -> Iterator[Entry]:
+def arrays_in(name: str, live: Any, saved: Any, is_trained: bool = False) -> Iterator[StateArray]:
     """The arrays in nested containers and objects. A single number outside a model is a metric."""
     pending, seen = [(name, live, saved)], {}
     while pending:
         name, item, old = pending.pop()
-        if kind_of(item) is not None:
+        if array_ops_of(item) is not None:
             if is_trained or item.ndim > 0:
-                yield Entry(name, item, old, is_trained)
+                yield StateArray(name, item, old, is_trained)
         elif id(item) not in seen:
             seen[id(item)] = item
             olds = _children(old)
@@ -89,27 +89,27 @@ def _children(item: Any) -> Mapping[Any, Any]:
     return {} if inspect.isclass(item) or inspect.ismodule(item) else getattr(item, "__dict__", {})
 
 
-def first_non_finite(candidates: Iterable[Entry]) -> str | None:
-    by_kind: dict[ArrayKind, list[Entry]] = {}
+def first_non_finite(candidates: Iterable[StateArray]) -> str | None:
+    by_ops: dict[ArrayOps, list[StateArray]] = {}
     for entry in candidates:
-        if kind := kind_of(entry.live):
-            by_kind.setdefault(kind, []).append(entry)
-    for kind, own in by_kind.items():
-        for entry, total in zip(own, kind.sums([entry.live for entry in own]), strict=True):
+        if ops := array_ops_of(entry.live):
+            by_ops.setdefault(ops, []).append(entry)
+    for ops, own in by_ops.items():
+        for entry, total in zip(own, ops.sums([entry.live for entry in own]), strict=True):
             is_suspect = not cmath.isfinite(total) if entry.refuses_inf else cmath.isnan(total)
-            if is_suspect and _is_newly_non_finite(entry, kind):
+            if is_suspect and _is_newly_non_finite(entry, ops):
                 return entry.name
     return None
 
 
-def _is_newly_non_finite(entry: Entry, kind: ArrayKind) -> bool:
-    if kind_of(entry.saved) is not kind:
-        return entry.is_trained and bool(kind.mask(entry.live, False).any())
+def _is_newly_non_finite(entry: StateArray, ops: ArrayOps) -> bool:
+    if array_ops_of(entry.saved) is not ops:
+        return entry.is_trained and bool(ops.mask(entry.live, False).any())
     if entry.saved.shape != entry.live.shape:
         # It may be a history that has grown by a NaN, so only the loss of every number counts.
-        nans, numbers_before = kind.mask(entry.live, False), ~kind.mask(entry.saved, False)
+        nans, numbers_before = ops.mask(entry.live, False), ~ops.mask(entry.saved, False)
         return bool(nans.any() if entry.is_trained else nans.all() and numbers_before.any())
     return any(
-        (kind.mask(entry.live, counts_inf) & ~kind.mask(entry.saved, counts_inf)).any()
+        (ops.mask(entry.live, counts_inf) & ~ops.mask(entry.saved, counts_inf)).any()
         for counts_inf in {False, entry.refuses_inf}
     )

@@ -15,7 +15,7 @@ from roundel._codes import ALLREDUCE, Sum
 from roundel._collectives.objects import allgather_object
 from roundel.elastic import _nan_check
 from roundel.elastic._copies import copy_of, is_array
-from roundel.elastic._recovery import Mark
+from roundel.elastic._recovery import CommitId
 from roundel.elastic._serialize import broadcast_state, dump_attributes, load_attributes
 
 # The values of HostChange. They are bits, and both together mean a mixed change.
@@ -25,7 +25,7 @@ _REMOVED, _ADDED = 1, 2
 commit_lock = threading.RLock()
 # A framework's way to tell why a step was not finite, and whether its weights hold NaNs. That also
 # protects a state whose arrays cannot be inspected, since the program's own `save` copies them.
-find_bad_step: list[Callable[[], tuple[str, bool] | None]] = []
+find_non_finite_step: list[Callable[[], tuple[str, bool] | None]] = []
 
 
 class HostsUpdatedInterrupt(RuntimeError):
@@ -48,14 +48,14 @@ class State:
         self._rank = get_rank
         self._reset_callbacks: list[Callable[[], Any]] = []
         self._known_change = 0
-        self._saved_mark = self._prepared_mark = Mark()
+        self._saved_id = self._prepared_id = CommitId()
         # The rank whose state spreads, while `run` is calling `sync`.
         self._source: int | None = None
         self._is_running = False
         # The attributes that `save` has been seen to assign.
         self._copies: set[str] = set()
         # Set by `run` in an elastic job: gives the last commit to the ranks that are in `join`.
-        self._share_with_joined: Callable[[], None] | None = None
+        self._send_to_joined: Callable[[], None] | None = None
         # The pickled commit that this rank got that way. It is newer than the saved copy.
         self._received: bytes | None = None
         # Why no more commits can be made, once the last has been written to a file.
@@ -87,8 +87,8 @@ class State:
             if self._closing_reason is not None:
                 raise SystemExit(self._closing_reason)
             if problem is None:
-                serial, commits = self._saved_mark
-                self._prepared_mark = Mark(serial + 1, commits + 1)
+                serial, commits = self._saved_id
+                self._prepared_id = CommitId(serial + 1, commits + 1)
         # A rank that has joined adds zeros. It shares a round of negotiation with the next call.
         counts = np.array([1, problem is not None], np.int32)
         handle = _core.submit(ALLREDUCE, counts, counts, None, False, "elastic.commit", 0, Sum)
@@ -101,30 +101,30 @@ class State:
         present, refusals = counts
         if refusals:
             with commit_lock:
-                self._prepared_mark = self._saved_mark
-            raise _nan_check.refusal(allgather_object(problem, "elastic.refusal"))
+                self._prepared_id = self._saved_id
+            raise _nan_check.refused_commit_error(allgather_object(problem, "elastic.refusal"))
         self._finish_commit()
-        if present < _core.size() and self._share_with_joined is not None:
-            self._share_with_joined()
+        if present < _core.size() and self._send_to_joined is not None:
+            self._send_to_joined()
         if interrupt is not None:
             raise interrupt
 
     def _finish_commit(self) -> None:
         with commit_lock:
-            if self._saved_mark != self._prepared_mark:
+            if self._saved_id != self._prepared_id:
                 before = vars(self).copy()
                 self.save()
                 self._copies |= {k for k, v in vars(self).items() if before.get(k, self) is not v}
-                self._saved_mark, self._received = self._prepared_mark, None
+                self._saved_id, self._received = self._prepared_id, None
 
-    def _find_non_finite(self) -> _nan_check.Problem | None:
+    def _find_non_finite(self) -> _nan_check.NonFiniteReport | None:
         name = _nan_check.first_non_finite(self._arrays())
-        cause, has_nan = next(filter(None, (find() for find in find_bad_step)), ("", False))
+        cause, has_nan = next(filter(None, (find() for find in find_non_finite_step)), ("", False))
         if name is None and not has_nan:
             return None
-        return _nan_check.Problem(_core.rank(), name or "a weight", cause)
+        return _nan_check.NonFiniteReport(_core.rank(), name or "a weight", cause)
 
-    def _arrays(self) -> Iterator[_nan_check.Entry]:
+    def _arrays(self) -> Iterator[_nan_check.StateArray]:
         yield from ()
 
     def _export(self) -> dict[str, Any]:
@@ -265,9 +265,9 @@ class ObjectState(State):
             setattr(self, name, value)
         self._keep_only([*values, *self._object_names()])
 
-    def _arrays(self) -> Iterator[_nan_check.Entry]:
+    def _arrays(self) -> Iterator[_nan_check.StateArray]:
         for name, value in self._values().items():
-            yield from _nan_check.entries(f"state.{name}", value, self._saved_state.get(name))
+            yield from _nan_check.arrays_in(f"state.{name}", value, self._saved_state.get(name))
 
     def _export(self) -> dict[str, Any]:
         return super()._export() | {"declared": self._declared, "values": self._saved_state}

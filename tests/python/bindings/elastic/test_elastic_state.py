@@ -17,7 +17,7 @@ from torch import nn
 import roundel.torch as hvd
 from harness import on_ranks
 from roundel.elastic._copies import copy_of
-from roundel.elastic._recovery import Mark, Vote, decide
+from roundel.elastic._recovery import CommitId, RankStatus, plan_recovery
 
 on_two_ranks = on_ranks(2, transports=["shm"])
 
@@ -198,7 +198,7 @@ def test_the_state_spreads_from_the_rank_with_the_newest_commit():
     for one in [twin, state][: 1 + hvd.rank()]:
         take_step(one)
         one.losses.clear()
-    state._saved_mark = state._prepared_mark = Mark(hvd.rank(), hvd.rank())
+    state._saved_id = state._prepared_id = CommitId(hvd.rank(), hvd.rank())
     hvd.elastic.run(assert_same)(state, twin)
 
 
@@ -284,14 +284,14 @@ def test_copies_reuse_arrays_and_keep_apart_what_has_parted():
 
 
 def test_the_vote_after_any_cut_through_a_commit():
-    old, new = Mark(5, 4), Mark(6, 5)
+    old, new = CommitId(5, 4), CommitId(6, 5)
     stages = {"stepping": (old, old), "agreeing": (old, new), "through": (new, new)}
-    stages |= {"in the next": (new, Mark(7, 6)), "newcomer": (Mark(), Mark())}
+    stages |= {"in the next": (new, CommitId(7, 6)), "newcomer": (CommitId(), CommitId())}
     for names in itertools.product(stages, repeat=3):
         is_agreed = {"through", "in the next"} & set(names)
         if set(names) <= {"newcomer", "in the next"} or (is_agreed and "stepping" in names):
             continue
-        verdict = decide([Vote(*stages[name], True, False) for name in names])
+        verdict = plan_recovery([RankStatus(*stages[name], True, False) for name in names])
         # A rank that is lost may have been through, unless a survivor had yet to arrive.
         assert verdict.mark == (old if "stepping" in names else new), names
         assert verdict.source == [name == "newcomer" for name in names].index(False)

@@ -12,8 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from roundel import _core
 from roundel._codes import Sum
 from roundel._in_place import allreduce_
-from roundel._process_sets import ProcessSet, id_of
-from roundel._process_sets import global_process_set as everyone
+from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._batch_norm.layer_check import CheckedLayer
 
 M = TypeVar("M", bound=nn.Module)
@@ -35,14 +34,14 @@ class SyncBatchNorm(_BatchNorm, CheckedLayer):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        process_set: ProcessSet = everyone,
+        process_set: ProcessSet = global_process_set,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.process_set = process_set
-        self._take_serial()
+        self._assign_serial()
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: M, process_set: ProcessSet = everyone) -> M:
+    def convert_sync_batchnorm(cls, module: M, process_set: ProcessSet = global_process_set) -> M:
         """Turn every BatchNorm in `module` into this class, in place, and return `module`.
 
         The layers keep their parameters, buffers and hooks, so an optimizer may exist already.
@@ -53,7 +52,7 @@ class SyncBatchNorm(_BatchNorm, CheckedLayer):
         for layer in layers.values():
             layer.__class__ = cls
             vars(layer)["process_set"] = process_set
-            cast(SyncBatchNorm, layer)._take_serial()
+            cast(SyncBatchNorm, layer)._assign_serial()
         return module
 
     def _check_input_dim(self, input: Tensor) -> None:

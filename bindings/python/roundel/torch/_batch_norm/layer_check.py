@@ -46,15 +46,15 @@ class CheckedLayer(nn.Module):
 
     _serial: int = 0
 
-    def _take_serial(self) -> None:
+    def _assign_serial(self) -> None:
         """A subclass calls this when it is made."""
         self._serial = _Serial(next(_serials))
 
     def _gather(self, own: Tensor, process_set: ProcessSet) -> Tensor:
         """All members' rows. If they run different layers, it raises on all of them."""
-        record = _records.get(self)
+        info = _infos.get(self)
         # An id travels as a number of empty rows, which the host learns without waiting for a GPU.
-        tensors = own, own.new_empty(_NO_ID if record is None else record.id, 0)
+        tensors = own, own.new_empty(_NO_ID if info is None else info.id, 0)
         (gathered, _), (_, ids) = collectives.by_rows(
             ALLGATHER, tensors, True, "sync_batch_norm", process_set, with_splits=True
         )
@@ -64,11 +64,11 @@ class CheckedLayer(nn.Module):
 
     def _agreed_name(self) -> str:
         """After `_gather`, it is the same on all members, and no other layer has it."""
-        return _records[self].name
+        return _infos[self].name
 
 
 @dataclass
-class _Record:
+class _LayerInfo:
     serial: int
     width: int
     # The layer's names in the outermost modules that hold it, or `_OUTSIDE` if none does.
@@ -79,7 +79,7 @@ class _Record:
     name: str = ""
 
 
-class _Position(NamedTuple):
+class _LayerIdentity(NamedTuple):
     """What a rank tells the others about its layer."""
 
     paths: frozenset[str]
@@ -99,20 +99,20 @@ class _Position(NamedTuple):
 
 
 # Not on the layers, so that a copy starts without an id.
-_records: "weakref.WeakKeyDictionary[nn.Module, _Record]" = weakref.WeakKeyDictionary()
+_infos: "weakref.WeakKeyDictionary[nn.Module, _Record]" = weakref.WeakKeyDictionary()
 
 
 def _agree_on_id(layer: nn.Module, process_set: ProcessSet) -> None:
-    if layer not in _records:
+    if layer not in _infos:
         _find_layers(layer)
-    positions = _exchange_positions(layer, process_set, with_others=False)
-    if len({(each.paths, each.order) for each in positions.values()}) > 1:
+    identities = _gather_identities(layer, process_set, with_others=False)
+    if len({(each.paths, each.order) for each in identities.values()}) > 1:
         _find_layers(layer)  # The model may have changed since the last search.
-        positions = _exchange_positions(layer, process_set, with_others=True)
-        _refuse_different_layers(positions)
-    record, first = _records[layer], positions[min(positions)]
-    record.id = first.proposed_id
-    record.name = ".".join(filter(None, ["sync_batch_norm", min(first.paths), f"{record.id:x}"]))
+        identities = _gather_identities(layer, process_set, with_others=True)
+        _refuse_different_layers(identities)
+    info, first = _infos[layer], identities[min(identities)]
+    info.id = first.proposed_id
+    info.name = ".".join(filter(None, ["sync_batch_norm", min(first.paths), f"{info.id:x}"]))
 
 
 def _find_layers(wanted: Any) -> None:
@@ -122,17 +122,17 @@ def _find_layers(wanted: Any) -> None:
     # Another thread may be half way through making a module.
     modules = [module for module in found if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in _children(module).values()}
-    places: dict[Any, list[tuple[str, frozenset[str]]]] = {wanted: []}
+    occurrences: dict[Any, list[tuple[str, frozenset[str]]]] = {wanted: []}
     for root in (module for module in modules if id(module) not in children):
         layers = dict(_layers_in(root, (), ()))
         model = frozenset(layers)
         for path, layer in layers.items():
-            places.setdefault(layer, []).append((path, model))
-    for layer, own in places.items():
-        record = _records.setdefault(layer, _Record(layer._serial, layer.num_features))
+            occurrences.setdefault(layer, []).append((path, model))
+    for layer, own in occurrences.items():
+        info = _infos.setdefault(layer, _LayerInfo(layer._serial, layer.num_features))
         # `gc.freeze` hides modules from the search.
-        record.paths = frozenset(path for path, _ in own) or _OUTSIDE
-        record.models = tuple(model for _, model in own)
+        info.paths = frozenset(path for path, _ in own) or _OUTSIDE
+        info.models = tuple(model for _, model in own)
 
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:
@@ -151,45 +151,45 @@ def _layers_in(
             yield from _layers_in(child, (*path, name), (*ancestors, id(module)))
 
 
-def _exchange_positions(
+def _gather_identities(
     layer: nn.Module, process_set: ProcessSet, with_others: bool
-) -> dict[int, _Position]:
+) -> dict[int, _LayerIdentity]:
     """By rank, without those that have joined."""
-    record = _records[layer]
-    others = frozenset().union(*record.models if with_others else ()) - record.paths
+    info = _infos[layer]
+    others = frozenset().union(*info.models if with_others else ()) - info.paths
     # Not from `random`, whose sequence is the program's.
     proposed_id = _NO_ID + 1 + secrets.randbelow(_ID_LIMIT)
-    own = _Position(record.paths, others, _order_of(record), record.id == _NO_ID, proposed_id)
+    own = _LayerIdentity(info.paths, others, _order_of(info), info.id == _NO_ID, proposed_id)
     answers = allgather_object(own, "sync_batch_norm.layer", process_set)
     ranks = process_set.ranks or []
     return {rank: each for rank, each in zip(ranks, answers, strict=True) if each is not None}
 
 
-def _order_of(record: _Record) -> tuple[int, int] | None:
+def _order_of(info: _LayerInfo) -> tuple[int, int] | None:
     # A layer of a model that has never run may belong to a copy that only this rank has.
     serials = [
         other.serial
-        for other in list(_records.values())
-        if (other.paths, other.width) == (record.paths, record.width)
-        and (other is record or other.id != _NO_ID or record.paths == _OUTSIDE)
+        for other in list(_infos.values())
+        if (other.paths, other.width) == (info.paths, info.width)
+        and (other is info or other.id != _NO_ID or info.paths == _OUTSIDE)
     ]
-    return (sorted(serials).index(record.serial) + 1, len(serials)) if all(serials) else None
+    return (sorted(serials).index(info.serial) + 1, len(serials)) if all(serials) else None
 
 
-def _refuse_different_layers(positions: dict[int, _Position]) -> None:
-    lowest_ranks: dict[_Position, int] = {}
-    for rank, each in positions.items():
+def _refuse_different_layers(identities: dict[int, _LayerIdentity]) -> None:
+    lowest_ranks: dict[_LayerIdentity, int] = {}
+    for rank, each in identities.items():
         lowest_ranks.setdefault(each._replace(proposed_id=0), rank)
     for left, right in itertools.combinations(lowest_ranks.values(), 2):
-        if _are_different(positions[left], positions[right]):
+        if _are_different(identities[left], identities[right]):
             raise _core.RoundelInternalError(
-                f"ranks disagree on sync_batch_norm: rank {left} runs {positions[left]}, but rank "
-                f"{right} runs {positions[right]}; every member of the process set must run the "
+                f"ranks disagree on sync_batch_norm: rank {left} runs {identities[left]}, but rank "
+                f"{right} runs {identities[right]}; every member of the process set must run the "
                 "same SyncBatchNorm layers in the same order"
             )
 
 
-def _are_different(left: _Position, right: _Position) -> bool:
+def _are_different(left: _LayerIdentity, right: _LayerIdentity) -> bool:
     """Only on evidence: paths also differ if one rank has put its model inside another module."""
     if left.paths.isdisjoint(right.paths):
         return bool(left.paths & right.others and right.paths & left.others)

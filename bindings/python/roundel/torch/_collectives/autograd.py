@@ -15,14 +15,13 @@ from roundel import _core
 from roundel._codes import Average, Max, Min, Product, Sum
 from roundel._collectives.fast_path import Autograd, fast_path
 from roundel._collectives.framework import resolve_op, split_list
-from roundel._process_sets import ProcessSet, place_in
-from roundel._process_sets import global_process_set as everyone
+from roundel._process_sets import ProcessSet, global_process_set, rank_and_size_in
 from roundel.torch._collectives.nonlinear_gradients import input_gradients
 from roundel.torch._collectives.tensors import collectives
 from roundel.torch.compression import Compression, _check_compressor, _native_code
 
 Tensors = tuple[Tensor, ...]
-Step = Callable[[Tensors], Sequence[Tensor]]
+Forward = Callable[[Tensors], Sequence[Tensor]]
 # Takes the outputs' gradients, and then the inputs if they were saved.
 Backward = Callable[..., Sequence[Tensor | None]]
 
@@ -32,7 +31,7 @@ _AUTOGRAD = Autograd(collectives, torch.is_grad_enabled, Compression.none)
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, forward: Step, backward: Backward, saves_inputs: bool, *tensors: Tensor
+        ctx: Any, forward: Forward, backward: Backward, saves_inputs: bool, *tensors: Tensor
     ) -> Tensors:
         ctx.backward_step = backward
         if saves_inputs:
@@ -49,7 +48,7 @@ def _needs_gradient(tensor: Any) -> bool:
 
 
 def _apply(
-    forward: Step, backward: Backward, tensors: Tensors, saves_inputs: bool = False
+    forward: Forward, backward: Backward, tensors: Tensors, saves_inputs: bool = False
 ) -> Sequence[Tensor]:
     if any(map(_needs_gradient, tensors)):
         outputs: Tensors = _Differentiable.apply(forward, backward, saves_inputs, *tensors)
@@ -90,11 +89,11 @@ def _reduce(
         if not is_linear:
             if collective == codes.REDUCESCATTER:
                 pairs = zip(gradients, inputs, strict=True)
-                gradients = tuple(_pad_share(g, len(whole), process_set) for g, whole in pairs)
+                gradients = tuple(_pad_shard(g, len(whole), process_set) for g, whole in pairs)
             return input_gradients(reduce, inputs, gradients, op, prescale, postscale)
         if collective == codes.ALLREDUCE:
             return reduce(gradients, op, prescale, postscale)
-        scale = prescale * postscale * (place_in(process_set)[1] if op == Sum else 1)
+        scale = prescale * postscale * (rank_and_size_in(process_set)[1] if op == Sum else 1)
         return grouped_allgather([g * scale for g in gradients], label, process_set)
 
     if code is not None:
@@ -107,11 +106,11 @@ def _reduce(
     ]
 
 
-def _pad_share(share: Tensor, rows: int, process_set: ProcessSet) -> Tensor:
+def _pad_shard(shard: Tensor, rows: int, process_set: ProcessSet) -> Tensor:
     """This rank's share of a reducescatter, with zeros for the other ranks' rows."""
-    rank, size = place_in(process_set)
+    rank, size = rank_and_size_in(process_set)
     before = rank * (rows // size) + min(rank, rows % size)
-    return functional.pad(share, (*[0, 0] * (share.dim() - 1), before, rows - before - len(share)))
+    return functional.pad(shard, (*[0, 0] * (shard.dim() - 1), before, rows - before - len(shard)))
 
 
 @fast_path(codes.ALLREDUCE, _AUTOGRAD, returns_list=True)
@@ -123,7 +122,7 @@ def grouped_allreduce(
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` for tensors that are matched and completed together."""
     arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
@@ -139,7 +138,7 @@ def allreduce(
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """The reduction of all ranks' tensors: their average, unless `op` says otherwise."""
     op = resolve_op(average, op)
@@ -154,7 +153,7 @@ def grouped_reducescatter(
     name: str | None = None,
     compression: Any = Compression.none,
     op: int = Average,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
@@ -169,7 +168,7 @@ def reducescatter(
     name: str | None = None,
     compression: Any = Compression.none,
     op: int = Average,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
@@ -181,7 +180,7 @@ def reducescatter(
 
 @fast_path(codes.ALLGATHER, _AUTOGRAD)
 def grouped_allgather(
-    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = everyone
+    tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensors:
     """`allgather` for tensors that are matched and completed together."""
     own_rows: list[tuple[slice, torch.Size]] = []
@@ -190,7 +189,7 @@ def grouped_allgather(
         outputs, splits = collectives.by_rows(
             codes.ALLGATHER, inputs, True, name, process_set, with_splits=True
         )
-        rank = place_in(process_set)[0]
+        rank = rank_and_size_in(process_set)[0]
         for tensor, rows in zip(inputs, splits, strict=True):
             own_rows.append((slice(sum(rows[:rank]), sum(rows[: rank + 1])), tensor.shape))
         return tuple(outputs)
@@ -206,7 +205,7 @@ def grouped_allgather(
 
 @fast_path(codes.ALLGATHER, _AUTOGRAD)
 def allgather(
-    tensor: Tensor, name: str | None = None, process_set: ProcessSet = everyone
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """All ranks' rows, in rank order. Their numbers may differ."""
     return grouped_allgather((tensor,), name, process_set)[0]
@@ -214,7 +213,10 @@ def allgather(
 
 @fast_path(codes.BROADCAST, _AUTOGRAD)
 def broadcast(
-    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = everyone
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """A copy of the root's tensor."""
 
@@ -230,7 +232,10 @@ def broadcast(
 
 @fast_path(codes.ALLTOALL, _AUTOGRAD)
 def alltoall(
-    tensor: Tensor, splits: Any = None, name: str | None = None, process_set: ProcessSet = everyone
+    tensor: Tensor,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Send `splits[i]` rows to member i. With splits, also return how many came from each."""
     if isinstance(tensor, Tensor) and not _needs_gradient(tensor):

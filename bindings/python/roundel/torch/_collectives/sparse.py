@@ -7,8 +7,7 @@ from torch import Tensor
 
 from roundel import _core
 from roundel._codes import Average, Sum
-from roundel._process_sets import ProcessSet, place_in
-from roundel._process_sets import global_process_set as everyone
+from roundel._process_sets import ProcessSet, global_process_set, rank_and_size_in
 from roundel.torch._collectives.tensors import collectives
 
 
@@ -19,14 +18,14 @@ def sparse_zeros(like: Tensor, sparse_dim: int, device: torch.device) -> Tensor:
 
 
 def sparse_allreduce_async(
-    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = everyone
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Start the sum or average of sparse COO tensors. Call what it returns for the result."""
     if not isinstance(tensor, Tensor) or not tensor.is_sparse:
         raise ValueError("sparse_allreduce_async needs a sparse COO tensor")
     if op not in (Average, Sum):
         raise ValueError(f"sparse tensors can be reduced with Average or Sum, not with op {op}")
-    size, shape = place_in(process_set)[1], tensor.shape
+    size, shape = rank_and_size_in(process_set)[1], tensor.shape
     own = tensor.detach().coalesce()
     parts = own.indices().t().contiguous(), own.values()
     handle = collectives.grouped_allgather_async(parts, name, process_set)

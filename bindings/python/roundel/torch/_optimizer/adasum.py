@@ -8,21 +8,23 @@ import torch
 from torch import Tensor
 
 from roundel.torch._optimizer import arguments
-from roundel.torch._optimizer.mixin import Front
+from roundel.torch._optimizer.mixin import OptimizerMixin
 from roundel.torch._reducer.registry import can_have_gradient
-from roundel.torch._reducer.synchronizer import Link
+from roundel.torch._reducer.synchronizer import GradientSynchronizer
 
 
-class AdasumOptimizer(Front):
-    _link: Link
+class AdasumMixin(OptimizerMixin):
+    _synchronizer: GradientSynchronizer
     _parameter_names: dict[Tensor, str]
     # For each parameter, a tensor on the same memory. The reducer takes its `.grad`, which is the
     # change that this rank's step has made.
-    _changes: dict[Tensor, Tensor]
+    _deltas: dict[Tensor, Tensor]
     _is_stepping = False
 
     # With this, a GradScaler always calls `step`. It would skip that on the ranks that overflowed.
-    _step_supports_amp_scaling = property(lambda self: True, Front._set_supports_amp_scaling)
+    _step_supports_amp_scaling = property(
+        lambda self: True, OptimizerMixin._set_supports_amp_scaling
+    )
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """It changes nothing, since every backward pass is local."""
@@ -41,7 +43,7 @@ class AdasumOptimizer(Front):
 
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """An error, unless this rank is alone."""
-        if self._has_company():
+        if self._has_peers():
             raise AssertionError(
                 "with op=Adasum, step() must synchronize, as it combines the steps"
             )
@@ -49,25 +51,25 @@ class AdasumOptimizer(Front):
 
     def _renumber_parameters(self) -> None:
         """The next step attaches them again."""
-        self._link.renumber([])
-        for holder in self._changes.values():
-            del self._link.names[holder]
-        self._changes.clear()
+        self._synchronizer.renumber([])
+        for delta in self._deltas.values():
+            del self._synchronizer.names[delta]
+        self._deltas.clear()
 
-    def _has_company(self) -> bool:
-        self._link.check_job()
-        return self._link.is_active
+    def _has_peers(self) -> bool:
+        self._synchronizer.check_job()
+        return self._synchronizer.is_active
 
     def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_stepping:
             return step(*args, **kwargs)
-        starts = {p: p.detach().clone() for p in self._trained()} if self._has_company() else {}
+        starts = {p: p.detach().clone() for p in self._trained()} if self._has_peers() else {}
         self._is_stepping = True
         try:
             result = self._step_alone(lambda: step(*args, **kwargs))
         finally:
             self._is_stepping = False
-        if self._link.is_active:
+        if self._synchronizer.is_active:
             with torch.no_grad():
                 self._combine(starts)
         return result
@@ -100,20 +102,20 @@ class AdasumOptimizer(Front):
         """Replace each parameter's own step by all ranks'. After an error, none has moved."""
         while starts:  # Each change takes a start's room.
             parameter, start = starts.popitem()
-            if parameter not in self._changes:
-                self._changes[parameter] = parameter.detach()
-                self._link.names[self._changes[parameter]] = self._parameter_names[parameter]
-            holder = self._changes[parameter]
-            holder.data = parameter.data
-            holder.grad = parameter - start
+            if parameter not in self._deltas:
+                self._deltas[parameter] = parameter.detach()
+                self._synchronizer.names[self._deltas[parameter]] = self._parameter_names[parameter]
+            delta = self._deltas[parameter]
+            delta.data = parameter.data
+            delta.grad = parameter - start
             parameter.copy_(start)
         try:
-            self._link.synchronize([{"params": list(self._changes.values())}], is_step=True)
-            self._link.policy.trace_non_finite()
-            for parameter, holder in self._changes.items():
-                if holder.grad is not None:
-                    parameter.add_(holder.grad)
+            self._synchronizer.synchronize([{"params": list(self._deltas.values())}], is_step=True)
+            self._synchronizer.client.trace_non_finite()
+            for parameter, delta in self._deltas.items():
+                if delta.grad is not None:
+                    parameter.add_(delta.grad)
         finally:
-            for holder in self._changes.values():
-                holder.grad = None
-        self._link.end_step(is_taken=True)
+            for delta in self._deltas.values():
+                delta.grad = None
+        self._synchronizer.end_step(is_taken=True)

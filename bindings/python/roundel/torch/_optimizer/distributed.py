@@ -16,14 +16,14 @@ from roundel import _core
 from roundel._codes import ALLREDUCE, IGNORE, Average, Min, Sum
 from roundel._process_sets import id_of
 from roundel.torch._optimizer import arguments
-from roundel.torch._optimizer.grad_scaler import ScalerStep, follow_source
-from roundel.torch._optimizer.mixin import Front
-from roundel.torch._optimizer.skip_nonfinite import Skipper
+from roundel.torch._optimizer.grad_scaler import ScalerStep, share_overflow
+from roundel.torch._optimizer.mixin import OptimizerMixin
+from roundel.torch._optimizer.skip_nonfinite import NonFiniteSkipper
 from roundel.torch._reducer import residuals
-from roundel.torch._reducer.client import Policy
+from roundel.torch._reducer.client import ReducerClient
 from roundel.torch._reducer.registry import parameters_of
 from roundel.torch._reducer.residuals import STATE_KEY
-from roundel.torch._reducer.synchronizer import Link
+from roundel.torch._reducer.synchronizer import GradientSynchronizer
 from roundel.torch._uncompiled import uncompiled
 from roundel.torch.compression import Compression
 
@@ -32,11 +32,11 @@ class _Skip(Exception):
     """Leaves a step, even from inside its closure. The argument is what `step` returns."""
 
 
-class Distributed(Front):
+class DistributedMixin(OptimizerMixin):
     """Reduces the gradients before the optimizer's own class uses them."""
 
-    _link: Link
-    _skipper: Skipper | None
+    _synchronizer: GradientSynchronizer
+    _skipper: NonFiniteSkipper | None
     _skips_synchronize = False
     _is_stepping = False
     # Set if a GradScaler's step has finished the gradients already: whether to skip them.
@@ -46,7 +46,7 @@ class Distributed(Front):
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._link.policy.passes_per_step
+        return self._synchronizer.client.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -59,39 +59,39 @@ class Distributed(Front):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Keep the first `passes - 1` backward passes of each step local."""
-        self._link.policy.configure(passes_per_step=arguments.check_passes(passes))
+        self._synchronizer.client.configure(passes_per_step=arguments.check_passes(passes))
 
     def set_batch_weight(self, items: float | Tensor) -> None:
         """Declare that the loss of the next backward pass is a mean over that many items.
 
         The gradient is then the mean over all items, of all ranks and of all passes of the step.
         """
-        if self._link.policy.op != Average:
+        if self._synchronizer.client.op != Average:
             raise ValueError("set_batch_weight needs op=Average, since its result is a mean")
-        self._link.set_batch_weight(items)
+        self._synchronizer.set_batch_weight(items)
 
     def set_loss_scale(self, scale: Any) -> None:
         """Tell `Compression.int8` what the loss is multiplied by: a number, or a GradScaler's."""
         is_scaler = hasattr(scale, "get_scale")
         if not is_scaler and not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
             raise ValueError(f"the loss scale must be positive, or a GradScaler, not {scale!r}")
-        self._link.policy.follow_loss_scale(scale.get_scale if is_scaler else lambda: scale)
+        self._synchronizer.client.follow_loss_scale(scale.get_scale if is_scaler else lambda: scale)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The plain optimizer's state, and with `Compression.int8` this rank's residuals."""
         state = super().state_dict(*args, **kwargs)
-        if self._link.policy.compression is Compression.int8:
-            state[STATE_KEY] = residuals.save(self._link.policy, self._parameters())
+        if self._synchronizer.client.compression is Compression.int8:
+            state[STATE_KEY] = residuals.save(self._synchronizer.client, self._parameters())
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Residuals start from zero, unless this rank has saved them, on the same layout."""
-        has_residuals = self._link.policy.compression is Compression.int8
+        has_residuals = self._synchronizer.client.compression is Compression.int8
         if has_residuals:
             residuals.check_version(state_dict.get(STATE_KEY))
         super().load_state_dict(state_dict, *args, **kwargs)
         if has_residuals:
-            residuals.load(self._link.policy, self._parameters(), state_dict.get(STATE_KEY))
+            residuals.load(self._synchronizer.client, self._parameters(), state_dict.get(STATE_KEY))
 
     def _parameters(self) -> list[Tensor]:
         return parameters_of(self.param_groups)
@@ -99,14 +99,14 @@ class Distributed(Front):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in this context add to the gradients without communicating."""
-        policies = self._link.all_policies()
-        for policy in policies:
-            policy.configure(no_sync_depth=policy.no_sync_depth + 1)
+        clients = self._synchronizer.all_clients()
+        for client in clients:
+            client.configure(no_sync_depth=client.no_sync_depth + 1)
         try:
             yield
         finally:
-            for policy in policies:
-                policy.configure(no_sync_depth=policy.no_sync_depth - 1)
+            for client in clients:
+                client.configure(no_sync_depth=client.no_sync_depth - 1)
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -122,20 +122,20 @@ class Distributed(Front):
         self._synchronize(is_step=False)
 
     def _synchronize(self, is_step: bool) -> int | None:
-        return self._link.synchronize(self.param_groups, is_step)
+        return self._synchronizer.synchronize(self.param_groups, is_step)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Clear the gradients, including those that are being reduced."""
-        self._link.discard()
+        self._synchronizer.discard()
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, on every rank."""
         super().add_param_group(param_group)
-        self._link.adopt(self.param_groups)
+        self._synchronizer.register_new_parameters(self.param_groups)
 
     def _renumber_parameters(self) -> None:
-        self._link.renumber(self.param_groups)
+        self._synchronizer.renumber(self.param_groups)
 
     def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_stepping:
@@ -158,40 +158,46 @@ class Distributed(Front):
         finally:
             self._is_stepping = False
         # A scaler leaves it to a fused optimizer to skip the step. Asking waits for a GPU.
-        is_skipped_by_scaler = self._link.policy.keeps_residuals and vars(self).get("found_inf")
+        is_skipped_by_scaler = self._synchronizer.client.keeps_residuals and vars(self).get(
+            "found_inf"
+        )
         if self._skipper:
             self._skipper.in_a_row = 0
         self._end_step(is_taken=not is_skipped_by_scaler)
         return result
 
     def _end_step(self, is_taken: bool) -> None:
-        self._link.end_step(is_taken)
+        self._synchronizer.end_step(is_taken)
 
     @uncompiled
     def _finish_gradients(self, scaled: ScalerStep | None) -> bool:
         """Returns whether the step is to be skipped."""
-        link, has_overflowed = self._link, False
+        synchronizer, has_overflowed = self._synchronizer, False
         if self._skips_synchronize:
-            link.skip_synchronize()
+            synchronizer.skip_synchronize()
             return self._is_not_finite(scaled)
         # A rank that has skipped the pass may not call the scaler, so it gets unscaled gradients.
-        if scaled and not link.policy.are_ranks_in_step and not link.policy.is_sharded:
+        if (
+            scaled
+            and not synchronizer.client.are_ranks_in_step
+            and not synchronizer.client.is_sharded
+        ):
             scaled.unscale()
         source = self._synchronize(is_step=True)
-        if source is not None and not link.policy.is_sharded:
-            has_overflowed = follow_source(scaled, source, link.policy.process_set)
+        if source is not None and not synchronizer.client.is_sharded:
+            has_overflowed = share_overflow(scaled, source, synchronizer.client.process_set)
         return self._is_not_finite(scaled) or has_overflowed
 
     def _is_not_finite(self, scaled: ScalerStep | None) -> bool:
         if self._skipper is None:
-            for policy in self._link.policies():
+            for client in self._synchronizer.clients():
                 if scaled is None:
-                    policy.trace_non_finite()
+                    client.trace_non_finite()
                 else:
-                    policy.nan_trace.is_on = False
+                    client.nan_trace.is_on = False
             return False
         try:
-            return self._skipper.must_skip(self._link)
+            return self._skipper.must_skip(self._synchronizer)
         except _core.NonFiniteError:
             self._end_step(is_taken=False)
             raise
@@ -203,9 +209,9 @@ class Distributed(Front):
         if scaled is None:
             return is_fused
         self._scaler = weakref.ref(scaled.scaler)
-        self._link.policy.follow_loss_scale(scaled.scaler.get_scale)
+        self._synchronizer.client.follow_loss_scale(scaled.scaler.get_scale)
         must_skip = self._finish_gradients(scaled)
-        if not is_fused or not self._link.has_gradients():
+        if not is_fused or not self._synchronizer.has_gradients():
             scaled.unscale()
         scaled.check_late_gradients()
         if not is_fused and scaled.has_overflowed():
@@ -215,18 +221,18 @@ class Distributed(Front):
         return is_fused
 
     # GradScaler.step reads this first. It is the only sign of a scaler, which may skip `step`.
-    _step_supports_amp_scaling = property(_on_scaler_step, Front._set_supports_amp_scaling)
+    _step_supports_amp_scaling = property(_on_scaler_step, OptimizerMixin._set_supports_amp_scaling)
 
     def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        weights = self._link.policy.weights
-        weights.declared = torch.zeros((), dtype=torch.float64, device="cpu")
+        weights = self._synchronizer.client.weights
+        weights.closure_weight = torch.zeros((), dtype=torch.float64, device="cpu")
         try:
             loss = closure(*args, **kwargs)
         finally:
-            weight, weights.declared = weights.declared, None
+            weight, weights.closure_weight = weights.closure_weight, None
         must_skip = self._finish_gradients(None)
-        if self._reduces_loss() and not self._skips_synchronize and self._link.is_active:
-            loss = _reduce_loss(loss, weight, self._link.policy)
+        if self._reduces_loss() and not self._skips_synchronize and self._synchronizer.is_active:
+            loss = _reduce_loss(loss, weight, self._synchronizer.client)
         if must_skip:
             raise _Skip(loss)
         return loss
@@ -236,10 +242,10 @@ class Distributed(Front):
         return True
 
 
-def _reduce_loss(loss: Any, weight: Tensor, policy: Policy) -> Any:
+def _reduce_loss(loss: Any, weight: Tensor, client: ReducerClient) -> Any:
     def reduce(tensors: Any, name: str, op: int) -> None:
         # It is the gradients that are judged. A line search may well meet an infinite loss.
-        where = f"optimizer.{name}", id_of(policy.process_set)
+        where = f"optimizer.{name}", id_of(client.process_set)
         _core.submit(ALLREDUCE, tensors, tensors, None, True, *where, op, on_non_finite=IGNORE)
 
     is_tensor = isinstance(loss, Tensor)
@@ -248,11 +254,11 @@ def _reduce_loss(loss: Any, weight: Tensor, policy: Policy) -> Any:
     if not has_loss:
         return loss
     total = loss.detach().clone() if is_tensor else torch.tensor(loss, dtype=torch.float64)
-    if policy.weights.has_total():
+    if client.weights.has_total():
         weight = weight.to(total.device)
         weighted = (total.double() * weight).where(weight > 0, 0)
         reduce((weighted, weight), "loss", Sum)
         total = (weighted / weight).to(total.dtype)
     else:
-        reduce(total, "loss", Sum if policy.op == Sum else Average)
+        reduce(total, "loss", Sum if client.op == Sum else Average)
     return total if is_tensor else total.item()

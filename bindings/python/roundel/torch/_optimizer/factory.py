@@ -8,16 +8,15 @@ from torch.optim import Optimizer
 
 from roundel import _core
 from roundel._codes import Adasum, Average
-from roundel._process_sets import ProcessSet
-from roundel._process_sets import global_process_set as everyone
+from roundel._process_sets import ProcessSet, global_process_set
 from roundel.torch._optimizer import arguments, join
-from roundel.torch._optimizer.adasum import AdasumOptimizer
-from roundel.torch._optimizer.distributed import Distributed
-from roundel.torch._optimizer.mixin import put_in_front
-from roundel.torch._optimizer.skip_nonfinite import Skipper
-from roundel.torch._reducer.client import Policy
+from roundel.torch._optimizer.adasum import AdasumMixin
+from roundel.torch._optimizer.distributed import DistributedMixin
+from roundel.torch._optimizer.mixin import add_mixin
+from roundel.torch._optimizer.skip_nonfinite import NonFiniteSkipper
+from roundel.torch._reducer.client import ReducerClient
 from roundel.torch._reducer.reducers import reducer_of
-from roundel.torch._reducer.synchronizer import Link
+from roundel.torch._reducer.synchronizer import GradientSynchronizer
 from roundel.torch.compression import Compression
 
 
@@ -31,7 +30,7 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: int | list[list[Tensor]] | None = None,
     sparse_as_dense: bool = False,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
     *,
     sync: Literal["backward", "step"] = "backward",
     skip_nonfinite: int = 0,
@@ -49,7 +48,7 @@ def DistributedOptimizer(
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     # Not by its class, which the copy that the `horovod` alias passes has lost.
-    if getattr(vars(optimizer).get("_policy"), "is_sharded", False):
+    if getattr(vars(optimizer).get("_client"), "is_sharded", False):
         raise ValueError(
             "the optimizer is a ShardedOptimizer, which already reduces its gradients and holds "
             "only this rank's part of the state; use one of the two, on a plain optimizer"
@@ -60,22 +59,26 @@ def DistributedOptimizer(
     skips = arguments.check_skips(skip_nonfinite, op)
     names = arguments.check_names(named_parameters, optimizer.param_groups)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    together = arguments.check_groups(groups, num_groups, parameters)
+    buckets = arguments.check_groups(groups, num_groups, parameters)
 
     predivide, waits = gradient_predivide_factor, sync == "backward"
     name = reducer_of(process_set).name_optimizer()
-    policy = Policy(
+    client = ReducerClient(
         process_set, name, op, compression, predivide, sparse_as_dense, waits, passes, bool(skips)
     )
     if op == Adasum:
-        put_in_front(AdasumOptimizer, optimizer)
+        add_mixin(AdasumMixin, optimizer)
         vars(optimizer).update(
-            _link=Link(policy, {}, []), _changes={}, backward_passes_per_step=passes
+            _synchronizer=GradientSynchronizer(client, {}, []),
+            _deltas={},
+            backward_passes_per_step=passes,
         )
     else:
-        link = Link(policy, names, optimizer.param_groups, together)
-        put_in_front(Distributed, optimizer)
-        vars(optimizer).update(_link=link, _skipper=Skipper(skips) if skips else None)
+        synchronizer = GradientSynchronizer(client, names, optimizer.param_groups, buckets)
+        add_mixin(DistributedMixin, optimizer)
+        vars(optimizer).update(
+            _synchronizer=synchronizer, _skipper=NonFiniteSkipper(skips) if skips else None
+        )
     join.register(optimizer)
     vars(optimizer).update(
         _parameter_names=names,

@@ -34,12 +34,12 @@ class ScalerStep:
         if self._state["stage"].name == "READY" or self._state["found_inf_per_device"]:
             return
         if not self.scaler._check_inf_per_device(self._optimizer):
-            self.adopt(has_overflowed=False)
+            self.set_overflow(has_overflowed=False)
 
     def has_overflowed(self) -> bool:
         return any(found.item() for found in self._state["found_inf_per_device"].values())
 
-    def adopt(self, has_overflowed: bool) -> None:
+    def set_overflow(self, has_overflowed: bool) -> None:
         """The gradients are another rank's, which has unscaled them."""
         device = self.scaler._scale.device
         found = torch.full((), float(has_overflowed), dtype=torch.float32, device=device)
@@ -47,10 +47,10 @@ class ScalerStep:
         self._state.update(stage=stage, found_inf_per_device={device: found})
 
 
-def follow_source(step: ScalerStep | None, source: int, process_set: ProcessSet) -> bool:
+def share_overflow(step: ScalerStep | None, source: int, process_set: ProcessSet) -> bool:
     """After the gradients were copied from `source`: whether its scaler skips the step."""
     own = None if step is None else step.has_overflowed()
     has_overflowed = broadcast_object(own, source, "optimizer.overflow", process_set)
     if step is not None and has_overflowed is not None:
-        step.adopt(has_overflowed)
+        step.set_overflow(has_overflowed)
     return bool(has_overflowed)

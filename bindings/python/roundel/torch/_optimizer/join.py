@@ -13,25 +13,25 @@ from roundel import _core
 from roundel._codes import Adasum
 from roundel._collectives.objects import allgather_object, broadcast_object
 from roundel._runtime import lifecycle
-from roundel.torch._reducer.reducers import SetReducer, all_reducers
+from roundel.torch._reducer.reducers import ProcessSetReducer, all_reducers
 from roundel.torch._reducer.registry import parameters_of
-from roundel.torch._replicas.broadcast import broadcast_state_within, broadcast_within
+from roundel.torch._replicas.broadcast import broadcast_state_of, broadcast_tensors
 
 _GradScaler: type = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 # By their reducer and their number in it.
-optimizers: weakref.WeakValueDictionary[tuple[SetReducer, int], Any]
+optimizers: weakref.WeakValueDictionary[tuple[ProcessSetReducer, int], Any]
 optimizers = weakref.WeakValueDictionary()
 
 
 def register(optimizer: Any) -> None:
-    policy = optimizer._link.policy
-    optimizers[policy.reducer, policy.number] = optimizer
+    client = optimizer._synchronizer.client
+    optimizers[client.reducer, client.number] = optimizer
 
 
 def _complete_passes() -> None:
     """A pass that has begun to communicate must count whole."""
     for reducer in all_reducers():
-        numbers = [policy.number for policy in reducer.live_policies()]
+        numbers = [client.number for client in reducer.live_clients()]
         if pending := list(filter(reducer.native.is_pending, numbers)):
             reducer.native.reduce(pending)
 
@@ -39,47 +39,47 @@ def _complete_passes() -> None:
 def _catch_up() -> None:
     for reducer in filter(lambda each: each.is_active, all_reducers()):
         own = {number: each for (owner, number), each in optimizers.items() if owner is reducer}
-        counts = {number: each._link.policy.steps for number, each in own.items()}
+        counts = {number: each._synchronizer.client.steps for number, each in own.items()}
         all_counts = allgather_object(counts, "optimizer.steps", reducer.process_set)
         for number in sorted(set(own).intersection(*all_counts)):
             steps = [each[number] for each in all_counts]
             if min(steps) < max(steps):
                 source = (reducer.process_set.ranks or [])[steps.index(max(steps))]
                 _copy_optimizer(own[number], source)
-                own[number]._link.policy.steps = max(steps)
+                own[number]._synchronizer.client.steps = max(steps)
 
 
 def _copy_optimizer(optimizer: Any, source: int) -> None:
-    policy = optimizer._link.policy
-    process_set = policy.process_set
+    client = optimizer._synchronizer.client
+    process_set = client.process_set
     # Frozen parameters that no step has changed may differ between ranks on purpose.
     parameters = parameters_of(optimizer.param_groups)
     is_trained = [p.requires_grad or p.grad is not None or p in optimizer.state for p in parameters]
     is_trained = broadcast_object(is_trained, source, "optimizer.trained", process_set)
     trained = (p for p, is_own in zip(parameters, is_trained, strict=True) if is_own)
     ready = (p for p in trained if not isinstance(p, torch.nn.UninitializedParameter))
-    broadcast_within(
+    broadcast_tensors(
         process_set, ((f"optimizer.weights.{i}", p) for i, p in enumerate(ready)), source
     )
-    if policy.op != Adasum:  # There each rank has its own state and gradients.
-        broadcast_state_within(process_set, optimizer, source)
-        policy.reducer.native.copy_gradients(policy.number, source)
+    if client.op != Adasum:  # There each rank has its own state and gradients.
+        broadcast_state_of(process_set, optimizer, source)
+        client.reducer.native.copy_gradients(client.number, source)
     _copy_schedulers_and_scaler(optimizer, source)
 
 
 def _copy_schedulers_and_scaler(optimizer: Any, source: int) -> None:
     """Its schedulers, its scaler and its count of skipped steps, which have fallen behind too."""
-    process_set, is_source = optimizer._link.policy.process_set, _core.rank() == source
-    followers = _schedulers_of(optimizer)
+    process_set, is_source = optimizer._synchronizer.client.process_set, _core.rank() == source
+    stateful = _schedulers_of(optimizer)
     if (scaler := _scaler_of(optimizer, is_source)) is not None:
-        followers["scaler"] = scaler
+        stateful["scaler"] = scaler
     skipper = getattr(optimizer, "_skipper", None)
-    own = {key: each.state_dict() for key, each in followers.items()} if is_source else {}
-    states, skips = broadcast_object((own, skipper), source, "optimizer.followers", process_set)
+    own = {key: each.state_dict() for key, each in stateful.items()} if is_source else {}
+    states, skips = broadcast_object((own, skipper), source, "optimizer.schedulers", process_set)
     if is_source:
         return
-    for key in states.keys() & followers.keys():
-        followers[key].load_state_dict(states[key])
+    for key in states.keys() & stateful.keys():
+        stateful[key].load_state_dict(states[key])
     if skipper is not None:
         vars(skipper).update(vars(skips))
 

@@ -12,10 +12,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from roundel import _core
 
 # An attribute of a copied or unpickled optimizer, until it is wrapped.
-COPY_MARK = "_is_copy_of_distributed"
+COPY_FLAG = "_is_copy_of_distributed"
 
 
-class Front(Optimizer):
+class OptimizerMixin(Optimizer):
     _plain_class: type[Optimizer]
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -38,11 +38,11 @@ class Front(Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Often one rank alone makes a copy, so a copy cannot take part in the job.
-        return object.__new__, (self._plain_class,), self.__getstate__() | {COPY_MARK: True}
+        return object.__new__, (self._plain_class,), self.__getstate__() | {COPY_FLAG: True}
 
 
 def _refuse_step_of_copy(optimizer: Optimizer, *_step_arguments: Any) -> None:
-    if getattr(optimizer, COPY_MARK, False) and _core.is_initialized() and _core.size() > 1:
+    if getattr(optimizer, COPY_FLAG, False) and _core.is_initialized() and _core.size() > 1:
         raise RuntimeError(
             "this optimizer is a copy of a distributed one, and would train this rank alone. Wrap "
             "it with DistributedOptimizer, or to train alone on purpose, load its state_dict() "
@@ -53,19 +53,19 @@ def _refuse_step_of_copy(optimizer: Optimizer, *_step_arguments: Any) -> None:
 register_optimizer_step_pre_hook(_refuse_step_of_copy)
 
 
-def put_in_front(front: type, optimizer: Optimizer) -> None:
-    vars(optimizer).pop(COPY_MARK, None)
-    if isinstance(optimizer, front):
+def add_mixin(mixin: type, optimizer: Optimizer) -> None:
+    vars(optimizer).pop(COPY_FLAG, None)
+    if isinstance(optimizer, mixin):
         return
-    if "step" in vars(optimizer) and not isinstance(optimizer, Front):
+    if "step" in vars(optimizer) and not isinstance(optimizer, OptimizerMixin):
         _wrap_instance_step(optimizer)
     plain: type = getattr(optimizer, "_plain_class", type(optimizer))
-    optimizer.__class__ = _joined_class(front, plain)
+    optimizer.__class__ = _class_with_mixin(mixin, plain)
 
 
 @functools.cache
-def _joined_class(front: type, plain: type) -> type[Optimizer]:
-    return type(plain.__name__, (front, plain), {"_plain_class": plain})
+def _class_with_mixin(mixin: type, plain: type) -> type[Optimizer]:
+    return type(plain.__name__, (mixin, plain), {"_plain_class": plain})
 
 
 def _wrap_instance_step(optimizer: Any) -> None:

@@ -5,10 +5,10 @@ import warnings
 from roundel import _core
 from roundel.torch._reducer import registry
 from roundel.torch._reducer.client import is_finite
-from roundel.torch._reducer.synchronizer import Link
+from roundel.torch._reducer.synchronizer import GradientSynchronizer
 
 
-class Skipper:
+class NonFiniteSkipper:
     """It needs no communication, since all ranks hold the same findings and the same gradients."""
 
     def __init__(self, limit: int) -> None:
@@ -16,18 +16,18 @@ class Skipper:
         self.in_a_row = 0
         self._limit = limit
 
-    def must_skip(self, link: Link) -> bool:
+    def must_skip(self, synchronizer: GradientSynchronizer) -> bool:
         """Whether to skip the coming step. Raises if it is one too many."""
         reason = next(
-            filter(None, (policy.non_finite_reason() for policy in link.policies())), None
+            filter(None, (client.non_finite_reason() for client in synchronizer.clients())), None
         )
-        if reason is None and link.is_active:
+        if reason is None and synchronizer.is_active:
             return False
         # The program may have cleared or repaired the gradients since the reason. The backward
         # pass starts with the last parameter, and spreads a NaN toward the first.
-        for key, parameter in reversed(link.parameters.items()):
+        for key, parameter in reversed(synchronizer.parameters.items()):
             if parameter.grad is not None and not is_finite(parameter.grad):
-                name = f"{link.policy.name}.{registry.attached[key].name}"
+                name = f"{synchronizer.client.name}.{registry.registered[key].name}"
                 local = f"the gradient {name!r} of rank {_core.rank()} holds a NaN or Inf"
                 self._count(reason or local)
                 return True

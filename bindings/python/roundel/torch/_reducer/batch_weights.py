@@ -40,7 +40,7 @@ class BatchWeights:
         self._sample: Callable[[], Tensor | None] = lambda: None
         self._sample_state: tuple[int, Tensor | None] = 0, None
         # The sum of the weights since a closure began, and None outside one.
-        self.declared: Tensor | None = None
+        self.closure_weight: Tensor | None = None
         # A total on its way from the GPU, to be checked once it is there.
         self._unchecked: tuple[Tensor, Any] | None = None
         # The latest such totals, each with its unit, that `adapt_unit` has not used yet.
@@ -55,8 +55,8 @@ class BatchWeights:
             prepared = self._prepare_on_device(items.detach().reshape(()).to(device, torch.float64))
         else:
             prepared = self._prepare_on_host(items, device)
-        if self.declared is not None:
-            self.declared = self.declared + prepared[0]
+        if self.closure_weight is not None:
+            self.closure_weight = self.closure_weight + prepared[0]
         return prepared
 
     def _check(self, items: Any) -> None:
@@ -153,7 +153,7 @@ class BatchWeights:
         """Whether a weighted pass has been reduced in this step."""
         return self._total is not None
 
-    def restart(self) -> None:
+    def reset_step(self) -> None:
         self._total = None
 
     def raise_if_invalid(self) -> None:

@@ -1,6 +1,6 @@
 """How and when one optimizer's gradients are reduced.
 
-The reducer in C++ reads its options from a `Policy`, and calls it for what a dense gradient in a
+The reducer in C++ reads its options from a `ReducerClient`, and calls it for what a dense gradient in a
 steady step does not need.
 """
 
@@ -18,7 +18,7 @@ from roundel._process_sets import ProcessSet, id_of
 from roundel.torch._collectives.sparse import sparse_allreduce_async, sparse_zeros
 from roundel.torch._reducer.batch_weights import BatchWeights
 from roundel.torch._reducer.nan_trace import NanTrace
-from roundel.torch._reducer.reducers import SetReducer, reducer_of
+from roundel.torch._reducer.reducers import ProcessSetReducer, reducer_of
 from roundel.torch._uncompiled import uncompiled
 from roundel.torch.compression import Compression, _native_code
 
@@ -28,7 +28,7 @@ Encoded = tuple[Tensor, Callable[[], Tensor] | None]
 
 @uncompiled
 @dataclass(eq=False)
-class Policy:
+class ReducerClient:
     # Whether a rank gets only its shard of each result.
     is_sharded: ClassVar[bool] = False
 
@@ -45,10 +45,10 @@ class Policy:
     limits_passes: bool = False
     # For the named parameters that an optimizer does not hold: the policy of those that it does.
     # Their gradients stay local unless they are clipped together with that one's.
-    parent: "Policy | None" = None
+    parent: "ReducerClient | None" = None
 
     def __post_init__(self) -> None:
-        self.reducer: SetReducer = reducer_of(self.process_set)
+        self.reducer: ProcessSetReducer = reducer_of(self.process_set)
         # By their indices in the reducer.
         self.parameters: dict[int, Tensor] = {}
         self._names: dict[int, str] = {}
@@ -65,14 +65,14 @@ class Policy:
         self.are_ranks_in_step, self.has_joined_ranks = True, False
         # Since the last pass: whether the program has computed something like a norm of the local
         # gradients, and whether it has made something like clipped gradients of them.
-        self.was_measured = self.was_transformed = False
+        self.was_norm_taken = self.was_clipped_copy_made = False
         self._non_finite_reason: str | None = None
-        self._has_probed = False
+        self._has_checked_inputs = False
         self.nan_trace = NanTrace(self.is_sharded)
         self.nan_trace.is_on = not self.skips_non_finite
         self.reducer.refresh()
         self.number = self.reducer.native.add_optimizer(self)
-        self.reducer.policies[self.number] = self
+        self.reducer.clients[self.number] = self
 
     @property
     def gradients(self) -> _core.Gradients:
@@ -99,24 +99,24 @@ class Policy:
         vars(self).update(options)
         self.reducer.native.configure(self.number)
 
-    def admit(self, index: int, parameter: Tensor, name: str) -> None:
+    def add_parameter(self, index: int, parameter: Tensor, name: str) -> None:
         self.parameters[index], self._names[index] = parameter, f"{self.name}.{name}"
 
     def close_if_unused(self) -> None:
         if not self.has_optimizer and not self.parameters:
             self.gradients.close()
-            del self.reducer.policies[self.number]
+            del self.reducer.clients[self.number]
 
-    def begin_job(self) -> None:
+    def on_init(self) -> None:
         """After each `init`, which may have dealt the blocks of int8 to other ranks."""
         self.steps = 0
         self.are_ranks_in_step, self.has_joined_ranks = True, False
-        self.restart()
+        self.reset_step()
         self.gradients.clear_residuals()
         self.configure()
 
     def begin_pass(self) -> None:
-        self.was_measured = self.was_transformed = False
+        self.was_norm_taken = self.was_clipped_copy_made = False
         if self.get_loss_scale is not None and not self._knows_loss_scale:
             self.follow_loss_scale(self.get_loss_scale)
 
@@ -125,16 +125,20 @@ class Policy:
             self._knows_loss_scale = True
             self.configure(get_loss_scale=get_scale, loss_scale=float(get_scale()))
 
-    def restart(self) -> None:
+    def reset_step(self) -> None:
         """The gradients have been used or cleared."""
-        self.weights.restart()
-        self.nan_trace.restart()
-        self._non_finite_reason, self._has_probed, self._knows_loss_scale = None, False, False
+        self.weights.reset_step()
+        self.nan_trace.reset_step()
+        self._non_finite_reason, self._has_checked_inputs, self._knows_loss_scale = (
+            None,
+            False,
+            False,
+        )
 
     def non_finite_reason(self) -> str | None:
         """Why this step's gradients were not finite when they were reduced, if they were not."""
         found = self.reducer.native.non_finite(self.number)
-        if found and self._has_probed:
+        if found and self._has_checked_inputs:
             found += ". The gradients were finite before they were compressed"
         return self._non_finite_reason or found
 
@@ -205,12 +209,12 @@ class Policy:
         is_same_kind = (dense.dtype, dense.layout) == (gradient.dtype, gradient.layout)
         if is_copy or self.is_sharded or _native_code(self.compression, dense) is not None:
             return dense, None if is_same_kind else lambda: _like(gradient, dense)
-        probe = self._probe(dense, name)
+        check = self._start_finite_check(dense, name)
         compressed, context = self.compression.compress(dense.detach())
 
         def decode() -> Tensor:
             dense.detach().copy_(self.compression.decompress(compressed, context))
-            if self._is_bad(probe):  # A compressor that quantizes would have hidden it.
+            if self._has_failed_check(check):  # A compressor that quantizes would have hidden it.
                 dense.detach().fill_(torch.nan)
             return dense if is_same_kind else _like(gradient, dense)
 
@@ -225,13 +229,13 @@ class Policy:
             device = self._find_device() if parameter.is_meta else parameter.device
             local = sparse_zeros(parameter, sparse_dim, device)
         label = f"{name}.sparse{sparse_dim}"
-        probe = None if is_copy else self._probe(local, label)
+        check = None if is_copy else self._start_finite_check(local, label)
         op = Sum if is_copy else self.op
         get_result = sparse_allreduce_async(local, f"{self.name}.{label}", op, self.process_set)
 
         def finish() -> Tensor:
             result = get_result()
-            if probe is not None and not self._is_bad(probe) and not is_finite(result):
+            if check is not None and not self._has_failed_check(check) and not is_finite(result):
                 self._non_finite_reason = self._non_finite_reason or (
                     f"the sparse gradient '{self.name}.{name}' is finite on all ranks, but its "
                     "sum is not"
@@ -240,20 +244,20 @@ class Policy:
 
         return finish
 
-    def _probe(self, gradient: Tensor, name: str) -> int | None:
+    def _start_finite_check(self, gradient: Tensor, name: str) -> int | None:
         """Have the runtime judge a gradient that it will not see, by one number made from it."""
         if not self.skips_non_finite:
             return None
-        self._has_probed |= not gradient.is_sparse
+        self._has_checked_inputs |= not gradient.is_sparse
         flag = (_values_of(gradient) * 0).sum().abs().float()
         where = f"{self.name}.{name}.values", id_of(self.process_set)
         handle: int = _core.submit(ALLREDUCE, flag, flag, flag, False, *where, on_non_finite=RAISE)
         return handle
 
-    def _is_bad(self, probe: int | None) -> bool:
+    def _has_failed_check(self, check: int | None) -> bool:
         try:
-            if probe is not None:
-                _core.synchronize(probe)
+            if check is not None:
+                _core.synchronize(check)
         except _core.NonFiniteError as error:
             self._non_finite_reason = self._non_finite_reason or str(error)
             return True

@@ -18,18 +18,18 @@ _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
 @uncompiled
-def _begin_task(first: Tensor) -> None:
-    watch.catch_up()
-    watch.arm()
+def _on_backward_begin(first: Tensor) -> None:
+    tracker.handle_deferred()
+    tracker.track_current_task()
     for reducer in all_reducers():
-        for policy in reducer.live_policies():
-            policy.begin_pass()
-            if policy.parent is None:
-                zero_gradients.drop_unused(policy.parameters.values())
+        for client in reducer.live_clients():
+            client.begin_pass()
+            if client.parent is None:
+                zero_gradients.drop_untouched(client.parameters.values())
         reducer.native.begin_pass(first)
 
 
-def _end_pass(is_complete: bool) -> None:
+def _on_backward_end(is_complete: bool) -> None:
     # Each reducer must give its gradients back, even if an earlier one raises.
     errors = []
     for reducer in all_reducers():
@@ -51,45 +51,45 @@ def _is_compiled() -> bool:
     return getattr(module, "in_compiled_autograd_region", False)
 
 
-class BackwardWatch:
+class BackwardTracker:
     """Calls `on_end(is_complete)` when the outermost backward pass returns or raises.
 
-    The hooks call `arm()` whenever they find themselves in another of autograd's tasks. `on_gap`
+    The hooks call `track_current_task()` whenever they find themselves in another of autograd's tasks. `on_inner_end`
     is called when an inner pass has ended, and the outer one is not being watched yet.
     """
 
-    def __init__(self, on_end: Callable[[bool], None], on_gap: Callable[[], None]) -> None:
-        self._on_end, self._on_gap = on_end, on_gap
-        self._is_in_gap = False
-        self._armed: set[int] = set()
+    def __init__(self, on_end: Callable[[bool], None], on_inner_end: Callable[[], None]) -> None:
+        self._on_end, self._on_inner_end = on_end, on_inner_end
+        self._is_between_tasks = False
+        self._tracked: set[int] = set()
         self._deferred_error: BaseException | None = None
 
-    def arm(self) -> None:
+    def track_current_task(self) -> None:
         task = current_task()
-        self._is_in_gap = False
-        if task not in self._armed:
-            self._armed.add(task)
-            _queue_callback(_End(self, task, _is_compiled()))
+        self._is_between_tasks = False
+        if task not in self._tracked:
+            self._tracked.add(task)
+            _queue_callback(_TaskEndCallback(self, task, _is_compiled()))
 
-    def catch_up(self) -> None:
+    def handle_deferred(self) -> None:
         """End a pass that failed in a gap. Raise an error that a compiled pass could not."""
-        if self._is_in_gap and current_task() < 0:
-            self._is_in_gap = False
+        if self._is_between_tasks and current_task() < 0:
+            self._is_between_tasks = False
             self._on_end(False)
         error, self._deferred_error = self._deferred_error, None
         if error is not None:
             raise error
 
     def task_ended(self, task: int, is_complete: bool) -> None:
-        self._armed.discard(task)
+        self._tracked.discard(task)
         _core.forget_task()
         outer = _current_node() if is_complete else None
         if outer is None:
             self._on_end(is_complete)
-        elif not self._armed:
-            self._is_in_gap = True
-            self._on_gap()
-            self._arm_after(outer)
+        elif not self._tracked:
+            self._is_between_tasks = True
+            self._on_inner_end()
+            self._track_outer_task(outer)
 
     def task_dropped(self, task: int, is_complete: bool) -> None:
         try:
@@ -97,7 +97,7 @@ class BackwardWatch:
         except BaseException as error:
             self._deferred_error = error
 
-    def _arm_after(self, node: Any) -> None:
+    def _track_outer_task(self, node: Any) -> None:
         """Follow a pass that ran inside `node`, as a reentrant checkpoint's does, to the outer one.
 
         A callback can be queued only on the running task, and the node's successors are the next
@@ -107,31 +107,31 @@ class BackwardWatch:
         def resume(_gradients: Any) -> None:
             for handle in handles:
                 handle.remove()
-            self.arm()
+            self.track_current_task()
 
         handles = [later.register_prehook(resume) for later, _ in node.next_functions if later]
 
 
-class _End:
+class _TaskEndCallback:
     """Autograd calls this after a task that completes, and only drops it after one that raises.
 
     Compiled autograd drops it in both cases, before `backward()` returns.
     """
 
-    def __init__(self, watch: BackwardWatch, task: int, is_compiled: bool) -> None:
-        self._watch, self._task, self._is_compiled = watch, task, is_compiled
+    def __init__(self, tracker: BackwardTracker, task: int, is_compiled: bool) -> None:
+        self._tracker, self._task, self._is_compiled = tracker, task, is_compiled
         self._is_called = False
 
     @uncompiled
     def __call__(self) -> None:
         self._is_called = True
-        self._watch.task_ended(self._task, True)
+        self._tracker.task_ended(self._task, True)
 
     @uncompiled
     def __del__(self) -> None:
         if not self._is_called:
-            self._watch.task_dropped(self._task, self._is_compiled and not _core.is_unwinding())
+            self._tracker.task_dropped(self._task, self._is_compiled and not _core.is_unwinding())
 
 
-watch = BackwardWatch(_end_pass, _install_pre_hooks)
-_core.watch_tasks(_begin_task)
+tracker = BackwardTracker(_on_backward_end, _install_pre_hooks)
+_core.watch_tasks(_on_backward_begin)

@@ -75,7 +75,7 @@ class NanTrace:
             self._inputs.append(_Scan({n: g for n, (_, g) in inputs.items() if g is not None}))
             self._scanned.update((name, parameter) for name, (parameter, _) in inputs.items())
 
-    def restart(self) -> None:
+    def reset_step(self) -> None:
         self._inputs, self._scanned = [], {}
 
     def note_step(self, number: int, reason: str | None, parameters: Mapping[int, Tensor]) -> None:

@@ -19,31 +19,31 @@ from torch.optim.optimizer import (
 )
 
 from roundel.torch._reducer import registry
-from roundel.torch._reducer.client import Policy
+from roundel.torch._reducer.client import ReducerClient
 from roundel.torch._uncompiled import uncompiled
 
 # The policies of each one's parameters, and the generation of `_hooks` at which they were found.
-_policies: weakref.WeakKeyDictionary[Optimizer, tuple[int, list[Policy]]]
-_policies = weakref.WeakKeyDictionary()
+_clients: weakref.WeakKeyDictionary[Optimizer, tuple[int, list[ReducerClient]]]
+_clients = weakref.WeakKeyDictionary()
 
 
-def attach(named: Iterable[tuple[Tensor, str]], policy: Policy) -> None:
+def register(named: Iterable[tuple[Tensor, str]], client: ReducerClient) -> None:
     for parameter, name in named:
-        if id(parameter) not in registry.attached:
-            registry.attach(parameter, name, policy)
+        if id(parameter) not in registry.registered:
+            registry.register(parameter, name, client)
 
 
-def are_clipped_along(policy: Policy, clipping: FrameType) -> bool:
+def are_clipped_together(client: ReducerClient, clipping: FrameType) -> bool:
     """Whether that frame takes one norm of their gradients and the optimizer's."""
-    assert policy.parent is not None
+    assert client.parent is not None
     listed = clipping.f_locals.get("tensors", clipping.f_locals.get("grads", ()))
-    own = (parameter.grad for parameter in policy.parent.parameters.values())
+    own = (parameter.grad for parameter in client.parent.parameters.values())
     if not isinstance(listed, list) or set(map(id, listed)).isdisjoint(map(id, own)):
         return False
-    if not policy.shows_placeholders:
+    if not client.shows_placeholders:
         release_those_of_other_optimizers()
-        policy.configure(shows_placeholders=True)
-    return bool(policy.parameters)
+        client.configure(shows_placeholders=True)
+    return bool(client.parameters)
 
 
 def release_those_of_other_optimizers() -> None:
@@ -55,13 +55,13 @@ def release_those_of_other_optimizers() -> None:
 
 def release_parameters_of(optimizer: Optimizer) -> None:
     """They are local on purpose."""
-    registry.detach(
-        each.parameter for each in registry.attachments_of(optimizer) if each.policy.parent
+    registry.unregister(
+        each.parameter for each in registry.registrations_of(optimizer) if each.client.parent
     )
 
 
 @functools.cache
-def watch() -> None:
+def install_step_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
@@ -69,15 +69,15 @@ def watch() -> None:
 @uncompiled
 def _before_step(optimizer: Optimizer, *_step_arguments: Any) -> None:
     is_distributed = hasattr(type(optimizer), "_plain_class")
-    if is_distributed or _policies.get(optimizer, (-1,))[0] == registry.generation:
+    if is_distributed or _clients.get(optimizer, (-1,))[0] == registry.version:
         return
     release_parameters_of(optimizer)
-    owners = {each.policy for each in registry.attachments_of(optimizer)}
-    _policies[optimizer] = registry.generation, list(owners)
+    owners = {each.client for each in registry.registrations_of(optimizer)}
+    _clients[optimizer] = registry.version, list(owners)
 
 
 @uncompiled
 def _after_step(optimizer: Optimizer, *_step_arguments: Any) -> None:
     """The weights must be compared even if the wrapped `step` is never called, as under SAM."""
-    for policy in _policies.get(optimizer, (-1, []))[1]:
-        policy.reducer.native.note_update(policy.number)
+    for client in _clients.get(optimizer, (-1, []))[1]:
+        client.reducer.native.note_update(client.number)

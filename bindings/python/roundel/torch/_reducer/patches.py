@@ -30,14 +30,16 @@ def _keep_hooks_when_swapping() -> None:
 
     @functools.wraps(swap)
     def swap_tensors(t1: Tensor, t2: Tensor) -> None:
-        attachments = [registry.attached[id(t)] for t in (t1, t2) if id(t) in registry.attached]
-        for each in attachments:
+        registrations = [
+            registry.registered[id(t)] for t in (t1, t2) if id(t) in registry.registered
+        ]
+        for each in registrations:
             # PyTorch refuses to swap a gradient that the reducer knows by a weak reference.
-            each.policy.gradients.forget_result(each.index)
+            each.client.gradients.forget_result(each.index)
         try:
             swap(t1, t2)
         finally:
-            for each in attachments:
+            for each in registrations:
                 # Assigning the dictionaries is what hands them to the new tensor.
                 parameter: Any = each.parameter
                 parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
@@ -53,7 +55,7 @@ def _keep_backward_out_of_graphs(dynamo: Any) -> None:
 
     @functools.wraps(find_leaves)
     def find_leaves_or_break(*args: Any, **kwargs: Any) -> Any:
-        if registry.attached:
+        if registry.registered:
             raise dynamo.exc.Unsupported("a distributed optimizer needs the hooks of backward()")
         return find_leaves(*args, **kwargs)
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from roundel._codes import Sum
 from roundel.torch._reducer import outside_optimizer
-from roundel.torch._reducer.client import Policy
+from roundel.torch._reducer.client import ReducerClient
 from roundel.torch._reducer.hooks import current_task
 from roundel.torch._uncompiled import uncompiled
 
@@ -42,7 +42,7 @@ class PendingGradient(Tensor):
     """
 
     # The parameter's policy, and its index there.
-    _owner: tuple[Policy, int]
+    _owner: tuple[ReducerClient, int]
     # Set in place of that, if this tensor only stands for another.
     _target: Tensor
 
@@ -51,14 +51,14 @@ class PendingGradient(Tensor):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map(_follow, (args, kwargs or {}))
+        args, kwargs = tree_map(_resolve_alias, (args, kwargs or {}))
         name = _name_of(function)
         pending = _pending_in((args, kwargs))
         written = _pending_in(kwargs.get("out", args[:1])) if _is_write(name, kwargs) else []
         operation = name.strip("_")
-        if unready := _policies_to_reduce(name, pending, written):
+        if unready := _clients_to_reduce(name, pending, written):
             _reduce(unready)
-            args, kwargs = tree_map(_follow, (args, kwargs))
+            args, kwargs = tree_map(_resolve_alias, (args, kwargs))
             written = []
         # Choosing them may also have let go of a parameter that another optimizer holds.
         pending = _pending_in((args, kwargs))
@@ -66,7 +66,7 @@ class PendingGradient(Tensor):
             if name in _METADATA or not pending:
                 return function(*args, **kwargs)
             if name in ("data", "detach") and not pending[0].requires_grad:
-                return _forward(function(*args), pending[0])
+                return _make_alias(function(*args), pending[0])
             for gradient in written:
                 _note_write(operation, gradient, args)
             targets = set(map(id, written))
@@ -93,17 +93,17 @@ def _pending_in(arguments: Any) -> list[PendingGradient]:
 
 
 def _is_local(gradient: PendingGradient) -> bool:
-    policy, index = gradient._owner
-    return policy.gradients.is_local(index)
+    client, index = gradient._owner
+    return client.gradients.is_local(index)
 
 
-def _follow(value: Any) -> Any:
+def _resolve_alias(value: Any) -> Any:
     while type(value) is PendingGradient and "_target" in vars(value):
         value = value._target
     return value
 
 
-def _forward(tensor: Tensor, target: Tensor) -> Tensor:
+def _make_alias(tensor: Tensor, target: Tensor) -> Tensor:
     tensor.__class__ = PendingGradient
     vars(tensor)["_target"] = target
     return tensor
@@ -114,40 +114,40 @@ def _value_of(value: Any, is_written: bool) -> Any:
         return value
     if is_written and _is_local(value):
         return value
-    policy, index = value._owner
+    client, index = value._owner
     # Without a local part it may be a placeholder, whose elements share their memory.
     local = value.as_subclass(Tensor) if _is_local(value) else torch.zeros_like(value)
-    if policy.parent is not None and (weight := policy.gradients.local_weight()) is not None:
+    if client.parent is not None and (weight := client.gradients.local_weight()) is not None:
         local = local / weight.where(weight > 0, 1).to(local.dtype)  # No step will divide it.
-    earlier = policy.gradients.hidden_part(index)
+    earlier = client.gradients.hidden_part(index)
     # The program may assign the value back, and a sum would then count `earlier` for each rank.
-    if earlier is None or (policy.op == Sum and policy.process_set.rank() != 0):
+    if earlier is None or (client.op == Sum and client.process_set.rank() != 0):
         return local
     return earlier + local
 
 
-def _policies_to_reduce(
+def _clients_to_reduce(
     name: str, pending: list[PendingGradient], written: list[PendingGradient]
-) -> list[Policy]:
-    caller = _find_caller()
+) -> list[ReducerClient]:
+    caller = _find_clipping_or_scaler()
     chosen = []
-    for policy in dict.fromkeys(gradient._owner[0] for gradient in pending):
-        if policy.reducer.native.is_pending(policy.number):
+    for client in dict.fromkeys(gradient._owner[0] for gradient in pending):
+        if client.reducer.native.is_pending(client.number):
             must_reduce = caller is not None or name not in _METADATA
-        elif policy.no_sync_depth or current_task() >= 0 or not policy.gradients.has_local():
+        elif client.no_sync_depth or current_task() >= 0 or not client.gradients.has_local():
             must_reduce = False
         elif caller is not None:
-            must_reduce = policy.parent is None or outside_optimizer.are_clipped_along(
-                policy, caller
+            must_reduce = client.parent is None or outside_optimizer.are_clipped_together(
+                client, caller
             )
         else:
-            must_reduce = _needs_reduced_values(name, policy, written)
+            must_reduce = _needs_reduced_values(name, client, written)
         if must_reduce:
-            chosen.append(policy)
+            chosen.append(client)
     return chosen
 
 
-def _find_caller() -> FrameType | None:
+def _find_clipping_or_scaler() -> FrameType | None:
     """The frame of PyTorch's clipping or of its `GradScaler`, if the use comes from one of them."""
     frame: FrameType | None = sys._getframe()
     while frame and not frame.f_code.co_filename.endswith(("/clip_grad.py", "/grad_scaler.py")):
@@ -155,19 +155,19 @@ def _find_caller() -> FrameType | None:
     return frame
 
 
-def _needs_reduced_values(name: str, policy: Policy, written: list[PendingGradient]) -> bool:
-    indices = [gradient._owner[1] for gradient in written if gradient._owner[0] is policy]
+def _needs_reduced_values(name: str, client: ReducerClient, written: list[PendingGradient]) -> bool:
+    indices = [gradient._owner[1] for gradient in written if gradient._owner[0] is client]
     operation = name.strip("_")
     if not indices or operation in _OVERWRITES or name in _METADATA:
         return False
-    if any(policy.gradients.hidden_part(index) is not None for index in indices):
+    if any(client.gradients.hidden_part(index) is not None for index in indices):
         return True
-    return policy.parent is None and not _commutes(operation, policy)
+    return client.parent is None and not _commutes(operation, client)
 
 
-def _commutes(operation: str, policy: Policy) -> bool:
+def _commutes(operation: str, client: ReducerClient) -> bool:
     """With the reduction. A weighted gradient is not yet in the unit of what would be added."""
-    return operation in _SCALINGS or (operation in _SUMS and not policy.weights.was_ever_set)
+    return operation in _SCALINGS or (operation in _SUMS and not client.weights.was_ever_set)
 
 
 def _is_constant(factor: Any) -> bool:
@@ -177,60 +177,62 @@ def _is_constant(factor: Any) -> bool:
     return float(Fraction(factor).limit_denominator(4096)) == factor
 
 
-def _may_be_clipping(operation: str, policy: Policy, args: Any) -> bool:
+def _may_be_clipping(operation: str, client: ReducerClient, args: Any) -> bool:
     is_scaling = operation in _SCALINGS and len(args) > 1 and not _is_constant(args[1])
-    return is_scaling and policy.was_measured
+    return is_scaling and client.was_norm_taken
 
 
-def _is_checked(policy: Policy) -> bool:
-    return policy.communicates and current_task() < 0
+def _can_detect_clipping(client: ReducerClient) -> bool:
+    return client.communicates and current_task() < 0
 
 
 def _note_read(operation: str, gradient: PendingGradient, args: Any, result: Any) -> None:
-    policy = gradient._owner[0]
-    if operation in _COPIES or not _is_checked(policy):
+    client = gradient._owner[0]
+    if operation in _COPIES or not _can_detect_clipping(client):
         return
-    if _commutes(operation, policy):
-        policy.was_transformed |= _may_be_clipping(operation, policy, args)
+    if _commutes(operation, client):
+        client.was_clipped_copy_made |= _may_be_clipping(operation, client, args)
     else:
-        policy.was_measured = True
-        policy.was_transformed |= getattr(result, "shape", None) == gradient.shape
+        client.was_norm_taken = True
+        client.was_clipped_copy_made |= getattr(result, "shape", None) == gradient.shape
 
 
 def _note_write(operation: str, gradient: PendingGradient, args: Any) -> None:
-    policy, index = gradient._owner
-    is_written_back = policy.was_transformed and operation in ("copy", "set")
-    if _is_checked(policy) and (is_written_back or _may_be_clipping(operation, policy, args)):
-        raise _local_clipping_error(policy)
+    client, index = gradient._owner
+    is_written_back = client.was_clipped_copy_made and operation in ("copy", "set")
+    if _can_detect_clipping(client) and (
+        is_written_back or _may_be_clipping(operation, client, args)
+    ):
+        raise _local_clipping_error(client)
     if operation in _OVERWRITES and operation != "set":
-        policy.gradients.note_overwritten(index, operation == "zero")
+        client.gradients.note_overwritten(index, operation == "zero")
 
 
-def check_assignments(policy: Policy) -> None:
+def check_assignments(client: ReducerClient) -> None:
     """Raise if the program has replaced local gradients with ones that it has clipped."""
-    if policy.was_transformed:
-        policy.was_transformed = False
-        for tensor, parameter in policy.gradients.pending_tensors():
+    if client.was_clipped_copy_made:
+        client.was_clipped_copy_made = False
+        for tensor, parameter in client.gradients.pending_tensors():
             if parameter.grad is not None and parameter.grad is not tensor:
-                raise _local_clipping_error(policy)
+                raise _local_clipping_error(client)
 
 
-def _local_clipping_error(policy: Policy) -> RuntimeError:
+def _local_clipping_error(client: ReducerClient) -> RuntimeError:
     return RuntimeError(
-        f"the gradients of {policy.name!r} are being changed by their own values, as in clipping, "
+        f"the gradients of {client.name!r} are being changed by their own values, as in clipping, "
         "but they are still this rank's own, since the last backward pass did not communicate; "
         "call optimizer.synchronize() first, or do it inside no_sync() to change each rank's own"
     )
 
 
-def _reduce(policies: Iterable[Policy]) -> None:
-    for reducer in dict.fromkeys(policy.reducer for policy in policies):
+def _reduce(clients: Iterable[ReducerClient]) -> None:
+    for reducer in dict.fromkeys(client.reducer for client in clients):
         pending = [
-            pair for each in reducer.live_policies() for pair in each.gradients.pending_tensors()
+            pair for each in reducer.live_clients() for pair in each.gradients.pending_tensors()
         ]
-        reducer.native.reduce([policy.number for policy in policies if policy.reducer is reducer])
+        reducer.native.reduce([client.number for client in clients if client.reducer is reducer])
         # The program may hold the old tensors, as clipping does.
         for tensor, parameter in pending:
             gradient = parameter.grad
             if gradient is not None and gradient is not tensor and type(tensor) is Tensor:
-                _forward(tensor, gradient)
+                _make_alias(tensor, gradient)

@@ -9,19 +9,19 @@ from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel._runtime import lifecycle
 
 if TYPE_CHECKING:
-    from roundel.torch._reducer.client import Policy
+    from roundel.torch._reducer.client import ReducerClient
 
-_reducers: dict[ProcessSet, "SetReducer"] = {}
+_reducers: dict[ProcessSet, "ProcessSetReducer"] = {}
 
 
-class SetReducer:
+class ProcessSetReducer:
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
         self.native = _core.Reducer()
         # False where there is nobody to reduce with.
         self.is_active = False
         # By their numbers in `native`.
-        self.policies: dict[int, Policy] = {}
+        self.clients: dict[int, ReducerClient] = {}
         # Whatever decides which blocks of int8 this rank rounds.
         self.layout: list[int] = []
         self._optimizer_count = 0
@@ -32,9 +32,9 @@ class SetReducer:
         self._optimizer_count += 1
         return f"optimizer{self._optimizer_count - 1}"
 
-    def live_policies(self) -> Iterator["Policy"]:
+    def live_clients(self) -> Iterator["ReducerClient"]:
         """Those that have parameters. The garbage collector may take them away at any time."""
-        return (policy for policy in list(self.policies.values()) if policy.parameters)
+        return (client for client in list(self.clients.values()) if client.parameters)
 
     @contextlib.contextmanager
     def disconnected(self) -> Iterator[None]:
@@ -59,32 +59,32 @@ class SetReducer:
             return
         if self.is_active:
             self.native.connect(set_id)
-        place = _core.rank(), _core.local_rank(), _core.local_size(), _core.size()
-        self.layout = [*place, _core.cross_size(), len(ranks)]
-        for policy in self.live_policies():
-            policy.begin_job()
+        topology = _core.rank(), _core.local_rank(), _core.local_size(), _core.size()
+        self.layout = [*topology, _core.cross_size(), len(ranks)]
+        for client in self.live_clients():
+            client.on_init()
 
 
-def reducer_of(process_set: ProcessSet) -> SetReducer:
+def reducer_of(process_set: ProcessSet) -> ProcessSetReducer:
     if id_of(process_set) == 0:
         process_set = global_process_set
     if process_set not in _reducers:
-        _reducers[process_set] = SetReducer(process_set)
+        _reducers[process_set] = ProcessSetReducer(process_set)
     return _reducers[process_set]
 
 
-def all_reducers() -> list[SetReducer]:
+def all_reducers() -> list[ProcessSetReducer]:
     """Refreshed, and in the same order on all ranks, since their calls block."""
     for reducer in _reducers.values():
         reducer.refresh()
     return sorted(_reducers.values(), key=lambda each: each.process_set.process_set_id or 0)
 
 
-def _report_late_findings() -> None:
+def _report_pending_nans() -> None:
     """A program that sees a NaN loss may exit before the next step would have told the cause."""
-    for policy in (policy for reducer in all_reducers() for policy in reducer.live_policies()):
+    for client in (client for reducer in all_reducers() for client in reducer.live_clients()):
         with contextlib.suppress(RuntimeError):  # The GPU may have failed.
-            policy.nan_trace.report(waits=False)
+            client.nan_trace.report(waits=False)
 
 
-lifecycle.after_shutdown += all_reducers, _report_late_findings
+lifecycle.after_shutdown += all_reducers, _report_pending_nans

@@ -6,40 +6,42 @@ from typing import Any
 from torch import Tensor
 
 from roundel.torch._reducer import registry
-from roundel.torch._reducer.client import Policy
+from roundel.torch._reducer.client import ReducerClient
 
 STATE_KEY = "roundel_residuals"
 _VERSION = 1
 
 
-def _indices(policy: Policy, parameters: Sequence[Tensor]) -> dict[int, int]:
+def _indices(client: ReducerClient, parameters: Sequence[Tensor]) -> dict[int, int]:
     """From a parameter's place in the optimizer to its index in the reducer."""
-    attachments = enumerate(registry.attached.get(id(parameter)) for parameter in parameters)
-    return {place: each.index for place, each in attachments if each and each.policy is policy}
-
-
-def save(policy: Policy, parameters: Sequence[Tensor]) -> dict[str, Any]:
-    policy.reducer.refresh()
-    saved = {
-        place: {"values": residual[0].clone(), "scale": residual[1]}
-        for place, index in _indices(policy, parameters).items()
-        if (residual := policy.gradients.residual(index)) is not None
+    registrations = enumerate(registry.registered.get(id(parameter)) for parameter in parameters)
+    return {
+        position: each.index for position, each in registrations if each and each.client is client
     }
-    return {"version": _VERSION, "place": list(policy.reducer.layout), "residuals": saved}
 
 
-def load(policy: Policy, parameters: Sequence[Tensor], state: dict[str, Any] | None) -> None:
+def save(client: ReducerClient, parameters: Sequence[Tensor]) -> dict[str, Any]:
+    client.reducer.refresh()
+    saved = {
+        position: {"values": residual[0].clone(), "scale": residual[1]}
+        for position, index in _indices(client, parameters).items()
+        if (residual := client.gradients.residual(index)) is not None
+    }
+    return {"version": _VERSION, "place": list(client.reducer.layout), "residuals": saved}
+
+
+def load(client: ReducerClient, parameters: Sequence[Tensor], state: dict[str, Any] | None) -> None:
     """Take what this very rank has saved. Any other rank's errors are not its own to repay."""
-    policy.reducer.refresh()
-    policy.gradients.clear_residuals()
-    if state is None or state["place"] != policy.reducer.layout:
+    client.reducer.refresh()
+    client.gradients.clear_residuals()
+    if state is None or state["place"] != client.reducer.layout:
         return
-    indices = _indices(policy, parameters)
-    for place, saved in state["residuals"].items():
-        if int(place) in indices:
-            both_halves = policy.zero_residual(parameters[int(place)])
+    indices = _indices(client, parameters)
+    for position, saved in state["residuals"].items():
+        if int(position) in indices:
+            both_halves = client.zero_residual(parameters[int(position)])
             both_halves[0] = saved["values"]
-            policy.gradients.set_residual(indices[int(place)], both_halves, saved["scale"])
+            client.gradients.set_residual(indices[int(position)], both_halves, saved["scale"])
 
 
 def check_version(state: Any) -> None:

@@ -19,7 +19,7 @@ def zero_gradient(parameter: Tensor, is_sparse: bool) -> Tensor:
     return torch.zeros_like(parameter)
 
 
-def fill_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:
+def install_zero_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:
     """Give placeholders to the trainable parameters that have no gradient."""
     all_sparse = isinstance(optimizer, torch.optim.SparseAdam)
     sparse = {
@@ -33,7 +33,7 @@ def fill_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:
             _placeholders[parameter.grad] = True
 
 
-def drop_unused(parameters: Iterable[Tensor]) -> None:
+def drop_untouched(parameters: Iterable[Tensor]) -> None:
     """Keep a placeholder from bringing weight decay to a parameter that nothing has used."""
     if not _placeholders:
         return

@@ -14,13 +14,12 @@ from torch.optim import Optimizer
 from roundel import _core
 from roundel._collectives.objects import allgather_object, broadcast_pickle
 from roundel._in_place import broadcast_async_
-from roundel._process_sets import ProcessSet
-from roundel._process_sets import global_process_set as everyone
-from roundel.elastic._recovery import BALLOT, Vote
+from roundel._process_sets import ProcessSet, global_process_set
+from roundel.elastic._recovery import STATUS_EXCHANGE, RankStatus
 from roundel.torch._reducer.residuals import STATE_KEY
-from roundel.torch._reducer.zero_gradients import fill_gradients
-from roundel.torch._replicas.load_in_place import keeping_identity, load_exactly
-from roundel.torch._replicas.state_pickler import Outline
+from roundel.torch._reducer.zero_gradients import install_zero_gradients
+from roundel.torch._replicas.load_in_place import load_in_place, loading_in_place
+from roundel.torch._replicas.state_pickler import OptimizerStatePickler
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
@@ -42,22 +41,26 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
             raise ValueError(
                 f"params must hold tensors or (name, tensor) pairs, not {type(pair[-1]).__name__}"
             )
-    if not _all_take_part([str(name) for name, _ in pairs], "the tensors", "broadcast_parameters"):
+    if not _check_same_on_all_ranks(
+        [str(name) for name, _ in pairs], "the tensors", "broadcast_parameters"
+    ):
         return
     labels = (
         f"parameter.{index}.{name or ''}".rstrip(".") for index, (name, _) in enumerate(pairs)
     )
-    broadcast_within(everyone, zip(labels, (tensor for _, tensor in pairs), strict=True), root_rank)
+    broadcast_tensors(
+        global_process_set, zip(labels, (tensor for _, tensor in pairs), strict=True), root_rank
+    )
 
 
-def _all_take_part(own: list[str], what: str, call: str) -> bool:
+def _check_same_on_all_ranks(own: list[str], what: str, call: str) -> bool:
     """Compare the ranks' lists, since an operation that some lack would wait for ever.
 
     False for a newcomer to an elastic job, whose other ranks made this call long ago.
     """
     digest = hashlib.sha256(repr(own).encode()).digest()
-    answers = allgather_object(digest, BALLOT if _core.generation() > 0 else "state.check")
-    if any(isinstance(answer, Vote) for answer in answers):
+    answers = allgather_object(digest, STATUS_EXCHANGE if _core.generation() > 0 else "state.check")
+    if any(isinstance(answer, RankStatus) for answer in answers):
         text = f"{call} is skipped, since the job is under way; this worker gets only its State"
         warnings.warn(text, RuntimeWarning, stacklevel=3)
         return False
@@ -74,7 +77,7 @@ def _all_take_part(own: list[str], what: str, call: str) -> bool:
     return True
 
 
-def broadcast_within(
+def broadcast_tensors(
     process_set: ProcessSet, tensors: Iterable[tuple[str, Tensor]], root_rank: int
 ) -> None:
     handles, copies = [], []
@@ -120,26 +123,26 @@ def broadcast_optimizer_state(
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     groups = [group["params"] for group in optimizer.param_groups]
     sizes = [f"a group of {len(group)} parameters" for group in groups]
-    if not _all_take_part(sizes, "the optimizer", "broadcast_optimizer_state"):
+    if not _check_same_on_all_ranks(sizes, "the optimizer", "broadcast_optimizer_state"):
         return
     if hasattr(optimizer, "_prepare_broadcast"):
-        with keeping_identity(optimizer):
+        with loading_in_place(optimizer):
             optimizer._prepare_broadcast(root_rank)
-    broadcast_state_within(everyone, optimizer, root_rank)
+    broadcast_state_of(global_process_set, optimizer, root_rank)
     if not optimizer.state:
-        fill_gradients(optimizer, model)
+        install_zero_gradients(optimizer, model)
 
 
-def broadcast_state_within(process_set: ProcessSet, optimizer: Optimizer, root_rank: int) -> None:
+def broadcast_state_of(process_set: ProcessSet, optimizer: Optimizer, root_rank: int) -> None:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
-    outline = Outline(devices)
-    dump = functools.partial(outline.dump, optimizer)
+    pickler = OptimizerStatePickler(devices)
+    dump = functools.partial(pickler.dump, optimizer)
     data = broadcast_pickle(dump, root_rank, "optimizer.state", process_set)
-    state = None if _core.rank() == root_rank else outline.load(data)
-    named = ((f"optimizer.state.{index}", each) for index, each in enumerate(outline.tensors()))
-    broadcast_within(process_set, named, root_rank)
+    state = None if _core.rank() == root_rank else pickler.load(data)
+    named = ((f"optimizer.state.{index}", each) for index, each in enumerate(pickler.tensors()))
+    broadcast_tensors(process_set, named, root_rank)
     if state is not None:
         if STATE_KEY in state:  # Residuals are each rank's own.
             state[STATE_KEY] = optimizer.state_dict().get(STATE_KEY)
-        load_exactly(optimizer, state)
+        load_in_place(optimizer, state)

@@ -8,15 +8,14 @@ from torch import Tensor, nn
 
 from roundel._collectives.objects import allgather_object
 from roundel._core import RoundelInternalError
-from roundel._process_sets import ProcessSet
-from roundel._process_sets import global_process_set as everyone
+from roundel._process_sets import ProcessSet, global_process_set
 
 # A message lists no more groups of ranks than this, and no more ranks of a group.
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 
 
 def check_replicas(
-    model: nn.Module, process_set: ProcessSet = everyone, *, buffers: bool = False
+    model: nn.Module, process_set: ProcessSet = global_process_set, *, buffers: bool = False
 ) -> None:
     """Raise on all ranks, naming the first parameter whose bits differ between them, if any does.
 
@@ -49,21 +48,21 @@ def _checksum(tensor: Tensor) -> str:
 
 def _describe(checksums: dict[int, dict[str, str]]) -> str:
     names = dict.fromkeys(name for sums in checksums.values() for name in sums)
-    parted = [name for name in names if len({sums.get(name) for sums in checksums.values()}) > 1]
-    holders: dict[str, list[int]] = {}
+    diverged = [name for name in names if len({sums.get(name) for sums in checksums.values()}) > 1]
+    ranks_by_value: dict[str, list[int]] = {}
     for rank, sums in checksums.items():
-        holders.setdefault(sums.get(parted[0], "missing"), []).append(rank)
+        ranks_by_value.setdefault(sums.get(diverged[0], "missing"), []).append(rank)
     groups = [
         f"{value} on rank{'s' * (len(ranks) > 1)} {_abridge(list(map(str, ranks)), ', ')}"
-        for value, ranks in sorted(holders.items(), key=lambda item: -len(item[1]))
+        for value, ranks in sorted(ranks_by_value.items(), key=lambda item: -len(item[1]))
     ]
     return (
-        f"{parted[0]} differs between ranks: it is {_abridge(groups, '; ')}. It is the first of "
-        f"{len(parted)} that differ, among {len(names)}. Start all ranks from one state with "
+        f"{diverged[0]} differs between ranks: it is {_abridge(groups, '; ')}. It is the first of "
+        f"{len(diverged)} that differ, among {len(names)}. Start all ranks from one state with "
         "broadcast_parameters and broadcast_optimizer_state, and let all take the same steps"
     )
 
 
 def _abridge(items: list[str], separator: str) -> str:
-    left_out = len(items) - _MOST_SHOWN
-    return separator.join(items[:_MOST_SHOWN]) + (f" and {left_out} more" if left_out > 0 else "")
+    left_out = len(items) - _MAX_SHOWN
+    return separator.join(items[:_MAX_SHOWN]) + (f" and {left_out} more" if left_out > 0 else "")

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 
-def load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
+def load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Load the state with its own dtypes, into the objects that the optimizer already has."""
-    with keeping_identity(optimizer):
+    with loading_in_place(optimizer):
         optimizer.load_state_dict(state)
         _undo_casts(optimizer, state)
 
@@ -28,7 +28,7 @@ def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def keeping_identity(optimizer: Optimizer) -> Iterator[None]:
+def loading_in_place(optimizer: Optimizer) -> Iterator[None]:
     """Move what is loaded in this context back into the old groups, state dicts and tensors.
 
     `load_state_dict` replaces them all, but schedulers and wrappers such as Lookahead hold them.
@@ -39,13 +39,13 @@ def keeping_identity(optimizer: Optimizer) -> Iterator[None]:
         for name in ("param_groups", "state")
         if hasattr(each, name)
     ]
-    refiller = _Refiller([p for group in optimizer.param_groups for p in group["params"]])
+    copier = _InPlaceCopier([p for group in optimizer.param_groups for p in group["params"]])
     try:
         yield
     finally:
         for owner, name, old in held:
             new = getattr(owner, name)
-            if (kept := refiller.refill(old, new)) is not new:
+            if (kept := copier.copy_into(old, new)) is not new:
                 setattr(owner, name, kept)
 
 
@@ -58,7 +58,7 @@ def _innermost_first(optimizer: Optimizer, seen: set[int]) -> Iterator[Optimizer
     yield optimizer
 
 
-class _Refiller:
+class _InPlaceCopier:
     """Pairs old and new objects one to one, so that the result is aliased as the loaded state is.
 
     Groups share a tensor `lr` by default. They cannot go on sharing it if the root's do not.
@@ -69,10 +69,10 @@ class _Refiller:
         self._pairs: dict[int, tuple[Any, Any]] = {id(p): (p, p) for p in parameters}
         self._taken = set(self._pairs)
 
-    def refill(self, old: Any, new: Any) -> Any:
+    def copy_into(self, old: Any, new: Any) -> Any:
         """`old` with the contents of `new` if it can hold them, and otherwise `new`."""
         if type(old) is type(new) is tuple:
-            return tuple(self._refill_items(old, new))
+            return tuple(self._copy_items(old, new))
         if id(new) in self._pairs:
             return self._pairs[id(new)][0]
         if id(old) in self._taken or not _can_hold(old, new):
@@ -84,15 +84,15 @@ class _Refiller:
         if isinstance(old, Tensor):
             old.detach().copy_(new.detach())
         elif isinstance(old, list):
-            old[:] = self._refill_items(old, new)
+            old[:] = self._copy_items(old, new)
         else:
-            items = {key: self.refill(old.get(key), value) for key, value in new.items()}
+            items = {key: self.copy_into(old.get(key), value) for key, value in new.items()}
             old.clear()
             old.update(items)
         return old
 
-    def _refill_items(self, old: Any, new: Any) -> list[Any]:
-        return [*map(self.refill, old, new), *new[len(old) :]]
+    def _copy_items(self, old: Any, new: Any) -> list[Any]:
+        return [*map(self.copy_into, old, new), *new[len(old) :]]
 
 
 def _can_hold(old: Any, new: Any) -> bool:

@@ -12,7 +12,7 @@ from roundel._pickling import Pickler
 from roundel.torch._reducer.residuals import STATE_KEY
 
 
-class Outline:
+class OptimizerStatePickler:
     """An optimizer's state without the contents of its dense tensors, which are sent in place."""
 
     def __init__(self, devices: list[torch.device]) -> None:
@@ -38,20 +38,20 @@ class Outline:
         if not isinstance(item, Tensor):
             return None
         # A GPU is named by its place among the parameters' GPUs, which differ by rank.
-        place = self._devices.index(item.device) if item.device in self._devices else None
+        gpu_index = self._devices.index(item.device) if item.device in self._devices else None
         is_plain = type(item) is Tensor and item.layout == torch.strided
-        if not is_plain or (place is None and not item.is_cpu):
+        if not is_plain or (gpu_index is None and not item.is_cpu):
             Pickler(whole := io.BytesIO()).dump(item.detach().cpu())
-            return None, place, whole.getvalue()
+            return None, gpu_index, whole.getvalue()
         number = self._numbers.setdefault(id(item), len(self._numbers))
         self._tensors[number] = item
         strides = torch.empty_like(item, device="meta").stride()
-        return number, place, (tuple(item.shape), strides, item.dtype)
+        return number, gpu_index, (tuple(item.shape), strides, item.dtype)
 
     def _make(self, description: Any) -> Any:
-        number, place, details = description
-        is_known = place is not None and place < len(self._devices)
-        device = self._devices[place] if is_known else "cpu"
+        number, gpu_index, details = description
+        is_known = gpu_index is not None and gpu_index < len(self._devices)
+        device = self._devices[gpu_index] if is_known else "cpu"
         if number is None:
             return pickle.loads(details).to(device)
         if number not in self._tensors:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from roundel.torch._reducer.client import Policy
+from roundel.torch._reducer.client import ReducerClient
 from roundel.torch._sharded.gradient import Sharding
-from roundel.torch._sharded.partition import Order, Place, order_of
+from roundel.torch._sharded.partition import Order, Partition, order_of
 
 
-class Scattering(Policy):
+class ShardedReducerClient(ReducerClient):
     is_sharded = True
 
     def __post_init__(self) -> None:
@@ -18,8 +18,8 @@ class Scattering(Policy):
         self._orders: dict[int, Order] = {}
         super().__post_init__()
 
-    def admit(self, index: int, parameter: Tensor, name: str) -> None:
-        super().admit(index, parameter, name)
+    def add_parameter(self, index: int, parameter: Tensor, name: str) -> None:
+        super().add_parameter(index, parameter, name)
         if not isinstance(parameter, torch.nn.UninitializedParameter):
             self.order_of(parameter)
 
@@ -35,22 +35,22 @@ class Scattering(Policy):
         self.steps = steps
         self.reducer.native.set_step_count(self.number, steps)
 
-    def begin_job(self) -> None:
+    def on_init(self) -> None:
         steps = self.steps
-        super().begin_job()
+        super().on_init()
         self.set_steps(steps)
 
     def sharding(self, parameter: Tensor) -> Sharding:
-        place = Place.within(self.process_set)
-        return Sharding(self.process_set, place, parameter.shape, self.order_of(parameter))
+        partition = Partition.within(self.process_set)
+        return Sharding(self.process_set, partition, parameter.shape, self.order_of(parameter))
 
     def start_sparse(
         self, name: str, parameter: Tensor, local: Tensor | None, sparse_dim: int, is_copy: bool
     ) -> Callable[[], Tensor]:
-        raise sparse_refusal(f"{self.name}.{name}")
+        raise sparse_gradient_error(f"{self.name}.{name}")
 
 
-def sparse_refusal(name: str) -> ValueError:
+def sparse_gradient_error(name: str) -> ValueError:
     return ValueError(
         f"the gradient {name!r} is sparse, and cannot be sharded; pass sparse_as_dense=True, "
         "or give that parameter to a DistributedOptimizer"

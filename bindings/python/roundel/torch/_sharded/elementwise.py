@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-_SHAPE, _CUT, _STEPS = (4, 6), 7, 3
+_SHAPE, _SPLIT_AT, _STEPS = (4, 6), 7, 3
 
 
 def check_elementwise(
@@ -23,13 +23,13 @@ def check_elementwise(
         1 + _STEPS, *_SHAPE, generator=generator, dtype=torch.float64, device="cpu"
     )
     samples = samples.to(device)
-    shards = samples.flatten(1).tensor_split([_CUT], dim=1)
+    shards = samples.flatten(1).tensor_split([_SPLIT_AT], dim=1)
     try:
         whole, *parts = (_train(plain, defaults, group, each) for each in (samples, *shards))
     except Exception as error:
-        raise _refusal(plain, f"a trial on shards raised {error!r}") from error
+        raise _not_elementwise(plain, f"a trial on shards raised {error!r}") from error
     if not torch.allclose(whole.flatten(), torch.cat(parts), rtol=1e-6, atol=1e-9):
-        raise _refusal(plain, "in a trial, a matrix took other steps than its shards did")
+        raise _not_elementwise(plain, "in a trial, a matrix took other steps than its shards did")
 
 
 def _train(
@@ -55,7 +55,7 @@ def _train(
     return torch.sub(weights.detach(), start)
 
 
-def _refusal(plain: type[Optimizer], why: str) -> ValueError:
+def _not_elementwise(plain: type[Optimizer], why: str) -> ValueError:
     return ValueError(
         f"{plain.__name__} cannot be sharded, since it does not seem to update each element on its "
         f"own: {why}. Use DistributedOptimizer, or pass check_elementwise=False if it does"

@@ -15,7 +15,7 @@ from roundel import _core
 from roundel._codes import ALLGATHER, ALLREDUCE, IGNORE, Max, Min, Sum
 from roundel._process_sets import ProcessSet, id_of
 from roundel.torch._collectives.tensors import collectives
-from roundel.torch._sharded.partition import Order, Place, flatten, unflatten
+from roundel.torch._sharded.partition import Order, Partition, flatten, unflatten
 
 aten = torch.ops.aten
 
@@ -23,12 +23,12 @@ aten = torch.ops.aten
 @dataclass(frozen=True, slots=True)
 class Sharding:
     process_set: ProcessSet
-    place: Place
+    partition: Partition
     shape: torch.Size
     order: Order
 
     def bounds(self) -> tuple[int, int]:
-        return self.place.bounds(self.shape.numel())
+        return self.partition.bounds(self.shape.numel())
 
     def strides(self) -> tuple[int, ...]:
         """Of a tensor whose elements lie in this order."""
@@ -41,7 +41,7 @@ class Sharding:
         return unflatten(flatten(whole.detach(), self.order), self.shape, self.order)
 
     def shard_of(self, whole: Tensor) -> Tensor:
-        return self.place.shard_of(flatten(whole.expand(self.shape), self.order))
+        return self.partition.shard_of(flatten(whole.expand(self.shape), self.order))
 
 
 class ShardedGradient(Tensor):
@@ -66,7 +66,7 @@ class ShardedGradient(Tensor):
         return f"ShardedGradient(shape={list(self.shape)}, shard={self.shard})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise _refusal("pickling")
+        raise _unsupported("pickling")
 
     def gather(self) -> Tensor:  # type: ignore[override]
         """The whole gradient, as a plain tensor. Every rank must call it."""
@@ -79,7 +79,7 @@ class ShardedGradient(Tensor):
         return _handler_of(op)(op, *args, **kwargs or {})
 
 
-def _refusal(what: object) -> RuntimeError:
+def _unsupported(what: object) -> RuntimeError:
     return RuntimeError(
         f"{what} cannot be used on a gradient that a ShardedOptimizer has divided among the ranks. "
         "Use grad.shard for this rank's elements, or call grad.gather() on all ranks for the whole"
@@ -87,7 +87,7 @@ def _refusal(what: object) -> RuntimeError:
 
 
 def _refuse(op: Any, *args: Any, **kwargs: Any) -> Any:
-    raise _refusal(op)
+    raise _unsupported(op)
 
 
 def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,12 +96,12 @@ def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     sharding = next(tensor.sharding for tensor in tensors if isinstance(tensor, ShardedGradient))
     target = kwargs.get("out", args[0]) if op._schema.is_mutable else None
     if target is not None and not isinstance(target, ShardedGradient):
-        raise _refusal(f"{op} with a plain tensor as its output")
+        raise _unsupported(f"{op} with a plain tensor as its output")
 
     def own(operand: Any) -> Any:
         if isinstance(operand, ShardedGradient):
             if operand.sharding != sharding:
-                raise _refusal(f"{op} with a gradient of another shape or layout")
+                raise _unsupported(f"{op} with a gradient of another shape or layout")
             return operand.shard
         is_array = isinstance(operand, Tensor) and operand.dim()
         return sharding.shard_of(operand) if is_array else operand
@@ -168,7 +168,7 @@ def _norm(
     op: Any, gradient: Tensor, order: float = 2, dim: Any = None, keep: bool = False, **kwargs: Any
 ) -> Any:
     if keep or (dim and len(dim) < gradient.dim()):
-        raise _refusal("a norm along some dimensions")
+        raise _unsupported("a norm along some dimensions")
     return _norms(op, [gradient], order, **kwargs)[0]
 
 

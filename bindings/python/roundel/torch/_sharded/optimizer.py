@@ -11,34 +11,33 @@ from torch.optim import Optimizer
 from roundel import _core
 from roundel._codes import Average, Sum
 from roundel._collectives.objects import allgather_object, broadcast_object
-from roundel._process_sets import ProcessSet, id_of
-from roundel._process_sets import global_process_set as everyone
+from roundel._process_sets import ProcessSet, global_process_set, id_of
 from roundel.torch._collectives.tensors import collectives
 from roundel.torch._optimizer import arguments
-from roundel.torch._optimizer.distributed import Distributed
-from roundel.torch._optimizer.mixin import Front, put_in_front
-from roundel.torch._optimizer.skip_nonfinite import Skipper
+from roundel.torch._optimizer.distributed import DistributedMixin
+from roundel.torch._optimizer.mixin import OptimizerMixin, add_mixin
+from roundel.torch._optimizer.skip_nonfinite import NonFiniteSkipper
 from roundel.torch._reducer.reducers import reducer_of
-from roundel.torch._reducer.synchronizer import Link
+from roundel.torch._reducer.synchronizer import GradientSynchronizer
 from roundel.torch._sharded import elementwise, state_dicts
-from roundel.torch._sharded.client import Scattering
-from roundel.torch._sharded.partition import Place, unflatten
-from roundel.torch._sharded.state_dicts import Form, State, cut, is_array, on_host
+from roundel.torch._sharded.client import ShardedReducerClient
+from roundel.torch._sharded.partition import Partition, unflatten
+from roundel.torch._sharded.state_dicts import State, TensorMeta, is_array, on_host, shard_of_state
 from roundel.torch._sharded.step import ShardStep
 from roundel.torch.compression import Compression
 
 
-class _Sharded(Distributed):
+class ShardedMixin(DistributedMixin):
     """Keeps the state of this rank's shards only, and steps only those."""
 
-    _policy: Scattering
+    _client: ShardedReducerClient
     _parameter_names: dict[Tensor, str]
     _checks_elementwise: bool
     # The rank that `state` was cut for.
-    _place: Place
+    _partition: Partition
     # All ranks' state by parameter number, from when it was loaded or gathered until the next step.
     # While a rank has it, the rank can give it out alone, or take another place.
-    _whole: dict[Any, Any] | None
+    _full_state: dict[Any, Any] | None
     _shard_step: ShardStep
     # Elastic training reads this, since it needs a `state_dict` that does not communicate.
     _is_sharded = True
@@ -53,16 +52,16 @@ class _Sharded(Distributed):
     ) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._follow_process_set()
+        self._reshard_if_needed()
         shards = self._shard_step
-        shards.prepare(self._parameters(), self._place)
+        shards.prepare(self._parameters(), self._partition)
         # As the innermost hooks, so that the program's own see whole parameters.
         with (
             self.register_step_pre_hook(shards.begin),
             self.register_step_post_hook(shards.end) as end,
         ):
             self._optimizer_step_post_hooks.move_to_end(end.id, last=False)  # type: ignore[attr-defined]
-            self._whole = None
+            self._full_state = None
             try:
                 result = step(None, *args, **kwargs) if args else step(**kwargs)
             finally:
@@ -76,90 +75,96 @@ class _Sharded(Distributed):
             options = self.defaults | param_group
             elementwise.check_elementwise(self._plain_class, self.defaults, options, device)
         super().add_param_group(param_group)
-        self._cut_state(self.param_groups[-1]["params"])
+        self._shard_initial_state(self.param_groups[-1]["params"])
 
     def state_dict(self) -> State:
         """What the plain optimizer would return, in host memory. Every rank must call it."""
         plain = super().state_dict()
-        if self._whole is None:
-            self._follow_process_set()
-            self._whole = self._gather(plain["state"])
-        return plain | {"state": self._whole}
+        if self._full_state is None:
+            self._reshard_if_needed()
+            self._full_state = self._gather(plain["state"])
+        return plain | {"state": self._full_state}
 
     def shard_state_dict(self) -> State:
         """This rank's part of the state, without communication or a copy."""
-        if self._whole is not None:
-            self._follow_process_set()
-        return state_dicts.describe(
-            super().state_dict(), self._forms(), self._place, self._policy.steps
+        if self._full_state is not None:
+            self._reshard_if_needed()
+        return state_dicts.make_shard(
+            super().state_dict(), self._metas(), self._partition, self._client.steps
         )
 
     def load_state_dict(self, state_dict: State | Sequence[State]) -> None:
         """Load a plain `state_dict()`, this rank's shard, or the shards of any number of ranks."""
-        if _core.is_initialized() and self._policy.process_set.process_set_id is not None:
-            place = Place.within(self._policy.process_set)
+        if _core.is_initialized() and self._client.process_set.process_set_id is not None:
+            partition = Partition.within(self._client.process_set)
         else:
-            place = self._place
+            partition = self._partition
         if not isinstance(state_dict, Mapping):
             shards = list(state_dict)
-            self._load_whole(state_dicts.merge_optimizer_shards(shards), place)
-            self._policy.set_steps(state_dicts.step_of(shards[0]))
+            self._load_full_state(state_dicts.merge_optimizer_shards(shards), partition)
+            self._client.set_steps(state_dicts.step_of(shards[0]))
         elif "format" not in state_dict:
-            self._load_whole(state_dict, place)
-            self._count_steps_anew()
-        elif self._is_own(state_dict, place):
+            self._load_full_state(state_dict, partition)
+            self._recount_steps()
+        elif self._is_own(state_dict, partition):
             super().load_state_dict(state_dict["shard"])
-            self._place, self._whole = place, None
-            self._policy.set_steps(state_dicts.step_of(state_dict))
+            self._partition, self._full_state = partition, None
+            self._client.set_steps(state_dicts.step_of(state_dict))
         else:
             self.load_state_dict([state_dict])
 
-    def _count_steps_anew(self) -> None:
+    def _recount_steps(self) -> None:
         """From a plain state, which all ranks have whole."""
-        self._policy.set_steps(state_dicts.most_steps((self._whole or {}).values()))
+        self._client.set_steps(state_dicts.max_step((self._full_state or {}).values()))
 
-    def _is_own(self, shard: State, place: Place) -> bool:
+    def _is_own(self, shard: State, partition: Partition) -> bool:
         state_dicts.check_shard(shard)
-        saved = Place(shard["rank"], shard["size"])
-        if saved == place and state_dicts.forms_of(shard) == self._forms():
+        saved = Partition(shard["rank"], shard["size"])
+        if saved == partition and state_dicts.metas_of(shard) == self._metas():
             return True
         if saved.size == 1:
             return False
         what = (
             "other shapes or memory formats"
-            if saved == place
-            else f"rank {saved.rank} of {saved.size}, and this is rank {place.rank} of {place.size}"
+            if saved == partition
+            else f"rank {saved.rank} of {saved.size}, and this is rank {partition.rank} of {partition.size}"
         )
         raise ValueError(f"the shard is for {what}; pass a list of all {saved.size} ranks' shards")
 
-    def _load_whole(self, plain: State, place: Place) -> None:
+    def _load_full_state(self, plain: State, partition: Partition) -> None:
         keys = [key for group in plain["param_groups"] for key in group["params"]]
-        forms = dict(zip(keys, self._forms(), strict=False))  # PyTorch compares the groups.
+        metas = dict(zip(keys, self._metas(), strict=False))  # PyTorch compares the groups.
         saved = plain["state"].items()
-        own = {key: cut(each, forms[key], place) if key in forms else each for key, each in saved}
+        own = {
+            key: shard_of_state(each, metas[key], partition) if key in metas else each
+            for key, each in saved
+        }
         super().load_state_dict(plain | {"state": {k: v for k, v in own.items() if v != {}}})
         numbers = {key: number for number, key in enumerate(keys)}
-        self._place, self._whole = place, {numbers.get(key, key): each for key, each in saved}
+        self._partition, self._full_state = (
+            partition,
+            {numbers.get(key, key): each for key, each in saved},
+        )
 
-    def _follow_process_set(self) -> None:
-        id_of(self._policy.process_set)
-        place = Place.within(self._policy.process_set)
-        if place == self._place:
+    def _reshard_if_needed(self) -> None:
+        id_of(self._client.process_set)
+        partition = Partition.within(self._client.process_set)
+        if partition == self._partition:
             return
-        if self._whole is None:
+        if self._full_state is None:
             raise RuntimeError(
-                f"the optimizer holds the state of rank {self._place.rank} of {self._place.size}, "
-                f"but this is now rank {place.rank} of {place.size}; load a state_dict() that was "
+                f"the optimizer holds the state of rank {self._partition.rank} of {self._partition.size}, "
+                f"but this is now rank {partition.rank} of {partition.size}; load a state_dict() that was "
                 "taken before the ranks changed"
             )
-        self._load_whole(self.state_dict(), place)
+        self._load_full_state(self.state_dict(), partition)
 
     def _gather(self, own: dict[Any, Any]) -> dict[Any, Any]:
         """One tensor at a time, since a device need not have room for the whole."""
-        process_set, parameters, forms = self._policy.process_set, self._parameters(), self._forms()
-        is_alone = self._place.size == 1
+        process_set, parameters, metas = self._client.process_set, self._parameters(), self._metas()
+        is_alone = self._partition.size == 1
         # The first rank tells the others what there is, since they may have none of it.
-        outline = {
+        gathered = {
             index: {
                 k: v.new_empty(0, device="cpu") if is_array(v) else on_host(v)
                 for k, v in state.items()
@@ -169,36 +174,36 @@ class _Sharded(Distributed):
         }
         if not is_alone:
             name = "state_dict() of a ShardedOptimizer, which every rank must call"
-            outline = broadcast_object(outline, (process_set.ranks or [])[0], name, process_set)
-            state_dicts.check_one_step(allgather_object(self._policy.steps, name, process_set))
-        for index, state in outline.items():
+            gathered = broadcast_object(gathered, (process_set.ranks or [])[0], name, process_set)
+            state_dicts.check_one_step(allgather_object(self._client.steps, name, process_set))
+        for index, state in gathered.items():
             for key in [key for key, value in state.items() if is_array(value)]:
                 flat = own.get(index, {}).get(key, state[key].to(parameters[index].device))
                 if not is_alone:
                     flat = collectives.allgather(flat, "optimizer.state", process_set)
-                state[key] = unflatten(flat.to("cpu", copy=is_alone), *forms[index])
-        return own | outline
+                state[key] = unflatten(flat.to("cpu", copy=is_alone), *metas[index])
+        return own | gathered
 
     def _prepare_broadcast(self, root_rank: int) -> None:
         """Let the root alone call `state_dict()`."""
-        if broadcast_object(self._whole is None, root_rank, "optimizer.needs_gathering"):
-            self._whole = None
+        if broadcast_object(self._full_state is None, root_rank, "optimizer.needs_gathering"):
+            self._full_state = None
             self.load_state_dict(self.state_dict())
-        self._count_steps_anew()
+        self._recount_steps()
 
-    def _forms(self) -> list[Form]:
-        return [self._form_of(parameter) for parameter in self._parameters()]
+    def _metas(self) -> list[TensorMeta]:
+        return [self._meta_of(parameter) for parameter in self._parameters()]
 
-    def _form_of(self, parameter: Tensor) -> Form:
+    def _meta_of(self, parameter: Tensor) -> TensorMeta:
         if isinstance(parameter, torch.nn.UninitializedParameter):
             return (), ()
-        return tuple(parameter.shape), self._policy.order_of(parameter)
+        return tuple(parameter.shape), self._client.order_of(parameter)
 
-    def _cut_state(self, parameters: Iterable[Tensor]) -> None:
+    def _shard_initial_state(self, parameters: Iterable[Tensor]) -> None:
         """For state that was made for whole parameters, as Adagrad does in advance."""
         for parameter in parameters:
             state = self.state.pop(parameter, None)
-            if state and (own := cut(state, self._form_of(parameter), self._place)):
+            if state and (own := shard_of_state(state, self._meta_of(parameter), self._partition)):
                 self.state[parameter] = own
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -216,7 +221,7 @@ def ShardedOptimizer(
     op: int = Average,
     *,
     sparse_as_dense: bool = False,
-    process_set: ProcessSet = everyone,
+    process_set: ProcessSet = global_process_set,
     skip_nonfinite: int = 0,
     check_elementwise: bool = True,
 ) -> Any:
@@ -227,10 +232,10 @@ def ShardedOptimizer(
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    if isinstance(optimizer, Front):
+    if isinstance(optimizer, OptimizerMixin):
         raise ValueError("the optimizer is already distributed; pass the plain one")
     id_of(process_set)
-    place = Place.within(process_set)
+    partition = Partition.within(process_set)
     if type(op) is not int or op not in (Average, Sum):
         raise ValueError(f"op must be Average or Sum, not {op!r}")
     if compression not in (Compression.none, Compression.fp16, Compression.bf16):
@@ -244,7 +249,7 @@ def ShardedOptimizer(
         device = next((parameter.device for parameter in group["params"]), None)
         elementwise.check_elementwise(type(optimizer), optimizer.defaults, group, device)
 
-    policy = Scattering(
+    client = ShardedReducerClient(
         process_set,
         reducer_of(process_set).name_optimizer(),
         op,
@@ -253,22 +258,22 @@ def ShardedOptimizer(
         passes_per_step=passes,
         skips_non_finite=bool(skips),
     )
-    link = Link(policy, names, optimizer.param_groups)
+    synchronizer = GradientSynchronizer(client, names, optimizer.param_groups)
     whole = optimizer.state_dict()["state"]
-    put_in_front(_Sharded, optimizer)
-    assert isinstance(optimizer, _Sharded)
+    add_mixin(ShardedMixin, optimizer)
+    assert isinstance(optimizer, ShardedMixin)
     vars(optimizer).update(
-        _link=link,
-        _policy=policy,
-        _skipper=Skipper(skips) if skips else None,
+        _synchronizer=synchronizer,
+        _client=client,
+        _skipper=NonFiniteSkipper(skips) if skips else None,
         _parameter_names=names,
         _checks_elementwise=check_elementwise,
-        _place=place,
-        _shard_step=ShardStep(names, policy),
-        _whole=whole,
+        _partition=partition,
+        _shard_step=ShardStep(names, client),
+        _full_state=whole,
         op=op,
         process_set=process_set,
     )
-    optimizer._cut_state(optimizer._parameters())
-    optimizer._count_steps_anew()
+    optimizer._shard_initial_state(optimizer._parameters())
+    optimizer._recount_steps()
     return optimizer

@@ -12,14 +12,14 @@ from roundel._process_sets import ProcessSet
 Order = tuple[int, ...]
 
 
-class Place(NamedTuple):
+class Partition(NamedTuple):
     """A rank's place among those that divide the parameters."""
 
     rank: int
     size: int
 
     @classmethod
-    def within(cls, process_set: ProcessSet) -> "Place":
+    def within(cls, process_set: ProcessSet) -> "Partition":
         """A rank outside the set is on its own."""
         rank, ranks = _core.rank(), process_set.ranks or []
         return cls(ranks.index(rank), len(ranks)) if rank in ranks else cls(0, 1)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel.torch._sharded.partition import Order, Place, flatten, unflatten
+from roundel.torch._sharded.partition import Order, Partition, flatten, unflatten
 
 FORMAT, VERSION = "roundel-optimizer-shard", 1
 
 State = dict[str, Any]
 # A parameter's shape, and the order of its elements.
-Form = tuple[tuple[int, ...], Order]
+TensorMeta = tuple[tuple[int, ...], Order]
 
 
 def is_array(value: Any) -> bool:
@@ -24,13 +24,13 @@ def is_array(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
-def cut(state: State, form: Form, place: Place) -> State:
+def shard_of_state(state: State, meta: TensorMeta, partition: Partition) -> State:
     """One rank's shard of a parameter's state, which shares no memory with the whole.
 
     A parameter without dimensions is not flattened, since all its state looks like a step count.
     """
-    shape, order = form
-    start, stop = place.bounds(math.prod(shape))
+    shape, order = meta
+    start, stop = partition.bounds(math.prod(shape))
     own = {}
     for key, value in state.items():
         if is_array(value):
@@ -41,13 +41,13 @@ def cut(state: State, form: Form, place: Place) -> State:
                 )
             value = flatten(value, order)[start:stop]
         own[key] = value.clone() if isinstance(value, Tensor) else value
-    return own if place.has_state_for(math.prod(shape)) else {}
+    return own if partition.has_state_for(math.prod(shape)) else {}
 
 
-def describe(plain: State, forms: Sequence[Form], place: Place, step: int) -> State:
+def make_shard(plain: State, metas: Sequence[TensorMeta], partition: Partition, step: int) -> State:
     """Make a shard of what `Optimizer.state_dict` returns for one rank's part."""
-    parameters = [{"shape": list(shape), "order": list(order)} for shape, order in forms]
-    heading = {"format": FORMAT, "version": VERSION, "rank": place.rank, "size": place.size}
+    parameters = [{"shape": list(shape), "order": list(order)} for shape, order in metas]
+    heading = {"format": FORMAT, "version": VERSION, "rank": partition.rank, "size": partition.size}
     return heading | {"step": step, "parameters": parameters, "shard": plain}
 
 
@@ -55,11 +55,11 @@ def step_of(shard: State) -> int:
     """A shard without that key may still have step counts, where every rank has state."""
     if "step" in shard:
         return int(shard["step"])
-    states, sizes = shard["shard"]["state"], (math.prod(shape) for shape, _ in forms_of(shard))
-    return most_steps(states.get(i, {}) for i, size in enumerate(sizes) if size >= shard["size"])
+    states, sizes = shard["shard"]["state"], (math.prod(shape) for shape, _ in metas_of(shard))
+    return max_step(states.get(i, {}) for i, size in enumerate(sizes) if size >= shard["size"])
 
 
-def most_steps(states: Iterable[Any]) -> int:
+def max_step(states: Iterable[Any]) -> int:
     counts = (state.get("step", 0) for state in states if isinstance(state, Mapping))
     return max((int(count) for count in counts if not is_array(count)), default=0)
 
@@ -73,7 +73,7 @@ def check_one_step(steps: Sequence[int]) -> None:
             )
 
 
-def forms_of(shard: State) -> list[Form]:
+def metas_of(shard: State) -> list[TensorMeta]:
     return [(tuple(each["shape"]), tuple(each["order"])) for each in shard["parameters"]]
 
 
@@ -97,11 +97,11 @@ def merge_optimizer_shards(shards: Iterable[State]) -> State:
     ordered = _in_order(list(shards))
     merged = dict(ordered[0]["shard"])
     merged["state"] = dict(merged["state"])
-    for index, (shape, order) in enumerate(forms_of(ordered[0])):
-        holders = [
-            s for s in ordered if Place(s["rank"], s["size"]).has_state_for(math.prod(shape))
+    for index, (shape, order) in enumerate(metas_of(ordered[0])):
+        owners = [
+            s for s in ordered if Partition(s["rank"], s["size"]).has_state_for(math.prod(shape))
         ]
-        parts = [shard["shard"]["state"].get(index, {}) for shard in holders]
+        parts = [shard["shard"]["state"].get(index, {}) for shard in owners]
         for rank, part in enumerate(parts):
             if _numbers_in(part) != _numbers_in(parts[0]):
                 raise ValueError(
@@ -134,9 +134,9 @@ def _in_order(shards: list[State]) -> list[State]:
     for shard in shards:
         check_shard(shard)
     shards.sort(key=lambda shard: shard["rank"])
-    places = [(shard["rank"], shard["size"]) for shard in shards]
-    if not shards or places != [(rank, len(shards)) for rank in range(len(shards))]:
-        given = ", ".join(f"rank {rank} of {size}" for rank, size in places)
+    partitions = [(shard["rank"], shard["size"]) for shard in shards]
+    if not shards or partitions != [(rank, len(shards)) for rank in range(len(shards))]:
+        given = ", ".join(f"rank {rank} of {size}" for rank, size in partitions)
         raise ValueError(f"every rank's shard is needed once, but there is {given or 'none'}")
     if any(shard["parameters"] != shards[0]["parameters"] for shard in shards):
         raise ValueError("the shards are of optimizers with different parameters")

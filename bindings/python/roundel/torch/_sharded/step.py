@@ -13,9 +13,9 @@ from roundel import _core
 from roundel._codes import ALLGATHER
 from roundel._collectives.objects import allgather_object
 from roundel._process_sets import ProcessSet, global_process_set, id_of
-from roundel.torch._sharded.client import Scattering, sparse_refusal
+from roundel.torch._sharded.client import ShardedReducerClient, sparse_gradient_error
 from roundel.torch._sharded.gradient import ShardedGradient
-from roundel.torch._sharded.partition import Order, Place, flatten, unflatten
+from roundel.torch._sharded.partition import Order, Partition, flatten, unflatten
 
 _get_gradient = attrgetter("grad")
 
@@ -33,15 +33,15 @@ class _Part(NamedTuple):
 class _Layout:
     """The parameters that have gradients, as lists over which a step can map without a loop."""
 
-    def __init__(self, parts: list[_Part], place: Place) -> None:
+    def __init__(self, parts: list[_Part], partition: Partition) -> None:
         self.parts = parts
         self.parameters = [part.parameter for part in parts]
         self.copied = [part for part in parts if part.flat.data_ptr() != part.weights.data_ptr()]
-        self.is_stepped = [place.has_state_for(part.flat.numel()) for part in parts]
+        self.is_stepped = [partition.has_state_for(part.flat.numel()) for part in parts]
         stepped = list(compress(parts, self.is_stepped))
         self.stepped = [part.parameter for part in stepped]
         self.weights = [part.weights for part in stepped]
-        # A scalar stays one, as `cut` expects.
+        # A scalar stays one, as `shard_of_state` expects.
         self.shards = [part.shard if part.order else part.shard[0] for part in stepped]
         self.scalars = [index for index, part in enumerate(stepped) if not part.order]
         self.addresses = list(map(Tensor.data_ptr, self.shards))
@@ -57,12 +57,12 @@ class _Layout:
 class ShardStep:
     """Each parameter is narrowed in place, so that it remains the key of its state."""
 
-    def __init__(self, names: dict[Tensor, str], policy: Scattering) -> None:
-        self._names, self._policy = names, policy
+    def __init__(self, names: dict[Tensor, str], client: ShardedReducerClient) -> None:
+        self._names, self._client = names, client
         self._parameters: list[Tensor] = []
-        self._place = Place(0, 1)
+        self._partition = Partition(0, 1)
         # The layout is kept while the parameters and their memory stay the same.
-        self._layout, self._key = _Layout([], self._place), ()
+        self._layout, self._key = _Layout([], self._partition), ()
         # The job and the parameters for which the ranks have compared their memory orders.
         self._compared: tuple[object, set[int]] = None, set()
         # The whole gradients, while the parameters are narrowed.
@@ -70,8 +70,8 @@ class ShardStep:
         # A subclass's step may call its base's, and both run the step hooks.
         self._depth = 0
 
-    def prepare(self, parameters: list[Tensor], place: Place) -> None:
-        self._parameters, self._place, self._depth = parameters, place, 0
+    def prepare(self, parameters: list[Tensor], partition: Partition) -> None:
+        self._parameters, self._partition, self._depth = parameters, partition, 0
 
     def begin(self, *_hook_arguments: object) -> None:
         self._depth += 1
@@ -94,8 +94,8 @@ class ShardStep:
         if self._depth:
             return
         self.restore()
-        for shards, wholes in self._layout.gathers if self._place.size > 1 else ():
-            where = "optimizer.weights", id_of(self._policy.process_set)
+        for shards, wholes in self._layout.gathers if self._partition.size > 1 else ():
+            where = "optimizer.weights", id_of(self._client.process_set)
             _core.submit(ALLGATHER, shards, wholes, None, True, *where)
         for part in self._layout.copied:
             part.weights.copy_(unflatten(part.flat, part.weights.shape, part.order))
@@ -116,36 +116,38 @@ class ShardStep:
         has_gradient = map(is_not, map(_get_gradient, self._parameters), repeat(None))
         parameters = list(compress(self._parameters, has_gradient))
         ids = list(map(id, parameters))
-        key: Any = self._place, ids, list(map(Tensor.data_ptr, parameters))
+        key: Any = self._partition, ids, list(map(Tensor.data_ptr, parameters))
         if key != self._key:
-            self._layout = _Layout(list(map(self._part_of, parameters)), self._place)
+            self._layout = _Layout(list(map(self._part_of, parameters)), self._partition)
             self._key = key
         job, compared = self._compared
         if job is not global_process_set.ranks:
             job, compared = global_process_set.ranks, set()
-        if self._place.size > 1 and not compared.issuperset(ids):
-            _check_alike(self._layout.parts, self._policy.process_set)
+        if self._partition.size > 1 and not compared.issuperset(ids):
+            _check_same_layout(self._layout.parts, self._client.process_set)
             self._compared = job, compared.union(ids)
         return self._layout
 
     def _part_of(self, parameter: Tensor) -> _Part:
-        weights, order = parameter.data, self._policy.order_of(parameter)
+        weights, order = parameter.data, self._client.order_of(parameter)
         flat = flatten(weights, order)
         name = self._names.get(parameter, "")
-        return _Part(name, parameter, order, weights, flat, self._place.shard_of(flat))
+        return _Part(name, parameter, order, weights, flat, self._partition.shard_of(flat))
 
     def _own_gradients(self, layout: _Layout, gradients: list[Tensor]) -> Iterable[Tensor]:
         is_sharded = set(map(type, gradients)) == {ShardedGradient}
-        if is_sharded and set(map(attrgetter("sharding.place"), gradients)) == {self._place}:
+        if is_sharded and set(map(attrgetter("sharding.partition"), gradients)) == {
+            self._partition
+        }:
             return map(attrgetter("shard"), gradients)
         return map(self._own_gradient, layout.parts, gradients)
 
     def _own_gradient(self, part: _Part, gradient: Tensor) -> Tensor:
         if gradient.is_sparse:
-            raise sparse_refusal(part.name)
+            raise sparse_gradient_error(part.name)
         if not isinstance(gradient, ShardedGradient):
-            return self._place.shard_of(flatten(gradient.detach(), part.order))
-        if gradient.sharding.place != self._place:
+            return self._partition.shard_of(flatten(gradient.detach(), part.order))
+        if gradient.sharding.partition != self._partition:
             raise RuntimeError(
                 f"the gradient {part.name!r} was sharded among other ranks; call zero_grad() after "
                 "the ranks have changed"
@@ -157,7 +159,7 @@ def _set_each(tensors: list[Tensor], attribute: str, values: Iterable[Tensor | N
     deque(map(setattr, tensors, repeat(attribute), values), maxlen=0)
 
 
-def _check_alike(parts: list[_Part], process_set: ProcessSet) -> None:
+def _check_same_layout(parts: list[_Part], process_set: ProcessSet) -> None:
     """Before anything changes. Shards that do not fit together would mix the weights up."""
     own = [(part.name, part.order) for part in parts]
     ranks = process_set.ranks or []
@@ -166,10 +168,10 @@ def _check_alike(parts: list[_Part], process_set: ProcessSet) -> None:
         for name in first | other:
             if first.get(name) != other.get(name):
                 raise _core.RoundelInternalError(
-                    f"ranks disagree on how to shard {name!r}: it has {_words(first.get(name))} on "
-                    f"rank {ranks[0]}, but {_words(other.get(name))} on rank {rank}"
+                    f"ranks disagree on how to shard {name!r}: it has {_describe_order(first.get(name))} on "
+                    f"rank {ranks[0]}, but {_describe_order(other.get(name))} on rank {rank}"
                 )
 
 
-def _words(order: Order | None) -> str:
+def _describe_order(order: Order | None) -> str:
     return "no gradient" if order is None else f"its dimensions in the memory order {list(order)}"

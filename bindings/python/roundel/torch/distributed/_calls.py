@@ -15,10 +15,10 @@ from torch.distributed import ReduceOp
 
 from roundel import _codes as codes
 from roundel._core import RoundelInternalError
-from roundel.torch.distributed._group_ranks import Members
+from roundel.torch.distributed._group_ranks import GroupRanks
 
 # Takes the outputs that the runtime allocated, and the rows of each that came from each member.
-Delivery = Callable[[list[Tensor], list[list[int]]], None]
+OutputWriter = Callable[[list[Tensor], list[list[int]]], None]
 
 _ARITHMETIC = {
     ReduceOp.SUM: codes.Sum,
@@ -40,7 +40,7 @@ class Call(NamedTuple):
     collective: int
     input: Any
     output: Any
-    delivery: Delivery | None = None
+    writer: OutputWriter | None = None
     op: int = codes.Sum
     prescale: float = 1.0
     root: int = 0
@@ -66,11 +66,11 @@ def _movable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if is_float8 else tensor
 
 
-def _join(tensors: Sequence[Tensor]) -> Tensor:
+def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([_flat(_movable(tensor.detach())) for tensor in tensors])
 
 
-def _delivery(write: Callable[..., object]) -> Delivery:
+def _writer(write: Callable[..., object]) -> OutputWriter:
     """It may run on another thread, and must be allowed to write what the caller could."""
     is_inference = torch.is_inference_mode_enabled()
 
@@ -81,35 +81,37 @@ def _delivery(write: Callable[..., object]) -> Delivery:
     return deliver
 
 
-def _into(target: Tensor) -> tuple[Tensor | None, Delivery | None]:
+def _into(target: Tensor) -> tuple[Tensor | None, OutputWriter | None]:
     if _is_direct(target):
         return _flat(target), None
-    return None, _delivery(lambda output, _: target.copy_(output.view(target.shape)))
+    return None, _writer(lambda output, _: target.copy_(output.view(target.shape)))
 
 
-def _into_each(members: Members, targets: Sequence[Tensor], action: str) -> tuple[None, Delivery]:
-    targets = members.ascending(targets)
+def _into_each(
+    group: GroupRanks, targets: Sequence[Tensor], action: str
+) -> tuple[None, OutputWriter]:
+    targets = group.ascending(targets)
 
     def write(output: Tensor, counts: list[int]) -> None:
         parts = output.split_with_sizes(counts)
-        for rank, target, part in zip(sorted(members.ranks), targets, parts, strict=True):
+        for rank, target, part in zip(sorted(group.ranks), targets, parts, strict=True):
             if len(part) != target.numel():
                 raise RoundelInternalError(
                     f"ranks disagree on {action}: rank {rank} gave {len(part)} elements, but "
-                    f"rank {members.ranks[members.own_place]} expects {target.numel()} from it"
+                    f"rank {group.ranks[group.group_rank]} expects {target.numel()} from it"
                 )
             _movable(target).copy_(part.view(target.shape))
 
-    return None, _delivery(write)
+    return None, _writer(write)
 
 
-def _nowhere(*_: object) -> None:
+def _no_output(*_: object) -> None:
     """The delivery on a rank that gets no output."""
 
 
-def _in_place(tensor: Tensor) -> tuple[Tensor, Tensor | None, Delivery | None]:
-    output, delivery = _into(tensor)
-    return _flat(tensor) if output is None else output, output, delivery
+def _in_place(tensor: Tensor) -> tuple[Tensor, Tensor | None, OutputWriter | None]:
+    output, writer = _into(tensor)
+    return _flat(tensor) if output is None else output, output, writer
 
 
 def _arithmetic(op: Any) -> tuple[int, float]:
@@ -121,12 +123,12 @@ def _arithmetic(op: Any) -> tuple[int, float]:
     raise ValueError(f"{op.op} is not a reduce op")
 
 
-def _reduce_here(source: Tensor, op: Any, write: Callable[..., object]) -> Call:
+def _reduce_locally(source: Tensor, op: Any, write: Callable[..., object]) -> Call:
     """For ops that the runtime lacks, every member gathers all inputs."""
     if source.is_floating_point():
         raise ValueError(f"{op.op} needs integers or bools, not {source.dtype}")
-    delivery = _delivery(lambda rows, _: write(functools.reduce(_BITWISE[op.op], rows)))
-    return Call(codes.ALLGATHER, source.reshape(1, source.numel()), None, delivery)
+    writer = _writer(lambda rows, _: write(functools.reduce(_BITWISE[op.op], rows)))
+    return Call(codes.ALLGATHER, source.reshape(1, source.numel()), None, writer)
 
 
 def _sparse_allreduce(tensor: Tensor, op: Any) -> Call:
@@ -138,110 +140,112 @@ def _sparse_allreduce(tensor: Tensor, op: Any) -> Call:
         joined = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False)
         tensor.copy_(joined.coalesce())
 
-    return Call(codes.ALLGATHER, (own.indices().t(), own.values()), None, _delivery(write))
+    return Call(codes.ALLGATHER, (own.indices().t(), own.values()), None, _writer(write))
 
 
 def allreduce(tensor: Tensor, op: Any) -> Call:
     if tensor.is_sparse:
         return _sparse_allreduce(tensor, op)
     if op.op in _BITWISE:
-        return _reduce_here(tensor, op, lambda total: tensor.copy_(total.view_as(tensor)))
+        return _reduce_locally(tensor, op, lambda total: tensor.copy_(total.view_as(tensor)))
     return Call(codes.ALLREDUCE, *_in_place(tensor), *_arithmetic(op))
 
 
-def reduce(members: Members, tensor: Tensor, op: Any, root: int) -> Call:
+def reduce(group: GroupRanks, tensor: Tensor, op: Any, root: int) -> Call:
     if op.op in _BITWISE:
         call = allreduce(tensor, op)
     else:
-        call = Call(codes.REDUCE, *_in_place(tensor), *_arithmetic(op), members.ranks[root])
-    return call if root == members.own_place else call._replace(output=None, delivery=_nowhere)
+        call = Call(codes.REDUCE, *_in_place(tensor), *_arithmetic(op), group.ranks[root])
+    return call if root == group.group_rank else call._replace(output=None, writer=_no_output)
 
 
-def reduce_scatter(members: Members, output: Tensor, parts: Sequence[Tensor], op: Any) -> Call:
-    if (count := parts[members.own_place].numel()) != output.numel():
+def reduce_scatter(group: GroupRanks, output: Tensor, parts: Sequence[Tensor], op: Any) -> Call:
+    if (count := parts[group.group_rank].numel()) != output.numel():
         raise ValueError(f"this rank's part has {count} elements, but the output {output.numel()}")
-    source = _join(members.ascending(parts))
+    source = _concatenate(group.ascending(parts))
     if op.op not in _BITWISE and all(part.numel() == count for part in parts):
         return Call(codes.REDUCESCATTER, source, *_into(output), *_arithmetic(op))
-    own_rank = members.ranks[members.own_place]
-    start = sum(p.numel() for p, rank in zip(parts, members.ranks, strict=True) if rank < own_rank)
+    own_rank = group.ranks[group.group_rank]
+    start = sum(p.numel() for p, rank in zip(parts, group.ranks, strict=True) if rank < own_rank)
 
     def write(total: Tensor, *_: list[int]) -> None:
         output.copy_(total[start : start + count].view(output.shape))
 
     if op.op in _BITWISE:
-        return _reduce_here(source, op, write)
-    return Call(codes.ALLREDUCE, source, None, _delivery(write), *_arithmetic(op))
+        return _reduce_locally(source, op, write)
+    return Call(codes.ALLREDUCE, source, None, _writer(write), *_arithmetic(op))
 
 
-def reduce_scatter_single(members: Members, output: Tensor, source: Tensor, op: Any) -> Call:
-    _check_whole(members, source, output)
-    if members.is_ascending and op.op not in _BITWISE:
+def reduce_scatter_single(group: GroupRanks, output: Tensor, source: Tensor, op: Any) -> Call:
+    _check_whole(group, source, output)
+    if group.is_ascending and op.op not in _BITWISE:
         return Call(codes.REDUCESCATTER, _flat(source), *_into(output), *_arithmetic(op))
-    return reduce_scatter(members, output, members.split(_flat(source)), op)
+    return reduce_scatter(group, output, group.split(_flat(source)), op)
 
 
-def _check_whole(members: Members, whole: Tensor, part: Tensor) -> None:
-    if whole.numel() != members.size * part.numel():
+def _check_whole(group: GroupRanks, whole: Tensor, part: Tensor) -> None:
+    if whole.numel() != group.size * part.numel():
         raise ValueError(
             f"a tensor of shape {list(whole.shape)} cannot hold one of shape {list(part.shape)} "
-            f"for each of {members.size} ranks"
+            f"for each of {group.size} ranks"
         )
 
 
-def broadcast(members: Members, tensor: Tensor, root: int) -> Call:
-    return Call(codes.BROADCAST, *_in_place(_movable(tensor)), root=members.ranks[root])
+def broadcast(group: GroupRanks, tensor: Tensor, root: int) -> Call:
+    return Call(codes.BROADCAST, *_in_place(_movable(tensor)), root=group.ranks[root])
 
 
-def allgather(members: Members, outputs: Sequence[Tensor], source: Tensor) -> Call:
-    target = _into_each(members, outputs, "all_gather")
+def allgather(group: GroupRanks, outputs: Sequence[Tensor], source: Tensor) -> Call:
+    target = _into_each(group, outputs, "all_gather")
     return Call(codes.ALLGATHER, _flat(_movable(source)), *target)
 
 
-def allgather_single(members: Members, output: Tensor, source: Tensor) -> Call:
-    _check_whole(members, output, source)
+def allgather_single(group: GroupRanks, output: Tensor, source: Tensor) -> Call:
+    _check_whole(group, output, source)
     if not output.is_contiguous():
-        return allgather(members, members.split(output), source)
+        return allgather(group, group.split(output), source)
     # As one row each, so that the runtime compares the ranks' sizes.
-    rows = _movable(output.detach()).view(members.size, source.numel())
-    if not members.is_ascending:
-        return allgather(members, rows.unbind(), source)
+    rows = _movable(output.detach()).view(group.size, source.numel())
+    if not group.is_ascending:
+        return allgather(group, rows.unbind(), source)
     return Call(codes.ALLGATHER, _movable(source).reshape(1, source.numel()), rows)
 
 
-def gather(members: Members, outputs: Sequence[Tensor], source: Tensor, root: int) -> Call:
-    is_root = root == members.own_place
-    target = _into_each(members, outputs, "gather") if is_root else (None, _nowhere)
-    return Call(codes.GATHER, _flat(_movable(source)), *target, root=members.ranks[root])
+def gather(group: GroupRanks, outputs: Sequence[Tensor], source: Tensor, root: int) -> Call:
+    is_root = root == group.group_rank
+    target = _into_each(group, outputs, "gather") if is_root else (None, _no_output)
+    return Call(codes.GATHER, _flat(_movable(source)), *target, root=group.ranks[root])
 
 
-def scatter(members: Members, output: Tensor, parts: Sequence[Tensor], root: int) -> Call:
+def scatter(group: GroupRanks, output: Tensor, parts: Sequence[Tensor], root: int) -> Call:
     output = _movable(output)
-    call = Call(codes.SCATTER, output.new_empty(0), *_into(output), root=members.ranks[root])
-    if root != members.own_place:
+    call = Call(codes.SCATTER, output.new_empty(0), *_into(output), root=group.ranks[root])
+    if root != group.group_rank:
         return call
-    parts = members.ascending(parts)
-    return call._replace(input=_join(parts), splits=[part.numel() for part in parts])
+    parts = group.ascending(parts)
+    return call._replace(input=_concatenate(parts), splits=[part.numel() for part in parts])
 
 
-def alltoall(members: Members, outputs: Sequence[Tensor], parts: Sequence[Tensor]) -> Call:
-    parts = members.ascending(parts)
-    target = _into_each(members, outputs, "all_to_all")
-    return Call(codes.ALLTOALL, _join(parts), *target, splits=[part.numel() for part in parts])
+def alltoall(group: GroupRanks, outputs: Sequence[Tensor], parts: Sequence[Tensor]) -> Call:
+    parts = group.ascending(parts)
+    target = _into_each(group, outputs, "all_to_all")
+    return Call(
+        codes.ALLTOALL, _concatenate(parts), *target, splits=[part.numel() for part in parts]
+    )
 
 
 def alltoall_single(
-    members: Members, output: Tensor, source: Tensor, rows_in: list[int], rows_out: list[int]
+    group: GroupRanks, output: Tensor, source: Tensor, rows_in: list[int], rows_out: list[int]
 ) -> Call:
-    if not (members.is_ascending and _is_direct(output)):
-        outputs = members.split(output.detach(), rows_in)
-        return alltoall(members, outputs, members.split(source, rows_out))
+    if not (group.is_ascending and _is_direct(output)):
+        outputs = group.split(output.detach(), rows_in)
+        return alltoall(group, outputs, group.split(source, rows_out))
     splits = [rows * math.prod(source.shape[1:]) for rows in rows_out]
     return Call(codes.ALLTOALL, _flat(_movable(source)), _flat(_movable(output)), splits=splits)
 
 
 def send(tensor: Tensor, peer: int, name: str) -> Call:
-    return Call(codes.SEND, _flat(_movable(tensor)), None, _nowhere, root=peer, name=name)
+    return Call(codes.SEND, _flat(_movable(tensor)), None, _no_output, root=peer, name=name)
 
 
 def receive(tensor: Tensor, peer: int, name: str) -> Call:

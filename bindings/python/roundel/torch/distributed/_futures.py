@@ -16,7 +16,7 @@ from torch.futures import Future
 from roundel import _codes as codes
 from roundel.torch.distributed._operations import Operation
 
-_WATCHER_NAME = "roundel-futures"
+_THREAD_NAME = "roundel-futures"
 _SECONDS_BETWEEN_DEADLINE_CHECKS = 0.2
 
 
@@ -38,7 +38,7 @@ class _Promise:
         # C++ would take an exception that Python sets for a value, but not one that this raises.
         self.future: Future[list[Tensor]] = self._outcome.then(_value_or_error)
 
-    def keep(self) -> None:
+    def fulfill(self) -> None:
         """Wait for the operations, and complete the future."""
         try:
             for operation in self.operations:
@@ -48,11 +48,11 @@ class _Promise:
             raise
         self._complete(self._result)
 
-    def keep_if_due(self) -> bool:
+    def fulfill_if_ready(self) -> bool:
         open_ones = [o for o in self.operations if not o.completion.is_over()]
         if not open_ones:
             with contextlib.suppress(RuntimeError, ValueError):  # The future has it.
-                self.keep()
+                self.fulfill()
         elif time.monotonic() > self._deadline:
             self._complete(open_ones[0].timed_out(self._seconds))
         return self._once.locked()
@@ -73,46 +73,46 @@ def _value_or_error(future: Future[Any]) -> Any:
     return value
 
 
-class _Watcher(threading.Thread):
+class _CompletionThread(threading.Thread):
     """Sleeps until the runtime reports that an operation with a future is over."""
 
     def __init__(self) -> None:
-        super().__init__(name=_WATCHER_NAME, daemon=True)
-        self._bell = os.eventfd(0)
+        super().__init__(name=_THREAD_NAME, daemon=True)
+        self._wakeup = os.eventfd(0)
         self._promises: dict[_Promise, None] = {}
         self._is_stopping = False
         self.start()
-        atexit.register(self._retire)
+        atexit.register(self._shut_down)
 
-    def _retire(self) -> None:
+    def _shut_down(self) -> None:
         """A daemon thread that is inside PyTorch when Python ends would abort the process."""
         self._is_stopping = True
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
         self.join(timeout=1)
 
     def watch(self, promise: _Promise) -> None:
         self._promises[promise] = None
         for operation in promise.operations:
-            operation.completion.report_to(self._bell)
+            operation.completion.report_to(self._wakeup)
 
     def run(self) -> None:
         poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
+        poller.register(self._wakeup, select.POLLIN)
         while not self._is_stopping:
             if poller.poll(1000 * _SECONDS_BETWEEN_DEADLINE_CHECKS):
-                os.eventfd_read(self._bell)
-            self._keep_promises()
+                os.eventfd_read(self._wakeup)
+            self._fulfill_promises()
 
-    def _keep_promises(self) -> None:
+    def _fulfill_promises(self) -> None:
         # The program's callbacks may submit, so meanwhile deadlock detection must count it.
         self.name = "future callbacks"
         for promise in list(self._promises):
-            if promise.keep_if_due():
+            if promise.fulfill_if_ready():
                 del self._promises[promise]
-        self.name = _WATCHER_NAME
+        self.name = _THREAD_NAME
 
 
-_watcher: _Watcher | None = None
+_watcher: _CompletionThread | None = None
 _watcher_lock = threading.Lock()
 
 
@@ -120,7 +120,7 @@ def _watch(promise: _Promise) -> None:
     global _watcher
     with _watcher_lock:
         if _watcher is None or not _watcher.is_alive():  # A forked child has no threads.
-            _watcher = _Watcher()
+            _watcher = _CompletionThread()
     _watcher.watch(promise)
 
 
@@ -130,13 +130,13 @@ def future_of(
     promise = _Promise(operations, result, seconds)
     # A callback may wait for the future, and so block the one thread that would complete it.
     if _this_thread.is_in_callback or not operations:
-        promise.keep()
+        promise.fulfill()
         return promise.future
     _watch(promise)
     if torch._C._current_graph_task_id() >= 0 and operations[0].collective == codes.ALLREDUCE:
         # This runs just before DistributedDataParallel waits for its buckets. So the caller waits
         # inside Roundel instead, which spares a wake-up and lets a deadlock be diagnosed.
-        torch.autograd.Variable._execution_engine.queue_callback(promise.keep)
+        torch.autograd.Variable._execution_engine.queue_callback(promise.fulfill)
     else:
         operations[0].is_over()
     return promise.future

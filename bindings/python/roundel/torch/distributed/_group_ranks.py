@@ -8,21 +8,21 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-class Members:
+class GroupRanks:
     """A group's ranks in PyTorch's order. Roundel's is always ascending."""
 
-    def __init__(self, ranks: Sequence[int], own_place: int) -> None:
+    def __init__(self, ranks: Sequence[int], group_rank: int) -> None:
         self.ranks = list(ranks)
-        self.own_place = own_place
+        self.group_rank = group_rank
         self.size = len(ranks)
-        self._places = sorted(range(self.size), key=self.ranks.__getitem__)
+        self._ascending_order = sorted(range(self.size), key=self.ranks.__getitem__)
         self.is_ascending = self.ranks == sorted(ranks)
 
     def ascending(self, each: Sequence[T]) -> list[T]:
         """What is given for each member, in Roundel's order."""
         if len(each) != self.size:
             raise ValueError(f"there are {len(each)} parts for a group of {self.size} ranks")
-        return [each[place] for place in self._places]
+        return [each[index] for index in self._ascending_order]
 
     def split(self, tensor: Tensor, rows: Sequence[int] = ()) -> Sequence[Tensor]:
         """Each member's part of a tensor that was made by concatenating or stacking."""

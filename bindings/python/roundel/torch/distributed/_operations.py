@@ -52,7 +52,7 @@ class Operation:
         self._error: Exception | None = None
         is_on_gpu = isinstance(call.input, Tensor) and call.input.is_cuda
         self._gpu = call.input.device if is_on_gpu else None
-        self._delivered: torch.cuda.Event | None = None
+        self._done_event: torch.cuda.Event | None = None
         _started.append(self)
 
     def is_over(self) -> bool:
@@ -61,7 +61,7 @@ class Operation:
             with contextlib.suppress(ValueError):  # Another thread has just finished it.
                 poll(self._handle)
             self.finish_if_over()
-        return self.is_finished and (self._delivered is None or self._delivered.query())  # type: ignore[no-untyped-call]
+        return self.is_finished and (self._done_event is None or self._done_event.query())  # type: ignore[no-untyped-call]
 
     def wait(self, seconds: float) -> None:
         """Raise its error. For CUDA tensors, make the current stream wait for the result."""
@@ -72,8 +72,8 @@ class Operation:
                 raise self.timed_out(seconds) from None
         if self._error is not None:
             raise self._error
-        if self._delivered is not None:
-            torch.cuda.current_stream(self._gpu).wait_event(self._delivered)
+        if self._done_event is not None:
+            torch.cuda.current_stream(self._gpu).wait_event(self._done_event)
 
     def finish_if_over(self) -> None:
         if self.completion.is_over() and self._lock.acquire(blocking=False):
@@ -98,7 +98,7 @@ class Operation:
         try:
             synchronize_within(seconds, self._handle)
             if self._gpu is not None:
-                self._delivered = torch.cuda.current_stream(self._gpu).record_event()
+                self._done_event = torch.cuda.current_stream(self._gpu).record_event()
         except (RuntimeError, ValueError) as error:
             self._error = error
         self.is_finished = True

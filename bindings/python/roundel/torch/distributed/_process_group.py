@@ -13,7 +13,7 @@ from roundel import _codes as codes
 from roundel.torch._uncompiled import uncompiled
 from roundel.torch.distributed import _calls as calls
 from roundel.torch.distributed._calls import Call
-from roundel.torch.distributed._group_ranks import Members
+from roundel.torch.distributed._group_ranks import GroupRanks
 from roundel.torch.distributed._operations import Operation, run, unfinished
 from roundel.torch.distributed._work import FINISHED, Work
 
@@ -24,20 +24,20 @@ _SUM = dist.AllreduceOptions()
 
 
 @uncompiled
-class Group(_ProcessGroup):  # type: ignore[misc]
+class ProcessGroupRoundel(_ProcessGroup):  # type: ignore[misc]
     supports_coalescing = False
     supports_splitting = False
 
     def __init__(
         self,
-        members: Members,
+        group: GroupRanks,
         process_set: int,
         timeout: datetime.timedelta,
         name: str,
         on_shutdown: Callable[[], None] | None = None,
     ) -> None:
-        super().__init__(members.own_place, members.size)
-        self._members, self._process_set, self._on_shutdown = members, process_set, on_shutdown
+        super().__init__(group.group_rank, group.size)
+        self._group, self._process_set, self._on_shutdown = group, process_set, on_shutdown
         self._seconds = timeout.total_seconds()
         self._name, self._description = name, "undefined"
         self._messages: collections.Counter[tuple[int, int, int]] = collections.Counter()
@@ -53,7 +53,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             work.wait()
         return work
 
-    def _spell_out(self, method: str, *args: Any, **kwargs: Any) -> Work:
+    def _call_overload(self, method: str, *args: Any, **kwargs: Any) -> Work:
         """For short forms such as `broadcast(tensor, 0)`. PyTorch calls back with the long one."""
         work: Work = getattr(_ProcessGroup, method)(self, *args, **kwargs)
         return work
@@ -61,36 +61,36 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     def allreduce(self, *args: Any, **kwargs: Any) -> Work:
         if len(args) == 2 and type(args[1]) is type(_SUM):
             return self.allreduce_coalesced(*args)
-        return self._spell_out("allreduce", *args, **kwargs)
+        return self._call_overload("allreduce", *args, **kwargs)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _SUM) -> Work:
         op = opts.reduceOp
         return self._launch([calls.allreduce(tensor, op) for tensor in tensors], tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        call = calls.reduce(self._members, _only(tensors), opts.reduceOp, opts.rootRank)
+        call = calls.reduce(self._group, _only(tensors), opts.reduceOp, opts.rootRank)
         return self._launch([call], tensors, opts)
 
     def broadcast(self, *args: Any, **kwargs: Any) -> Work:
         if len(args) != 2 or isinstance(args[0], Tensor):
-            return self._spell_out("broadcast", *args, **kwargs)
+            return self._call_overload("broadcast", *args, **kwargs)
         tensors, opts = args
-        call = calls.broadcast(self._members, _only(tensors), opts.rootRank)
+        call = calls.broadcast(self._group, _only(tensors), opts.rootRank)
         return self._launch([call], tensors, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        call = calls.allgather(self._members, outputs[0], _only(inputs))
+        call = calls.allgather(self._group, outputs[0], _only(inputs))
         return self._launch([call], outputs[0], opts)
 
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
         pairs = zip(zip(*outputs, strict=True), inputs, strict=True)
-        batch = [calls.allgather(self._members, *pair) for pair in pairs]
+        batch = [calls.allgather(self._group, *pair) for pair in pairs]
         return self._launch(batch, [tensor for each in outputs for tensor in each], opts)
 
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
-        return self._launch([calls.allgather_single(self._members, output, source)], [output], opts)
+        return self._launch([calls.allgather_single(self._group, output, source)], [output], opts)
 
     _allgather_base = all_gather_single
 
@@ -98,29 +98,29 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        batch = [calls.allgather_single(self._members, *pair) for pair in pairs]
+        batch = [calls.allgather_single(self._group, *pair) for pair in pairs]
         return self._launch(batch, outputs, opts)
 
     allgather_into_tensor_coalesced = all_gather_single_coalesced
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         parts = outputs[0] if outputs else []
-        call = calls.gather(self._members, parts, _only(inputs), opts.rootRank)
+        call = calls.gather(self._group, parts, _only(inputs), opts.rootRank)
         return self._launch([call], parts, opts)
 
     def gather_single(self, output: Tensor, source: Tensor, opts: Any) -> Work:
-        if opts.rootRank != self._members.own_place:
+        if opts.rootRank != self._group.group_rank:
             return self.gather([], [source], opts)
         whole = output.detach().view(-1) if output.is_contiguous() else output.detach()
-        return self.gather([list(self._members.split(whole))], [source], opts)
+        return self.gather([list(self._group.split(whole))], [source], opts)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         parts = inputs[0] if inputs else []
-        call = calls.scatter(self._members, _only(outputs), parts, opts.rootRank)
+        call = calls.scatter(self._group, _only(outputs), parts, opts.rootRank)
         return self._launch([call], outputs, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _SUM) -> Work:
-        call = calls.reduce_scatter(self._members, _only(outputs), inputs[0], opts.reduceOp)
+        call = calls.reduce_scatter(self._group, _only(outputs), inputs[0], opts.reduceOp)
         return self._launch([call], outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = _SUM) -> Work:
@@ -132,13 +132,13 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = _SUM
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        batch = [calls.reduce_scatter_single(self._members, *p, opts.reduceOp) for p in pairs]
+        batch = [calls.reduce_scatter_single(self._group, *p, opts.reduceOp) for p in pairs]
         return self._launch(batch, outputs, opts)
 
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._launch([calls.alltoall(self._members, outputs, inputs)], outputs, opts)
+        return self._launch([calls.alltoall(self._group, outputs, inputs)], outputs, opts)
 
     def all_to_all_single(
         self,
@@ -148,7 +148,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         rows_out: list[int],
         opts: Any = None,
     ) -> Work:
-        call = calls.alltoall_single(self._members, output, source, rows_in, rows_out)
+        call = calls.alltoall_single(self._group, output, source, rows_in, rows_out)
         return self._launch([call], [output], opts)
 
     alltoall_base = all_to_all_single
@@ -173,24 +173,24 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         return Work([*earlier, Operation(calls.BARRIER, self._process_set)], [], seconds)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        name = self._next_message(self._members.own_place, peer, tag)
+        name = self._next_message(self._group.group_rank, peer, tag)
         return self._launch(
-            [calls.send(_only(tensors), self._members.ranks[peer], name)], tensors, None
+            [calls.send(_only(tensors), self._group.ranks[peer], name)], tensors, None
         )
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        name = self._next_message(peer, self._members.own_place, tag)
-        call = calls.receive(_only(tensors), self._members.ranks[peer], name)
+        name = self._next_message(peer, self._group.group_rank, tag)
+        call = calls.receive(_only(tensors), self._group.ranks[peer], name)
         return Work([Operation(call, self._process_set)], tensors, self._seconds, peer)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        if self._members.size != 2:
+        if self._group.size != 2:
             raise NotImplementedError("Roundel cannot receive from any rank; say which with src=")
-        return self.recv(tensors, 1 - self._members.own_place, tag)
+        return self.recv(tensors, 1 - self._group.group_rank, tag)
 
     def _next_message(self, sender: int, receiver: int, tag: int) -> str:
         """Messages match in order within a group and a tag, and independently otherwise."""
-        ranks = self._members.ranks
+        ranks = self._group.ranks
         if not (0 <= sender < len(ranks) and 0 <= receiver < len(ranks)):
             raise ValueError(f"a group of {len(ranks)} has no rank {max(sender, receiver)}")
         self._messages[sender, receiver, tag] += 1
@@ -227,7 +227,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         is_made = self in dist.distributed_c10d._world.pg_map
         return [torch.device("cpu"), torch.device("cuda")] if is_made else []
 
-    def _get_backend(self, device: torch.device) -> "Group":
+    def _get_backend(self, device: torch.device) -> "ProcessGroupRoundel":
         return self
 
     get_backend = _get_backend

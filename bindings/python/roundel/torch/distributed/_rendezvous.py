@@ -17,43 +17,47 @@ from torch.distributed.constants import default_pg_timeout
 from roundel import _core, _store
 from roundel._runtime import lifecycle
 from roundel.torch.distributed import _calls as calls
-from roundel.torch.distributed._group_ranks import Members
+from roundel.torch.distributed._group_ranks import GroupRanks
 from roundel.torch.distributed._operations import run, unfinished
-from roundel.torch.distributed._process_group import Group
+from roundel.torch.distributed._process_group import ProcessGroupRoundel
 
 _WORLD = 0
 # Where a launcher that Roundel knows gives the size of its job.
 _SIZE_VARIABLES = ("ROUNDEL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_groups_led = itertools.count()
+_group_counter = itertools.count()
 
 
-def create_group(options: Any, _backend_options: Any) -> Group:
+def create_group(options: Any, _backend_options: Any) -> ProcessGroupRoundel:
     """PyTorch calls it on the members only. The default group comes with no list of ranks."""
     rank, size = options.group_rank, options.group_size
     ranks = options.global_ranks_in_group
     if not ranks:
-        _leave()  # Older releases do not say when they destroy a group.
-        _join(options, rank, size)
-        members = Members(range(size), rank)
-        return Group(members, _WORLD, options.timeout, options.group_id, on_shutdown=_leave)
+        _shutdown_runtime()  # Older releases do not say when they destroy a group.
+        _init_runtime(options, rank, size)
+        group = GroupRanks(range(size), rank)
+        return ProcessGroupRoundel(
+            group, _WORLD, options.timeout, options.group_id, on_shutdown=_shutdown_runtime
+        )
     if not _core.is_initialized() and len(ranks) < dist.get_world_size():
         raise ValueError(
             "beside another default backend, Roundel's first group must have all ranks; "
             "make one with new_group(backend='roundel'), or call roundel.torch.init()"
         )
-    _join(options, dist.get_rank(), dist.get_world_size())
-    members = Members(ranks, rank)
-    number = _agree_on_number(members, options.timeout.total_seconds())
-    return Group(members, _core.open_process_set(number, ranks), options.timeout, options.group_id)
+    _init_runtime(options, dist.get_rank(), dist.get_world_size())
+    group = GroupRanks(ranks, rank)
+    number = _agree_on_number(group, options.timeout.total_seconds())
+    return ProcessGroupRoundel(
+        group, _core.open_process_set(number, ranks), options.timeout, options.group_id
+    )
 
 
-def _join(options: Any, rank: int, size: int) -> None:
+def _init_runtime(options: Any, rank: int, size: int) -> None:
     if not _core.is_initialized():
         settings = _start_timeout(options.timeout)
         if not _has_launcher(size):
             timeout = settings.get("ROUNDEL_START_TIMEOUT")
-            settings |= _meet_through(options.store, rank, size, timeout)
-        lifecycle.borrow(settings)
+            settings |= _rendezvous_settings(options.store, rank, size, timeout)
+        lifecycle.init_for_c10d(settings)
     if (_core.rank(), _core.size()) != (rank, size):
         raise ValueError(
             f"this process is rank {rank} of {size} for torch.distributed, "
@@ -68,10 +72,10 @@ def _start_timeout(timeout: datetime.timedelta) -> dict[str, str]:
     return {"ROUNDEL_START_TIMEOUT": f"{min(max(timeout.total_seconds(), 0.1), 1e6):f}"}
 
 
-def _leave() -> None:
+def _shutdown_runtime() -> None:
     for operation in unfinished():
         operation.abandon()
-    lifecycle.give_back()
+    lifecycle.shutdown_for_c10d()
 
 
 def _has_launcher(size: int) -> bool:
@@ -82,24 +86,24 @@ def _has_launcher(size: int) -> bool:
     return any(os.environ.get(variable) == str(size) for variable in variables)
 
 
-def _meet_through(store: Store, rank: int, size: int, timeout: str | None) -> dict[str, str]:
+def _rendezvous_settings(store: Store, rank: int, size: int, timeout: str | None) -> dict[str, str]:
     """The settings with which ranks meet that have only PyTorch's store in common."""
     # A store may outlive its group, and still hold the keys of the last meeting.
-    store = PrefixStore(f"roundel/{store.add(f'roundel/meetings/{rank}', 1)}", store)
+    store = PrefixStore(f"roundel/{store.add(f'roundel/rendezvous/{rank}', 1)}", store)
     store.set(f"machine/{rank}", _this_machine())
     if rank == 0:
         is_one_machine = len({store.get(f"machine/{other}") for other in range(size)}) == 1
-        store.set("place", secrets.token_hex(16) if is_one_machine else _own_tcp_place())
-    place = bytes(store.get("place")).decode()
-    is_tcp = place.startswith(":")
+        store.set("address", secrets.token_hex(16) if is_one_machine else _choose_port())
+    address = bytes(store.get("address")).decode()
+    is_tcp = address.startswith(":")
     if is_tcp:
         # Rank 0 listens beyond the loopback even if it was told "localhost".
-        place = f"tcp://{'0.0.0.0,' * (rank == 0)}{_addresses_of_rank_0(store)}{place}"
-    settings = {"ROUNDEL_RANK": str(rank), "ROUNDEL_SIZE": str(size), "ROUNDEL_RENDEZVOUS": place}
-    if not _store.has_given_secret():
+        address = f"tcp://{'0.0.0.0,' * (rank == 0)}{_addresses_of_rank_0(store)}{address}"
+    settings = {"ROUNDEL_RANK": str(rank), "ROUNDEL_SIZE": str(size), "ROUNDEL_RENDEZVOUS": address}
+    if not _store.has_user_secret():
         # A local socket lets in only the same user, so there any secret will do.
         agreement = _store.Agreement(store, rank, size, timeout)
-        settings["ROUNDEL_SECRET"] = agreement.secret() if is_tcp else place
+        settings["ROUNDEL_SECRET"] = agreement.secret() if is_tcp else address
     return settings
 
 
@@ -109,7 +113,7 @@ def _this_machine() -> str:
     return json.dumps([socket.gethostname(), boot, os.readlink("/proc/self/ns/net")])
 
 
-def _own_tcp_place() -> str:
+def _choose_port() -> str:
     first_allowed = os.environ.get("ROUNDEL_PORTS", "").replace(":", "-").split("-")[0].strip()
     return f":{first_allowed if first_allowed.strip('0') else _store.free_port()}"
 
@@ -123,15 +127,15 @@ def _addresses_of_rank_0(store: Any) -> str:
     return ",".join(f"[{host}]" if ":" in host else host for host in hosts)
 
 
-def _agree_on_number(members: Members, seconds: float) -> int:
+def _agree_on_number(group: GroupRanks, seconds: float) -> int:
     """The first member picks one that no other rank could, and each passes it to the next."""
-    ranks, place = members.ranks, members.own_place
+    ranks, index = group.ranks, group.group_rank
     number = torch.zeros(1, dtype=torch.int64, device="cpu")
-    name = f"new_group of {members.size} ranks, from {ranks[0]} to {ranks[-1]}"
-    if place == 0:
-        number += next(_groups_led) * _core.size() + ranks[0]
+    name = f"new_group of {group.size} ranks, from {ranks[0]} to {ranks[-1]}"
+    if index == 0:
+        number += next(_group_counter) * _core.size() + ranks[0]
     else:
-        run(calls.receive(number, ranks[place - 1], name), _WORLD, seconds)
-    if place + 1 < members.size:
-        run(calls.send(number, ranks[place + 1], name), _WORLD, seconds)
+        run(calls.receive(number, ranks[index - 1], name), _WORLD, seconds)
+    if index + 1 < group.size:
+        run(calls.send(number, ranks[index + 1], name), _WORLD, seconds)
     return int(number)

@@ -14,7 +14,7 @@ from roundel.torch.distributed._operations import Operation
 
 # Older releases let a Work lose its Python half while only C++ refers to it. So there, the latest
 # ones are held until they are used.
-_MOST_HELD = 64 if torch.__version__ < "2.7" else 0
+_MAX_HELD = 64 if torch.__version__ < "2.7" else 0
 _held: dict["Work", None] = {}
 
 
@@ -27,9 +27,9 @@ class Work(TorchWork):
         self._operations, self._result, self._seconds = operations, result, seconds
         self._peer = peer
         self._future: Future[list[Tensor]] | None = None
-        if _MOST_HELD:
+        if _MAX_HELD:
             _held[self] = None
-            if len(_held) > _MOST_HELD:
+            if len(_held) > _MAX_HELD:
                 _held.pop(next(iter(_held)), None)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:

@@ -25,4 +25,4 @@ __all__ = [
 
 _loop.abandon_steps.append(_optimizers.abandon_steps)
 _loop.renumber_parameters.append(_optimizers.renumber_parameters)
-_state.find_bad_step.append(_optimizers.find_bad_step)
+_state.find_non_finite_step.append(_optimizers.find_non_finite_step)

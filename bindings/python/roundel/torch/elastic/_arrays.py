@@ -8,28 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from roundel.elastic._copies import refill
-from roundel.elastic._nan_check import ArrayKind, kind_of
+from roundel.elastic._copies import copy_into
+from roundel.elastic._nan_check import ArrayOps, array_ops_of
 
 _FLOATS = (torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble)
 
 
-@refill.register(Tensor)
+@copy_into.register(Tensor)
 @torch.inference_mode(False)  # A buffer that was made in that mode could not be refilled.
-def _refill_tensor(item: Tensor, spare: Any) -> Tensor | None:
+def _copy_tensor_into(item: Tensor, target: Any) -> Tensor | None:
     if type(item) not in (Tensor, nn.Parameter):
         return None
-    if item.layout == torch.strided and _form_of(spare) == _form_of(item):
-        spare.detach().copy_(item.detach())
+    if item.layout == torch.strided and _meta_of(target) == _meta_of(item):
+        target.detach().copy_(item.detach())
     else:
-        spare = item.detach().clone()
+        target = item.detach().clone()
         if type(item) is nn.Parameter:
-            spare = nn.Parameter(spare, requires_grad=False)
-    made: Tensor = spare.requires_grad_(item.requires_grad and item.is_leaf)
+            target = nn.Parameter(target, requires_grad=False)
+    made: Tensor = target.requires_grad_(item.requires_grad and item.is_leaf)
     return made
 
 
-def _form_of(value: Any) -> Any:
+def _meta_of(value: Any) -> Any:
     if not isinstance(value, Tensor) or value.is_quantized:
         return id(value)
     return type(value), value.layout, value.shape, value.dtype, value.device
@@ -44,22 +44,22 @@ def _scalars(count: int, dtype: torch.dtype, device: torch.device) -> tuple[Tens
 
 @torch.inference_mode(False)
 def _sums(tensors: Sequence[Tensor]) -> list[complex]:
-    places = defaultdict(list)
-    for place, tensor in enumerate(tensors):
-        places[tensor.dtype, tensor.device].append(place)
+    indices = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        indices[tensor.dtype, tensor.device].append(index)
     sums: dict[int, complex] = {}
-    for (dtype, device), own in places.items():
+    for (dtype, device), own in indices.items():
         whole, scalars = _scalars(len(own), dtype, device)
-        for place, scalar in zip(own, scalars, strict=True):
-            torch.sum(tensors[place].detach(), dim=None, out=scalar)
+        for index, scalar in zip(own, scalars, strict=True):
+            torch.sum(tensors[index].detach(), dim=None, out=scalar)
         sums.update(zip(own, whole.tolist(), strict=True))
-    return [sums[place] for place in range(len(tensors))]
+    return [sums[index] for index in range(len(tensors))]
 
 
-_TENSORS = ArrayKind(_sums, lambda tensor, inf: ~tensor.isfinite() if inf else tensor.isnan())
+_TENSORS = ArrayOps(_sums, lambda tensor, inf: ~tensor.isfinite() if inf else tensor.isnan())
 
 
-@kind_of.register(Tensor)
-def _kind_of_tensor(item: Tensor) -> ArrayKind | None:
+@array_ops_of.register(Tensor)
+def _tensor_ops(item: Tensor) -> ArrayOps | None:
     is_plain = type(item) in (Tensor, nn.Parameter) and item.layout == torch.strided
     return _TENSORS if is_plain and item.dtype in _FLOATS and not item.is_meta else None

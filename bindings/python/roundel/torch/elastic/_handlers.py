@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from roundel.elastic._copies import copy_of
-from roundel.elastic._nan_check import Entry, entries
+from roundel.elastic._nan_check import StateArray, arrays_in
 from roundel.elastic._serialize import Shared, broadcast_state, dump_attributes, load_attributes
-from roundel.torch._optimizer.distributed import Distributed
+from roundel.torch._optimizer.distributed import DistributedMixin
 from roundel.torch._replicas.broadcast import broadcast_optimizer_state, broadcast_parameters
-from roundel.torch._replicas.load_in_place import load_exactly
+from roundel.torch._replicas.load_in_place import load_in_place
 from roundel.torch.elastic._model_structure import ModelStructure, apply_changes
 from roundel.torch.elastic._param_groups import ParamGroups, apply_groups, has_lost_parameters
 from roundel.torch.elastic.sampler import ElasticSampler
@@ -53,7 +53,7 @@ class StateHandler:
         load_attributes(self, exported)
         self.restore()
 
-    def _arrays(self, name: str) -> Iterator[Entry]:
+    def _arrays(self, name: str) -> Iterator[StateArray]:
         yield from ()
 
     def _parts(self, is_saved: bool) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class StateHandler:
     def _apply(self, changes: Any, shared: Shared) -> None:
         """Give the object that structure."""
 
-    def _succeed(self, predecessor: "StateHandler") -> None:
+    def _inherit_origin(self, predecessor: "StateHandler") -> None:
         """Its object has replaced that handler's, which is what newcomers will start with."""
 
 
@@ -108,14 +108,14 @@ class _StateDictHandler(StateHandler):
         else:
             self._load(exported)
 
-    def _arrays(self, name: str) -> Iterator[Entry]:
-        return entries(name, self.value.state_dict(), self._saved)
+    def _arrays(self, name: str) -> Iterator[StateArray]:
+        return arrays_in(name, self.value.state_dict(), self._saved)
 
 
 class ModelStateHandler(_StateDictHandler):
     def __init__(self, model: nn.Module) -> None:
         self._structure = ModelStructure(model)
-        self._origin = self._structure.outline
+        self._origin = self._structure.description
         super().__init__(model)
 
     def save(self) -> None:
@@ -140,11 +140,11 @@ class ModelStateHandler(_StateDictHandler):
         state.update(broadcast_state(extra, self.root_rank, "elastic.extra_state"))
         self.value.load_state_dict(state)
 
-    def _arrays(self, name: str) -> Iterator[Entry]:
+    def _arrays(self, name: str) -> Iterator[StateArray]:
         saved = self._saved or {}
         for key, live in self.value.state_dict(keep_vars=True).items():
             if isinstance(live, Tensor):
-                yield Entry(f"{name}.{key}", live, saved.get(key), True, live.requires_grad)
+                yield StateArray(f"{name}.{key}", live, saved.get(key), True, live.requires_grad)
 
     def _structure_now(self, is_saved: bool) -> ModelStructure:
         return self._structure if is_saved else ModelStructure(self.value)
@@ -158,7 +158,7 @@ class ModelStateHandler(_StateDictHandler):
     def _apply(self, changes: Any, shared: Shared) -> None:
         apply_changes(self.value, self._origin, changes)
 
-    def _succeed(self, predecessor: StateHandler) -> None:
+    def _inherit_origin(self, predecessor: StateHandler) -> None:
         if isinstance(predecessor, ModelStateHandler):
             self._origin = predecessor._origin
 
@@ -193,21 +193,23 @@ class OptimizerStateHandler(_StateDictHandler):
 
     def _load(self, saved: Any) -> None:
         # Loading adopts the tensors that it is given, so it gets its own back, refilled.
-        load_exactly(self.value, copy_of(saved, self.value.state_dict()))
+        load_in_place(self.value, copy_of(saved, self.value.state_dict()))
 
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, self.root_rank)
 
-    def _arrays(self, name: str) -> Iterator[Entry]:
+    def _arrays(self, name: str) -> Iterator[StateArray]:
         """Not by `state_dict`, which would copy the residuals of int8."""
         saved = (self._saved or {}).get("state", {})
         parameters = (p for group in self.value.param_groups for p in group["params"])
         live = {i: self.value.state.get(p, {}) for i, p in enumerate(parameters)}
-        yield from entries(f"{name}.state", live, saved, is_trained=True)
+        yield from arrays_in(f"{name}.state", live, saved, is_trained=True)
         for i, group in enumerate(self.value.param_groups):
             for key, value in group.items():
                 if isinstance(value, float) and math.isnan(value):
-                    yield Entry(f"{name}.param_groups[{i}][{key!r}]", np.array(value), None, True)
+                    yield StateArray(
+                        f"{name}.param_groups[{i}][{key!r}]", np.array(value), None, True
+                    )
 
     def _changes(self, is_saved: bool, shared: Shared) -> Any:
         groups = self._structure if is_saved else ParamGroups(self.value)
@@ -218,15 +220,15 @@ class OptimizerStateHandler(_StateDictHandler):
         if changes["is_changed"] or has_lost_parameters(self.value, changes["groups"], shared):
             apply_groups(self.value, changes["groups"], shared)
             self._origin = None
-            if isinstance(self.value, Distributed):
-                self.value._link.adopt(self.value.param_groups)
-                self.value._link.has_changed = True
+            if isinstance(self.value, DistributedMixin):
+                self.value._synchronizer.register_new_parameters(self.value.param_groups)
+                self.value._synchronizer.has_changed = True
 
     def _parts(self, is_saved: bool) -> dict[str, Any]:
         # Under Horovod's name, the optimizer that was wrapped is another object.
         return {"wrapped": getattr(self.value, "_original", self.value), "": self.value}
 
-    def _succeed(self, predecessor: StateHandler) -> None:
+    def _inherit_origin(self, predecessor: StateHandler) -> None:
         if isinstance(predecessor, OptimizerStateHandler):
             self._origin = predecessor._origin
 

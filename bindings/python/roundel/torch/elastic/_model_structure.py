@@ -24,7 +24,7 @@ _CONTAINERS = (
 )
 
 
-class _Form(NamedTuple):
+class _TensorMeta(NamedTuple):
     tensor: Tensor
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -32,7 +32,7 @@ class _Form(NamedTuple):
     requires_grad: bool
 
 
-class _Record:
+class _ModuleSnapshot:
     """One module as it was."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -41,43 +41,43 @@ class _Record:
         containers = ((name, self.attributes.get(name)) for name in _CONTAINERS)
         self.contents = {name: c.copy() for name, c in containers if isinstance(c, dict | set)}
         self.children = _children_of(module)
-        self.forms = dict(_forms_in(module))
+        self.metas = dict(_metas_in(module))
 
     def signature(self) -> Any:
         """A module may replace its buffers in every step."""
         tensors = [
-            (name, id(form.tensor) if form.is_parameter else None, form.shape, form.dtype)
-            for name, form in self.forms.items()
+            (name, id(meta.tensor) if meta.is_parameter else None, meta.shape, meta.dtype)
+            for name, meta in self.metas.items()
         ]
         return self.kind, [(name, id(child)) for name, child in self.children.items()], tensors
 
     def restore(self) -> None:
-        if _Record(self.module).signature() != self.signature():
+        if _ModuleSnapshot(self.module).signature() != self.signature():
             object.__setattr__(self.module, "__class__", self.kind)
             vars(self.module).clear()
             vars(self.module).update(self.attributes)
             for name, content in self.contents.items():
                 self.attributes[name].clear()  # In place, for the handles of hooks.
                 self.attributes[name].update(content)
-            for form in self.forms.values():
-                _reshape(form.tensor, form.shape, form.dtype)
-        for form in self.forms.values():
-            if form.is_parameter:
-                _set_trainable(form.tensor, form.requires_grad)
+            for meta in self.metas.values():
+                _reshape(meta.tensor, meta.shape, meta.dtype)
+        for meta in self.metas.values():
+            if meta.is_parameter:
+                _set_trainable(meta.tensor, meta.requires_grad)
 
 
 def _children_of(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
-def _forms_in(module: nn.Module) -> Iterator[tuple[str, _Form]]:
+def _metas_in(module: nn.Module) -> Iterator[tuple[str, _TensorMeta]]:
     """Buffers that are not persistent are caches, which may differ between ranks."""
     caches = getattr(module, "_non_persistent_buffers_set", ())
     for is_parameter, tensors in (True, module._parameters), (False, module._buffers):
         for name, each in tensors.items():
             if each is not None and name not in caches and not isinstance(each, _LAZY):
                 shape = tuple(each.shape)
-                yield name, _Form(each, shape, each.dtype, is_parameter, each.requires_grad)
+                yield name, _TensorMeta(each, shape, each.dtype, is_parameter, each.requires_grad)
 
 
 def _reshape(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -107,50 +107,50 @@ class ModelStructure:
 
     def __init__(self, model: nn.Module) -> None:
         modules = model.named_modules(remove_duplicate=False)
-        self._records = {path: _Record(module) for path, module in modules}
+        self._snapshots = {path: _ModuleSnapshot(module) for path, module in modules}
 
     def restore(self) -> None:
         """The tensors are left for `load_state_dict` to fill."""
-        for record in self._records.values():
-            record.restore()
+        for snapshot in self._snapshots.values():
+            snapshot.restore()
 
     def parts(self) -> dict[str, Any]:
         """The modules, parameters and buffers, by their paths."""
-        modules = {path: record.module for path, record in self._records.items()}
-        return modules | {path: form.tensor for path, form in self._forms()}
+        modules = {path: snapshot.module for path, snapshot in self._snapshots.items()}
+        return modules | {path: meta.tensor for path, meta in self._metas()}
 
-    def _forms(self) -> Iterator[tuple[str, _Form]]:
-        for path, record in self._records.items():
-            yield from ((_join(path, name), form) for name, form in record.forms.items())
+    def _metas(self) -> Iterator[tuple[str, _TensorMeta]]:
+        for path, snapshot in self._snapshots.items():
+            yield from ((_join(path, name), meta) for name, meta in snapshot.metas.items())
 
     @functools.cached_property
-    def outline(self) -> dict[str, Any]:
+    def description(self) -> dict[str, Any]:
         """In plain values, which another process can compare. Tied parts name their first path."""
         first = {id(part): path for path, part in reversed(self.parts().items())}
         modules = {
             path: {
-                "class": record.kind.__qualname__,
-                "first": first[id(record.module)],
-                "children": list(record.children),
+                "class": snapshot.kind.__qualname__,
+                "first": first[id(snapshot.module)],
+                "children": list(snapshot.children),
                 "tensors": {
-                    name: (form.is_parameter, form.shape, form.dtype, first[id(form.tensor)])
-                    for name, form in record.forms.items()
+                    name: (meta.is_parameter, meta.shape, meta.dtype, first[id(meta.tensor)])
+                    for name, meta in snapshot.metas.items()
                 },
             }
-            for path, record in self._records.items()
+            for path, snapshot in self._snapshots.items()
         }
         settings = {
             (path, name): value
-            for path, record in self._records.items()
-            for name, value in record.attributes.items()
+            for path, snapshot in self._snapshots.items()
+            for name, value in snapshot.attributes.items()
             if _is_setting(value) and name != "training"
         }
-        trainable = {path: form.requires_grad for path, form in self._forms() if form.is_parameter}
+        trainable = {path: meta.requires_grad for path, meta in self._metas() if meta.is_parameter}
         return {"modules": modules, "settings": settings, "trainable": trainable}
 
     def changes_since(self, origin: dict[str, Any]) -> dict[str, Any]:
         """What `apply_changes` needs to turn a model with the outline `origin` into this one."""
-        now, parts = self.outline, self.parts()
+        now, parts = self.description, self.parts()
         definitions = {
             path: self._define(path, parts)
             for path, entry in now["modules"].items()
@@ -168,8 +168,8 @@ class ModelStructure:
 
     def _define(self, path: str, parts: Shared) -> dict[str, bytes | None]:
         """Attribute by attribute, since a module may hold what its `__setstate__` makes again."""
-        record = self._records[path]
-        attributes = record.attributes | record.contents | {"__class__": record.kind}
+        snapshot = self._snapshots[path]
+        attributes = snapshot.attributes | snapshot.contents | {"__class__": snapshot.kind}
         return {name: try_dumps(value, parts) for name, value in attributes.items()}
 
 
@@ -182,7 +182,7 @@ def _is_alike(entry: dict[str, Any], other: dict[str, Any] | None) -> bool:
 
 def apply_changes(model: nn.Module, origin: dict[str, Any], changes: dict[str, Any]) -> None:
     own = ModelStructure(model)
-    if own.outline["modules"] != changes["modules"]:
+    if own.description["modules"] != changes["modules"]:
         if changes["modules"] == changes["origin"] != origin["modules"]:
             return  # Loading will name the tensor that differs, if one does.
         if changes["origin"] != origin["modules"]:
@@ -225,7 +225,7 @@ def _rebuild(own: ModelStructure, changes: dict[str, Any]) -> None:
 
 def _make_modules(own: ModelStructure, changes: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """By their paths, and the paths of those that are still blank."""
-    old_parts, old_entries = own.parts(), own.outline["modules"]
+    old_parts, old_entries = own.parts(), own.description["modules"]
     modules: dict[str, Any] = {}
     blank = []
     for path, entry in changes["modules"].items():
@@ -244,14 +244,14 @@ def _make_modules(own: ModelStructure, changes: dict[str, Any]) -> tuple[dict[st
 
 def _make_tensors(own: ModelStructure, entries: dict[str, Any], parts: dict[str, Any]) -> None:
     """A tensor that is still in its place is kept, since the program may hold it."""
-    old_parts, old_entries = own.parts(), own.outline["modules"]
+    old_parts, old_entries = own.parts(), own.description["modules"]
     devices = (part.device for part in old_parts.values() if isinstance(part, Tensor))
     device = next(devices, torch.device("cpu"))
     for path, entry in entries.items():
-        old_forms = old_entries.get(path, {}).get("tensors", {})
+        old_metas = old_entries.get(path, {}).get("tensors", {})
         for name, (is_parameter, shape, dtype, first) in entry["tensors"].items():
             if first not in parts:
-                if name in old_forms and old_forms[name][::3] == (is_parameter, first):
+                if name in old_metas and old_metas[name][::3] == (is_parameter, first):
                     parts[first] = old_parts[first]
                 else:
                     new = torch.empty(0, dtype=dtype, device=device)

@@ -8,25 +8,25 @@ from roundel.torch._reducer.reducers import all_reducers
 def abandon_steps() -> None:
     """Forget every gradient and count of passes, which a rank that is new to the job lacks."""
     for reducer in all_reducers():
-        for policy in reducer.live_policies():
-            reducer.native.discard(policy.number)
-            policy.restart()
-            for parameter in policy.parameters.values():
+        for client in reducer.live_clients():
+            reducer.native.discard(client.number)
+            client.reset_step()
+            for parameter in client.parameters.values():
                 gradient = parameter.grad
                 # A view is of a buffer through which the program reads its gradients.
                 is_view = gradient is not None and gradient._is_view()
                 parameter.grad = gradient.zero_() if gradient is not None and is_view else None
 
 
-def find_bad_step() -> tuple[str, bool] | None:
+def find_non_finite_step() -> tuple[str, bool] | None:
     """The cause of a step on non-finite gradients, and whether it has left NaNs in the weights."""
-    for policy in (policy for reducer in all_reducers() for policy in reducer.live_policies()):
-        policy.nan_trace.report(waits=True)
-        if (cause := policy.nan_trace.cause) is not None:
-            trained = (each for each in policy.parameters.values() if each.requires_grad)
+    for client in (client for reducer in all_reducers() for client in reducer.live_clients()):
+        client.nan_trace.report(waits=True)
+        if (cause := client.nan_trace.cause) is not None:
+            trained = (each for each in client.parameters.values() if each.requires_grad)
             has_nan = any(local_values(each).isnan().any() for each in trained)
             if not has_nan:
-                policy.nan_trace.cause = None
+                client.nan_trace.cause = None
             return cause, has_nan
     return None
 

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from roundel import _core
 from roundel._collectives.objects import allgather_object, broadcast_object
 from roundel.elastic import ObjectState
-from roundel.elastic._nan_check import Entry
+from roundel.elastic._nan_check import StateArray
 from roundel.elastic._serialize import loads, try_dumps
 from roundel.elastic._state import commit_lock
 from roundel.torch.elastic import _arrays  # noqa: F401
@@ -76,7 +76,7 @@ class TorchState(ObjectState):
         elif old is None or old.value is not value:
             self._handlers[name] = kind(value)
             if old is not None:
-                self._handlers[name]._succeed(old)
+                self._handlers[name]._inherit_origin(old)
         if kind is not None and not self._is_running:
             self._saved_handlers[name] = self._handlers[name]
             self._saved_state.pop(name, None)
@@ -133,7 +133,7 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             handler.reset()
 
-    def _arrays(self) -> Iterator[Entry]:
+    def _arrays(self) -> Iterator[StateArray]:
         for name, handler in self._handlers.items():
             yield from handler._arrays(f"state.{name}")
         yield from super()._arrays()
@@ -205,8 +205,8 @@ def _kinds(handlers: Handlers) -> dict[str, str]:
 def _models_first(handlers: Handlers) -> list[tuple[str, StateHandler]]:
     """Optimizers refer to the parameters of models, and schedulers to optimizers."""
 
-    def place(item: tuple[str, StateHandler]) -> tuple[bool, bool, str]:
+    def sort_key(item: tuple[str, StateHandler]) -> tuple[bool, bool, str]:
         value = item[1].value
         return not isinstance(value, nn.Module), not isinstance(value, Optimizer), item[0]
 
-    return sorted(handlers.items(), key=place)
+    return sorted(handlers.items(), key=sort_key)
