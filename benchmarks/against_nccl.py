@@ -9,7 +9,7 @@ import torch
 from bench_runs import BENCH, compare, table
 from jobs import launch
 
-from roundel_launcher.info import prefix
+from roundel_launcher.commands.info import prefix
 
 # NCCL accepts two ranks on one GPU if it takes them for different hosts, and then uses sockets.
 AS_HOSTS = [

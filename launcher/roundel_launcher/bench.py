@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from roundel_launcher.info import prefix
+from roundel_launcher.commands.info import prefix
 
 
 def main() -> None:

@@ -19,9 +19,12 @@ from typing import Any
 import atheris
 
 from roundel import __version__
-from roundel_launcher import channel, dumps, environment, lines, mpirun, probe, rank_line, remote
-from roundel_launcher.elastic import rescue
-from roundel_launcher.function import caller, messages
+from roundel_launcher.agent import commit_server as rescue
+from roundel_launcher.agent import mpirun, probe
+from roundel_launcher.agent import server as rank_line
+from roundel_launcher.api import caller, messages
+from roundel_launcher.backends import process as remote
+from roundel_launcher.common import channel, dumps, environment, lines
 
 NODES = [mpirun.Node("10.0.0.1", 1), mpirun.Node("10.0.0.2", 1)]
 

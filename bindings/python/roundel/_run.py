@@ -48,7 +48,7 @@ def run(
     `np`, `min_np`, `max_np` and `network_interface` are older names for four of them. A bad one is
     a ValueError. If a rank fails, the RuntimeError names it, and has its exception as the cause.
     """
-    from roundel_launcher.function import caller  # `import roundel` is to stay quick.
+    from roundel_launcher.api import caller
 
     if not callable(func):
         raise TypeError(f"func must be a function, not {func!r}")

@@ -17,8 +17,8 @@ import pytest
 import roundel
 from elastic_jobs import all_at_once, assert_ended, started
 from harness import ROUNDEL, assert_gone, run_command
-from roundel_launcher.elastic import discovery
-from roundel_launcher.hosts import Host
+from roundel_launcher.common.hosts import Host
+from roundel_launcher.driver.elastic import discovery
 from testbed import needs_hosts, standing_hosts
 
 

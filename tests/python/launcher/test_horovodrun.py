@@ -21,14 +21,17 @@ from harness import (
     run_on_ranks,
 )
 from roundel import _core
-from roundel_launcher import cli, environment, mpirun, run, run_flags
-from roundel_launcher.crew import Crew
-from roundel_launcher.elastic import flags as elastic_flags
-from roundel_launcher.horovodrun import config_file, flags
-from roundel_launcher.horovodrun.knobs import KNOBS
-from roundel_launcher.hosts import Host
-from roundel_launcher.job import LaunchError
-from roundel_launcher.seats import Seating
+from roundel_launcher import cli
+from roundel_launcher.agent import mpirun
+from roundel_launcher.cli import config_file, elastic_flags, run_flags
+from roundel_launcher.cli import horovod_flags as flags
+from roundel_launcher.cli.horovod_options import KNOBS
+from roundel_launcher.commands import run
+from roundel_launcher.common import environment
+from roundel_launcher.common.errors import LaunchError
+from roundel_launcher.common.hosts import Host
+from roundel_launcher.driver.crew import Crew
+from roundel_launcher.driver.rank_variables import Seating
 
 HOROVODRUN = [sys.executable, "-c", "from roundel_launcher.cli import *; exit(horovodrun())"]
 FILE = """\

@@ -20,8 +20,8 @@ from harness import (
     run_script,
     started_script,
 )
-from roundel_launcher.cores import usable_cores
-from roundel_launcher.environment import THREAD_VARIABLES
+from roundel_launcher.agent.cgroups import usable_cores
+from roundel_launcher.common.environment import THREAD_VARIABLES
 
 SUM_OF_RANKS = """
 import numpy as np, roundel.numpy as rd

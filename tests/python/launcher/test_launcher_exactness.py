@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import ROUNDEL, needs_mpi, needs_mpich, path_with_mpich, run_command
-from roundel_launcher.lines import ShownLines
+from roundel_launcher.common.lines import ShownLines
 from testbed import HOSTS, needs_hosts
 
 WORDS = [b"", b":", b"--", b"-np", b"--mca", b"a", b"b", b"\xff\xfe", b"a\nb", b"'", b"$x", b""]

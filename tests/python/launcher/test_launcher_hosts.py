@@ -22,8 +22,8 @@ from harness import (
     path_with_mpich,
     run_command,
 )
-from roundel_launcher.cores import usable_cores
-from roundel_launcher.environment import THREAD_VARIABLES
+from roundel_launcher.agent.cgroups import usable_cores
+from roundel_launcher.common.environment import THREAD_VARIABLES
 from testbed import needs_hosts, run_on_hosts, run_script_on_hosts, standing_hosts
 
 pytestmark = needs_hosts

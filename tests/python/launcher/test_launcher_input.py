@@ -3,12 +3,12 @@
 import pytest
 
 from harness import ROUNDEL, assert_succeeded, run_command
-from roundel_launcher import hosts
-from roundel_launcher.hosts import Host
-from roundel_launcher.interfaces import Address
-from roundel_launcher.job import LaunchError
-from roundel_launcher.network import Station, find_routes
-from roundel_launcher.run_flags import mark_program
+from roundel_launcher.cli.run_flags import mark_program
+from roundel_launcher.common import hosts
+from roundel_launcher.common.errors import LaunchError
+from roundel_launcher.common.hosts import Host
+from roundel_launcher.common.interfaces import Address
+from roundel_launcher.network.routes import Station, find_routes
 
 
 def read(tmp_path, content):

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from roundel_launcher.elastic.survey import Cut, outcasts
-from roundel_launcher.hosts import Host
+from roundel_launcher.common.hosts import Host
+from roundel_launcher.network.links import Cut, outcasts
 from simulated_job import FREEZE, TIMEOUT, Job
 
 KILLED = "was killed by signal 9 (Killed)"

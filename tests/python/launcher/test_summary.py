@@ -9,10 +9,10 @@ import sys
 
 import pytest
 
-from roundel_launcher import summary
-from roundel_launcher.fates import Fates, Mishap
-from roundel_launcher.processes import oom_kills
-from roundel_launcher.rank_line import RankLine
+from roundel_launcher.agent.processes import oom_kills
+from roundel_launcher.agent.server import RankLine
+from roundel_launcher.driver import summary
+from roundel_launcher.driver.result import Fates, Mishap
 
 
 def exited(code, **more):

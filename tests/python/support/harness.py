@@ -21,7 +21,7 @@ import psutil
 import pytest
 
 from roundel import _core
-from roundel_launcher import mpirun
+from roundel_launcher.agent import mpirun
 from worker import END_OF_OUTPUT
 
 SUPPORT = Path(__file__).resolve().parent

@@ -10,11 +10,11 @@ import math
 import random
 import signal
 
-from roundel_launcher.elastic.flags import Elasticity
-from roundel_launcher.elastic.membership import Membership, Patience
-from roundel_launcher.elastic.survey import Cut
-from roundel_launcher.hosts import Host, parse_list
-from roundel_launcher.signals import describe_exit
+from roundel_launcher.cli.elastic_flags import Elasticity
+from roundel_launcher.common.hosts import Host, parse_list
+from roundel_launcher.common.signals import describe_exit
+from roundel_launcher.driver.elastic.membership import Membership, Patience
+from roundel_launcher.network.links import Cut
 
 FREEZE, TIMEOUT, START_UP = 30, 600, 3
 RULES = Elasticity(1, 1024, "script", None, TIMEOUT, None, None)

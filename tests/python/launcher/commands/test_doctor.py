@@ -10,9 +10,9 @@ from dataclasses import replace
 import pytest
 
 from harness import ROUNDEL, needs_mpi, run_command, run_script
-from roundel_launcher.doctor import display, hardware, links, trial
-from roundel_launcher.doctor.facts import Facts
-from roundel_launcher.doctor.findings import Severity, named
+from roundel_launcher.agent.facts import Facts
+from roundel_launcher.commands.doctor import display, hardware, links, trial
+from roundel_launcher.commands.doctor.findings import Severity, named
 
 DOCTOR = [*ROUNDEL, "doctor"]
 HUNDRED = [f"node{number:03}" for number in range(1, 101)]
@@ -48,7 +48,7 @@ def test_a_warning_fails_only_with_strict(flags, status, tmp_path):
 
 def test_one_wrong_sum_on_one_rank_fails_the_trial():
     source = """
-        from roundel_launcher.doctor import trial_rank
+        from roundel_launcher.commands.doctor import trial_rank
 
         def faulty(data, op, right=trial_rank.allreduce_):
             total = right(data, op=op)

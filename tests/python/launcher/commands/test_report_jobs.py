@@ -7,7 +7,7 @@ import pytest
 
 from harness import DATA, ROUNDEL, assert_succeeded, run_command, run_script
 from roundel_launcher import cli
-from roundel_launcher.report import figures, timeline
+from roundel_launcher.commands.report import figures, timeline
 
 OPENING = """
 import os, signal, time

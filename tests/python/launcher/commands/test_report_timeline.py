@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from roundel_launcher import cli
-from roundel_launcher.report import figures, timeline
+from roundel_launcher.commands.report import figures, timeline
 
 
 def span(name, rank, start, end, **args):

@@ -16,7 +16,7 @@ import pytest
 import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, run_command, run_on_ranks, started_script
 from roundel_launcher import cli
-from roundel_launcher.status import asking
+from roundel_launcher.commands.status import client as asking
 from testbed import needs_hosts, run_on_hosts
 
 NOBODY = 65534

@@ -11,7 +11,7 @@ import pytest
 
 import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, run_command, run_on_ranks
-from roundel_launcher.tune_table import Contest, Timing, tuning_file
+from roundel_launcher.commands.tune.table import Contest, Timing, tuning_file
 from testbed import needs_hosts, run_on_hosts
 
 QUICK = ["--rounds", "2", "--max-bytes", "2k"]
@@ -68,7 +68,7 @@ def test_tune_writes_a_file_that_loads(tmp_path):
 
 
 def test_the_worker_times_every_algorithm_on_unequal_hosts():
-    script = 'ROUNDEL_HOST_ID=$((ROUNDEL_RANK > 0)) exec "$0" -m roundel_launcher.tune_worker 1 256'
+    script = 'ROUNDEL_HOST_ID=$((ROUNDEL_RANK > 0)) exec "$0" -m roundel_launcher.commands.tune.worker 1 256'
     result = run_command(
         [*ROUNDEL, "run", "-np", 3, "--no-mpi", "sh", "-c", script, sys.executable]
     )

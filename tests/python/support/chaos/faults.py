@@ -50,7 +50,7 @@ class Faults:
     def kill_agent(self, _):
         for pid in _processes_on(self._dice.choice(self._remote)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                if "roundel_launcher.elastic.agent" in psutil.Process(pid).cmdline():
+                if "roundel_launcher.agent.elastic" in psutil.Process(pid).cmdline():
                     _send(signal.SIGKILL, pid)
         yield
 

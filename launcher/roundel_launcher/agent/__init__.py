@@ -1,0 +1,1 @@
+"""The agent, which runs on each host of a job and supervises the workers there."""

@@ -1,0 +1,160 @@
+"""The caller's side. The launcher takes over signals and variables, so it is another process."""
+
+import contextlib
+import os
+import pickle
+import re
+import secrets
+import selectors
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+
+from roundel_launcher.api.messages import Call as Call
+from roundel_launcher.api.messages import Inbox, Outcome
+from roundel_launcher.common.errors import MOST_RANKS, LaunchError
+from roundel_launcher.common.lines import Lines
+from roundel_launcher.driver.output import STREAMS, RankFiles
+
+TAG = re.compile(rb"\[(\d{1,9})\]<std(?:out|err)>:")
+BAD_USAGE = 2
+
+
+class Listener:
+    """Sorts the launcher's lines into outcomes, its own words, and the ranks' output."""
+
+    def __init__(self, files: RankFiles | None) -> None:
+        self.mark = secrets.token_hex(16)
+        self.inbox = Inbox()
+        self.notices: list[str] = []
+        self._files = files
+
+    def take(self, stream: str, line: bytes) -> None:
+        if tag := TAG.match(line):
+            text, mark, piece = line[tag.end() :].partition(self.mark.encode())
+            if mark:
+                self.inbox.add(int(tag[1]), piece)
+                if not text:
+                    return
+            line = tag[0] + text
+            if self._files:
+                self._files.append(int(tag[1]), stream, text + b"\n")
+        shown = line.decode(errors="replace")
+        if not tag and stream == "stderr":
+            self.notices.append(shown)
+        # A notebook shows what is written to these objects, and not to the descriptors.
+        print(shown, file=getattr(sys, stream), flush=True)
+
+
+def run(
+    call: Call,
+    size: int,
+    flags: list[str],
+    executable: str | os.PathLike[str] | None,
+    output_folder: str | None,
+) -> list[Any]:
+    # Another Python has packages of its own, and is given only the program's folder.
+    search_path = [os.path.abspath(folder) for folder in sys.path[: 1 if executable else None]]
+    payload = pickle.dumps((search_path, cloudpickle.dumps(call)))
+    listener = Listener(_files(output_folder, size))
+    python = os.fspath(executable or sys.executable)
+    worker = [
+        os.path.abspath(python) if os.sep in python else python,
+        "-m",
+        f"{__package__}.worker",
+    ]
+    command = "horovodrun" if "horovod" in sys.modules else "run"  # This is `horovod.run` too.
+    words = [command, *flags, "--", *worker, listener.mark, os.getcwd()]
+    status = _launch(words, payload, listener.take)
+    outcomes = listener.inbox.outcomes
+    if any(flag.startswith(("--min-np", "--host-discovery-script")) for flag in flags):
+        return _elastic_results(status, outcomes, listener.notices)
+    if status == 0 and len(outcomes) == size and not any(o.error for o in outcomes.values()):
+        return [pickle.loads(outcomes[rank].pickled) for rank in range(size)]
+    raise _error(status, size, outcomes, listener.notices)
+
+
+def _elastic_results(status: int, outcomes: dict[int, Outcome], notices: list[str]) -> list[Any]:
+    """Those of the last generation. The job may have got over the errors of earlier ones."""
+    if status == 0:
+        results = sorted((o for o in outcomes.values() if not o.error), key=lambda o: o.rank)
+        return [pickle.loads(outcome.pickled) for outcome in results]
+    ends = (at for at, n in enumerate(notices) if re.match("roundel: the job (failed|cannot)", n))
+    error = _error(status, 0, {}, notices[next(ends, 0) :])
+    own = [o for o in outcomes.values() if o.error and not o.is_internal]
+    with contextlib.suppress(Exception):
+        if isinstance(cause := pickle.loads(own[-1].pickled), Exception):
+            error.__cause__ = cause
+    raise error
+
+
+def _files(folder: str | None, size: int) -> RankFiles | None:
+    try:
+        return RankFiles(Path(folder), size) if folder and size <= MOST_RANKS else None
+    except LaunchError as error:
+        raise ValueError(str(error)) from None
+
+
+def _launch(words: list[str], payload: bytes, take: Callable[[str, bytes], None]) -> int:
+    variables = dict(os.environ)
+    if search := variables.get("PYTHONPATH"):
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search.split(os.pathsep)))
+    with tempfile.TemporaryFile() as standard_input:
+        standard_input.write(payload)
+        standard_input.seek(0)
+        launcher = subprocess.Popen(
+            [sys.executable, "-m", f"{__package__}", *words],
+            stdin=standard_input,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd="/",  # Every host has it. The ranks then enter the caller's, where they have that.
+            env=variables,
+            start_new_session=True,  # Ctrl-C is to reach it only once.
+        )
+    with launcher:
+        try:
+            for stream, line in _lines({name: getattr(launcher, name) for name in STREAMS}):
+                take(stream, line)
+        except BaseException:
+            launcher.send_signal(signal.SIGINT)
+            launcher.communicate()
+            raise
+    return launcher.returncode
+
+
+def _lines(pipes: dict[str, IO[bytes]]) -> Iterator[tuple[str, bytes]]:
+    """Read on the caller's thread, whose cell a notebook shows the output in."""
+    unfinished = {stream: Lines() for stream in pipes}
+    with selectors.DefaultSelector() as selector:
+        for stream, pipe in pipes.items():
+            selector.register(pipe, selectors.EVENT_READ, stream)
+        while selector.get_map():
+            for key, _ in selector.select():
+                if not (data := os.read(key.fd, 1 << 20)):
+                    selector.unregister(key.fileobj)
+                yield from ((key.data, line) for line in unfinished[key.data].add(data))
+
+
+def _error(status: int, size: int, outcomes: dict[int, Outcome], notices: list[str]) -> Exception:
+    failures = sorted(
+        ((r, o) for r, o in outcomes.items() if o.error), key=lambda f: f[1].is_internal
+    )
+    own = [n.removeprefix("roundel: ") for n in notices if n.startswith("roundel")] or notices[-5:]
+    if failures:
+        rank, outcome = failures[0]
+        parts = [f"rank {rank} raised {outcome.error}", *own * outcome.is_internal]
+        error = RuntimeError("\n".join([*parts, "", outcome.traceback.rstrip()]))
+        with contextlib.suppress(Exception):  # Many an exception cannot be rebuilt from its pickle.
+            error.__cause__ = pickle.loads(outcome.pickled)
+        return error
+    if status == BAD_USAGE and not outcomes and not any(re.search(r"rank \d", n) for n in own):
+        return ValueError("\n".join(own))
+    silent = [str(rank) for rank in range(size) if rank not in outcomes]
+    lack = f", with no result from rank {', '.join(silent[:8])}" if silent else ""
+    return RuntimeError("\n".join([f"the job ended with status {status}{lack}", *own]))

@@ -1,0 +1,1 @@
+"""The ways to start an agent on a host."""

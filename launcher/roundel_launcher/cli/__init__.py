@@ -1,0 +1,60 @@
+"""The command line."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+from roundel import __version__
+from roundel_launcher.cli import horovod_flags, run_flags
+from roundel_launcher.commands import doctor, info, report, run, status, tune
+from roundel_launcher.common.errors import LaunchError
+from roundel_launcher.driver.output import hold_standard_descriptors, tell
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="roundel", description="Data-parallel training.")
+    parser.add_argument("-v", "--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run.define(
+        commands.add_parser("run", help="start a program on several ranks", allow_abbrev=False)
+    )
+    doctor.define(commands.add_parser("doctor", help="check hosts before a job"))
+    status.define(commands.add_parser("status", help="ask a live job what each rank is doing"))
+    report.define(commands.add_parser("report", help="explain recorder dumps or a timeline"))
+    tune.define(commands.add_parser("tune", help="measure the algorithms, and write a tuning file"))
+    info.define(commands.add_parser("info", help="show the version, backends and settings"))
+    return _serve(parser, lambda: run_flags.mark_program(_words(arguments)))
+
+
+def horovodrun(arguments: Sequence[str] | None = None) -> int:
+    """The `horovodrun` command. It is `roundel run`, but sets none of torchrun's variables."""
+    parser = argparse.ArgumentParser(prog="horovodrun", allow_abbrev=False)
+    run.define(parser)
+    parser.set_defaults(is_for_torch=False)
+    horovod_flags.relax_start_timeout(parser)
+    return _serve(parser, lambda: run_flags.mark_program(["run", *_words(arguments)])[1:])
+
+
+def _words(arguments: Sequence[str] | None) -> Sequence[str]:
+    return sys.argv[1:] if arguments is None else arguments
+
+
+def _serve(parser: argparse.ArgumentParser, words: Callable[[], list[str]]) -> int:
+    hold_standard_descriptors()
+    try:
+        options = parser.parse_args(words())
+        outcome: int = options.handler(options)
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has seen enough. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except LaunchError as error:
+        tell(str(error))
+        return error.status
+    return outcome

@@ -1,0 +1,80 @@
+"""`roundel report`: explains the flight recorder's dumps, or a timeline."""
+
+import argparse
+from pathlib import Path
+
+from roundel_launcher.common.errors import LaunchError
+from roundel_launcher.common.text import printable
+
+
+def define(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="a timeline, or the dumps of a job or the folders that hold them",
+    )
+    parser.add_argument(
+        "--job", metavar="ID", help="which job's dumps to explain (default: the latest)"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="where to write a timeline's page (default: beside it, ending in .html)",
+    )
+    parser.set_defaults(handler=_report)
+
+
+def _report(options: argparse.Namespace) -> int:
+    try:
+        timelines = [path for path in options.paths if _is_timeline(path)]
+        if not timelines:
+            _explain_dumps(options)
+        elif len(options.paths) > 1 or options.job:
+            raise LaunchError(f"{timelines[0]} is a timeline; give it alone, and without --job")
+        else:
+            _explain_timeline(timelines[0], options.output or timelines[0].with_suffix(".html"))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        path = error.filename or options.output or options.paths[0]
+        raise LaunchError(printable(f"{path}: {error.strerror}")) from None
+    except LaunchError as error:
+        raise LaunchError(printable(str(error))) from None
+    return 0
+
+
+def _is_timeline(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(256).lstrip().startswith("[")
+
+
+# The rest is imported late, so that the other commands start without it and without NumPy.
+def _explain_dumps(options: argparse.Namespace) -> None:
+    from roundel_launcher.commands.report import diagnosis as verdict
+    from roundel_launcher.commands.report import dumps
+
+    collection = dumps.read(options.paths)
+    if options.output:
+        raise LaunchError("--output is for a timeline; dumps are explained in text alone")
+    _show(verdict.lines(collection, options.job))
+
+
+def _explain_timeline(path: Path, output: Path) -> None:
+    from roundel_launcher.commands.report import figures, page, summary, timeline
+
+    if output.exists() and output.samefile(path):
+        raise LaunchError(f"the page would replace {path}; name another file with --output")
+    measured = figures.measure(timeline.read(path))
+    _show(summary.lines(measured))
+    output.write_text(page.render(measured, path.name), encoding="utf-8")
+    _show(["", f"The plots are in {output}"])
+
+
+def _show(lines: list[str]) -> None:
+    print("\n".join(map(printable, lines)))

@@ -1,0 +1,185 @@
+"""Measures a timeline: who was late, what was hidden, and how fast data moved."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roundel_launcher.commands.report.timeline import COLLECTIVES, Spans, Timeline
+
+PERIODS = 60
+MOST_NAMES = 8
+# A rank that loses the others less than this share of the time is no straggler.
+NOTICEABLE = 0.05
+
+Numbers = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A rank's time in microseconds. The parts do not overlap."""
+
+    computing: float
+    hidden: float
+    exposed: float
+    waiting: float
+    negotiating: float
+
+
+@dataclass(frozen=True)
+class RankFigures:
+    rank: int
+    title: str
+    # The time in which a peer had submitted an operation and this rank had not.
+    behind: float
+    behind_by_period: list[float]  # As shares of each period.
+    last_share: float  # Of its operations with peers, those that it submitted last.
+    budget: Budget
+
+
+@dataclass(frozen=True)
+class Delay:
+    """Of all operations with one name."""
+
+    name: str
+    count: int
+    spread: float  # From the first submission to the last, summed.
+    latest_rank: int
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    """Of a collective's transfers between one power of two and the next."""
+
+    collective: str
+    size: float
+    count: int
+    rate: float  # The median, in bytes a second.
+
+
+@dataclass(frozen=True)
+class Figures:
+    timeline: Timeline
+    duration: float
+    operation_count: int
+    ranks: list[RankFigures]  # The one that is most behind is first.
+    stragglers: list[RankFigures]
+    delays: list[Delay]
+    bandwidths: list[Bandwidth]
+
+
+def measure(timeline: Timeline) -> Figures:
+    operations = timeline.operations
+    begin = float(operations["start"].min())
+    end = max(float((operations["start"] + operations["length"]).max()), begin + 1)
+    operations = operations[np.lexsort([operations[key] for key in ("start", "seq", "set")])]
+    is_first = np.r_[True, (np.diff(operations["set"]) != 0) | (np.diff(operations["seq"]) != 0)]
+    first = operations["start"][is_first][np.cumsum(is_first) - 1]
+
+    # Each submission, as the span by which it followed the first member's.
+    lags = operations.copy()
+    lags["start"], lags["length"] = first, operations["start"] - first
+    is_last = np.r_[is_first[1:], True]
+    # A receive is often posted early on purpose, which does not make its sender late.
+    is_pair = np.array([name.startswith(("send", "receive")) for name in timeline.names])
+    has_peers = ~(is_first & is_last) & ~is_pair[lags["name"].astype(int)]
+    lasts, lags = lags[has_peers & is_last], lags[has_peers]
+
+    edges = np.linspace(begin, end, PERIODS + 1)
+    tables = (lags, lasts, timeline.transfers, timeline.waits, timeline.blocks)
+    present = np.unique(operations["rank"]).astype(int)
+    ranks = [
+        _measure_rank(rank, timeline.rank_titles.get(rank, f"rank {rank}"), edges, *own)
+        for rank, *own in zip(
+            present.tolist(), *(_by_rank(table, present) for table in tables), strict=True
+        )
+    ]
+    ranks.sort(key=lambda each: -each.behind)
+    return Figures(
+        timeline,
+        end - begin,
+        int(is_first.sum()),
+        ranks,
+        _stragglers(ranks, end - begin),
+        _delays(lasts, timeline.names),
+        _bandwidths(timeline.transfers),
+    )
+
+
+def _by_rank(spans: Spans, ranks: Numbers) -> list[Spans]:
+    spans = spans[np.argsort(spans["rank"], kind="stable")]
+    lows, highs = np.searchsorted(spans["rank"], [ranks, ranks + 1])
+    return [spans[low:high] for low, high in zip(lows, highs, strict=True)]
+
+
+def _covered(edges: Numbers, *tables: Spans) -> Numbers:
+    """The time between each edge and the next that lies in any span. Overlaps count once."""
+    starts = np.concatenate([each["start"] for each in tables])
+    if len(starts) == 0:
+        return np.zeros(len(edges) - 1)
+    order = np.argsort(starts)
+    ends = np.concatenate([each["start"] + each["length"] for each in tables])
+    ends = np.maximum.accumulate(ends[order])
+    starts = np.maximum(starts[order], np.r_[-np.inf, ends[:-1]])
+    # Now no two overlap. Up to an edge, all count that have started, less what lies beyond it.
+    started = np.searchsorted(starts, edges)
+    beyond = np.maximum(np.r_[-np.inf, ends][started] - edges, 0)
+    so_far: Numbers = np.r_[0, np.cumsum(ends - starts)][started] - beyond
+    return np.diff(so_far)
+
+
+def _measure_rank(rank: int, title: str, edges: Numbers, *tables: Spans) -> RankFigures:
+    lags, lasts, transfers, waits, blocks = tables
+
+    def union(*spans: Spans) -> float:
+        return float(_covered(edges, *spans).sum())
+
+    moving, blocked, busy = union(transfers), union(blocks), union(transfers, blocks)
+    exposed = moving + blocked - busy
+    # Blocked, with neither a transfer nor a wait for peers to show for it.
+    negotiating = union(transfers, waits, blocks) - union(transfers, waits)
+    parts = edges[-1] - edges[0] - busy, busy - blocked, exposed, busy - moving - negotiating
+    behind = _covered(edges, lags)
+    return RankFigures(
+        rank,
+        title,
+        float(behind.sum()),
+        (behind / max(edges[1] - edges[0], 1e-9)).tolist(),
+        len(lasts) / max(len(lags), 1),
+        Budget(*(max(float(part), 0) for part in (*parts, negotiating))),
+    )
+
+
+def _stragglers(ranks: list[RankFigures], duration: float) -> list[RankFigures]:
+    """Chance puts every rank behind at times, so they are compared with the most punctual."""
+    most, least = ranks[0].behind, ranks[-1].behind
+    if most < 2 * least or most - least < NOTICEABLE * duration:
+        return []
+    return [each for each in ranks if each.behind > (most + least) / 2]
+
+
+def _delays(lasts: Spans, names: list[str]) -> list[Delay]:
+    spreads = np.bincount(lasts["name"].astype(int), lasts["length"])
+    delays = []
+    for index in np.argsort(-spreads, kind="stable")[:MOST_NAMES]:
+        if spreads[index] > 0:
+            own = lasts[lasts["name"] == index]
+            latest = np.bincount(own["rank"].astype(int), own["length"]).argmax()
+            delays.append(Delay(names[index], len(own), float(spreads[index]), int(latest)))
+    return delays
+
+
+def _bandwidths(transfers: Spans) -> list[Bandwidth]:
+    transfers = transfers[(transfers["bytes"] >= 1) & (transfers["length"] >= 1e-3)]
+    classes = transfers["collective"] * 64 + np.floor(np.log2(transfers["bytes"]))
+    groups = (transfers[classes == each] for each in np.unique(classes))
+    return [
+        Bandwidth(
+            COLLECTIVES[int(group["collective"][0])],
+            float(np.median(group["bytes"])),
+            len(group),
+            float(np.median(group["bytes"] / group["length"])) * 1e6,
+        )
+        for group in groups
+    ]

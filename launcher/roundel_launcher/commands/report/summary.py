@@ -1,0 +1,154 @@
+"""A timeline's figures as sentences and tables, which the terminal and the page share."""
+
+from dataclasses import dataclass
+
+from roundel_launcher.commands.report.figures import NOTICEABLE, Figures
+from roundel_launcher.commands.report.formatting import (
+    bytes_text,
+    ranks_text,
+    rate_text,
+    shortened,
+    time_text,
+)
+from roundel_launcher.common.text import counted, printable
+
+MOST_RANKS = 8
+MOST_SIZES = 16
+
+# The first row is the heading, and the first column is text.
+Table = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    topic: str
+    value: str
+    detail: str
+
+
+def overview(figures: Figures) -> str:
+    timeline = figures.timeline
+    return (
+        f"Job {shortened(timeline.job)}: {counted(timeline.size, 'rank')}, "
+        f"{counted(figures.operation_count, 'operation')} in {time_text(figures.duration)}"
+    )
+
+
+def caveats(figures: Figures) -> list[str]:
+    timeline, found = figures.timeline, []
+    if silent := set(range(timeline.size)) - {each.rank for each in figures.ranks}:
+        found.append(f"There are no operations of {ranks_text(silent)}.")
+    if timeline.truncated_at is not None:
+        found.append(
+            f"The timeline was full after {time_text(timeline.truncated_at)}; "
+            "ROUNDEL_TIMELINE_BYTES sets its limit."
+        )
+    if timeline.damaged:
+        found.append(f"Left out: {counted(timeline.damaged, 'event')}, cut off or damaged.")
+    if timeline.gpu_launches:
+        found.append(
+            f"Left out: {counted(timeline.gpu_launches, 'transfer')} on GPUs, "
+            "of which the timeline shows only the launch."
+        )
+    return found
+
+
+def straggler(figures: Figures) -> Answer:
+    worst = figures.ranks[0]
+    share = worst.behind / figures.duration
+    if not figures.stragglers:
+        if share < NOTICEABLE:
+            return Answer(
+                "Straggler", "none", f"No rank was behind for {NOTICEABLE:.0%} of the time."
+            )
+        return Answer(
+            "Straggler",
+            "none",
+            f"The ranks took turns, each behind for up to {share:.0%} of the time.",
+        )
+    return Answer(
+        "Straggler",
+        ranks_text(each.rank for each in figures.stragglers),
+        f"Others were ahead of {shortened(worst.title)} for {time_text(worst.behind)}, "
+        f"{share:.0%} of the time.",
+    )
+
+
+def overlap(figures: Figures) -> Answer:
+    hidden = sum(each.budget.hidden for each in figures.ranks) / len(figures.ranks)
+    moving = hidden + sum(each.budget.exposed for each in figures.ranks) / len(figures.ranks)
+    if moving == 0:
+        return Answer("Communication hidden", "unknown", "No transfer was timed.")
+    return Answer(
+        "Communication hidden",
+        f"{hidden / moving:.0%}",
+        f"Of a rank's {time_text(moving)} of transfers, {time_text(hidden)} overlapped its work.",
+    )
+
+
+def bandwidth(figures: Figures) -> Answer:
+    if not figures.bandwidths:
+        return Answer("Bandwidth", "unknown", "No transfer was timed.")
+    main = max(figures.bandwidths, key=lambda each: each.size * each.count)
+    detail = f"For {main.collective} of about {bytes_text(main.size)}, which moved the most data."
+    return Answer("Bandwidth", rate_text(main.rate), detail)
+
+
+def answers(figures: Figures) -> list[Answer]:
+    return [straggler(figures), overlap(figures), bandwidth(figures)]
+
+
+def rank_table(figures: Figures) -> Table:
+    rows = [
+        ["Rank", "Behind", "Last in", "Computing", "Hidden", "Exposed", "Waiting", "Negotiating"]
+    ]
+    for each in figures.ranks[:MOST_RANKS]:
+        times = map(time_text, vars(each.budget).values())
+        rows.append([str(each.rank), time_text(each.behind), f"{each.last_share:.0%}", *times])
+    return rows
+
+
+def delay_table(figures: Figures) -> Table:
+    return [["Operation", "Count", "First to last", "Latest"]] + [
+        [
+            shortened(each.name, 60),
+            f"{each.count:,}",
+            time_text(each.spread),
+            f"rank {each.latest_rank}",
+        ]
+        for each in figures.delays
+    ]
+
+
+def bandwidth_table(figures: Figures) -> Table:
+    """The sizes that took the most time."""
+    slowest = sorted(figures.bandwidths, key=lambda each: -each.count * each.size / each.rate)
+    return [["Collective", "Size", "Transfers", "Bandwidth"]] + [
+        [each.collective, bytes_text(each.size), f"{each.count:,}", rate_text(each.rate)]
+        for each in figures.bandwidths
+        if each in slowest[:MOST_SIZES]
+    ]
+
+
+def selection(shown: int, figures: Figures) -> list[str]:
+    if len(figures.ranks) <= shown:
+        return []
+    return [f"These are the {shown} of {len(figures.ranks):,} ranks that were most behind."]
+
+
+def lines(figures: Figures) -> list[str]:
+    found = [overview(figures), *caveats(figures), ""]
+    found += [f"{each.topic}: {each.value}. {each.detail}" for each in answers(figures)]
+    found += _aligned(rank_table(figures)) + selection(MOST_RANKS, figures)
+    return found + _aligned(delay_table(figures)) + _aligned(bandwidth_table(figures))
+
+
+def _aligned(table: Table) -> list[str]:
+    if len(table) == 1:
+        return []
+    table = [list(map(printable, row)) for row in table]
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return [
+        "",
+        *("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table),
+    ]

@@ -1,0 +1,1 @@
+"""What the driver and the agents share: messages, hosts, settings and errors."""

@@ -1,0 +1,1 @@
+"""Chooses the network that connects a job's hosts."""
