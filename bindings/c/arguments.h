@@ -1,6 +1,7 @@
 // Checks and converts the C interface's arguments, and turns exceptions into statuses.
 #pragma once
 
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -34,6 +35,18 @@ template <class T>
 T& given(T* pointer, const char* name) {
   if (pointer == nullptr) throw Error(ErrorCode::invalid_argument, std::string(name) + " is null");
   return *pointer;
+}
+
+/// The one rule for `struct_size`: the caller's struct may end before the library's does, and the
+/// fields that it lacks keep their defaults.
+template <class Struct>
+Struct read_sized(const Struct& sized, Struct defaults, const char* complaint) {
+  const std::size_t size = sized.struct_size;
+  if (size <= sizeof size || size > sizeof(Struct) || size % alignof(Struct) != 0) {
+    throw Error(ErrorCode::invalid_argument, complaint);
+  }
+  std::memcpy(&defaults, &sized, size);
+  return defaults;
 }
 
 template <class T>

@@ -29,11 +29,12 @@ static_assert(ROUNDEL_RECEIVE == static_cast<int>(Collective::receive));
 /// In an extension, the Python program around it may have started the default runtime.
 std::atomic<bool> has_started_default = false;
 
-Config convert(const roundel_config* config) {
-  if (config == nullptr) return {};
-  require(config->struct_size == sizeof *config, "start a config from ROUNDEL_CONFIG_INIT");
-  Config converted{.mpi_comm = config->mpi_comm};
-  for (const char* const* pair = config->settings; pair != nullptr && *pair != nullptr; pair += 2) {
+Config convert(const roundel_config* sized) {
+  if (sized == nullptr) return {};
+  const roundel_config config =
+      read_sized(*sized, ROUNDEL_CONFIG_INIT, "start a config from ROUNDEL_CONFIG_INIT");
+  Config converted{.mpi_comm = config.mpi_comm};
+  for (const char* const* pair = config.settings; pair != nullptr && *pair != nullptr; pair += 2) {
     converted.settings[pair[0]] = &given(pair[1], "a setting's value");
   }
   return converted;
@@ -57,13 +58,9 @@ Hooks hooks_of(const roundel_request& request) {
   return hooks;
 }
 
-Request convert(const roundel_request& request) {
-  // A program that was compiled before a field was added has a request that ends there.
-  const bool is_whole = request.struct_size == sizeof request;
-  const bool has_check = is_whole || request.struct_size == offsetof(roundel_request, residuals);
-  if (!has_check && request.struct_size != offsetof(roundel_request, on_non_finite)) {
-    throw Error(ErrorCode::invalid_argument, "start a request from ROUNDEL_REQUEST_INIT");
-  }
+Request convert(const roundel_request& sized) {
+  const roundel_request request =
+      read_sized(sized, ROUNDEL_REQUEST_INIT, "start a request from ROUNDEL_REQUEST_INIT");
   const auto splits = array_of(request.splits, request.split_count, "splits");
   Request converted{.collective = to_enum<Collective>(request.collective),
                     .name = request.name != nullptr ? request.name : "",
@@ -76,12 +73,12 @@ Request convert(const roundel_request& request) {
                     .process_set = request.process_set,
                     .stream = request.stream,
                     .hooks = hooks_of(request)};
-  if (has_check) converted.on_non_finite = to_enum<OnNonFinite>(request.on_non_finite);
+  converted.on_non_finite = to_enum<OnNonFinite>(request.on_non_finite);
   const auto inputs = array_of(request.inputs, request.tensor_count, "inputs");
   for (std::size_t index = 0; index < inputs.size(); ++index) {
     Operand& operand = converted.operands.emplace_back(Operand{to_tensor(inputs[index])});
     if (request.outputs != nullptr) operand.output = to_tensor(request.outputs[index]);
-    if (!is_whole || request.residuals == nullptr) continue;
+    if (request.residuals == nullptr) continue;
     const auto& [before, after, factor] = request.residuals[index];
     converted.residuals.push_back({to_tensor(before), to_tensor(after), factor});
   }

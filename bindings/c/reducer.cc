@@ -9,19 +9,20 @@ struct roundel_reducer {
 namespace roundel {
 namespace {
 
-ReducerOptions to_options(const roundel_reducer_options* options) {
-  if (options == nullptr) return {};
-  require(options->struct_size == sizeof *options, "start from ROUNDEL_REDUCER_OPTIONS_INIT");
-  return {.name = options->name != nullptr ? options->name : ReducerOptions().name,
-          .op = to_enum<ReduceOp>(options->op),
-          .predivide = options->predivide,
-          .compression = to_enum<Compression>(options->compression),
-          .loss_scale = options->loss_scale,
-          .on_non_finite = to_enum<OnNonFinite>(options->on_non_finite),
-          .passes_per_step = options->passes_per_step,
-          .communicates = options->communicates != 0,
-          .waits_in_finish = options->waits_in_finish != 0,
-          .is_sharded = options->is_sharded != 0};
+ReducerOptions to_options(const roundel_reducer_options* sized) {
+  if (sized == nullptr) return {};
+  const roundel_reducer_options options =
+      read_sized(*sized, ROUNDEL_REDUCER_OPTIONS_INIT, "start from ROUNDEL_REDUCER_OPTIONS_INIT");
+  return {.name = options.name != nullptr ? options.name : ReducerOptions().name,
+          .op = to_enum<ReduceOp>(options.op),
+          .predivide = options.predivide,
+          .compression = to_enum<Compression>(options.compression),
+          .loss_scale = options.loss_scale,
+          .on_non_finite = to_enum<OnNonFinite>(options.on_non_finite),
+          .passes_per_step = options.passes_per_step,
+          .communicates = options.communicates != 0,
+          .waits_in_finish = options.waits_in_finish != 0,
+          .is_sharded = options.is_sharded != 0};
 }
 
 template <class Call>
