@@ -2,7 +2,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD
 find_package(nanobind CONFIG REQUIRED)
 find_path(ROUNDEL_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS native/*.cc native/reducer/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS native/*.cc native/*/*.cc)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_core SYSTEM PRIVATE ${ROUNDEL_DLPACK_INCLUDE_DIR})
 target_include_directories(_core PRIVATE native)

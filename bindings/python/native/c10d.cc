@@ -1,22 +1,23 @@
-#include "c10d.h"
-
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <sys/eventfd.h>
 
 #include <atomic>
 
+#include "module.h"
 #include "operations.h"
 #include "time_limit.h"
 
 namespace roundel::python {
 namespace {
 
-/// Tells of an operation's end without taking the GIL, which the engine's thread must never do.
+/// Signals an operation's completion without taking the GIL, which the engine's thread must never
+/// do.
 class Completion {
  public:
   bool is_over() const { return state_->is_over; }
-  /// Makes the end count on an eventfd, which must stay open. An earlier end counts at once.
+  /// Has the completion increment an eventfd, which must stay open; at once if it is already
+  /// complete.
   void report_to(int eventfd) const {
     state_->eventfd = eventfd;
     state_->report();

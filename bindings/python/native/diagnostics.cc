@@ -1,10 +1,9 @@
-#include "diagnostics.h"
-
 #include <nanobind/stl/string.h>
 
 #include <array>
 
-#include "without_gil.h"
+#include "module.h"
+#include "operations.h"
 
 namespace roundel::python {
 namespace {
@@ -17,10 +16,10 @@ nb::dict stats_as_dict() {
   static_assert(kCollectives.size() == std::tuple_size_v<decltype(stats.by_collective)>);
   nb::dict by_collective;
   for (std::size_t index = 0; index < kCollectives.size(); ++index) {
-    nb::dict tally;
-    tally["operations"] = stats.by_collective[index].operations;
-    tally["bytes"] = stats.by_collective[index].bytes;
-    by_collective[kCollectives[index]] = tally;
+    nb::dict counters;
+    counters["operations"] = stats.by_collective[index].operations;
+    counters["bytes"] = stats.by_collective[index].bytes;
+    by_collective[kCollectives[index]] = counters;
   }
   nb::dict dict;
   dict["operations"] = stats.operations;

@@ -13,7 +13,7 @@
 
 #include "errors.h"
 #include "operations.h"
-#include "tensors.h"
+#include "tensors/torch_adapter.h"
 
 namespace roundel::python {
 namespace {

@@ -1,12 +1,11 @@
-#include "lifecycle.h"
-
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "module.h"
+#include "operations.h"
 #include "stacks.h"
-#include "without_gil.h"
 
 namespace roundel::python {
 namespace {

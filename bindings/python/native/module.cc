@@ -4,16 +4,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "c10d.h"
-#include "diagnostics.h"
 #include "errors.h"
 #include "fast_path.h"
-#include "lifecycle.h"
+#include "module.h"
 #include "operations.h"
-#include "reducer/python_interface.h"
-#include "sigterm.h"
-#include "tensors.h"
-#include "waiting.h"
+#include "tensors/dlpack_adapter.h"
+#include "tensors/torch_adapter.h"
+#include "tensors/torch_storage.h"
 
 namespace roundel::python {
 namespace {
@@ -53,8 +50,10 @@ nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::han
 }
 
 void define_operations(nb::module_& module) {
+  module.def("register_tensor_type", register_dlpack_adapter, nb::arg("tensor_type"),
+             nb::arg("from_dlpack"), nb::arg("current_stream").none() = nb::none());
   module.def("register_torch", register_torch);
-  module.def("is_storage_held", StorageHold::is_held);
+  module.def("is_storage_held", is_storage_held);
   module.def("fast_path", make_fast_path);
   module.def("submit", submit, nb::arg("collective"), nb::arg("inputs").none(),
              nb::arg("outputs").none(), nb::arg("result").none(), nb::arg("waits"),
@@ -96,6 +95,11 @@ void define_info(nb::module_& module) {
       .def_ro("address", &InterfaceInfo::address)
       .def_ro("prefix", &InterfaceInfo::prefix)
       .def_ro("megabits", &InterfaceInfo::megabits);
+  nb::class_<AlgorithmInfo>(module, "AlgorithmInfo")
+      .def_ro("collective", &AlgorithmInfo::collective)
+      .def_ro("name", &AlgorithmInfo::name)
+      .def_ro("most_bytes", &AlgorithmInfo::most_bytes);
+  module.def("algorithms", describe_algorithms);
   module.def("interfaces", describe_interfaces);
   module.def("interface_preference", interface_preference);
   module.def("settings", describe_settings);

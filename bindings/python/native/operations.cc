@@ -1,10 +1,7 @@
 #include "operations.h"
 
-#include <string>
-
 #include <algorithm>
-#include "tensors.h"
-#include "waiting.h"
+#include <string>
 
 namespace roundel::python {
 namespace {
@@ -67,10 +64,9 @@ nb::object Session::submit(Request&& request, nb::handle inputs, nb::handle outp
   }
   if (!residual.is_none()) add_residual(request, memory, nb::cast<nb::tuple>(residual));
   const int device = request.operands.empty() ? kCpu : request.operands[0].input.device;
-  if (device != kCpu) request.stream = current_stream(device);
   const std::size_t allocated_outputs = outputs.is_none() ? request.operands.size() : 0;
-  Outcome outcome{nb::borrow(result), allocated_outputs,
-                  allocated_outputs > 0 && is_torch_tensor(first), device};
+  Outcome outcome{nb::borrow(result), allocated_outputs, &adapter_for(first), device};
+  if (device != kCpu) request.stream = outcome.stream();
 
   // The table keeps the memory until the wait is over, which is long enough except on a GPU.
   if (!waits && device == kCpu && owns_runtime_) {
@@ -134,16 +130,15 @@ nb::object Session::take_value(std::int64_t id) {
         "the result of this operation is gone, since its handle was dropped; keep the very integer "
         "that the call returned, and not a copy of its value in an array");
   }
-  const int device = found->outcome.device;
-  // The table can change whenever Python code runs, so `found` goes no further.
+  // The table can change whenever Python code runs, so `found` is not used after that.
   if (found->handle.ready()) {
     const Pending pending = pending_.take(id);
-    pending.handle.wait(device != kCpu ? current_stream(device) : nullptr);
+    pending.handle.wait(pending.outcome.stream());
     return pending.outcome.value(pending.handle);
   }
   const Handle handle = found->handle;
   const Outcome outcome = found->outcome;
-  await(id, handle, device != kCpu ? current_stream(device) : nullptr);
+  await(id, handle, outcome.stream());
   return outcome.value(handle);
 }
 
@@ -177,7 +172,7 @@ nb::object Session::Outcome::value(const Handle& handle) const {
   nb::list splits;
   for (std::size_t index = 0; index < allocated_outputs; ++index) {
     const Tensor* output = handle.output(index);
-    outputs.append(output != nullptr ? export_tensor(*output, handle.output_memory(index), is_torch)
+    outputs.append(output != nullptr ? adapter->export_tensor(*output, handle.output_memory(index))
                                      : nb::none());
     nb::list rows;
     for (const std::int64_t count : handle.received_splits(index)) rows.append(count);

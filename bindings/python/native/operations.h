@@ -2,13 +2,14 @@
 
 #include <nanobind/nanobind.h>
 
+#include <deque>
 #include <memory>
 #include <optional>
 
-#include <deque>
 #include "handle_table.h"
-#include "held_memory.h"
 #include "roundel/roundel.h"
+#include "tensors/held_memory.h"
+#include "waiting.h"
 
 namespace roundel::python {
 
@@ -39,20 +40,24 @@ class Session {
   bool poll(std::int64_t id);
 
  private:
+  /// What it takes to make an operation's Python value.
   struct Outcome {
     nb::object result;
     std::size_t allocated_outputs;
-    bool is_torch;
+    /// The adapter of the first input, which also makes the outputs.
+    const TensorAdapter* adapter;
     int device;
 
+    void* stream() const { return device != kCpu ? adapter->current_stream(device) : nullptr; }
     nb::object value(const Handle& handle) const;
   };
   struct Pending {
     Handle handle;
     Outcome outcome;
-    /// Unless the operation itself keeps it.
+    /// Empty if the request's `keep_alive` holds the memory instead.
     HeldMemory memory;
-    /// The integer that the program was given. If this is its last reference, nobody will ask.
+    /// The integer that the program was given. If this is its last reference, the program has
+    /// dropped the handle.
     nb::object id{};
   };
 
@@ -70,15 +75,23 @@ class Session {
   std::size_t calls_since_sweep_ = 0;
   /// The latest handles to have been swept away.
   std::deque<std::int64_t> swept_;
-  /// After the table, so that it stops before the memory that is held there goes.
+  /// Declared after the table, so that it stops before the table releases any memory.
   std::shared_ptr<Runtime> runtime_;
   bool owns_runtime_;
 };
 
 /// The session that `init` has begun, or null.
 std::shared_ptr<Session>& default_session();
-/// The same, or a ValueError. A copy, so that another thread's shutdown cannot pull it away from
-/// under a wait.
+/// The same, but raises ValueError if there is none. It returns a copy, so that another thread's
+/// shutdown cannot free the session during a wait.
 std::shared_ptr<Session> session();
+
+/// Makes a call on the default runtime that may block.
+template <class Call>
+auto without_gil(Call call) {
+  const std::shared_ptr<Runtime> runtime = session()->runtime();
+  const Waiting waiting;
+  return call(*runtime);
+}
 
 }  // namespace roundel::python

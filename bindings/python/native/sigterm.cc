@@ -1,10 +1,10 @@
-#include "sigterm.h"
-
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <csignal>
+
+#include "module.h"
 
 namespace roundel::python {
 namespace {
@@ -32,7 +32,7 @@ void defer(int number) {
   raise(number);
 }
 
-/// Unless the program handles SIGTERM, it now only counts on that eventfd.
+/// Unless the program handles SIGTERM, the signal from now on only increments that eventfd.
 void defer_sigterm(int event) {
   sigterm_event = event;
   deferring_process = getpid();

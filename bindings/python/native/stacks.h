@@ -1,8 +1,8 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-
 #include <unistd.h>
+
 #include <future>
 #include <mutex>
 #include <string>

@@ -1,5 +1,4 @@
-#include "reducer/python_interface.h"
-
+// The hooks that autograd calls, and the reducer's classes as Python sees them.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +8,7 @@
 #include <exception>
 
 #include "errors.h"
+#include "module.h"
 #include "reducer/set_reducer.h"
 
 namespace roundel::python {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "reducer/gradients.h"
-#include "tensors.h"
+#include "tensors/torch_adapter.h"
 
 namespace roundel::python {
 namespace {
@@ -15,8 +15,7 @@ using namespace nb::literals;
 /// On the CPU, the caller must keep the tensor.
 GradientStore::Buffer import_buffer(nb::handle tensor) {
   GradientStore::Buffer buffer;
-  if (!borrow_tensor(tensor, buffer.gradient))
-    buffer.owner = import_tensor(tensor, true, buffer.gradient);
+  buffer.owner = view_torch_tensor(tensor, buffer.gradient);
   return buffer;
 }
 
@@ -66,7 +65,7 @@ void* Gradients::stream(int device) {
     if (part.is_valid()) inputs[nb::int_(index)] = part;
   }
   if (nb::len(inputs) > 0) policy_.attr("note_inputs")(inputs);
-  return current_stream(device);
+  return current_torch_stream(device);
 }
 
 bool Gradients::mark_ready(int index) {
@@ -297,7 +296,7 @@ void Gradients::attach_residual(int index, Buffer& buffer) {
 void Gradients::set_residual(int index, nb::object both_halves, double loss_scale) {
   Details& details = details_[index];
   Tensor both;
-  details.residual_owner = import_tensor(both_halves, true, both);
+  details.residual_owner = share_torch_tensor(both_halves, both);
   details.residual_halves = std::move(both_halves);
   const std::int64_t count = both.shape[1];
   const Tensor settled{both.data, both.dtype, {count}, {}, both.device};

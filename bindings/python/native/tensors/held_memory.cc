@@ -1,4 +1,4 @@
-#include "held_memory.h"
+#include "tensors/held_memory.h"
 
 #include <atomic>
 #include <mutex>

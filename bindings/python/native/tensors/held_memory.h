@@ -3,25 +3,23 @@
 #include <memory>
 #include <vector>
 
-#include "storage_hold.h"
-#include "tensors.h"
+#include "tensors/adapter.h"
 
 namespace roundel::python {
 
-/// The memory of one operation's tensors and arrays. It needs the GIL.
+/// Holds the memory of all of one operation's tensors. It needs the GIL.
 class HeldMemory {
  public:
-  /// Fills a blank `view` with the object's memory, and keeps that memory.
+  /// Describes the object's memory in `view`, which must be blank, and holds that memory.
   void add(nb::handle object, bool is_written, Tensor& view) {
     // Most operations have one tensor, which then costs no allocation.
-    Hold& hold = is_empty_ ? first_ : others_.emplace_back();
+    MemoryHold& hold = is_empty_ ? first_ : others_.emplace_back();
     is_empty_ = false;
-    if (!borrow_tensor(object, view)) hold.owner = import_tensor(object, is_written, view);
-    if (is_torch_tensor(object)) hold.storage = StorageHold(object, view.device == kCpu);
+    hold = adapter_for(object).import_tensor(object, is_written, view);
   }
 
-  /// For an operation that may outlive the call which made it. The last copy may end on a thread
-  /// that would have to wait for the GIL, so the memory is then kept until `release_abandoned`.
+  /// For an operation that may outlive the call which made it. The last copy may be destroyed on a
+  /// thread that must not wait for the GIL, so the memory is then kept until `release_abandoned`.
   std::shared_ptr<HeldMemory> share() && {
     struct Shared {
       explicit Shared(HeldMemory&& held) : memory(std::move(held)) {}
@@ -37,15 +35,10 @@ class HeldMemory {
   static void release_abandoned();
 
  private:
-  struct Hold {
-    std::shared_ptr<void> owner;
-    StorageHold storage;
-  };
-
   static void abandon(HeldMemory&& memory);
 
-  Hold first_;
-  std::vector<Hold> others_;
+  MemoryHold first_;
+  std::vector<MemoryHold> others_;
   bool is_empty_ = true;
 };
 

@@ -1,7 +1,8 @@
 // A storage has a flag that says whether it may be resized. `Tensor.numpy()` clears it, for the
 // same reason as Roundel, but nothing in Python sets it again, and Roundel does not link to
-// PyTorch. So `prepare` watches which byte `numpy()` changes, and holds write that byte themselves.
-#include "storage_hold.h"
+// PyTorch. So `prepare_storage_holds` finds the byte that `numpy()` changes, and a hold writes that
+// byte itself.
+#include "tensors/torch_storage.h"
 
 #include <algorithm>
 #include <cstring>
@@ -17,16 +18,16 @@ namespace {
 constexpr std::size_t kStorageBytesSearched = 80;
 
 struct StorageLayout {
-  /// Of the pointer to the `c10::StorageImpl`, within the Python object.
+  /// The offset of the pointer to the `c10::StorageImpl`, within the Python object.
   std::size_t pointer_offset;
-  /// Of the flag, within that.
+  /// The offset of the resizable flag, within the `c10::StorageImpl`.
   std::size_t flag_offset;
 };
 
 nb::handle untyped_storage;
 std::optional<StorageLayout> storage_layout;
 
-/// How many holds each pinned storage has.
+/// How many holds each storage has, by its `c10::StorageImpl`.
 std::pmr::unordered_map<char*, int>& hold_counts() {
   static auto& counts =
       *new std::pmr::unordered_map<char*, int>(new std::pmr::unsynchronized_pool_resource);
@@ -64,9 +65,17 @@ std::optional<StorageLayout> find_storage_layout() {
   return expected == after ? std::optional(layout) : std::nullopt;
 }
 
+void end_hold(void* context) {
+  char* const implementation = static_cast<char*>(context);
+  const auto count = hold_counts().find(implementation);
+  if (--count->second > 0) return;
+  hold_counts().erase(count);
+  implementation[storage_layout.value().flag_offset] = 1;
+}
+
 }  // namespace
 
-void StorageHold::prepare(nb::handle tensor_type) {
+void prepare_storage_holds(nb::handle tensor_type) {
   untyped_storage = nb::getattr(tensor_type, "untyped_storage").release();
   try {
     storage_layout = find_storage_layout();
@@ -75,26 +84,21 @@ void StorageHold::prepare(nb::handle tensor_type) {
   }
 }
 
-bool StorageHold::is_held(nb::handle storage) {
+bool is_storage_held(nb::handle storage) {
   return hold_counts().contains(static_cast<char*>(PyLong_AsVoidPtr(storage.attr("_cdata").ptr())));
 }
 
-StorageHold::StorageHold(nb::handle tensor, bool is_on_cpu) : storage_(untyped_storage(tensor)) {
-  if (!is_on_cpu || !storage_layout) return;
-  char* const implementation = implementation_of(storage_, *storage_layout);
+MemoryHold hold_torch_storage(nb::handle tensor, bool is_on_cpu) {
+  nb::object storage = untyped_storage(tensor);
+  if (!is_on_cpu || !storage_layout) return MemoryHold(std::move(storage));
+  char* const implementation = implementation_of(storage, *storage_layout);
   char& is_resizable = implementation[storage_layout->flag_offset];
-  // One that never was resizable must not become so when the hold ends.
-  if (is_resizable == 0 && !hold_counts().contains(implementation)) return;
+  // A storage that never was resizable must not become so when the hold ends.
+  if (is_resizable == 0 && !hold_counts().contains(implementation))
+    return MemoryHold(std::move(storage));
   ++hold_counts()[implementation];
   is_resizable = 0;
-  pinned_ = implementation;
-}
-
-void StorageHold::unpin() {
-  const auto count = hold_counts().find(pinned_);
-  if (--count->second > 0) return;
-  hold_counts().erase(count);
-  pinned_[storage_layout.value().flag_offset] = 1;
+  return MemoryHold(std::move(storage), end_hold, implementation);
 }
 
 }  // namespace roundel::python
