@@ -4,20 +4,20 @@
 #include <limits>
 
 #include "collectives/dispatch.h"
-#include "collectives/inspection.h"
+#include "collectives/findings.h"
 #include "collectives/kernels/float_mode.h"
 #include "collectives/local/windows.h"
 
 namespace roundel {
 namespace {
 
-std::vector<std::vector<HostRun>> levels_of_tree(int members) {
-  std::vector<std::vector<HostRun>> levels;
-  for (std::vector<HostRun> runs{{0, members}};;) {
-    std::erase_if(runs, [](HostRun run) { return run.size() == 1; });
-    if (runs.empty()) return levels;
-    for (const HostRun run : levels.emplace_back(std::exchange(runs, {}))) {
-      runs.insert(runs.end(), {run.lower(), run.upper()});
+std::vector<std::vector<HostRange>> levels_of_tree(int members) {
+  std::vector<std::vector<HostRange>> levels;
+  for (std::vector<HostRange> nodes{{0, members}};;) {
+    std::erase_if(nodes, [](HostRange range) { return range.size() == 1; });
+    if (nodes.empty()) return levels;
+    for (const HostRange range : levels.emplace_back(std::exchange(nodes, {}))) {
+      nodes.insert(nodes.end(), {range.lower(), range.upper()});
     }
   }
 }
@@ -46,8 +46,8 @@ Adasum::Adasum(Communicator& comm, const Plan& whole, bool scales)
   if (scales) shares_.reduction = whole.reduction;
   if (whole.findings != nullptr) shares_.report_to(*whole.findings);
   for (const Piece& piece : whole.sends[0].pieces()) {
-    const Stretch input{&whole.sends[0], piece.start, piece.count};
-    const Stretch output{&whole.receives[0], piece.start, piece.count};
+    const SequenceRange input{&whole.sends[0], piece.start, piece.count};
+    const SequenceRange output{&whole.receives[0], piece.start, piece.count};
     for (int member = 0; member < members; ++member) {
       shares_.sends[member].append(input.share(member, members));
       shares_.receives[member].append(output.share(member, members));
@@ -66,24 +66,24 @@ Task<> Adasum::pass_over(const Plan& part, std::int64_t offset) {
   for (std::int64_t start = 0; start < part.longest; start += lanes.window()) {
     co_await lanes.step(start);
     const std::int64_t count = part.sends[self].available(start, lanes.window());
-    own.for_each(
-        offset + start, count, [&](const Piece& piece, std::int64_t at, std::int64_t size) {
-          [[maybe_unused]] const StandardFloatMode mode;
-          std::array<std::byte, sizeof(Block)> scratch;
-          for (std::int64_t done = 0; done < size; done += kBlock) {
-            const Stretch place{&own, at + done, std::min(kBlock, size - done)};
-            const std::int64_t position = place.start - offset;
-            const std::int64_t skip = part.bytes(position - start);
-            for (int member = 0; member < channel.size(); ++member) {
-              if (index_of(shares_.absent, member) >= 0) continue;
-              sources_[member] =
-                  member == self ? view_of(part.sends[self], position, place.count, scratch.data())
-                                 : channel.parcel(member).lane + skip;
-            }
-            is_in_last_pass() ? combine(place, piece.operand, channel.outbox() + skip)
-                              : measure(place, piece.operand);
-          }
-        });
+    own.for_each(offset + start, count,
+                 [&](const Piece& piece, std::int64_t at, std::int64_t size) {
+                   [[maybe_unused]] const StandardFloatMode mode;
+                   std::array<std::byte, sizeof(Block)> scratch;
+                   for (std::int64_t done = 0; done < size; done += kBlock) {
+                     const SequenceRange positions{&own, at + done, std::min(kBlock, size - done)};
+                     const std::int64_t position = positions.start - offset;
+                     const std::int64_t skip = part.bytes(position - start);
+                     for (int member = 0; member < channel.size(); ++member) {
+                       if (index_of(shares_.absent, member) >= 0) continue;
+                       sources_[member] = member == self ? view_of(part.sends[self], position,
+                                                                   positions.count, scratch.data())
+                                                         : channel.parcel(member).lane + skip;
+                     }
+                     is_in_last_pass() ? combine(positions, piece.operand, channel.outbox() + skip)
+                                       : measure(positions, piece.operand);
+                   }
+                 });
     if (!is_in_last_pass()) continue;
     part.receives[self].write(start, count, channel.outbox());
     co_await channel.step(part.bytes(count));
@@ -109,16 +109,16 @@ Task<> Adasum::end_pass() {
   if (!is_in_last_pass()) products_.assign(weights_.size() * levels_.back().size(), {});
 }
 
-// Strictly in the order of the scalars, so that it does not matter where windows are cut.
-void Adasum::measure(const Stretch& place, std::uint32_t tensor) {
-  const std::vector<HostRun>& nodes = levels_.back();
+// Sums strictly in the order of the scalars, so the result does not depend on window boundaries.
+void Adasum::measure(const SequenceRange& positions, std::uint32_t tensor) {
+  const std::vector<HostRange>& nodes = levels_.back();
   Block lower;
   Block upper;
   for (std::size_t node = 0; node < nodes.size(); ++node) {
-    weighted_sum(nodes[node].lower(), tensor, place.count, lower);
-    weighted_sum(nodes[node].upper(), tensor, place.count, upper);
+    weighted_sum(nodes[node].lower(), tensor, positions.count, lower);
+    weighted_sum(nodes[node].upper(), tensor, positions.count, upper);
     Products& products = products_[(tensor * nodes.size()) + node];
-    for (std::int64_t i = 0; i < place.count; ++i) {
+    for (std::int64_t i = 0; i < positions.count; ++i) {
       products.lower_squared += lower[i] * lower[i];
       products.upper_squared += upper[i] * upper[i];
       products.dot += lower[i] * upper[i];
@@ -130,7 +130,7 @@ void Adasum::correct_weights() {
   [[maybe_unused]] const StandardFloatMode mode;
   auto products = products_.begin();
   for (std::vector<double>& weights : weights_) {
-    for (const HostRun node : levels_.back()) {
+    for (const HostRange node : levels_.back()) {
       const auto [lower_squared, upper_squared, dot] = *products++;
       for (int member = node.first; member < node.end; ++member) {
         weights[member] *=
@@ -140,30 +140,30 @@ void Adasum::correct_weights() {
   }
 }
 
-void Adasum::combine(const Stretch& place, std::uint32_t tensor, std::byte* result) {
+void Adasum::combine(const SequenceRange& positions, std::uint32_t tensor, std::byte* result) {
   const DType wire = shares_.wire();
   Block total;
-  weighted_sum({0, comm_.size()}, tensor, place.count, total);
-  for (std::int64_t i = 0; i < place.count; ++i) total[i] *= shares_.reduction.postscale;
+  weighted_sum({0, comm_.size()}, tensor, positions.count, total);
+  for (std::int64_t i = 0; i < positions.count; ++i) total[i] *= shares_.reduction.postscale;
   if (wire == DType::float64) {
-    std::memcpy(result, total.data(), shares_.bytes(place.count));
+    std::memcpy(result, total.data(), shares_.bytes(positions.count));
   } else {
     std::array<float, kBlock> floats;
-    std::copy_n(total.begin(), place.count, floats.begin());
+    std::copy_n(total.begin(), positions.count, floats.begin());
     const auto* bytes = reinterpret_cast<const std::byte*>(floats.data());
     if (wire == DType::float32) {
-      std::memcpy(result, bytes, shares_.bytes(place.count));
+      std::memcpy(result, bytes, shares_.bytes(positions.count));
     } else {
-      narrow(wire, bytes, place.count, result);
+      narrow(wire, bytes, positions.count, result);
     }
   }
-  if (shares_.findings == nullptr || inspect_result(shares_, place, result)) return;
+  if (shares_.findings == nullptr || inspect_result(shares_, positions, result)) return;
   for (int member = 0; member < comm_.size(); ++member) {
-    if (sources_[member] != nullptr) inspect_input(shares_, place, sources_[member], member);
+    if (sources_[member] != nullptr) inspect_input(shares_, positions, sources_[member], member);
   }
 }
 
-void Adasum::weighted_sum(HostRun members, std::uint32_t tensor, std::int64_t count,
+void Adasum::weighted_sum(HostRange members, std::uint32_t tensor, std::int64_t count,
                           Block& total) const {
   const DType wire = shares_.wire();
   const std::span<double> used = std::span(total).first(count);

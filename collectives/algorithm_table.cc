@@ -23,24 +23,25 @@ bool is_broadcast_across_hosts(const CollectiveInfo& collective) {
 }
 bool on_any_layout(const CollectiveInfo& /*collective*/) { return true; }
 
-/// Runs an algorithm of local/ on the channel among all ranks.
+/// Adapts an algorithm of local/ to the table: it runs on the channel among all members.
 template <Task<> (*kAlgorithm)(Channel&, const Plan&)>
 Task<> on_channel(Communicator& comm, const Plan& plan) {
   return kAlgorithm(comm.flat(), plan);
 }
 
-/// Runs an algorithm of hierarchical/, which borrows buffers and writes to streams.
+/// Adapts an algorithm of hierarchical/, which uses scratch memory and writes to streams.
 template <auto kAlgorithm, auto... kArguments>
 Task<> on_streams(Communicator& comm, const Plan& plan) {
   if (plan.longest == 0) co_return;
-  comm.return_all();
+  comm.return_scratch();
   co_await kAlgorithm(comm, plan, kArguments...);
-  // Nobody would advance the sends once this rank is idle.
+  // Once this rank is idle, nothing would make progress on its pending sends.
   co_await until([&] { return comm.is_flushed(); });
 }
 
 constexpr auto kAlgorithms = std::to_array<Algorithm>({
-    // These give other results than a plain allreduce, so the request decides and no rule does.
+    // These two change the result, so the request selects them and no rule does. They must stay
+    // first, since the selector takes the first row that can run a collective.
     {.name = "adasum",
      .pattern = Pattern::allreduce,
      .supports = is_adasum,
@@ -80,7 +81,7 @@ constexpr auto kAlgorithms = std::to_array<Algorithm>({
      .pattern = Pattern::allreduce,
      .tunable = Tunable::cross_allreduce,
      .supports = across_hosts,
-     .most_bytes = 4 << 20,  // It holds the whole message.
+     .most_bytes = 4 << 20,  // It keeps the whole message in memory.
      .is_eager = true,
      .run = on_streams<hierarchical::allreduce_doubling>},
     {.name = "direct",
@@ -118,7 +119,8 @@ constexpr auto kAlgorithms = std::to_array<Algorithm>({
      .supports = across_hosts,
      .run = on_streams<hierarchical::alltoall>},
 
-    // On GPUs, where `flat` also runs the other patterns.
+    // On GPUs. `flat` also runs the other three patterns. The rows above cover every collective, so
+    // the search for a CPU algorithm never gets this far.
     {.name = "flat",
      .pattern = Pattern::allreduce,
      .tunable = Tunable::gpu_allreduce,

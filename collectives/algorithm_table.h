@@ -1,6 +1,6 @@
-// Every algorithm that can run a plan. The settings, the selector, tuning files and `roundel tune`
-// all read this table. To add an algorithm, write its function and give it a row in
-// algorithm_table.cc.
+// The table of all collective algorithms. The settings, the selector, tuning files and `roundel
+// tune` read it. To add an algorithm, write its function and give it a row in algorithm_table.cc;
+// docs/developers/adding-an-algorithm.md has an example.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +20,8 @@ class Communicator;
 struct GpuCommunicators;
 struct GpuJob;
 
-/// A collective that has several algorithms. Each is also a setting that forces one of them, such
-/// as ROUNDEL_CROSS_ALLREDUCE.
+/// A collective for which several algorithms compete. Each has a setting that forces one of them,
+/// such as ROUNDEL_CROSS_ALLREDUCE. "Cross" means between hosts.
 enum class Tunable : std::uint8_t {
   allreduce,
   cross_allreduce,
@@ -32,7 +32,7 @@ enum class Tunable : std::uint8_t {
 
 inline constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
 
-/// Numbers of ranks or of hosts. Both ends count.
+/// An inclusive range of rank counts or host counts.
 struct CountRange {
   std::int64_t low = 1;
   std::int64_t high = kNoLimit;
@@ -41,13 +41,13 @@ struct CountRange {
   bool operator==(const CountRange&) const = default;
 };
 
-/// All that the choice of an algorithm may depend on. It is the same on every rank.
+/// Everything that the choice of an algorithm may depend on. It is the same on every rank.
 struct CollectiveInfo {
   Pattern pattern = Pattern::allreduce;
-  /// Of the longest sequence that a rank sends.
+  /// The size of the longest sequence that any rank sends.
   std::int64_t bytes = 0;
   int ranks = 1;
-  /// 1 also for a reduction that cannot be done in two levels, and so ignores the hosts.
+  /// Also 1 for a reduction that cannot be split into two levels, and so ignores the hosts.
   int hosts = 1;
   ReduceOp op = ReduceOp::sum;
   Compression compression = Compression::none;
@@ -60,8 +60,8 @@ using CpuFunction = Task<> (*)(Communicator&, const Plan&);
 
 /// Enqueues a plan whose tensors are on a GPU.
 struct GpuFunction {
-  /// What carries a hierarchical algorithm's stage between hosts, which decides the communicators
-  /// that are started for it.
+  /// How a hierarchical algorithm moves data between hosts. It decides which communicators are
+  /// created for the algorithm.
   enum class CrossStage : std::uint8_t { none, nccl, host };
 
   Task<> (*enqueue)(const GpuJob&, const GpuCommunicators&);
@@ -73,26 +73,27 @@ struct Algorithm {
     return collective.pattern == pattern && collective.bytes <= most_bytes && supports(collective);
   }
 
-  /// As settings, tuning files and the log spell it: in lower case.
+  /// The name in settings, tuning files and the log, in lower case.
   std::string_view name;
   Pattern pattern;
-  /// The collective for which it competes with other algorithms.
+  /// The collective for which it competes with other algorithms, if any.
   Tunable tunable = Tunable::none;
-  /// Where it is false, the selector passes over the algorithm, even if a setting forces it.
+  /// Where this returns false, the selector skips the algorithm, even if a setting forces it.
   bool (*supports)(const CollectiveInfo&);
-  /// The same goes for a longer message.
+  /// The selector also skips it for any larger message.
   std::int64_t most_bytes = kNoLimit;
   /// The numbers of hosts on which `roundel tune` times it.
   CountRange tuned_on_hosts{};
-  /// Whether a round of negotiation does the same work, so that a small input can travel with its
-  /// announcement (see `EagerPath`).
+  /// Whether a round of negotiation can do the same work. A small input is then sent with its
+  /// announcement, and `run` is not called (see `EagerPath`).
   bool is_eager = false;
-  /// Its type is the device.
+  /// Which alternative it holds says whether the algorithm is for the CPU or for GPUs.
   std::variant<CpuFunction, GpuFunction> run;
 };
 
-/// The first row that can run a collective gets it, or else its `tunable` passes the choice to the
-/// selector's rules. Within a tunable, algorithms for small messages come first.
+/// The selector takes the first row that can run a collective. If that row has a `tunable`, the
+/// selector's rules then choose among all rows with that tunable. Among those, the algorithms for
+/// small messages come first.
 std::span<const Algorithm> algorithm_table();
 
 std::vector<std::string> algorithm_names(Tunable tunable);

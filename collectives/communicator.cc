@@ -14,8 +14,8 @@ Communicator::Communicator(Transport& transport, const Selector& selector, const
   ChannelKey here{key_.tag, {}};
   for (const int member : hosts_.here()) here.members.push_back(key_.members[member]);
   local_ = transport.open(here);
-  if (hosts_.count() > 1) tiered_ = open_hierarchical_control_channel(*this);
-  control_channel_ = tiered_ ? tiered_.get() : local_.get();
+  if (hosts_.count() > 1) hierarchical_control_ = open_hierarchical_control_channel(*this);
+  control_channel_ = hierarchical_control_ ? hierarchical_control_.get() : local_.get();
 }
 
 Channel& Communicator::flat() {
@@ -32,11 +32,11 @@ Stream& Communicator::stream(int member, Flow flow) {
 
 bool Communicator::is_flushed() const {
   bool all = true;
-  for (const auto& [place, stream] : streams_) all &= stream->is_flushed();
+  for (const auto& [peer, stream] : streams_) all &= stream->is_flushed();
   return all;
 }
 
-std::byte* Communicator::borrow(std::int64_t bytes) {
+std::byte* Communicator::borrow_scratch(std::int64_t bytes) {
   if (borrowed_ == buffers_.size()) buffers_.emplace_back();
   LocalBuffer& buffer = buffers_[borrowed_++];
   if (buffer.size() < bytes) buffer = LocalBuffer(std::max(bytes, 2 * buffer.size()));

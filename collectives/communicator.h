@@ -1,3 +1,6 @@
+// The communicator that CPU algorithms run on: a process set's ranks and their connections.
+//
+// A *member* is a rank of the communicator, identified by its index in it, like an MPI rank.
 #pragma once
 
 #include <map>
@@ -12,8 +15,7 @@
 
 namespace roundel {
 
-/// Ranks that run collectives together, and the ways in which they reach each other. Connections
-/// are made when an algorithm first asks for them.
+/// Connections to other hosts are opened when an algorithm first asks for them.
 class Communicator {
  public:
   Communicator(Transport& transport, const Selector& selector, const Settings& settings,
@@ -25,24 +27,24 @@ class Communicator {
   /// This rank's index among the members.
   int rank() const { return control_channel_->rank(); }
   int size() const { return control_channel_->size(); }
-  bool spans_hosts() const { return tiered_ != nullptr; }
+  bool spans_hosts() const { return hierarchical_control_ != nullptr; }
 
   /// For short messages among all members.
   ControlChannel& control_channel() const { return *control_channel_; }
   Leaders& leaders() { return leaders_; }
-  /// Among the members on this host.
+  /// A channel among the members on this host.
   Channel& local() const { return *local_; }
-  /// Among all members, with no regard for hosts.
+  /// A channel among all members, whichever hosts they are on.
   Channel& flat();
   Stream& stream(int member, Flow flow);
-  /// Whether nothing that was written to a stream needs this rank any more.
+  /// Whether all streams can finish sending without further progress calls from this rank.
   bool is_flushed() const;
 
-  /// How much a rank passes between hosts at a time.
+  /// The size of a pipeline chunk between hosts (ROUNDEL_CHUNK_BYTES).
   std::int64_t chunk_bytes() const { return chunk_bytes_; }
-  /// Working memory for the current collective, which the next one reuses.
-  std::byte* borrow(std::int64_t bytes);
-  void return_all() { borrowed_ = 0; }
+  /// Scratch memory for the current collective. After `return_scratch`, the next one reuses it.
+  std::byte* borrow_scratch(std::int64_t bytes);
+  void return_scratch() { borrowed_ = 0; }
 
  private:
   Transport& transport_;
@@ -56,7 +58,7 @@ class Communicator {
   std::map<std::pair<int, Flow>, std::unique_ptr<Stream>> streams_;
   std::unique_ptr<Channel> local_;
   std::unique_ptr<Channel> flat_;
-  std::unique_ptr<ControlChannel> tiered_;
+  std::unique_ptr<ControlChannel> hierarchical_control_;
   ControlChannel* control_channel_;
 };
 

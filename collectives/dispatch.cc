@@ -7,12 +7,12 @@
 namespace roundel {
 namespace {
 
-/// An eager input is sent in vain if the round has any other announcement.
+/// An eager input is wasted bandwidth if the round has any other announcement.
 constexpr std::int64_t kLargestEagerAcrossHosts = 16 << 10;
 
 CollectiveInfo info_of(const Communicator& comm, const Plan& plan) {
   const bool has_two_levels =
-      !plan.reduces() || HostArithmetic::suits(plan.wire(), plan.reduction.op);
+      !plan.reduces() || HostArithmetic::supports(plan.wire(), plan.reduction.op);
   const auto contributes = [](const Sequence& part) { return part.size() > 0; };
   return {.pattern = plan.pattern,
           .bytes = plan.bytes(plan.longest),
@@ -35,10 +35,10 @@ std::string_view cpu_algorithm_name(const Communicator& comm, const Plan& plan) 
 }
 
 bool is_eager_allreduce(const Communicator& comm, std::int64_t bytes, DType scalar, ReduceOp op) {
-  const bool fits_in_round = comm.spans_hosts()
-                                 ? bytes > 0 && bytes <= kLargestEagerAcrossHosts &&
-                                       scalar != DType::boolean && HostArithmetic::suits(scalar, op)
-                                 : bytes <= comm.control_channel().capacity() / 2;
+  const bool fits_in_round = comm.spans_hosts() ? bytes > 0 && bytes <= kLargestEagerAcrossHosts &&
+                                                      scalar != DType::boolean &&
+                                                      HostArithmetic::supports(scalar, op)
+                                                : bytes <= comm.control_channel().capacity() / 2;
   const CollectiveInfo allreduce{
       .bytes = bytes, .ranks = comm.size(), .hosts = comm.hosts().count(), .op = op};
   return fits_in_round && comm.selector().choose(allreduce).is_eager;

@@ -1,4 +1,5 @@
-// From a plan to the algorithm that runs it, for tensors in host memory.
+// Runs a plan in host memory with the algorithm that the selector chooses. It also decides which
+// collectives are *eager*: small enough that the input is sent along with its announcement.
 #pragma once
 
 #include <string_view>
@@ -12,9 +13,9 @@ namespace roundel {
 Task<> run_on_cpu(Communicator& comm, const Plan& plan);
 std::string_view cpu_algorithm_name(const Communicator& comm, const Plan& plan);
 
-/// Whether an allreduce is best served by sending its whole input with its announcement.
+/// Whether an allreduce should send its whole input with its announcement.
 bool is_eager_allreduce(const Communicator& comm, std::int64_t bytes, DType scalar, ReduceOp op);
-/// The same for any other collective. `is_for_all` says that every member reads all of the input.
+/// The same for any other collective. `is_for_all` means that every member reads the whole input.
 bool is_eager_move(const Communicator& comm, std::int64_t bytes, bool is_for_all);
 
 }  // namespace roundel

@@ -1,5 +1,8 @@
+// The algorithms' side of the NaN check (ROUNDEL_CHECK_FINITE): looking for NaNs and Infs in values
+// that are at hand anyway, and recording where they came from.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <set>
@@ -10,11 +13,14 @@
 
 namespace roundel {
 
-/// The NaNs and Infs that a batch of reductions has met, by operand. Each member notes what it sees
-/// of anyone's data, so the whole picture is the merger of all members' findings.
+struct Plan;
+struct SequenceRange;
+
+/// The NaNs and Infs found in a batch of reductions, by operand. A member records what it sees in
+/// any member's data, so the full report is the merge of all members' reports.
 class Findings {
  public:
-  /// Enough to tell one bad rank from many. It keeps findings short in a job of any size.
+  /// Enough to tell one bad rank from many, and it keeps the report short in a job of any size.
   static constexpr std::size_t kMostSuspects = 4;
 
   /// A member whose contribution was not finite. The earliest causes sort first.
@@ -25,15 +31,15 @@ class Findings {
     auto operator<=>(const Suspect&) const = default;
   };
   struct Case {
-    /// A suspect need not spoil the result: an Inf can lose a minimum.
+    /// A bad input does not always reach the result: a minimum can discard an Inf.
     bool spoils_result = false;
     std::set<Suspect> suspects;
   };
 
   explicit Findings(int self) : self_(self) {}
 
-  void note(std::uint32_t operand, Suspect suspect);
-  void note_own(std::uint32_t operand, NonFinite::Cause cause) { note(operand, {cause, self_}); }
+  void record(std::uint32_t operand, Suspect suspect);
+  void note_own(std::uint32_t operand, NonFinite::Cause cause) { record(operand, {cause, self_}); }
   void note_result(std::uint32_t operand) { cases_[operand].spoils_result = true; }
 
   const std::map<std::uint32_t, Case>& cases() const { return cases_; }
@@ -46,5 +52,12 @@ class Findings {
   int self_;
   std::map<std::uint32_t, Case> cases_;
 };
+
+/// These check `values`, which have the wire type and belong to `positions` of the plan's tensors.
+/// They record what they find in `plan.findings`, which must not be null.
+void inspect_input(const Plan& plan, const SequenceRange& positions, const std::byte* values,
+                   int member);
+/// Returns whether all values are finite.
+bool inspect_result(const Plan& plan, const SequenceRange& positions, const std::byte* values);
 
 }  // namespace roundel

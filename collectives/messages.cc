@@ -6,7 +6,7 @@
 
 namespace roundel {
 
-// A full outbox means that more follows.
+// A message that fills the outbox is continued in the next step.
 Task<std::vector<std::string>> allgather_messages(ControlChannel& control_channel,
                                                   std::string message) {
   const auto capacity = static_cast<std::size_t>(control_channel.capacity());

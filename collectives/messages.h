@@ -1,3 +1,4 @@
+// Collectives on byte strings of any length, for metadata rather than tensors.
 #pragma once
 
 #include <functional>
@@ -11,14 +12,14 @@ namespace roundel {
 
 class Communicator;
 
-/// Every member's message, of any length, in member order. Short ones take a single step.
+/// Returns every member's message, in member order. Short messages take a single step.
 Task<std::vector<std::string>> allgather_messages(ControlChannel& control_channel,
                                                   std::string message);
 
-/// Makes one message of two. The result must depend on nothing else.
+/// Combines two messages. The result must depend only on the arguments.
 using Merge = std::function<std::string(std::string_view lower, std::string_view upper)>;
-/// All members' messages as one, which is the same on all. They are merged on their way between
-/// hosts, so if that keeps them short, the cost grows only with the depth of the tree of hosts.
+/// An allreduce of messages: every member gets the same merged message. Merging happens at each
+/// level of the tree of hosts. So if it keeps messages short, the cost grows with log(hosts).
 Task<std::string> merge_messages(Communicator& comm, std::string message, const Merge& merge);
 
 }  // namespace roundel

@@ -1,3 +1,5 @@
+// A plan is what an algorithm is given to run: the data that this rank sends and receives in one
+// fused collective, and the reduction to apply.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +12,8 @@
 
 namespace roundel {
 
-/// Every collective is one of these four. A broadcast is an allgather in which one member has
-/// something to say; a gather, scatter or send is an alltoall in which most lanes are empty.
+/// Every collective reduces to one of these four. A broadcast is an allgather to which only the
+/// root contributes. A gather, scatter or send is an alltoall in which most sequences are empty.
 enum class Pattern : std::uint8_t {
   allreduce,      ///< Sends one sequence and receives one.
   reducescatter,  ///< Sends one to each member and receives one.
@@ -19,8 +21,8 @@ enum class Pattern : std::uint8_t {
   alltoall,       ///< Sends one to each member and receives one from each.
 };
 
-/// One rank's part in moving fused tensors of one type. It does not say where they live, or how
-/// they travel.
+/// One rank's part in a collective on fused tensors of one type. It says neither which device the
+/// tensors are on, nor which transport carries them.
 struct Plan {
   /// Empties it, but keeps its memory.
   void reset(Pattern new_pattern, int members, DType scalar, DType wire) {
@@ -33,11 +35,11 @@ struct Plan {
     absent.clear();
     longest = 0;
     findings = nullptr;
-    seats = {};
+    parent_members = {};
     compression = Compression::none;
     feedback.clear();
   }
-  /// Has the CPU's algorithms look for NaNs and Infs.
+  /// Turns on the NaN check in the CPU algorithms.
   void report_to(Findings& found) {
     findings = &found;
     for (Sequence& sequence : sends) sequence.report_to(found);
@@ -53,17 +55,18 @@ struct Plan {
   std::vector<Sequence> sends;
   std::vector<Sequence> receives;
   Reduction reduction;
-  /// Members that have joined, in ascending order. They add nothing to a reduction.
+  /// The members that have called join(), in ascending order. They add nothing to a reduction.
   std::vector<int> absent;
-  /// The longest sequence that any member sends. It is the same on all of them.
+  /// The length of the longest sequence that any member sends. It is the same on all members.
   std::int64_t longest = 0;
-  /// Null unless the reduction is checked for being finite.
+  /// Null unless the NaN check is on.
   Findings* findings = nullptr;
-  /// If this is a larger plan's stage within a host: that plan's member in each seat.
-  std::span<const int> seats;
-  /// What an allreduce of float32 does between hosts, where a narrower wire type cannot say it.
+  /// Set if this is the local stage of a hierarchical plan: maps local ranks to that plan's
+  /// members.
+  std::span<const int> parent_members;
+  /// How a float32 allreduce is compressed between hosts, if that is more than a cast to `wire()`.
   Compression compression = Compression::none;
-  /// With that, one for each piece that it sends.
+  /// With `compression`: the error feedback for each piece of `sends[0]`.
   std::vector<Feedback> feedback;
 };
 

@@ -10,19 +10,19 @@ TuningRule rule_for(Tunable tunable, std::string_view algorithm, TuningRule limi
   return limits;
 }
 
-/// The last rule of each tunable fits every collective.
+/// The last rule of each tunable matches every collective.
 std::vector<TuningRule> built_in_rules() {
   using enum Tunable;
   return {
-      // One shot reads (ranks - 1) times the message from other cores, and two shots less than
-      // twice. With two ranks that is the same, and one shot takes fewer steps.
+      // one_shot reads (ranks - 1) times the message from other cores, and two_shot less than twice
+      // the message. With two ranks those are equal, and one_shot takes fewer steps.
       rule_for(allreduce, "one_shot", {.ranks = {1, 2}}),
       rule_for(allreduce, "one_shot", {.ranks = {3, 8}, .most_bytes = 8 << 10}),
       rule_for(allreduce, "one_shot", {.most_bytes = 1 << 10}),
       rule_for(allreduce, "two_shot"),
       rule_for(cross_allreduce, "doubling", {.hosts = {2, 2}, .most_bytes = 64 << 10}),
       rule_for(cross_allreduce, "doubling", {.most_bytes = 32 << 10}),
-      // Direct has fewer steps, but its connections and messages grow with the hosts.
+      // direct takes fewer steps than halving, but it connects and sends to every other host.
       rule_for(cross_allreduce, "direct", {.hosts = {2, 16}}),
       rule_for(cross_allreduce, "halving"),
       rule_for(cross_broadcast, "tree", {.most_bytes = 256 << 10}),
@@ -73,7 +73,8 @@ std::string Selector::table() const {
          "# On GPUs: flat, unless ROUNDEL_GPU_ALLREDUCE says otherwise.\n";
 }
 
-// NCCL's own algorithms know the topology. No layout is known on which three stages beat them.
+// NCCL's own algorithms know the topology, and no layout is known on which the hierarchical ones
+// are faster. So `flat` is the default.
 const Algorithm& choose_gpu_allreduce(const Settings& settings, int ranks, int hosts) {
   const Algorithm* forced = find_algorithm(Tunable::gpu_allreduce, settings.gpu_allreduce);
   if (forced != nullptr && forced->can_run({.ranks = ranks, .hosts = hosts})) return *forced;

@@ -1,3 +1,4 @@
+// Chooses the algorithm for a collective, with the same answer on every rank.
 #pragma once
 
 #include <array>
@@ -11,8 +12,8 @@
 
 namespace roundel {
 
-/// Chooses the algorithm for a collective, with the same answer on every rank. The first rule that
-/// fits decides: a setting's, then the tuning file's, then a built-in one.
+/// The first rule that matches decides. Rules from settings come first, then those of the tuning
+/// file, and then the built-in ones.
 class Selector {
  public:
   Selector() : Selector(Settings{}) {}
@@ -35,8 +36,8 @@ class Selector {
   std::array<std::vector<TuningRule>, kTunableNames.size()> rules_by_tunable_;
 };
 
-/// A communicator's allreduce on GPUs is chosen once, since NCCL is started for it. `hosts` is 1 if
-/// they have unequal numbers of ranks.
+/// A communicator's GPU allreduce is chosen once, since NCCL communicators are created for it. Pass
+/// 1 as `hosts` if the hosts have unequal numbers of ranks.
 const Algorithm& choose_gpu_allreduce(const Settings& settings, int ranks, int hosts);
 
 }  // namespace roundel

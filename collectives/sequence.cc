@@ -11,7 +11,7 @@
 namespace roundel {
 namespace {
 
-/// Scalars that are cast at a time, on their way between a tensor and a narrower wire.
+/// How many scalars are cast at a time between a tensor and a narrower wire type.
 constexpr std::int64_t kCastBlock = 1024;
 using CastBuffer = std::array<std::byte, kCastBlock * sizeof(float)>;
 
@@ -36,7 +36,7 @@ void store(const Piece& piece, DType scalar, std::int64_t skip, std::int64_t cou
   }
 }
 
-/// 2^64 divided by it. The product's top bits spread evenly spaced addresses well.
+/// 2^64 divided by the golden ratio, for Fibonacci hashing. It suits evenly spaced addresses.
 constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 
 bool is_same_memory(const Piece& a, const Piece& b) {

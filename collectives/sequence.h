@@ -1,3 +1,9 @@
+// Tensor fusion without a fusion buffer.
+//
+// A *sequence* is a virtual concatenation of *pieces* of tensors, like an iovec. An algorithm reads
+// or writes a range of it, and the data moves straight from or to the tensors. Positions and counts
+// are in scalars. The *scalar type* is that of the tensors. The *wire type* is the type in which
+// data is sent, which is narrower if fp16 or bf16 compression is on.
 #pragma once
 
 #include <algorithm>
@@ -13,23 +19,20 @@ namespace roundel {
 
 /// Consecutive scalars, in logical order, of one tensor.
 struct Piece {
-  /// The first scalar, or for a strided tensor its base. Null if this rank has no such tensor:
-  /// reading then yields nothing of use, and what is written is dropped.
+  /// The first scalar, or the base address of a strided tensor. Null if this rank has no such
+  /// tensor: a read then leaves its destination as it was, and a write is dropped.
   std::byte* data = nullptr;
   std::int64_t count = 0;
   std::shared_ptr<const StridedLayout> layout{};  ///< Null if the scalars are contiguous.
   std::int64_t first = 0;                         ///< The first scalar's index in `layout`.
-  std::uint32_t operand = 0;                      ///< Which of a batch's operands, for messages.
-  std::int64_t start = 0;                         ///< Its position in the sequence.
+  std::uint32_t operand = 0;  ///< The operand's index in its batch, for error messages.
+  std::int64_t start = 0;     ///< Its position in the sequence.
 };
 
 class Findings;
-struct Stretch;
+struct SequenceRange;
 
-/// Pieces of tensors, laid end to end in name only. This is how tensors are fused without a fusion
-/// buffer: an algorithm reads or writes the stretch that it needs, straight from or to the tensors.
-///
-/// Positions and counts are in scalars. What is read or written has the wire type.
+/// `read` and `write` cast between the scalar type and the wire type.
 class Sequence {
  public:
   /// Empties it, but keeps its memory.
@@ -40,7 +43,7 @@ class Sequence {
     wire_ = wire;
     findings_ = nullptr;
   }
-  /// Makes `read` note the values that are not finite before it casts them, which nobody else sees.
+  /// Makes `read` report NaNs and Infs before it casts. No other rank sees the original values.
   void report_to(Findings& findings) { findings_ = &findings; }
   /// Leaves a gap before the piece if `alignment` asks for one.
   void append(Piece piece, std::int64_t alignment = 1) {
@@ -50,14 +53,14 @@ class Sequence {
     pieces_.push_back(std::move(piece));
   }
 
-  /// The stretch must have the same scalar type. Its gaps are left out.
-  void append(const Stretch& stretch, std::int64_t alignment = 1);
+  /// The range must have the same scalar type. Its gaps are left out.
+  void append(const SequenceRange& range, std::int64_t alignment = 1);
 
-  /// Of pieces that are the same memory, leaves only the last to be written.
+  /// Where several pieces are the same memory, only the last will be written.
   void drop_repeats();
 
   std::int64_t size() const { return size_; }
-  /// How many of the `limit` positions from `start` exist.
+  /// How many of the `limit` positions from `start` lie within the sequence.
   std::int64_t available(std::int64_t start, std::int64_t limit) const {
     return std::clamp<std::int64_t>(size_ - start, 0, limit);
   }
@@ -68,7 +71,7 @@ class Sequence {
   }
   std::span<const Piece> pieces() const { return pieces_; }
 
-  /// Calls `visit(piece, position, count)` for each piece's part of a stretch.
+  /// Calls `visit(piece, position, count)` for each piece's overlap with a range.
   template <class Visit>
   void for_each(std::int64_t start, std::int64_t count, Visit visit) const {
     const std::int64_t end = start + count;
@@ -79,12 +82,12 @@ class Sequence {
     }
   }
 
-  /// Where a position lies in memory, if the piece can be used as it is there. Otherwise null.
+  /// The address of a position, or null if the piece is missing, is strided or needs a cast.
   std::byte* address(const Piece& piece, std::int64_t position) const {
     const bool usable = piece.data != nullptr && !piece.layout && scalar_ == wire_;
     return usable ? piece.data + bytes(position - piece.start) : nullptr;
   }
-  /// The same for a stretch, which must also lie within one piece.
+  /// The same for a range. It is also null if the range spans several pieces.
   std::byte* address(std::int64_t start, std::int64_t count) const;
 
   /// For host memory only.
@@ -118,14 +121,15 @@ class Sequence {
 };
 
 /// Consecutive positions of a sequence.
-struct Stretch {
-  /// As many of the `limit` positions from `start` as exist.
-  static Stretch of(const Sequence& sequence, std::int64_t start, std::int64_t limit) {
+struct SequenceRange {
+  /// Up to `limit` positions from `start`, clamped to the end of the sequence.
+  static SequenceRange of(const Sequence& sequence, std::int64_t start, std::int64_t limit) {
     return {&sequence, start, sequence.available(start, limit)};
   }
 
-  /// One of `parts` shares in whole cache lines, of which the last may be short or empty.
-  Stretch share(int index, int parts) const {
+  /// Splits the range into `parts` shares of whole cache lines, and returns one. The last shares
+  /// may be short or empty.
+  SequenceRange share(int index, int parts) const {
     const std::int64_t size = round_up(ceil_div(count, parts), 64 / sequence->bytes(1));
     return {sequence, start + (index * size),
             std::clamp<std::int64_t>(count - (index * size), 0, size)};
@@ -138,7 +142,7 @@ struct Stretch {
   std::int64_t count;
 };
 
-inline void Sequence::append(const Stretch& stretch, std::int64_t alignment) {
+inline void Sequence::append(const SequenceRange& range, std::int64_t alignment) {
   const auto add = [this, alignment](Piece piece, std::int64_t position, std::int64_t count) {
     const std::int64_t skip = position - piece.start;
     if (piece.layout) {
@@ -149,7 +153,7 @@ inline void Sequence::append(const Stretch& stretch, std::int64_t alignment) {
     piece.count = count;
     append(std::move(piece), alignment);
   };
-  stretch.sequence->for_each(stretch.start, stretch.count, add);
+  range.sequence->for_each(range.start, range.count, add);
 }
 
 }  // namespace roundel

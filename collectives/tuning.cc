@@ -22,8 +22,8 @@ namespace {
 constexpr std::string_view kTuningMagic = "roundel-tuning";
 constexpr int kTuningVersion = 1;
 constexpr std::size_t kLargestTuningFile = 64 << 10;
-/// Every collective walks the rules.
-constexpr std::size_t kMostRules = 256;
+/// Limited, because every collective searches the rules.
+constexpr std::size_t kMaxRules = 256;
 constexpr std::string_view kRuleColumns = "{:<16} {:<7} {:<7} {:<7} {}\n";
 
 /// A line's words in lower case, up to any comment.
@@ -84,7 +84,7 @@ CountRange parse_range(std::string_view word, std::string_view field) {
   return {*low, *high};
 }
 
-std::int64_t parse_most_bytes(const std::string& word) {
+std::int64_t parse_max_bytes(const std::string& word) {
   const std::optional<std::int64_t> bytes = word == "any" ? kNoLimit : parse_bytes(word);
   if (!bytes) reject_word("the size", word, "bytes, such as 4096, 64K or 8M, or any");
   return *bytes;
@@ -97,7 +97,7 @@ TuningRule parse_rule(const std::vector<std::string>& words) {
   }
   const Tunable tunable = parse_tunable(words[0]);
   const TuningRule rule{parse_range(words[1], "the number of ranks"),
-                        parse_range(words[2], "the number of hosts"), parse_most_bytes(words[3]),
+                        parse_range(words[2], "the number of hosts"), parse_max_bytes(words[3]),
                         parse_algorithm(tunable, words[4])};
   if (tunable == Tunable::allreduce ? rule.hosts.low > 1 : rule.hosts.high == 1) {
     reject("the rule can never fit: allreduce is for one host, and the others are for several");
@@ -127,7 +127,7 @@ std::string range_text(CountRange range) {
                                  : fmt::format("{}-{}", range.low, range.high);
 }
 
-std::string most_bytes_text(std::int64_t bytes) {
+std::string max_bytes_text(std::int64_t bytes) {
   return bytes == kNoLimit ? "any" : format_bytes(bytes);
 }
 
@@ -145,8 +145,8 @@ std::vector<TuningRule> parse_tuning(std::string_view text, std::string_view sou
       if (words.empty()) continue;
       if (!std::exchange(has_header, true)) {
         check_tuning_header(words);
-      } else if (rules.size() == kMostRules) {
-        reject("the limit is {} rules", kMostRules);
+      } else if (rules.size() == kMaxRules) {
+        reject("the limit is {} rules", kMaxRules);
       } else {
         rules.push_back(parse_rule(words));
       }
@@ -184,7 +184,7 @@ std::string format_rules(std::span<const TuningRule> rules) {
     const auto collective = static_cast<std::size_t>(rule.algorithm->tunable);
     text +=
         fmt::format(kRuleColumns, kTunableNames[collective], range_text(rule.ranks),
-                    range_text(rule.hosts), most_bytes_text(rule.most_bytes), rule.algorithm->name);
+                    range_text(rule.hosts), max_bytes_text(rule.most_bytes), rule.algorithm->name);
   }
   return text;
 }

@@ -20,7 +20,7 @@ namespace roundel {
 inline constexpr auto kTunableNames =
     std::to_array<std::string_view>({"allreduce", "cross_allreduce", "cross_broadcast"});
 
-/// Gives the algorithm to those collectives of its tunable that are within the limits.
+/// Selects `algorithm` for the collectives of its tunable that are within these limits.
 struct TuningRule {
   CountRange ranks{};
   CountRange hosts{};
@@ -30,13 +30,13 @@ struct TuningRule {
   bool operator==(const TuningRule&) const = default;
 };
 
-/// `source` names the text in errors.
+/// `source` is what error messages call the text.
 std::vector<TuningRule> parse_tuning(std::string_view text, std::string_view source);
 std::vector<TuningRule> read_tuning_file(const std::string& path);
 
-/// The lines that a table starts with.
+/// The first lines of a tuning file.
 std::string tuning_header();
-/// One line for each rule, in one spelling.
+/// One line for each rule, in canonical form.
 std::string format_rules(std::span<const TuningRule> rules);
 
 }  // namespace roundel

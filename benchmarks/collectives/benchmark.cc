@@ -1,3 +1,4 @@
+// The benchmark's timing loop and its report.
 #include <algorithm>
 #include <nlohmann/json.hpp>
 

@@ -1,3 +1,4 @@
+// The benchmark on CUDA tensors, with plain NCCL as its baseline.
 #include "collectives/cuda/module/device_scope.h"
 #include "collectives/cuda/module/nccl_library.h"
 #include "roundel_library.h"
@@ -38,7 +39,7 @@ class GpuMemory final : public Memory {
   cudaStream_t stream_ = nullptr;
 };
 
-/// Bare calls on a blocking communicator. Roundel only hands out its id and adds up the times.
+/// Plain calls on a blocking NCCL communicator. Roundel only broadcasts its id and sums the times.
 class NcclBaseline final : public RoundelLibrary {
  public:
   NcclBaseline(const Options& options, Runtime& runtime, Memory& memory)

@@ -19,7 +19,7 @@ struct Call {
   bool in_place;
 };
 
-/// Host memory. A subclass puts a GPU's in its place.
+/// Host memory. A subclass provides GPU memory instead.
 class Memory {
  public:
   virtual ~Memory() = default;
@@ -37,6 +37,7 @@ class Memory {
   static constexpr std::align_val_t kPage{4096};
 };
 
+/// The collective library that is timed: Roundel, or a baseline.
 class Library {
  public:
   virtual ~Library() = default;
@@ -47,7 +48,7 @@ class Library {
   virtual void run(const Call& call) = 0;
   /// Where `run` leaves its result.
   virtual const std::byte* result(const Call& call) const { return call.output; }
-  /// Over all ranks, so also a barrier.
+  /// Sums over all ranks, so it is also a barrier.
   virtual double sum(double value) = 0;
 };
 

@@ -1,3 +1,4 @@
+// roundel-bench: times and checks a collective over a range of sizes, like nccl-tests.
 #include <unistd.h>
 
 #include <filesystem>
@@ -11,7 +12,7 @@ namespace {
 int run(int argc, char** argv) {
   const Options options = parse_options(argc, argv);
   if (options.baseline == "mpi") {
-    // A program of its own, so that this one runs where there is no MPI.
+    // A separate program, so that this one runs where MPI is not installed.
     const std::string program = std::filesystem::read_symlink("/proc/self/exe").string() + "-mpi";
     check_system(execv(program.c_str(), argv),
                  "start the MPI baseline, which is built only where MPI is");

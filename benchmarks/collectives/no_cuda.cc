@@ -1,3 +1,4 @@
+// Takes the place of cuda.cc in a build without CUDA.
 #include "base/errors.h"
 #include "roundel_library.h"
 

@@ -1,3 +1,4 @@
+// The command line of roundel-bench, whose flags follow nccl-tests.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +14,7 @@ struct Options {
   std::int64_t smallest = 16;
   std::int64_t largest = 128 << 20;
   std::int64_t factor = 2;
-  int iterations = 0;  ///< 0 leaves it to the size.
+  int iterations = 0;  ///< 0 chooses the number by the message size.
   int warmup = 5;
   DType dtype = DType::float32;
   ReduceOp op = ReduceOp::sum;
@@ -24,7 +25,7 @@ struct Options {
   std::string baseline;
 };
 
-/// Exits after --help, and on a mistake.
+/// Exits the process after --help, and on an invalid option.
 Options parse_options(int argc, char** argv);
 
 }  // namespace roundel::bench

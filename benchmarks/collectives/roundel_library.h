@@ -1,3 +1,4 @@
+// Roundel as the library that the benchmark times.
 #pragma once
 
 #include "library.h"

@@ -48,8 +48,8 @@ Call Workload::call(std::byte* first, std::byte* second, bool in_place) const {
   return call;
 }
 
-// Whole numbers so small that every type holds every result, whatever the order of summation: only
-// two ranks at a time add anything.
+// Small integers, so that every type holds every result exactly in any order of summation. For each
+// element, only two ranks contribute something other than the identity.
 double Workload::value(int rank, std::int64_t index) const {
   const std::uint64_t mixed = (static_cast<std::uint64_t>(index) * 0x9e3779b97f4a7c15U) >> 40;
   if ((mixed + rank) % ranks_ < 2) return static_cast<double>(1 + (((mixed / 7) + rank) % 9));

@@ -1,3 +1,4 @@
+// The inputs and the expected outputs of the benchmark's collectives.
 #pragma once
 
 #include <vector>
@@ -6,7 +7,7 @@
 
 namespace roundel::bench {
 
-/// A collective at one size: its counts, its data, and its right answer.
+/// One collective at one message size.
 class Workload {
  public:
   Workload(const Options& options, std::int64_t bytes, int rank, int ranks);

@@ -1,4 +1,5 @@
-// Agreements among the members of a process set, which a GPU needs before it launches anything.
+// How the members of a process set agree before they launch GPU work. If one rank cannot launch,
+// all must learn it first, or the others would hang inside NCCL.
 #pragma once
 
 #include <optional>
@@ -11,7 +12,7 @@
 
 namespace roundel {
 
-/// Shares each member's statement, or its problem, with all.
+/// An allgather of each member's statement, or of its error.
 inline Task<Agreement> agree(ControlChannel& control_channel, std::optional<Error> problem,
                              std::string statement) {
   const std::vector<std::string> messages =
@@ -21,8 +22,8 @@ inline Task<Agreement> agree(ControlChannel& control_channel, std::optional<Erro
   co_return agreement;
 }
 
-/// The same, but the statements are merged into one, so that its cost does not grow with the job.
-inline Task<Agreement> agree_on_one(Communicator& group, std::optional<Error> problem,
+/// The same, but the statements are merged into one, so the messages do not grow with the job.
+inline Task<Agreement> agree_on_one(Communicator& comm, std::optional<Error> problem,
                                     std::string statement, const Merge& merge) {
   const Merge merge_both = [&merge](std::string_view lower, std::string_view upper) {
     Agreement both;
@@ -31,7 +32,7 @@ inline Task<Agreement> agree_on_one(Communicator& group, std::optional<Error> pr
     return Agreement::encode(both.problem, merge(both.statements[0], both.statements[1]));
   };
   const std::string merged =
-      co_await merge_messages(group, Agreement::encode(problem, statement), merge_both);
+      co_await merge_messages(comm, Agreement::encode(problem, statement), merge_both);
   Agreement agreement;
   agreement.hear(merged);
   co_return agreement;

@@ -1,8 +1,8 @@
-// The kernels that compress a shard for its way between hosts. All of it also compiles for the
-// host.
+// The kernels that compress and decompress a shard for the stage between hosts. This header also
+// compiles for the CPU, where the tests run it.
 //
-// A thread block handles one block of the format, with a thread for each scalar. Each thread finds
-// its sum, the threads agree on the largest, and each rounds its own.
+// A thread block (a *tile*) handles one block of the format, with one thread per scalar. Each
+// thread computes its sum, the block finds the largest magnitude, and each thread rounds its sum.
 #pragma once
 
 #include <cmath>
@@ -17,9 +17,9 @@
 
 namespace roundel::coding {
 
-inline constexpr std::uint32_t kMostRuns = 96;
+inline constexpr std::uint32_t kMaxRuns = 96;
 
-/// Short blocks take as much room as whole ones.
+/// A short block takes as much room as a full one.
 ROUNDEL_HOST_DEVICE constexpr std::size_t block_bytes(Compression format) {
   return format == Compression::int8 ? kEncodedBlockBytes : kBlockScalars * sizeof(Float16);
 }
@@ -27,18 +27,18 @@ ROUNDEL_HOST_DEVICE constexpr std::size_t block_bytes(Compression format) {
 /// Consecutive blocks of one tensor.
 struct Run {
   Feedback feedback;
-  std::uint32_t first_block;  ///< In the shard.
-  std::uint32_t count;        ///< Of scalars.
-  std::uint32_t first_tile;   ///< In the launch.
+  std::uint32_t first_block;  ///< Its index in the shard.
+  std::uint32_t count;        ///< In scalars.
+  std::uint32_t first_tile;   ///< Its index in the launch.
 };
 
 enum class Action : std::uint8_t {
   encode,  ///< From `values` to `encoded`.
-  sum,     ///< The same for this host's window, with the other hosts' partials added.
+  sum,     ///< The same for this host's window, after adding the other hosts' partials.
   decode,  ///< From `encoded` to `values`.
 };
 
-/// Each of the three arrays has a window for each host.
+/// A kernel's arguments. Each of the three arrays has one window for each host.
 struct Launch {
   float* values;
   std::byte* encoded;
@@ -46,12 +46,12 @@ struct Launch {
   std::uint32_t window_blocks;
   std::uint32_t hosts;
   std::uint32_t host;
-  float scale;  ///< Of a sum.
+  float scale;  ///< Multiplies the result of `Action::sum`.
   Compression format;
   Action action;
   std::uint32_t run_count = 0;
   std::uint32_t tiles = 0;
-  Run runs[kMostRuns]{};
+  Run runs[kMaxRuns]{};
 };
 static_assert(sizeof(Launch) <= 4096, "the most that every GPU takes as a kernel's arguments");
 
@@ -67,7 +67,7 @@ class Scalar {
     if (!exists_ || launch.action == Action::decode) return;
     feedback_ = run.feedback.from(index);
     sum_ = value();
-    if (feedback_.before != nullptr) sum_ += owed();
+    if (feedback_.before != nullptr) sum_ += residual();
     if (launch.action == Action::sum) add_partials();
   }
 
@@ -75,7 +75,7 @@ class Scalar {
     return same_bits<std::uint32_t>(sum_) & 0x7fffffffU;
   }
 
-  /// Takes the greatest `magnitude_bits` in the block, which only int8 needs.
+  /// `largest_bits` is the greatest `magnitude_bits` in the block. Only int8 uses it.
   ROUNDEL_HOST_DEVICE void finish(std::uint32_t largest_bits) const {
     if (!exists_) return;
     std::byte* encoded = launch_.encoded + (block_ * block_bytes(launch_.format));
@@ -87,7 +87,7 @@ class Scalar {
     } else if (launch_.format == Compression::bf16) {
       reinterpret_cast<BFloat16*>(encoded)[thread_] = BFloat16(sum_ * scale);
     } else {
-      write_steps(Grid(largest_bits), scale, encoded);
+      write_steps(Int8Scale(largest_bits), scale, encoded);
     }
   }
 
@@ -95,7 +95,7 @@ class Scalar {
   ROUNDEL_HOST_DEVICE float& value() const {
     return launch_.values[(block_ * kBlockScalars) + thread_];
   }
-  ROUNDEL_HOST_DEVICE float owed() const {
+  ROUNDEL_HOST_DEVICE float residual() const {
     return static_cast<float>(*feedback_.before) * feedback_.factor;
   }
 
@@ -111,7 +111,7 @@ class Scalar {
   }
 
   ROUNDEL_HOST_DEVICE void add_partials() {
-    // As on the CPU, a cast rounds every host's partial, so that its owner makes no difference.
+    // As on the CPU, the owner rounds its own partial too, so the result is the same for any owner.
     if (launch_.format == Compression::fp16) sum_ = static_cast<float>(Float16(sum_));
     if (launch_.format == Compression::bf16) sum_ = static_cast<float>(BFloat16(sum_));
     for (std::size_t host = 0; host < launch_.hosts; ++host) {
@@ -121,12 +121,13 @@ class Scalar {
     }
   }
 
-  ROUNDEL_HOST_DEVICE void write_steps(const Grid& grid, float scale, std::byte* encoded) const {
-    const float steps = grid.is_finite ? rintf(sum_ * grid.inverse) : 0;
-    if (thread_ == 0) *reinterpret_cast<float*>(encoded) = grid.step * scale;
+  ROUNDEL_HOST_DEVICE void write_steps(const Int8Scale& int8, float scale,
+                                       std::byte* encoded) const {
+    const float steps = int8.is_finite ? rintf(sum_ * int8.inverse) : 0;
+    if (thread_ == 0) *reinterpret_cast<float*>(encoded) = int8.step * scale;
     reinterpret_cast<std::int8_t*>(encoded)[kStepBytes + thread_] = static_cast<std::int8_t>(steps);
     if (feedback_.before == nullptr) return;
-    *feedback_.after = BFloat16(grid.is_finite ? sum_ - (steps * grid.step) : owed());
+    *feedback_.after = BFloat16(int8.is_finite ? sum_ - (steps * int8.step) : residual());
   }
 
   const Launch& launch_;

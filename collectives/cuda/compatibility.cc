@@ -11,7 +11,7 @@ void check_driver(const GpuVersions& versions) {
   if (versions.driver == 0) {
     fail(ErrorCode::device, "no NVIDIA driver is installed: libcuda.so.1 cannot be loaded");
   }
-  // A driver runs every minor release of its major version.
+  // A driver supports every minor release of its major CUDA version.
   if (versions.driver / 1000 < versions.runtime / 1000) {
     fail(ErrorCode::device,
          "the NVIDIA driver runs CUDA {} at most, but Roundel was built with CUDA {}; update the "

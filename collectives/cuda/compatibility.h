@@ -1,4 +1,4 @@
-// What is checked before a GPU is used, so that a mismatch is named instead of crashing start-up.
+// Version checks before a GPU is used, so that a mismatch gives a clear error and not a crash.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 
 namespace roundel {
 
-/// Communicators that do not block, and so can be aborted, came with NCCL 2.14.
+/// Non-blocking communicators, which can be aborted while they start, came with NCCL 2.14.
 inline constexpr int kOldestNccl = 21400;
 
 GpuDriver& load_gpu_driver();

@@ -13,65 +13,67 @@ using coding::Action;
 
 class Compressed {
  public:
-  Compressed(const GpuJob& job, const NcclCommunicator* within, const NcclCommunicator& between)
-      : job_(job), within_(within), between_(between) {
-    const std::int64_t least =
-        hosts_ * ((seats_ * plan_.bytes(kBlockScalars)) + (2 * block_bytes_));
-    most_blocks_ = std::ssize(job.buffer) / least;
-    if (most_blocks_ == 0) {
+  Compressed(const GpuJob& job, const NcclCommunicator* local, const NcclCommunicator& cross)
+      : job_(job), local_(local), cross_(cross) {
+    const std::int64_t min_bytes =
+        hosts_ * ((local_size_ * plan_.bytes(kBlockScalars)) + (2 * block_bytes_));
+    max_blocks_ = std::ssize(job.buffer) / min_bytes;
+    if (max_blocks_ == 0) {
       fail(ErrorCode::device, "compression among {} GPUs needs ROUNDEL_FUSION_BYTES of {} or more",
-           hosts_ * seats_, least);
+           hosts_ * local_size_, min_bytes);
     }
   }
 
   Task<> run() {
     for (; start_ < shares_.longest(); start_ += window()) {
-      blocks_ = std::min(most_blocks_, (shares_.longest() - start_) / kBlockScalars);
-      job_.packer.pack(stretches(&BlockShares::Share::inputs));
-      co_await within_host(Kind::reducescatter, job_.buffer.data(), shard(seat_));
+      blocks_ = std::min(max_blocks_, (shares_.longest() - start_) / kBlockScalars);
+      job_.packer.pack(regions(&BlockShares::Share::inputs));
+      co_await run_local(Kind::reducescatter, job_.buffer.data(), shard(local_rank_));
       launch(Action::encode);
-      co_await swap(Action::encode);
+      co_await exchange(Action::encode);
       launch(Action::sum);
-      co_await swap(Action::sum);
+      co_await exchange(Action::sum);
       launch(Action::decode);
-      co_await within_host(Kind::allgather, shard(seat_), job_.buffer.data());
-      job_.packer.unpack(stretches(&BlockShares::Share::outputs));
+      co_await run_local(Kind::allgather, shard(local_rank_), job_.buffer.data());
+      job_.packer.unpack(regions(&BlockShares::Share::outputs));
     }
   }
 
  private:
   // The buffer holds the seats' shards, and then two more in encoded form.
   std::int64_t window() const { return blocks_ * kBlockScalars; }
-  std::byte* shard(int seat) const {
-    return job_.buffer.data() + plan_.bytes(window() * hosts_ * seat);
+  std::byte* shard(int local_rank) const {
+    return job_.buffer.data() + plan_.bytes(window() * hosts_ * local_rank);
   }
-  std::byte* encoded(int host) const { return shard(seats_) + (host * blocks_ * block_bytes_); }
+  std::byte* encoded(int host) const {
+    return shard(local_size_) + (host * blocks_ * block_bytes_);
+  }
   std::byte* partial_from(int host) const { return encoded(hosts_ + host); }
 
-  std::vector<Packer::Stretch> stretches(Sequence BlockShares::Share::* side) const {
-    std::vector<Packer::Stretch> all;
-    for (int seat = 0; seat < seats_; ++seat) {
+  std::vector<Packer::Region> regions(Sequence BlockShares::Share::* side) const {
+    std::vector<Packer::Region> all;
+    for (int local_rank = 0; local_rank < local_size_; ++local_rank) {
       for (int host = 0; host < hosts_; ++host) {
-        const Sequence& sequence = shares_.of(host, seat).*side;
+        const Sequence& sequence = shares_.of(host, local_rank).*side;
         all.push_back({&sequence, start_, sequence.available(start_, window()),
-                       shard(seat) + plan_.bytes(host * window())});
+                       shard(local_rank) + plan_.bytes(host * window())});
       }
     }
     return all;
   }
 
   /// An average is the mean of the hosts' means.
-  Task<> within_host(Kind kind, const std::byte* from, std::byte* to) const {
-    if (within_ == nullptr) co_return;
+  Task<> run_local(Kind kind, const std::byte* from, std::byte* to) const {
+    if (local_ == nullptr) co_return;
     const NcclCall call{kind, from, to, hosts_ * window(), DType::float32, plan_.reduction.op};
-    co_await within_->enqueue(call, job_.device.stream());
+    co_await local_->enqueue(call, job_.device.stream());
   }
 
   /// Sends what an action has made: the partials to their owners, or the own total to all.
-  Task<> swap(Action made) const {
+  Task<> exchange(Action made) const {
     std::vector<NcclCall> calls;
     const auto add = [&](Kind kind, std::byte* memory, int owner, int peer) {
-      const std::int64_t count = shares_.of(owner, seat_).inputs.available(start_, window());
+      const std::int64_t count = shares_.of(owner, local_rank_).inputs.available(start_, window());
       const std::int64_t bytes = ceil_div(count, kBlockScalars) * block_bytes_;
       if (bytes > 0)
         calls.push_back({kind, memory, memory, bytes, DType::uint8, ReduceOp::sum, peer});
@@ -86,12 +88,12 @@ class Compressed {
         add(Kind::receive, encoded(peer), peer, peer);
       }
     }
-    if (!calls.empty()) co_await between_.enqueue(calls, job_.device.stream());
+    if (!calls.empty()) co_await cross_.enqueue(calls, job_.device.stream());
   }
 
   void launch(Action action) const {
     const bool averages = plan_.reduction.op == ReduceOp::average;
-    coding::Launch batch{.values = reinterpret_cast<float*>(shard(seat_)),
+    coding::Launch batch{.values = reinterpret_cast<float*>(shard(local_rank_)),
                          .encoded = encoded(0),
                          .partials = partial_from(0),
                          .window_blocks = static_cast<std::uint32_t>(blocks_),
@@ -106,14 +108,14 @@ class Compressed {
     };
     for (int host = 0; host < hosts_; ++host) {
       if (action != Action::decode && (action == Action::sum) != (host == host_)) continue;
-      const BlockShares::Share& share = shares_.of(host, seat_);
+      const BlockShares::Share& share = shares_.of(host, local_rank_);
       share.inputs.for_each(start_, window(), [&](const Piece& piece, auto position, auto count) {
         const std::int64_t block = (host * blocks_) + ((position - start_) / kBlockScalars);
         batch.runs[batch.run_count++] = {share.feedback_at(piece, position),
                                          static_cast<std::uint32_t>(block),
                                          static_cast<std::uint32_t>(count), batch.tiles};
         batch.tiles += ceil_div(count, kBlockScalars);
-        if (batch.run_count == coding::kMostRuns) flush();
+        if (batch.run_count == coding::kMaxRuns) flush();
       });
     }
     flush();
@@ -121,25 +123,25 @@ class Compressed {
 
   const GpuJob& job_;
   const Plan& plan_ = job_.plan;
-  const NcclCommunicator* within_;
-  const NcclCommunicator& between_;
-  int seats_ = within_ != nullptr ? within_->size() : 1;
-  int seat_ = within_ != nullptr ? within_->rank() : 0;
-  int hosts_ = between_.size();
-  int host_ = between_.rank();
-  BlockShares shares_{plan_, hosts_, seats_};
+  const NcclCommunicator* local_;
+  const NcclCommunicator& cross_;
+  int local_size_ = local_ != nullptr ? local_->size() : 1;
+  int local_rank_ = local_ != nullptr ? local_->rank() : 0;
+  int hosts_ = cross_.size();
+  int host_ = cross_.rank();
+  BlockShares shares_{plan_, hosts_, local_size_};
   std::int64_t block_bytes_ = static_cast<std::int64_t>(coding::block_bytes(plan_.compression));
   /// In a window: at most, and in the current chunk, which begins at `start_`.
-  std::int64_t most_blocks_ = 0;
+  std::int64_t max_blocks_ = 0;
   std::int64_t blocks_ = 0;
   std::int64_t start_ = 0;
 };
 
 }  // namespace
 
-Task<> allreduce_compressed(const GpuJob& job, const NcclCommunicator* within,
-                            const NcclCommunicator& between) {
-  Compressed compressed(job, within, between);
+Task<> allreduce_compressed(const GpuJob& job, const NcclCommunicator* local,
+                            const NcclCommunicator& cross) {
+  Compressed compressed(job, local, cross);
   co_await compressed.run();
 }
 

@@ -1,3 +1,5 @@
+// The resources that a rank holds on its GPU: the stream that runs all its collectives, a pool of
+// events, the fusion buffer and pinned memory.
 #pragma once
 
 #include <memory>
@@ -10,11 +12,10 @@
 
 namespace roundel {
 
-/// A recorded event. It returns to its device's pool with the last copy.
+/// A recorded CUDA event. It returns to its device's pool when its last copy is destroyed.
 using Event = std::shared_ptr<void>;
 
-/// A rank's GPU: the stream on which all its collectives run, its events and its memory.
-/// Events and allocations keep it alive.
+/// Events and allocations share ownership of their device.
 class Device : public std::enable_shared_from_this<Device> {
  public:
   static constexpr std::int64_t kSmallestBuffer = 1 << 20;
@@ -38,14 +39,14 @@ class Device : public std::enable_shared_from_this<Device> {
   /// Zeroed pinned memory that lasts as long as the device. Any thread may call it.
   std::byte* allocate_pinned(std::int64_t bytes);
 
-  /// Made at the first call: of `wanted` bytes, or of the largest half, quarter... that fits.
+  /// Allocated by the first call: `wanted` bytes, halved until the allocation succeeds.
   std::span<std::byte> fusion_buffer(std::int64_t wanted);
-  /// A few bytes whose value does not matter.
+  /// Eight bytes of device memory, for the allreduce that tests a new NCCL communicator.
   void* scratch_word();
   /// Pinned memory through which chunks pass to and from the host.
   std::span<std::byte> staging();
 
-  /// Leaves pinned memory unfreed, since freeing it would wait for work that may never end.
+  /// Leaks the pinned memory, since freeing it would wait for device work that may never end.
   void abandon() { abandoned_ = true; }
 
  private:

@@ -1,3 +1,4 @@
+// The `flat` GPU algorithm: each collective is a group of NCCL calls among all ranks.
 #include "collectives/cuda/gpu_algorithms.h"
 #include "collectives/cuda/window.h"
 
@@ -6,7 +7,7 @@ namespace {
 
 using Kind = NcclCall::Kind;
 
-/// NCCL's allgather and reduce-scatter need equal parts. Unequal ones take a call for each root.
+/// NCCL's allgather and reducescatter need equal parts. Unequal parts take one call for each root.
 std::vector<NcclCall> calls_for(const Plan& plan, const Window& window) {
   std::vector<NcclCall> calls;
   const auto add = [&](Kind kind, const void* from, void* to, std::int64_t count, int peer = 0) {

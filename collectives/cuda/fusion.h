@@ -1,7 +1,9 @@
-// The fusion kernels' arguments, indexing and arithmetic. All of it also compiles for the host.
+// The fusion kernels' arguments, indexing and arithmetic. This header also compiles for the CPU,
+// where the tests run it.
 //
-// Packing copies tensors into a buffer, and unpacking copies them back. On the way, values are
-// scaled, cast and checked for being finite. A kernel's thread block handles one tile.
+// *Packing* copies tensors into the fusion buffer, and *unpacking* copies them back. Both can scale
+// and cast values, and check for NaNs and Infs. A *segment* is one tensor's part of a launch, and a
+// *tile* is the part of a segment that one thread block handles.
 #pragma once
 
 #include <cstdint>
@@ -20,23 +22,23 @@ inline constexpr std::uint32_t kThreads = 256;
 inline constexpr std::uint32_t kAccessBytes = 16;
 inline constexpr std::uint32_t kAccessesPerThread = 4;
 inline constexpr std::uint32_t kTileBytes = kThreads * kAccessesPerThread * kAccessBytes;
-inline constexpr std::uint32_t kMostSegments = 168;
-inline constexpr std::uint32_t kMostDimensions = 64;
+inline constexpr std::uint32_t kMaxSegments = 168;
+inline constexpr std::uint32_t kMaxDimensions = 64;
 
 enum class Direction : std::uint8_t { pack, unpack };
 
-/// Whether a kernel has met a NaN or an Inf in an operand, before its conversion and after it.
+/// Whether a kernel found a NaN or an Inf in an operand, before and after converting it.
 struct Flags {
   std::uint8_t before;
   std::uint8_t after;
 };
 
-/// What happens to every value of a launch.
-struct Treatment {
+/// What a launch does to every value.
+struct Conversion {
   void* buffer;
   Flags* non_finite;  ///< By operand, or null.
   double scale;
-  std::uint64_t fill;    ///< The wire bits that are packed for a null tensor.
+  std::uint64_t fill;    ///< The bits, in the wire type, that are packed for a null tensor.
   std::int32_t divisor;  ///< Integers are divided by it when they are unpacked.
   DType scalar;
   DType wire;
@@ -51,23 +53,23 @@ struct Segment {
   std::uint32_t operand;
 };
 
-/// Many contiguous tensors.
+/// The arguments of a launch for many contiguous tensors.
 struct Batch {
-  Treatment treatment;
+  Conversion conversion;
   std::uint32_t segment_count;
   std::uint32_t tiles;
-  Segment segments[kMostSegments];
+  Segment segments[kMaxSegments];
 };
 static_assert(sizeof(Batch) <= 4096, "the most that every GPU takes as a kernel's arguments");
 
-/// A stretch of one strided tensor, with a thread for each scalar.
+/// The arguments of a launch for part of one strided tensor, with one thread per scalar.
 struct Strided {
-  Treatment treatment;
+  Conversion conversion;
   Segment segment;
   std::int64_t first;
   std::uint32_t dimensions;
-  std::int64_t shape[kMostDimensions];
-  std::int64_t strides[kMostDimensions];
+  std::int64_t shape[kMaxDimensions];
+  std::int64_t strides[kMaxDimensions];
 };
 
 /// Converts single values, and remembers whether all were finite.
@@ -78,8 +80,8 @@ class Converter {
   using From = std::conditional_t<kPacks, Scalar, Wire>;
   using To = std::conditional_t<kPacks, Wire, Scalar>;
 
-  ROUNDEL_HOST_DEVICE explicit Converter(const Treatment& treatment)
-      : scale_(static_cast<Factor>(treatment.scale)), divisor_(treatment.divisor) {}
+  ROUNDEL_HOST_DEVICE explicit Converter(const Conversion& conversion)
+      : scale_(static_cast<Factor>(conversion.scale)), divisor_(conversion.divisor) {}
 
   ROUNDEL_HOST_DEVICE To operator()(From value) {
     if constexpr (!std::is_integral_v<Scalar>) {
@@ -96,10 +98,10 @@ class Converter {
     }
   }
 
-  ROUNDEL_HOST_DEVICE void report(const Treatment& treatment, std::uint32_t operand) const {
-    if (finite_after_ || treatment.non_finite == nullptr) return;
-    treatment.non_finite[operand].after = 1;
-    if (!finite_before_) treatment.non_finite[operand].before = 1;
+  ROUNDEL_HOST_DEVICE void report(const Conversion& conversion, std::uint32_t operand) const {
+    if (finite_after_ || conversion.non_finite == nullptr) return;
+    conversion.non_finite[operand].after = 1;
+    if (!finite_before_) conversion.non_finite[operand].before = 1;
   }
 
  private:
@@ -112,7 +114,7 @@ class Converter {
   bool finite_after_ = true;
 };
 
-/// Values that move in one access, or in a few if they are longer than 16 bytes.
+/// Values that are loaded or stored as one vector, or as a few if they exceed 16 bytes.
 template <class T, std::uint32_t kCount>
 struct alignas(sizeof(T) * kCount < kAccessBytes ? sizeof(T) * kCount : kAccessBytes) Packet {
   T values[kCount];
@@ -145,7 +147,7 @@ ROUNDEL_HOST_DEVICE auto either(A first, B second) {
   }
 }
 
-/// Which of a launch's parts has a tile.
+/// Binary search for the part of a launch that contains a tile.
 template <class Part>
 ROUNDEL_HOST_DEVICE std::uint32_t part_with(const Part* parts, std::uint32_t count,
                                             std::uint32_t tile) {
@@ -171,8 +173,8 @@ ROUNDEL_HOST_DEVICE void fill_tile(Wire* buffer, std::uint32_t count, std::uint6
   for (std::uint32_t i = (tile * kPerTile) + thread; i < end; i += kThreads) buffer[i] = value;
 }
 
-/// One thread's share of a tile. Packets are aligned on the tensor's side; the scalars before the
-/// first packet and after the last go singly, in the segment's first tile.
+/// One thread's work on a tile. Packets are aligned to the tensor's memory. The scalars before the
+/// first packet and after the last are copied one by one, by the segment's first tile.
 template <class Scalar, class Wire, Direction kDirection>
 ROUNDEL_HOST_DEVICE void move_tile(const Batch& batch, std::uint32_t tile, std::uint32_t thread) {
   using Convert = Converter<Scalar, Wire, kDirection>;
@@ -183,9 +185,9 @@ ROUNDEL_HOST_DEVICE void move_tile(const Batch& batch, std::uint32_t tile, std::
   const Segment segment = batch.segments[part_with(batch.segments, batch.segment_count, tile)];
   tile -= segment.first_tile;
   auto* tensor = static_cast<Scalar*>(segment.tensor);
-  Wire* buffer = static_cast<Wire*>(batch.treatment.buffer) + segment.offset;
+  Wire* buffer = static_cast<Wire*>(batch.conversion.buffer) + segment.offset;
   if (tensor == nullptr) {
-    fill_tile<Scalar>(buffer, segment.count, batch.treatment.fill, tile, thread);
+    fill_tile<Scalar>(buffer, segment.count, batch.conversion.fill, tile, thread);
     return;
   }
   const auto* from = either<Convert::kPacks>(tensor, buffer);
@@ -195,7 +197,7 @@ ROUNDEL_HOST_DEVICE void move_tile(const Batch& batch, std::uint32_t tile, std::
   const std::uint32_t lead = to_boundary / sizeof(Scalar);
   const std::uint32_t head = lead < segment.count ? lead : segment.count;
   const std::uint32_t tail = head + ((segment.count - head) / kWidth * kWidth);
-  Convert convert(batch.treatment);
+  Convert convert(batch.conversion);
   if (tile == 0 && thread < head) to[thread] = convert(from[thread]);
   if (tile == 0 && tail + thread < segment.count) to[tail + thread] = convert(from[tail + thread]);
 
@@ -214,7 +216,7 @@ ROUNDEL_HOST_DEVICE void move_tile(const Batch& batch, std::uint32_t tile, std::
     for (std::uint32_t i = 0; i < kWidth; ++i) output.values[i] = convert(inputs[k].values[i]);
     output.store(to + first + (k * kStride), to_aligned);
   }
-  convert.report(batch.treatment, segment.operand);
+  convert.report(batch.conversion, segment.operand);
 }
 
 template <class Scalar, class Wire, Direction kDirection>
@@ -225,11 +227,11 @@ ROUNDEL_HOST_DEVICE void move_scalar(const Strided& job, std::uint32_t index) {
   for (std::uint32_t d = job.dimensions; d-- > 0; rest /= job.shape[d]) {
     element += rest % job.shape[d] * job.strides[d];
   }
-  Wire* slot = static_cast<Wire*>(job.treatment.buffer) + job.segment.offset + index;
+  Wire* slot = static_cast<Wire*>(job.conversion.buffer) + job.segment.offset + index;
   using Convert = Converter<Scalar, Wire, kDirection>;
-  Convert convert(job.treatment);
+  Convert convert(job.conversion);
   *either<Convert::kPacks>(slot, element) = convert(*either<Convert::kPacks>(element, slot));
-  convert.report(job.treatment, job.segment.operand);
+  convert.report(job.conversion, job.segment.operand);
 }
 
 template <class ScalarType, class WireType, Direction kWay>
@@ -239,24 +241,24 @@ struct Variant {
   static constexpr Direction kDirection = kWay;
 };
 
-/// Calls `visit` with the Variant of the kernels that serves a treatment. There are float types as
-/// they are, float32 narrowed, integers widened to 64 bits, and unsigned integers as they are,
-/// which also serve to move any bits unchanged.
+/// Calls `visit` with the kernel `Variant` for a conversion. There are variants for floats
+/// unchanged, for float32 cast to 16 bits, for integers widened to 64 bits, and for unsigned
+/// integers unchanged. The last also copy any other type bit for bit.
 template <class Visit>
-void with_variant(const Treatment& treatment, Visit visit) {
-  with_scalar(treatment.scalar, [&]<class Scalar>(Scalar) {
+void with_variant(const Conversion& conversion, Visit visit) {
+  with_scalar(conversion.scalar, [&]<class Scalar>(Scalar) {
     const auto use = [&]<class Wire>(Wire) {
-      if (treatment.direction == Direction::pack) {
+      if (conversion.direction == Direction::pack) {
         visit(Variant<Scalar, Wire, Direction::pack>{});
       } else {
         visit(Variant<Scalar, Wire, Direction::unpack>{});
       }
     };
     if constexpr (std::is_same_v<Scalar, float>) {
-      if (treatment.wire == DType::float16) return use(Float16{});
-      if (treatment.wire == DType::bfloat16) return use(BFloat16{});
+      if (conversion.wire == DType::float16) return use(Float16{});
+      if (conversion.wire == DType::bfloat16) return use(BFloat16{});
     } else if constexpr (std::is_unsigned_v<Scalar>) {
-      if (treatment.wire == DType::uint64) return use(std::uint64_t{});
+      if (conversion.wire == DType::uint64) return use(std::uint64_t{});
     }
     constexpr bool kSigned = std::is_integral_v<Scalar> && std::is_signed_v<Scalar>;
     return use(std::conditional_t<kSigned, std::int64_t, Scalar>{});

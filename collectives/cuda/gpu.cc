@@ -9,7 +9,7 @@ namespace roundel {
 namespace {
 
 constexpr Seconds kCloseTime{10};
-/// Short, because the program hears of the error only afterwards.
+/// Short, because the program gets its error only after the abort.
 constexpr Seconds kAbortTime{2};
 
 bool drain(Device& device, Clock::time_point deadline) {
@@ -33,7 +33,7 @@ Device& Gpu::open(int index) {
     if (!is_open_) {
       if (driver_ == nullptr) driver_ = &load_gpu_driver();
       auto device = std::make_shared<Device>(open_checked(*driver_, index), index);
-      tracker_ = std::make_unique<Tracker>(*device, settings_, log_, topology_.rank);
+      tracker_ = std::make_unique<WorkTracker>(*device, settings_, log_, topology_.rank);
       device_ = std::move(device);
       is_open_ = true;
     }
@@ -49,9 +49,9 @@ Device& Gpu::open_any() {
   if (is_open_) return *device_;
   GpuDriver& driver = driver_ != nullptr ? *driver_ : load_gpu_driver();
   check_driver(driver.versions());
-  const int place =
+  const int local_rank =
       settings_.generation >= 0 ? static_cast<int>(settings_.slot) : topology_.self().local_rank;
-  return open(place % std::max(driver.device_count(), 1));
+  return open(local_rank % std::max(driver.device_count(), 1));
 }
 
 Event Gpu::inputs_ready(int index, GpuStream stream) {
@@ -63,7 +63,7 @@ Event Gpu::inputs_ready(int index, GpuStream stream) {
 void Gpu::check() {
   if (!is_open_) return;
   communicators_.close_unused();
-  if (tracker_->busy()) tracker_->check_flights();
+  if (tracker_->busy()) tracker_->check_pending();
 }
 
 void Gpu::close() {

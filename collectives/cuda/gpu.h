@@ -1,3 +1,5 @@
+// A rank's GPU state, which all its process sets share: the device, the launched work and the NCCL
+// communicators.
 #pragma once
 
 #include <atomic>
@@ -9,45 +11,46 @@
 #include "collectives/cuda/device.h"
 #include "collectives/cuda/launch_order.h"
 #include "collectives/cuda/nccl_communicator.h"
-#include "collectives/cuda/tracker.h"
+#include "collectives/cuda/work_tracker.h"
 #include "control/topology/topology.h"
 
 namespace roundel {
 
-/// A rank's side of all GPU work. It does nothing, and loads nothing, until the first CUDA tensor.
-/// Only `open` and `inputs_ready` may be called by a thread that is not advancing operations.
+/// It loads nothing until the first CUDA tensor. Any thread may call `open` and `inputs_ready`. The
+/// rest is for the thread that makes progress on operations.
 class Gpu {
  public:
   /// A null `driver` means the CUDA module.
   Gpu(GpuDriver* driver, const Settings& settings, const Topology& topology, const Log& log)
       : driver_(driver), settings_(settings), topology_(topology), log_(log) {}
 
-  /// Makes `index` this rank's GPU, or rejects it if the rank already has another.
+  /// Makes `index` this rank's GPU. Throws if the rank already uses another.
   Device& open(int index);
-  /// For a rank that stands in for a collective, and may never have named a GPU.
+  /// Returns this rank's GPU, and picks one by local rank if it has none yet. A rank that has
+  /// called join() takes part in GPU collectives without ever having named a device.
   Device& open_any();
-  /// An event behind everything that is now on `stream`.
+  /// An event that follows all work now queued on `stream`.
   Event inputs_ready(int index, GpuStream stream);
 
-  /// Only once it is open.
+  /// Valid only once the GPU is open.
   GpuVersions versions() const { return driver_->versions(); }
-  Tracker& tracker() { return *tracker_; }
+  WorkTracker& tracker() { return *tracker_; }
   NcclCommunicators& communicators() { return communicators_; }
   LaunchOrder& launch_order() { return launch_order_; }
-  /// True the first time, so that a fallback is announced once however many sets take it.
+  /// True only the first time, so that the warning is logged once and not once per process set.
   bool is_first_fallback() { return !std::exchange(fell_back_, true); }
 
   bool busy() const { return is_open_ && tracker_->busy(); }
-  /// Whether a batch is only partly on the stream.
+  /// Whether a batch is only partly enqueued, or still awaits its NaN check.
   bool is_mid_launch() const { return busy() && tracker_->is_mid_launch(); }
-  /// Lands finished work, and says whether there was any.
+  /// Completes the work that the device has finished. Returns whether there was any.
   bool poll() { return is_open_ && tracker_->poll(); }
-  /// The slower checks, for an idle moment. Throws if launched work can no longer finish.
+  /// The slower checks, to run when idle. Throws if launched work can no longer finish.
   void check();
   /// For a clean exit, with nothing in flight.
   void close();
-  /// Makes running collectives quit. Returns whether the stream has let go of all tensors, which it
-  /// cannot while it waits behind a kernel of the program's.
+  /// Aborts the running collectives. Returns whether the stream has drained, so that no tensor is
+  /// still in use. It cannot drain while it waits for one of the program's own kernels.
   bool abort();
   void fail_flights(const Error& error);
 
@@ -59,7 +62,7 @@ class Gpu {
   std::mutex opening_;
   std::atomic<bool> is_open_ = false;
   std::shared_ptr<Device> device_;
-  std::unique_ptr<Tracker> tracker_;
+  std::unique_ptr<WorkTracker> tracker_;
   NcclCommunicators communicators_;
   LaunchOrder launch_order_;
   bool fell_back_ = false;

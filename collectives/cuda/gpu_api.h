@@ -1,5 +1,5 @@
-// Every call that Roundel makes to CUDA or NCCL, with none of their types. The CUDA module
-// implements it, and so does the tests' simulated GPU.
+// The interface to CUDA and NCCL. It has every call that Roundel makes to them, and needs none of
+// their headers. The CUDA module (module/) implements it, and so does the tests' simulated GPU.
 #pragma once
 
 #include <array>
@@ -21,9 +21,9 @@ using NcclComm = void*;
 using NcclId = std::array<char, 128>;
 
 struct GpuVersions {
-  int driver = 0;   ///< The newest CUDA that the driver runs, such as 12040. 0 with no driver.
-  int runtime = 0;  ///< The CUDA that the module was built with.
-  int oldest_architecture = 0;  ///< That the module has code for, such as 75.
+  int driver = 0;               ///< The newest CUDA that the driver supports, such as 12040, or 0.
+  int runtime = 0;              ///< The CUDA that the module was built with.
+  int oldest_architecture = 0;  ///< The oldest that the module has code for, such as 75.
 };
 
 struct GpuInfo {
@@ -34,7 +34,7 @@ struct GpuInfo {
   bool supports_gpudirect = false;
 };
 
-/// One NCCL call. `count` is per member, and `peer` is also the root.
+/// One NCCL call. `count` is per member. For a rooted collective, `peer` is the root.
 struct NcclCall {
   enum class Kind : std::uint8_t {
     allreduce,
@@ -55,8 +55,9 @@ struct NcclCall {
   int peer = 0;
 };
 
-/// Bound to one device. Any thread may call it, and finds its own current device unchanged. No
-/// call waits for the device unless it says so. A failure throws `device` with the vendor's words.
+/// Bound to one device. Any thread may call it, and that thread's current device is left unchanged.
+/// No call waits for the device unless it says so. A failure throws `ErrorCode::device`, with
+/// CUDA's or NCCL's message.
 class GpuApi {
  public:
   GpuApi() = default;
@@ -73,7 +74,7 @@ class GpuApi {
   virtual void* allocate_pinned(std::int64_t bytes) = 0;
   virtual void release_pinned(void* memory) noexcept = 0;
 
-  /// Of the highest priority, and independent of the default stream.
+  /// The stream has the highest priority, and does not synchronize with the default stream.
   virtual GpuStream create_stream() = 0;
   virtual void destroy_stream(GpuStream stream) noexcept = 0;
   virtual bool is_capturing(GpuStream stream) = 0;
@@ -86,7 +87,7 @@ class GpuApi {
   virtual void launch(const fusion::Batch& batch, GpuStream stream) = 0;
   virtual void launch(const fusion::Strided& job, GpuStream stream) = 0;
   virtual void launch(const coding::Launch& batch, GpuStream stream) = 0;
-  /// Has the stream write to pinned memory, which stays readable after a fault.
+  /// Makes the stream write `value` to pinned memory, which stays readable after a device fault.
   virtual void mark(std::uint64_t* pinned, std::uint64_t value, GpuStream stream) = 0;
   virtual void copy(void* to, const void* from, std::int64_t bytes, GpuStream stream) = 0;
 
@@ -95,7 +96,7 @@ class GpuApi {
   virtual NcclId nccl_unique_id() = 0;
   /// Communicators do not block: after this and after `nccl_enqueue`, poll `nccl_is_idle`.
   virtual NcclComm nccl_start(const NcclId& id, int rank, int size) = 0;
-  /// As one group.
+  /// The calls form one NCCL group.
   virtual void nccl_enqueue(NcclComm comm, std::span<const NcclCall> calls, GpuStream stream) = 0;
   /// Whether the last call has taken effect. Throws the communicator's error, if it has one.
   virtual bool nccl_is_idle(NcclComm comm) = 0;

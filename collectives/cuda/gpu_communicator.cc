@@ -33,15 +33,15 @@ GpuCommunicator::GpuCommunicator(Gpu& gpu, Transport& transport, const Settings&
   const bool is_pair = key_.tag < ChannelKey::kFirstFreeTag;
   if (is_pair || std::any_of(hosts.begin(), hosts.end(), differs)) return;
   hosts_.ranks_each = static_cast<int>(hosts[0].size());
-  hosts_.within = *std::find_if(hosts.begin(), hosts.end(),
-                                [&](const auto& host) { return index_of(host, rank_) >= 0; });
-  for (const auto& host : hosts) hosts_.between.push_back(host[index_of(hosts_.within, rank_)]);
-  std::sort(hosts_.between.begin(), hosts_.between.end());
+  hosts_.local = *std::find_if(hosts.begin(), hosts.end(),
+                               [&](const auto& host) { return index_of(host, rank_) >= 0; });
+  for (const auto& host : hosts) hosts_.cross.push_back(host[index_of(hosts_.local, rank_)]);
+  std::sort(hosts_.cross.begin(), hosts_.cross.end());
   allreduce_ = &choose_gpu_allreduce(settings, comm.size(), static_cast<int>(hosts.size()));
 }
 
 template <class Step>
-std::optional<Error> GpuCommunicator::problem_with(Step step) const {
+std::optional<Error> GpuCommunicator::catch_error(Step step) const {
   try {
     step();
     return std::nullopt;
@@ -58,12 +58,12 @@ Task<GpuLaunch> GpuCommunicator::launch(const GpuBatch& batch) {
   try {
     Device& device = gpu_.open_any();
     for (const Event& ready : batch.inputs_ready) device.api().wait(device.stream(), ready.get());
-    Work& flight = gpu_.tracker().begin({batch.label, batch.checked_operands});
-    flight.communicators = {comms_.all, comms_.within, comms_.between};
-    std::erase(flight.communicators, nullptr);
-    co_await enqueue(batch.plans, flight);
-    gpu_.tracker().end(flight);
-    co_return GpuLaunch{&flight, std::nullopt};
+    Work& work = gpu_.tracker().begin({batch.label, batch.checked_operands});
+    work.communicators = {comms_.all, comms_.local, comms_.cross};
+    std::erase(work.communicators, nullptr);
+    co_await enqueue(batch.plans, work);
+    gpu_.tracker().end(work);
+    co_return GpuLaunch{&work, std::nullopt};
   } catch (const Error& error) {
     if (error.code() == ErrorCode::peer_lost) throw;
     gpu_.tracker().check_health(batch.label);
@@ -71,12 +71,12 @@ Task<GpuLaunch> GpuCommunicator::launch(const GpuBatch& batch) {
   }
 }
 
-Task<> GpuCommunicator::inspect(const GpuBatch& batch, const Work& flight, Findings& findings) {
+Task<> GpuCommunicator::inspect(const GpuBatch& batch, const Work& work, Findings& findings) {
   using enum NonFinite::Cause;
-  const fusion::Flags* inputs = flight.non_finite;
+  const fusion::Flags* inputs = work.non_finite;
   const fusion::Flags* results = inputs + batch.checked_operands;
-  const std::uint64_t number = flight.number;  // The flight is gone once it has landed.
-  co_await until([this, number] { return gpu_.tracker().has_landed(number); });
+  const std::uint64_t number = work.number;  // Copied, since completion destroys `work`.
+  co_await until([this, number] { return gpu_.tracker().has_completed(number); });
   for (const Plan& plan : batch.plans) {
     const NonFinite::Cause conversion = plan.wire() == plan.scalar() ? prescale : cast;
     for (const Sequence& sequence : plan.sends) {
@@ -90,7 +90,7 @@ Task<> GpuCommunicator::inspect(const GpuBatch& batch, const Work& flight, Findi
 }
 
 Task<std::optional<Error>> GpuCommunicator::prepare(const GpuBatch& batch) {
-  std::optional<Error> problem = problem_with([&] {
+  std::optional<Error> problem = catch_error([&] {
     gpu_.open_any();
     gpu_.tracker().check_health(batch.label);
     if (batch.problem) throw Error(*batch.problem);
@@ -101,8 +101,8 @@ Task<std::optional<Error>> GpuCommunicator::prepare(const GpuBatch& batch) {
   }
   const bool is_on_host =
       std::ranges::any_of(batch.plans, [this](const Plan& plan) { return runs_on_host(plan); });
-  if (!problem && (is_on_host || comms_.between_on_host)) {
-    problem = problem_with([&] { gpu_.open_any().staging(); });
+  if (!problem && (is_on_host || comms_.cross_on_cpu)) {
+    problem = catch_error([&] { gpu_.open_any().staging(); });
   }
 
   const bool is_checked = batch.checked_operands > 0;
@@ -121,12 +121,12 @@ Task<std::optional<Error>> GpuCommunicator::prepare(const GpuBatch& batch) {
     in_place_.push_back(agreement.statements[0][in_place_.size()] == 'y');
     needs_buffer |= !in_place_.back() || is_hierarchical(plan);
   }
-  // Only a program that compresses pays for these communicators.
+  // These communicators are created only when a program first compresses.
   if (!staged_ && std::ranges::any_of(batch.plans, is_compressed)) {
     needs_buffer = true;
-    if (hosts_.ranks_each > 1) problem = co_await start_communicator(comms_.within, hosts_.within);
+    if (hosts_.ranks_each > 1) problem = co_await start_communicator(comms_.local, hosts_.local);
     if (hosts_.ranks_each > 1 && !problem) {
-      problem = co_await start_communicator(comms_.between, hosts_.between);
+      problem = co_await start_communicator(comms_.cross, hosts_.cross);
     }
   }
   if (!problem && needs_buffer && !is_on_host && buffer_.empty()) {
@@ -138,7 +138,7 @@ Task<std::optional<Error>> GpuCommunicator::prepare(const GpuBatch& batch) {
 Task<std::optional<Error>> GpuCommunicator::agree_on_buffer() {
   const std::int64_t wanted = std::max(settings_.fusion_bytes, Device::kSmallestBuffer);
   std::span<std::byte> own;
-  const auto problem = problem_with([&] { own = gpu_.open_any().fusion_buffer(wanted); });
+  const auto problem = catch_error([&] { own = gpu_.open_any().fusion_buffer(wanted); });
   Writer size;
   size.put(own.size());
   const Agreement agreement = co_await agree(control_channel_, problem, size.bytes());
@@ -158,11 +158,11 @@ Task<std::optional<Error>> GpuCommunicator::agree_on_buffer() {
 }
 
 Task<std::optional<Error>> GpuCommunicator::start(std::optional<Error> problem) {
-  std::string introduction;
+  std::string description;
   if (!problem) {
-    introduction = GpuMember::of_this_rank(gpu_, gpu_.open_any(), transport_.topology()).encode();
+    description = GpuMember::of_this_rank(gpu_, gpu_.open_any(), transport_.topology()).encode();
   }
-  const Agreement agreement = co_await agree(control_channel_, problem, introduction);
+  const Agreement agreement = co_await agree(control_channel_, problem, description);
   if (agreement.problem) co_return agreement.problem;
 
   std::vector<GpuMember> members(agreement.statements.size());
@@ -193,18 +193,18 @@ Task<std::optional<Error>> GpuCommunicator::start_communicators() {
   using enum GpuFunction::CrossStage;
   std::optional<Error> problem = co_await start_communicator(comms_.all, key_.members);
   if (!problem && allreduce().cross_stage != none) {
-    problem = co_await start_communicator(comms_.within, hosts_.within);
+    problem = co_await start_communicator(comms_.local, hosts_.local);
   }
   if (!problem && allreduce().cross_stage == nccl) {
-    problem = co_await start_communicator(comms_.between, hosts_.between);
+    problem = co_await start_communicator(comms_.cross, hosts_.cross);
   }
   if (problem) {
-    comms_.all = comms_.within = comms_.between = nullptr;
+    comms_.all = comms_.local = comms_.cross = nullptr;
     co_return problem;
   }
   if (allreduce().cross_stage == host) {
-    comms_.between_on_host = std::make_unique<Communicator>(
-        transport_, comm_.selector(), settings_, ChannelKey{key_.tag + 1, hosts_.between});
+    comms_.cross_on_cpu = std::make_unique<Communicator>(transport_, comm_.selector(), settings_,
+                                                         ChannelKey{key_.tag + 1, hosts_.cross});
   }
   co_return std::nullopt;
 }
@@ -219,7 +219,7 @@ Task<std::optional<Error>> GpuCommunicator::start_communicator(
 }
 
 std::optional<Error> GpuCommunicator::fall_back(const Error& obstacle) {
-  // The program can free memory and try again, which is better than a slow path for good.
+  // The program can free memory and retry, which is better than staying on the slow path.
   if (obstacle.code() == ErrorCode::out_of_memory) return obstacle;
   if (settings_.gpu_backend == GpuBackendChoice::nccl) {
     return make_error(obstacle.code(), "ROUNDEL_GPU_BACKEND is nccl, but {}", obstacle.what());
@@ -238,15 +238,15 @@ std::string_view GpuCommunicator::route_of(const Plan& plan) const {
   return is_hierarchical(plan) ? allreduce_->name : "flat NCCL";
 }
 
-Task<> GpuCommunicator::enqueue(std::span<const Plan> plans, const Work& flight) {
+Task<> GpuCommunicator::enqueue(std::span<const Plan> plans, const Work& work) {
   Device& device = gpu_.open_any();
   for (std::size_t index = 0; index < plans.size(); ++index) {
     const Plan& plan = plans[index];
     if (plan.longest == 0) continue;
-    const Packer packer(device.api(), device.stream(), plan, flight.non_finite,
-                        flight.checked_operands);
+    const Packer packer(device.api(), device.stream(), plan, work.non_finite,
+                        work.checked_operands);
     const GpuJob job{device, plan, packer, in_place_[index], buffer_};
-    log_(LogLevel::trace, "{}: {} bytes by {}, {}", flight.label, plan.bytes(plan.longest),
+    log_(LogLevel::trace, "{}: {} bytes by {}, {}", work.label, plan.bytes(plan.longest),
          route_of(plan),
          job.in_place && !runs_on_host(plan) && !is_compressed(plan) ? "in place" : "packed");
     co_await run(job);
@@ -257,7 +257,7 @@ Task<> GpuCommunicator::run(const GpuJob& job) {
   if (job.plan.reduction.op == ReduceOp::adasum) return run_staged_adasum(job, comm_);
   if (staged_) return run_staged(job, comm_);
   if (is_compressed(job.plan)) {
-    return hosts_.ranks_each > 1 ? allreduce_compressed(job, comms_.within.get(), *comms_.between)
+    return hosts_.ranks_each > 1 ? allreduce_compressed(job, comms_.local.get(), *comms_.cross)
                                  : allreduce_compressed(job, nullptr, *comms_.all);
   }
   return job.plan.pattern == Pattern::allreduce ? allreduce().enqueue(job, comms_)

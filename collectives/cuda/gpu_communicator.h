@@ -1,3 +1,7 @@
+// Launches one process set's collectives on GPUs.
+//
+// The members make every decision together: whether to use NCCL or to stage through host memory,
+// how large the fusion buffer is, and whether a batch can be launched at all.
 #pragma once
 
 #include <memory>
@@ -11,53 +15,52 @@
 
 namespace roundel {
 
+/// The plans of one fused batch of operations.
 struct GpuBatch {
   std::span<const Plan> plans;
   std::string label;
-  /// How many operands it has, if they are to be checked for being finite.
+  /// The number of operands if the NaN check is on, and otherwise 0.
   std::size_t checked_operands = 0;
-  /// Recorded behind the kernels that produce the inputs.
+  /// Events that follow the kernels which produce the inputs.
   std::vector<Event> inputs_ready{};
   /// Why this rank cannot take part, if it cannot.
   std::optional<Error> problem{};
 };
 
-/// Either the batch on the device, or why no member has launched it.
+/// Either the launched work, or the reason why no member has launched it.
 struct GpuLaunch {
   Work* flight;
   std::optional<Error> refusal;
 };
 
-/// One process set's GPU work. Its members decide everything together: whether to use NCCL, with
-/// how large a buffer, and whether a batch can be launched at all.
 class GpuCommunicator {
  public:
   GpuCommunicator(Gpu& gpu, Transport& transport, const Settings& settings, const Log& log,
                   Communicator& comm);
 
-  /// An exception means that only a part may have been launched, which the job cannot survive.
+  /// If it throws, the batch may be partly launched, and the job cannot continue.
   Task<GpuLaunch> launch(const GpuBatch& batch);
-  /// Waits until the device has run a checked batch, and notes what its kernels have met.
-  Task<> inspect(const GpuBatch& batch, const Work& flight, Findings& findings);
+  /// Waits until the device has run a batch with the NaN check on, and reports what it found.
+  Task<> inspect(const GpuBatch& batch, const Work& work, Findings& findings);
   /// Whether tensors go through host memory. It is known after the first launch.
   bool is_staged() const { return staged_; }
 
  private:
-  /// Where this rank stands among the set's hosts.
+  /// This rank's peers on its own host, and on the other hosts, as global ranks.
   struct Hosts {
-    int ranks_each = 0;  ///< 0 if they differ.
-    std::vector<int> within;
-    std::vector<int> between;
+    int ranks_each = 0;  ///< 0 if the hosts have unequal numbers of ranks.
+    std::vector<int> local;
+    std::vector<int> cross;
   };
 
   template <class Step>
-  std::optional<Error> problem_with(Step step) const;
-  /// Each of these returns the same on every member: why they cannot go on, or nothing.
+  std::optional<Error> catch_error(Step step) const;
+  /// Each of these returns the same on every member: the error that stops them, or nothing.
   Task<std::optional<Error>> prepare(const GpuBatch& batch);
   Task<std::optional<Error>> agree_on_buffer();
   Task<std::optional<Error>> start(std::optional<Error> problem);
   Task<std::optional<Error>> start_communicators();
-  /// Unless it is there already.
+  /// Does nothing if `communicator` exists already.
   Task<std::optional<Error>> start_communicator(std::shared_ptr<NcclCommunicator>& communicator,
                                                 std::span<const int> part);
   std::optional<Error> fall_back(const Error& obstacle);
@@ -71,7 +74,7 @@ class GpuCommunicator {
            allreduce().cross_stage != GpuFunction::CrossStage::none;
   }
   std::string_view route_of(const Plan& plan) const;
-  Task<> enqueue(std::span<const Plan> plans, const Work& flight);
+  Task<> enqueue(std::span<const Plan> plans, const Work& work);
   Task<> run(const GpuJob& job);
 
   Gpu& gpu_;

@@ -1,4 +1,8 @@
-// An average needs no special care: the mean of equal hosts' means is the mean.
+// The `hierarchical` and `hierarchical_host` GPU allreduces. Each chunk is reducescattered within
+// the host, which leaves each rank a *shard*. The shards are allreduced between hosts, and then
+// allgathered within the host.
+//
+// All hosts have the same number of ranks, so an average is the mean of the hosts' means.
 #include "collectives/cuda/gpu_algorithms.h"
 #include "collectives/cuda/pipeline.h"
 
@@ -8,26 +12,26 @@ namespace {
 using Kind = NcclCall::Kind;
 
 /// The two stages within a host, for chunks of at most `length` scalars.
-class WithinHost {
+class LocalStages {
  public:
   struct Shard {
     std::byte* memory;
     std::int64_t count;
   };
 
-  WithinHost(const GpuJob& job, const NcclCommunicator& within, std::int64_t most_shard_bytes)
-      : job_(job), within_(within) {
+  LocalStages(const GpuJob& job, const NcclCommunicator& local, std::int64_t max_shard_bytes)
+      : job_(job), local_(local) {
     const std::int64_t bytes =
-        std::min(std::ssize(slot_of(job.buffer, 0)) / within.size(), most_shard_bytes);
-    length_ = Window::capacity(job.plan, bytes) * within.size();
+        std::min(std::ssize(slot_of(job.buffer, 0)) / local.size(), max_shard_bytes);
+    length_ = Window::capacity(job.plan, bytes) * local.size();
   }
 
   std::int64_t chunks() const { return ceil_div(job_.plan.longest, length_); }
 
-  /// This rank's share of a chunk, which is padded to divide evenly. It is always in the buffer.
+  /// This rank's shard of a chunk, which is padded to divide evenly. It is always in the buffer.
   Shard shard(std::int64_t chunk) const {
-    const std::int64_t count = ceil_div(window(chunk).sends[0].count, within_.size());
-    return {slot_of(job_.buffer, chunk).data() + job_.plan.bytes(count * within_.rank()), count};
+    const std::int64_t count = ceil_div(window(chunk).sends[0].count, local_.size());
+    return {slot_of(job_.buffer, chunk).data() + job_.plan.bytes(count * local_.rank()), count};
   }
 
   NcclCall call(Kind kind, const void* from, void* to, std::int64_t count) const {
@@ -42,8 +46,8 @@ class WithinHost {
       input = packed.sends[0].memory;
     }
     const Shard own = shard(chunk);
-    co_await within_.enqueue(call(Kind::reducescatter, input, own.memory, own.count),
-                             job_.device.stream());
+    co_await local_.enqueue(call(Kind::reducescatter, input, own.memory, own.count),
+                            job_.device.stream());
   }
 
   Task<> allgather(std::int64_t chunk) const {
@@ -51,8 +55,8 @@ class WithinHost {
     std::byte* direct = tensor_memory(packed.receives[0]);
     std::byte* output = direct != nullptr ? direct : packed.receives[0].memory;
     const Shard own = shard(chunk);
-    co_await within_.enqueue(call(Kind::allgather, own.memory, output, own.count),
-                             job_.device.stream());
+    co_await local_.enqueue(call(Kind::allgather, own.memory, output, own.count),
+                            job_.device.stream());
     if (direct == nullptr) job_.packer.unpack(packed.receives);
   }
 
@@ -62,28 +66,28 @@ class WithinHost {
                              slot_of(job_.buffer, chunk).data());
   }
 
-  /// Null if the stretch has to go through the buffer.
-  std::byte* tensor_memory(const Packer::Stretch& stretch) const {
-    const bool usable = job_.in_place && stretch.count % within_.size() == 0;
-    return usable ? stretch.sequence->address(stretch.start, stretch.count) : nullptr;
+  /// Null if the region has to go through the buffer.
+  std::byte* tensor_memory(const Packer::Region& region) const {
+    const bool usable = job_.in_place && region.count % local_.size() == 0;
+    return usable ? region.sequence->address(region.start, region.count) : nullptr;
   }
 
   const GpuJob& job_;
-  const NcclCommunicator& within_;
+  const NcclCommunicator& local_;
   std::int64_t length_;
 };
 
 struct ThroughHost {
-  Task<> down(std::int64_t chunk) const {
+  Task<> to_host(std::int64_t chunk) const {
     co_await host.reduce_scatter(chunk);
     const auto [memory, count] = host.shard(chunk);
     job.device.api().copy(pinned(chunk), memory, job.plan.bytes(count), job.device.stream());
   }
   Task<> on_host(std::int64_t chunk) const {
-    const Packer::Stretch shard{nullptr, 0, host.shard(chunk).count, pinned(chunk)};
-    return run_packed(between, job.plan, {{shard}, {shard}}, shard.count);
+    const Packer::Region shard{nullptr, 0, host.shard(chunk).count, pinned(chunk)};
+    return run_packed(cross, job.plan, {{shard}, {shard}}, shard.count);
   }
-  Task<> up(std::int64_t chunk) const {
+  Task<> to_device(std::int64_t chunk) const {
     const auto [memory, count] = host.shard(chunk);
     job.device.api().copy(memory, pinned(chunk), job.plan.bytes(count), job.device.stream());
     return host.allgather(chunk);
@@ -93,26 +97,26 @@ struct ThroughHost {
   }
 
   const GpuJob& job;
-  const WithinHost& host;
-  Communicator& between;
+  const LocalStages& host;
+  Communicator& cross;
 };
 
 }  // namespace
 
 Task<> allreduce_hierarchical(const GpuJob& job, const GpuCommunicators& comms) {
-  const WithinHost host(job, *comms.within, std::ssize(job.buffer));
+  const LocalStages host(job, *comms.local, std::ssize(job.buffer));
   for (std::int64_t chunk = 0; chunk < host.chunks(); ++chunk) {
     co_await host.reduce_scatter(chunk);
-    const WithinHost::Shard own = host.shard(chunk);
-    co_await comms.between->enqueue(host.call(Kind::allreduce, own.memory, own.memory, own.count),
-                                    job.device.stream());
+    const LocalStages::Shard own = host.shard(chunk);
+    co_await comms.cross->enqueue(host.call(Kind::allreduce, own.memory, own.memory, own.count),
+                                  job.device.stream());
     co_await host.allgather(chunk);
   }
 }
 
 Task<> allreduce_hierarchical_host(const GpuJob& job, const GpuCommunicators& comms) {
-  const WithinHost host(job, *comms.within, std::ssize(slot_of(job.device.staging(), 0)));
-  const ThroughHost stages{job, host, *comms.between_on_host};
+  const LocalStages host(job, *comms.local, std::ssize(slot_of(job.device.staging(), 0)));
+  const ThroughHost stages{job, host, *comms.cross_on_cpu};
   co_await run_pipeline(job.device, host.chunks(), stages);
 }
 

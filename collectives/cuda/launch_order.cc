@@ -12,8 +12,8 @@ void LaunchOrder::Turn::postpone(std::uint64_t time) {
   order_.clock_ = std::max(order_.clock_, time);
 }
 
-Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Communicator& group) {
-  auto turn = std::make_unique<Turn>(*this, group.key());
+Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Communicator& comm) {
+  auto turn = std::make_unique<Turn>(*this, comm.key());
   const auto time_in = [](std::string_view message) {
     return Reader(message).get<std::uint64_t>();
   };
@@ -21,7 +21,7 @@ Task<std::unique_ptr<LaunchOrder::Turn>> LaunchOrder::take_turn(Communicator& gr
     return std::string(std::ranges::max(lower, upper, {}, time_in));
   };
   std::string time = Writer().put(turn->time()).bytes();
-  time = co_await merge_messages(group, std::move(time), later);
+  time = co_await merge_messages(comm, std::move(time), later);
   turn->postpone(time_in(time));
   co_await until([waiting = turn.get()] { return waiting->is_first(); });
   co_return turn;

@@ -1,3 +1,9 @@
+// Puts the GPU launches of all process sets into one order that every rank follows. Without it, the
+// sets {0,1}, {1,2} and {0,2} could each be queued behind the next on some rank, and deadlock.
+//
+// This is Skeen's total-order multicast. Each member proposes a timestamp from its logical clock,
+// and all adopt the highest. A launch proceeds once no other launch on its rank has an earlier
+// timestamp, whether agreed or only proposed. Ranks outside the set take no part.
 #pragma once
 
 #include <cstdint>
@@ -10,18 +16,12 @@
 
 namespace roundel {
 
-/// Puts the launches of all process sets into one order that every rank follows. Without it,
-/// {0,1}, {1,2} and {0,2} could each wait on a stream for the next, in a circle.
-///
-/// This is Skeen's algorithm. Members propose their logical clocks and adopt the highest. A launch
-/// goes ahead when no other, agreed or only proposed, has an earlier stamp. Non-members take no
-/// part.
 class LaunchOrder {
  public:
   class Turn;
 
-  /// The turn lasts until it is destroyed.
-  Task<std::unique_ptr<Turn>> take_turn(Communicator& group);
+  /// Waits until this launch is the earliest. Later launches wait until the `Turn` is destroyed.
+  Task<std::unique_ptr<Turn>> take_turn(Communicator& comm);
 
  private:
   using Stamp = std::pair<std::uint64_t, const ChannelKey*>;

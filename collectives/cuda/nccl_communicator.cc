@@ -26,14 +26,14 @@ bool finalize(GpuApi& api, NcclComm comm) {
 
 }  // namespace
 
-std::future<void> NcclCommunicator::close(bool gently) {
+std::future<void> NcclCommunicator::close(bool gracefully) {
   if (comm_ == nullptr) return {};
   std::promise<void> closed;
   std::future<void> future = closed.get_future();
-  std::thread([api = api_, comm = std::exchange(comm_, nullptr), gently,
+  std::thread([api = api_, comm = std::exchange(comm_, nullptr), gracefully,
                closed = std::move(closed)]() mutable {
     become_helper_thread("roundel-nccl");
-    if (gently && finalize(*api, comm)) {
+    if (gracefully && finalize(*api, comm)) {
       api->nccl_destroy(comm);
     } else {
       api->nccl_abort(comm);
@@ -64,8 +64,8 @@ void NcclCommunicators::discard(const std::shared_ptr<NcclCommunicator>& communi
   if (std::erase(open_, communicator) != 0) closing_.push_back(communicator->close(false));
 }
 
-bool NcclCommunicators::close_all(bool gently, Clock::time_point deadline) {
-  for (const auto& communicator : open_) closing_.push_back(communicator->close(gently));
+bool NcclCommunicators::close_all(bool gracefully, Clock::time_point deadline) {
+  for (const auto& communicator : open_) closing_.push_back(communicator->close(gracefully));
   open_.clear();
   return std::all_of(closing_.begin(), closing_.end(), [&](const auto& closed) {
     return closed.wait_until(deadline) == std::future_status::ready;

@@ -1,3 +1,4 @@
+// Owners for NCCL communicators, which close them without ever blocking the caller.
 #pragma once
 
 #include <future>
@@ -11,7 +12,7 @@
 
 namespace roundel {
 
-/// Owns an NCCL communicator.
+/// Owns one non-blocking NCCL communicator.
 class NcclCommunicator {
  public:
   NcclCommunicator(std::shared_ptr<GpuApi> api, const NcclId& id, int rank, int size)
@@ -25,8 +26,8 @@ class NcclCommunicator {
   /// Throws the communicator's error, if it has one.
   bool is_idle() const { return api_->nccl_is_idle(comm_); }
 
-  /// Nothing else may go onto the stream until the result has been awaited: NCCL launches its
-  /// kernel later, from a thread of its own.
+  /// Enqueue nothing else on the stream until the result has been awaited: NCCL launches its kernel
+  /// later, from a thread of its own.
   auto enqueue(std::span<const NcclCall> calls, GpuStream stream) const {
     api_->nccl_enqueue(comm_, calls, stream);
     return poll_until([this] { return is_idle(); });
@@ -35,9 +36,9 @@ class NcclCommunicator {
     return enqueue(std::span(&call, 1), stream);
   }
 
-  /// Closing can block, so a thread of its own does it. `gently` first lets the last sends reach
-  /// the peers; otherwise running kernels are made to quit.
-  std::future<void> close(bool gently);
+  /// Closing can block, so it runs on a separate thread. If `gracefully`, it first lets the last
+  /// sends reach the peers. Otherwise it aborts the running kernels.
+  std::future<void> close(bool gracefully);
 
  private:
   std::shared_ptr<GpuApi> api_;
@@ -46,7 +47,7 @@ class NcclCommunicator {
   int size_;
 };
 
-/// All of a rank's communicators. It closes each once nothing else refers to it.
+/// All of a rank's NCCL communicators. `close_unused` closes those that have no other owner.
 class NcclCommunicators {
  public:
   std::shared_ptr<NcclCommunicator> open(std::shared_ptr<GpuApi> api, const NcclId& id, int rank,
@@ -55,7 +56,7 @@ class NcclCommunicators {
   /// Aborts one that failed to start.
   void discard(const std::shared_ptr<NcclCommunicator>& communicator);
   /// Returns whether they all closed in time.
-  bool close_all(bool gently, Clock::time_point deadline);
+  bool close_all(bool gracefully, Clock::time_point deadline);
 
  private:
   std::vector<std::shared_ptr<NcclCommunicator>> open_;

@@ -7,26 +7,27 @@
 namespace roundel {
 namespace {
 
-/// NCCL's start ends on all ranks at about one time. So once another member has given its verdict,
-/// a rank that is still waiting is probably waiting for one that failed.
+/// NCCL's start-up ends on all ranks at about the same time. So once another member has reported
+/// its outcome, a rank that is still waiting probably waits for one that failed.
 constexpr Seconds kStragglerTime{60};
 
-/// Polls a communicator without throwing its error, and gives up in time.
-class Attempt {
+/// Polls a starting communicator until it is ready, fails or times out. It records the error
+/// instead of throwing it.
+class StartupPoller {
  public:
-  Attempt(ControlChannel& control_channel, const NcclCommunicator& communicator, Seconds timeout,
-          bool is_whole)
+  StartupPoller(ControlChannel& control_channel, const NcclCommunicator& communicator,
+                Seconds timeout, bool is_whole)
       : control_channel_(control_channel),
         communicator_(communicator),
         deadline_(after(timeout)),
         is_whole_(is_whole) {}
 
-  auto settle() {
+  auto wait() {
     return poll_until([this] { return is_over(); });
   }
   const std::optional<Error>& error() const { return error_; }
-  bool timed_out() const { return !lateness_.empty(); }
-  const std::string& lateness() const { return lateness_; }
+  bool timed_out() const { return !timeout_reason_.empty(); }
+  const std::string& timeout_reason() const { return timeout_reason_; }
 
  private:
   bool is_over() {
@@ -40,7 +41,8 @@ class Attempt {
       deadline_ = after(kStragglerTime);
       limit_ = "a minute of the other ranks";
     }
-    if (Clock::now() >= deadline_) lateness_ = std::string("it was not done within ") + limit_;
+    if (Clock::now() >= deadline_)
+      timeout_reason_ = std::string("it was not done within ") + limit_;
     return timed_out();
   }
 
@@ -50,10 +52,10 @@ class Attempt {
   bool is_whole_;
   std::optional<Error> error_;
   const char* limit_ = "ROUNDEL_START_TIMEOUT";
-  std::string lateness_;
+  std::string timeout_reason_;
 };
 
-/// The network is blamed only when neither a fault nor memory is the cause.
+/// Blames the network only if the cause is neither a device fault nor a lack of memory.
 Error explain(const Error& error, int rank, Gpu& gpu) {
   const Device& device = gpu.open_any();
   try {
@@ -88,37 +90,38 @@ Task<NcclStart> start_nccl(Gpu& gpu, ControlChannel& control_channel, const Chan
   if (ids.problem) co_return NcclStart{nullptr, ids.problem};
 
   std::shared_ptr<NcclCommunicator> communicator;
-  std::string lateness;
+  std::string timeout_reason;
   try {
     const auto shared = Reader(ids.statements[index_of(key.members, part[0])]).get<NcclId>();
     communicator = gpu.communicators().open(device.shared_api(), shared, index_of(part, rank),
                                             static_cast<int>(part.size()));
-    Attempt attempt(control_channel, *communicator, timeout, part.size() == key.members.size());
-    co_await attempt.settle();
-    if (!attempt.error() && !attempt.timed_out()) {
+    StartupPoller poller(control_channel, *communicator, timeout,
+                         part.size() == key.members.size());
+    co_await poller.wait();
+    if (!poller.error() && !poller.timed_out()) {
       // NCCL connects its peers at the first collective, and that is where a bad network shows.
       void* word = device.scratch_word();
       const NcclCall probe{NcclCall::Kind::allreduce, word, word, 1, DType::int32};
       (void)communicator->enqueue(probe, device.stream());
-      co_await attempt.settle();
+      co_await poller.wait();
     }
-    if (attempt.error()) problem = explain(attempt.error().value(), rank, gpu);
-    lateness = attempt.lateness();
+    if (poller.error()) problem = explain(poller.error().value(), rank, gpu);
+    timeout_reason = poller.timeout_reason();
   } catch (const Error& error) {
     if (error.code() == ErrorCode::peer_lost) throw;
     problem = explain(error, rank, gpu);
   }
 
-  // A timeout is the cause only if nobody has a better one.
-  Agreement verdict = co_await agree(control_channel, problem, lateness);
-  for (int member = 0; member < control_channel.size() && !verdict.problem; ++member) {
-    if (verdict.statements[member].empty()) continue;
-    verdict.problem =
-        explain(Error(ErrorCode::device, verdict.statements[member]), key.members[member], gpu);
+  // A timeout is reported only if no member has a more specific error.
+  Agreement outcome = co_await agree(control_channel, problem, timeout_reason);
+  for (int member = 0; member < control_channel.size() && !outcome.problem; ++member) {
+    if (outcome.statements[member].empty()) continue;
+    outcome.problem =
+        explain(Error(ErrorCode::device, outcome.statements[member]), key.members[member], gpu);
   }
-  if (!verdict.problem) co_return NcclStart{communicator, std::nullopt};
+  if (!outcome.problem) co_return NcclStart{communicator, std::nullopt};
   gpu.communicators().discard(communicator);
-  co_return NcclStart{nullptr, verdict.problem};
+  co_return NcclStart{nullptr, outcome.problem};
 }
 
 }  // namespace roundel

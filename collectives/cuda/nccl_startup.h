@@ -1,3 +1,4 @@
+// Creates an NCCL communicator and tests it, so that all members succeed or all get one error.
 #pragma once
 
 #include <memory>
@@ -9,14 +10,14 @@
 
 namespace roundel {
 
-/// The same on every member: all have a communicator, or all have the same problem.
+/// The outcome is the same on every member: all have a communicator, or all have the same error.
 struct NcclStart {
   std::shared_ptr<NcclCommunicator> communicator;
   std::optional<Error> problem;
 };
 
-/// Every member of the forum calls it, each with the `part` of `key.members` that it is to share
-/// a communicator with. The parts must not overlap.
+/// Every member of the control channel must call it. `part` is the subset of `key.members` with
+/// which the caller is to share a communicator. The subsets must not overlap.
 Task<NcclStart> start_nccl(Gpu& gpu, ControlChannel& control_channel, const ChannelKey& key,
                            std::span<const int> part, Seconds timeout);
 

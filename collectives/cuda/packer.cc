@@ -18,7 +18,7 @@ DType unsigned_type(std::size_t size) {
   return size == 4 ? DType::uint32 : DType::uint64;
 }
 
-/// What a joined rank packs, so that it changes no result.
+/// The identity of `op`, which a rank that has called join() packs in place of a tensor.
 std::uint64_t identity_bits(DType wire, ReduceOp op) {
   return with_scalar(wire, [&]<class Wire>(Wire) {
     using Number = std::conditional_t<std::is_arithmetic_v<Wire>, Wire, float>;
@@ -33,10 +33,10 @@ std::uint64_t identity_bits(DType wire, ReduceOp op) {
   });
 }
 
-fusion::Strided strided_job(const fusion::Treatment& treatment, const fusion::Segment& segment,
+fusion::Strided strided_job(const fusion::Conversion& conversion, const fusion::Segment& segment,
                             const StridedLayout& layout, std::int64_t first) {
-  fusion::Strided job{treatment, segment, first, static_cast<std::uint32_t>(layout.shape.size()),
-                      {},        {}};
+  fusion::Strided job{conversion, segment, first, static_cast<std::uint32_t>(layout.shape.size()),
+                      {},         {}};
   std::copy(layout.shape.begin(), layout.shape.end(), job.shape);
   std::copy(layout.strides.begin(), layout.strides.end(), job.strides);
   return job;
@@ -81,33 +81,33 @@ Packer::Packer(GpuApi& api, GpuStream stream, const Plan& plan, fusion::Flags* n
   unpacking_.direction = fusion::Direction::unpack;
 }
 
-void Packer::move(fusion::Treatment treatment, std::span<const Stretch> stretches) const {
-  std::byte* const buffer = stretches.front().memory;
-  treatment.buffer = buffer;
-  const auto scalar_size = static_cast<std::int64_t>(size_of(treatment.scalar));
-  fusion::Batch batch{treatment, 0, 0, {}};
+void Packer::move(fusion::Conversion conversion, std::span<const Region> regions) const {
+  std::byte* const buffer = regions.front().memory;
+  conversion.buffer = buffer;
+  const auto scalar_size = static_cast<std::int64_t>(size_of(conversion.scalar));
+  fusion::Batch batch{conversion, 0, 0, {}};
   const auto flush = [&] {
     if (batch.segment_count > 0) api_.launch(batch, stream_);
     batch.segment_count = batch.tiles = 0;
   };
-  for (const Stretch& stretch : stretches) {
+  for (const Region& region : regions) {
     const std::int64_t shift =
-        ((stretch.memory - buffer) / stretch.sequence->bytes(1)) - stretch.start;
+        ((region.memory - buffer) / region.sequence->bytes(1)) - region.start;
     const auto add = [&](const Piece& piece, std::int64_t position, std::int64_t count) {
-      if (piece.data == nullptr && treatment.direction == fusion::Direction::unpack) return;
+      if (piece.data == nullptr && conversion.direction == fusion::Direction::unpack) return;
       const std::int64_t skip = position - piece.start;
       fusion::Segment segment{piece.data, static_cast<std::uint32_t>(position + shift),
                               static_cast<std::uint32_t>(count), batch.tiles, piece.operand};
       if (piece.layout) {
-        api_.launch(strided_job(treatment, segment, *piece.layout, piece.first + skip), stream_);
+        api_.launch(strided_job(conversion, segment, *piece.layout, piece.first + skip), stream_);
         return;
       }
       if (piece.data != nullptr) segment.tensor = piece.data + (skip * scalar_size);
       batch.segments[batch.segment_count++] = segment;
       batch.tiles += ceil_div(count * scalar_size, fusion::kTileBytes);
-      if (batch.segment_count == fusion::kMostSegments) flush();
+      if (batch.segment_count == fusion::kMaxSegments) flush();
     };
-    stretch.sequence->for_each(stretch.start, stretch.count, add);
+    region.sequence->for_each(region.start, region.count, add);
   }
   flush();
 }

@@ -1,3 +1,4 @@
+// Packs a plan's tensors into a buffer and unpacks them, by launching the kernels of fusion.h.
 #pragma once
 
 #include "collectives/cuda/gpu_api.h"
@@ -9,42 +10,43 @@ namespace roundel {
 /// where scaling or an exact average needs room.
 DType gpu_wire_type(DType dtype, const Reduction& reduction, Compression compression);
 
-/// For a path on which the device's own compression cannot run. Only that can reach the residuals.
+/// The cast that replaces int8 on paths where the GPU's compression kernels cannot run. Only those
+/// kernels can reach the residuals, which are in device memory.
 constexpr Compression nearest_cast(Compression compression) {
   return compression == Compression::int8 ? Compression::bf16 : compression;
 }
 
 /// Whether reducing the tensors as they are would give the plan's result.
 bool needs_no_kernel(const Plan& plan);
-/// The operation to apply to packed values. The kernels do the rest of the plan's arithmetic.
+/// The reduction to apply to packed values. The fusion kernels do the scaling and any division.
 ReduceOp packed_op(const Plan& plan);
 
-/// Launches the fusion kernels for stretches of a plan's sequences, in as few launches as it can.
+/// It uses as few launches as it can.
 class Packer {
  public:
   /// `non_finite` is null, or has flags for each of `operands` inputs and then for each result.
   Packer(GpuApi& api, GpuStream stream, const Plan& plan, fusion::Flags* non_finite = nullptr,
          std::size_t operands = 0);
 
-  /// A part of a buffer, and the stretch of a sequence that it holds.
-  struct Stretch {
+  /// A range of a sequence, and the memory that holds it in packed form.
+  struct Region {
     const Sequence* sequence;
     std::int64_t start;
     std::int64_t count;
     std::byte* memory;
   };
 
-  /// The stretches lie in one buffer, in ascending order.
-  void pack(std::span<const Stretch> stretches) const { move(packing_, stretches); }
-  void unpack(std::span<const Stretch> stretches) const { move(unpacking_, stretches); }
+  /// The regions must lie in one buffer, in ascending order.
+  void pack(std::span<const Region> regions) const { move(packing_, regions); }
+  void unpack(std::span<const Region> regions) const { move(unpacking_, regions); }
 
  private:
-  void move(fusion::Treatment treatment, std::span<const Stretch> stretches) const;
+  void move(fusion::Conversion conversion, std::span<const Region> regions) const;
 
   GpuApi& api_;
   GpuStream stream_;
-  fusion::Treatment packing_;
-  fusion::Treatment unpacking_;
+  fusion::Conversion packing_;
+  fusion::Conversion unpacking_;
 };
 
 }  // namespace roundel

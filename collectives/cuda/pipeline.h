@@ -1,3 +1,5 @@
+// A double-buffered pipeline from the device to the host and back, for the algorithms that run a
+// CPU collective on GPU data.
 #pragma once
 
 #include <array>
@@ -18,18 +20,18 @@ inline std::span<std::byte> slot_of(std::span<std::byte> memory, std::int64_t ch
   return memory.subspan(chunk % kPipelineSlots * size, size);
 }
 
-/// Runs chunks through three stages: `down` enqueues the work that brings a chunk to the host,
-/// `on_host` deals with it there, and `up` enqueues its way back. The device brings the next chunk
-/// down while the host works.
+/// Runs chunks through three stages. `to_host` enqueues the work that brings a chunk to the host,
+/// `on_host` processes it there, and `to_device` enqueues its return. The device fetches the next
+/// chunk while the host works.
 ///
-/// Two slots suffice. On the stream, a chunk's way up precedes the way down of the one that takes
-/// its slot, and the host touches a slot only after that.
+/// Two slots are enough. On the stream, a chunk's `to_device` precedes the `to_host` of the chunk
+/// that reuses its slot, and the host touches the slot only after that.
 template <class Stages>
 Task<> run_pipeline(Device& device, std::int64_t chunks, Stages& stages) {
   std::array<Event, kPipelineSlots> arrived;
   for (std::int64_t next = 0; next <= chunks; ++next) {
     if (next < chunks) {
-      co_await stages.down(next);
+      co_await stages.to_host(next);
       arrived[next % kPipelineSlots] = device.record(device.stream());
     }
     if (next == 0) continue;
@@ -37,16 +39,16 @@ Task<> run_pipeline(Device& device, std::int64_t chunks, Stages& stages) {
     GpuEvent event = arrived[chunk % kPipelineSlots].get();
     co_await poll_until([&device, event] { return device.api().has_happened(event); });
     co_await stages.on_host(chunk);
-    co_await stages.up(chunk);
+    co_await stages.to_device(chunk);
   }
 }
 
-/// `like`'s collective, for a window of packed values in host memory.
-inline Plan packed_plan(const Communicator& group, const Plan& like, const Window& window,
+/// A plan for the same collective as `like`, on a window of packed values in host memory.
+inline Plan packed_plan(const Communicator& comm, const Plan& like, const Window& window,
                         std::int64_t longest) {
   const Compression cast = nearest_cast(like.compression);
   Plan plan;
-  plan.reset(like.pattern, group.size(), like.wire(), wire_type(like.wire(), cast));
+  plan.reset(like.pattern, comm.size(), like.wire(), wire_type(like.wire(), cast));
   plan.reduction.op = packed_op(like);
   plan.longest = longest;
   for (std::size_t i = 0; i < plan.sends.size(); ++i) {
@@ -58,10 +60,10 @@ inline Plan packed_plan(const Communicator& group, const Plan& like, const Windo
   return plan;
 }
 
-inline Task<> run_packed(Communicator& group, const Plan& like, Window window,
+inline Task<> run_packed(Communicator& comm, const Plan& like, Window window,
                          std::int64_t longest) {
-  const Plan plan = packed_plan(group, like, window, longest);
-  co_await run_on_cpu(group, plan);
+  const Plan plan = packed_plan(comm, like, window, longest);
+  co_await run_on_cpu(comm, plan);
 }
 
 }  // namespace roundel

@@ -115,9 +115,9 @@ std::optional<std::string> find_mixed_models(std::span<const GpuMember> members)
 }
 
 std::string describe_gpus(std::span<const GpuMember> members) {
-  constexpr std::size_t kMostRows = 16;
+  constexpr std::size_t kMaxRows = 16;
   std::string report = "GPUs:";
-  for (const GpuMember& m : members.first(std::min(members.size(), kMostRows))) {
+  for (const GpuMember& m : members.first(std::min(members.size(), kMaxRows))) {
     report += fmt::format(
         "\n  rank {}: GPU {}, {}, sm_{}, {}, nearest NIC {}; driver for CUDA {}, built with CUDA "
         "{}, "
@@ -126,8 +126,8 @@ std::string describe_gpus(std::span<const GpuMember> members) {
         cuda_version_text(m.versions.driver), cuda_version_text(m.versions.runtime),
         m.nccl_version != 0 ? nccl_version_text(m.nccl_version) : "missing");
   }
-  if (members.size() > kMostRows)
-    report += fmt::format("\n  and {} more", members.size() - kMostRows);
+  if (members.size() > kMaxRows)
+    report += fmt::format("\n  and {} more", members.size() - kMaxRows);
   return report;
 }
 

@@ -1,3 +1,5 @@
+// GPU collectives that are staged through host memory: pack into pinned memory, run the CPU
+// algorithm there, and unpack.
 #include "collectives/adasum.h"
 #include "collectives/cuda/gpu_algorithms.h"
 #include "collectives/cuda/pipeline.h"
@@ -5,7 +7,7 @@
 namespace roundel {
 namespace {
 
-/// The kernels address pinned memory themselves, so this needs no memory on the device.
+/// The kernels access pinned memory directly, so this needs no device memory.
 struct Staged {
   std::int64_t chunks() const { return ceil_div(plan.longest, length); }
   std::int64_t longest(std::int64_t chunk) const {
@@ -15,14 +17,14 @@ struct Staged {
     return Window::in_buffer(plan, chunk * length, length, slot_of(staging, chunk).data());
   }
 
-  Task<> down(std::int64_t chunk) const {
+  Task<> to_host(std::int64_t chunk) const {
     job.packer.pack(window(chunk).sends);
     co_return;
   }
   Task<> on_host(std::int64_t chunk) const {
     return run_packed(comm, plan, window(chunk), longest(chunk));
   }
-  Task<> up(std::int64_t chunk) const {
+  Task<> to_device(std::int64_t chunk) const {
     job.packer.unpack(window(chunk).receives);
     co_return;
   }
@@ -35,14 +37,14 @@ struct Staged {
 };
 
 struct StagedAdasumPass {
-  Task<> down(std::int64_t chunk) const { return shares.down(chunk); }
+  Task<> to_host(std::int64_t chunk) const { return shares.to_host(chunk); }
   Task<> on_host(std::int64_t chunk) const {
     const Plan part =
         packed_plan(shares.comm, shares.plan, shares.window(chunk), shares.longest(chunk));
     co_await adasum.pass_over(part, chunk * shares.length);
   }
-  Task<> up(std::int64_t chunk) const {
-    if (adasum.is_in_last_pass()) co_await shares.up(chunk);
+  Task<> to_device(std::int64_t chunk) const {
+    if (adasum.is_in_last_pass()) co_await shares.to_device(chunk);
   }
 
   const Staged& shares;
@@ -57,7 +59,7 @@ Task<> run_staged(const GpuJob& job, Communicator& all) {
 }
 
 Task<> run_staged_adasum(const GpuJob& job, Communicator& all) {
-  Adasum adasum(all, job.plan, false);  // The kernels scale.
+  Adasum adasum(all, job.plan, false);  // The fusion kernels do the scaling.
   const Staged shares{job, adasum.shares(), all};
   const StagedAdasumPass stages{shares, adasum};
   while (!adasum.is_done()) {

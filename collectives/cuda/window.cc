@@ -5,34 +5,33 @@
 namespace roundel {
 namespace {
 
-using Stretches = std::vector<Packer::Stretch>;
+using Regions = std::vector<Packer::Region>;
 
-std::optional<Stretches> where_they_lie(const std::vector<Sequence>& sequences) {
-  Stretches stretches;
+std::optional<Regions> in_place_regions(const std::vector<Sequence>& sequences) {
+  Regions regions;
   bool adjacent = true;
   for (const Sequence& sequence : sequences) {
     std::byte* memory = sequence.address(0, sequence.size());
     if (memory == nullptr && sequence.size() > 0) return std::nullopt;
-    if (!stretches.empty()) {
-      adjacent =
-          adjacent && memory == stretches.back().memory + sequence.bytes(stretches.back().count);
+    if (!regions.empty()) {
+      adjacent = adjacent && memory == regions.back().memory + sequence.bytes(regions.back().count);
     }
-    stretches.push_back({&sequence, 0, sequence.size(), memory});
+    regions.push_back({&sequence, 0, sequence.size(), memory});
   }
-  return adjacent || !are_even(stretches) ? std::optional(stretches) : std::nullopt;
+  return adjacent || !are_even(regions) ? std::optional(regions) : std::nullopt;
 }
 
 }  // namespace
 
 std::optional<Window> Window::in_place(const Plan& plan) {
   if (!needs_no_kernel(plan)) return std::nullopt;
-  std::optional<Stretches> sends = where_they_lie(plan.sends);
-  std::optional<Stretches> receives = where_they_lie(plan.receives);
+  std::optional<Regions> sends = in_place_regions(plan.sends);
+  std::optional<Regions> receives = in_place_regions(plan.receives);
   if (!sends || !receives) return std::nullopt;
   // NCCL's sends and receives run at once, so they cannot share memory.
   for (std::size_t member = 0; plan.pattern == Pattern::alltoall && member < sends->size();
        ++member) {
-    const Packer::Stretch& sent = (*sends)[member];
+    const Packer::Region& sent = (*sends)[member];
     if (sent.count > 0 && sent.memory == (*receives)[member].memory) return std::nullopt;
   }
   return Window{std::move(*sends), std::move(*receives)};
@@ -49,12 +48,12 @@ Window Window::in_buffer(const Plan& plan, std::int64_t start, std::int64_t leng
                          std::byte* buffer) {
   length = std::min(length, plan.longest - start);
   const auto lay_out = [&](const std::vector<Sequence>& sequences, std::byte* memory) {
-    Stretches stretches;
+    Regions regions;
     for (const Sequence& sequence : sequences) {
-      stretches.push_back({&sequence, start, sequence.available(start, length), memory});
-      memory += plan.bytes(stretches.back().count);
+      regions.push_back({&sequence, start, sequence.available(start, length), memory});
+      memory += plan.bytes(regions.back().count);
     }
-    return stretches;
+    return regions;
   };
   const std::int64_t sent =
       round_up(plan.bytes(length) * std::ssize(plan.sends), fusion::kAccessBytes);
@@ -62,9 +61,9 @@ Window Window::in_buffer(const Plan& plan, std::int64_t start, std::int64_t leng
   return {lay_out(plan.sends, buffer), lay_out(plan.receives, buffer + receives_at)};
 }
 
-bool are_even(std::span<const Packer::Stretch> stretches) {
-  return std::all_of(stretches.begin(), stretches.end(),
-                     [&](const auto& stretch) { return stretch.count == stretches.front().count; });
+bool are_even(std::span<const Packer::Region> regions) {
+  return std::all_of(regions.begin(), regions.end(),
+                     [&](const auto& region) { return region.count == regions.front().count; });
 }
 
 }  // namespace roundel

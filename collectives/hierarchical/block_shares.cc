@@ -17,8 +17,10 @@ BlockShares::BlockShares(const Plan& plan, int hosts, int rails)
       block = ceil_div(checked_multiply(owner + 1, blocks), owners);
       const std::int64_t count = std::min(block * kBlockScalars, tensor.count) - first;
       Share& share = shares_[owner];
-      share.inputs.append(Stretch{&plan.sends[0], tensor.start + first, count}, kBlockScalars);
-      share.outputs.append(Stretch{&plan.receives[0], tensor.start + first, count}, kBlockScalars);
+      share.inputs.append(SequenceRange{&plan.sends[0], tensor.start + first, count},
+                          kBlockScalars);
+      share.outputs.append(SequenceRange{&plan.receives[0], tensor.start + first, count},
+                           kBlockScalars);
       share.feedback.push_back(feedback->from(first));
       longest_ = std::max(longest_, round_up(share.inputs.size(), kBlockScalars));
     }

@@ -1,3 +1,8 @@
+// Assigns the blocks of a compressed allreduce to their *owners*, the ranks that sum them.
+//
+// There are `rails` owners on each host. Each tensor is divided separately: of B blocks, block b
+// goes to owner b * owners / B, which is local rank `owner % rails` of host `owner / rails`. So
+// fusion changes neither a block nor the rank that keeps its residual.
 #pragma once
 
 #include <vector>
@@ -6,16 +11,11 @@
 
 namespace roundel {
 
-/// Deals the blocks of an allreduce's tensors to their owners: `rails` members on each host.
-///
-/// Each tensor is dealt by itself, in even runs: of B blocks, block b goes to owner
-/// b * owners / B, who sits at host `owner / rails` in seat `owner % rails`. So neither a block nor
-/// the rank that keeps its residual depends on what the tensor is fused with.
 class BlockShares {
  public:
-  /// One owner's runs of all tensors. Each starts at a multiple of the block size.
+  /// One owner's blocks of all tensors. Each tensor's part starts at a multiple of the block size.
   struct Share {
-    /// For a position in one of the pieces of `inputs`.
+    /// The error feedback at a position within `piece`, which must be a piece of `inputs`.
     Feedback feedback_at(const Piece& piece, std::int64_t position) const {
       return feedback[&piece - inputs.pieces().data()].from(position - piece.start);
     }
@@ -27,8 +27,8 @@ class BlockShares {
 
   BlockShares(const Plan& plan, int hosts, int rails);
 
-  const Share& of(int host, int seat) const { return shares_[(host * rails_) + seat]; }
-  /// In positions, a multiple of the block size.
+  const Share& of(int host, int local_rank) const { return shares_[(host * rails_) + local_rank]; }
+  /// The length of the longest share in scalars, rounded up to whole blocks.
   std::int64_t longest() const { return longest_; }
 
  private:

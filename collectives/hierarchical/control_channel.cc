@@ -23,8 +23,8 @@ class HierarchicalControlChannel final : public ControlChannel {
 
   bool arrived() override { return exchange_.value().finish(); }
 
-  // A member that is woken wakes those that hear from it, so one post reaches all who listen.
-  bool anyone_posted() override { return local_.anyone_posted() || leaders_.has_anyone_begun(); }
+  // A member that is woken posts too, which wakes its own peers, so one post reaches all members.
+  bool anyone_posted() override { return local_.anyone_posted() || leaders_.anyone_posted(); }
 
   std::span<const std::byte> message(int member) const override {
     return std::as_bytes(std::span(messages_[member]));
@@ -34,8 +34,8 @@ class HierarchicalControlChannel final : public ControlChannel {
   Task<> exchange() {
     co_await until([this] { return local_.arrived(); });
     Writer own;
-    for (int seat = 0; hosts_.seat() == 0 && seat < local_.size(); ++seat) {
-      const std::span<const std::byte> message = local_.message(seat);
+    for (int local_rank = 0; hosts_.local_rank() == 0 && local_rank < local_.size(); ++local_rank) {
+      const std::span<const std::byte> message = local_.message(local_rank);
       own.put_text({reinterpret_cast<const char*>(message.data()), message.size()});
     }
     const Merge append = [](std::string_view lower, std::string_view upper) {
@@ -52,7 +52,7 @@ class HierarchicalControlChannel final : public ControlChannel {
   const HostMap& hosts_;
   Channel& local_;
   Leaders& leaders_;
-  /// All messages in the order of their hosts, each after its length.
+  /// All members' messages in host order, each preceded by its length.
   std::string bundle_;
   std::vector<std::string_view> messages_;
   std::optional<Strand> exchange_;

@@ -1,3 +1,4 @@
+// The control channel of a communicator that spans hosts.
 #pragma once
 
 #include <memory>
@@ -6,9 +7,9 @@
 
 namespace roundel {
 
-/// A forum on two levels. Each host's first member gathers that host's messages, swaps them with
-/// the other leaders up the tree of hosts, and hands all of them out again. Its messages grow
-/// with the job, so it is for what differs from member to member; see `merge_messages`.
+/// Each leader gathers its host's messages, exchanges them with the other leaders up the tree of
+/// hosts, and hands all of them to its host. The data grows with the job, so prefer
+/// `merge_messages` unless every member's message is needed.
 std::unique_ptr<ControlChannel> open_hierarchical_control_channel(Communicator& comm);
 
 }  // namespace roundel

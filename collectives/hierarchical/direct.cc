@@ -1,3 +1,5 @@
+// The `direct` allreduce between hosts. Host h owns share h of each of a rail's slices. Every host
+// sends its partial of a share to the owner, which reduces them and sends the result to all.
 #include "collectives/hierarchical/algorithms.h"
 #include "collectives/hierarchical/partials.h"
 #include "collectives/hierarchical/rail.h"
@@ -5,70 +7,72 @@
 namespace roundel::hierarchical {
 namespace {
 
-/// The three stages between hosts. Host h owns share h of each of the rail's slices. Partials and
-/// results have separate streams, so that neither waits behind the other.
+/// The three stages between hosts. Partials and results use separate streams, so that neither
+/// queues behind the other.
 class Direct {
  public:
   Direct(Communicator& comm, const Plan& plan, HostArithmetic& arithmetic, Rail& rail)
       : comm_(comm), plan_(plan), arithmetic_(arithmetic), rail_(rail) {}
 
   /// Sends each owner this host's partial of its share.
-  Task<> offer() {
-    std::byte* staging = comm_.borrow(plan_.bytes(rail_.slice_size()));
-    Traffic traffic;
+  Task<> send_partials() {
+    std::byte* staging = comm_.borrow_scratch(plan_.bytes(rail_.slice_size()));
+    TransferGroup transfers;
     for (std::int64_t chunk = 0; chunk < rail_.chunks(); ++chunk) {
-      co_await rail_.supplied.passes(chunk);
+      co_await rail_.partials_ready.wait_for(chunk);
       for (const int host : others_) {
-        traffic.send(stream(host, Flow::inputs), share(rail_.partial(chunk), host),
-                     place(staging, host));
+        transfers.send(stream(host, Flow::inputs), share(rail_.partial(chunk), host),
+                       staging_for(staging, host));
       }
-      co_await traffic.complete();
+      co_await transfers.complete();
     }
   }
 
-  /// Reduces the own share, and sends everyone the result.
-  Task<> own() {
+  /// Reduces this host's share, and sends the result to all other hosts.
+  Task<> reduce_own_share() {
     std::vector<int> senders(hosts_);
     for (int host = 0; host < hosts_; ++host) senders[host] = rail_.peer_on(host);
     Partials partials(comm_, plan_, arithmetic_, std::move(senders), share_size_);
-    std::byte* copy = comm_.borrow(plan_.bytes(share_size_));
+    std::byte* copy = comm_.borrow_scratch(plan_.bytes(share_size_));
     const int here = comm_.hosts().host();
-    Traffic traffic;
+    TransferGroup transfers;
     for (std::int64_t chunk = 0; chunk < rail_.chunks(); ++chunk) {
-      const Stretch result = share(rail_.result(chunk), here);
+      const SequenceRange result = share(rail_.result(chunk), here);
       co_await partials.fetch(result.count);
-      co_await rail_.supplied.passes(chunk);
-      partials.reduce(share(rail_.partial(chunk), here), result, share(rail_.place(chunk), here),
-                      copy);
-      reduced_.count();
+      co_await rail_.partials_ready.wait_for(chunk);
+      partials.reduce(share(rail_.partial(chunk), here), result,
+                      share(rail_.positions(chunk), here), copy);
+      reduced_.increment();
       for (const int host : others_) {
-        traffic.send(stream(host, Flow::results)).add(copy, plan_.bytes(result.count));
+        transfers.send(stream(host, Flow::results)).add(copy, plan_.bytes(result.count));
       }
-      co_await traffic.complete();
+      co_await transfers.complete();
     }
   }
 
-  /// Takes in the other shares' results. In place that is safe, since an owner has read all of a
-  /// partial before it sends what replaces it.
-  Task<> collect() {
-    std::byte* staging = comm_.borrow(plan_.bytes(rail_.slice_size()));
-    Traffic traffic;
+  /// Receives the results of the other shares. That is safe in place, because an owner has read a
+  /// whole partial before it sends the result that overwrites it.
+  Task<> receive_results() {
+    std::byte* staging = comm_.borrow_scratch(plan_.bytes(rail_.slice_size()));
+    TransferGroup transfers;
     for (std::int64_t chunk = 0; chunk < rail_.chunks(); ++chunk) {
-      co_await rail_.supplied.passes(chunk);
+      co_await rail_.partials_ready.wait_for(chunk);
       for (const int host : others_) {
-        traffic.receive(stream(host, Flow::results), share(rail_.result(chunk), host),
-                        place(staging, host));
+        transfers.receive(stream(host, Flow::results), share(rail_.result(chunk), host),
+                          staging_for(staging, host));
       }
-      co_await traffic.complete();
-      co_await reduced_.passes(chunk);
-      rail_.delivered.count();
+      co_await transfers.complete();
+      co_await reduced_.wait_for(chunk);
+      rail_.results_ready.increment();
     }
   }
 
  private:
   Stream& stream(int host, Flow flow) { return comm_.stream(rail_.peer_on(host), flow); }
-  Stretch share(const Stretch& slice, int host) const { return slice.share(host, hosts_); }
-  std::byte* place(std::byte* staging, int host) const {
+  SequenceRange share(const SequenceRange& slice, int host) const {
+    return slice.share(host, hosts_);
+  }
+  std::byte* staging_for(std::byte* staging, int host) const {
     return staging + plan_.bytes(host * share_size_);
   }
 
@@ -79,7 +83,7 @@ class Direct {
   int hosts_ = comm_.hosts().count();
   std::vector<int> others_ = comm_.hosts().others();
   std::int64_t share_size_ = rail_.slice_size() / hosts_;
-  Tally reduced_;
+  ChunkCounter reduced_;
 };
 
 }  // namespace
@@ -88,12 +92,13 @@ Task<> allreduce_direct(Communicator& comm, const Plan& plan) {
   HostArithmetic arithmetic(comm.hosts(), plan);
   Rail rail(comm, plan, arithmetic, Rail::count_for(comm, plan), comm.hosts().count());
   Direct direct(comm, plan, arithmetic, rail);
-  if (!rail.carries()) {
-    co_await rail.serve_host();
+  if (!rail.is_active()) {
+    co_await rail.run_local_stages();
   } else if (!arithmetic.contributes(comm.hosts().host())) {
-    co_await together(rail.serve_host(), direct.own(), direct.collect());
+    co_await together(rail.run_local_stages(), direct.reduce_own_share(), direct.receive_results());
   } else {
-    co_await together(rail.serve_host(), direct.offer(), direct.own(), direct.collect());
+    co_await together(rail.run_local_stages(), direct.send_partials(), direct.reduce_own_share(),
+                      direct.receive_results());
   }
 }
 

@@ -28,8 +28,8 @@ EagerSum::EagerSum(const HostMap& hosts, DType scalar, const Reduction& reductio
 
 std::string EagerSum::of_host(const Channel& local) const {
   std::vector<const std::byte*> inputs(local.size());
-  for (int seat = 0; seat < local.size(); ++seat) {
-    inputs[seat] = local.message(seat).last(bytes_).data();
+  for (int local_rank = 0; local_rank < local.size(); ++local_rank) {
+    inputs[local_rank] = local.message(local_rank).last(bytes_).data();
   }
   std::string partial(bytes_, '\0');
   reduce(scalar_, arithmetic_.local_reduction(), inputs, count_, scalars_in(partial));

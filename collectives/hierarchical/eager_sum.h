@@ -1,3 +1,5 @@
+// The arithmetic of an eager allreduce across hosts, whose input is reduced up the tree of hosts
+// along with its announcement. It gives the same bits as the other algorithms.
 #pragma once
 
 #include <string>
@@ -7,12 +9,12 @@
 
 namespace roundel {
 
-/// The arithmetic of a small allreduce that goes up the tree of hosts with its announcement.
+/// Totals are strings, because they travel inside the negotiation's messages.
 class EagerSum {
  public:
   EagerSum(const HostMap& hosts, DType scalar, const Reduction& reduction, std::int64_t bytes);
 
-  /// From the inputs that end the messages which have just arrived on this host.
+  /// This host's total. Each input is at the end of the message that has just arrived on `local`.
   std::string of_host(const Channel& local) const;
   std::string combine(std::string_view lower, std::string_view upper) const;
   std::string result(std::string total) const;

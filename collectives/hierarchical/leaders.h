@@ -1,3 +1,5 @@
+// An allreduce of short messages among the hosts' leaders, by recursive doubling. Negotiation and
+// the hierarchical control channel are built on it.
 #pragma once
 
 #include <string>
@@ -9,24 +11,24 @@
 
 namespace roundel {
 
-/// The first member of each host, which speaks for it in meetings up the tree of hosts.
+/// Every member has one, but only a leader (local rank 0) talks to other hosts.
 class Leaders {
  public:
   explicit Leaders(Communicator& comm);
 
-  /// Gives every member the merger of all hosts' messages. Only a leader's `message` counts.
+  /// Returns the merge of all hosts' messages on every member. Only a leader's `message` is used.
   Task<std::string> merge_all(std::string message, const Merge& merge);
-  /// Between such steps: whether a leader that this one hears from has begun the next.
-  bool has_anyone_begun();
+  /// Between calls: whether a leader that sends to this one has begun the next call.
+  bool anyone_posted();
 
  private:
   Stream& leader_of(int host);
-  /// Returns what the other half has to say.
-  Task<std::string> attend(const TreeStep& meeting, std::string_view message);
+  /// Sends `message` to the other half of the tree step, and returns that half's message.
+  Task<std::string> exchange(const TreeStep& step, std::string_view message);
 
   Communicator& comm_;
   /// Empty unless this rank leads its host.
-  std::vector<TreeStep> meetings_;
+  std::vector<TreeStep> steps_;
 };
 
 }  // namespace roundel

@@ -1,6 +1,6 @@
 #include "collectives/hierarchical/partials.h"
 
-#include "collectives/inspection.h"
+#include "collectives/findings.h"
 #include "collectives/local/windows.h"
 
 namespace roundel {
@@ -12,20 +12,20 @@ Partials::Partials(Communicator& comm, const Plan& plan, HostArithmetic& arithme
       arithmetic_(arithmetic),
       senders_(std::move(senders)),
       inbox_bytes_(plan.bytes(longest)),
-      inboxes_(comm.borrow(comm.hosts().count() * inbox_bytes_)),
+      inboxes_(comm.borrow_scratch(comm.hosts().count() * inbox_bytes_)),
       sources_(senders_.size()) {}
 
 Task<> Partials::fetch(std::int64_t count) {
   for (int host = 0; host < comm_.hosts().count(); ++host) {
     if (host == comm_.hosts().host() || !arithmetic_.contributes(host)) continue;
-    traffic_.receive(comm_.stream(senders_[host], Flow::inputs))
+    transfers_.receive(comm_.stream(senders_[host], Flow::inputs))
         .add(inbox_of(host), plan_.bytes(count));
   }
-  return traffic_.complete();
+  return transfers_.complete();
 }
 
-void Partials::reduce(const Stretch& own, const Stretch& result, const Stretch& place,
-                      std::byte* copy) {
+void Partials::reduce(const SequenceRange& own, const SequenceRange& result,
+                      const SequenceRange& positions, std::byte* copy) {
   const int here = comm_.hosts().host();
   std::byte* scratch = inbox_of(here);
   const Sequence& output = *result.sequence;
@@ -38,7 +38,7 @@ void Partials::reduce(const Stretch& own, const Stretch& result, const Stretch& 
     }
     std::byte* direct = output.address(piece, position);
     std::byte* out = direct != nullptr ? direct : scratch;
-    const Stretch part{place.sequence, place.start + done, count};
+    const SequenceRange part{positions.sequence, positions.start + done, count};
     if (plan_.findings != nullptr) inspect(here, part);  // The result may overwrite it.
     arithmetic_.reduce_partials(sources_, count, out,
                                 copy != nullptr ? copy + plan_.bytes(done) : nullptr);
@@ -50,9 +50,9 @@ void Partials::reduce(const Stretch& own, const Stretch& result, const Stretch& 
   output.for_each(result.start, result.count, visit);
 }
 
-void Partials::inspect(int host, const Stretch& place) const {
-  if (arithmetic_.passes_input_on(host) && arithmetic_.contributes(host)) {
-    inspect_input(plan_, place, sources_[host], comm_.hosts().on(host)[0]);
+void Partials::inspect(int host, const SequenceRange& positions) const {
+  if (arithmetic_.partial_is_input(host) && arithmetic_.contributes(host)) {
+    inspect_input(plan_, positions, sources_[host], comm_.hosts().on(host)[0]);
   }
 }
 

@@ -1,26 +1,28 @@
+// The owner's side of a direct reduction, which the `direct` allreduce and reducescatter share.
 #pragma once
 
 #include "collectives/communicator.h"
 #include "collectives/hierarchical/arithmetic.h"
-#include "collectives/hierarchical/traffic.h"
+#include "collectives/hierarchical/transfer_group.h"
 
 namespace roundel {
 
-/// Fetches the other hosts' partials of a stretch that this rank owns, and reduces them all.
+/// Receives the other hosts' partials of a range that this rank owns, and reduces them.
 class Partials {
  public:
-  /// `senders` holds each host's member that sends here. A stretch is at most `longest`.
+  /// `senders[host]` is the member that sends that host's partial. No range exceeds `longest`.
   Partials(Communicator& comm, const Plan& plan, HostArithmetic& arithmetic,
            std::vector<int> senders, std::int64_t longest);
 
   Task<> fetch(std::int64_t count);
-  /// `own` is this host's partial, and `place` the positions of the tensors that it stands for.
+  /// `own` is this host's partial, and `positions` says which part of the tensors it is.
   /// Unless it is null, `copy` gets the result too.
-  void reduce(const Stretch& own, const Stretch& result, const Stretch& place, std::byte* copy);
+  void reduce(const SequenceRange& own, const SequenceRange& result, const SequenceRange& positions,
+              std::byte* copy);
 
  private:
-  /// Looks at a host's source if that is a member's input. Any other host has looked for itself.
-  void inspect(int host, const Stretch& place) const;
+  /// The NaN check for a host whose partial is a raw input. Other hosts checked as they reduced.
+  void inspect(int host, const SequenceRange& positions) const;
   std::byte* inbox_of(int host) const { return inboxes_ + (host * inbox_bytes_); }
 
   Communicator& comm_;
@@ -28,10 +30,10 @@ class Partials {
   HostArithmetic& arithmetic_;
   std::vector<int> senders_;
   std::int64_t inbox_bytes_;
-  /// By host. This host's own serves as scratch.
+  /// One buffer for each host. This host's serves as scratch memory.
   std::byte* inboxes_;
   std::vector<const std::byte*> sources_;
-  Traffic traffic_;
+  TransferGroup transfers_;
 };
 
 }  // namespace roundel

@@ -1,57 +1,64 @@
+// The stages within a host that the `doubling`, `direct` and `halving` allreduces share.
+//
+// A *rail* is the set of members with the same local rank on all hosts. Each chunk is cut into one
+// *slice* per rail, and goes through three stages:
+//
+//   1. A local reducescatter leaves the host's partial of each slice in a slot of its rail.
+//   2. The rail allreduces that slice between hosts. This stage is the algorithm's own.
+//   3. A local allgather copies the results from the slots to the outputs.
+//
+// A rank that is alone on its host needs no slots: its rail works on the tensors themselves.
 #pragma once
 
 #include <optional>
 
 #include "collectives/hierarchical/arithmetic.h"
-#include "collectives/hierarchical/stages.h"
+#include "collectives/hierarchical/pipeline.h"
 
 namespace roundel {
 
-/// The part of an allreduce that one rank carries between hosts, with those in the same seat there.
-///
-/// Each chunk of the tensors is cut into a slice for each rail. The host reduces a slice into a
-/// slot of its rail, the rail replaces that partial with the result, and the host spreads it again.
-/// A rank that is alone on its host needs no slots: its rail works on the tensors themselves.
+/// This rank's view of its rail, for one allreduce.
 class Rail {
  public:
-  /// How many rails a message is worth.
+  /// How many rails to use for a message.
   static int count_for(const Communicator& comm, const Plan& plan);
-  /// Seats from `rails` on carry nothing. A whole slice divides evenly into `parts` messages.
+  /// Local ranks from `rails` on are inactive: they run only the local stages. A full slice divides
+  /// evenly into `parts` messages.
   Rail(Communicator& comm, const Plan& plan, const HostArithmetic& arithmetic, int rails,
        int parts);
 
-  bool carries() const { return comm_.hosts().seat() < rails_; }
-  /// The member that has this rail on a host.
-  int peer_on(int host) const { return comm_.hosts().on(host)[comm_.hosts().seat()]; }
+  bool is_active() const { return comm_.hosts().local_rank() < rails_; }
+  /// This rail's member on a host.
+  int peer_on(int host) const { return comm_.hosts().on(host)[comm_.hosts().local_rank()]; }
   std::int64_t chunks() const { return ceil_div(plan_.longest, rails_ * slice_size_); }
   std::int64_t slice_size() const { return slice_size_; }
-  /// The positions of the tensors that this rail carries.
-  Stretch place(std::int64_t chunk) const {
-    return slice(plan_.sends[0], chunk, comm_.hosts().seat());
+  /// The positions in the tensors of this rail's slice of a chunk.
+  SequenceRange positions(std::int64_t chunk) const {
+    return slice(plan_.sends[0], chunk, comm_.hosts().local_rank());
   }
-  Stretch partial(std::int64_t chunk) const { return own(plan_.sends[0], chunk); }
-  Stretch result(std::int64_t chunk) const { return own(plan_.receives[0], chunk); }
+  SequenceRange partial(std::int64_t chunk) const { return own(plan_.sends[0], chunk); }
+  SequenceRange result(std::int64_t chunk) const { return own(plan_.receives[0], chunk); }
 
-  /// The stages within the host, which every seat runs.
-  Task<> serve_host();
+  /// Stages 1 and 3, which every local rank must run.
+  Task<> run_local_stages();
 
   /// Chunks whose partial is ready.
-  Tally supplied;
-  /// Chunks whose result is complete. The algorithm between hosts counts them.
-  Tally delivered;
+  ChunkCounter partials_ready;
+  /// Chunks whose result is complete. Stage 2 increments it.
+  ChunkCounter results_ready;
 
  private:
-  Stretch slice(const Sequence& tensors, std::int64_t chunk, int seat) const;
-  Stretch own(const Sequence& tensors, std::int64_t chunk) const;
-  Task<> reduce_within(std::int64_t chunk);
-  Task<> spread_within(std::int64_t chunk);
+  SequenceRange slice(const Sequence& tensors, std::int64_t chunk, int local_rank) const;
+  SequenceRange own(const Sequence& tensors, std::int64_t chunk) const;
+  Task<> local_reducescatter(std::int64_t chunk);
+  Task<> local_allgather(std::int64_t chunk);
 
   Communicator& comm_;
   const Plan& plan_;
   const HostArithmetic& arithmetic_;
   int rails_;
   std::int64_t slice_size_;
-  std::optional<Slots> slots_;
+  std::optional<ChunkSlots> slots_;
   Plan stage_;
 };
 

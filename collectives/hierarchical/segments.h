@@ -1,8 +1,9 @@
-// Who owns what in recursive halving, for any number of hosts.
+// Which host owns which part of a slice in recursive halving, for any number of hosts.
 //
-// The n hosts of a run each own one n-th of a slice. Where two runs meet, their hosts line up in
-// turns, the lower run first. As that run is at most one longer, every new stake lies within the
-// old one, and a host only ever trades with its two neighbours in the line.
+// Each of the n hosts of a range owns one n-th of the slice: its *segment*. When two ranges merge,
+// their hosts are interleaved, starting with the lower range. That range has at most one host more,
+// so every new segment lies within the same host's old one. A host therefore exchanges data only
+// with its two neighbours in the interleaved order.
 #pragma once
 
 #include <cstdint>
@@ -25,58 +26,59 @@ struct Interval {
   std::int64_t end;
 };
 
-/// A host's place in the line of a run.
+/// Segment number `index` of the `hosts` segments of a slice.
 struct Segment {
-  /// What it owns of `count` scalars, which are cut only at multiples of `grain`.
+  /// Its positions in a slice of `count` scalars, which is cut only at multiples of `grain`.
   Interval of(std::int64_t count, std::int64_t grain) const {
     const std::int64_t grains = ceil_div(count, grain);
     const auto cut = [&](int at) { return std::min(count, at * grains / hosts * grain); };
-    return {cut(place), cut(place + 1)};
+    return {cut(index), cut(index + 1)};
   }
 
-  int place;
+  int index;
   int hosts;
 };
 
-/// A host's stakes in its own run, and in both runs together.
-struct Trader {
+/// A host's segment before and after two ranges merge.
+struct HostSegments {
   int host;
   Segment before;
   Segment after;
 };
 
 /// One level of the tree, as one host sees it.
-struct Trade {
-  TreeStep meeting;
-  Trader self;
-  /// One or two, of the other run.
-  std::vector<Trader> neighbours;
+struct HalvingStep {
+  TreeStep tree_step;
+  HostSegments self;
+  /// One or two hosts of the other range.
+  std::vector<HostSegments> neighbours;
 };
 
-inline int host_in_line(HostRun run, int place) {
-  for (; run.size() > 1; place /= 2) run = place % 2 == 0 ? run.lower() : run.upper();
-  return run.first;
+/// The host that owns segment `index` among a range of hosts.
+inline int owner_of_segment(HostRange range, int index) {
+  for (; range.size() > 1; index /= 2) range = index % 2 == 0 ? range.lower() : range.upper();
+  return range.first;
 }
 
-/// From the leaves up.
-inline std::vector<Trade> trades_of(int host, int hosts) {
-  std::vector<Trade> trades;
+/// A host's steps, from the leaves up.
+inline std::vector<HalvingStep> halving_steps_of(int host, int hosts) {
+  std::vector<HalvingStep> levels;
   Segment before{0, 1};
-  for (const TreeStep& meeting : tree_steps_of(host, hosts)) {
-    const Segment after{(2 * before.place) + (meeting.is_lower() ? 0 : 1),
-                        meeting.own.size() + meeting.other.size()};
-    Trade& trade = trades.emplace_back(Trade{meeting, {host, before, after}, {}});
-    for (const int place : {after.place - 1, after.place + 1}) {
-      if (place < 0 || place == after.hosts) continue;
-      // Between equal runs the cuts coincide, so hosts trade in pairs.
-      if (after.hosts % 2 == 0 && place / 2 != before.place) continue;
-      trade.neighbours.push_back({host_in_line(meeting.other, place / 2),
-                                  {place / 2, meeting.other.size()},
-                                  {place, after.hosts}});
+  for (const TreeStep& tree_step : tree_steps_of(host, hosts)) {
+    const Segment after{(2 * before.index) + (tree_step.is_lower() ? 0 : 1),
+                        tree_step.own.size() + tree_step.other.size()};
+    HalvingStep& level = levels.emplace_back(HalvingStep{tree_step, {host, before, after}, {}});
+    for (const int index : {after.index - 1, after.index + 1}) {
+      if (index < 0 || index == after.hosts) continue;
+      // If the ranges are equally large, their boundaries coincide and hosts exchange in pairs.
+      if (after.hosts % 2 == 0 && index / 2 != before.index) continue;
+      level.neighbours.push_back({owner_of_segment(tree_step.other, index / 2),
+                                  {index / 2, tree_step.other.size()},
+                                  {index, after.hosts}});
     }
     before = after;
   }
-  return trades;
+  return levels;
 }
 
 }  // namespace roundel

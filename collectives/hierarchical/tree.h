@@ -1,5 +1,6 @@
-// The one tree over which hosts combine what they have: any run of hosts is cut into two halves, of
-// which the lower is the larger if they differ.
+// The fixed binary tree over which hosts reduce. Each node is a range of hosts, and its children
+// are its two halves. If the size is odd, the lower half is the larger. Every algorithm adds in
+// this tree's order, which is why they all give the same bits.
 #pragma once
 
 #include <algorithm>
@@ -7,42 +8,43 @@
 
 namespace roundel {
 
-struct HostRun {
+struct HostRange {
   int size() const { return end - first; }
-  HostRun lower() const { return {first, first + ((size() + 1) / 2)}; }
-  HostRun upper() const { return {lower().end, end}; }
+  HostRange lower() const { return {first, first + ((size() + 1) / 2)}; }
+  HostRange upper() const { return {lower().end, end}; }
 
   int first;
   int end;
 };
 
-/// Where two halves swap what each has combined so far. Every host of both then has all of it.
+/// One step of recursive doubling, as one host sees it. Two halves exchange their totals, after
+/// which every host in both has the total of both.
 struct TreeStep {
   bool is_lower() const { return own.first < other.first; }
 
-  HostRun own;
-  HostRun other;
-  /// Of the other half: the host to hear from, and the two at most to tell.
+  HostRange own;
+  HostRange other;
+  /// In the other half: the host to receive from, and the hosts (at most two) to send to.
   int from;
   std::vector<int> to;
 };
 
-/// A host's meetings, from the leaves up. There are ceil(log2(hosts)) at most.
+/// A host's steps, from the leaves up. There are at most ceil(log2(hosts)).
 inline std::vector<TreeStep> tree_steps_of(int host, int hosts) {
-  std::vector<TreeStep> meetings;
-  for (HostRun run{0, hosts}; run.size() > 1; run = meetings.back().own) {
-    const bool is_lower = host < run.lower().end;
-    const HostRun own = is_lower ? run.lower() : run.upper();
-    const HostRun other = is_lower ? run.upper() : run.lower();
+  std::vector<TreeStep> steps;
+  for (HostRange range{0, hosts}; range.size() > 1; range = steps.back().own) {
+    const bool is_lower = host < range.lower().end;
+    const HostRange own = is_lower ? range.lower() : range.upper();
+    const HostRange other = is_lower ? range.upper() : range.lower();
     const int opposite = other.first + (host - own.first);
-    TreeStep meeting{own, other, std::min(opposite, other.end - 1), {}};
-    // The last of the smaller half also tells the host that has no opposite.
+    TreeStep step{own, other, std::min(opposite, other.end - 1), {}};
+    // The last host of the smaller half also sends to the host that has no partner.
     const int end = host == own.end - 1 ? other.end : opposite + 1;
-    for (int peer = opposite; peer < end; ++peer) meeting.to.push_back(peer);
-    meetings.push_back(std::move(meeting));
+    for (int peer = opposite; peer < end; ++peer) step.to.push_back(peer);
+    steps.push_back(std::move(step));
   }
-  std::ranges::reverse(meetings);
-  return meetings;
+  std::ranges::reverse(steps);
+  return steps;
 }
 
 }  // namespace roundel

@@ -1,3 +1,5 @@
+// Pins the floating-point mode during a kernel. Any thread may run a reduction, and the result must
+// not change if that thread flushes denormals or rounds differently.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +10,7 @@
 
 namespace roundel {
 
-/// Any thread may do the arithmetic, so its result must not follow one that flushes denormals.
+/// Sets the IEEE default mode for its lifetime.
 class StandardFloatMode {
  public:
   StandardFloatMode() {

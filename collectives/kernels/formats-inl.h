@@ -1,4 +1,4 @@
-// How each float format is loaded into, and stored from, the lanes that it is computed in.
+// Vector loads and stores for each float type. 16-bit floats are computed as float32.
 // Highway compiles this once for each instruction set, hence the guard that toggles.
 #if defined(ROUNDEL_FORMATS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef ROUNDEL_FORMATS_INL_H
@@ -33,7 +33,7 @@ struct Format {
   }
 };
 
-/// By hand, since some releases of Highway truncate.
+/// Written out, since some releases of Highway truncate instead of rounding.
 template <>
 struct Format<BFloat16> {
   using Tag = Format<float>::Tag;
@@ -92,7 +92,7 @@ struct Format<Float16> {
 #endif
 };
 
-/// The last few scalars go through the same vector code as the rest, by way of padding.
+/// The last few scalars are padded, so that they go through the same vector code as the rest.
 template <class Stored>
 HWY_INLINE auto load_some(const std::byte* from, std::size_t count) {
   std::array<std::byte, kVectorBytes> padded{};

@@ -1,7 +1,8 @@
 // The format of `Compression::int8`, for host and device code.
 //
-// A tensor is cut into blocks of 256 scalars, of which the last may be short. A block travels as a
-// float32 step and then a signed byte for each scalar, which stands for that many steps.
+// A tensor is cut into *blocks* of 256 scalars, of which the last may be short. A block is encoded
+// as a float32 *step* (its quantization scale), followed by one signed byte per scalar. A scalar's
+// value is its byte times the step.
 #pragma once
 
 #include <cstdint>
@@ -14,17 +15,17 @@ inline constexpr int kBlockScalars = 256;
 inline constexpr int kStepBytes = sizeof(float);
 inline constexpr int kEncodedBlockBytes = kStepBytes + kBlockScalars;
 
-/// For scalars from the start of a block.
+/// The encoded size of `count` scalars that begin at the start of a block.
 constexpr std::int64_t encoded_bytes(std::int64_t count) {
   return count + ((count + kBlockScalars - 1) / kBlockScalars * kStepBytes);
 }
 
-/// The values to which a block's scalars are rounded.
-struct Grid {
-  /// From the greatest of their magnitudes' bits, among which a NaN is above an Inf.
-  ROUNDEL_HOST_DEVICE explicit Grid(std::uint32_t largest_bits) {
+/// A block's quantization step, and its inverse.
+struct Int8Scale {
+  /// Takes the largest magnitude in the block as bits. Compared as bits, a NaN exceeds an Inf.
+  ROUNDEL_HOST_DEVICE explicit Int8Scale(std::uint32_t largest_bits) {
     const auto largest = same_bits<float>(largest_bits);
-    // Beyond these limits, 127 steps or the inverse of one could overflow.
+    // Outside these limits, 127 * step or 1 / step could overflow.
     is_finite = largest < 0x1p127F;
     if (!is_finite) {
       step = same_bits<float>(0x7fc00000U);
@@ -34,13 +35,14 @@ struct Grid {
     }
   }
 
-  /// If not, the step is a NaN, the bytes are 0, and the block's residual stays as it was.
+  /// If false, the step is a NaN, the bytes are 0, and the block's residual is carried over.
   bool is_finite;
   float step = 0;
   float inverse = 0;
 };
 
-/// The residual of consecutive scalars. Without one, the pointers are null.
+/// Error feedback for consecutive scalars: `before * factor` is added to the input, and the new
+/// quantization error is stored in `after`. Without a residual, both pointers are null.
 struct Feedback {
   ROUNDEL_HOST_DEVICE Feedback from(std::int64_t skip) const {
     return before == nullptr ? *this : Feedback{before + skip, after + skip, factor};

@@ -32,13 +32,13 @@ HWY_INLINE Vector combine_floats(Vector a, Vector b) {
   }
 }
 
-/// The lanes that are finite, and stay so when they are stored.
+/// A mask of the lanes that are finite, and stay finite when they are rounded to `Stored`.
 template <class Stored, class Vector>
 HWY_INLINE auto fits(Vector value) {
   return hn::Lt(hn::Abs(value), hn::Set(typename Format<Stored>::Tag(), kOverflow<Stored>));
 }
 
-/// Returns how many scalars it has reduced, which is all unless it `checks`.
+/// Returns how many scalars it has reduced. That is fewer than `count` only if `checks` is set.
 template <class Stored, ReduceOp kOp>
 std::size_t reduce_floats(const Reduction& reduction, Sources sources, std::size_t count,
                           std::byte* out, std::byte* copy, bool checks) {
@@ -123,7 +123,7 @@ HWY_INLINE Int combine_integers(Int a, Int b) {
   return static_cast<Int>(Wrapping(a) + Wrapping(b));
 }
 
-/// Rare, so scalar. An average is exact: its sum cannot wrap.
+/// Not vectorized, since it is rare. An average is exact, because its sum has 128 bits.
 template <class Int, ReduceOp kOp>
 Int reduce_scaled_integer(const Reduction& reduction, Sources sources, std::size_t index) {
   Int result = scale_integer(load_integer<Int>(sources[0], index), reduction.prescale);

@@ -1,4 +1,5 @@
-// The arithmetic of CPU collectives, in the best instruction set that the machine has.
+// The reduction and cast kernels of CPU collectives. They use the best instruction set that the
+// machine has, chosen at run time.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +15,7 @@ struct Reduction {
   ReduceOp op = ReduceOp::sum;
   double prescale = 1.0;
   double postscale = 1.0;
-  /// What an average divides by. Joined ranks count, though they are not among the sources.
+  /// What an average divides by. It includes ranks that have called join() and give no input.
   int ranks = 1;
 };
 
@@ -26,18 +27,19 @@ using Sources = std::span<const std::byte* const>;
 void reduce(DType scalar, const Reduction& reduction, Sources sources, std::int64_t count,
             std::byte* out, std::byte* copy = nullptr);
 
-/// The same, but it stops a few scalars short of the first result that is a NaN or an Inf, and
-/// returns how many it has done. So even in place, the sources of that result are still there.
+/// The same, but it stops at, or a few scalars before, the first result that is a NaN or an Inf. It
+/// returns how many scalars it has reduced. So even in place, that result's inputs are intact.
 std::int64_t reduce_while_finite(DType scalar, const Reduction& reduction, Sources sources,
                                  std::int64_t count, std::byte* out, std::byte* copy);
 
 /// Whether all values, multiplied by `factor`, are finite in their type.
 bool all_finite(DType scalar, const std::byte* values, std::int64_t count, double factor = 1);
 
-/// Between float32 and `half`, which is float16 or bfloat16.
+/// Casts between float32 and `half`, which is float16 or bfloat16.
 void narrow(DType half, const std::byte* floats, std::int64_t count, std::byte* halves);
 void widen(DType half, const std::byte* halves, std::int64_t count, std::byte* floats);
 
+/// The name of the instruction set in use.
 std::string_view kernel_target();
 
 }  // namespace roundel

@@ -1,3 +1,4 @@
+// The overflow threshold of each float type, for host and device code.
 #pragma once
 
 #include <limits>
@@ -6,8 +7,8 @@
 
 namespace roundel {
 
-/// The least magnitude that is not finite once it is rounded to a float type. Its own type is the
-/// one in which that type is computed. No NaN compares below it, so one test finds both.
+/// The smallest magnitude that rounds to infinity in `Stored`, given in the type in which `Stored`
+/// is computed. `abs(x) < kOverflow` is also false for a NaN, so one comparison finds both.
 template <class Stored>
 inline constexpr Stored kOverflow = std::numeric_limits<Stored>::infinity();
 template <>

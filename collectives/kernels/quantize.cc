@@ -21,15 +21,15 @@ using Floats = Format<float>::Tag;
 using Ints = hn::RebindToSigned<Floats>;
 using Codes = hn::Rebind<std::int8_t, Floats>;
 
-/// Each block ends in a reduction that the core waits for, and so it does not run far enough ahead
-/// by itself. Past an array's end, a prefetch does no harm.
+/// Each block ends in a horizontal reduction that stalls the core, so the hardware does not
+/// prefetch far enough by itself. A prefetch past the end of an array is harmless.
 template <class Stored>
 HWY_INLINE void prefetch_ahead(const void* array, std::size_t index) {
   constexpr std::size_t kScalarsAhead = 3UL * kBlockScalars;
   __builtin_prefetch(static_cast<const Stored*>(array) + index + kScalarsAhead);
 }
 
-/// Loads and stores for a block of `count` scalars. Past the end of a short one are zeros.
+/// Loads and stores for a block of `count` scalars. A short block reads as if padded with zeros.
 template <bool kIsWhole>
 struct Block {
   HWY_INLINE std::size_t size() const { return kIsWhole ? kBlockScalars : count; }
@@ -75,20 +75,20 @@ HWY_INLINE void for_each_block(std::size_t count, Visit visit) {
   if (count % kBlockScalars != 0) visit(Block<false>{count % kBlockScalars}, whole);
 }
 
-/// Goes over each block twice, with its sums in the first cache, so memory is passed over once.
+/// Makes two passes over each block, with the sums in the L1 cache, so memory is read only once.
 struct Quantizer {
   template <class Shape>
   HWY_INLINE void operator()(Shape block, std::size_t index) const {
     alignas(kVectorBytes) std::array<float, kBlockScalars> sums;
-    const Grid grid = add(block, index, sums.data());
+    const Int8Scale int8 = add(block, index, sums.data());
     const Feedback feedback = job.feedback.from(static_cast<std::int64_t>(index) * kBlockScalars);
     std::byte* encoded = job.encoded + (index * kEncodedBlockBytes);
-    const float scaled_step = grid.step * job.scale;
+    const float scaled_step = int8.step * job.scale;
     std::memcpy(encoded, &scaled_step, kStepBytes);
     for (std::size_t i = 0; i < block.size(); i += hn::Lanes(Floats())) {
       const auto sum = hn::Load(Floats(), &sums[i]);
-      const auto exact = hn::Mul(sum, hn::Set(Floats(), grid.inverse));
-      const auto steps = grid.is_finite ? hn::NearestInt(exact) : hn::Zero(Ints());
+      const auto exact = hn::Mul(sum, hn::Set(Floats(), int8.inverse));
+      const auto steps = int8.is_finite ? hn::NearestInt(exact) : hn::Zero(Ints());
       block.encode(steps, encoded, i);
       const auto rounded = hn::ConvertTo(Floats(), steps);
       if (job.decoded != nullptr) {
@@ -97,15 +97,15 @@ struct Quantizer {
       }
       if (feedback.before == nullptr) continue;
       prefetch_ahead<BFloat16>(feedback.after, i);
-      const auto error = grid.is_finite
-                             ? hn::Sub(sum, hn::Mul(rounded, hn::Set(Floats(), grid.step)))
-                             : owed(block, feedback, i);
+      const auto error = int8.is_finite
+                             ? hn::Sub(sum, hn::Mul(rounded, hn::Set(Floats(), int8.step)))
+                             : residual(block, feedback, i);
       block.template store<BFloat16>(error, feedback.after, i);
     }
   }
 
   template <class Shape>
-  HWY_INLINE Grid add(Shape block, std::size_t index, float* sums) const {
+  HWY_INLINE Int8Scale add(Shape block, std::size_t index, float* sums) const {
     const Feedback feedback = job.feedback.from(static_cast<std::int64_t>(index) * kBlockScalars);
     auto largest = hn::Zero(Ints());
     for (std::size_t i = 0; i < block.size(); i += hn::Lanes(Floats())) {
@@ -116,7 +116,7 @@ struct Quantizer {
       }
       if (feedback.before != nullptr) {
         prefetch_ahead<BFloat16>(feedback.before, i);
-        sum = hn::Add(sum, owed(block, feedback, i));
+        sum = hn::Add(sum, residual(block, feedback, i));
       }
       for (const std::byte* addend : job.addends) {
         sum = hn::Add(sum, block.decode(addend + (index * kEncodedBlockBytes), i));
@@ -124,16 +124,16 @@ struct Quantizer {
       hn::Store(sum, Floats(), sums + i);
       largest = hn::Max(largest, hn::BitCast(Ints(), hn::Abs(sum)));
     }
-    return Grid(hn::GetLane(hn::MaxOfLanes(Ints(), largest)));
+    return Int8Scale(hn::GetLane(hn::MaxOfLanes(Ints(), largest)));
   }
 
   template <class Shape>
-  static HWY_INLINE auto owed(Shape block, const Feedback& feedback, std::size_t i) {
+  static HWY_INLINE auto residual(Shape block, const Feedback& feedback, std::size_t i) {
     return hn::Mul(block.template load<BFloat16>(feedback.before, i),
                    hn::Set(Floats(), feedback.factor));
   }
 
-  /// A copy, which the compiler knows that no store can change.
+  /// A copy, so that the compiler knows that no store can alias it.
   Quantization job;
 };
 

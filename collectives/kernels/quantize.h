@@ -1,4 +1,5 @@
-// Between float32 and blocks of int8. The bits do not depend on the instruction set.
+// The CPU kernels that convert between float32 and blocks of int8 (int8_format.h). The bits do not
+// depend on the instruction set.
 #pragma once
 
 #include "collectives/kernels/int8_format.h"
@@ -6,17 +7,18 @@
 
 namespace roundel {
 
-/// One pass that adds, rounds and keeps the error. It starts at the start of a block.
+/// The arguments of one fused pass that sums, quantizes and stores the error. The arrays must begin
+/// at the start of a block.
 struct Quantization {
   /// float32, or null for zeros. The residual is added first, and then the addends in their order.
   const std::byte* values = nullptr;
   Feedback feedback{};
-  /// Encoded blocks.
+  /// Encoded blocks to add to `values`.
   Sources addends{};
   /// Multiplies the steps that are written, but not the residual.
   float scale = 1;
   std::byte* encoded = nullptr;
-  /// Unless it is null, it gets what `dequantize` makes of `encoded`. It may be `values`.
+  /// Unless it is null, it gets the dequantized `encoded`. It may alias `values`.
   std::byte* decoded = nullptr;
 };
 

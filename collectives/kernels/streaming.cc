@@ -6,7 +6,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "collectives/kernels/streaming.cc"
 #include <hwy/foreach_target.h>
-// These two only after that.
+// These two must follow foreach_target.h.
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 

@@ -1,3 +1,4 @@
+// A copy with non-temporal stores, for outputs that are too large for the caches.
 #pragma once
 
 #include <cstddef>
@@ -5,9 +6,8 @@
 
 namespace roundel {
 
-/// A copy that goes past the caches, which saves reading the target from memory only to overwrite
-/// it. Memory is then idle in that direction, so as many bytes from `upcoming` are fetched
-/// meanwhile, unless that is null.
+/// Bypassing the caches saves reading the target from memory only to overwrite it. That frees read
+/// bandwidth, so as many bytes are prefetched from `upcoming`, unless it is null.
 void copy_past_cache(std::byte* to, const std::byte* from, std::int64_t bytes,
                      const std::byte* upcoming);
 

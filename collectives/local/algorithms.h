@@ -1,6 +1,9 @@
-// Collectives over one channel, as among the ranks of a host. Each cuts its sequences into windows
-// that fit an outbox, and takes one step of the channel per window. Reductions always run in rank
-// order, so all give the same bits.
+// Collectives over a single channel, normally among the ranks of one host.
+//
+// A channel works in *steps*: every member fills its *outbox*, posts it, and reads the others'
+// outboxes. An outbox starts with a *common part* that all members read, followed by one *lane* for
+// each member. An algorithm cuts its sequences into *windows* that fit an outbox, and takes one
+// step for each window. Reductions always run in rank order, so all algorithms give the same bits.
 #pragma once
 
 #include "base/task.h"
@@ -9,20 +12,20 @@
 
 namespace roundel {
 
-/// Every member publishes a window and reduces all of them: the fewest steps.
+/// Every member posts a window and reduces all members' windows. It takes the fewest steps.
 Task<> allreduce_one_shot(Channel& channel, const Plan& plan);
-/// Every member reduces only its own share and publishes the result: the least traffic.
+/// A reducescatter and then an allgather, pipelined. It moves the fewest bytes.
 Task<> allreduce_two_shot(Channel& channel, const Plan& plan);
 Task<> reducescatter(Channel& channel, const Plan& plan);
 Task<> allgather(Channel& channel, const Plan& plan);
 Task<> alltoall(Channel& channel, const Plan& plan);
 
-/// These complete a plan with no step of their own. The last one has brought what each of the other
-/// members has for this one, which begins at `parts`.
+/// These finish an eager collective, with no further step. The step that has just completed brought
+/// the data: `parts[member]` is what that member sent to this one.
 void reduce_from_parts(Channel& channel, const Plan& plan, Sources parts);
-void move_from_parts(Channel& channel, const Plan& plan, Sources parts);
+void copy_from_parts(Channel& channel, const Plan& plan, Sources parts);
 inline void finish_from_parts(Channel& channel, const Plan& plan, Sources parts) {
-  (plan.reduces() ? reduce_from_parts : move_from_parts)(channel, plan, parts);
+  (plan.reduces() ? reduce_from_parts : copy_from_parts)(channel, plan, parts);
 }
 
 }  // namespace roundel

@@ -1,15 +1,16 @@
+// Allreduce and reducescatter over a channel.
 #include <array>
 #include <memory_resource>
 
-#include "collectives/inspection.h"
+#include "collectives/findings.h"
 #include "collectives/local/algorithms.h"
 #include "collectives/local/windows.h"
 
 namespace roundel {
 namespace {
 
-/// Reduces what arrived in a step into a plan's output. This rank's own input is read from its
-/// tensors: the copy in its outbox has moved to the caches of the cores that read it.
+/// Reduces the windows that arrived in a step into the plan's output. This rank's own input is read
+/// from its tensors, because the copy in its outbox has moved to the readers' caches.
 class WindowReducer {
  public:
   WindowReducer(Channel& channel, const Plan& plan) : channel_(channel), plan_(plan) {
@@ -17,7 +18,7 @@ class WindowReducer {
     sources_.reserve(channel.size());
   }
 
-  /// The others' inputs are their common parts.
+  /// The other members' inputs are the common parts of their outboxes.
   void from_commons(std::int64_t start, std::int64_t count) {
     collect([&](int member) { return channel_.parcel(member).common.data(); });
     run(start, count, plan_.sends[0], channel_.outbox(), nullptr);
@@ -73,18 +74,18 @@ class WindowReducer {
     });
   }
 
-  /// Only a result that is not finite costs a look at its sources.
-  void reduce_checked(const Stretch& place, std::byte* out, std::byte* copy) {
+  /// The inputs are inspected only if a result is not finite.
+  void reduce_checked(const SequenceRange& positions, std::byte* out, std::byte* copy) {
     const std::int64_t done =
-        reduce_while_finite(plan_.wire(), plan_.reduction, sources_, place.count, out, copy);
-    if (done == place.count) return;
-    const Stretch rest{place.sequence, place.start + done, place.count - done};
+        reduce_while_finite(plan_.wire(), plan_.reduction, sources_, positions.count, out, copy);
+    if (done == positions.count) return;
+    const SequenceRange rest{positions.sequence, positions.start + done, positions.count - done};
     const std::int64_t skip = plan_.bytes(done);
-    const bool is_stage = !plan_.seats.empty();
+    const bool is_stage = !plan_.parent_members.empty();
     for (std::size_t index = 0; index < sources_.size(); ++index) {
       const int member = inputs_[index].member;
       sources_[index] += skip;
-      inspect_input(plan_, rest, sources_[index], is_stage ? plan_.seats[member] : member);
+      inspect_input(plan_, rest, sources_[index], is_stage ? plan_.parent_members[member] : member);
     }
     reduce(plan_.wire(), plan_.reduction, sources_, rest.count, out + skip,
            copy != nullptr ? copy + skip : nullptr);
@@ -93,7 +94,7 @@ class WindowReducer {
 
   Channel& channel_;
   const Plan& plan_;
-  // A small allreduce cannot afford the heap.
+  // Heap allocation would be a noticeable part of a small allreduce.
   std::array<std::byte, 256> local_;
   std::pmr::monotonic_buffer_resource arena_{local_.data(), local_.size()};
   std::pmr::vector<Input> inputs_{&arena_};
@@ -117,8 +118,8 @@ Task<> allreduce_one_shot(Channel& channel, const Plan& plan) {
   }
 }
 
-// A step carries the result of the previous window as its common part, and the inputs of the next
-// in its lanes. So the two phases share their steps.
+// Each step carries the reduced previous window in its common part (the allgather), and the inputs
+// of the next window in its lanes (the reducescatter). So the two phases share their steps.
 Task<> allreduce_two_shot(Channel& channel, const Plan& plan) {
   WindowReducer reducer(channel, plan);
   const Sequence& input = plan.sends[0];

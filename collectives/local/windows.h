@@ -1,4 +1,5 @@
-// How the algorithms cut sequences to fit an outbox.
+// Helpers that cut sequences into windows that fit a channel's outbox. local/algorithms.h explains
+// the terms.
 #pragma once
 
 #include <vector>
@@ -10,8 +11,8 @@ namespace roundel {
 
 inline std::int64_t scalars_per_line(const Plan& plan) { return 64 / plan.bytes(1); }
 
-/// Scalars per step, in whole cache lines, when `parts` windows share an outbox and each has
-/// `total` scalars to carry.
+/// The scalars in a window, in whole cache lines, when `parts` windows share an outbox and each
+/// part has `total` scalars to send in all.
 inline std::int64_t window_size(const Channel& channel, const Plan& plan, int parts,
                                 std::int64_t total) {
   const std::int64_t lines =
@@ -19,18 +20,17 @@ inline std::int64_t window_size(const Channel& channel, const Plan& plan, int pa
   return std::max<std::int64_t>(lines, 1) * scalars_per_line(plan);
 }
 
-/// The same for a plan that only moves data. Over shared memory it takes a few steps even if one
-/// would do, so that a member copies out while the sender still copies in.
-inline std::int64_t moving_window_size(const Channel& channel, const Plan& plan, int parts) {
-  constexpr std::int64_t kLeastSteps = 8;
-  constexpr std::int64_t kLeastBytes = 32 << 10;
-  const std::int64_t part =
-      std::max(ceil_div(plan.longest, kLeastSteps), kLeastBytes / plan.bytes(1));
+/// The same for allgather and alltoall. Over shared memory it aims at several steps even if one
+/// would do, so that receivers copy out while the sender still copies in.
+inline std::int64_t copy_window_size(const Channel& channel, const Plan& plan, int parts) {
+  constexpr std::int64_t kMinSteps = 8;
+  constexpr std::int64_t kMinBytes = 32 << 10;
+  const std::int64_t part = std::max(ceil_div(plan.longest, kMinSteps), kMinBytes / plan.bytes(1));
   return window_size(channel, plan, parts,
                      channel.shares_outboxes() ? std::min(part, plan.longest) : plan.longest);
 }
 
-/// A stretch as contiguous memory: the tensor's own where possible, or else a copy in `scratch`.
+/// A range as contiguous memory: the tensor's own where possible, or else a copy in `scratch`.
 inline const std::byte* view_of(const Sequence& sequence, std::int64_t start, std::int64_t count,
                                 std::byte* scratch) {
   if (const std::byte* direct = sequence.address(start, count)) return direct;
@@ -38,14 +38,14 @@ inline const std::byte* view_of(const Sequence& sequence, std::int64_t start, st
   return scratch;
 }
 
-/// The sending half of a plan that has a sequence for each member.
+/// The sending side of a reducescatter or alltoall: it puts each member's window into its lane.
 class Lanes {
  public:
   Lanes(Channel& channel, const Plan& plan)
       : channel_(channel),
         plan_(plan),
         window_(plan.pattern == Pattern::alltoall
-                    ? moving_window_size(channel, plan, channel.size())
+                    ? copy_window_size(channel, plan, channel.size())
                     : window_size(channel, plan, channel.size(), plan.longest)),
         used_(channel.size()) {}
 

@@ -1,4 +1,4 @@
-// Fits sin(x) on several ranks, with no Python in them.
+// Fits sin(x) with data-parallel training on several ranks, without Python.
 //
 //   cmake -S . -B build -DCMAKE_PREFIX_PATH="$(roundel info --cmake-prefix)"
 //   cmake --build build

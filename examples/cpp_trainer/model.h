@@ -1,4 +1,4 @@
-// A network with one hidden layer that learns a curve. It knows nothing of Roundel.
+// A network with one hidden layer that learns a curve. It does not depend on Roundel.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,7 @@ struct Parameter {
 
 class Model {
  public:
-  /// Gets the index of a parameter whose gradient is complete.
+  /// Called with the index of each parameter as soon as its gradient is complete.
   using OnGradient = std::function<void(int index)>;
 
   explicit Model(unsigned seed) {

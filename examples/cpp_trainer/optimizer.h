@@ -1,4 +1,4 @@
-// SGD with momentum on the mean gradient of all ranks' samples, on Roundel's reducer.
+// SGD with momentum. Roundel's reducer averages the gradient over all ranks' samples.
 #pragma once
 
 #include <roundel/roundel.h>
@@ -15,7 +15,7 @@ inline roundel::Tensor view_of(std::vector<float>& values) {
 
 class DistributedSgd {
  public:
-  /// Gives every rank the weights of rank 0.
+  /// Broadcasts rank 0's weights to all ranks.
   DistributedSgd(roundel::Runtime& runtime, Model& model) : model_(model), reducer_(runtime) {
     roundel::Request broadcast{.collective = roundel::Collective::broadcast, .root = 0};
     std::vector<roundel::Parameter> views;
@@ -39,7 +39,7 @@ class DistributedSgd {
 
   void step() {
     reducer_.begin_step(id_);
-    // Dividing by this gives each sample the same weight, however the ranks' batches differ.
+    // Dividing by this gives each sample the same weight, even if the ranks' batch sizes differ.
     const auto samples = static_cast<float>(reducer_.batch_weight(id_));
     for (std::size_t index = 0; Parameter* parameter : model_.parameters()) {
       std::vector<float>& velocity = velocities_[index++];

@@ -1,3 +1,4 @@
+// Two helpers for every CUDA call: turning its status into an error, and setting the device.
 #pragma once
 
 #include <cuda.h>
@@ -13,8 +14,8 @@ inline void check_cuda(cudaError_t result, const char* call) {
   fail(ErrorCode::device, "{}: {}, {}", call, cudaGetErrorName(result), cudaGetErrorString(result));
 }
 
-/// Makes a device current for a while. It goes through the driver: putting back the runtime's
-/// "current device" would create a context on GPU 0 for every thread that had none.
+/// Makes a context current for its lifetime. It uses the driver API, because restoring the
+/// runtime's "current device" would create a context on GPU 0 for every thread that had none.
 class DeviceScope {
  public:
   explicit DeviceScope(CUcontext context) : previous_(current()) {

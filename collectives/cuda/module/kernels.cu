@@ -48,7 +48,7 @@ cudaError_t launch(void (*kernel)(Args...), unsigned blocks, unsigned threads, c
 
 cudaError_t launch_kernel(const fusion::Batch& batch, cudaStream_t stream) {
   cudaError_t result = cudaSuccess;
-  fusion::with_variant(batch.treatment, [&](auto variant) {
+  fusion::with_variant(batch.conversion, [&](auto variant) {
     result = launch(move_tiles<decltype(variant)>, batch.tiles, fusion::kThreads, stream, batch);
   });
   return result;
@@ -57,7 +57,7 @@ cudaError_t launch_kernel(const fusion::Batch& batch, cudaStream_t stream) {
 cudaError_t launch_kernel(const fusion::Strided& job, cudaStream_t stream) {
   const unsigned blocks = (job.segment.count + fusion::kThreads - 1) / fusion::kThreads;
   cudaError_t result = cudaSuccess;
-  fusion::with_variant(job.treatment, [&](auto variant) {
+  fusion::with_variant(job.conversion, [&](auto variant) {
     result = launch(move_strided<decltype(variant)>, blocks, fusion::kThreads, stream, job);
   });
   return result;
@@ -81,14 +81,14 @@ cudaError_t load_kernels() {
     if (result == cudaSuccess)
       result = cudaFuncGetAttributes(&attributes, move_strided<decltype(variant)>);
   };
-  fusion::Treatment treatment{};
+  fusion::Conversion conversion{};
   for (int scalar = 0; scalar <= static_cast<int>(DType::uint64); ++scalar) {
-    treatment.scalar = static_cast<DType>(scalar);
-    for (const DType wire : {treatment.scalar, DType::float16, DType::bfloat16, DType::uint64}) {
-      treatment.wire = wire;
+    conversion.scalar = static_cast<DType>(scalar);
+    for (const DType wire : {conversion.scalar, DType::float16, DType::bfloat16, DType::uint64}) {
+      conversion.wire = wire;
       for (const auto direction : {fusion::Direction::pack, fusion::Direction::unpack}) {
-        treatment.direction = direction;
-        fusion::with_variant(treatment, load);
+        conversion.direction = direction;
+        fusion::with_variant(conversion, load);
       }
     }
   }

@@ -1,3 +1,4 @@
+// The CUDA module: the implementation of `GpuApi` that the core loads at run time.
 #include <cstring>
 #include <mutex>
 
@@ -125,7 +126,7 @@ class Cuda final : public GpuApi {
     return same_bits<NcclId>(id);
   }
   NcclComm nccl_start(const NcclId& id, int rank, int size) override {
-    // NCCL reads as much of the configuration as its own version knows.
+    // NCCL reads only the fields of the configuration that its version knows.
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     ncclComm_t comm = nullptr;
@@ -142,7 +143,7 @@ class Cuda final : public GpuApi {
       if (result != ncclSuccess && result != ncclInProgress) break;
       result = nccl().enqueue(call, as_comm(comm), as_stream(stream));
     }
-    // A group that is left open would swallow this thread's later calls, the framework's too.
+    // A group left open would capture this thread's later NCCL calls, including the framework's.
     const ncclResult_t ended = nccl().group_end();
     nccl().check(result, "enqueueing a collective");
     nccl().check(ended, "ncclGroupEnd");
@@ -162,7 +163,7 @@ class Cuda final : public GpuApi {
   /// As a temporary, it lasts to the end of the statement.
   DeviceScope scope() const { return DeviceScope(context_); }
 
-  /// A pool of its own, so that keeping some freed memory does not change the program's pool.
+  /// A separate pool, so that its release threshold does not affect the program's pool.
   void make_pool() {
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;

@@ -1,3 +1,4 @@
+// NCCL, loaded with dlopen, so that Roundel does not link to it.
 #pragma once
 
 #include <nccl.h>

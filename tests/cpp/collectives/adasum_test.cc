@@ -37,10 +37,10 @@ TEST_CASE("Adasum follows its formula, for each tensor by itself") {
 
 TEST_CASE("Adasum gives the same bits on all ranks, fused or not") {
   run_job({.ranks = 3}, [](Runtime& runtime) {
-    constexpr std::int64_t kCount = 60001;  // Longer than a window, which fusion then shifts.
+    constexpr std::int64_t kCount = 60001;  // Longer than a window, so fusion moves the boundaries.
     const auto inputs = adasum_inputs(runtime.size(), kCount);
     Values own = inputs[runtime.rank()];
-    for (double& value : own) value /= 3;  // So that the order of a sum shows.
+    for (double& value : own) value /= 3;  // So that the order of summation affects the result.
     const Array data(DType::float64, {kCount}, own);
     const Array other(DType::float64, {777}, Values(777, runtime.rank()));
     const Handle alone = runtime.run(adasum_request({{data.tensor()}}));

@@ -25,7 +25,7 @@ TEST_CASE("Every collective works in place, out of place and on strided tensors"
   });
 }
 
-// From its second use on, a blocking call can finish without the engine if the others are on time.
+// From its second use on, a blocking call can bypass the engine if the other ranks are on time.
 TEST_CASE("A repeated collective is right whether its ranks wait at once or later") {
   for (const int ranks : {1, 2, 3}) {
     run_job({.ranks = ranks}, [](Runtime& runtime) {
@@ -45,7 +45,7 @@ TEST_CASE("A repeated collective is right whether its ranks wait at once or late
   }
 }
 
-TEST_CASE("A gathered output of the wrong shape fails on its rank alone, however often") {
+TEST_CASE("A gathered output of the wrong shape fails only on its own rank, every time") {
   run_job({.ranks = 2}, [](Runtime& runtime) {
     const Array input(DType::int32, {1}, {runtime.rank() + 1.0});
     const Array output(DType::int32, {2 + runtime.rank()});
@@ -61,7 +61,7 @@ TEST_CASE("A gathered output of the wrong shape fails on its rank alone, however
   });
 }
 
-TEST_CASE("A group mixes all the types") {
+TEST_CASE("A grouped collective may mix all dtypes") {
   on_each_medium(3, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {
       for (const Placement placement : {Placement::in_place, Placement::strided}) {
@@ -75,7 +75,7 @@ TEST_CASE("A group mixes all the types") {
   });
 }
 
-TEST_CASE("Every op works on the types that have it") {
+TEST_CASE("Every reduction works on every dtype that supports it") {
   on_each_medium(3, [](Runtime& runtime) {
     for (const ReduceOp op : kAllOps) {
       std::vector<DType> dtypes = kAllTypes;
@@ -104,15 +104,15 @@ TEST_CASE("Tensors may be empty, or scalars") {
   });
 }
 
-TEST_CASE("Without splits, rows are dealt evenly") {
+TEST_CASE("Without splits, rows are divided evenly") {
   on_each_medium(2, [](Runtime& runtime) {
     const bool is_first = runtime.rank() == 0;
     const Array pair(DType::int8, {2}, is_first ? Values{1, 2} : Values{3, 4});
     const Request swap{.collective = Collective::alltoall, .operands = {{pair.tensor()}}};
     EXPECT(result_of(runtime.run(swap)) == (is_first ? Values{1, 3} : Values{2, 4}));
-    const Array deck = is_first ? Array(DType::int8, {3}, {5, 6, 7}) : Array(DType::int8, {0});
-    const Request deal{.collective = Collective::scatter, .operands = {{deck.tensor()}}};
-    EXPECT(result_of(runtime.run(deal)) == (is_first ? Values{5, 6} : Values{7}));
+    const Array rows = is_first ? Array(DType::int8, {3}, {5, 6, 7}) : Array(DType::int8, {0});
+    const Request scatter{.collective = Collective::scatter, .operands = {{rows.tensor()}}};
+    EXPECT(result_of(runtime.run(scatter)) == (is_first ? Values{5, 6} : Values{7}));
   });
 }
 
@@ -171,7 +171,7 @@ TEST_CASE("A job of 17 ranks runs every collective") {
   });
 }
 
-TEST_CASE("Messages between two ranks keep their order, and involve nobody else") {
+TEST_CASE("Sends between two ranks keep their order, and involve no other rank") {
   on_each_medium(3, [](Runtime& runtime) {
     const auto message = [&](Collective collective, int peer, double value, const char* name) {
       Request request = sum_request(value, name);

@@ -1,4 +1,4 @@
-// What the Python tests, which have a model of the int8 format, cannot reach.
+// The parts of int8 compression that the Python tests cannot reach. Those check the format itself.
 #include <cmath>
 #include <random>
 
@@ -43,13 +43,13 @@ TEST_CASE("Every instruction set quantizes alike, and stays within its arrays") 
     const Array floats(DType::float32, {count}, values);
     const Array residual(DType::bfloat16, {count}, noise(count, 2));
     const Array decoded(DType::float32, {count});
-    auto* owed = static_cast<BFloat16*>(residual.tensor().data);
+    auto* errors = static_cast<BFloat16*>(residual.tensor().data);
     std::vector<std::byte> partial(encoded_bytes(count));
     std::vector<std::byte> total(encoded_bytes(count));
     const std::array<const std::byte*, 1> addends{partial.data()};
     std::byte* data = floats.memory()->data();
     quantize({.values = data, .encoded = partial.data()}, count);
-    quantize({data, {owed, owed, 0.3F}, addends, 0.7F, total.data(), data}, count);
+    quantize({data, {errors, errors, 0.3F}, addends, 0.7F, total.data(), data}, count);
     dequantize(total.data(), count, decoded.memory()->data());
     REQUIRE((*decoded.memory() == *floats.memory()));
     const std::vector outcome{partial, total, *floats.memory(), *residual.memory()};
@@ -72,13 +72,14 @@ TEST_CASE("With a residual, the errors of int8 do not add up") {
       request.residuals = {{residual.tensor(), residual.tensor()}};
       std::ranges::transform(result_of(runtime.run(request)), total, total.begin(), std::plus());
     }
-    // Half a step of each rounding, once: of hosts whose partials are below 5, and of their total.
+    // The error is at most half a step of each quantization, and does not grow with the steps. The
+    // hosts' partials sum to less than 5 in magnitude, and so does the total.
     EXPECT(largest_error(total, {0, 1, 2, 3, 4}, kSteps) < 1.1 * (5 + 5) / 254);
   };
   on_hosts(GENERATE("abcde", "aabbb", "abcab"), body, {{"ROUNDEL_CHUNK_BYTES", "4K"}});
 }
 
-TEST_CASE("int8 serves joined ranks and hosts, a single root, and a tensor that comes twice") {
+TEST_CASE("int8 works with joined ranks and hosts, with a root, and with a repeated tensor") {
   constexpr std::int64_t kCount = 3000;
   const RankBody body = [](Runtime& runtime) {
     const std::vector<int> active{1, 4, 5};
@@ -97,7 +98,7 @@ TEST_CASE("int8 serves joined ranks and hosts, a single root, and a tensor that 
   on_hosts(GENERATE("aabbcc", "abcdef"), body, {{"ROUNDEL_CHUNK_BYTES", "4K"}});
 }
 
-TEST_CASE("A residual that does not fit is refused") {
+TEST_CASE("A residual that does not match its tensor is refused") {
   run_job({.ranks = 1}, [](Runtime& runtime) {
     const Array input(DType::float32, {2, 3});
     const Array good(DType::bfloat16, {6});

@@ -9,9 +9,9 @@
 namespace roundel::test {
 namespace {
 
-/// Inputs whose sums depend on the order of summation, and those sums in rank order.
-struct RoughSums {
-  RoughSums(DType dtype, int ranks, std::int64_t count) : answer(dtype, {count}) {
+/// Random inputs whose sum depends on the order of summation, and their sum in rank order.
+struct OrderSensitiveSum {
+  OrderSensitiveSum(DType dtype, int ranks, std::int64_t count) : answer(dtype, {count}) {
     std::mt19937 random(count);
     std::lognormal_distribution<double> size(0, 2);
     Values totals(count);
@@ -33,7 +33,7 @@ struct RoughSums {
 
 TEST_CASE("A sum has the same bits on all ranks, whatever the algorithm, fusion and timing") {
   constexpr int kRanks = 4;
-  std::vector<RoughSums> problems;
+  std::vector<OrderSensitiveSum> problems;
   for (const std::int64_t count : {1, 33, 250, 2100}) {
     for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
       problems.emplace_back(dtype, kRanks, count);

@@ -13,40 +13,40 @@ namespace {
 
 const SettingValues::value_type kTinyChunks{"ROUNDEL_CHUNK_BYTES", "4K"};
 
-TEST_CASE("In its meetings, each host hears of every other exactly once") {
+TEST_CASE("In its tree steps, each host gets every other host's data exactly once") {
   for (int hosts = 1; hosts <= 70; ++hosts) {
-    std::multiset<std::pair<int, int>> told;
-    std::multiset<std::pair<int, int>> heard;
+    std::multiset<std::pair<int, int>> sent;
+    std::multiset<std::pair<int, int>> received;
     for (int host = 0; host < hosts; ++host) {
-      const std::vector<TreeStep> meetings = tree_steps_of(host, hosts);
-      REQUIRE(std::ssize(meetings) <= std::ceil(std::log2(hosts)));
+      const std::vector<TreeStep> steps = tree_steps_of(host, hosts);
+      REQUIRE(std::ssize(steps) <= std::ceil(std::log2(hosts)));
       int known = 1;
-      for (const TreeStep& meeting : meetings) {
-        REQUIRE((meeting.own.size() == known && meeting.to.size() <= 2));
-        known += meeting.other.size();
-        heard.emplace(meeting.from, host);
-        for (const int to : meeting.to) told.emplace(host, to);
+      for (const TreeStep& step : steps) {
+        REQUIRE((step.own.size() == known && step.to.size() <= 2));
+        known += step.other.size();
+        received.emplace(step.from, host);
+        for (const int to : step.to) sent.emplace(host, to);
       }
       REQUIRE(known == hosts);
     }
-    REQUIRE(told == heard);
+    REQUIRE(sent == received);
   }
 }
 
-TEST_CASE("In halving, neighbours agree on their trades, and those cover each new stake") {
+TEST_CASE("In halving, sends match receives, and they cover each new segment") {
   constexpr std::int64_t kCount = 10007;
-  const auto of = [](const Segment& stake) { return stake.of(kCount, 16); };
+  const auto of = [](const Segment& segment) { return segment.of(kCount, 16); };
   for (int hosts = 2; hosts <= 70; ++hosts) {
     std::multiset<std::tuple<int, int, std::int64_t, std::int64_t>> sent;
     auto received = sent;
     std::int64_t owned = 0;
     bool is_sound = true;
     for (int host = 0; host < hosts; ++host) {
-      const std::vector<Trade> trades = trades_of(host, hosts);
-      for (const auto& [meeting, self, neighbours] : trades) {
+      const std::vector<HalvingStep> levels = halving_steps_of(host, hosts);
+      for (const auto& [step, self, neighbours] : levels) {
         std::int64_t given = 0;
         std::int64_t got = 0;
-        for (const Trader& other : neighbours) {
+        for (const HostSegments& other : neighbours) {
           const Interval out = of(self.before) & of(other.after);
           const Interval in = of(self.after) & of(other.before);
           sent.emplace(host, other.host, out.first, out.end);
@@ -57,14 +57,14 @@ TEST_CASE("In halving, neighbours agree on their trades, and those cover each ne
         const std::int64_t kept = of(self.after).size();
         is_sound &= got == kept && given == of(self.before).size() - kept;
       }
-      owned += of(trades.back().self.after).size();
+      owned += of(levels.back().self.after).size();
     }
     CAPTURE(hosts);
     REQUIRE((is_sound && sent == received && owned == kCount));
   }
 }
 
-TEST_CASE("Halving works for many chunks, however the tensors lie") {
+TEST_CASE("Halving works for many chunks, with any placement of the tensors") {
   const RankBody body = [](Runtime& runtime) {
     for (int salt = 0; const Placement placement : kAllPlacements) {
       perform(runtime, {.collective = ++salt == 2 ? Collective::reduce : Collective::allreduce,
@@ -113,7 +113,7 @@ TEST_CASE("Several rails share an allreduce") {
       {{"ROUNDEL_CHUNK_BYTES", "16K"}, {"ROUNDEL_CROSS_ALLREDUCE", GENERATE("direct", "halving")}});
 }
 
-TEST_CASE("Whole hosts may have joined") {
+TEST_CASE("All ranks of a host may have joined") {
   const RankBody body = [](Runtime& runtime) {
     const std::vector<int> joined{0, 1, 2, 5};
     if (std::ranges::count(joined, runtime.rank()) == 0) {
@@ -128,10 +128,10 @@ TEST_CASE("Whole hosts may have joined") {
            {{"ROUNDEL_CROSS_ALLREDUCE", GENERATE("doubling", "direct", "halving")}});
 }
 
-/// Sums in the promised order, one scalar at a time.
-class PromisedSum {
+/// The reference sum of one scalar: rank order within a host, and then up the tree of hosts.
+class ReferenceSum {
  public:
-  PromisedSum(std::string layout, DType dtype) : layout_(std::move(layout)), dtype_(dtype) {}
+  ReferenceSum(std::string layout, DType dtype) : layout_(std::move(layout)), dtype_(dtype) {}
 
   double operator()(const Values& by_rank) const {
     std::map<char, float> partials;
@@ -158,7 +158,7 @@ class PromisedSum {
   DType dtype_;
 };
 
-TEST_CASE("Across hosts, a sum has the promised bits whatever the algorithm and fusion") {
+TEST_CASE("Across hosts, a sum has the reference's bits whatever the algorithm and fusion") {
   const std::string layout = GENERATE("abaa", "abcdeaa");
   constexpr std::int64_t kCount = 7 * 30;
   std::mt19937 random(1);
@@ -166,16 +166,16 @@ TEST_CASE("Across hosts, a sum has the promised bits whatever the algorithm and 
   std::vector<std::vector<Array>> inputs;
   std::vector<Values> answers;
   for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
-    std::vector<Values> by_place(kCount);
+    std::vector<Values> by_position(kCount);
     inputs.emplace_back();
     for (std::size_t rank = 0; rank < layout.size(); ++rank) {
       Values values(kCount);
       for (double& value : values) value = size(random) * (random() % 2 == 0 ? 1 : -1);
       values = inputs.back().emplace_back(Array(dtype, {kCount}, values)).values();
-      for (std::int64_t i = 0; i < kCount; ++i) by_place[i].push_back(values[i]);
+      for (std::int64_t i = 0; i < kCount; ++i) by_position[i].push_back(values[i]);
     }
-    std::ranges::transform(by_place, answers.emplace_back(kCount).begin(),
-                           PromisedSum(layout, dtype));
+    std::ranges::transform(by_position, answers.emplace_back(kCount).begin(),
+                           ReferenceSum(layout, dtype));
   }
   const RankBody body = [&](Runtime& runtime) {
     for (std::size_t type = 0; type < inputs.size(); ++type) {
@@ -205,7 +205,7 @@ TEST_CASE("Across hosts, a mean of the largest values neither overflows nor wrap
   });
 }
 
-TEST_CASE("A host sends an allreduce's least number of bytes, however many ranks it has") {
+TEST_CASE("A host sends the minimum bytes for an allreduce, however many ranks it has") {
   const std::string layout = GENERATE("aab", "aabbcc", "abcde");
   constexpr std::int64_t kBytes = 600000;
   Network network(1);

@@ -20,7 +20,7 @@ Scalars packed(DType dtype, const Values& values) {
   return *Array(dtype, {std::ssize(values)}, values).memory();
 }
 
-/// The first scalar whose bits differ, or -1. Which NaN a result is, is not promised.
+/// The index of the first scalar whose bits differ, or -1. All NaNs count as equal.
 std::int64_t first_difference(DType dtype, const std::byte* actual, const Scalars& expected,
                               std::int64_t count) {
   const std::size_t size = size_of(dtype);
@@ -34,7 +34,7 @@ std::int64_t first_difference(DType dtype, const std::byte* actual, const Scalar
   return -1;
 }
 
-/// Reduces one scalar from each source, at every place of a vector and of a tail.
+/// Reduces one scalar from each source, repeated to fill whole vectors and a tail.
 double reduce_one(DType dtype, Reduction reduction, const Values& inputs) {
   constexpr int kCount = 37;
   std::vector<Scalars> sources;
@@ -242,7 +242,7 @@ TEST_CASE("16-bit floats accumulate in float32, and an average is scaled before 
   });
 }
 
-TEST_CASE("A NaN wins a minimum or a maximum, whichever rank has it") {
+TEST_CASE("A NaN propagates through a minimum or a maximum, whichever rank has it") {
   on_every_target([] {
     for (const DType dtype : {DType::float32, DType::float64, DType::float16, DType::bfloat16}) {
       for (const ReduceOp op : {ReduceOp::min, ReduceOp::max}) {

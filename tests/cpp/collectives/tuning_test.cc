@@ -90,7 +90,7 @@ TEST_CASE("The built-in rules change algorithm at their thresholds", "[tuning]")
   CHECK(cross_broadcast_of(selector, 262145, 6, 3) == "chain");
 }
 
-TEST_CASE("A forced choice beats the file, and the file the built-in rules", "[tuning]") {
+TEST_CASE("A setting overrides the tuning file, which overrides the built-in rules", "[tuning]") {
   const Selector tuned = selector_with(kTunedTable);
   CHECK(allreduce_of(tuned, 256, 4) == "one_shot");
   CHECK(allreduce_of(tuned, 257, 4) == "two_shot");
@@ -109,14 +109,14 @@ TEST_CASE("A forced choice beats the file, and the file the built-in rules", "[t
   CHECK(allreduce_of(selector_with(forced.table()), 257, 4) == "one_shot");
 }
 
-TEST_CASE("Nothing gives doubling more than it can hold", "[tuning]") {
+TEST_CASE("Doubling is skipped above its size limit, even when it is forced", "[tuning]") {
   const Selector forced = selector_with(kTunedTable, {{"ROUNDEL_CROSS_ALLREDUCE", "doubling"}});
   CHECK(cross_allreduce_of(forced, 4 << 20, 8, 2) == "doubling");
   CHECK(cross_allreduce_of(forced, (4 << 20) + 1, 8, 2) == "direct");
   CHECK(cross_allreduce_of(forced, (4 << 20) + 1, 80, 20) == "halving");
 }
 
-TEST_CASE("A tuning file reads the same as people type it", "[tuning]") {
+TEST_CASE("A tuning file may use any case, spacing and line endings", "[tuning]") {
   const std::string typed =
       "\xEF\xBB\xBF# Ours, f\xFCr 2 hosts\r\n\r\n  Roundel-Tuning\t1 # format\r\n"
       "ALLREDUCE\t4  1 0.25K One_Shot#tiny\r\n \r\n"
@@ -126,7 +126,7 @@ TEST_CASE("A tuning file reads the same as people type it", "[tuning]") {
   CHECK(parse_tuning(typed, "typed") == parse_tuning(kTunedTable, "clean"));
 }
 
-TEST_CASE("A malformed rule gets its line and cause", "[tuning]") {
+TEST_CASE("A malformed rule is reported with its line and cause", "[tuning]") {
   const auto [rule, cause] = GENERATE(table<std::string, std::string>({
       {"allreduce 4 1 8K", "but this has 4"},
       {"allreduce 4 1 8 K one_shot", "but this has 6"},
@@ -147,7 +147,7 @@ TEST_CASE("A malformed rule gets its line and cause", "[tuning]") {
                              [&] { parse_tuning(text, "ours"); }));
 }
 
-TEST_CASE("What is not a tuning file of this version and size is refused", "[tuning]") {
+TEST_CASE("A file with the wrong header, version or size is refused", "[tuning]") {
   const auto refused = [](const std::string& text, std::string_view cause) {
     expect_error(ErrorCode::invalid_argument, {"ROUNDEL_TUNING_FILE", cause},
                  [&] { selector_with(text); });
@@ -187,7 +187,7 @@ TEST_CASE("A damaged tuning file is refused, or gives rules that print and read 
   CHECK(accepted > 50);
 }
 
-TEST_CASE("Another version is named before anything else is read", "[tuning]") {
+TEST_CASE("A version mismatch is reported before the tuning file is read", "[tuning]") {
   const std::vector<Config> configs = thread_configs(2);
   CHECK_NOTHROW(on_threads(2, [&](int rank) {
     Settings settings = read_settings(configs[rank].settings);

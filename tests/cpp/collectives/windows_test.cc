@@ -1,4 +1,5 @@
-// Sizes at which an algorithm changes, or takes one step more. They follow Channel's capacity.
+// Sizes at which the algorithm changes, or needs one more step. They derive from Channel's
+// capacity.
 #include <cstring>
 
 #include "support/arrays.h"
@@ -59,7 +60,7 @@ TEST_CASE("An allreduce is right on both sides of every boundary") {
   }
 }
 
-TEST_CASE("The other collectives are right when they fill their windows, and when they spill") {
+TEST_CASE("The other collectives are right when they fill a window, and when they exceed it") {
   constexpr std::int64_t kMost = 3 * (kWordsPerRank + 1);
   std::vector<Words> inputs{multiples(1, kMost), multiples(2, kMost), multiples(3, kMost)};
   const Words sums = multiples(6, kMost);
@@ -109,8 +110,8 @@ TEST_CASE("An output that is too large for the caches is right at any alignment"
   });
 }
 
-// Where ranks differ in their rows, some have twice as many, and then only the others' fit.
-TEST_CASE("Every collective is right when some inputs are too large to go with the announcement") {
+// Where row counts may differ, some ranks have twice as many, so only the others' inputs are eager.
+TEST_CASE("Every collective is right when some inputs are too large to be sent eagerly") {
   run_job({.ranks = 3}, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {
       for (const std::int64_t rows : {kWordsPerRank / 3, kWordsPerRank, kWordsPerRank + 1}) {

@@ -109,11 +109,11 @@ TEST_CASE("GPU collectives move the right rows") {
              part_of(pattern(1, total), first, count));
     }
 
-    Values dealt;
+    Values exchanged;
     for (int rank = 0; rank < 3; ++rank)
-      extend(dealt, part_of(pattern(rank, 3 * unit), self.rank * unit, unit));
-    EXPECT(self.run({Collective::alltoall, {{own(3 * unit)}}}) == dealt);
-    EXPECT(self.run({Collective::alltoall, {in_place(own(3 * unit))}}) == dealt);
+      extend(exchanged, part_of(pattern(rank, 3 * unit), self.rank * unit, unit));
+    EXPECT(self.run({Collective::alltoall, {{own(3 * unit)}}}) == exchanged);
+    EXPECT(self.run({Collective::alltoall, {in_place(own(3 * unit))}}) == exchanged);
     const Values uneven = self.run(
         {.collective = Collective::alltoall, .operands = {{own(unit)}}, .splits = {0, unit, 0}});
     EXPECT(std::ssize(uneven) == (self.rank == 1 ? 3 * unit : 0));
@@ -136,7 +136,7 @@ TEST_CASE("GPU collectives move the right rows") {
   });
 }
 
-TEST_CASE("A joined rank stands in on its GPU, which it need not have used") {
+TEST_CASE("A joined rank takes part in GPU collectives, even if it has never used its GPU") {
   run_gpu_job(on_backend(3, GENERATE("nccl", "host")), [](GpuRank& self) {
     if (self.rank < 2) {
       const double own = self.rank == 0 ? -3 : -6;
@@ -210,7 +210,7 @@ TEST_CASE("Unequal hosts use flat NCCL") {
       });
 }
 
-TEST_CASE("Many tensors take one launch each way, and one that needs no kernel takes none") {
+TEST_CASE("Many tensors take one pack and one unpack kernel, and a lone tensor takes none") {
   run_gpu_job({}, [](GpuRank& self) {
     const Tensor large = self.upload(pattern(self.rank, kSeveralWindows));
     self.run({.operands = {in_place(large)}});

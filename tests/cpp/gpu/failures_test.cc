@@ -35,7 +35,7 @@ void wait_for_outcome(const Handle& handle) {
   handle.wait();
 }
 
-/// With the automatic backend the job goes on, and says why once. With NCCL asked for, it fails.
+/// With the automatic backend, the job continues and logs why once. With NCCL forced, it fails.
 void expect_fallback(const Traits& traits, std::initializer_list<std::string_view> phrases,
                      SettingValues settings = {}) {
   const std::string log = run_gpu_job({.settings = settings, .traits = traits}, [](GpuRank& self) {
@@ -141,7 +141,7 @@ TEST_CASE("NCCL's lack of memory is not blamed on the network") {
   });
 }
 
-TEST_CASE("A wedged kernel is reported with its rank") {
+TEST_CASE("A hung kernel is reported with its rank") {
   const SettingValues limits{{"ROUNDEL_STALL_WARNING", "0.1"}, {"ROUNDEL_STALL_TIMEOUT", "2"}};
   const std::string log = run_gpu_job({.settings = limits}, [](GpuRank& self) {
     std::promise<void> release = self.rank == 1 ? self.hold_stream() : std::promise<void>();
@@ -151,7 +151,7 @@ TEST_CASE("A wedged kernel is reported with its rank") {
                  {"allreduce 'stuck' has stood still on GPU 0 of rank 1",
                   "a kernel that this rank queued before it"},
                  [&] { wait_for_outcome(self.submit(std::move(request))); });
-    // The fusion kernels are still queued behind the wedged one.
+    // The fusion kernels are still queued behind the hung one.
     if (self.rank == 1) EXPECT(!kept.expired());
     release.set_value();
   });
@@ -188,7 +188,7 @@ TEST_CASE("Where NCCL cannot work, all ranks stage through host memory") {
                   {"not done within ROUNDEL_START_TIMEOUT"}, {{"ROUNDEL_START_TIMEOUT", "0.2"}});
 }
 
-TEST_CASE("A failed start of NCCL comes with the network and the way round") {
+TEST_CASE("A failed start of NCCL reports the network devices and a workaround") {
   const TwoSocketMachine machine;
   expect_fallback(
       on_rank_one([](GpuTraits& gpu) {

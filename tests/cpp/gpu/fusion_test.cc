@@ -1,4 +1,4 @@
-// The fusion kernels' own code, run on the CPU against element-by-element answers.
+// Runs the fusion kernels' code on the CPU, and compares it with an element-by-element reference.
 #include <cstring>
 #include <random>
 
@@ -28,7 +28,7 @@ void check_round_trip(DType scalar, DType wire, double scale, Convert expected_w
   fusion::Batch unpack = pack;
   std::uint32_t source = 0;
   std::uint32_t target = 0;
-  for (std::uint32_t i = 0; i < fusion::kMostSegments; ++i) {
+  for (std::uint32_t i = 0; i < fusion::kMaxSegments; ++i) {
     const std::uint32_t count = i < 4 ? ((1 + (i % 2)) * kPerTile) + i - 1 : 1 + (random() % 40);
     source += random() % 17;
     target += random() % 17;
@@ -41,9 +41,9 @@ void check_round_trip(DType scalar, DType wire, double scale, Convert expected_w
     }
   }
   unpack.tiles = pack.tiles;
-  unpack.segment_count = pack.segment_count = fusion::kMostSegments;
-  unpack.treatment.direction = Direction::unpack;
-  unpack.treatment.scale = 1 / scale;
+  unpack.segment_count = pack.segment_count = fusion::kMaxSegments;
+  unpack.conversion.direction = Direction::unpack;
+  unpack.conversion.scale = 1 / scale;
 
   run_kernel(pack);
   CHECK(std::memcmp(buffer.data(), expected.data(), buffer.size() * sizeof(Wire)) == 0);
@@ -70,10 +70,10 @@ TEST_CASE("Fusion kernels handle every alignment and edge") {
 TEST_CASE("The strided kernel follows logical order from any start") {
   std::vector<std::uint32_t> tensor{0, 1, 2, 3, 4, 5};
   std::vector<std::uint32_t> buffer(5, 9);
-  const fusion::Treatment treatment{buffer.data(), nullptr,        1, 0, 1, DType::uint32,
-                                    DType::uint32, Direction::pack};
+  const fusion::Conversion conversion{buffer.data(), nullptr,        1, 0, 1, DType::uint32,
+                                      DType::uint32, Direction::pack};
   // The transpose of a 2 x 3 matrix, with its rows reversed: 2 5, 1 4, 0 3.
-  run_kernel(fusion::Strided{treatment, {&tensor[2], 1, 3, 0, 0}, 1, 2, {3, 2}, {-1, 3}});
+  run_kernel(fusion::Strided{conversion, {&tensor[2], 1, 3, 0, 0}, 1, 2, {3, 2}, {-1, 3}});
   CHECK((buffer == std::vector<std::uint32_t>{9, 5, 1, 4, 9}));
 }
 

@@ -10,7 +10,7 @@
 namespace roundel::test {
 namespace {
 
-/// Collects standard error, and passes it on in the end.
+/// Captures standard error, and writes it out again when it is destroyed.
 class CapturedLog {
  public:
   CapturedLog() { dup2(file_.get(), STDERR_FILENO); }

@@ -14,22 +14,23 @@ namespace roundel::test {
 
 using Values = std::vector<double>;
 
-/// A rank's program. Tensors are written and read only by kernels on its own stream.
+/// One rank of a test job. Its tensors are read and written only by kernels on the user's stream.
 class GpuRank {
  public:
   GpuRank(Runtime& own_runtime, SimulatedGpu& own_gpu) : runtime(own_runtime), gpu(own_gpu) {}
   GpuRank(const GpuRank&) = delete;
   GpuRank& operator=(const GpuRank&) = delete;
-  /// Lets everything end before the tensors go.
+  /// Waits for all work before the tensors are freed.
   ~GpuRank();
 
-  /// A tensor of one dimension, with `stride`, that starts `offset` elements past a boundary.
+  /// A one-dimensional tensor with `stride`, which starts `offset` elements past an aligned
+  /// address.
   Tensor upload(const Values& values, DType dtype = DType::float32, int offset = 0, int stride = 1);
   Values download(const Tensor& tensor);
   Handle submit(Request request);
   /// Returns the first output.
   Values run(Request request);
-  /// Stops the program's stream until the promise is kept.
+  /// Blocks the user's stream until the promise is fulfilled.
   std::promise<void> hold_stream();
 
   Runtime& runtime;
@@ -44,7 +45,7 @@ class GpuRank {
 struct GpuJobOptions {
   int ranks = 2;
   SettingValues settings{};
-  /// If not 0, the ranks are dealt to this many hosts in turn.
+  /// If not 0, the ranks are assigned round-robin to this many hosts.
   int hosts = 0;
   std::function<void(int rank, GpuTraits&)> traits{};
 };

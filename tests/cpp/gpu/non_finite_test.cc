@@ -8,7 +8,7 @@ namespace {
 
 constexpr double kGpuNan = std::numeric_limits<double>::quiet_NaN();
 
-TEST_CASE("Every rank learns what the fusion kernels of any have met") {
+TEST_CASE("Every rank learns of a NaN or Inf that any rank's fusion kernels find") {
   const auto [name, value] =
       GENERATE(table<std::string, std::string>({{"ROUNDEL_GPU_BACKEND", "nccl"},
                                                 {"ROUNDEL_GPU_BACKEND", "host"},

@@ -41,8 +41,8 @@ TEST_CASE("Waiting does not block the host, and the tensor is kept until the dev
 }
 
 TEST_CASE("Without the wait for the inputs' event, the sum is wrong") {
-  const bool sabotaged = GENERATE(false, true);
-  const auto traits = [&](int, GpuTraits& gpu) { gpu.skips_waits_for_inputs = sabotaged; };
+  const bool skips_wait = GENERATE(false, true);
+  const auto traits = [&](int, GpuTraits& gpu) { gpu.skips_waits_for_inputs = skips_wait; };
   run_gpu_job({.traits = traits}, [&](GpuRank& self) {
     const Tensor output = self.upload({0});
     self.gpu.synchronize();
@@ -50,9 +50,9 @@ TEST_CASE("Without the wait for the inputs' event, the sum is wrong") {
     const Handle handle =
         self.submit({.operands = {{self.upload({1.0 + self.rank}), output}}, .op = ReduceOp::sum});
     handle.wait();
-    if (sabotaged) wait_for_device(handle);
+    if (skips_wait) wait_for_device(handle);
     release.set_value();
-    EXPECT(self.download(output) == Values{sabotaged ? 0.0 : 3.0});
+    EXPECT(self.download(output) == Values{skips_wait ? 0.0 : 3.0});
   });
 }
 
@@ -90,7 +90,7 @@ TEST_CASE("A chain of kernels and collectives stays in order with no synchroniza
       });
 }
 
-TEST_CASE("An output that the runtime allocated is freed behind its consumer") {
+TEST_CASE("An output that the runtime allocated is freed after its consumer has run") {
   run_gpu_job({}, [](GpuRank& self) {
     const Tensor tensor = self.upload({1.0 + self.rank});
     Values seen;

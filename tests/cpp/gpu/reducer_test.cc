@@ -217,7 +217,7 @@ TEST_CASE("The host may run a whole steady step ahead of the GPU") {
     self.gpu.synchronize();
     std::promise<void> release = self.hold_stream();
     own.train(1);
-    // Only the next `end_step` needs the window of weights that this one has asked for.
+    // Only the next `end_step` waits for the weights that the last one began to copy.
     own.backward();
     reducer.begin_step(own.optimizer);
     everyone.arrive_and_wait();

@@ -8,7 +8,7 @@
 namespace roundel::test {
 namespace {
 
-/// An event is its latest recording.
+/// An event's state is that of its latest recording.
 using Recording = std::shared_future<void>;
 
 SimulatedStream& stream_at(GpuStream stream) { return *static_cast<SimulatedStream*>(stream); }
@@ -20,8 +20,8 @@ bool is_ready(const Recording& recording, int milliseconds) {
 }  // namespace
 
 void run_kernel(const fusion::Batch& batch) {
-  fusion::with_variant(batch.treatment, [&]<class V>(V) {
-    // Backwards, since a GPU promises no order.
+  fusion::with_variant(batch.conversion, [&]<class V>(V) {
+    // Backwards, since a GPU guarantees no order among threads.
     for (std::uint32_t index = batch.tiles * fusion::kThreads; index-- > 0;) {
       fusion::move_tile<typename V::Scalar, typename V::Wire, V::kDirection>(
           batch, index / fusion::kThreads, index % fusion::kThreads);
@@ -30,7 +30,7 @@ void run_kernel(const fusion::Batch& batch) {
 }
 
 void run_kernel(const fusion::Strided& job) {
-  fusion::with_variant(job.treatment, [&]<class V>(V) {
+  fusion::with_variant(job.conversion, [&]<class V>(V) {
     for (std::uint32_t index = job.segment.count + fusion::kThreads; index-- > 0;) {
       fusion::move_scalar<typename V::Scalar, typename V::Wire, V::kDirection>(job, index);
     }
@@ -41,7 +41,7 @@ struct SimulatedGpu::Comm {
   std::shared_ptr<SimulatedNccl> shared;
   int rank = 0;
   std::atomic<bool> aborted = false;
-  /// Like NCCL's, a kernel reaches the stream only some time after the call.
+  /// As with NCCL, the kernel reaches the stream only some time after the call.
   std::function<void()> launch;
   int polls = 0;
 };

@@ -1,5 +1,5 @@
-// Stands in for CUDA and NCCL, which need hardware. "Device memory" is host memory that only the
-// streams' threads touch, and the fusion kernels are the real ones, run thread by thread.
+// Simulates CUDA and NCCL, so that the GPU code is tested without hardware. "Device memory" is host
+// memory that only the streams' threads touch. The kernels are the real ones, run thread by thread.
 #pragma once
 
 #include <atomic>
@@ -21,7 +21,7 @@ struct SimulatedFabric {
   int last_id = 0;
 };
 
-/// What a simulated machine has, and what is wrong with it.
+/// A simulated machine's properties, and the faults to inject.
 struct GpuTraits {
   GpuVersions versions{.driver = 13000, .runtime = 13000, .oldest_architecture = 75};
   GpuInfo info{
@@ -29,9 +29,9 @@ struct GpuTraits {
   int nccl_version = 22809;  ///< 0 if there is no NCCL.
   std::int64_t memory = std::int64_t{1} << 30;
   std::string nccl_start_error{};
-  std::string nccl_connect_error{};  ///< Comes with the first collective.
+  std::string nccl_connect_error{};  ///< Raised by the first collective.
   bool nccl_start_hangs = false;
-  /// Sabotage, to show that the tests notice a missing dependency.
+  /// These drop stream waits, to prove that the tests notice a missing dependency.
   bool skips_waits_for_inputs = false;
   bool skips_waits_for_results = false;
 };
@@ -48,7 +48,7 @@ class SimulatedGpu final : public GpuApi,
 
   /// The program's own stream.
   GpuStream user_stream() { return &user_stream_; }
-  /// Runs like a kernel: not at all after a fault.
+  /// Runs `kernel` in stream order, or not at all once the device has faulted.
   void enqueue(GpuStream stream, std::function<void()> kernel);
   void synchronize() { user_stream_.synchronize(); }
   /// From now on every call fails, as after an illegal access.

@@ -9,7 +9,7 @@ namespace roundel::test {
 namespace {
 
 using Kind = NcclCall::Kind;
-constexpr std::int64_t kMessage = -1;
+constexpr std::int64_t kPointToPoint = -1;
 
 template <class T>
 void reduce_like_nccl(const std::vector<const std::byte*>& inputs, const NcclCall& call) {
@@ -37,26 +37,26 @@ void reduce_like_nccl(const std::vector<const std::byte*>& inputs, const NcclCal
 
 }  // namespace
 
-void SimulatedNccl::give(const Key& key, const NcclCall& call, std::int64_t first,
+void SimulatedNccl::post(const Key& key, const NcclCall& call, std::int64_t first,
                          std::int64_t count) {
   const auto* from = static_cast<const std::byte*>(call.from);
   const std::size_t size = size_of(call.dtype);
-  Parcel parcel{call, {from + (first * size), from + ((first + count) * size)}};
+  Message message{call, {from + (first * size), from + ((first + count) * size)}};
   const std::scoped_lock lock(mutex_);
-  parcels_.emplace(key, std::move(parcel));
+  messages_.emplace(key, std::move(message));
   changed_.notify_all();
 }
 
-std::vector<SimulatedNccl::Parcel> SimulatedNccl::take(const std::vector<Key>& keys,
-                                                       const std::atomic<bool>& aborted) {
-  std::vector<Parcel> taken;
+std::vector<SimulatedNccl::Message> SimulatedNccl::collect(const std::vector<Key>& keys,
+                                                           const std::atomic<bool>& aborted) {
+  std::vector<Message> taken;
   std::unique_lock lock(mutex_);
   for (const Key& key : keys) {
-    while (!parcels_.contains(key)) {
+    while (!messages_.contains(key)) {
       if (aborted) return {};
       changed_.wait_for(lock, std::chrono::milliseconds(5));
     }
-    taken.push_back(std::move(parcels_.extract(parcels_.lower_bound(key)).mapped()));
+    taken.push_back(std::move(messages_.extract(messages_.lower_bound(key)).mapped()));
   }
   return taken;
 }
@@ -64,14 +64,14 @@ std::vector<SimulatedNccl::Parcel> SimulatedNccl::take(const std::vector<Key>& k
 void SimulatedNccl::run(int rank, const std::vector<NcclCall>& calls,
                         const std::atomic<bool>& aborted) {
   for (const NcclCall& call : calls) {
-    if (call.kind == Kind::send) give({kMessage, rank, call.peer}, call, 0, call.count);
+    if (call.kind == Kind::send) post({kPointToPoint, rank, call.peer}, call, 0, call.count);
   }
   for (const NcclCall& call : calls) {
     if (call.kind < Kind::send) run_collective(rank, call, aborted);
     if (call.kind != Kind::receive) continue;
-    for (const Parcel& parcel : take({{kMessage, call.peer, rank}}, aborted)) {
-      EXPECT(parcel.call.count == call.count);
-      std::memcpy(call.to, parcel.bytes.data(), parcel.bytes.size());
+    for (const Message& message : collect({{kPointToPoint, call.peer, rank}}, aborted)) {
+      EXPECT(message.call.count == call.count);
+      std::memcpy(call.to, message.bytes.data(), message.bytes.size());
     }
   }
 }
@@ -83,14 +83,14 @@ void SimulatedNccl::run_collective(int rank, const NcclCall& call,
   const bool is_silent = call.kind == Kind::broadcast && call.peer != rank;
   std::vector<Key> keys;
   for (int peer = 0; peer < size_; ++peer) {
-    give({number, rank, peer}, call, call.kind == Kind::reducescatter ? peer * call.count : 0,
+    post({number, rank, peer}, call, call.kind == Kind::reducescatter ? peer * call.count : 0,
          is_silent ? 0 : call.count);
     keys.emplace_back(number, peer, rank);
   }
-  const std::vector<Parcel> parcels = take(keys, aborted);
+  const std::vector<Message> messages = collect(keys, aborted);
   std::vector<const std::byte*> inputs;
   auto* to = static_cast<std::byte*>(call.to);
-  for (const auto& [other, bytes] : parcels) {
+  for (const auto& [other, bytes] : messages) {
     EXPECT(std::tie(other.kind, other.count, other.dtype, other.op, other.peer) ==
            std::tie(call.kind, call.count, call.dtype, call.op, call.peer));
     inputs.push_back(bytes.data());

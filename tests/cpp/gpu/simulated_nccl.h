@@ -1,3 +1,4 @@
+// Simulates NCCL's collectives among the threads of one process.
 #pragma once
 
 #include <atomic>
@@ -23,15 +24,15 @@ class SimulatedNccl {
   void run(int rank, const std::vector<NcclCall>& calls, const std::atomic<bool>& aborted);
 
  private:
-  struct Parcel {
+  struct Message {
     NcclCall call;
     std::vector<std::byte> bytes;
   };
   /// The number of a collective or message, its sender, and its receiver.
   using Key = std::tuple<std::int64_t, int, int>;
 
-  void give(const Key& key, const NcclCall& call, std::int64_t first, std::int64_t count);
-  std::vector<Parcel> take(const std::vector<Key>& keys, const std::atomic<bool>& aborted);
+  void post(const Key& key, const NcclCall& call, std::int64_t first, std::int64_t count);
+  std::vector<Message> collect(const std::vector<Key>& keys, const std::atomic<bool>& aborted);
   void run_collective(int rank, const NcclCall& call, const std::atomic<bool>& aborted);
 
   int size_;
@@ -39,7 +40,7 @@ class SimulatedNccl {
   std::vector<std::int64_t> next_call_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::multimap<Key, Parcel> parcels_;
+  std::multimap<Key, Message> messages_;
 };
 
 }  // namespace roundel::test

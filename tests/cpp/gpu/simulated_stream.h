@@ -1,3 +1,4 @@
+// Simulates a CUDA stream.
 #pragma once
 
 #include <condition_variable>
@@ -9,8 +10,8 @@
 
 namespace roundel::test {
 
-/// Runs work in order on a thread of its own, each piece after a random delay. So whatever is not
-/// ordered by an event really does race.
+/// Runs work in order on its own thread, with random delays. So work that no event orders really
+/// does race.
 class SimulatedStream {
  public:
   explicit SimulatedStream(unsigned seed) : random_(seed), thread_([this] { serve(); }) {}
