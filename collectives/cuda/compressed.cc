@@ -1,6 +1,9 @@
-// The CPU's scheme on the device. Chunk c is the c-th window of every share. The host reduces it in
-// float32, so that each seat has a shard with a window for each host; the hosts swap compressed
-// partials, and then compressed totals; and the host gathers the shards again.
+// The GPU allreduce with compression between hosts. It follows the CPU's scheme, which
+// hierarchical/quantized.cc explains. Chunk c is window c of every share, and takes three stages:
+//
+//   1. A local reducescatter in float32 leaves each rank a *shard*, with one window for each host.
+//   2. The hosts exchange compressed partials, and then compressed totals.
+//   3. A local allgather collects the shards.
 #include "base/errors.h"
 #include "collectives/cuda/gpu_algorithms.h"
 #include "collectives/hierarchical/block_shares.h"
@@ -40,7 +43,7 @@ class Compressed {
   }
 
  private:
-  // The buffer holds the seats' shards, and then two more in encoded form.
+  // The buffer holds one shard for each local rank, followed by two in encoded form.
   std::int64_t window() const { return blocks_ * kBlockScalars; }
   std::byte* shard(int local_rank) const {
     return job_.buffer.data() + plan_.bytes(window() * hosts_ * local_rank);
@@ -69,7 +72,7 @@ class Compressed {
     co_await local_->enqueue(call, job_.device.stream());
   }
 
-  /// Sends what an action has made: the partials to their owners, or the own total to all.
+  /// Sends the output of an action: the partials to their owners, or this host's total to all.
   Task<> exchange(Action made) const {
     std::vector<NcclCall> calls;
     const auto add = [&](Kind kind, std::byte* memory, int owner, int peer) {
@@ -131,7 +134,7 @@ class Compressed {
   int host_ = cross_.rank();
   BlockShares shares_{plan_, hosts_, local_size_};
   std::int64_t block_bytes_ = static_cast<std::int64_t>(coding::block_bytes(plan_.compression));
-  /// In a window: at most, and in the current chunk, which begins at `start_`.
+  /// Blocks per window: the limit, and the number in the current chunk, which begins at `start_`.
   std::int64_t max_blocks_ = 0;
   std::int64_t blocks_ = 0;
   std::int64_t start_ = 0;

@@ -47,7 +47,7 @@ class Gpu {
   bool poll() { return is_open_ && tracker_->poll(); }
   /// The slower checks, to run when idle. Throws if launched work can no longer finish.
   void check();
-  /// For a clean exit, with nothing in flight.
+  /// For a clean exit, with no pending work.
   void close();
   /// Aborts the running collectives. Returns whether the stream has drained, so that no tensor is
   /// still in use. It cannot drain while it waits for one of the program's own kernels.

@@ -108,8 +108,7 @@ class Halving {
     return partial;
   }
 
-  /// Bytes per scalar. A single host sends its partial in the wire type, and a larger range sends
-  /// totals.
+  /// Bytes per scalar. A single host sends its partial in the wire type. Several send totals.
   std::int64_t width_from(HostRange range) const {
     return range.size() == 1 ? plan_.bytes(1) : arithmetic_.total_bytes(1);
   }
@@ -160,8 +159,7 @@ class Halving {
   std::byte* totals_ =
       comm_.borrow_scratch(arithmetic_.total_bytes(kPipelineDepth * rail_.slice_size()));
   std::byte* spare_ = comm_.borrow_scratch(plan_.bytes(kPipelineDepth * rail_.slice_size()));
-  /// By level: the chunks that have passed it on the way up, and that have reached it on the way
-  /// down.
+  /// By level: the chunks that have passed it going up, and that have reached it going down.
   std::vector<ChunkCounter> reduced_ = std::vector<ChunkCounter>(levels_.size());
   std::vector<ChunkCounter> to_gather_ = std::vector<ChunkCounter>(levels_.size());
 };

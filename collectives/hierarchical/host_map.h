@@ -64,8 +64,7 @@ class HostMap {
     return total;
   }
 
-  /// The other hosts, starting with the next one, so that hosts do not all send to the same one
-  /// first.
+  /// The other hosts, starting with the next one, so that not all send to the same host first.
   std::vector<int> others() const {
     std::vector<int> hosts;
     for (int distance = 1; distance < count(); ++distance)

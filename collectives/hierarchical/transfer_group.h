@@ -1,5 +1,4 @@
-// Sends and receives that make progress together and are awaited together, like the requests of one
-// MPI_Waitall.
+// Sends and receives that progress and are awaited together, like the requests of one MPI_Waitall.
 #pragma once
 
 #include <deque>

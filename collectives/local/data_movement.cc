@@ -82,8 +82,7 @@ void copy_from_parts(Channel& channel, const Plan& plan, Sources parts) {
   }
 }
 
-// Here and in alltoall, a rank copies its own window after it has posted, while the others catch
-// up.
+// Here and in alltoall, a rank copies its own window after posting, while the others catch up.
 Task<> allgather(Channel& channel, const Plan& plan) {
   const Outputs outputs(plan, channel.rank());
   if (channel.size() == 1) co_return outputs.copy_own(0, plan.longest);
