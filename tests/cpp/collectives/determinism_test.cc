@@ -2,6 +2,7 @@
 #include <random>
 #include <thread>
 
+#include "collectives/algorithm_table.h"
 #include "support/arrays.h"
 #include "support/catch.h"
 #include "support/media.h"
@@ -77,8 +78,11 @@ TEST_CASE("A sum has the same bits on all ranks, whatever the algorithm, fusion 
   };
   on_one_host({{"ROUNDEL_BATCH_DELAY_US", "0"}});
   on_one_host({{"ROUNDEL_FUSION_BYTES", "0"}});
-  on_one_host({{"ROUNDEL_ALLREDUCE", "one_shot"}, {"ROUNDEL_FUSION_BYTES", "2K"}});
-  on_one_host({{"ROUNDEL_ALLREDUCE", "two_shot"}, kHoldBack});
+  for (const std::string& algorithm : algorithm_names(Tunable::allreduce)) {
+    CAPTURE(algorithm);
+    on_one_host({{"ROUNDEL_ALLREDUCE", algorithm}, {"ROUNDEL_FUSION_BYTES", "2K"}});
+    on_one_host({{"ROUNDEL_ALLREDUCE", algorithm}, kHoldBack});
+  }
 }
 
 }  // namespace

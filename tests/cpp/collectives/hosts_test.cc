@@ -2,6 +2,7 @@
 #include <cstring>
 #include <random>
 
+#include "collectives/algorithm_table.h"
 #include "collectives/hierarchical/segments.h"
 #include "support/catch.h"
 #include "support/exercise.h"
@@ -124,8 +125,10 @@ TEST_CASE("All ranks of a host may have joined") {
     }
     runtime.join();
   };
-  on_hosts("abbcdde", body,
-           {{"ROUNDEL_CROSS_ALLREDUCE", GENERATE("doubling", "direct", "halving")}});
+  for (const std::string& algorithm : algorithm_names(Tunable::cross_allreduce)) {
+    CAPTURE(algorithm);
+    on_hosts("abbcdde", body, {{"ROUNDEL_CROSS_ALLREDUCE", algorithm}});
+  }
 }
 
 /// The reference sum of one scalar: rank order within a host, and then up the tree of hosts.
@@ -188,7 +191,10 @@ TEST_CASE("Across hosts, a sum has the reference's bits whatever the algorithm a
       EXPECT(runtime.rank() > 0 || std::equal(share.begin(), share.end(), answers[type].begin()));
     }
   };
-  on_hosts(layout, body, {{"ROUNDEL_CROSS_ALLREDUCE", GENERATE("doubling", "direct", "halving")}});
+  for (const std::string& algorithm : algorithm_names(Tunable::cross_allreduce)) {
+    CAPTURE(algorithm);
+    on_hosts(layout, body, {{"ROUNDEL_CROSS_ALLREDUCE", algorithm}});
+  }
 }
 
 TEST_CASE("Across hosts, a mean of the largest values neither overflows nor wraps") {
