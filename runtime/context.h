@@ -11,7 +11,7 @@
 
 namespace roundel {
 
-/// The parts of a rank that all of its process sets share.
+/// References to the parts of a rank that all of its process sets share.
 struct Context {
   const Settings& settings;
   const Log& log;

@@ -9,7 +9,7 @@
 #include "runtime/ops/operation_pool.h"
 #include "runtime/ops/validation.h"
 #include "runtime/startup/preflight.h"
-#include "runtime/startup/start_log.h"
+#include "runtime/startup/start_report.h"
 #include "transports/mpi/module.h"
 
 namespace roundel {
@@ -26,7 +26,7 @@ std::unique_ptr<TcpNetwork> open_network(Bootstrap& bootstrap, SharedSegment& ma
 
 void stop_using_mpi() { load_mpi_module().note_lost_peer(); }
 
-/// A rank exchanges heartbeats with each peer that it comes to wait for.
+/// A rank starts exchanging heartbeats with a peer when it first waits for that peer.
 std::optional<Transport::Network> data_path_of(TcpNetwork* network) {
   if (network == nullptr) return std::nullopt;
   return Transport::Network{network->data_connections(), [network](int peer) {
@@ -81,14 +81,14 @@ Diagnostics& Coordinator::diagnostics() {
   return diagnostics_;
 }
 
-// Asked before anything is submitted, so that a refused call leaves nothing in flight.
+// Called before anything is submitted, so that a rejected call leaves nothing in flight.
 void Coordinator::check_may_wait() const {
   check_process();
   if (scheduler_.holds_engine()) reject("a hook cannot wait for an operation");
 }
 
 std::shared_ptr<Operation> Coordinator::submit(Request&& request, bool will_wait) {
-  // The heap is quick for an operation that ends before the next begins.
+  // A blocking operation is freed before the next is allocated, so malloc is fast enough for it.
   auto operation = will_wait ? std::make_shared<Operation>(std::move(request), Control::none)
                              : make_pooled_operation(std::move(request));
   submit(operation, will_wait);
@@ -103,14 +103,15 @@ void Coordinator::submit(const std::shared_ptr<Operation>& operation, bool will_
   const int rank = topology_.rank;
   operation->bytes = validate(own, (other ? other : world_)->members(), rank);
   engine_.waiters().note_caller();
-  // An idle engine watches nobody, and would match this with what a failed rank has left behind.
+  // An idle engine does not check on its peers. Without this check, the operation could be matched
+  // with one that a failed rank announced earlier.
   if (const auto failure = health_.known_failure(); failure && !scheduler_.holds_engine()) {
     scheduler_.abort(*failure);
   }
   if (own.name.empty() && (other ? other : world_)->members().size() > 1) {
     check_unnamed_order(*operation);
   }
-  if (will_wait && !other && !is_pairwise(own.collective) && try_shortcut(operation)) return;
+  if (will_wait && !other && !is_pairwise(own.collective) && try_fast_path(operation)) return;
   if (own.collective == Collective::send) other = sets_.pair(rank, own.root);
   if (own.collective == Collective::receive) other = sets_.pair(own.root, rank);
 
@@ -122,12 +123,13 @@ void Coordinator::submit(const std::shared_ptr<Operation>& operation, bool will_
       operation->error = error;  // It is still announced, so that all ranks learn of it.
     }
   }
-  // A program that goes by hooks alone never waits, so its operations are collected here.
+  // A program that uses only completion hooks never waits, so its finished operations are freed
+  // here.
   if (own.hooks.completed) collect();
   enqueue(operation, other ? *other : *world_, will_wait);
 }
 
-// Either thread's operation may already be matched with the wrong one elsewhere, so the job ends.
+// A race aborts the job, because other ranks may already have matched the wrong operations.
 void Coordinator::check_unnamed_order(Operation& operation) {
   operation.is_matched_by_order = true;
   if (!scheduler_.holds_engine() && unnamed_order_.is_racing(operation)) {
@@ -142,23 +144,24 @@ void Coordinator::check_unnamed_order(Operation& operation) {
   }
 }
 
-// For the world alone: a rank that lives on shortcuts must be in a position to miss any peer.
-bool Coordinator::try_shortcut(const std::shared_ptr<Operation>& operation) {
-  auto outcome = Controller::Shortcut::declined;
-  if (transport_.is_networked() || !diagnostics_.allows_shortcuts()) return false;
+// Only the global process set has a fast path. A rank that takes it every time never runs the
+// engine's health checks, so each round must include every peer in order to notice a lost one.
+bool Coordinator::try_fast_path(const std::shared_ptr<Operation>& operation) {
+  auto outcome = Controller::FastPath::declined;
+  if (transport_.is_networked() || !diagnostics_.allows_fast_path()) return false;
   const UnnamedOrder::BlockingCall call(unnamed_order_, *operation, true);
   scheduler_.if_engine_is_free([&](int spins) {
-    if (registry_.is_empty()) outcome = world_->try_shortcut(*operation, spins);
-    if (outcome == Controller::Shortcut::begun) {
+    if (registry_.is_empty()) outcome = world_->try_fast_path(*operation, spins);
+    if (outcome == Controller::FastPath::started) {
       registry_.claim_name(*operation);
-      registry_.admit(operation, world_->log(), true);
+      registry_.admit(operation, world_->set_record(), true);
     }
   });
-  if (outcome == Controller::Shortcut::finished) {
+  if (outcome == Controller::FastPath::finished) {
     const Stage end = operation->error ? Stage::failed : Stage::succeeded;
     operation->stage.store(end, std::memory_order_relaxed);
   }
-  return outcome != Controller::Shortcut::declined;
+  return outcome != Controller::FastPath::declined;
 }
 
 void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Controller& controller,
@@ -167,7 +170,7 @@ void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Controlle
     reject("{} '{}' is already in flight; wait for it before using its name again",
            name_of(operation->request.collective), operation->request.name);
   }
-  registry_.admit(operation, controller.log(), will_wait);
+  registry_.admit(operation, controller.set_record(), will_wait);
   if (operation->is_matched_by_order) unnamed_order_.note_queued(*operation);
   const SubmissionQueue::Outcome outcome = controller.queue().push(*operation, will_wait);
   if (outcome == SubmissionQueue::Outcome::closed) {
@@ -183,12 +186,12 @@ void Coordinator::enqueue(const std::shared_ptr<Operation>& operation, Controlle
 void Coordinator::wait(Operation& operation, GpuStream consumer) {
   check_process();
   {
-    const UnnamedOrder::BlockingCall call(unnamed_order_, operation, operation.trail.is_blocking);
+    const UnnamedOrder::BlockingCall call(unnamed_order_, operation, operation.trace.is_blocking);
     block_on(operation);
   }
   collect();
   operation.throw_if_failed();
-  if (operation.done) order_behind(operation, consumer);
+  if (operation.done) make_stream_wait(operation, consumer);
 }
 
 void Coordinator::block_on(const Operation& operation) {
@@ -197,13 +200,14 @@ void Coordinator::block_on(const Operation& operation) {
   scheduler_.wait(operation);
 }
 
-void Coordinator::order_behind(Operation& operation, GpuStream consumer) {
+void Coordinator::make_stream_wait(Operation& operation, GpuStream consumer) {
   if (operation.consumer) *operation.consumer = consumer;
   if (operation.stage == Stage::succeeded) return;
   try {
     gpu_.open_any().api().wait(consumer, operation.done.get());
   } catch (const Error&) {
-    // If the device has faulted, the engine is about to say when, and whose fault it was.
+    // If the device has faulted, the engine is about to report a better error, which names the
+    // rank.
     const Clock::time_point deadline = after(Seconds(5));
     while (operation.stage == Stage::launched && Clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -232,7 +236,7 @@ void Coordinator::collect() {
 
 std::shared_ptr<Operation> Coordinator::submit_control(Control control, Controller& controller,
                                                        std::span<const int> ranks) {
-  // Named, so that they leave the order of the program's unnamed operations alone.
+  // Control operations have a name, so that they do not disturb the order of unnamed operations.
   const auto operation =
       std::make_shared<Operation>(Request{.collective = Collective::barrier,
                                           .name = "roundel.control",
@@ -242,7 +246,8 @@ std::shared_ptr<Operation> Coordinator::submit_control(Control control, Controll
   return operation;
 }
 
-// The other ranks act on an interrupted call all the same, so it must be neither lost nor doubled.
+// The other ranks still see an operation whose wait was interrupted. Repeating the call must
+// therefore resume that operation, and not submit a second one.
 std::shared_ptr<Operation> Coordinator::run_control(
     Control control, const std::vector<std::shared_ptr<Controller>>& controllers,
     std::span<const int> ranks) {
@@ -259,7 +264,8 @@ std::shared_ptr<Operation> Coordinator::run_control(
   return ended[0];
 }
 
-// Each set has a join of its own, so none takes this rank for absent once it is back at work.
+// Each process set has its own join, so that no set treats this rank as joined after it has
+// resumed.
 int Coordinator::join(int device) {
   check_may_wait();
   if (device != kCpu) gpu_.open(device);
@@ -281,7 +287,7 @@ void Coordinator::remove_process_set(int id) {
   check_may_wait();
   const std::scoped_lock lock(control_mutex_);
   run_control(Control::remove_set, {world_}, sets_.check_removable(id));
-  // The team closes in its own order, after whatever its members had submitted.
+  // Closing is an operation of the set itself, so it runs after whatever the members had submitted.
   if (const auto controller = sets_.remove(id))
     wait(*submit_control(Control::close, *controller), nullptr);
 }

@@ -10,7 +10,8 @@
 
 namespace roundel {
 
-/// One rank of a job: owns all its parts, and is the way in for the program's threads.
+/// Implements `Runtime`. It owns all the parts of one rank, and is the entry point through which
+/// the program's threads submit operations and wait for them.
 class Coordinator {
  public:
   /// A null `gpu_driver` means the CUDA module.
@@ -20,7 +21,7 @@ class Coordinator {
   ~Coordinator();
 
   const Topology& topology() const { return topology_; }
-  /// Whether the ranks met through MPI.
+  /// Whether the rendezvous used MPI.
   bool uses_mpi() const { return uses_mpi_; }
   const HealthMonitor& health() const { return health_; }
   const Settings& settings() const { return settings_; }
@@ -33,12 +34,12 @@ class Coordinator {
   /// `will_wait` promises that `wait` follows at once.
   std::shared_ptr<Operation> submit(Request&& request, bool will_wait);
   void submit(const std::shared_ptr<Operation>& operation, bool will_wait);
-  /// For a CUDA operation, orders `consumer` behind it. Throws the operation's error.
+  /// Throws the operation's error. For a CUDA operation, it makes `consumer` wait for the result.
   void wait(Operation& operation, GpuStream consumer);
   bool poll(const Operation& operation);
 
   int join(int device);
-  /// How many have completed.
+  /// How many joins have completed.
   int joins() const { return joins_; }
   int add_process_set(std::vector<int> ranks);
   void remove_process_set(int id);
@@ -50,17 +51,17 @@ class Coordinator {
   void check_process() const;
   void check_may_wait() const;
   void check_unnamed_order(Operation& operation);
-  /// Returns whether the operation is finished or under way.
-  bool try_shortcut(const std::shared_ptr<Operation>& operation);
+  /// Returns whether the fast path has finished or started the operation.
+  bool try_fast_path(const std::shared_ptr<Operation>& operation);
   void enqueue(const std::shared_ptr<Operation>& operation, Controller& controller, bool will_wait);
   std::shared_ptr<Operation> submit_control(Control control, Controller& controller,
                                             std::span<const int> ranks = {});
-  /// Runs a control operation in each team, or resumes the one whose wait was interrupted.
+  /// Runs a control operation on each controller, or resumes the one whose wait was interrupted.
   std::shared_ptr<Operation> run_control(
       Control control, const std::vector<std::shared_ptr<Controller>>& controllers,
       std::span<const int> ranks = {});
   void block_on(const Operation& operation);
-  void order_behind(Operation& operation, GpuStream consumer);
+  void make_stream_wait(Operation& operation, GpuStream consumer);
   void collect();
 
   int fork_generation_;

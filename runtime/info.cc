@@ -1,3 +1,4 @@
+// Implements the queries of roundel/info.h.
 #include "roundel/info.h"
 
 #include "base/errors.h"

@@ -1,3 +1,4 @@
+// Implements `Runtime` and `Handle`, which start a `Coordinator` and forward to it.
 #include "roundel/runtime.h"
 
 #include <algorithm>
@@ -13,13 +14,13 @@
 #include "runtime/startup/elastic.h"
 #include "runtime/startup/launch.h"
 #include "runtime/startup/settings.h"
-#include "runtime/watchdog/thread_census.h"
+#include "runtime/watchdog/thread_scanner.h"
 
 namespace roundel {
 namespace {
 
-/// The launcher's id names the job's first runtime. Any other gets a suffix after a dash, since its
-/// sockets and dumps must have names of their own.
+/// The first runtime of a job uses the launcher's job id as its name. Later ones get a dash and a
+/// suffix, since their sockets and dumps need distinct names.
 std::string name_for_runtime(const Config& config, const Settings& settings) {
   constexpr std::size_t kLongestId = 32;
   if (settings.job.size() > kLongestId ||
@@ -34,35 +35,37 @@ std::string name_for_runtime(const Config& config, const Settings& settings) {
   return is_first || settings.job.empty() ? settings.job : settings.job + "-";
 }
 
-std::shared_ptr<Coordinator> meet(const Config& config, Settings settings,
-                                  const Deadline& deadline) {
+std::shared_ptr<Coordinator> start_coordinator(const Config& config, Settings settings,
+                                               const Deadline& deadline) {
   settings.job = name_for_runtime(config, settings);
-  const auto census = std::make_shared<ThreadCensus>();
-  const auto describe_caller = [census, given = config.describe_caller] {
-    return given ? given() : (*census)();
+  const auto thread_scanner = std::make_shared<ThreadScanner>();
+  const auto describe_caller = [thread_scanner, given = config.describe_caller] {
+    return given ? given() : (*thread_scanner)();
   };
   const std::unique_ptr<Bootstrap> bootstrap = detect_launch(config, settings, deadline);
-  // In a forked child its threads do not exist, and its memory is the parent's business.
+  // A forked child must not destroy the coordinator: its threads do not exist there, and its shared
+  // memory is still in use by the parent.
   std::shared_ptr<Coordinator> coordinator(
       new Coordinator(*bootstrap, std::move(settings), deadline, nullptr, describe_caller,
                       config.describe_stacks),
       [](Coordinator* ending) {
         if (ending->is_in_own_process()) delete ending;
       });
-  census->discount_new_threads();
+  thread_scanner->exclude_new_threads();
   return coordinator;
 }
 
 std::shared_ptr<Coordinator> join_job(const Config& config, const Settings& settings) {
-  // A worker may still run a job of its own threads.
+  // An elastic worker may also start a separate job on its own threads, with its own rendezvous.
   if (settings.worker >= 0 && settings.rendezvous.empty()) {
-    return join_next_generation(config, settings, meet);
+    return join_next_generation(config, settings, start_coordinator);
   }
-  return meet(config, settings, {after(settings.start_timeout), config.check_interrupt});
+  return start_coordinator(config, settings,
+                           {after(settings.start_timeout), config.check_interrupt});
 }
 
 std::shared_ptr<Coordinator> start(const Config& config) {
-  // The program has put this job together itself, so it is none of the launcher's business.
+  // The program has configured this job itself, so the launcher is not involved.
   if (config.settings.contains("ROUNDEL_RANK")) {
     return join_job(config, read_settings(config.settings));
   }
@@ -199,7 +202,7 @@ bool Runtime::should_stop() {
 int Runtime::generation() const { return coordinator_->settings().generation; }
 
 HostChange Runtime::check_hosts(HostChange known) {
-  // The enumerators are two bits, of which each is reduced by itself.
+  // `HostChange` is a mask of two bits. The maximum of each bit over the ranks gives their union.
   const int own = static_cast<int>(known) | static_cast<int>(coordinator_->health().check_job());
   const auto bits = std::make_shared<std::array<std::int32_t, 2>>(std::array{own & 1, own & 2});
   run({.operands = {in_place({.data = bits->data(), .dtype = DType::int32, .shape = {2}})},
@@ -217,6 +220,18 @@ void Runtime::confirm_state(std::int64_t commits) {
 std::map<std::string, std::string> Runtime::seat_variables() const {
   if (generation() < 0) return {};
   return Membership::of_this_process().foreign_variables();
+}
+
+void Runtime::start_timeline(const std::string& path, bool mark_cycles) {
+  coordinator_->diagnostics().start_timeline(path, mark_cycles);
+}
+
+void Runtime::stop_timeline() { coordinator_->diagnostics().stop_timeline(); }
+
+Stats Runtime::stats() const { return coordinator_->diagnostics().stats(); }
+
+std::string Runtime::dump_recorder(const std::string& folder) const {
+  return coordinator_->diagnostics().dump(folder);
 }
 
 void Runtime::abort(const std::string& reason) {

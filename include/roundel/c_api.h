@@ -1,7 +1,7 @@
 /* Roundel's C interface. It mirrors the C++ one, whose headers say what each part means.
  *
  * A function that returns roundel_status gives ROUNDEL_OK or an error code; roundel_last_error()
- * then has the message. A null runtime stands for the default one, which roundel_init starts. */
+ * then has the message. A null runtime means the default one, which roundel_init starts. */
 #ifndef ROUNDEL_C_API_H
 #define ROUNDEL_C_API_H
 
@@ -111,12 +111,12 @@ typedef struct {
  * later releases add fields. */
 typedef struct {
   size_t struct_size;
-  const char* const* settings; /* Names and values in turn, ended by a null; or null. */
+  const char* const* settings; /* Alternating names and values, null-terminated; or null. */
   const void* mpi_comm;        /* Points to an MPI_Comm, or is null. */
 } roundel_config;
 #define ROUNDEL_CONFIG_INIT {sizeof(roundel_config), NULL, NULL}
 
-/* The request and its arrays are copied. The tensors' memory must last until it is complete. */
+/* The request and its arrays are copied. The tensors must stay valid until it completes. */
 typedef struct {
   size_t struct_size;
   double prescale;
@@ -166,10 +166,10 @@ typedef struct {
 
 /* Why a reduction's result holds a NaN or an Inf. */
 typedef struct {
-  const char* message; /* Null if it holds none, or was not checked. The rest is then zero. */
+  const char* message; /* Null if the result is finite or unchecked. The rest is then zero. */
   size_t index;        /* The request's first tensor with such a result. */
   int cause;
-  int rank; /* The lowest to which the cause applies, or -1 for ROUNDEL_CAUSE_OVERFLOW. */
+  int rank; /* The lowest rank with that cause, or -1 for ROUNDEL_CAUSE_OVERFLOW. */
 } roundel_verdict;
 
 /* See Parameter and ReducerOptions in reducer.h. Start from ROUNDEL_REDUCER_OPTIONS_INIT. */
@@ -218,7 +218,7 @@ ROUNDEL_API roundel_status roundel_shutdown(void);
 /* Further runtimes, such as one for each thread. `config` may be null. */
 ROUNDEL_API roundel_status roundel_runtime_create(const roundel_config* config,
                                                   roundel_runtime** runtime);
-/* Makes a whole job in this process: one runtime for each of `count` threads to use. */
+/* Creates a whole job in this process: `count` runtimes, one for each thread. */
 ROUNDEL_API roundel_status roundel_runtime_create_all(int count, roundel_runtime** runtimes);
 ROUNDEL_API void roundel_runtime_destroy(roundel_runtime* runtime);
 
@@ -227,7 +227,7 @@ ROUNDEL_API roundel_status roundel_size(roundel_runtime* runtime, int* size);
 ROUNDEL_API roundel_status roundel_local_rank(roundel_runtime* runtime, int* rank);
 ROUNDEL_API roundel_status roundel_local_size(roundel_runtime* runtime, int* size);
 
-/* Both give a handle to release, unless `handle` is null. */
+/* Both return a handle, which the caller must release, unless `handle` is null. */
 ROUNDEL_API roundel_status roundel_submit(roundel_runtime* runtime, const roundel_request* request,
                                           roundel_handle** handle);
 ROUNDEL_API roundel_status roundel_run(roundel_runtime* runtime, const roundel_request* request,
@@ -235,7 +235,7 @@ ROUNDEL_API roundel_status roundel_run(roundel_runtime* runtime, const roundel_r
 ROUNDEL_API roundel_status roundel_wait(roundel_handle* handle);
 ROUNDEL_API roundel_status roundel_wait_on_stream(roundel_handle* handle, void* stream);
 ROUNDEL_API roundel_status roundel_poll(roundel_handle* handle, int* is_complete);
-/* What these three point to lasts until the handle is released. */
+/* The pointers that these three return are valid until the handle is released. */
 ROUNDEL_API roundel_status roundel_output(roundel_handle* handle, size_t index,
                                           roundel_tensor* output);
 ROUNDEL_API roundel_status roundel_received_splits(roundel_handle* handle, size_t index,
@@ -268,7 +268,7 @@ ROUNDEL_API roundel_status roundel_reducer_has_gradient(roundel_reducer* reducer
                                                         int index, int* has_gradient);
 ROUNDEL_API roundel_status roundel_reducer_batch_weight(roundel_reducer* reducer, int optimizer,
                                                         double* weight);
-/* The message lasts until the step ends. */
+/* The message is valid until the step ends. */
 ROUNDEL_API roundel_status roundel_reducer_non_finite(roundel_reducer* reducer, int optimizer,
                                                       roundel_verdict* verdict);
 
@@ -280,7 +280,7 @@ ROUNDEL_API roundel_status roundel_remove_process_set(roundel_runtime* runtime, 
 ROUNDEL_API roundel_status roundel_should_stop(roundel_runtime* runtime, int* should_stop);
 ROUNDEL_API roundel_status roundel_abort(roundel_runtime* runtime, const char* reason);
 
-/* In an elastic job, roundel_shutdown and then roundel_init lead into the next generation. */
+/* In an elastic job, call roundel_shutdown and then roundel_init to join the next generation. */
 ROUNDEL_API roundel_status roundel_generation(roundel_runtime* runtime, int* generation);
 ROUNDEL_API roundel_status roundel_check_hosts(roundel_runtime* runtime, int* change);
 ROUNDEL_API roundel_status roundel_confirm_state(roundel_runtime* runtime, int64_t commits);
@@ -289,7 +289,7 @@ ROUNDEL_API roundel_status roundel_start_timeline(roundel_runtime* runtime, cons
                                                   int mark_cycles);
 ROUNDEL_API roundel_status roundel_stop_timeline(roundel_runtime* runtime);
 ROUNDEL_API roundel_status roundel_get_stats(roundel_runtime* runtime, roundel_stats* stats);
-/* `folder` and `path` may be null. The path lasts until this thread's next such call. */
+/* `folder` and `path` may be null. The path is valid until this thread calls this again. */
 ROUNDEL_API roundel_status roundel_dump_recorder(roundel_runtime* runtime, const char* folder,
                                                  const char** path);
 

@@ -1,3 +1,4 @@
+// The exception that Roundel throws, with its codes and causes.
 #pragma once
 
 #include <cstdint>
@@ -11,28 +12,28 @@ namespace roundel {
 
 enum class ErrorCode : std::uint8_t {
   invalid_argument = 1,  ///< This rank's call or setting is wrong.
-  mismatch,              ///< Ranks disagree. All of them get the error and can go on.
+  mismatch,              ///< Ranks disagree. All of them get the error and can continue.
   peer_lost,             ///< A rank that the operation needs has exited, died or failed.
   not_running,           ///< The runtime is shut down, or belongs to a parent process.
-  unsupported,           ///< The request is well formed, but cannot be served.
+  unsupported,           ///< The request is valid, but Roundel cannot run it.
   out_of_memory,
   device,      ///< CUDA or NCCL failed.
   system,      ///< The operating system or MPI failed.
   stalled,     ///< Ranks wait for operations that cannot match, or past ROUNDEL_STALL_TIMEOUT.
-  non_finite,  ///< A reduction met a NaN or an Inf. All members get the error and can go on.
-  dismissed,   ///< This process is no member of its elastic job any more, and should exit.
+  non_finite,  ///< A reduction has a NaN or an Inf. All members get the error and can continue.
+  dismissed,   ///< This process has been removed from its elastic job, and should exit.
 };
 
-/// What became of the rank that a `peer_lost` or `stalled` error goes back to.
+/// What happened to the rank that caused a `peer_lost` or `stalled` error.
 struct Failure {
   enum class Kind : std::uint8_t {
     exited,       ///< It left cleanly, but was still needed.
     failed,       ///< It had an error of its own.
-    died,         ///< Its process ended without a word.
-    frozen,       ///< It gave no heartbeat.
-    unreachable,  ///< No connection to it came about.
-    stalled,      ///< It found a wait that could not end, which may be another rank's fault.
-    absent,       ///< It did not take part in the start of the job.
+    died,         ///< Its process ended without an exit notice.
+    frozen,       ///< Its heartbeats stopped.
+    unreachable,  ///< No connection to it could be made.
+    stalled,      ///< It detected a wait that cannot end, which may be another rank's fault.
+    absent,       ///< It never reached the rendezvous.
   };
 
   Kind kind{};
@@ -50,7 +51,7 @@ class ROUNDEL_API Error : public std::runtime_error {
       : std::runtime_error(message), code_(code), failure_(std::move(failure)) {}
 
   ErrorCode code() const noexcept { return code_; }
-  /// Null unless the error goes back to a known rank.
+  /// Null unless a known rank caused the error.
   const std::shared_ptr<const Failure>& failure() const noexcept { return failure_; }
 
  private:

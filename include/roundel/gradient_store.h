@@ -1,5 +1,5 @@
-// What a framework implements to run on the `Reducer`. A program whose gradients have fixed
-// buffers does not need it.
+// The interface that a framework implements to use the `Reducer`. A program whose gradients have
+// fixed buffers does not need it.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,8 @@
 
 namespace roundel {
 
-/// In place of a parameter's index: the batch's weight, a float64 that is reduced with the buckets.
+/// Used in place of a parameter's index to mean the batch weight, a float64 that is reduced with
+/// the buckets.
 inline constexpr int kBatchWeight = -1;
 
 /// One parameter's error feedback for `Compression::int8`: two arrays as in `Residual`. A reduction
@@ -20,27 +21,29 @@ struct ResidualBuffers {
   Tensor draft{};
   /// The loss scale under which `settled` was written.
   double loss_scale = 1.0;
-  /// The store resets it when the program clears the gradient.
+  /// Whether `draft` has been written in this step. The store resets it when the program clears the
+  /// gradient.
   bool has_draft = false;
 };
 
-/// Holds one optimizer's gradients for the reducer, which calls it from the program's own calls.
+/// Holds one optimizer's gradients for the reducer, which calls it only inside the program's own
+/// calls.
 ///
 /// A gradient has up to three parts. The *local* part is what this rank has computed and not sent.
-/// The part *in flight* is between `take` and `give_back`. The *reduced* part is the sum of earlier
-/// results, and is never sent again.
+/// The part *in flight* is being reduced, from `take` until `give_back`. The *reduced* part is the
+/// sum of earlier results, and is never sent again.
 class ROUNDEL_API GradientStore {
  public:
   struct State {
     bool is_local = false;
-    /// The local part's sparse dimensions, or 0 if it is dense.
+    /// The number of sparse dimensions of the local part, or 0 if it is dense.
     int sparse_dims = 0;
     /// Whether the program has cleared the part in flight.
     bool is_withdrawn = false;
   };
   struct Buffer {
     Tensor gradient{};
-    /// Held until nothing, a GPU included, uses the memory.
+    /// Keeps the memory alive until neither the CPU nor a GPU uses it.
     std::shared_ptr<void> owner{};
     ResidualBuffers* residual = nullptr;
   };
@@ -50,7 +53,7 @@ class ROUNDEL_API GradientStore {
 
     auto operator<=>(const Sparse&) const = default;
   };
-  /// Which kinds of backward pass the gradients hold.
+  /// Whether the gradients come from backward passes with a batch weight, without one, or both.
   struct Weighting {
     bool has_weighted = false;
     bool has_unweighted = false;
@@ -58,7 +61,8 @@ class ROUNDEL_API GradientStore {
   struct Outcome {
     bool is_weighted = false;
     bool has_joined_ranks = false;
-    /// If not, the next step copies the gradients from one rank.
+    /// Whether all ranks ran the same passes. If not, the next step copies the gradients from one
+    /// rank.
     bool are_ranks_in_step = true;
   };
 
@@ -72,8 +76,9 @@ class ROUNDEL_API GradientStore {
   /// The `cudaStream_t` on which the program uses that GPU's tensors.
   virtual void* stream(int device) = 0;
 
-  /// Gives a bucket's parameters, in the order of their gradients. If it `is_only`, nothing starts
-  /// before the pass ends. A framework can save hooks by marking a whole bucket ready at once.
+  /// Reports a bucket's parameters, in the order in which their gradients are computed. A framework
+  /// can use fewer hooks by marking a whole bucket ready at once. If `is_only`, this is the
+  /// optimizer's only bucket, and nothing starts before the pass ends.
   virtual void planned(std::span<const int> /*bucket*/, bool /*is_only*/) {}
   /// The backward pass has added to the local part. Returns whether that may be taken before the
   /// pass ends.
@@ -84,22 +89,24 @@ class ROUNDEL_API GradientStore {
   virtual State state(int index) = 0;
   virtual Weighting weighting() = 0;
 
-  /// Memory to reduce in place: the local part if `is_local`, and otherwise zeros. For a sharded
-  /// optimizer it must be contiguous.
+  /// Returns memory to reduce in place: the local part if `is_local`, and otherwise zeros. For a
+  /// sharded optimizer it must be contiguous.
   virtual Buffer take(int index, bool is_local) = 0;
   /// Adds the result to the reduced part if `is_used`, and otherwise drops it.
   virtual void give_back(int index, bool is_used) = 0;
   /// Reduces sparse local parts, with collectives of its own. All ranks get the same list.
   virtual void reduce_sparse(std::span<const Sparse> /*gradients*/) {}
-  /// The batch's weight is about to be sent for the first time. All ranks are here.
+  /// Called on all ranks before the batch weight is sent for the first time.
   virtual void begin_weighting() {}
-  /// Every result of a reduction has been given back.
+  /// Called once `give_back` has returned every result of a reduction.
   virtual void end_reduction(const Outcome& /*outcome*/) {}
 
-  /// Drops the local parts and withdraws those in flight. Drops the reduced parts too if asked.
+  /// Drops the local parts, and marks those in flight as withdrawn. With `with_reduced`, it drops
+  /// the reduced parts too.
   virtual void clear(bool with_reduced) = 0;
-  /// Until `end_reduction`, the source offers its reduced parts in place of the local ones, and the
-  /// other ranks drop theirs and offer nothing. The reduction is a plain sum, and so a copy.
+  /// Starts copying one rank's gradients to all. Until `end_reduction`, the source treats its
+  /// reduced parts as local, while the other ranks drop theirs and contribute zeros. The reduction
+  /// is a plain sum, so every rank ends up with the source's values.
   virtual void begin_copy(bool is_source) = 0;
 };
 

@@ -1,3 +1,4 @@
+// Queries about the build, the settings and the machine. None of them needs a running job.
 #pragma once
 
 #include <cstdint>
@@ -20,16 +21,16 @@ struct SettingInfo {
 /// A variable of Horovod's that Roundel accepts.
 struct HorovodVariableInfo {
   std::string name;
-  std::string setting;  ///< Its counterpart, or empty if it has nothing to do here.
-  std::string meaning;  ///< How its value is converted, or why it has nothing to do.
-  std::string gives;    ///< The counterpart's value that the environment's leads to, or empty.
+  std::string setting;  ///< The equivalent Roundel setting, or empty if the variable has no effect.
+  std::string meaning;  ///< How its value is converted, or why it has no effect.
+  std::string gives;    ///< The setting's value that follows from the environment, or empty.
 };
 
 /// An algorithm that a tuning file can choose.
 struct AlgorithmInfo {
   std::string collective;  ///< As a tuning file spells it, such as "cross_allreduce".
   std::string name;
-  std::int64_t most_bytes = 0;  ///< The longest message that it takes.
+  std::int64_t most_bytes = 0;  ///< The largest message that it supports.
 };
 
 struct BackendInfo {
@@ -52,14 +53,15 @@ ROUNDEL_API std::string version();
 ROUNDEL_API std::string cpu_target();
 ROUNDEL_API std::vector<SettingInfo> describe_settings();
 ROUNDEL_API std::vector<HorovodVariableInfo> describe_horovod_variables();
-/// What a job would warn of: variables that are misspelt, or not read as they were meant.
+/// The warnings that a job would print about variables that are misspelt, or that would not be read
+/// as intended.
 ROUNDEL_API std::vector<std::string> environment_warnings();
-/// Loads each backend's module to find out, but starts none.
+/// Loads each backend's module to see whether it is available, but starts none.
 ROUNDEL_API std::vector<BackendInfo> describe_backends();
-/// Those that are worth timing on that many hosts. Algorithms for small messages come first.
+/// The algorithms worth benchmarking on that many hosts. Those for small messages come first.
 ROUNDEL_API std::vector<AlgorithmInfo> describe_algorithms(int hosts);
 ROUNDEL_API std::vector<InterfaceInfo> describe_interfaces();
-/// An interface's place in a value of ROUNDEL_IFACE, or -1 if that rules it out.
+/// An interface's position in the ROUNDEL_IFACE value `iface`, or -1 if that value excludes it.
 ROUNDEL_API int interface_preference(const std::string& name, const std::string& address,
                                      const std::string& iface);
 

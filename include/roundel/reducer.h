@@ -1,3 +1,4 @@
+// The reducer, which averages gradients over the ranks in buckets while the backward pass runs.
 #pragma once
 
 #include <cstdint>
@@ -23,9 +24,9 @@ struct ReducerOptions {
   Compression compression = Compression::none;
   /// What the loss is multiplied by, so that int8's residuals can follow it.
   double loss_scale = 1.0;
-  /// With `record`, `Reducer::non_finite` gives the verdict.
+  /// With `record`, `Reducer::non_finite` reports any NaN or Inf.
   OnNonFinite on_non_finite = OnNonFinite::as_configured;
-  /// The passes before this one only accumulate locally.
+  /// Only the last of this many backward passes communicates. The others accumulate locally.
   int passes_per_step = 1;
   /// If false, no pass communicates.
   bool communicates = true;
@@ -35,7 +36,7 @@ struct ReducerOptions {
   bool is_sharded = false;
 };
 
-/// A parameter whose gradient has a fixed buffer. Both tensors must outlast the reducer.
+/// A parameter whose gradient has a fixed buffer. Both tensors must outlive the reducer.
 struct Parameter {
   /// Unique among the optimizers that share a name.
   std::string name;
@@ -45,7 +46,7 @@ struct Parameter {
   Tensor gradient;
 };
 
-/// Brings the gradients of a process set's optimizers to the same values on all its ranks.
+/// Reduces the gradients of a process set's optimizers, so that all its ranks hold the same values.
 ///
 /// The ranks agree once on the parameters and their buckets. After that, `mark_ready` starts a
 /// bucket as soon as it is full, and `finish` sends the rest. Ranks may differ in the parameters
@@ -53,29 +54,29 @@ struct Parameter {
 /// an error that names the parameter.
 ///
 /// All ranks must add the same optimizers and parameters in the same order, and take the same
-/// steps. One thread at a time may call it.
+/// steps. Only one thread at a time may use a reducer.
 class ROUNDEL_API Reducer {
  public:
-  /// Runs each wait that may block, for a language that must release a lock meanwhile.
+  /// Wraps each wait that may block, so that a binding can release a lock such as the GIL.
   using Blocking = std::function<void(const std::function<void()>& wait)>;
 
   explicit Reducer(Runtime& runtime, int process_set = kWorld, Blocking blocking = nullptr);
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
-  /// Buckets that are in flight go on, and may still write to the gradients.
+  /// Buckets that are in flight keep running, and may still write to the gradients.
   ~Reducer();
 
-  /// Returns the optimizer's number, counted from 0. A parameter's index is its place in the list.
-  /// `stream` is the `cudaStream_t` on which the program uses CUDA tensors. It must outlast the
-  /// runtime, since scratch memory is freed in its order.
+  /// Returns the optimizer's number, counted from 0. A parameter's index is its position in the
+  /// list. `stream` is the `cudaStream_t` on which the program uses CUDA tensors. It must outlive
+  /// the runtime, since scratch memory is freed on that stream.
   int add_optimizer(std::vector<Parameter> parameters, ReducerOptions options = {},
                     void* stream = nullptr);
-  /// They may change between backward passes.
+  /// The options may be changed between backward passes.
   ReducerOptions& options(int optimizer);
-  /// Replaces them all, with the checks of `add_optimizer`.
+  /// Replaces all options, and validates them as `add_optimizer` does.
   void set_options(int optimizer, ReducerOptions options);
 
-  /// The backward pass is done with this gradient. Leave it alone until it has been reduced.
+  /// The backward pass is done with this gradient. Do not touch it until it has been reduced.
   void mark_ready(int optimizer, int index);
   /// Call it before a backward pass whose loss is a *sum* over that many items.
   void set_batch_weight(int optimizer, double items);
@@ -85,17 +86,17 @@ class ROUNDEL_API Reducer {
   /// already, all ranks drop their gradients. Fixed buffers may be in flight until `begin_step`.
   void abandon();
 
-  /// Reduces what is left, and contributes zeros to passes that this rank skipped. In that case the
-  /// gradients are then copied from a rank that did not, and that rank is returned. A sharded
-  /// optimizer's are not copied.
+  /// Call it before the update. It reduces what is left, and contributes zeros to passes that this
+  /// rank skipped. If any rank skipped a pass, the gradients are then copied from a rank that ran
+  /// it, and that rank is returned. A sharded optimizer's gradients are not copied.
   ///
-  /// After two steps in a row with one communicating pass each, it does not communicate in such a
-  /// step. It is an error on all ranks if only some of them then run a second pass.
+  /// Once two steps in a row have each had one communicating pass, further steps of that kind skip
+  /// this communication. If only some ranks then run a second pass, all ranks get an error.
   std::optional<int> begin_step(std::span<const int> optimizers);
   std::optional<int> begin_step(int optimizer) { return begin_step({&optimizer, 1}); }
-  /// The same, but it always communicates, and so allows any numbers of passes.
+  /// Like `begin_step`, but it always communicates, so ranks may run different numbers of passes.
   std::optional<int> synchronize(std::span<const int> optimizers);
-  /// Call it after the update, or with `is_taken` false in its place.
+  /// Call it after the update. If the update was skipped, pass false for `is_taken`.
   void end_step(int optimizer, bool is_taken = true);
 
   /// Whether any rank has computed this gradient since the last step.
@@ -103,35 +104,39 @@ class ROUNDEL_API Reducer {
   /// The average over the ranks of `set_batch_weight`, in the last reduction. An average gradient
   /// divided by it is the mean over all items.
   double batch_weight(int optimizer);
-  /// Why this step's gradients are not finite, or null. Its operand is the parameter's index.
+  /// Why this step's gradients are not finite, or null. Its `operand` is the parameter's index.
   const NonFinite* non_finite(int optimizer);
 
   // The rest is for frameworks.
 
   int add_optimizer(std::shared_ptr<GradientStore> store, ReducerOptions options);
-  /// Returns its index. Parameters with the same `group`, unless that is -1, share a bucket.
+  /// Returns the parameter's index. Parameters with the same `group` share a bucket; -1 means no
+  /// group.
   int add_parameter(int optimizer, std::string name, int group = -1);
-  /// Ranks may call these two at different times. The store must be able to give zeros until the
-  /// reducer lets go of it.
+  /// Ranks may call these two at different times. The store must still be able to supply zeros
+  /// until the reducer releases it.
   void remove_parameter(int optimizer, int index);
   void remove_optimizer(int optimizer);
-  /// False once any rank's removal of it is known.
+  /// False once this rank has learnt that any rank removed the optimizer.
   bool has_optimizer(int optimizer) const;
 
   /// Reduces the gradients now, because the program is about to use them. To the other ranks it is
   /// one more backward pass.
   void reduce(std::span<const int> optimizers);
-  /// Whether a communicating pass has ended, and its gradients are yet to be waited for.
+  /// Whether a communicating pass has ended whose gradients have not been waited for yet.
   bool is_pending(int optimizer);
   /// Whether any gradients have been reduced since the last step.
   bool has_results(int optimizer);
-  /// The program has updated the weights from those outside a step, so they are to be compared.
+  /// Call it when the program has used reduced gradients to update the weights outside a step, so
+  /// that the weights are compared between ranks.
   void note_update(int optimizer);
   /// Overwrites the reduced gradients with that rank's. All members call it.
   void copy_gradients(int optimizer, int source);
-  /// The program has cleared the gradients, so `passes_per_step` counts afresh.
+  /// Call it when the program has cleared the gradients. The count toward `passes_per_step`
+  /// restarts.
   void restart(int optimizer);
-  /// Ranks whose counts differ get an error. It starts at 0, and `end_step` raises it.
+  /// Ranks whose step counts differ get an error. The count starts at 0, and `end_step` increments
+  /// it.
   void set_step_count(int optimizer, std::int64_t steps);
 
  private:

@@ -1,3 +1,4 @@
+// `Request`, which describes one collective operation, and the types of its fields.
 #pragma once
 
 #include <cstdint>
@@ -18,26 +19,28 @@ enum class Collective : std::uint8_t {
   allgather,      ///< Every rank gets all ranks' rows, in rank order. Row counts may differ.
   broadcast,      ///< Every rank gets the root's input.
   alltoall,       ///< Member i gets `splits[i]` rows from each rank.
-  reducescatter,  ///< Each rank gets a share of the reduction's rows; low ranks get the odd ones.
+  reducescatter,  ///< Each rank gets a share of the reduced rows. Low ranks get the remainder.
   barrier,        ///< Completes once every rank has submitted it. It has no operands.
   reduce,         ///< An allreduce whose result only the root gets.
   gather,         ///< An allgather whose result only the root gets.
-  scatter,        ///< Deals the root's rows. Elsewhere the input only shows what a row is like.
+  scatter,        ///< Splits the root's rows among the ranks. Other inputs give only a row's shape.
   send,           ///< Gives the input to rank `root`.
-  receive,        ///< Takes what rank `root` sends, which must look like the input.
+  receive,        ///< Receives from rank `root`. The input gives the expected dtype and shape.
 };
 
-/// The values are Horovod's. `adasum` adds what is orthogonal in the ranks' tensors and averages
-/// what is parallel. It takes floats, in an allreduce or a reduce.
+/// The values are Horovod's. `adasum` adds the orthogonal components of the ranks' tensors and
+/// averages the parallel ones. It supports floats, in an allreduce or a reduce.
 enum class ReduceOp : std::uint8_t { average, sum, adasum, min, max, product };
 
-/// How float32 tensors cross between hosts during a reduction. Other tensors are unaffected, and so
-/// is a process set on one host. `int8` takes a sum or an average, in an allreduce or a reduce.
+/// How float32 tensors are sent between hosts during a reduction. It has no effect on other dtypes,
+/// or on a process set on one host. `int8` supports a sum or an average, in an allreduce or a
+/// reduce.
 enum class Compression : std::uint8_t { none, fp16, bf16, int8 };
 
-/// Error feedback for `Compression::int8`: what rounding has kept from one reduction of a tensor is
-/// added to the next. Both tensors are contiguous bfloat16 with as many elements as the input, on
-/// its device. They start as zeros, and may be the same memory; with two, a step can be undone.
+/// Error feedback for `Compression::int8`: the rounding error of one reduction of a tensor is added
+/// to the next. Both tensors are contiguous bfloat16 with as many elements as the input, on its
+/// device, and start as zeros. They may be the same memory; separate buffers allow a step to be
+/// undone.
 struct Residual {
   Tensor before;
   Tensor after;
@@ -47,14 +50,14 @@ struct Residual {
 
 struct Operand {
   Tensor input;
-  /// Left empty, it comes from `Hooks::allocate_output`, or else from the runtime.
+  /// If empty, `Hooks::allocate_output` allocates it, or else the runtime does.
   std::optional<Tensor> output{};
 };
 
 inline Operand in_place(const Tensor& tensor) { return {tensor, tensor}; }
 
-/// How a framework plugs in. A hook runs on whichever thread is advancing operations, so it should
-/// be quick. It may submit requests, but not wait for them.
+/// Callbacks for a framework. A hook runs on whichever thread is making progress, so it should be
+/// quick. It may submit requests, but not wait for them.
 struct Hooks {
   /// Polled until it returns true. Inputs are not read before that.
   std::function<bool()> input_ready{};
@@ -69,12 +72,12 @@ struct Hooks {
 enum class OnNonFinite : std::uint8_t {
   as_configured,  ///< What ROUNDEL_CHECK_FINITE says.
   ignore,         ///< It is not checked.
-  record,         ///< `Handle::non_finite` gives the verdict, as it does for the next two.
-  warn,           ///< The verdict is logged.
+  record,         ///< `Handle::non_finite` reports it. So it does with `warn` and `raise`.
+  warn,           ///< A warning is logged.
   raise,          ///< The operation fails with `ErrorCode::non_finite`.
 };
 
-/// Why a reduction's result holds a NaN or an Inf. All members get the same verdict.
+/// Why a reduction's result holds a NaN or an Inf. All members get the same answer.
 struct NonFinite {
   /// If several apply, the first is given.
   enum class Cause : std::uint8_t {
@@ -113,11 +116,11 @@ struct Request {
   /// For CUDA tensors: the `cudaStream_t` on which the inputs are produced.
   void* stream = nullptr;
   Hooks hooks{};
-  /// Held until nothing, a GPU included, uses the tensors. Like the hooks, it is destroyed inside
-  /// one of the program's own calls, never on the coordinator's thread.
+  /// Held until neither the CPU nor a GPU uses the tensors. Like the hooks, it is destroyed inside
+  /// one of the program's own calls, never on Roundel's background thread.
   std::shared_ptr<void> keep_alive{};
   OnNonFinite on_non_finite = OnNonFinite::as_configured;
-  /// One for each operand, or none. Ranks need not agree on that. One without data is skipped.
+  /// One for each operand, or none. Ranks may differ in this. A residual with null data is skipped.
   std::vector<Residual> residuals{};
 };
 

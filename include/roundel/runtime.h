@@ -1,3 +1,4 @@
+// `Runtime`, which is one rank of a job, and `Handle`, which is one of its operations.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +19,14 @@ namespace roundel {
 class Coordinator;
 struct Operation;
 
-/// A thread that is blocked in the runtime, as its language sees it.
+/// Describes a thread that is blocked in the runtime, for the deadlock detector and its messages.
 struct Caller {
   /// Such as "train.py:42".
   std::string location{};
   /// How many of the program's threads call the runtime, this one included, if that is known.
   int threads = 0;
-  /// Or else the kernel's ids of the threads that might. Those that have called it then count.
+  /// If the count is unknown: the kernel's ids of the threads that might call the runtime. Only
+  /// those that have called it are counted.
   std::vector<int> thread_ids{};
 };
 
@@ -35,17 +37,18 @@ struct Config {
   const void* mpi_comm = nullptr;
   /// The ranks of `MPI_COMM_WORLD` to run on, if not all. Only they construct a runtime.
   std::vector<int> mpi_ranks{};
-  /// Called about ten times a second by a thread that is blocked in the runtime. It abandons the
-  /// wait by throwing; the operation stays in flight.
+  /// Called about ten times a second by a thread that is blocked in the runtime. It can throw to
+  /// abandon the wait; the operation stays in flight.
   std::function<void()> check_interrupt{};
-  /// Called by such a thread too. Without it, every thread of the process might be a caller.
+  /// Also called by a blocked thread. If it is unset, the deadlock detector assumes that any thread
+  /// of the process might call the runtime.
   std::function<Caller()> describe_caller{};
-  /// Says where the program's threads are, for `roundel status` and for the ranks that this one
-  /// keeps waiting. A thread of Roundel's calls it, whatever the program is doing.
+  /// Returns the stack traces of the program's threads, for `roundel status` and for ranks that are
+  /// waiting for this one. One of Roundel's own threads calls it, at any time.
   std::function<std::string()> describe_stacks{};
 };
 
-/// What the launcher of an elastic job has in store for the next generation.
+/// How the hosts of an elastic job will change in the next generation.
 enum class HostChange : std::uint8_t { none, removed, added, mixed };
 
 /// Configurations for a job whose ranks are threads: each thread builds a `Runtime` from its own.
@@ -59,20 +62,20 @@ class ROUNDEL_API Handle {
   void wait() const;
   /// The same for a consumer on another `cudaStream_t`.
   void wait(void* stream) const;
-  /// Whether `wait` would return at once. Unlike `poll`, it does nothing to hurry the operation.
+  /// Whether `wait` would return at once. Unlike `poll`, it does not flush queued operations.
   bool ready() const;
-  /// Whether the operation is over, on the device too. `wait` then tells how it went.
+  /// Whether the operation has ended, on the device too. `wait` then returns or throws its error.
   bool poll() const;
 
   /// After `wait`: the output of an operand, or null if this rank gets none.
   const Tensor* output(std::size_t index = 0) const;
-  /// Shares the ownership of an output that the runtime allocated, which otherwise ends with the
-  /// last copy of this handle. GPU memory is freed in the order of the stream that waited for it.
+  /// Shares the ownership of an output that the runtime allocated, which is otherwise freed with
+  /// the last copy of this handle. GPU memory is freed on the stream that waited for it.
   std::shared_ptr<void> output_memory(std::size_t index = 0) const;
   /// After `wait`: the rows that came from each member in an allgather, alltoall, gather or
   /// scatter.
   std::span<const std::int64_t> received_splits(std::size_t index = 0) const;
-  /// Once a checked reduction is over: its verdict, or null if all was finite.
+  /// After a checked reduction has ended: why its result is not finite, or null if it is finite.
   const NonFinite* non_finite() const;
 
  private:
@@ -86,8 +89,8 @@ class ROUNDEL_API Handle {
 /// One rank of a job. Any thread may call any method.
 class ROUNDEL_API Runtime {
  public:
-  /// Meets the job's other ranks. With no launcher, the job has one rank. In an elastic job, each
-  /// new runtime of the process joins the next generation, or throws `dismissed`.
+  /// Connects to the job's other ranks. With no launcher, the job has one rank. In an elastic job,
+  /// each new runtime of the process joins the next generation, or throws `dismissed`.
   explicit Runtime(const Config& config = {});
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
@@ -95,15 +98,15 @@ class ROUNDEL_API Runtime {
 
   int rank() const;
   int size() const;
-  /// This rank's place among the ranks of its host.
+  /// This rank's index among the ranks of its host.
   int local_rank() const;
   int local_size() const;
-  /// This rank's place among the ranks that have its local rank.
+  /// This rank's index among the ranks that have the same local rank.
   int cross_rank() const;
   int cross_size() const;
   /// Whether all hosts have the same number of ranks.
   bool is_homogeneous() const;
-  /// Whether the ranks met through MPI.
+  /// Whether the rendezvous used MPI.
   bool uses_mpi() const;
 
   /// Starts a request in the background.
@@ -111,35 +114,38 @@ class ROUNDEL_API Runtime {
   /// Like `submit` and `wait`, but the calling thread does the work, which saves a wake-up.
   Handle run(Request request);
 
-  /// Declares that this rank is out of data, and stands in for it in the others' reductions and
-  /// gathers until all have joined. Returns the rank that joined last. `device` is the GPU to use
-  /// for that, if this rank has not used one yet.
+  /// Declares that this rank is out of data, and blocks until all ranks have joined. Meanwhile it
+  /// takes part in the others' reductions and gathers, but contributes nothing. Returns the rank
+  /// that joined last. `device` is the GPU to use for that, if this rank has not used one yet.
   int join(int device = kCpu);
 
   /// Returns the id of a new process set. Every rank of the job calls it, with the same ranks.
   int add_process_set(std::vector<int> ranks);
   /// Every rank of the job calls it. Operations that not all members had submitted fail.
   void remove_process_set(int id);
-  /// Returns the id of a set that lasts until shutdown, and may have another's ranks. Only its
-  /// members call it, with a `number` below 262144 that no other set of the job has.
+  /// Returns the id of a set that lasts until shutdown, and may have the same ranks as another.
+  /// Only its members call it, with a `number` below 262144 that no other set of the job has.
   int open_process_set(int number, std::vector<int> ranks);
 
   /// Whether any rank has been sent SIGTERM or SIGUSR1. Every rank calls it, once a step, and all
   /// get the same answer. From the first call on, those signals no longer end the process.
   bool should_stop();
 
-  /// Counts an elastic job's memberships from 0. In any other job it is -1.
+  /// An elastic job's generation, which starts at 0 and rises with each change of membership. In
+  /// any other job it is -1.
   int generation() const;
-  /// Whether ranks are to come or go, so that it is time for a new runtime. Every rank calls it,
-  /// and all get the same answer. `known` is what this rank has learnt from elsewhere.
+  /// Whether ranks are about to be added or removed, so that the program should build a new
+  /// runtime. Every rank calls it, and all get the same answer. `known` is a change that this rank
+  /// has learnt of by other means.
   HostChange check_hosts(HostChange known = HostChange::none);
-  /// Tells the launcher that this rank now holds the job's state, as of that many commits. It can
-  /// then keep a holder in the job, and end a job that has none left.
+  /// Tells the launcher that this rank now holds the job's state, as of that many commits. The
+  /// launcher can then keep a rank with the state in the job, and end a job that has none left.
   void confirm_state(std::int64_t commits);
   /// This generation's values of RANK, WORLD_SIZE and the like, which other libraries read.
   std::map<std::string, std::string> seat_variables() const;
 
-  /// Records a timeline of all ranks. Rank 0's calls act for the job, and the others' do nothing.
+  /// Records a timeline of all ranks. Rank 0's calls apply to the whole job, and other ranks' calls
+  /// do nothing.
   void start_timeline(const std::string& path, bool mark_cycles = false);
   void stop_timeline();
   Stats stats() const;
@@ -151,10 +157,11 @@ class ROUNDEL_API Runtime {
   void abort(const std::string& reason);
   /// The same. If the cause is a lost peer, that peer is named instead of this rank.
   void abort(const Error& cause);
-  /// Leaves the job, without waiting for ranks that are still at work. The destructor does the
+  /// Leaves the job, without waiting for ranks that are still running. The destructor does the
   /// same.
   void shutdown();
-  /// The same, with words for the error of a rank that still needs this one: "at step 7".
+  /// The same. `circumstance`, such as "at step 7", appears in the error of any rank that still
+  /// needs this one.
   void shutdown(const std::string& circumstance);
 
  protected:
@@ -170,7 +177,7 @@ class ROUNDEL_API Runtime {
 /// The runtime that Python's `init` and C's `roundel_init` start, so that a program and its
 /// extensions are one rank. Null while there is none.
 ROUNDEL_API std::shared_ptr<Runtime> default_runtime();
-/// Returns false if there is one already. Whoever gets true is the one to stop it.
+/// Returns false if a default runtime exists already. The caller that gets true must stop it.
 ROUNDEL_API bool start_default_runtime(const Config& config = {});
 ROUNDEL_API void stop_default_runtime(const std::string& circumstance = "");
 

@@ -8,14 +8,14 @@
 
 namespace roundel {
 
-/// What a rank has done since it started.
+/// A rank's counters since it started.
 struct Stats {
   struct Tally {
     std::int64_t operations = 0;
     std::int64_t bytes = 0;
   };
 
-  /// Those that have succeeded. A group counts as one, and so does a join.
+  /// Operations that have succeeded. A group counts as one, and so does a join.
   std::int64_t operations = 0;
   std::int64_t failures = 0;
   std::int64_t in_flight = 0;
@@ -23,9 +23,9 @@ struct Stats {
   std::int64_t bytes = 0;
   /// Rounds of negotiation.
   std::int64_t rounds = 0;
-  /// Operations that were fused share one.
+  /// Data transfers. Operations that were fused count as one.
   std::int64_t transfers = 0;
-  /// How long this rank had announced an operation that a peer had not, summed over process sets.
+  /// How long this rank waited for peers to submit its operations, summed over process sets.
   double waiting_seconds = 0;
   double transfer_seconds = 0;
   /// How long the program waited for operations, summed over its threads.

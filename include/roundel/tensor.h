@@ -1,3 +1,4 @@
+// `Tensor`, a framework-neutral view of memory, with its element type and shape.
 #pragma once
 
 #include <algorithm>
@@ -47,7 +48,7 @@ constexpr std::size_t size_of(DType dtype) {
   }
 }
 
-/// A shape or strides. The usual few dimensions need no allocation.
+/// A shape or strides. Up to four dimensions need no allocation.
 class Dims {
  public:
   Dims() = default;
@@ -87,7 +88,7 @@ class Dims {
 /// The `device` of a tensor in host memory.
 inline constexpr int kCpu = -1;
 
-/// A view of memory that somebody else owns.
+/// A view of memory. It does not own that memory.
 struct Tensor {
   void* data = nullptr;
   DType dtype = DType::float32;

@@ -6,17 +6,18 @@
 
 namespace roundel {
 
-/// How far another rank's clock is ahead of this one's.
+/// Estimates how far another rank's clock is ahead of this one's.
 ///
-/// A reading that the other took between a question and its answer bounds the offset from both
-/// sides. The tightest bounds are kept, and loosened as fast as two clocks may drift apart.
+/// A clock reading that the other rank took between a request and its reply bounds the offset from
+/// both sides. The tightest bounds are kept, and are widened at the rate at which two clocks may
+/// drift apart.
 class ClockOffset {
  public:
   void add(Clock::time_point asked, Clock::time_point reading, Clock::time_point answered) {
     const Clock::duration drift = (answered - updated_) / kTimePerDrift;
     const Clock::duration least = std::max(least_ - drift, reading - answered);
     const Clock::duration most = std::min(most_ + drift, reading - asked);
-    // They also cross if a clock has jumped, as when a host was suspended.
+    // The bounds cross if a clock has jumped, as when a host was suspended.
     const bool starts_over = updated_ == Clock::time_point() || least > most;
     least_ = starts_over ? reading - answered : least;
     most_ = starts_over ? reading - asked : most;

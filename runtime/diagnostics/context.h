@@ -9,7 +9,7 @@
 
 namespace roundel {
 
-/// What the journal needs of the rank around it.
+/// The parts of a rank that the diagnostics use.
 struct DiagnosticsContext {
   const Settings& settings;
   const Log& log;

@@ -6,7 +6,7 @@
 namespace roundel {
 namespace {
 
-constexpr Seconds kTimeToSpeak{10};
+constexpr Seconds kRequestTimeout{10};
 
 }  // namespace
 
@@ -21,16 +21,16 @@ DebugServer::DebugServer(const DiagnosticsContext& context, const Recorder& reco
         log(LogLevel::warning, "the status service or the timeline failed: {}", error.what());
       }),
       stacks_(context.health.status_store(), context.topology, context.describe_stacks),
-      inquiries_(reactor_, context.health.status_store(), context.topology, recorder, dumper,
-                 stacks_),
+      status_queries_(reactor_, context.health.status_store(), context.topology, recorder, dumper,
+                      stacks_),
       trace_sender_(reactor_, context.topology, recorder, trace_buffer),
       collector_(reactor_, context, recorder) {
-  // To an elastic job a worker's end is routine, and it writes its last commit instead.
+  // SIGTERM is routine in an elastic job, where a worker writes its last commit instead of a dump.
   if (context.settings.generation < 0) sigterm_.emplace();
-  reactor_.spawn(make_rounds());
+  reactor_.spawn(poll_periodically());
   try {
-    reactor_.spawn(
-        answer_calls(listen_locally(debug_server_name(context.topology, context.topology.rank))));
+    reactor_.spawn(accept_connections(
+        listen_locally(debug_server_name(context.topology, context.topology.rank))));
   } catch (const Error& error) {
     context.log(LogLevel::warning, "`roundel status` will not find this rank: {}", error.what());
   }
@@ -42,29 +42,29 @@ DebugServer::~DebugServer() {
   reactor_.stop();
 }
 
-Task<> DebugServer::answer_calls(Socket listener) {
+Task<> DebugServer::accept_connections(Socket listener) {
   while (true) {
     co_await until([&] { return reactor_.is_ready(listener, POLLIN); });
     Socket socket = listener.accept();
-    if (socket) reactor_.spawn(attend(std::move(socket)));
+    if (socket) reactor_.spawn(serve_connection(std::move(socket)));
   }
 }
 
-Task<> DebugServer::attend(Socket socket) {
-  MessageSocket line(reactor_, std::move(socket));
-  const Clock::time_point deadline = after(kTimeToSpeak);
+Task<> DebugServer::serve_connection(Socket socket) {
+  MessageSocket connection(reactor_, std::move(socket));
+  const Clock::time_point deadline = after(kRequestTimeout);
   const std::function<bool()> has_expired = [&] { return reactor_.is_past(deadline); };
-  const std::optional<std::string> heard = co_await hear(line, has_expired);
-  const std::string call = heard.value_or("");
-  if (call.starts_with(kTimelineCall)) {
-    co_await trace_sender_.serve(line, call == kTimelineWithCyclesCall);
-  } else if (call == kStatusCall || call == kDumpCall) {
-    co_await inquiries_.serve(line, call == kDumpCall);
+  const std::optional<std::string> received = co_await receive_message(connection, has_expired);
+  const std::string request = received.value_or("");
+  if (request.starts_with(kTimelineRequest)) {
+    co_await trace_sender_.serve(connection, request == kTimelineWithCyclesRequest);
+  } else if (request == kStatusRequest || request == kDumpRequest) {
+    co_await status_queries_.serve(connection, request == kDumpRequest);
   }
 }
 
-Task<> DebugServer::make_rounds() {
-  // Rank 0's lines are the collector's.
+Task<> DebugServer::poll_periodically() {
+  // On rank 0, the timeline collector takes the side connections.
   SideConnections* const side_connections =
       context_.topology.rank > 0 ? context_.side_connections : nullptr;
   while (true) {
@@ -72,13 +72,14 @@ Task<> DebugServer::make_rounds() {
       on_sigterm_();
       sigterm_->release();
     }
-    inquiries_.answer_questions();
+    status_queries_.answer_queries();
     stacks_.answer_requests();
     if (const auto death = on_death_ ? context_.health.find_death() : std::nullopt) {
       std::exchange(on_death_, nullptr)(*death);
     }
     if (side_connections != nullptr) {
-      for (Socket& socket : side_connections->take()) reactor_.spawn(attend(std::move(socket)));
+      for (Socket& socket : side_connections->take())
+        reactor_.spawn(serve_connection(std::move(socket)));
     }
     co_await reactor_.pause(kLongestSleep);
   }

@@ -1,17 +1,18 @@
 #pragma once
 
 #include "base/log.h"
-#include "runtime/diagnostics/collector.h"
 #include "runtime/diagnostics/context.h"
 #include "runtime/diagnostics/dump.h"
-#include "runtime/diagnostics/inquiries.h"
+#include "runtime/diagnostics/status_queries.h"
+#include "runtime/diagnostics/timeline_collector.h"
 #include "runtime/diagnostics/trace_sender.h"
 #include "runtime/process/sigterm.h"
 
 namespace roundel {
 
-/// The journal's thread, which answers for a rank whatever the program is doing. Its callers are
-/// `roundel status`, on a local socket that only this user gets through to, and rank 0's timeline.
+/// The diagnostics thread, which answers requests whatever the program is doing. It has two
+/// clients: `roundel status`, on a local socket that only the same user can connect to, and rank
+/// 0's timeline collector.
 class DebugServer {
  public:
   /// `on_death` is called once if a peer's process is gone, which a busy rank would not notice.
@@ -24,13 +25,14 @@ class DebugServer {
   /// Completes the timeline.
   ~DebugServer();
 
-  Collector& collector() { return collector_; }
+  TimelineCollector& collector() { return collector_; }
 
  private:
-  Task<> answer_calls(Socket listener);
-  Task<> attend(Socket socket);
-  /// Looks for what comes without a wake-up.
-  Task<> make_rounds();
+  Task<> accept_connections(Socket listener);
+  Task<> serve_connection(Socket socket);
+  /// Polls for events that wake no file descriptor: SIGTERM, queries, dead peers and new
+  /// connections.
+  Task<> poll_periodically();
 
   const DiagnosticsContext& context_;
   std::function<void(const Error&)> on_death_;
@@ -38,9 +40,9 @@ class DebugServer {
   std::optional<SigtermWatch> sigterm_;
   Reactor reactor_;
   StackResponder stacks_;
-  Inquiries inquiries_;
+  StatusQueries status_queries_;
   TraceSender trace_sender_;
-  Collector collector_;
+  TimelineCollector collector_;
 };
 
 }  // namespace roundel

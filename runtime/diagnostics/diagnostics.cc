@@ -11,7 +11,7 @@
 namespace roundel {
 namespace {
 
-/// Null on a rank that has joined, and only stands in.
+/// Null on a rank that has joined, which has no operation of its own.
 Operation* first_local(std::span<const Match> batch) {
   const auto found = std::ranges::find_if(batch, [](const Match& one) { return one.local; });
   return found != batch.end() ? found->local : nullptr;
@@ -36,8 +36,8 @@ void for_each_local(std::span<const Match> matches, Visit visit) {
 
 Diagnostics::Blocked::Blocked(Diagnostics& diagnostics, const Operation& operation)
     : diagnostics_(diagnostics),
-      since_(diagnostics.trace_buffer_.is_running() && operation.trail.is_blocking
-                 ? operation.trail.serial.submitted
+      since_(diagnostics.trace_buffer_.is_running() && operation.trace.is_blocking
+                 ? operation.trace.order.submitted
                  : Clock::now()) {
   diagnostics_.recorder_.begin_blocking();
 }
@@ -55,7 +55,7 @@ Diagnostics::Diagnostics(DiagnosticsContext context)
   const bool has_timeline =
       !settings.timeline.empty() && strcasecmp(settings.timeline.c_str(), "DYNAMIC") != 0;
   const bool marks_cycles = settings.timeline_mark_cycles != 0;
-  // The program does not wait for rank 0's call.
+  // Start recording now, so that the program need not wait for rank 0 to connect.
   if (has_timeline && context_.topology.rank > 0) trace_buffer_.start(marks_cycles);
   const auto on_death = [this](const Error& death) { announce(note_failure(death, false)); };
   const auto on_sigterm = [this] { announce(try_to_dump()); };
@@ -66,39 +66,39 @@ Diagnostics::Diagnostics(DiagnosticsContext context)
 
 Diagnostics::~Diagnostics() = default;
 
-void Diagnostics::note_submitted(Operation& operation, SetLog& set, bool is_blocking) {
-  operation.trail.is_blocking = is_blocking;
+void Diagnostics::note_submitted(Operation& operation, SetRecord& set, bool is_blocking) {
+  operation.trace.is_blocking = is_blocking;
   recorder_.open(operation, set, time_to_record());
 }
 
-void Diagnostics::note_announced(SetLog& set, std::span<Operation* const> operations) {
+void Diagnostics::note_announced(SetRecord& set, std::span<Operation* const> operations) {
   const Clock::time_point now = Clock::now();
   recorder_.announce(set, now);
   if (!trace_buffer_.is_running()) return;
   trace_buffer_.add_cycle(now);
-  for (Operation* operation : operations) operation->trail.phases.announced = now;
+  for (Operation* operation : operations) operation->trace.phases.announced = now;
 }
 
-void Diagnostics::note_matched(SetLog& set, std::span<const Match> ready, Clock::time_point arrival,
-                               bool waits_on) {
+void Diagnostics::note_matched(SetRecord& set, std::span<const Match> ready,
+                               Clock::time_point arrival, bool waits_on) {
   recorder_.match(set, ready, waits_on, arrival);
   if (!trace_buffer_.is_running()) return;
   const Clock::time_point now = Clock::now();
   for_each_local(ready, [&](Operation& operation) {
-    operation.trail.phases.answered = arrival;
-    operation.trail.phases.matched = now;
+    operation.trace.phases.answered = arrival;
+    operation.trace.phases.matched = now;
   });
 }
 
 void Diagnostics::begin_transfer(std::span<const Match> batch) {
   Operation* const first = first_local(batch);
   if (first == nullptr) return;
-  Phases& leading = first->trail.phases;
+  PhaseTimes& leading = first->trace.phases;
   leading.began = Clock::now();
   if (!trace_buffer_.is_running()) return;
   leading.batch_bytes = 0;
   for_each_local(batch, [&](Operation& operation) {
-    operation.trail.phases.began = leading.began;
+    operation.trace.phases.began = leading.began;
     leading.batch_bytes += operation.bytes;
   });
 }
@@ -107,9 +107,9 @@ void Diagnostics::end_transfer(std::span<const Match> batch) {
   const Operation* const first = first_local(batch);
   if (first == nullptr) return;
   const Clock::time_point now = Clock::now();
-  recorder_.count_transfer(now - first->trail.phases.began);
+  recorder_.count_transfer(now - first->trace.phases.began);
   if (!trace_buffer_.is_running()) return;
-  for_each_local(batch, [&](Operation& operation) { operation.trail.phases.transferred = now; });
+  for_each_local(batch, [&](Operation& operation) { operation.trace.phases.transferred = now; });
 }
 
 void Diagnostics::note_finished(std::span<Operation* const> operations) {
@@ -120,7 +120,7 @@ void Diagnostics::note_finished(std::span<Operation* const> operations) {
 
 std::string Diagnostics::note_failure(const Error& error, bool is_own) {
   if (is_own) has_failed_ = true;
-  // To an elastic job a loss is routine, and worth a record only if a folder was named for it.
+  // A lost peer is routine in an elastic job, so dump only if the user has set a dump folder.
   const bool is_routine = context_.settings.generation >= 0 && error.code() == ErrorCode::peer_lost;
   if (is_routine && context_.settings.dump_dir.empty()) return "";
   if (dumper_.note_failure(error, is_own)) ask_all_to_dump(context_.health.status_store(), error);
@@ -146,8 +146,9 @@ void Diagnostics::announce(const std::string& record) const {
 void Diagnostics::close() {
   const std::scoped_lock lock(debug_server_mutex_);
   if (!debug_server_) return;
-  // These errors end only an operation, but if nothing followed, they have ended the program.
-  for (const Entry& last : recorder_.snapshot(has_failed_ ? 0 : 1, 0).operations) {
+  // These errors fail only one operation. But if it was the last one, the error probably ended the
+  // program.
+  for (const OperationRecord& last : recorder_.snapshot(has_failed_ ? 0 : 1, 0).operations) {
     if (last.error == ErrorCode::peer_lost || last.error == ErrorCode::mismatch ||
         last.error == ErrorCode::non_finite) {
       announce(note_failure({*last.error, last.message}));
@@ -156,7 +157,8 @@ void Diagnostics::close() {
   debug_server_.reset();
 }
 
-// Rank 0 has the others record, so a program may make these calls there alone or everywhere.
+// Rank 0 tells the other ranks to record, so a program may call this on rank 0 alone or on all
+// ranks.
 void Diagnostics::start_timeline(const std::string& path, bool marks_cycles) {
   const std::scoped_lock lock(debug_server_mutex_);
   if (!debug_server_) fail(ErrorCode::not_running, "Roundel has been shut down");

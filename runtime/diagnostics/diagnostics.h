@@ -17,10 +17,11 @@ namespace roundel {
 
 class DebugServer;
 
-/// Observes a rank's operations, for the flight recorder, the timeline and the counters.
+/// Observes a rank's operations, and feeds the flight recorder, the timeline and the counters. It
+/// never affects how an operation runs, except that a timeline turns the fast path off.
 class Diagnostics {
  public:
-  /// While it lives, a thread of the program counts as waiting for the operation.
+  /// A scope in which a thread of the program counts as blocked on the operation.
   class Blocked {
    public:
     Blocked(Diagnostics& diagnostics, const Operation& operation);
@@ -38,32 +39,34 @@ class Diagnostics {
   Diagnostics& operator=(const Diagnostics&) = delete;
   ~Diagnostics();
 
-  std::shared_ptr<SetLog> add_set(const ChannelKey& key) { return recorder_.add_set(key); }
+  std::shared_ptr<SetRecord> add_set(const ChannelKey& key) { return recorder_.add_set(key); }
 
-  // An operation's way, in order.
-  void note_submitted(Operation& operation, SetLog& set, bool is_blocking);
+  // The next six are called in this order during an operation's life.
+  void note_submitted(Operation& operation, SetRecord& set, bool is_blocking);
   /// A round has begun, with these operations in this rank's announcement.
-  void note_announced(SetLog& set, std::span<Operation* const> operations);
-  /// Its last message had come by `arrival`. `waits_on` says that others are still unmatched.
-  void note_matched(SetLog& set, std::span<const Match> ready, Clock::time_point arrival,
+  void note_announced(SetRecord& set, std::span<Operation* const> operations);
+  /// The round's last message arrived at `arrival`. `waits_on` says that some of this rank's
+  /// operations are still unmatched.
+  void note_matched(SetRecord& set, std::span<const Match> ready, Clock::time_point arrival,
                     bool waits_on);
-  /// A batch of ready operations begins to move.
+  /// A batch of ready operations starts its transfer.
   void begin_transfer(std::span<const Match> batch);
-  /// It is complete, or on the GPU's stream.
+  /// The transfer is complete, or has been enqueued on the GPU's stream.
   void end_transfer(std::span<const Match> batch);
   void note_finished(std::span<Operation* const> operations);
 
-  /// A timeline needs the phases that a shortcut leaves out.
-  bool allows_shortcuts() const { return !trace_buffer_.is_running(); }
-  /// All of the above, for an operation that has ended by a shortcut.
-  void note_shortcut(Operation& operation, SetLog& set) {
-    recorder_.record_whole(operation, set, rough_time());
+  /// A timeline needs the times of each phase, which the fast path does not record.
+  bool allows_fast_path() const { return !trace_buffer_.is_running(); }
+  /// Replaces all six calls for an operation that completed on the fast path.
+  void note_fast_path(Operation& operation, SetRecord& set) {
+    recorder_.record_fast_path(operation, set, coarse_time());
   }
 
-  /// The job has failed. Returns a sentence on where the record is, or nothing.
-  /// An error that no operation here has met is not `is_own`, and gives way to one that is.
+  /// Dumps the flight recorder because the job has failed. Returns a sentence that says where the
+  /// dump is, or an empty string. `is_own` is false for an error that no operation on this rank has
+  /// hit; a later error that `is_own` replaces it.
   std::string note_failure(const Error& error, bool is_own = true);
-  /// Gives that sentence to the log and to the launcher's summary.
+  /// Sends that sentence to the log and to the launcher's summary.
   void announce(const std::string& record) const;
   /// After the engine has shut down: dumps if the last operation failed, and ends the timeline.
   void close();
@@ -74,15 +77,16 @@ class Diagnostics {
   void stop_timeline();
 
  private:
-  /// As of the kernel's last tick, a few milliseconds ago at most. It takes a fifth of the time.
-  static Clock::time_point rough_time() {
+  /// The time of the kernel's last tick, at most a few milliseconds ago. It is five times faster to
+  /// read.
+  static Clock::time_point coarse_time() {
     timespec time{};
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
     return Clock::time_point(std::chrono::seconds(time.tv_sec) +
                              std::chrono::nanoseconds(time.tv_nsec));
   }
   Clock::time_point time_to_record() const {
-    return trace_buffer_.is_running() ? Clock::now() : rough_time();
+    return trace_buffer_.is_running() ? Clock::now() : coarse_time();
   }
 
   /// Returns a sentence on where the dump is, or why there is none.
@@ -94,7 +98,7 @@ class Diagnostics {
   Dumper dumper_;
   std::atomic<bool> has_failed_ = false;
   std::mutex debug_server_mutex_;
-  /// Null once the journal is closed.
+  /// Null after `close`.
   std::unique_ptr<DebugServer> debug_server_;
 };
 

@@ -19,11 +19,11 @@ namespace roundel {
 namespace {
 
 constexpr int kDumpVersion = 1;
-/// It must fit in a note on the board.
+/// The failure must fit in an entry of the `StatusStore`.
 constexpr std::size_t kLongestFailure = 16 << 10;
 
 /// Turns readings of the steady clock into microseconds since 1970.
-class Calendar {
+class WallClock {
  public:
   std::int64_t operator()(Clock::time_point time) const {
     return std::chrono::floor<std::chrono::microseconds>(date_.time_since_epoch() + (time - now_))
@@ -36,19 +36,19 @@ class Calendar {
   std::chrono::system_clock::time_point date_ = std::chrono::system_clock::now();
 };
 
-std::string_view state_of(const Entry& entry) {
+std::string_view state_of(const OperationRecord& entry) {
   if (entry.ended) return entry.error ? "failed" : "done";
-  return entry.serial.sequence < 0 ? "pending" : "running";
+  return entry.order.sequence < 0 ? "pending" : "running";
 }
 
-std::string entry_json(const Entry& entry, const Calendar& calendar) {
+std::string entry_json(const OperationRecord& entry, const WallClock& wall_clock) {
   const bool is_control = entry.control != Control::none;
   std::string json = fmt::format(R"({{"set":"{}","op":"{}","name":{},"state":"{}","submitted":{})",
-                                 label_of(entry.serial.set), entry.action(),
+                                 label_of(entry.order.set), entry.action(),
                                  json_text(is_control ? "" : entry.name), state_of(entry),
-                                 calendar(entry.serial.submitted));
-  if (entry.serial.sequence >= 0) json += fmt::format(R"(,"seq":{})", entry.serial.sequence);
-  if (entry.ended) json += fmt::format(R"(,"ended":{})", calendar(*entry.ended));
+                                 wall_clock(entry.order.submitted));
+  if (entry.order.sequence >= 0) json += fmt::format(R"(,"seq":{})", entry.order.sequence);
+  if (entry.ended) json += fmt::format(R"(,"ended":{})", wall_clock(*entry.ended));
   if (entry.tensors > 0) {
     json += fmt::format(R"(,"dtype":"{}","shape":[{}],"tensors":{},"bytes":{},"device":"{}")",
                         name_of(entry.dtype), fmt::join(entry.shape, ","), entry.tensors,
@@ -63,7 +63,7 @@ std::string entry_json(const Entry& entry, const Calendar& calendar) {
   return json + "}";
 }
 
-std::string set_json(const SetLog& set) {
+std::string set_json(const SetRecord& set) {
   std::string json = fmt::format(R"({{"set":"{}","ranks":[{}],"matched":{})", label_of(set.name),
                                  fmt::join(set.members, ","), set.matched);
   // `ProcessSets` gives each set two tags.
@@ -72,7 +72,7 @@ std::string set_json(const SetLog& set) {
                                                   : fmt::format(R"({},"id":{}}})", json, id);
 }
 
-/// The member "cause", if the error goes back to a known rank.
+/// The JSON field "cause", if a known rank caused the error.
 std::string cause_json(const Error& error) {
   const auto& cause = error.failure();
   if (!cause || cause->rank < 0) return "";
@@ -89,18 +89,19 @@ std::string private_folder_of(const Topology& job) {
 
 }  // namespace
 
-std::string whereabouts_json(const Topology& topology, int rank) {
+std::string rank_identity_json(const Topology& topology, int rank) {
   const Peer& peer = topology.peers[rank];
   return fmt::format(R"("rank":{},"host":{},"pid":{})", rank, json_text(peer.hostname), peer.pid);
 }
 
 std::string snapshot_json(const Snapshot& snapshot) {
-  const Calendar calendar;
+  const WallClock wall_clock;
   std::vector<std::string> sets;
-  for (const SetLog& set : snapshot.sets) sets.push_back(set_json(set));
+  for (const SetRecord& set : snapshot.sets) sets.push_back(set_json(set));
   std::vector<std::string> entries;
-  for (const Entry& entry : snapshot.operations) entries.push_back(entry_json(entry, calendar));
-  return fmt::format("\"time\":{},\n\"sets\":[{}],\n\"operations\":[\n{}]", calendar.now(),
+  for (const OperationRecord& entry : snapshot.operations)
+    entries.push_back(entry_json(entry, wall_clock));
+  return fmt::format("\"time\":{},\n\"sets\":[{}],\n\"operations\":[\n{}]", wall_clock.now(),
                      fmt::join(sets, ","), fmt::join(entries, ",\n"));
 }
 
@@ -119,7 +120,7 @@ bool Dumper::note_failure(const Error& error, bool is_own) {
   failure_json_ =
       fmt::format(R"({{"code":"{}","message":{},"heard":{},"time":{}{}}})", name_of(error.code()),
                   json_text(std::string_view(error.what()).substr(0, kLongestFailure)), !is_own,
-                  Calendar().now(), cause_json(error));
+                  WallClock().now(), cause_json(error));
   return is_first;
 }
 
@@ -151,7 +152,7 @@ std::string Dumper::dump(const std::string& folder) const {
   const std::string& job = topology_.name;
   const std::string path =
       std::filesystem::path(place) / fmt::format("{}.rank-{}.json", job, topology_.rank);
-  const std::string draft = path + ".part";
+  const std::string partial_path = path + ".part";
 
   const std::scoped_lock lock(mutex_);
   const Snapshot snapshot = recorder_.snapshot(Recorder::kKept, Recorder::kKept);
@@ -159,15 +160,15 @@ std::string Dumper::dump(const std::string& folder) const {
   const std::int64_t dropped =
       stats.operations + stats.failures + stats.in_flight - std::ssize(snapshot.operations);
   make_folder(place);
-  std::ofstream file(draft);
+  std::ofstream file(partial_path);
   file
       << fmt::format(
              R"({{"format":"roundel-dump","version":{},"job":"{}","size":{},{},"dropped":{},"failure":{},{}}})",
-             kDumpVersion, job, topology_.size(), whereabouts_json(topology_, topology_.rank),
+             kDumpVersion, job, topology_.size(), rank_identity_json(topology_, topology_.rank),
              dropped, failure_json_.value_or("null"), snapshot_json(snapshot))
       << '\n';
   file.close();
-  check_system(file ? std::rename(draft.c_str(), path.c_str()) : -1, "write " + path);
+  check_system(file ? std::rename(partial_path.c_str(), path.c_str()) : -1, "write " + path);
   return path;
 }
 

@@ -1,4 +1,4 @@
-// The flight recorder as JSON. docs/formats.md describes it.
+// Writes the flight recorder as JSON. docs/reference/formats.md describes the format.
 #pragma once
 
 #include <mutex>
@@ -10,9 +10,9 @@
 
 namespace roundel {
 
-/// The members "rank", "host" and "pid" of an object.
-std::string whereabouts_json(const Topology& topology, int rank);
-/// The members "time", "sets" and "operations".
+/// The JSON fields "rank", "host" and "pid", without braces.
+std::string rank_identity_json(const Topology& topology, int rank);
+/// The JSON fields "time", "sets" and "operations", without braces.
 std::string snapshot_json(const Snapshot& snapshot);
 
 /// Writes a rank's dumps. Any thread may use it.
@@ -21,12 +21,12 @@ class Dumper {
   Dumper(const Recorder& recorder, const Topology& topology, const std::string& folder);
 
   const std::string& folder() const { return folder_; }
-  /// Later dumps name the failure. Returns whether it is the first. A later one is ignored, unless
-  /// it `is_own` and the first was only heard of.
+  /// Records the failure for later dumps, and returns whether it is the first. A later failure is
+  /// ignored, unless it `is_own` and the first was not.
   bool note_failure(const Error& error, bool is_own);
-  /// It is "null" while there is none.
+  /// Returns "null" if there has been no failure.
   std::string failure_json() const;
-  /// Returns the file's path. An empty folder is the usual one.
+  /// Returns the file's path. An empty `folder` means the default one.
   std::string dump(const std::string& folder = "") const;
 
  private:

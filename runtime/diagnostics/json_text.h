@@ -1,3 +1,4 @@
+// Escapes strings for the JSON of dumps and timelines.
 #pragma once
 
 #include <string>

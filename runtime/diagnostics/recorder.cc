@@ -7,20 +7,20 @@
 
 namespace roundel {
 
-std::shared_ptr<SetLog> Recorder::add_set(const ChannelKey& key) {
-  auto set = std::make_shared<SetLog>(SetLog{ControllerId::of(key), key.members});
+std::shared_ptr<SetRecord> Recorder::add_set(const ChannelKey& key) {
+  auto set = std::make_shared<SetRecord>(SetRecord{ControllerId::of(key), key.members});
   const std::scoped_lock lock(lock_);
-  // A removed set is forgotten with its last operation.
-  std::erase_if(sets_, [this](const std::shared_ptr<SetLog>& old) {
+  // A removed set is dropped once its last operation has left the ring.
+  std::erase_if(sets_, [this](const std::shared_ptr<SetRecord>& old) {
     return old.use_count() == 1 && old->latest + (2 * kKept) < submitted_;
   });
   set->latest = submitted_;
   return sets_.emplace_back(std::move(set));
 }
 
-void Recorder::number(Operation& operation, SetLog& set, Clock::time_point now) {
+void Recorder::number(Operation& operation, SetRecord& set, Clock::time_point now) {
   set.latest = submitted_++;
-  operation.trail.serial = {.set = set.name, .index = set.latest, .submitted = now};
+  operation.trace.order = {.set = set.name, .index = set.latest, .submitted = now};
 }
 
 void Recorder::remember(const Operation& operation, Clock::time_point now) {
@@ -34,27 +34,27 @@ void Recorder::remember(const Operation& operation, Clock::time_point now) {
   tally.bytes += operation.bytes;
 }
 
-void Recorder::open(Operation& operation, SetLog& set, Clock::time_point now) {
+void Recorder::open(Operation& operation, SetRecord& set, Clock::time_point now) {
   const std::scoped_lock lock(lock_);
   number(operation, set, now);
-  operation.trail.older = newest_;
-  (newest_ != nullptr ? newest_->trail.newer : oldest_) = &operation;
+  operation.trace.older = newest_;
+  (newest_ != nullptr ? newest_->trace.newer : oldest_) = &operation;
   newest_ = &operation;
 }
 
-void Recorder::announce(SetLog& set, Clock::time_point now) {
+void Recorder::announce(SetRecord& set, Clock::time_point now) {
   const std::scoped_lock lock(lock_);
   if (set.waiting_since == Clock::time_point()) set.waiting_since = now;
 }
 
-void Recorder::match(SetLog& set, std::span<const Match> ready, bool waits_on,
+void Recorder::match(SetRecord& set, std::span<const Match> ready, bool waits_on,
                      Clock::time_point now) {
   const std::scoped_lock lock(lock_);
   ++stats_.rounds;
   stats_.waiting_seconds += Seconds(now - set.waiting_since).count();
   set.waiting_since = waits_on ? now : Clock::time_point();
   for (const Match& one : ready) {
-    if (one.local != nullptr) one.local->trail.serial.sequence = set.matched;
+    if (one.local != nullptr) one.local->trace.order.sequence = set.matched;
     ++set.matched;
   }
 }
@@ -68,21 +68,21 @@ void Recorder::count_transfer(Clock::duration time) {
 void Recorder::close(std::span<Operation* const> operations, Clock::time_point now) {
   const std::scoped_lock lock(lock_);
   for (const Operation* operation : operations) {
-    const Trail& trail = operation->trail;
-    (trail.older != nullptr ? trail.older->trail.newer : oldest_) = trail.newer;
-    (trail.newer != nullptr ? trail.newer->trail.older : newest_) = trail.older;
+    const OperationTrace& trace = operation->trace;
+    (trace.older != nullptr ? trace.older->trace.newer : oldest_) = trace.newer;
+    (trace.newer != nullptr ? trace.newer->trace.older : newest_) = trace.older;
     remember(*operation, now);
   }
 }
 
-void Recorder::record_whole(Operation& operation, SetLog& set, Clock::time_point now) {
+void Recorder::record_fast_path(Operation& operation, SetRecord& set, Clock::time_point now) {
   const std::scoped_lock lock(lock_);
   number(operation, set, now);
-  operation.trail.serial.sequence = set.matched++;
+  operation.trace.order.sequence = set.matched++;
   ++stats_.rounds;
   ++stats_.transfers;
   remember(operation, now);
-  // The ring is too large for the nearest cache, and the next call would wait for its entry.
+  // The ring is too large for the L1 cache, so the next call would stall on its entry.
   prefetch_for_writing(ring_[finished_ % kKept]);
 }
 
@@ -122,11 +122,12 @@ Snapshot Recorder::snapshot(std::int64_t finished, std::int64_t open) const {
     for (std::int64_t age = std::min({finished, finished_, kKept}); age > 0; --age) {
       copy.operations.push_back(ring_[(finished_ - age) % kKept]);
     }
-    for (const Operation* one = oldest_; one != nullptr && open-- > 0; one = one->trail.newer) {
+    for (const Operation* one = oldest_; one != nullptr && open-- > 0; one = one->trace.newer) {
       copy.operations.emplace_back().describe(*one);
     }
   }
-  std::ranges::sort(copy.operations, {}, [](const Entry& entry) { return entry.serial.index; });
+  std::ranges::sort(copy.operations, {},
+                    [](const OperationRecord& entry) { return entry.order.index; });
   return copy;
 }
 
@@ -138,10 +139,10 @@ std::int64_t Recorder::world_sequence() const {
 bool Recorder::has_finished(std::int64_t sequence) const {
   if (world_sequence() < sequence) return false;
   const std::scoped_lock lock(lock_);
-  for (const Operation* one = oldest_; one != nullptr; one = one->trail.newer) {
-    const Serial& serial = one->trail.serial;
-    const bool is_among_them = serial.sequence >= 0 && serial.sequence < sequence;
-    if (is_among_them && serial.set.tag == sets_[0]->name.tag) return false;
+  for (const Operation* one = oldest_; one != nullptr; one = one->trace.newer) {
+    const SequenceInfo& order = one->trace.order;
+    const bool is_among_them = order.sequence >= 0 && order.sequence < sequence;
+    if (is_among_them && order.set.tag == sets_[0]->name.tag) return false;
   }
   return true;
 }

@@ -1,3 +1,4 @@
+// The flight recorder, and the snapshots that dumps are written from.
 #pragma once
 
 #include <atomic>
@@ -8,19 +9,19 @@
 #include <vector>
 
 #include "roundel/stats.h"
-#include "runtime/diagnostics/entry.h"
+#include "runtime/diagnostics/operation_record.h"
 #include "runtime/negotiation/match.h"
 #include "transports/channel.h"
 
 namespace roundel {
 
-/// What the recorder knows of a team.
-struct SetLog {
+/// What the recorder keeps of one controller.
+struct SetRecord {
   ControllerId name;
   std::vector<int> members;
   /// The next sequence number.
   std::int64_t matched = 0;
-  /// The index of its latest operation.
+  /// The submission index of its latest operation.
   std::int64_t latest = 0;
   /// Since when this rank has been waiting for a member, or zero.
   Clock::time_point waiting_since{};
@@ -28,45 +29,45 @@ struct SetLog {
 
 /// A copy of the recorder, as it was at one moment.
 struct Snapshot {
-  std::vector<SetLog> sets;
+  std::vector<SetRecord> sets;
   /// In the order of their submission.
-  std::vector<Entry> operations;
+  std::vector<OperationRecord> operations;
   Stats stats;
   int blocked_threads = 0;
 };
 
-/// The flight recorder: the operations that are open, the last to have finished, and the counters.
+/// Holds the open operations, the most recently finished ones, and the counters. It is thread-safe.
 ///
-/// An operation is only linked to a list while it is open, and copied when it ends. So one that is
-/// stuck stays on record however many others pass it. Any thread may use the recorder.
+/// An open operation is only linked into a list, and is copied to a ring buffer when it ends. So a
+/// stuck operation stays on record however many others finish after it.
 class Recorder {
  public:
   static constexpr std::int64_t kKept = 2000;
 
-  std::shared_ptr<SetLog> add_set(const ChannelKey& key);
+  std::shared_ptr<SetRecord> add_set(const ChannelKey& key);
 
-  void open(Operation& operation, SetLog& set, Clock::time_point now);
-  void announce(SetLog& set, Clock::time_point now);
+  void open(Operation& operation, SetRecord& set, Clock::time_point now);
+  void announce(SetRecord& set, Clock::time_point now);
   /// Ends a round. `waits_on` says that announcements of this rank are still unmatched.
-  void match(SetLog& set, std::span<const Match> ready, bool waits_on, Clock::time_point now);
+  void match(SetRecord& set, std::span<const Match> ready, bool waits_on, Clock::time_point now);
   void count_transfer(Clock::duration time);
   void close(std::span<Operation* const> operations, Clock::time_point now);
-  /// All of the above, for an operation that had a round to itself.
-  void record_whole(Operation& operation, SetLog& set, Clock::time_point now);
+  /// Replaces all of the calls above for an operation that completed on the fast path.
+  void record_fast_path(Operation& operation, SetRecord& set, Clock::time_point now);
 
   void begin_blocking();
   void end_blocking(Clock::duration time);
 
   Stats stats() const;
-  /// With at most that many of the latest to finish, and of the oldest that are open.
+  /// Copies at most the last `finished` operations that finished, and the `open` oldest open ones.
   Snapshot snapshot(std::int64_t finished, std::int64_t open) const;
-  /// How many operations of the set of all ranks have been matched.
+  /// How many operations of the global process set have been matched.
   std::int64_t world_sequence() const;
-  /// Whether that many of them are over on this rank.
+  /// Whether the first `sequence` of those have finished on this rank.
   bool has_finished(std::int64_t sequence) const;
 
  private:
-  /// It is held for nanoseconds and seldom wanted by two, and costs a third of a mutex.
+  /// It is held for nanoseconds and rarely contended, and costs a third of what a mutex does.
   class SpinLock {
    public:
     void lock() {
@@ -78,7 +79,7 @@ class Recorder {
     std::atomic<bool> is_held_ = false;
   };
 
-  void number(Operation& operation, SetLog& set, Clock::time_point now);
+  void number(Operation& operation, SetRecord& set, Clock::time_point now);
   void remember(const Operation& operation, Clock::time_point now);
   Stats totals() const;
 
@@ -89,9 +90,9 @@ class Recorder {
   std::int64_t finished_ = 0;
   int blocked_threads_ = 0;
   Stats stats_;
-  std::vector<Entry> ring_ = std::vector<Entry>(kKept);
-  /// The world's is the first.
-  std::vector<std::shared_ptr<SetLog>> sets_;
+  std::vector<OperationRecord> ring_ = std::vector<OperationRecord>(kKept);
+  /// The global process set is the first.
+  std::vector<std::shared_ptr<SetRecord>> sets_;
 };
 
 }  // namespace roundel

@@ -42,7 +42,7 @@ void TimelineFile::append(std::string_view events) {
     text += truncation_event(0, Clock::now() - origin_);
   }
   text.resize(text.size() - kSeparator.size());
-  is_full_ = true;  // Should the write throw.
+  is_full_ = true;  // In case the write throws.
   write_before_bracket(std::move(text));
   is_full_ = !fits;
 }

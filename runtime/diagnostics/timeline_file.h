@@ -10,8 +10,8 @@
 
 namespace roundel {
 
-/// A timeline on disk. Each write ends with the closing bracket and the next one covers it, so the
-/// file is whole whenever a reader or a crash comes.
+/// Writes a timeline to disk. Each write ends with the closing bracket, and the next write
+/// overwrites that bracket, so the file is valid JSON at any time, even after a crash.
 class TimelineFile {
  public:
   TimelineFile(const std::string& path, std::int64_t most_bytes, const Topology& topology);
@@ -19,7 +19,8 @@ class TimelineFile {
   const std::string& path() const { return path_; }
   Clock::time_point origin() const { return origin_; }
   bool is_full() const { return is_full_; }
-  /// Takes lines that each end in a comma, or as many of them as fit. A failure makes it full.
+  /// Appends as many lines as fit. Each must end in a comma. After a failed write the file counts
+  /// as full.
   void append(std::string_view events);
 
  private:
@@ -29,7 +30,7 @@ class TimelineFile {
   std::int64_t most_bytes_;
   Descriptor file_;
   Clock::time_point origin_;
-  /// Without the bracket.
+  /// The file's size without the closing bracket.
   std::int64_t size_ = 0;
   bool is_full_ = false;
 };

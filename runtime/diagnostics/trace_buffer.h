@@ -1,3 +1,4 @@
+// Buffers timeline events between the thread that records them and the one that sends them.
 #pragma once
 
 #include <atomic>
@@ -7,15 +8,15 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/diagnostics/entry.h"
+#include "runtime/diagnostics/operation_record.h"
 
 namespace roundel {
 
-/// What has happened on a rank, and is not in the timeline yet.
-struct Reel {
+/// A rank's events that have not been sent to the timeline yet.
+struct TraceBatch {
   struct Finished {
-    Entry entry;
-    Phases phases;
+    OperationRecord entry;
+    PhaseTimes phases;
   };
   struct Blocked {
     Clock::time_point from;
@@ -25,11 +26,11 @@ struct Reel {
   std::vector<Finished> operations;
   std::vector<Blocked> blocked;
   std::vector<Clock::time_point> cycles;
-  /// When the tape ran out, if it did.
-  std::optional<Clock::time_point> cut;
+  /// When the buffer overflowed, if it did.
+  std::optional<Clock::time_point> truncated_at;
 };
 
-/// Takes down events for the timeline, so that another thread can format and send them.
+/// Records raw events for the timeline, so that another thread can format and send them.
 class TraceBuffer {
  public:
   bool is_running() const { return is_running_.load(std::memory_order_relaxed); }
@@ -46,45 +47,46 @@ class TraceBuffer {
     take();
   }
 
-  Reel take() {
+  TraceBatch take() {
     const std::scoped_lock lock(mutex_);
-    return std::exchange(reel_, {});
+    return std::exchange(batch_, {});
   }
 
   void add_finished(std::span<Operation* const> operations, Clock::time_point now) {
     const std::scoped_lock lock(mutex_);
     for (const Operation* operation : operations) {
       if (!has_room(now)) return;
-      Reel::Finished& finished = reel_.operations.emplace_back();
+      TraceBatch::Finished& finished = batch_.operations.emplace_back();
       finished.entry.describe_finished(*operation, now);
-      finished.phases = operation->trail.phases;
+      finished.phases = operation->trace.phases;
     }
   }
 
   void add_blocked(Clock::time_point from, Clock::time_point to) {
     const std::scoped_lock lock(mutex_);
-    if (has_room(to)) reel_.blocked.push_back({from, to});
+    if (has_room(to)) batch_.blocked.push_back({from, to});
   }
 
   void add_cycle(Clock::time_point now) {
     const std::scoped_lock lock(mutex_);
-    if (marks_cycles_ && has_room(now)) reel_.cycles.push_back(now);
+    if (marks_cycles_ && has_room(now)) batch_.cycles.push_back(now);
   }
 
  private:
   /// About 40 MB. It is reached only if rank 0 does not keep up.
-  static constexpr std::size_t kLongestReel = 1 << 17;
+  static constexpr std::size_t kMostEvents = 1 << 17;
 
   bool has_room(Clock::time_point now) {
-    const std::size_t length = reel_.operations.size() + reel_.blocked.size() + reel_.cycles.size();
-    if (length >= kLongestReel && is_running_.exchange(false)) reel_.cut = now;
+    const std::size_t length =
+        batch_.operations.size() + batch_.blocked.size() + batch_.cycles.size();
+    if (length >= kMostEvents && is_running_.exchange(false)) batch_.truncated_at = now;
     return is_running();
   }
 
   std::atomic<bool> is_running_ = false;
   std::mutex mutex_;
   bool marks_cycles_ = false;
-  Reel reel_;
+  TraceBatch batch_;
 };
 
 }  // namespace roundel

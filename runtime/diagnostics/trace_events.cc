@@ -31,16 +31,16 @@ std::string naming_event(std::string_view kind, int rank, int lane, std::string_
                      kind, rank, lane, json_text(name));
 }
 
-std::string title_of(const Entry& entry) {
+std::string title_of(const OperationRecord& entry) {
   if (entry.name.empty() || entry.control != Control::none) {
-    return fmt::format(R"("{}.noname.{}")", entry.action(), entry.serial.index);
+    return fmt::format(R"("{}.noname.{}")", entry.action(), entry.order.index);
   }
   return json_text(fmt::format("{}.{}", entry.action(), entry.name));
 }
 
-std::string arguments_of(const Entry& entry) {
-  std::string args = fmt::format(R"("set":"{}")", label_of(entry.serial.set));
-  if (entry.serial.sequence >= 0) args += fmt::format(R"(,"seq":{})", entry.serial.sequence);
+std::string arguments_of(const OperationRecord& entry) {
+  std::string args = fmt::format(R"("set":"{}")", label_of(entry.order.set));
+  if (entry.order.sequence >= 0) args += fmt::format(R"(,"seq":{})", entry.order.sequence);
   if (entry.tensors > 0) {
     args +=
         fmt::format(R"(,"dtype":"{}","shape":"{}")", name_of(entry.dtype), to_string(entry.shape));
@@ -70,18 +70,18 @@ TraceEvents::TraceEvents(const Topology& topology)
       text_(naming_event("process", rank_, threads_.first_id,
                          fmt::format("rank {} on {}", rank_, topology.self().hostname))) {}
 
-std::string TraceEvents::format(const Reel& reel, Clock::time_point origin) {
+std::string TraceEvents::format(const TraceBatch& batch, Clock::time_point origin) {
   origin_ = origin;
-  for (const auto& [entry, phases] : reel.operations) add_operation(entry, phases);
-  for (const Reel::Blocked& blocked : reel.blocked) {
+  for (const auto& [entry, phases] : batch.operations) add_operation(entry, phases);
+  for (const TraceBatch::Blocked& blocked : batch.blocked) {
     const Ticks from = ticks_of(blocked.from);
     const Ticks to = ticks_of(blocked.to);
     add_span(R"("BLOCKED")", place(threads_, from, to), from, to);
   }
-  for (const Clock::time_point time : reel.cycles) {
+  for (const Clock::time_point time : batch.cycles) {
     text_ += instant_event("CYCLE_START", rank_, time - origin);
   }
-  if (reel.cut) text_ += truncation_event(rank_, *reel.cut - origin);
+  if (batch.truncated_at) text_ += truncation_event(rank_, *batch.truncated_at - origin);
   return std::exchange(text_, {});
 }
 
@@ -105,8 +105,8 @@ int TraceEvents::place(Lanes& lanes, Ticks from, Ticks to) {
   return id;
 }
 
-void TraceEvents::add_operation(const Entry& entry, const Phases& phases) {
-  const Ticks submitted = ticks_of(entry.serial.submitted);
+void TraceEvents::add_operation(const OperationRecord& entry, const PhaseTimes& phases) {
+  const Ticks submitted = ticks_of(entry.order.submitted);
   const Ticks ended = std::max(submitted, ticks_of(*entry.ended));
   const int lane = place(operations_, submitted, ended);
   add_span(title_of(entry), lane, submitted, ended, arguments_of(entry));
@@ -119,7 +119,7 @@ void TraceEvents::add_operation(const Entry& entry, const Phases& phases) {
   std::string action = entry.action();
   for (char& letter : action) letter = static_cast<char>(std::toupper(letter));
   // It may have been matched before the timeline began.
-  if (is_timed(phases.matched) || entry.serial.sequence < 0) {
+  if (is_timed(phases.matched) || entry.order.sequence < 0) {
     add_span(fmt::format(R"("NEGOTIATE_{}")", action), lane, submitted, end_of(phases.matched));
     if (is_timed(phases.announced)) {
       add_span(R"("WAIT_FOR_PEERS")", lane, end_of(phases.announced), end_of(phases.answered));

@@ -1,4 +1,4 @@
-// Lines of Chrome's trace event format. docs/formats.md describes them.
+// Formats events in Chrome's trace event format. docs/reference/formats.md describes them.
 #pragma once
 
 #include <cstdint>
@@ -11,18 +11,19 @@
 
 namespace roundel {
 
-/// Says what the file is, and that its time starts now.
+/// The file's first event, which names the format and the job, and gives the current time as the
+/// origin.
 std::string opening_event(const Topology& topology);
-/// Says that events are missing from that time on.
+/// An event that marks the time from which a rank's events are missing.
 std::string truncation_event(int rank, Clock::duration time);
 
-/// Turns a rank's reels into events, each on a line that ends in a comma.
+/// Formats a rank's `TraceBatch`es as events, each on a line that ends in a comma.
 class TraceEvents {
  public:
   explicit TraceEvents(const Topology& topology);
 
   /// `origin` is when the timeline began, by this rank's clock.
-  std::string format(const Reel& reel, Clock::time_point origin);
+  std::string format(const TraceBatch& batch, Clock::time_point origin);
 
  private:
   /// A double holds eighths of a microsecond exactly, so spans still nest once they are parsed.
@@ -39,8 +40,8 @@ class TraceEvents {
   Ticks ticks_of(Clock::time_point time) const;
   /// Returns the id of a lane that is free for that span.
   int place(Lanes& lanes, Ticks from, Ticks to);
-  void add_operation(const Entry& entry, const Phases& phases);
-  /// `name` is JSON, and `args` are the members of an object.
+  void add_operation(const OperationRecord& entry, const PhaseTimes& phases);
+  /// `name` is a JSON string, and `args` are JSON fields without braces.
   void add_span(std::string_view name, int lane, Ticks from, Ticks to, std::string_view args = "");
 
   int rank_;

@@ -9,8 +9,8 @@
 namespace roundel {
 namespace {
 
-/// Whether each member gets other rows of an input.
-bool deals_rows(Collective collective) {
+/// Whether each member gets different rows of an input.
+bool splits_rows(Collective collective) {
   return collective == Collective::alltoall || collective == Collective::scatter ||
          collective == Collective::reducescatter;
 }
@@ -41,9 +41,9 @@ bool EagerPath::is_eager(const Operation& operation) const {
   if (collective == Collective::allreduce || collective == Collective::reduce) {
     return is_eager_allreduce(comm_, operation.bytes, request.operands[0].input.dtype, request.op);
   }
-  // Its members see different results, so the guard would have them confer.
+  // Each member sees a different result, so the NaN check would need another exchange.
   if (collective == Collective::reducescatter && nan_check_.checks(request)) return false;
-  const bool is_for_all = collective != Collective::gather && !deals_rows(collective);
+  const bool is_for_all = collective != Collective::gather && !splits_rows(collective);
   return is_eager_move(comm_, operation.bytes, is_for_all);
 }
 
@@ -52,7 +52,7 @@ const EagerPayload* EagerPath::pack(const Operation& operation) {
   const Request& request = operation.request;
   const int rank = context_.transport.topology().rank;
   payload_ = {.request = &request};
-  if (has_free_rows(request.collective)) {
+  if (has_variable_rows(request.collective)) {
     own_row_counts_.clear();
     write_row_counts(request, rank, comm_.size(), own_row_counts_);
     payload_.row_counts = own_row_counts_.view();
@@ -61,9 +61,10 @@ const EagerPayload* EagerPath::pack(const Operation& operation) {
   const Tensor& input = request.operands[0].input;
   payload_.head = {static_cast<const std::byte*>(input.data),
                    static_cast<std::size_t>(operation.bytes)};
-  if (deals_rows(request.collective)) {
+  if (splits_rows(request.collective)) {
     const auto bytes_for = [&](int member) {
-      return rows_dealt(request, 0, member, comm_.size()) * bytes_per_row(input.dtype, input.shape);
+      return rows_for_member(request, 0, member, comm_.size()) *
+             bytes_per_row(input.dtype, input.shape);
     };
     std::int64_t before = 0;
     for (int member = 0; member < comm_.rank(); ++member) before += bytes_for(member);
@@ -74,25 +75,26 @@ const EagerPayload* EagerPath::pack(const Operation& operation) {
 }
 
 const Plan& EagerPath::plan_for(const Match& match, Findings* findings) {
-  if (has_free_rows(match.signature->collective)) {
-    for (int seat = 0; seat < comm_.size(); ++seat) row_counts_[seat] = exchange_.row_counts(seat);
+  if (has_variable_rows(match.signature->collective)) {
+    for (int local_rank = 0; local_rank < comm_.size(); ++local_rank)
+      row_counts_[local_rank] = exchange_.row_counts(local_rank);
   }
   return planner_.plan({&match, 1}, row_counts_, findings)[0];
 }
 
 Sources EagerPath::find_parts(const Signature& signature) {
   for (int from = 0; from < comm_.size(); ++from) parts_[from] = exchange_.input(from);
-  if (!deals_rows(signature.collective)) return parts_;
+  if (!splits_rows(signature.collective)) return parts_;
   const TensorMeta& meta = signature.tensors[0];
   const std::int64_t row = bytes_per_row(meta.dtype, meta.shape);
   const RowCounts counts(signature.collective, 0, row_counts_);
   for (int from = 0; from < comm_.size(); ++from) {
     if (from == comm_.rank()) continue;
     for (int to = 0; to < comm_.rank(); ++to) {
-      if (to == from) continue;  // A rider leaves out its sender's own share.
-      parts_[from] +=
-          row * (has_free_rows(signature.collective) ? counts.sent(0, from, to)
-                                                     : even_share(meta.shape[0], to, comm_.size()));
+      if (to == from) continue;  // A payload leaves out its sender's own share.
+      parts_[from] += row * (has_variable_rows(signature.collective)
+                                 ? counts.sent(0, from, to)
+                                 : even_share(meta.shape[0], to, comm_.size()));
     }
   }
   return parts_;
@@ -109,15 +111,16 @@ bool EagerPath::run(Match& match) {
   }
   context_.diagnostics.begin_transfer(batch);
   write_output(match, findings);
-  nan_check_.judge(batch);
+  nan_check_.apply_report(batch);
   context_.diagnostics.end_transfer(batch);
   Operation* const operation = std::exchange(match.local, nullptr);
   context_.registry.finish({&operation, 1}, nullptr);
   return true;
 }
 
-// Rows without bytes can be so many that planning throws, which only the engine can deal with.
-bool EagerPath::suits_shortcut(const Operation& operation) const {
+// A tensor of zero bytes can have so many rows that planning throws, and only the engine handles
+// that.
+bool EagerPath::suits_fast_path(const Operation& operation) const {
   const Request& request = operation.request;
   const Hooks& hooks = request.hooks;
   return operation.bytes > 0 && !hooks.input_ready && !hooks.allocate_output && !hooks.completed &&

@@ -9,8 +9,9 @@
 
 namespace roundel {
 
-/// Runs a small operation within the round that negotiates it. Each member sends its input along
-/// with a lone announcement, and if all announce the same, nothing more has to travel.
+/// Runs a small operation within the round that negotiates it, like MPI's eager protocol. A member
+/// that has a single announcement sends its input along. If all announce the same operation, no
+/// further transfer is needed.
 class EagerPath {
  public:
   EagerPath(const Context& context, Communicator& comm, const Exchange& exchange,
@@ -21,22 +22,24 @@ class EagerPath {
         nan_check_(nan_check),
         planner_(context, comm) {}
 
-  /// Null unless the operation is small and simple enough. It lasts until the next call.
+  /// Null unless the operation is small and simple enough. The payload is valid until the next
+  /// call.
   const EagerPayload* pack(const Operation& operation);
-  /// Completes the operation for which all members' riders have just arrived. It declines a result
-  /// from other hosts that is not finite, if the guard must find out why.
+  /// Completes the operation whose payloads have just arrived from all members. Returns false if a
+  /// checked result from other hosts is not finite: the executor must then rerun it to find the
+  /// cause.
   bool run(Match& match);
 
-  /// Whether an operation can do without the engine: no hook, trace or check needs to see it.
-  bool suits_shortcut(const Operation& operation) const;
-  /// Computes the result from the payloads that have just arrived. It is all of `run` that such an
-  /// operation needs. It may leave an error in the operation.
+  /// Whether an operation can bypass the engine, because no hook, trace or NaN check applies to it.
+  bool suits_fast_path(const Operation& operation) const;
+  /// Computes the result from the payloads that have just arrived. The fast path needs only this
+  /// part of `run`. It may store an error in the operation.
   void write_output(const Match& match, Findings* findings);
 
  private:
   bool is_eager(const Operation& operation) const;
   const Plan& plan_for(const Match& match, Findings* findings);
-  /// Where each member's rider holds what is meant for this one.
+  /// Finds this member's share in each member's payload.
   Sources find_parts(const Signature& signature);
 
   const Context& context_;

@@ -12,8 +12,8 @@ namespace {
 
 bool is_fusable(const Match& match) {
   const Collective collective = match.signature->collective;
-  return match.refusal.empty() && collective != Collective::barrier && !has_free_rows(collective) &&
-         !match.signature->is_bucket;
+  return match.refusal.empty() && collective != Collective::barrier &&
+         !has_variable_rows(collective) && !match.signature->is_bucket;
 }
 
 bool are_alike(const Match& first, const Match& second) {
@@ -49,14 +49,15 @@ Task<> Executor::run(std::span<Match> ready) {
       context_.registry.finish(take(batch), &refusal);
       continue;
     }
-    if (batch[0].local != nullptr && batch[0].local->notes) {
-      context_.registry.finish(take(batch), nullptr);  // The negotiation has delivered them.
+    if (batch[0].local != nullptr && batch[0].local->payloads) {
+      context_.registry.finish(take(batch), nullptr);  // Negotiation has delivered the payloads.
       continue;
     }
 
-    std::vector<std::string> told;
-    if (has_free_rows(signature.collective)) told = co_await share_row_counts(batch[0]);
-    const std::vector<std::string_view> row_counts(told.begin(), told.end());
+    std::vector<std::string> encoded_counts;
+    if (has_variable_rows(signature.collective))
+      encoded_counts = co_await share_row_counts(batch[0]);
+    const std::vector<std::string_view> row_counts(encoded_counts.begin(), encoded_counts.end());
     Findings* findings = nan_check_.findings_for(batch);
     const std::span<const Plan> plans = planner_.plan(batch, row_counts, findings);
     context_.diagnostics.begin_transfer(batch);
@@ -75,15 +76,16 @@ Task<> Executor::run(std::span<Match> ready) {
       co_await run_on_cpu(comm_, plan);
     }
     if (findings != nullptr) {
-      co_await nan_check_.confer();
-      nan_check_.judge(batch);
+      co_await nan_check_.merge_reports();
+      nan_check_.apply_report(batch);
     }
     context_.diagnostics.end_transfer(batch);
     context_.registry.finish(take(batch), nullptr);
   }
 }
 
-// Only neighbours are fused, so operations still take effect in the order in which they got ready.
+// Only neighbours are fused, so operations still take effect in the order in which they became
+// ready.
 std::size_t Executor::batch_size(std::span<const Match> ready) const {
   if (ready.size() == 1 || !is_fusable(ready[0])) return 1;
   std::int64_t bytes = ready[0].signature->bytes;
@@ -115,7 +117,7 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
   for (const Match& match : batch) {
     if (match.local == nullptr) continue;
     if (!work.problem) work.problem = match.local->error;
-    // Every rank is about to get the same error, which then takes this one's place.
+    // The launch gives every rank the same error, which replaces this one.
     match.local->error.reset();
     work.inputs_ready.push_back(std::move(match.local->inputs_ready));
   }
@@ -130,11 +132,12 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
   for (const Match& match : batch) {
     if (match.local != nullptr) match.local->done = launch.flight->done;
   }
-  // The members can confer only at a place in their common order, so the team waits for the device.
+  // Merging the reports is a collective, and must run at the same point on all members. So a
+  // checked reduction waits for the device here.
   if (findings != nullptr) {
     co_await gpu_comm_->inspect(work, *launch.flight, *findings);
-    co_await nan_check_.confer();
-    nan_check_.judge(batch);
+    co_await nan_check_.merge_reports();
+    nan_check_.apply_report(batch);
     context_.registry.finish(take(batch), nullptr);
     co_return;
   }

@@ -15,7 +15,8 @@ class Executor {
   Executor(const Context& context, Communicator& comm, NanCheck& nan_check)
       : context_(context), comm_(comm), nan_check_(nan_check), planner_(context, comm) {}
 
-  /// Clears each match's `local` as it hands that operation on, so an abort can tell what is left.
+  /// Clears each match's `local` when it hands that operation on, so that an abort can tell which
+  /// are left.
   Task<> run(std::span<Match> ready);
 
  private:

@@ -10,10 +10,10 @@
 namespace roundel {
 namespace {
 
-/// One bad step spoils hundreds of gradients, and the next step is likely to be bad too.
+/// One bad step affects hundreds of gradients, and the next step is likely to be bad too.
 constexpr std::chrono::minutes kBetweenFiniteWarnings{1};
 
-std::string name_suspects(std::span<const int> ranks) {
+std::string format_rank_list(std::span<const int> ranks) {
   if (ranks.size() == 1) return fmt::format("rank {}", ranks[0]);
   const bool may_be_more = ranks.size() == Findings::kMostSuspects;
   return fmt::format("ranks {} and {}", fmt::join(ranks.first(ranks.size() - 1), ", "),
@@ -24,15 +24,15 @@ std::string explain_cause(NonFinite::Cause cause, std::span<const int> ranks,
                           const Signature& signature, std::string_view wire) {
   switch (cause) {
     case NonFinite::Cause::input:
-      return fmt::format("the input of {} holds a NaN or Inf", name_suspects(ranks));
+      return fmt::format("the input of {} holds a NaN or Inf", format_rank_list(ranks));
     case NonFinite::Cause::cast:
       return fmt::format(
           "the input of {} is finite, but overflowed when it was compressed to {}; scale it down, "
           "or use a wider type",
-          name_suspects(ranks), wire);
+          format_rank_list(ranks), wire);
     case NonFinite::Cause::prescale:
       return fmt::format("the input of {} is finite, but overflowed {} when it was prescaled by {}",
-                         name_suspects(ranks), wire, signature.prescale);
+                         format_rank_list(ranks), wire, signature.prescale);
     case NonFinite::Cause::overflow: break;
   }
   return fmt::format(
@@ -54,8 +54,8 @@ std::string label_of_operand(const Match& match, std::size_t operand) {
 
 }  // namespace
 
-OnNonFinite NanCheck::resolve(OnNonFinite wish) const {
-  if (wish != OnNonFinite::as_configured) return wish;
+OnNonFinite NanCheck::resolve(OnNonFinite requested) const {
+  if (requested != OnNonFinite::as_configured) return requested;
   if (context_.settings.check_finite == FiniteCheck::off) return OnNonFinite::ignore;
   return context_.settings.check_finite == FiniteCheck::warn ? OnNonFinite::warn
                                                              : OnNonFinite::raise;
@@ -66,7 +66,7 @@ bool NanCheck::checks(const Request& request) const {
          is_float(scalar_type(request.operands[0].input.dtype));
 }
 
-// The operations of a batch are alike in everything but their tensors.
+// The operations of a batch differ only in their tensors, so the first one's options apply to all.
 Findings* NanCheck::findings_for(std::span<const Match> batch) {
   const Signature& first = *batch[0].signature;
   if (resolve(first.on_non_finite) == OnNonFinite::ignore || !reduces(first.collective)) {
@@ -80,7 +80,7 @@ Findings* NanCheck::findings_for(std::span<const Match> batch) {
   return nullptr;
 }
 
-Task<> NanCheck::confer() {
+Task<> NanCheck::merge_reports() {
   const Merge pool = [](std::string_view lower, std::string_view upper) {
     Findings both(0);
     both.merge(lower);
@@ -91,23 +91,24 @@ Task<> NanCheck::confer() {
   findings_.merge(all);
 }
 
-void NanCheck::judge(std::span<const Match> batch) {
+void NanCheck::apply_report(std::span<const Match> batch) {
   const auto& cases = findings_.cases();
   if (cases.empty()) return;
   std::uint32_t end = 0;
   for (const Match& match : batch) {
     const std::uint32_t first = std::exchange(end, end + match.signature->tensors.size());
     const auto last = cases.lower_bound(end);
-    const auto spoilt = std::find_if(cases.lower_bound(first), last,
-                                     [](const auto& entry) { return entry.second.spoils_result; });
-    if (spoilt == last) continue;
-    act_on(match, verdict_on(match, spoilt->first - first, spoilt->second));
+    const auto first_bad = std::find_if(cases.lower_bound(first), last, [](const auto& entry) {
+      return entry.second.spoils_result;
+    });
+    if (first_bad == last) continue;
+    act_on(match, diagnose(match, first_bad->first - first, first_bad->second));
   }
   findings_.clear();
 }
 
-NonFinite NanCheck::verdict_on(const Match& match, std::size_t operand,
-                               const Findings::Case& found) const {
+NonFinite NanCheck::diagnose(const Match& match, std::size_t operand,
+                             const Findings::Case& found) const {
   const Signature& signature = *match.signature;
   NonFinite verdict{.operand = operand};
   if (!found.suspects.empty()) verdict.cause = found.suspects.begin()->cause;

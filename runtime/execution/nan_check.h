@@ -9,23 +9,26 @@
 
 namespace roundel {
 
-/// Turns the NaNs and Infs that a process set's reductions meet into verdicts, warnings and errors.
+/// Reports the NaNs and Infs in a process set's reductions, as `NonFinite` results, warnings or
+/// errors.
 class NanCheck {
  public:
   NanCheck(const Context& context, Communicator& comm)
       : context_(context), comm_(comm), findings_(comm.rank()) {}
 
   bool checks(const Request& request) const;
-  /// Where a batch is to note what it meets, or null if it is not checked.
+  /// Where a batch's kernels record what they find, or null if the batch is not checked.
   Findings* findings_for(std::span<const Match> batch);
-  /// Pools the members' findings. That is needless if each has reduced all inputs itself.
-  Task<> confer();
-  /// Gives their verdicts to the operations concerned, and clears the findings.
-  void judge(std::span<const Match> batch);
+  /// Merges the reports of all members. It is not needed if each member has reduced all inputs
+  /// itself.
+  Task<> merge_reports();
+  /// Records, warns or raises for each operation that the report affects, and then clears the
+  /// report.
+  void apply_report(std::span<const Match> batch);
 
  private:
-  OnNonFinite resolve(OnNonFinite wish) const;
-  NonFinite verdict_on(const Match& match, std::size_t operand, const Findings::Case& found) const;
+  OnNonFinite resolve(OnNonFinite requested) const;
+  NonFinite diagnose(const Match& match, std::size_t operand, const Findings::Case& found) const;
   void act_on(const Match& match, NonFinite verdict);
   void warn(const NonFinite& verdict);
 

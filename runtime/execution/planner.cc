@@ -31,7 +31,7 @@ struct Planner::Item {
     return element_count(meta.shape, 1) * scalars_per_element(meta.dtype);
   }
 
-  /// Whether a tensor's scalars can be taken in the order in which they lie.
+  /// Whether a tensor's scalars can be processed in memory order.
   bool is_dense(const Tensor& tensor) const {
     return is_contiguous(tensor) || (match.same_layout && !meta.permutation.empty());
   }
@@ -58,7 +58,7 @@ struct Planner::Item {
   const Signature& signature;
   const TensorMeta& meta;
   std::size_t index;
-  std::uint32_t number;  ///< In the whole batch.
+  std::uint32_t number;  ///< The operand's index in the whole batch.
 };
 
 Planner::Planner(const Context& context, const Communicator& comm)

@@ -11,15 +11,15 @@
 
 namespace roundel {
 
-/// Turns a batch of matched operations into plans: one for each type of scalar, and on a GPU one
-/// more for each tensor that is large enough to be reduced where it lies. All members get plans of
-/// the same outline. It also provides the outputs.
+/// Turns a batch of ready operations into the `Plan`s that algorithms run, and provides the
+/// outputs. There is one plan for each scalar type. On a GPU, a tensor that is large enough to be
+/// reduced in place gets a plan of its own. All members get plans with the same types and sizes.
 class Planner {
  public:
   Planner(const Context& context, const Communicator& comm);
 
-  /// `row_counts` holds every member's, or nothing. Plans that reduce floats on the CPU
-  /// report to `findings`, unless that is null. The plans last until the next call.
+  /// `row_counts` holds every member's counts, or is empty. Plans that reduce floats on the CPU
+  /// report to `findings`, unless that is null. The plans are valid until the next call.
   std::span<const Plan> plan(std::span<const Match> batch,
                              std::span<const std::string_view> row_counts, Findings* findings);
 
@@ -28,7 +28,8 @@ class Planner {
   struct Item;
 
   int size() const { return static_cast<int>(members_.size()); }
-  /// Whether an algorithm does the compression itself. Otherwise it is a narrower wire type.
+  /// Whether an algorithm implements the compression. If not, tensors are cast to a narrower wire
+  /// type.
   bool has_algorithm_for(const Signature& signature) const;
   Plan& plan_for(const Item& item, Pattern pattern);
   const Tensor* output_of(const Item& item, const Dims& shape) const;

@@ -1,4 +1,4 @@
-// What the members of a team tell each other in a round.
+// The wire format of what members send each other in a round of negotiation.
 #pragma once
 
 #include <array>
@@ -9,20 +9,20 @@
 
 namespace roundel {
 
-/// That a member has submitted an operation. Members that submit the same one write the same
-/// bytes, so their announcements can be counted without being understood.
+/// Says that a member has submitted an operation. Members that submit the same operation write the
+/// same bytes, so announcements can be counted without being decoded.
 struct Announcement {
-  /// In place of an id: the whole signature follows.
-  static constexpr std::uint32_t kSpelledOut = 0xffffffff;
-  /// In place of an id: a member that has joined lists the names that it still has open.
-  static constexpr std::uint32_t kReminder = 0xfffffffe;
-  /// In place of an id: the name of an operation, and a member's note for it. See `Notes`.
-  static constexpr std::uint32_t kNote = 0xfffffffd;
-  /// Its id and use, which are all of one that has no text.
+  /// A reserved id: the signature is not cached, and `text` holds all of it.
+  static constexpr std::uint32_t kUncached = 0xffffffff;
+  /// A reserved id: `text` lists the names that a joined member still has open.
+  static constexpr std::uint32_t kOpenNames = 0xfffffffe;
+  /// A reserved id: `text` holds a barrier's name and a member's payload. See `BarrierPayloads`.
+  static constexpr std::uint32_t kBarrierPayload = 0xfffffffd;
+  /// The id and the use. An announcement without text consists of only these.
   using Head = std::array<std::uint32_t, 2>;
   static constexpr std::size_t kShort = sizeof(Head);
 
-  /// Takes the first off a list.
+  /// Removes the first announcement from an encoded list, and returns it.
   static Announcement take(std::string_view& list) {
     Reader reader(list);
     Announcement first{reader.get<std::uint32_t>(), reader.get<std::uint32_t>()};
@@ -34,20 +34,20 @@ struct Announcement {
     writer.put(Head{id, use});
     if (has_text()) writer.put_text(text);
   }
-  bool has_text() const { return id >= kNote; }
+  bool has_text() const { return id >= kBarrierPayload; }
 
-  /// The signature's, in the cache.
+  /// The signature's id in the `SignatureCache`, or a reserved id.
   std::uint32_t id;
-  /// Which use of its name this is, modulo 2^32. A join or a reminder has its member here instead,
-  /// which keeps it apart from the others'.
+  /// How often the operation's name was used before, modulo 2^32. A join or a list of open names
+  /// holds the member's index here instead, so that it is not merged with other members'.
   std::uint32_t use;
   std::string_view text{};
 };
 
-/// Announcements, each of which that many members have made.
+/// A list of encoded announcements, each of which was made by the same number of members.
 struct Statement {
-  /// One of those members, for error messages.
-  int witness;
+  /// One of those members, to name in error messages.
+  int sender;
   int members;
   std::string_view announcements;
 };

@@ -10,13 +10,14 @@
 namespace roundel {
 namespace {
 
-/// An exception ends the job, since the other ranks would wait for this input for ever.
+/// An exception aborts the job, since the other ranks would wait for this input forever.
 bool is_input_ready(const Operation& operation) {
   try {
     return !operation.request.hooks.input_ready || operation.request.hooks.input_ready();
   } catch (...) {
     const Error thrown = current_error();
-    // A lost peer would end only this team, on the assumption that the others see the loss too.
+    // Never pass on `peer_lost`. It would end only this controller, on the assumption that the
+    // other ranks see the loss too.
     fail(thrown.code() == ErrorCode::peer_lost ? ErrorCode::system : thrown.code(),
          "the input_ready hook of '{}' threw: {}", operation.request.name, thrown.what());
   }
@@ -27,7 +28,7 @@ bool is_input_ready(const Operation& operation) {
 Controller::Controller(const Context& context, ChannelKey key)
     : context_(context),
       key_(std::move(key)),
-      log_(context.diagnostics.add_set(key_)),
+      set_record_(context.diagnostics.add_set(key_)),
       queue_(std::chrono::microseconds(context.settings.batch_delay_us)),
       ready_table_(key_.members, index_of(key_.members, context.transport.topology().rank),
                    context.settings.cache_capacity) {
@@ -48,18 +49,19 @@ Task<> Controller::run() {
     if (!is_in_round_) {
       begin_round(announcing_.size() == 1 ? eager_path_->pack(*announcing_[0]) : nullptr);
     }
-    context_.diagnostics.note_announced(*log_, announcing_);
+    context_.diagnostics.note_announced(*set_record_, announcing_);
     co_await exchange_->complete();
     has_round_arrived_ = true;
     const Clock::time_point arrival = Clock::now();
 
     const std::uint64_t first_new = ready_table_.next_number();
-    ready_table_.enter(exchange_->statements(), announcing_, ready_);
+    ready_table_.enter(exchange_->groups(), announcing_, ready_);
     if (context_.log.shows(LogLevel::trace)) trace_round();
     announcing_.clear();
-    context_.diagnostics.note_matched(*log_, ready_, arrival, ready_table_.has_own());
+    context_.diagnostics.note_matched(*set_record_, ready_, arrival, ready_table_.has_own());
 
-    // With one announcement each, a match that is both new and ready is the one that all announced.
+    // Each member sent one announcement, so a match that is both new and ready is the operation
+    // that all of them announced.
     const bool arrived_eagerly = exchange_->has_all_payloads() && ready_.size() == 1 &&
                                  ready_[0].number == first_new &&
                                  ready_[0].announcers == comm_->size() && ready_[0].refusal.empty();
@@ -80,7 +82,7 @@ bool Controller::advance() {
       return true;
     }
   } catch (const Error& error) {
-    // A member of this host may have left only because one elsewhere had.
+    // A member on this host may have left only because a remote member had. Report the root cause.
     if (error.code() == ErrorCode::peer_lost) context_.health.require_members(key_, *rounds_ + 1);
     throw;
   }
@@ -95,35 +97,35 @@ void Controller::begin_round(const EagerPayload* payload) {
   exchange_->post(announcements_.view(), payload);
 }
 
-Controller::Shortcut Controller::try_shortcut(Operation& operation, int spins) {
-  if (!eager_path_ || is_in_round_ || !eager_path_->suits_shortcut(operation))
-    return Shortcut::declined;
+Controller::FastPath Controller::try_fast_path(Operation& operation, int spins) {
+  if (!eager_path_ || is_in_round_ || !eager_path_->suits_fast_path(operation))
+    return FastPath::declined;
   const EagerPayload* payload = eager_path_->pack(operation);
-  if (payload == nullptr) return Shortcut::declined;
+  if (payload == nullptr) return FastPath::declined;
   announcing_.push_back(&operation);
   begin_round(payload);
-  if (!exchange_->is_unanimous_within(spins)) return Shortcut::begun;
-  const Signature* signature = ready_table_.settle_unanimous();
-  if (signature == nullptr) return Shortcut::begun;
+  if (!exchange_->is_unanimous_within(spins)) return FastPath::started;
+  const Signature* signature = ready_table_.match_unanimous();
+  if (signature == nullptr) return FastPath::started;
   eager_path_->write_output({.signature = signature, .local = &operation}, nullptr);
-  context_.diagnostics.note_shortcut(operation, *log_);
+  context_.diagnostics.note_fast_path(operation, *set_record_);
   announcing_.clear();
   is_in_round_ = false;
   ++*rounds_;
-  return Shortcut::finished;
+  return FastPath::finished;
 }
 
 bool Controller::should_start_round() {
   const bool is_due = queue_.is_due();
-  const bool is_called =
+  const bool has_peer_posted =
       !is_due && ready_table_.has_own() && comm_->control_channel().anyone_posted();
-  if (is_due || is_called) queue_.take(held_);
+  if (is_due || has_peer_posted) queue_.take(held_);
   if (!held_.empty()) admit_ready_inputs();
-  return is_called || !announcing_.empty() ||
+  return has_peer_posted || !announcing_.empty() ||
          (is_due && ready_table_.has_own() && comm_->control_channel().anyone_posted());
 }
 
-// Only a named operation may pass one whose input is late: the others match by their order.
+// Only a named operation may overtake one whose input is late, since the others match by order.
 void Controller::admit_ready_inputs() {
   bool is_one_late = false;
   for (Operation*& operation : held_) {
@@ -159,7 +161,7 @@ Phase Controller::phase() const {
   if (has_round_arrived_) return Phase::transferring;
   if (is_in_round_) return Phase::posted;
   if (queue_.due() != SubmissionQueue::kNever || !held_.empty()) return Phase::preparing;
-  return ready_table_.has_own() ? Phase::listening : Phase::absent;
+  return ready_table_.has_own() ? Phase::listening : Phase::idle;
 }
 
 std::vector<Operation*> Controller::open_operations() {

@@ -13,32 +13,34 @@
 
 namespace roundel {
 
-/// Ranks that negotiate and run operations together: a process set, or a sender and its receiver.
+/// Negotiates and runs the operations of one process set, or of one sender and its receiver.
 ///
-/// A team works in rounds. In each, all members exchange what they have submitted since the last,
-/// and then run whatever has become ready. A member that has no operation open stays out until it
-/// has one, because nothing can get ready without it. So a busy rank is never interrupted.
+/// A controller works in rounds. In each, all members exchange what they have submitted since the
+/// last round, and then run whatever has become ready. A member with no open operation does not
+/// start a round until it has one, because nothing can become ready without it. So a rank that is
+/// computing is never interrupted.
 ///
-/// Teams never block, and each has its own connections, so overlapping ones cannot hold each other
-/// up.
+/// Controllers never block, and each has its own connections, so overlapping process sets cannot
+/// hold each other up.
 class Controller {
  public:
   Controller(const Context& context, ChannelKey key);
 
   const ChannelKey& key() const { return key_; }
   const std::vector<int>& members() const { return key_.members; }
-  /// The two parts that any thread may use, the second only through the journal.
+  /// Any thread may use these two, but the second only through `Diagnostics`.
   SubmissionQueue& queue() { return queue_; }
-  SetLog& log() { return *log_; }
+  SetRecord& set_record() { return *set_record_; }
 
-  enum class Shortcut : std::uint8_t { declined, begun, finished };
-  /// Takes a whole round at once for a small operation, on a rank with nothing else in flight. If
-  /// the others are late or have something else to say, the round is left to `advance`.
-  Shortcut try_shortcut(Operation& operation, int spins);
+  enum class FastPath : std::uint8_t { declined, started, finished };
+  /// Runs a whole round on the calling thread, for a small operation on a rank with nothing else in
+  /// flight. If the other members are late or announce something else, `advance` finishes the
+  /// round.
+  FastPath try_fast_path(Operation& operation, int spins);
 
-  /// Gets as far as it can, and says whether that was anywhere.
+  /// Runs until it would have to wait. Returns whether it made any progress.
   bool advance();
-  /// Fails every operation that the team has or will be given, and closes its connections.
+  /// Fails all current and future operations, and closes the connections.
   void end(const Error& error);
   /// Whether its process set has been removed.
   bool is_closed() const { return is_closed_; }
@@ -46,17 +48,17 @@ class Controller {
 
   bool awaits_peers() const { return is_in_round_ || ready_table_.has_own(); }
   bool needs_polling() const { return !held_.empty() || (strand_ && strand_->polled()); }
-  /// When it has something to do even if nothing happens.
+  /// When it must next be advanced, even if no message arrives.
   Clock::time_point next_due() const {
     return is_in_round_ ? SubmissionQueue::kNever : queue_.due();
   }
 
-  /// For the watchdog. `progress` rises whenever the team gets anywhere, if only by a byte.
+  /// For the watchdog. `progress` increases with any progress, even a single byte.
   std::uint64_t progress() const;
   bool is_transferring_on_gpu() const;
   std::uint64_t rounds() const { return rounds_ != nullptr ? *rounds_ : 0; }
   Phase phase() const;
-  /// Those that wait for other ranks and not for their own inputs, the oldest first.
+  /// The operations that wait for other ranks, and not for their own inputs. The oldest is first.
   std::vector<Operation*> open_operations();
 
  private:
@@ -68,10 +70,11 @@ class Controller {
 
   const Context& context_;
   ChannelKey key_;
-  std::shared_ptr<SetLog> log_;
+  std::shared_ptr<SetRecord> set_record_;
   SubmissionQueue queue_;
   ReadyTable ready_table_;
-  /// An operation moves from the queue through these three, with the ledger before the last.
+  /// An operation passes through `queue_`, `held_` (until its input is ready), `announcing_`,
+  /// `ready_table_` and `ready_`, in that order.
   std::vector<Operation*> held_;
   std::vector<Operation*> announcing_;
   std::vector<Match> ready_;
@@ -80,7 +83,7 @@ class Controller {
   bool has_round_arrived_ = false;
   bool is_closed_ = false;
   std::uint64_t moves_ = 0;
-  /// How many are complete. The health monitor keeps the count, for this rank's exit notice.
+  /// The number of completed rounds. The health monitor owns it, and sends it in the exit notice.
   std::uint64_t* rounds_ = nullptr;
   std::unique_ptr<Communicator> comm_;
   std::unique_ptr<Exchange> exchange_;

@@ -3,19 +3,19 @@
 
 namespace roundel {
 
-// Members mostly announce longer or shorter starts of one sequence, and then nothing is looked up.
-// What follows all known announcements is new, since nobody makes one twice.
-void Digest::add(std::span<const Statement> statements) {
+// Members usually announce prefixes of the same sequence, and then no lookup is needed. Anything
+// after the known announcements must be new, since no member repeats an announcement.
+void Digest::add(std::span<const Statement> groups) {
   bool is_in_step = true;
   std::size_t next = 0;
-  for (const auto& [witness, members, announcements] : statements) {
+  for (const auto& [sender, members, announcements] : groups) {
     for (std::string_view rest = announcements; !rest.empty();) {
       std::string_view one = rest;
       Announcement::take(rest);
       one.remove_suffix(rest.size());
       is_in_step = is_in_step && (next == size() || counts_[next].announcements == one);
       const std::size_t place = is_in_step ? next++ : find(one);
-      if (place == size()) counts_.push_back({witness, 0, one});
+      if (place == size()) counts_.push_back({sender, 0, one});
       counts_[place].members += members;
     }
   }
@@ -35,25 +35,25 @@ std::string Digest::encode() const {
   for (std::size_t place = 0; place < size(); ++place) {
     const Statement& count = counts_[place];
     run += count.announcements;
-    const bool goes_on = place + 1 < size() && counts_[place + 1].witness == count.witness &&
+    const bool goes_on = place + 1 < size() && counts_[place + 1].sender == count.sender &&
                          counts_[place + 1].members == count.members;
     if (goes_on) continue;
-    writer.put(count.witness).put(count.members).put_text(run);
+    writer.put(count.sender).put(count.members).put_text(run);
     run.clear();
   }
   return writer.bytes();
 }
 
 std::vector<Statement> Digest::decode(std::string_view encoded, int members) {
-  std::vector<Statement> statements;
+  std::vector<Statement> groups;
   for (Reader reader(encoded); !reader.done();) {
     const Statement one{reader.get<int>(), reader.get<int>(), reader.get_text()};
-    if (one.witness < 0 || one.witness >= members || one.members < 1 || one.members > members) {
+    if (one.sender < 0 || one.sender >= members || one.members < 1 || one.members > members) {
       fail(ErrorCode::system, "a peer's announcements make no sense");
     }
-    statements.push_back(one);
+    groups.push_back(one);
   }
-  return statements;
+  return groups;
 }
 
 }  // namespace roundel

@@ -9,26 +9,28 @@
 
 namespace roundel {
 
-/// The announcements of many members, each once and with a count, in the order in which they first
-/// appear. Its length follows the number of operations, and not that of the members.
+/// Merges the announcements of many members for sending between hosts. It holds each distinct
+/// announcement once, with a count, in order of first appearance. So its size depends on the number
+/// of operations, and not on the number of members.
 class Digest {
  public:
-  /// Adds those of one member or of another digest. Their bytes must outlive this.
-  void add(std::span<const Statement> statements);
+  /// Adds the announcements of one member or of another digest. Their bytes must outlive the
+  /// digest.
+  void add(std::span<const Statement> groups);
   /// How many different announcements it has.
   std::size_t size() const { return counts_.size(); }
 
   std::string encode() const;
-  /// Throws if it speaks of more than that many members.
+  /// Throws if a member's index or a count does not fit a set of `members` ranks.
   static std::vector<Statement> decode(std::string_view encoded, int members);
 
  private:
-  /// Where an announcement is in `counts_`, or `size()`.
+  /// An announcement's index in `counts_`, or `size()` if it is new.
   std::size_t find(std::string_view announcement);
 
-  /// Each has one announcement.
+  /// Each element holds a single announcement.
   std::vector<Statement> counts_;
-  /// Of the first in `counts_`. It is filled only when members differ in their order.
+  /// Indexes a prefix of `counts_`. It is filled only when members differ in their order.
   std::unordered_map<std::string_view, std::size_t> places_;
 };
 

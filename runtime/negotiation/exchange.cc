@@ -11,8 +11,8 @@
 namespace roundel {
 namespace {
 
-/// Opens a member's message in a round. Its announcements follow, and then a rider's row counts.
-/// The rider's input ends the message.
+/// The start of a member's message in a round. It is followed by the announcements, then by an
+/// eager payload's row counts, and last by that payload's input.
 struct RoundHeader {
   static RoundHeader of(std::span<const std::byte> message) {
     RoundHeader header{};
@@ -28,7 +28,7 @@ struct RoundHeader {
   std::uint32_t is_oversized : 1;
 };
 
-/// What a run of hosts has to say.
+/// The merged announcements of a range of hosts.
 struct HostsReport {
   static HostsReport decode(std::string_view bytes) {
     Reader reader(bytes);
@@ -37,12 +37,13 @@ struct HostsReport {
   std::string encode() const { return Writer().put_text(digest).put_text(total).bytes(); }
 
   std::string_view digest;
-  /// Empty unless all their members have made one and the same announcement, with their inputs.
+  /// The reduced inputs. Empty unless all members of those hosts sent the same single announcement,
+  /// with a payload.
   std::string_view total;
 };
 
-/// How many bytes of known tensors all lists begin with.
-std::size_t common_start(std::span<const std::string_view> lists) {
+/// The length in bytes of the lists' common prefix, counting only cached announcements.
+std::size_t common_prefix(std::span<const std::string_view> lists) {
   std::string_view common = lists[0];
   for (const std::string_view other : lists) {
     if (other.starts_with(common)) continue;
@@ -52,7 +53,7 @@ std::size_t common_start(std::span<const std::string_view> lists) {
   for (; length + Announcement::kShort <= common.size(); length += Announcement::kShort) {
     std::uint32_t id = 0;
     std::memcpy(&id, &common[length], sizeof id);
-    if (id >= Announcement::kNote) break;
+    if (id >= Announcement::kBarrierPayload) break;
   }
   return length;
 }
@@ -88,14 +89,14 @@ void Exchange::post(std::string_view announcements, const EagerPayload* payload)
   local_.publish(size);
 }
 
-std::string_view Exchange::row_counts(int seat) const {
-  const std::span<const std::byte> message = local_.message(seat);
+std::string_view Exchange::row_counts(int local_rank) const {
+  const std::span<const std::byte> message = local_.message(local_rank);
   const std::string_view text(reinterpret_cast<const char*>(message.data()), message.size());
   return text.substr(sizeof(RoundHeader) + RoundHeader::of(message).announcement_bytes);
 }
 
-const std::byte* Exchange::input(int seat) const {
-  const std::span<const std::byte> message = local_.message(seat);
+const std::byte* Exchange::input(int local_rank) const {
+  const std::span<const std::byte> message = local_.message(local_rank);
   return message.last(RoundHeader::of(message).input_bytes).data();
 }
 
@@ -105,15 +106,15 @@ bool Exchange::is_unanimous_within(int spins) {
       if (spins-- == 0) return false;
     }
   } catch (const Error&) {
-    return false;  // The engine will meet it again, and knows what to do.
+    return false;  // The engine will hit the same error, and handle it.
   }
   const std::span<const std::byte> own = local_.message(local_.rank());
   if (RoundHeader::of(own).has_payload == 0) return false;
   constexpr std::size_t kStart = sizeof(RoundHeader::input_bytes);
   const std::size_t end = sizeof(RoundHeader) + own_.size();
-  for (int seat = 0; seat < local_.size(); ++seat) {
-    if (seat == local_.rank()) continue;
-    const std::span<const std::byte> other = local_.message(seat);
+  for (int local_rank = 0; local_rank < local_.size(); ++local_rank) {
+    if (local_rank == local_.rank()) continue;
+    const std::span<const std::byte> other = local_.message(local_rank);
     if (other.size() < end || std::memcmp(&other[kStart], &own[kStart], end - kStart) != 0)
       return false;
   }
@@ -124,60 +125,60 @@ Task<> Exchange::complete() {
   co_await until([this] { return local_.arrived(); });
   has_all_payloads_ = true;
   bool any_is_oversized = false;
-  for (int seat = 0; seat < local_.size(); ++seat) {
-    const std::span<const std::byte> message = local_.message(seat);
+  for (int local_rank = 0; local_rank < local_.size(); ++local_rank) {
+    const std::span<const std::byte> message = local_.message(local_rank);
     const RoundHeader header = RoundHeader::of(message);
-    by_seat_[seat] = {reinterpret_cast<const char*>(message.data()) + sizeof header,
-                      header.announcement_bytes};
+    by_local_rank_[local_rank] = {reinterpret_cast<const char*>(message.data()) + sizeof header,
+                                  header.announcement_bytes};
     has_all_payloads_ &= header.has_payload != 0;
     any_is_oversized |= header.is_oversized != 0;
   }
   oversized_.clear();
   if (any_is_oversized) {
     oversized_ = co_await allgather_messages(local_, std::string(own_));
-    std::ranges::copy(oversized_, by_seat_.begin());
+    std::ranges::copy(oversized_, by_local_rank_.begin());
   }
   if (comm_.spans_hosts()) {
-    co_await consult_other_hosts();
+    co_await merge_across_hosts();
   } else {
-    state_for_one_host();
+    group_on_one_host();
   }
 }
 
-// Ranks mostly submit the same tensors in the same order, and then one statement serves them all.
-void Exchange::state_for_one_host() {
-  const std::size_t common = common_start(by_seat_);
-  statements_.assign(1, {0, local_.size(), by_seat_[0].substr(0, common)});
-  for (int seat = 0; seat < local_.size(); ++seat) {
-    if (by_seat_[seat].size() == common) continue;
-    statements_.push_back({seat, 1, by_seat_[seat].substr(common)});
+// Ranks usually submit the same tensors in the same order, and then one group covers them all.
+void Exchange::group_on_one_host() {
+  const std::size_t common = common_prefix(by_local_rank_);
+  groups_.assign(1, {0, local_.size(), by_local_rank_[0].substr(0, common)});
+  for (int local_rank = 0; local_rank < local_.size(); ++local_rank) {
+    if (by_local_rank_[local_rank].size() == common) continue;
+    groups_.push_back({local_rank, 1, by_local_rank_[local_rank].substr(common)});
   }
 }
 
-Task<> Exchange::consult_other_hosts() {
+Task<> Exchange::merge_across_hosts() {
   if (has_all_payloads_) {
     const Request& request = *payload_->request;
-    riding_.emplace(comm_.hosts(), scalar_type(request.operands[0].input.dtype),
-                    Reduction{request.op, request.prescale, request.postscale, comm_.size()},
-                    std::ssize(payload_->head));
+    eager_sum_.emplace(comm_.hosts(), scalar_type(request.operands[0].input.dtype),
+                       Reduction{request.op, request.prescale, request.postscale, comm_.size()},
+                       std::ssize(payload_->head));
   }
   const Merge merge = std::bind_front(&Exchange::merge_reports, this);
   std::string own = local_.rank() == 0 ? report_of_host() : "";
   report_ = co_await comm_.leaders().merge_all(std::move(own), merge);
   const HostsReport report = HostsReport::decode(report_);
-  statements_ = Digest::decode(report.digest, comm_.size());
+  groups_ = Digest::decode(report.digest, comm_.size());
   has_all_payloads_ = has_all_payloads_ && !report.total.empty();
-  if (has_all_payloads_) result_ = riding_.value().result(std::string(report.total));
+  if (has_all_payloads_) result_ = eager_sum_.value().result(std::string(report.total));
 }
 
 std::string Exchange::report_of_host() const {
   Digest digest;
-  for (int seat = 0; seat < local_.size(); ++seat) {
-    const Statement statement{comm_.hosts().here()[seat], 1, by_seat_[seat]};
-    digest.add({&statement, 1});
+  for (int local_rank = 0; local_rank < local_.size(); ++local_rank) {
+    const Statement group{comm_.hosts().here()[local_rank], 1, by_local_rank_[local_rank]};
+    digest.add({&group, 1});
   }
   const bool has_total = has_all_payloads_ && digest.size() == 1;
-  return HostsReport{digest.encode(), has_total ? riding_.value().of_host(local_) : ""}.encode();
+  return HostsReport{digest.encode(), has_total ? eager_sum_.value().of_host(local_) : ""}.encode();
 }
 
 std::string Exchange::merge_reports(std::string_view lower, std::string_view upper) const {
@@ -187,7 +188,7 @@ std::string Exchange::merge_reports(std::string_view lower, std::string_view upp
   digest.add(Digest::decode(first.digest, comm_.size()));
   digest.add(Digest::decode(second.digest, comm_.size()));
   const bool has_total = !first.total.empty() && !second.total.empty() && digest.size() == 1;
-  const std::string total = has_total ? riding_.value().combine(first.total, second.total) : "";
+  const std::string total = has_total ? eager_sum_.value().combine(first.total, second.total) : "";
   return HostsReport{digest.encode(), total}.encode();
 }
 

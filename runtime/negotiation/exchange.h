@@ -12,43 +12,46 @@
 
 namespace roundel {
 
-/// What a member sends along with a lone announcement.
+/// The input of a small operation, which a member sends along with its only announcement in a
+/// round.
 struct EagerPayload {
   const Request* request = nullptr;
   std::string_view row_counts{};
-  /// Its input, less the part in between that no other member reads.
+  /// The input, in two parts. The member's own share, which no other member reads, is left out
+  /// between them.
   std::span<const std::byte> head{};
   std::span<const std::byte> tail{};
 };
 
-/// Carries a round's announcements to all members of a team.
+/// Delivers a round's announcements to all members of a process set, like an allgather.
 ///
-/// The members of a host read each other's. Between hosts only a `Digest` travels, and the inputs
-/// of a small allreduce are reduced on the way, so no message grows with the job.
+/// Members on one host read each other's announcements directly. Between hosts only a `Digest` is
+/// sent, and the inputs of a small allreduce are reduced on the way, so no message grows with the
+/// job.
 class Exchange {
  public:
   explicit Exchange(Communicator& comm) : comm_(comm), local_(comm.local()) {}
 
-  /// The announcements, and the rider if there is one, must last through the round.
+  /// The announcements, and the payload if there is one, must stay valid until the round ends.
   void post(std::string_view announcements, const EagerPayload* payload);
   Task<> complete();
 
-  /// In place of `complete`, on one host: whether all members post this same announcement, with
-  /// a rider, within that many spins.
+  /// Replaces `complete` on the fast path, on one host. Returns whether all members post this same
+  /// announcement, with a payload, within that many spins.
   bool is_unanimous_within(int spins);
 
-  /// All of these last until the next post.
-  std::span<const Statement> statements() const { return statements_; }
+  /// The results below are valid until the next `post`.
+  std::span<const Statement> groups() const { return groups_; }
   bool has_all_payloads() const { return has_all_payloads_; }
-  /// On one host, what those hold.
-  std::string_view row_counts(int seat) const;
-  const std::byte* input(int seat) const;
-  /// Across hosts, what their inputs were reduced to.
+  /// On one host: the contents of each member's payload.
+  std::string_view row_counts(int local_rank) const;
+  const std::byte* input(int local_rank) const;
+  /// Across hosts: the reduction of all members' payloads.
   std::span<const std::byte> result() const { return std::as_bytes(std::span(result_)); }
 
  private:
-  void state_for_one_host();
-  Task<> consult_other_hosts();
+  void group_on_one_host();
+  Task<> merge_across_hosts();
   std::string report_of_host() const;
   std::string merge_reports(std::string_view lower, std::string_view upper) const;
 
@@ -57,14 +60,15 @@ class Exchange {
   std::string_view own_;
   const EagerPayload* payload_ = nullptr;
   bool has_all_payloads_ = false;
-  /// The announcements on this host, by seat, and their memory if they took several steps.
-  std::vector<std::string_view> by_seat_ = std::vector<std::string_view>(local_.size());
+  /// The announcements of each member on this host. `oversized_` owns them if they were too long
+  /// for one message.
+  std::vector<std::string_view> by_local_rank_ = std::vector<std::string_view>(local_.size());
   std::vector<std::string> oversized_;
-  std::optional<EagerSum> riding_;
-  /// The digest and the total of all hosts.
+  std::optional<EagerSum> eager_sum_;
+  /// The encoded `HostsReport` of all hosts.
   std::string report_;
   std::string result_;
-  std::vector<Statement> statements_;
+  std::vector<Statement> groups_;
 };
 
 }  // namespace roundel

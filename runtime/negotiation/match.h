@@ -1,3 +1,4 @@
+// The entries of the `ReadyTable`.
 #pragma once
 
 #include <cstdint>
@@ -10,29 +11,30 @@
 
 namespace roundel {
 
-/// One operation, as far as the members have announced it.
+/// The state of one operation's negotiation: how many members have announced it, and whether they
+/// agree.
 struct Match {
-  const Signature* signature = nullptr;  ///< That of the first member to announce it.
+  const Signature* signature = nullptr;  ///< As the first member announced it.
   int first_member = 0;
   int announcers = 0;
-  /// Counts the set's matches, in the order of their first announcements.
+  /// Numbers the set's matches, in the order of their first announcements.
   std::uint64_t number = 0;
-  /// Whether all members' tensors lie in memory in the same order.
+  /// Whether all members' tensors have the same memory layout.
   bool same_layout = true;
-  /// Null on a rank that has joined.
+  /// This rank's operation. Null until it announces one, and on a rank that has joined.
   Operation* local = nullptr;
-  /// Members that had joined, in ascending order.
+  /// The joined members that do not contribute, in ascending order.
   std::vector<int> absent{};
   /// Why it cannot run, or empty.
   std::string refusal{};
 };
 
-/// The open matches of one name, oldest first. A member's n-th use of a name meets everyone else's
-/// n-th, and unnamed operations simply share the empty name.
+/// The open matches of one name, oldest first. A member's n-th use of a name is matched with every
+/// other member's n-th use. Unnamed operations share the empty name.
 struct NameQueue {
   Match& at(std::uint64_t use) { return matches[matches.size() - (end - use)]; }
   bool empty() const { return begin == end; }
-  /// For a member that has joined.
+  /// Only valid for a member that has joined.
   bool is_oldest_announced_by(int member) const {
     const auto found = ends_of_joined.find(member);
     return found != ends_of_joined.end() && found->second > begin;
@@ -41,7 +43,7 @@ struct NameQueue {
   std::vector<Match> matches;
   std::uint64_t begin = 0;  ///< The uses from `begin` up to `end` are open.
   std::uint64_t end = 0;
-  /// Past the last use that this member has announced.
+  /// One past the last use that this member has announced.
   std::uint64_t own_end = 0;
   /// The same for members that had a use open when they joined.
   std::map<int, std::uint64_t> ends_of_joined;

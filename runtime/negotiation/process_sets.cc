@@ -85,7 +85,7 @@ std::vector<int> ProcessSets::check_new(std::vector<int> ranks) {
   sort_and_check(ranks, context_.transport.topology().size());
   const std::scoped_lock lock(mutex_);
   for (const auto& [id, set] : sets_) {
-    // Sets that differed may come to the same ranks when an elastic job shrinks.
+    // Sets that differed may end up with the same ranks when an elastic job shrinks.
     if (id < kFirstOpenedId && set.ranks == ranks && context_.settings.generation < 0)
       reject("process set {} already has the ranks [{}]", id, fmt::join(ranks, ", "));
   }

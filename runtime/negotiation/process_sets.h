@@ -9,25 +9,26 @@
 
 namespace roundel {
 
-/// The job's process sets, and this rank's team in each that it belongs to. It is thread-safe.
+/// The job's process sets, with a controller for each set that this rank belongs to. It is
+/// thread-safe.
 class ProcessSets {
  public:
   ProcessSets(const Context& context, Engine& engine);
 
   /// Rejects an unknown set, or one that this rank is not in.
   std::shared_ptr<Controller> controller(int id);
-  /// The team for messages from one rank to another, made on first use.
+  /// The controller for send and receive from one rank to another, created on first use.
   std::shared_ptr<Controller> pair(int sender, int receiver);
-  /// This rank's teams, the world's first. It leaves out pairs unless asked.
+  /// This rank's controllers, starting with that of the global set.
   std::vector<std::shared_ptr<Controller>> own_controllers(bool with_pairs = false);
 
-  /// Returns the ranks in order, or rejects them.
+  /// Validates the ranks of a new set, and returns them sorted.
   std::vector<int> check_new(std::vector<int> ranks);
-  /// Rejects an unknown set, and the world.
+  /// Returns the set's ranks. Rejects an unknown set, and the global one.
   std::vector<int> check_removable(int id);
-  /// All ranks make these two calls in the same order, so they agree on the ids.
+  /// All ranks call `add` and `remove` in the same order, so they agree on the ids.
   int add(std::vector<int> ranks);
-  /// Returns this rank's team in the set, or null.
+  /// Returns the set's controller, or null if this rank is not a member.
   std::shared_ptr<Controller> remove(int id);
   /// Adds a set that only its members know of.
   int open(int number, std::vector<int> ranks);

@@ -12,8 +12,9 @@
 namespace roundel {
 namespace {
 
-/// A joined rank can add nothing to a reduction or a gather, but it cannot take a result that
-/// only it would get, and would miss a broadcast that the others count on.
+/// Whether an operation can run while a member has joined. A joined rank can contribute nothing to
+/// a reduction or a gather. But it cannot receive a result that is meant only for it, and it would
+/// miss a broadcast that the others rely on.
 bool allows_absence(const Signature& signature) {
   switch (signature.collective) {
     case Collective::allreduce:
@@ -28,7 +29,7 @@ bool allows_absence(const Signature& signature) {
 }  // namespace
 
 void ReadyTable::announce(std::span<Operation* const> operations, Writer& out) {
-  cache_.sweep();
+  cache_.evict();
   announced_.resize(operations.size());
   bool has_joined = own_join_ != nullptr;
   for (std::size_t index = 0; const Operation* operation : operations) {
@@ -36,7 +37,7 @@ void ReadyTable::announce(std::span<Operation* const> operations, Writer& out) {
     Signature::encode(*operation, members_[self_], scratch_);
     const std::optional<std::uint32_t> id = cache_.find(scratch_.view());
     Own& own = announced_[index++];
-    own = {id.value_or(Announcement::kSpelledOut), static_cast<std::uint64_t>(self_), nullptr};
+    own = {id.value_or(Announcement::kUncached), static_cast<std::uint64_t>(self_), nullptr};
     if (operation->control == Control::join) {
       has_joined = true;
     } else {
@@ -48,37 +49,38 @@ void ReadyTable::announce(std::span<Operation* const> operations, Writer& out) {
     Announcement{own.id, static_cast<std::uint32_t>(own.use), scratch_.view()}.write(out);
   }
   for (const Operation* operation : operations) {
-    if (!operation->notes) continue;
+    if (!operation->payloads) continue;
     scratch_.clear();
-    scratch_.put_text(operation->request.name).put_text(operation->notes->own);
-    Announcement{Announcement::kNote, 0, scratch_.view()}.write(out);
+    scratch_.put_text(operation->request.name).put_text(operation->payloads->own);
+    Announcement{Announcement::kBarrierPayload, 0, scratch_.view()}.write(out);
   }
-  if (has_joined && !operations.empty()) write_reminder(out);
+  if (has_joined && !operations.empty()) write_open_names(out);
 }
 
-// A count does not show whether a member that has joined is in it.
-void ReadyTable::write_reminder(Writer& out) {
+// A match's count does not show whether it includes a joined member, so that member lists the names
+// that it has announced.
+void ReadyTable::write_open_names(Writer& out) {
   scratch_.clear();
   cache_.for_each_queue([&](const std::string& name, const NameQueue& queue) {
     if (queue.own_end > queue.begin) scratch_.put_text(name).put(queue.own_end);
   });
   if (scratch_.view().empty()) return;
-  Announcement{Announcement::kReminder, static_cast<std::uint32_t>(self_), scratch_.view()}.write(
+  Announcement{Announcement::kOpenNames, static_cast<std::uint32_t>(self_), scratch_.view()}.write(
       out);
 }
 
-void ReadyTable::enter(std::span<const Statement> statements, std::span<Operation*> local,
+void ReadyTable::enter(std::span<const Statement> groups, std::span<Operation*> local,
                        std::vector<Match>& ready) {
   const std::size_t joined_before = joined_.size();
-  std::size_t settled = 0;
-  for (const Statement& statement : statements) {
-    std::string_view rest = statement.announcements;
-    if (&statement == statements.data() && statement.members == std::ssize(members_)) {
-      settled = settle_start(rest, local, ready);
+  std::size_t matched = 0;
+  for (const Statement& group : groups) {
+    std::string_view rest = group.announcements;
+    if (&group == groups.data() && group.members == std::ssize(members_)) {
+      matched = match_cached_prefix(rest, local, ready);
     }
-    while (!rest.empty()) enter_one(Announcement::take(rest), statement);
+    while (!rest.empty()) record_announcement(Announcement::take(rest), group);
   }
-  for (std::size_t index = settled; index < local.size(); ++index) {
+  for (std::size_t index = matched; index < local.size(); ++index) {
     attach(announced_[index], std::exchange(local[index], nullptr));
   }
   if (joined_.size() > joined_before) {
@@ -87,10 +89,10 @@ void ReadyTable::enter(std::span<const Statement> statements, std::span<Operatio
   }
   for (NameQueue* queue : touched_) release(*queue, ready);
   touched_.clear();
-  if (ready.size() > settled && !std::ranges::is_sorted(ready, {}, &Match::number)) {
+  if (ready.size() > matched && !std::ranges::is_sorted(ready, {}, &Match::number)) {
     std::ranges::sort(ready, {}, &Match::number);
   }
-  if (!notes_.empty()) deliver_notes(ready);
+  if (!payloads_.empty()) deliver_payloads(ready);
   if (joined_.size() < members_.size()) return;
   if (own_join_ == nullptr) fail(ErrorCode::system, "a peer announced a join in this rank's name");
   joined_.clear();
@@ -99,15 +101,16 @@ void ReadyTable::enter(std::span<const Statement> statements, std::span<Operatio
   ready.push_back({.signature = join_signature_, .local = std::exchange(own_join_, nullptr)});
 }
 
-std::size_t ReadyTable::settle_start(std::string_view& unanimous, std::span<Operation*> local,
-                                     std::vector<Match>& ready) {
+std::size_t ReadyTable::match_cached_prefix(std::string_view& unanimous,
+                                            std::span<Operation*> local,
+                                            std::vector<Match>& ready) {
   const std::size_t most = std::min(local.size(), unanimous.size() / Announcement::kShort);
   std::size_t count = 0;
   for (const char* next = unanimous.data(); count < most; ++count, next += Announcement::kShort) {
     const Own& own = announced_[count];
     const Announcement::Head head{own.id, static_cast<std::uint32_t>(own.use)};
     if (std::memcmp(next, head.data(), sizeof head) != 0) break;
-    const Signature* signature = settle(own);
+    const Signature* signature = match_cached(own);
     if (signature == nullptr) break;
     Match& match = ready.emplace_back();
     match.signature = signature;
@@ -119,21 +122,21 @@ std::size_t ReadyTable::settle_start(std::string_view& unanimous, std::span<Oper
   return count;
 }
 
-const Signature* ReadyTable::settle(const Own& own) {
-  if (own.id == Announcement::kSpelledOut || own.queue == nullptr || !own.queue->empty()) {
+const Signature* ReadyTable::match_cached(const Own& own) {
+  if (own.id == Announcement::kUncached || own.queue == nullptr || !own.queue->empty()) {
     return nullptr;
   }
   own.queue->begin = ++own.queue->end;
-  return &cache_.recall(own.id).signature;
+  return &cache_.lookup(own.id).signature;
 }
 
-void ReadyTable::enter_one(const Announcement& announcement, const Statement& statement) {
+void ReadyTable::record_announcement(const Announcement& announcement, const Statement& group) {
   const auto& [id, use, text] = announcement;
-  if (id == Announcement::kReminder) return enter_reminder(statement.witness, text);
-  if (id == Announcement::kNote) return enter_note(statement.witness, text);
-  const auto& entry = id == Announcement::kSpelledOut ? cache_.learn(text) : cache_.recall(id);
+  if (id == Announcement::kOpenNames) return record_open_names(group.sender, text);
+  if (id == Announcement::kBarrierPayload) return record_payload(group.sender, text);
+  const auto& entry = id == Announcement::kUncached ? cache_.insert(text) : cache_.lookup(id);
   if (entry.signature.control == Control::join) {
-    last_joined_ = statement.witness;
+    last_joined_ = group.sender;
     join_signature_ = &entry.signature;
     joined_.insert(std::ranges::lower_bound(joined_, last_joined_), last_joined_);
     return;
@@ -144,40 +147,39 @@ void ReadyTable::enter_one(const Announcement& announcement, const Statement& st
     fail(ErrorCode::system, "a peer announced {} out of turn", entry.signature.label());
   }
   if (full_use == queue.end) {
-    queue.matches.push_back({.signature = &entry.signature,
-                             .first_member = statement.witness,
-                             .number = next_number_++});
+    queue.matches.push_back(
+        {.signature = &entry.signature, .first_member = group.sender, .number = next_number_++});
     ++queue.end;
   }
   Match& match = queue.at(full_use);
-  match.announcers += statement.members;
-  if (match.signature != &entry.signature) compare(match, statement.witness, entry.signature);
+  match.announcers += group.members;
+  if (match.signature != &entry.signature) compare(match, group.sender, entry.signature);
   if (match.announcers + joined_.size() >= members_.size()) touched_.push_back(&queue);
 }
 
-void ReadyTable::enter_reminder(int member, std::string_view reminder) {
-  for (Reader reader(reminder); !reader.done();) {
+void ReadyTable::record_open_names(int member, std::string_view open_names) {
+  for (Reader reader(open_names); !reader.done();) {
     NameQueue& queue = *cache_.queue_named(std::string(reader.get_text()));
     queue.ends_of_joined[member] = reader.get<std::uint64_t>();
   }
 }
 
-void ReadyTable::enter_note(int member, std::string_view note) {
-  Reader reader(note);
-  std::vector<Notes::Note>& list = notes_[std::string(reader.get_text())];
+void ReadyTable::record_payload(int member, std::string_view payload) {
+  Reader reader(payload);
+  std::vector<BarrierPayloads::Payload>& list = payloads_[std::string(reader.get_text())];
   list.push_back({members_[member], std::string(reader.get_text())});
 }
 
-// A name is in flight only once on each member, so all its notes are for the same match.
-void ReadyTable::deliver_notes(std::span<const Match> ready) {
+// A name is in flight only once on each member, so all payloads with that name belong to one match.
+void ReadyTable::deliver_payloads(std::span<const Match> ready) {
   for (const Match& match : ready) {
     if (match.signature->collective != Collective::barrier) continue;
-    auto found = notes_.extract(match.signature->name);
-    if (found.empty() || match.local == nullptr || !match.local->notes) continue;
-    Notes& notes = *match.local->notes;
-    notes.all = std::move(found.mapped());
-    std::ranges::sort(notes.all, {}, &Notes::Note::rank);
-    for (const int member : match.absent) notes.joined_ranks.push_back(members_[member]);
+    auto found = payloads_.extract(match.signature->name);
+    if (found.empty() || match.local == nullptr || !match.local->payloads) continue;
+    BarrierPayloads& payloads = *match.local->payloads;
+    payloads.all = std::move(found.mapped());
+    std::ranges::sort(payloads.all, {}, &BarrierPayloads::Payload::rank);
+    for (const int member : match.absent) payloads.joined_ranks.push_back(members_[member]);
   }
 }
 
@@ -206,7 +208,7 @@ void ReadyTable::release(NameQueue& queue, std::vector<Match>& ready) {
     if (match.local != nullptr) --own_count_;
     ready.push_back(std::move(match));
   }
-  // Erasing only when half is closed keeps a long queue linear.
+  // Erasing only once half of the entries are closed keeps the total cost linear.
   const auto open = static_cast<std::ptrdiff_t>(queue.end - queue.begin);
   if (2 * open <= std::ssize(queue.matches)) {
     queue.matches.erase(queue.matches.begin(), queue.matches.end() - open);

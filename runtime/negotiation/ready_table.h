@@ -12,8 +12,9 @@ namespace roundel {
 
 /// Works out which operations are ready on all members of a process set.
 ///
-/// Every member keeps one and enters the same statements. So all reach the same verdicts, and
-/// nobody has to send one. It counts announcers, and knows by name only those that have joined.
+/// Every member keeps a table and records the same announcements in it. All therefore reach the
+/// same decisions, and no coordinator rank has to send them. The table only counts the members that
+/// have announced an operation; it tracks individual members only once they have joined.
 class ReadyTable {
  public:
   ReadyTable(std::span<const int> members, int self, std::size_t cache_capacity)
@@ -21,19 +22,19 @@ class ReadyTable {
 
   /// Writes this member's announcements for a round.
   void announce(std::span<Operation* const> operations, Writer& out);
-  /// Takes what all members have announced in that round, and fills `ready` with what it completes,
-  /// the oldest first. Those signatures last until the next `announce`. This member's operations
-  /// are taken from `local`.
-  void enter(std::span<const Statement> statements, std::span<Operation*> local,
+  /// Records what all members announced in that round, and appends the operations that became ready
+  /// to `ready`, the oldest first. Their signatures are valid until the next `announce`. This
+  /// member's own operations are moved out of `local`.
+  void enter(std::span<const Statement> groups, std::span<Operation*> local,
              std::vector<Match>& ready);
 
-  /// In place of `enter`, for a round in which every member made the same single announcement.
-  /// Returns its signature if it is ready with nothing left to record; if not, enter the round.
-  const Signature* settle_unanimous() { return settle(announced_[0]); }
+  /// A faster `enter` for a round in which every member made the same single announcement. Returns
+  /// the signature if the operation is ready. If it returns null, call `enter` after all.
+  const Signature* match_unanimous() { return match_cached(announced_[0]); }
 
   /// This member's operations that are not ready, in the order of their first announcements.
   std::vector<Operation*> own();
-  /// Removes and returns them.
+  /// Removes and returns the same operations.
   std::vector<Operation*> withdraw_own();
   /// Whether this member waits for the others' announcements.
   bool has_own() const { return own_count_ > 0; }
@@ -49,17 +50,19 @@ class ReadyTable {
     NameQueue* queue;
   };
 
-  void write_reminder(Writer& out);
-  /// Settles the known tensors with which both this member's announcements and a statement of all
-  /// begin, takes them off that statement, and counts them. It only saves work.
-  std::size_t settle_start(std::string_view& unanimous, std::span<Operation*> local,
-                           std::vector<Match>& ready);
-  /// For what every member has announced: its signature, if it is ready with nothing to record.
-  const Signature* settle(const Own& own);
-  void enter_one(const Announcement& announcement, const Statement& statement);
-  void enter_reminder(int member, std::string_view reminder);
-  void enter_note(int member, std::string_view note);
-  void deliver_notes(std::span<const Match> ready);
+  void write_open_names(Writer& out);
+  /// An optimization for the usual round. It matches the cached announcements that both this
+  /// member's list and `unanimous`, which all members sent, begin with. It removes them from
+  /// `unanimous`, and returns how many there were.
+  std::size_t match_cached_prefix(std::string_view& unanimous, std::span<Operation*> local,
+                                  std::vector<Match>& ready);
+  /// Matches an announcement that every member has made. Returns its signature, or null if it is
+  /// not cached or if earlier uses of its name are still open.
+  const Signature* match_cached(const Own& own);
+  void record_announcement(const Announcement& announcement, const Statement& group);
+  void record_open_names(int member, std::string_view open_names);
+  void record_payload(int member, std::string_view payload);
+  void deliver_payloads(std::span<const Match> ready);
   void attach(const Own& own, Operation* operation);
   void compare(Match& match, int member, const Signature& signature) const;
   /// Moves the matches that have become ready from the front of a queue.
@@ -74,12 +77,12 @@ class ReadyTable {
   std::vector<Own> announced_;
   /// The queues in which this round may have completed a match.
   std::vector<NameQueue*> touched_;
-  /// By the name of the barrier that they came with, until it is ready.
-  std::map<std::string, std::vector<Notes::Note>> notes_;
+  /// Keyed by the name of their barrier, and kept until that is ready.
+  std::map<std::string, std::vector<BarrierPayloads::Payload>> payloads_;
   std::uint64_t next_number_ = 0;
-  /// In ascending order.
+  /// The members that have joined, in ascending order.
   std::vector<int> joined_;
-  /// The latest of them, and what it announced.
+  /// The last member to join, and the signature of its join.
   int last_joined_ = 0;
   const Signature* join_signature_ = nullptr;
   int own_count_ = 0;

@@ -83,7 +83,7 @@ void Signature::encode(const Operation& operation, int rank, Writer& writer) {
   if (operation.control != Control::none) put_dims(writer, request.splits);
   for (const Operand& operand : request.operands) {
     writer.put(operand.input.dtype);
-    if (has_free_rows(request.collective)) {
+    if (has_variable_rows(request.collective)) {
       Dims shape = operand.input.shape;
       shape[0] = -1;
       put_dims(writer, shape);
@@ -116,14 +116,15 @@ Signature Signature::decode(std::string_view bytes) {
                       .tensors = {}};
   for (std::uint32_t i = 0; i < head.operands; ++i) {
     TensorMeta meta{reader.get<DType>(), get_dims(reader), get_dims(reader)};
-    // Only the number of rows may be left open.
-    const auto sizes = std::span(meta.shape)
-                           .subspan(has_free_rows(head.collective) && !meta.shape.empty() ? 1 : 0);
+    // Only the number of rows may be -1.
+    const auto sizes =
+        std::span(meta.shape)
+            .subspan(has_variable_rows(head.collective) && !meta.shape.empty() ? 1 : 0);
     if (name_of(meta.dtype).empty() ||
         std::ranges::any_of(sizes, [](auto size) { return size < 0; })) {
       fail(ErrorCode::system, "a peer announced a tensor that makes no sense");
     }
-    if (!has_free_rows(head.collective)) {
+    if (!has_variable_rows(head.collective)) {
       signature.bytes = checked_add(signature.bytes, byte_count(meta.dtype, meta.shape));
       meta.scalars = element_count(meta.shape) * scalars_per_element(meta.dtype);
     }

@@ -1,3 +1,4 @@
+// The description of an operation that ranks send each other and compare.
 #pragma once
 
 #include <optional>
@@ -15,15 +16,17 @@ struct TensorMeta {
   DType dtype = DType::float32;
   /// Where ranks may differ in their rows, the first dimension is -1.
   Dims shape;
-  /// See `dense_permutation`. Ranks may differ in it; if they do not, memory order can be used.
+  /// See `dense_permutation`. Ranks may differ in it. If they agree, tensors are reduced in memory
+  /// order.
   Dims permutation;
-  /// In the whole shape, unless its rows are free.
+  /// The number of scalars in the tensor, or 0 if ranks may differ in their rows.
   std::int64_t scalars = 0;
 };
 
-/// What ranks must agree on about an operation: enough for a joined rank to stand in for it.
+/// What ranks must agree on about an operation. It is enough for a joined rank, which has no
+/// request, to take part.
 struct Signature {
-  /// A send and its receive are both written as the send.
+  /// A receive is encoded as the matching send, so that the two compare equal.
   static void encode(const Operation& operation, int rank, Writer& writer);
   static Signature decode(std::string_view bytes);
 
@@ -41,14 +44,14 @@ struct Signature {
   int root = 0;
   double prescale = 1;
   double postscale = 1;
-  /// In all operands, unless their rows are free.
+  /// The size of all operands, or 0 if ranks may differ in their rows.
   std::int64_t bytes = 0;
   /// The ranks of a process set that is added or removed.
   Dims ranks;
   std::vector<TensorMeta> tensors;
 };
 
-/// Says how two ranks' signatures differ, if they do in anything that matters.
+/// Returns an error message if two ranks' signatures are incompatible.
 std::optional<std::string> find_disagreement(const Signature& a, int rank_a, const Signature& b,
                                              int rank_b);
 

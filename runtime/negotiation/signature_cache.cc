@@ -13,13 +13,13 @@ std::optional<std::uint32_t> SignatureCache::find(std::string_view encoded) cons
   return likely_next_++;
 }
 
-SignatureCache::Entry& SignatureCache::recall(std::uint32_t id) {
+SignatureCache::Entry& SignatureCache::lookup(std::uint32_t id) {
   if (id >= entries_.size()) fail(ErrorCode::system, "a peer announced the unknown tensor {}", id);
-  entries_[id]->came_back = true;
+  entries_[id]->was_reused = true;
   return *entries_[id];
 }
 
-SignatureCache::Entry& SignatureCache::learn(std::string_view encoded) {
+SignatureCache::Entry& SignatureCache::insert(std::string_view encoded) {
   if (const std::optional<std::uint32_t> id = find(encoded)) return *entries_[*id];
   Signature signature = Signature::decode(encoded);
   const std::shared_ptr<NameQueue>& queue = queue_named(signature.name);
@@ -35,17 +35,17 @@ const std::shared_ptr<NameQueue>& SignatureCache::queue_named(const std::string&
   return queue;
 }
 
-void SignatureCache::sweep() {
-  if (entries_.size() < sweep_at_) return;
+void SignatureCache::evict() {
+  if (entries_.size() < evict_at_) return;
   ids_.clear();
   std::erase_if(entries_,
-                [](const auto& entry) { return !entry->came_back && entry->queue->empty(); });
+                [](const auto& entry) { return !entry->was_reused && entry->queue->empty(); });
   std::erase_if(queues_, [](const auto& named) { return named.second.use_count() == 1; });
   for (const auto& entry : entries_) {
-    entry->came_back = false;
+    entry->was_reused = false;
     ids_.emplace(entry->encoded, ids_.size());
   }
-  sweep_at_ = entries_.size() + capacity_;
+  evict_at_ = entries_.size() + capacity_;
 }
 
 }  // namespace roundel

@@ -9,8 +9,9 @@
 
 namespace roundel {
 
-/// The operations that hold a name. It chains them through their own `NameLink`, so a name is
-/// hashed once and costs no allocation.
+/// A hash table of the named operations in flight, which detects a name that is used twice. It is
+/// intrusive: operations are chained through their own `NameLink`, so a name is hashed once and
+/// needs no allocation.
 class NameTable {
  public:
   /// Returns false if another operation holds the name.

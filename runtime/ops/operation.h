@@ -1,3 +1,4 @@
+// `Operation`, the runtime's record of one request from its submission until it is freed.
 #pragma once
 
 #include <atomic>
@@ -9,45 +10,48 @@
 #include "base/errors.h"
 #include "collectives/cuda/device.h"
 #include "roundel/request.h"
-#include "runtime/diagnostics/trail.h"
+#include "runtime/diagnostics/operation_trace.h"
 
 namespace roundel {
 
 struct Operation;
 
-/// What a barrier does besides lining the ranks up.
+/// Joins and changes to the process sets are negotiated as barriers. This says which one a barrier
+/// is.
 enum class Control : std::uint8_t { none, join, add_set, remove_set, close };
 
 enum class Stage : std::uint8_t {
   pending,
-  launched,  ///< On the GPU's stream: a consumer can be ordered behind it.
+  launched,  ///< Enqueued on the GPU's stream, so another stream can wait for it.
   succeeded,
   failed,
 };
 
-/// An operation's place in the `NameTable`.
+/// An operation's link in the `NameTable`.
 struct NameLink {
   std::size_t hash = 0;
   Operation* next = nullptr;
   bool is_linked = false;
 };
 
-/// Text that members send with their announcements of a named barrier, at no cost but its bytes.
-/// Between hosts, equal notes travel once, so they grow with the job only if its ranks differ.
-struct Notes {
-  struct Note {
-    /// One of the ranks that wrote it.
+/// An allgather of short byte strings, which travel with the announcements of a named barrier and
+/// so need no extra round. Identical payloads cross between hosts only once, so the traffic grows
+/// with the job only if the ranks' payloads differ.
+struct BarrierPayloads {
+  struct Payload {
+    /// One of the ranks that sent this text.
     int rank;
     std::string text;
   };
 
   std::string own;
-  /// Both are set when the barrier completes, alike on all members.
-  std::vector<Note> all{};
+  /// Both are set when the barrier completes, to the same values on all members.
+  std::vector<Payload> all{};
   std::vector<int> joined_ranks{};
 };
 
-/// A request in flight. Until `stage` moves on, only the thread that advances operations writes it.
+/// A request in flight. While `stage` is `pending`, only the thread that holds the engine writes to
+/// it.
 struct Operation {
   Operation(Request&& submitted, Control purpose)
       : request(std::move(submitted)), control(purpose) {}
@@ -60,7 +64,7 @@ struct Operation {
     if (stage == Stage::failed && error) throw deep_copy(*error);
   }
 
-  /// It no longer waits for other ranks.
+  /// Tells `UnnamedOrder` that the operation no longer waits for other ranks.
   void leave_sequence() {
     if (open_in_sequence != nullptr) --*std::exchange(open_in_sequence, nullptr);
   }
@@ -69,33 +73,35 @@ struct Operation {
   Control control;
   std::int64_t bytes = 0;
   std::atomic<Stage> stage = Stage::pending;
-  /// Set early, it is a problem that the other ranks still have to be told of.
+  /// If it is set before negotiation, the operation is still announced, so that the other ranks
+  /// learn of the error.
   std::optional<Error> error;
 
-  /// By operand, then by member.
+  /// Indexed by operand, then by member.
   std::vector<std::int64_t> received_splits;
   int last_joined = 0;
   std::unique_ptr<NonFinite> non_finite;
-  std::unique_ptr<Notes> notes;
-  /// For a reducer's bucket, which is never fused with another: what messages call its operands.
+  std::unique_ptr<BarrierPayloads> payloads;
+  /// Set only for a reducer's bucket, which is never fused: its operands' names, for error
+  /// messages.
   std::shared_ptr<const std::vector<std::string>> bucket_names;
 
-  /// Both belong to the registry.
+  /// `Registry` manages these two.
   std::shared_ptr<Operation> self;
   NameLink name_link;
-  /// Both belong to `UnnamedOrder`.
+  /// `UnnamedOrder` manages these two.
   bool is_matched_by_order = false;
   std::atomic<int>* open_in_sequence = nullptr;
   /// When the watchdog first saw it waiting, on the watchdog's own clock. 0 until then.
-  Seconds noticed{};
+  Seconds first_seen{};
 
-  Trail trail;
+  OperationTrace trace;
 
   Event inputs_ready;
   Event done;
   /// The outputs that the runtime allocated, by operand.
   std::vector<std::shared_ptr<void>> memory;
-  /// For such memory on a GPU: the stream that last waited for it, behind which it is freed.
+  /// If those outputs are on a GPU: the stream that last waited for them, on which they are freed.
   std::shared_ptr<std::atomic<GpuStream>> consumer;
 };
 

@@ -10,45 +10,46 @@
 namespace roundel {
 namespace {
 
-/// Room for an operation with its reference counts, and the buffers that the last one left.
-struct Berth {
-  Berth* next = nullptr;
+/// Storage for an operation and its reference counts, with the buffers of the previous occupant.
+struct PoolSlot {
+  PoolSlot* next = nullptr;
   std::vector<Operand> operands;
   std::string name;
   alignas(Operation) std::array<std::byte, sizeof(Operation) + 32> memory;
 };
 
-/// The vacant berths. A thread that finds it busy turns to the heap instead of waiting, so a child
-/// that was forked at such a moment cannot hang. It has no destructor, as handles may be static.
-class BerthPool {
+/// The free list of slots. A thread that finds it locked uses the heap instead of waiting, so a
+/// child that was forked while it was locked cannot hang. It has no destructor, since a static
+/// `Handle` may be destroyed after it.
+class SlotPool {
  public:
-  Berth* take() {
-    Berth* berth = nullptr;
+  PoolSlot* take() {
+    PoolSlot* slot = nullptr;
     unless_busy([&] {
       if (first_ == nullptr) return;
-      berth = std::exchange(first_, first_->next);
+      slot = std::exchange(first_, first_->next);
       --size_;
-      // Thousands of them do not fit a core's cache, and the next is wanted a microsecond later.
+      // Thousands of slots do not fit a core's cache, and the next is needed a microsecond later.
       if (first_ != nullptr) prefetch_for_writing(*first_);
     });
-    return berth != nullptr ? berth : new Berth;
+    return slot != nullptr ? slot : new PoolSlot;
   }
 
-  void give_back(Berth* berth) {
+  void give_back(PoolSlot* slot) {
     unless_busy([&] {
-      if (size_ == kMostBerths) return;
-      berth->next = first_;
-      first_ = std::exchange(berth, nullptr);
+      if (size_ == kMostSlots) return;
+      slot->next = first_;
+      first_ = std::exchange(slot, nullptr);
       ++size_;
     });
-    delete berth;
+    delete slot;
   }
 
  private:
 #ifdef __SANITIZE_ADDRESS__
-  static constexpr int kMostBerths = 4;  // So that a use after the end is still likely to be seen.
+  static constexpr int kMostSlots = 4;  // So that a use after free is still likely to be caught.
 #else
-  static constexpr int kMostBerths = 32768;  // Of about 1 KiB.
+  static constexpr int kMostSlots = 32768;  // A slot takes about 1 KiB.
 #endif
 
   template <class Work>
@@ -59,52 +60,53 @@ class BerthPool {
   }
 
   std::atomic_flag is_busy_;
-  Berth* first_ = nullptr;
+  PoolSlot* first_ = nullptr;
   int size_ = 0;
 };
 
-constinit BerthPool berth_pool;
+constinit SlotPool slot_pool;
 
-/// Lets `std::allocate_shared` put one operation in a berth.
+/// Lets `std::allocate_shared` construct one operation in a slot.
 template <class T>
-struct BerthAllocator {
+struct SlotAllocator {
   using value_type = T;
 
-  explicit BerthAllocator(Berth* vacant) : berth(vacant) {}
+  explicit SlotAllocator(PoolSlot* free_slot) : slot(free_slot) {}
   template <class Other>
-  explicit BerthAllocator(const BerthAllocator<Other>& other) : berth(other.berth) {}
-  bool operator==(const BerthAllocator&) const = default;
+  explicit SlotAllocator(const SlotAllocator<Other>& other) : slot(other.slot) {}
+  bool operator==(const SlotAllocator&) const = default;
 
   T* allocate(std::size_t /*one*/) {
-    static_assert(sizeof(T) <= sizeof(Berth::memory) && alignof(T) <= alignof(Operation));
-    return reinterpret_cast<T*>(berth->memory.data());
+    static_assert(sizeof(T) <= sizeof(PoolSlot::memory) && alignof(T) <= alignof(Operation));
+    return reinterpret_cast<T*>(slot->memory.data());
   }
   void destroy(Operation* operation) {
-    berth->operands.swap(operation->request.operands);
-    berth->operands.clear();
-    berth->name = std::move(operation->request.name);
+    slot->operands.swap(operation->request.operands);
+    slot->operands.clear();
+    slot->name = std::move(operation->request.name);
     std::destroy_at(operation);
   }
-  void deallocate(T* /*memory*/, std::size_t /*one*/) { berth_pool.give_back(berth); }
+  void deallocate(T* /*memory*/, std::size_t /*one*/) { slot_pool.give_back(slot); }
 
-  Berth* berth;
+  PoolSlot* slot;
 };
 
 }  // namespace
 
 std::shared_ptr<Operation> make_pooled_operation(Request&& request) {
-  // A group shares the cost among its tensors, and would leave a large buffer behind.
+  // A group spreads the cost of malloc over its tensors, and would leave a large buffer in the
+  // pool.
   if (request.operands.size() > 1)
     return std::make_shared<Operation>(std::move(request), Control::none);
-  std::unique_ptr<Berth> berth(berth_pool.take());
+  std::unique_ptr<PoolSlot> slot(slot_pool.take());
   // The request's own buffers are freed at once, while malloc can reuse them cheaply.
-  std::vector<Operand> operands = std::move(berth->operands);
+  std::vector<Operand> operands = std::move(slot->operands);
   for (Operand& operand : request.operands) operands.push_back(std::move(operand));
   request.operands.swap(operands);
-  std::string name = std::move(berth->name);
+  std::string name = std::move(slot->name);
   name = request.name;
   request.name = std::move(name);
-  return std::allocate_shared<Operation>(BerthAllocator<Operation>(berth.release()),
+  return std::allocate_shared<Operation>(SlotAllocator<Operation>(slot.release()),
                                          std::move(request), Control::none);
 }
 

@@ -14,9 +14,9 @@ namespace {
 std::shared_ptr<void> allocate_on_host(std::int64_t bytes) {
   constexpr std::int64_t kHugePage = 2 << 20;
   const std::int64_t alignment = bytes >= 2 * kHugePage ? kHugePage : 64;
-  // Not posix_memalign: glibc cuts a block to size, and once something small has settled beside
-  // it, the block is too short for the next such request. The heap would grow by an output each
-  // time.
+  // Aligned by hand, because with posix_memalign glibc trims the block. Once a small allocation has
+  // taken the trimmed part, the block is too short for the next such request, and the heap would
+  // grow by one output each time.
   auto room = static_cast<std::size_t>(bytes) + alignment;
   void* const block = std::malloc(room);
   if (block == nullptr) {

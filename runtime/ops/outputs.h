@@ -1,3 +1,4 @@
+// Finds or allocates the output tensors of an operation.
 #pragma once
 
 #include "collectives/cuda/gpu.h"
@@ -5,11 +6,11 @@
 
 namespace roundel {
 
-/// The output of one of an operation's operands, which has to have `shape`: the one that the
-/// program gave, or else new memory from its hook or from the runtime.
+/// Returns the output for one operand, which must have `shape`. That is the tensor that the program
+/// passed, or else new memory from its hook or from the runtime.
 ///
-/// If there is none, it returns null and leaves the reason in the operation. This rank still takes
-/// its steps then, since the others count on them.
+/// On failure it returns null and stores the error in the operation. This rank must still run the
+/// collective then, since the other ranks depend on it.
 const Tensor* provide_output(Operation& operation, const Signature& signature, std::size_t index,
                              const Dims& shape, Gpu& gpu);
 

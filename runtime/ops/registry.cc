@@ -22,7 +22,7 @@ bool Registry::claim_name(Operation& operation) {
   return names_.insert(operation);
 }
 
-void Registry::admit(const std::shared_ptr<Operation>& operation, SetLog& set, bool will_wait) {
+void Registry::admit(const std::shared_ptr<Operation>& operation, SetRecord& set, bool will_wait) {
   diagnostics_.note_submitted(*operation, set, will_wait);
   operation->self = operation;
   ++unfinished_;
@@ -49,7 +49,7 @@ void Registry::finish(std::span<Operation* const> operations, const Error* error
     }
     if (!operation->request.hooks.completed) continue;
     {
-      // The hook tells the program that the operation is complete, and may submit the next.
+      // The hook may submit the next operation under the same name, so release the name first.
       const std::scoped_lock lock(mutex_);
       names_.erase(*operation);
     }

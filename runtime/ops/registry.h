@@ -11,8 +11,9 @@
 
 namespace roundel {
 
-/// Owns the operations in flight, and their names. The rest of the runtime refers to them by plain
-/// pointer, so that only `collect`, on a thread of the program, can destroy a framework's objects.
+/// Owns the operations in flight, and reserves their names. The rest of the runtime refers to them
+/// by plain pointer, so that a framework's objects are destroyed only in `collect`, on one of the
+/// program's threads.
 class Registry {
  public:
   /// `changed` is called after operations have moved to another stage.
@@ -21,19 +22,22 @@ class Registry {
 
   /// Returns false if the name is in flight.
   bool claim_name(Operation& operation);
-  void admit(const std::shared_ptr<Operation>& operation, SetLog& set, bool will_wait);
+  void admit(const std::shared_ptr<Operation>& operation, SetRecord& set, bool will_wait);
   void mark_launched(std::span<Operation* const> operations);
-  /// Ends them, with `error` unless it is null or they have their own. They may be gone afterwards.
+  /// Completes the operations, and fails them with `error` unless it is null. An operation's own
+  /// error takes precedence. They may be freed at any time afterwards.
   void finish(std::span<Operation* const> operations, const Error* error);
-  /// Frees the names of operations that are complete, and lets go of those that are finished.
-  /// Names are freed no sooner, so that using one twice is an error however fast the first use is.
+  /// Releases the names of launched and finished operations, and frees the finished ones. Names are
+  /// held until then, so that reusing one without a wait is an error however fast the first use
+  /// was.
   void collect();
 
-  /// From now on, holds finished CUDA operations until the end: kernels may still write to them.
+  /// From now on, finished CUDA operations are kept until shutdown, since kernels may still write
+  /// to their tensors.
   void keep_gpu_tensors() { keeps_gpu_tensors_ = true; }
 
   bool is_empty() const { return unfinished_ == 0 && !has_garbage_; }
-  /// Operations that have not finished, on the device too.
+  /// How many operations have not finished. A CUDA operation counts until the device is done.
   int unfinished() const { return unfinished_; }
 
  private:

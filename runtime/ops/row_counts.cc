@@ -5,15 +5,16 @@
 namespace roundel {
 namespace {
 
-/// These send all their rows to whoever gets any, so one count says it all.
+/// These send all their rows to every receiver, so one count is enough.
 bool is_gather(Collective collective) {
   return collective == Collective::allgather || collective == Collective::gather;
 }
 
 }  // namespace
 
-std::int64_t rows_dealt(const Request& request, std::size_t operand, int member, int members) {
-  if (has_free_rows(request.collective) && !request.splits.empty()) return request.splits[member];
+std::int64_t rows_for_member(const Request& request, std::size_t operand, int member, int members) {
+  if (has_variable_rows(request.collective) && !request.splits.empty())
+    return request.splits[member];
   return even_share(request.operands[operand].input.shape[0], member, members);
 }
 
@@ -24,7 +25,7 @@ void write_row_counts(const Request& request, int rank, int members, Writer& out
       out.put(request.operands[operand].input.shape[0]);
       continue;
     }
-    for (int to = 0; to < members; ++to) out.put(rows_dealt(request, operand, to, members));
+    for (int to = 0; to < members; ++to) out.put(rows_for_member(request, operand, to, members));
   }
 }
 

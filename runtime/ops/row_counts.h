@@ -1,4 +1,5 @@
-// Where members may differ in their rows, they tell each other how many before they plan.
+// In allgather, gather, alltoall and scatter, members may send different numbers of rows. They
+// exchange those counts before they plan the transfer, and this file encodes and decodes them.
 #pragma once
 
 #include <span>
@@ -9,16 +10,16 @@
 
 namespace roundel {
 
-/// How many rows of an operand an alltoall, a scatter's root or a reducescatter deals to a member.
-std::int64_t rows_dealt(const Request& request, std::size_t operand, int member, int members);
+/// How many rows of an operand are sent to `member` in an alltoall, a scatter or a reducescatter.
+std::int64_t rows_for_member(const Request& request, std::size_t operand, int member, int members);
 
-/// Writes what `rank` has to tell, which is nothing if it sends nothing.
+/// Writes the counts of `rank`. A rank that sends no rows in a scatter writes nothing.
 void write_row_counts(const Request& request, int rank, int members, Writer& out);
 
 /// Reads what all members have written.
 class RowCounts {
  public:
-  /// `root` is a member, and not a rank.
+  /// `root` is an index into the process set, and not a global rank.
   RowCounts(Collective collective, int root, std::span<const std::string_view> by_member)
       : collective_(collective), root_(root), by_member_(by_member) {}
 

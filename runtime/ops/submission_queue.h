@@ -10,10 +10,11 @@
 
 namespace roundel {
 
-/// Carries operations from the program's threads to a process set's negotiation.
+/// Passes operations from the program's threads to a process set's controller.
 ///
-/// Nothing runs on a cycle. An operation is due at once if somebody waits for it or enough bytes
-/// have piled up. Otherwise it is held briefly, so that a burst costs one round and not hundreds.
+/// There is no fixed cycle time. The queue is due at once if a thread waits for an operation, or if
+/// enough operations or bytes are queued. Otherwise it is held briefly, so that a burst of
+/// submissions costs one round of negotiation and not hundreds.
 class SubmissionQueue {
  public:
   static constexpr Clock::time_point kNever = Clock::time_point::max();
@@ -36,9 +37,10 @@ class SubmissionQueue {
         bytes_ >= (operation.on_gpu() ? kGpuBatchBytes : kCpuBatchBytes)) {
       due_.store(kNow, std::memory_order_relaxed);
     } else if (before == kNever || (before != kNow && operations_.size() % kBurst == 0)) {
-      const auto delay = operation.on_gpu() ? kGpuPatience * delay_ : delay_;
+      const auto delay = operation.on_gpu() ? kGpuDelayFactor * delay_ : delay_;
       const Clock::time_point renewed = Clock::now() + delay;
-      // Moving the alarm takes a system call, so half the delay goes by first. A flush wins.
+      // Moving the alarm takes a system call, so do it only once half the delay has passed. The
+      // compare-exchange lets a concurrent flush win.
       if (before == kNever || renewed - before >= delay / 2)
         due_.compare_exchange_strong(before, renewed);
     }
@@ -47,7 +49,7 @@ class SubmissionQueue {
     return time < before ? Outcome::due_sooner : Outcome::due_later;
   }
 
-  /// Makes whatever is queued due now, and says whether that changed anything.
+  /// Makes whatever is queued due now. Returns whether that changed the due time.
   bool flush() {
     Clock::time_point seen = due();
     return seen != kNever && seen != kNow && due_.compare_exchange_strong(seen, kNow);
@@ -73,7 +75,7 @@ class SubmissionQueue {
     into.insert(into.end(), operations_.begin(), operations_.end());
   }
 
-  /// Later operations get `error`.
+  /// Operations that are pushed later fail with `error`.
   void close(const Error& error) {
     const std::scoped_lock lock(mutex_);
     if (!closed_by_) closed_by_ = error;
@@ -83,12 +85,12 @@ class SubmissionQueue {
   /// From these sizes on, a collective's fixed costs no longer matter.
   static constexpr std::int64_t kCpuBatchBytes = 4 << 20;
   static constexpr std::int64_t kGpuBatchBytes = 32 << 20;
-  /// More would have left the cache by the time that they are negotiated.
+  /// A larger batch would no longer be in the cache by the time it is negotiated.
   static constexpr std::size_t kBatchOperations = 1024;
-  /// The delay starts again after this many operations, since more are evidently on their way.
+  /// The delay restarts after this many operations, since more are likely to follow.
   static constexpr std::size_t kBurst = 64;
-  /// The host runs ahead of a GPU, so holding its work back is cheap, while each launch is dear.
-  static constexpr int kGpuPatience = 5;
+  /// The host runs ahead of a GPU, so a longer delay costs little, while each launch is expensive.
+  static constexpr int kGpuDelayFactor = 5;
 
   std::chrono::microseconds delay_;
   std::mutex mutex_;

@@ -8,16 +8,17 @@
 
 namespace roundel {
 
-/// Unnamed operations match by their order, within a process set or between two ranks. This notices
-/// threads that leave that order to chance. There are two signs:
+/// Detects threads that race to submit unnamed operations. Those match by their order, within a
+/// process set or between a sender and its receiver, so a race can pair the wrong tensors. Either
+/// of two patterns counts as a race:
 ///
-/// - One submits while another is inside a blocking call. It cannot know how far that call has got.
-/// - They keep submitting in turn, each time before the operations so far are over.
+/// - A thread submits while another is inside a blocking call, whose progress it cannot know.
+/// - Threads keep alternating, and each submits before the earlier operations have ended.
 ///
-/// A thread that merely hands its work on to another shows neither.
+/// A thread that merely hands its work over to another shows neither.
 class UnnamedOrder {
  public:
-  /// While it lives, the calling thread is inside a blocking call for the operation.
+  /// A scope in which the calling thread counts as blocked on the operation.
   class BlockingCall {
    public:
     BlockingCall(UnnamedOrder& order, const Operation& operation, bool is_blocking) {
@@ -35,7 +36,7 @@ class UnnamedOrder {
     std::atomic<std::uint64_t>* blocked_ = nullptr;
   };
 
-  /// The calling thread is about to submit the operation. Returns whether it races another.
+  /// Call it before submitting the operation. Returns whether this thread races with another.
   bool is_racing(const Operation& operation) {
     constexpr int kMostSwitches = 4;
     Sequence& sequence = sequence_of(operation);
@@ -44,7 +45,8 @@ class UnnamedOrder {
       return mark != 0 && mark != own && mark >> 32 == own >> 32;
     };
     if (is_another_threads(sequence.blocked.load(std::memory_order_relaxed))) return true;
-    // A program that goes by hooks chains its operations on whichever thread runs those.
+    // A program that uses completion hooks submits from whichever thread runs them, which is no
+    // race.
     if (operation.request.hooks.completed) return false;
     const std::uint64_t last = sequence.last.load(std::memory_order_relaxed);
     sequence.last.store(own, std::memory_order_relaxed);
@@ -62,12 +64,12 @@ class UnnamedOrder {
   }
 
  private:
-  /// `blocked` and `last` hold marks, or 0.
+  /// The state of one order. `blocked` and `last` hold values of `mark_of`, or 0.
   struct Sequence {
     std::atomic<std::uint64_t> blocked;
     std::atomic<std::uint64_t> last;
     std::atomic<int> open;
-    /// From one thread to another, since nothing was open.
+    /// How often the submitting thread has changed since `open` was last 0.
     std::atomic<int> switches;
   };
 
@@ -81,7 +83,7 @@ class UnnamedOrder {
   static std::uint64_t mark_of(const Operation& operation) {
     return (std::uint64_t{sequence_id(operation)} << 32) | static_cast<unsigned>(this_thread_id());
   }
-  // Sequences that share a slot overwrite each other's marks, which only lets a race go unseen.
+  // Sequences that share a slot overwrite each other's marks. At worst, a race goes undetected.
   Sequence& sequence_of(const Operation& operation) {
     return sequences_[sequence_id(operation) % sequences_.size()];
   }

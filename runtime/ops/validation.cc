@@ -43,7 +43,7 @@ std::int64_t validate_tensor(const Tensor& tensor) {
   return bytes;
 }
 
-/// Whether an output is its input, and dense. If the input is in order, then so is this.
+/// Whether the output is the input itself, and dense. It then needs no validation of its own.
 bool is_plainly_in_place(const Tensor& input, const Tensor& output) {
   return output.data == input.data && output.dtype == input.dtype &&
          output.device == input.device && output.strides.empty() && output.shape == input.shape;
@@ -62,7 +62,7 @@ void validate_output(const Request& request, const Tensor& input, const Tensor& 
       reject("the output's elements share memory, as those of an expanded tensor do");
     }
   }
-  if (has_free_rows(request.collective)) return;  // Its shape is known only once the ranks meet.
+  if (has_variable_rows(request.collective)) return;  // Its shape is known only after negotiation.
   Dims expected = input.shape;
   if (request.collective == Collective::reducescatter) {
     expected[0] =
@@ -177,8 +177,8 @@ std::int64_t validate_operands(const Request& request, std::span<const int> memb
   if (request.operands.empty() != (collective == Collective::barrier)) {
     reject("it takes {} tensors", request.operands.empty() ? "one or more" : "no");
   }
-  const bool deals = collective == Collective::alltoall ||
-                     (collective == Collective::scatter && request.root == rank);
+  const bool is_split = collective == Collective::alltoall ||
+                        (collective == Collective::scatter && request.root == rank);
   std::int64_t bytes = 0;
   for (const auto& [input, output] : request.operands) {
     bytes = checked_add(bytes, validate_tensor(input));
@@ -190,7 +190,7 @@ std::int64_t validate_operands(const Request& request, std::span<const int> memb
       reject("the tensor has no dimension to split");
     }
     if (reduces(collective)) validate_arithmetic(request, input.dtype);
-    if (deals) validate_splits(request, input.shape[0], std::ssize(members));
+    if (is_split) validate_splits(request, input.shape[0], std::ssize(members));
     if (output) validate_output(request, input, *output, members, rank);
   }
   return bytes;
@@ -210,7 +210,7 @@ std::int64_t validate(Request& request, std::span<const int> members, int rank) 
     validate_compression(request);
     for (Operand& operand : request.operands) {
       // A scalar is gathered as one row.
-      if (operand.input.shape.empty() && has_free_rows(request.collective))
+      if (operand.input.shape.empty() && has_variable_rows(request.collective))
         operand.input.shape = {1};
     }
     return bytes;

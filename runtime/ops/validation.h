@@ -1,3 +1,4 @@
+// Validates a request on the rank that submits it, and classifies the collectives.
 #pragma once
 
 #include <span>
@@ -25,23 +26,24 @@ constexpr bool has_root(Collective collective) {
 }
 
 /// Whether ranks may differ in their inputs' first dimension.
-constexpr bool has_free_rows(Collective collective) {
+constexpr bool has_variable_rows(Collective collective) {
   return collective == Collective::allgather || collective == Collective::alltoall ||
          collective == Collective::gather || collective == Collective::scatter;
 }
 
-/// Whether an output has its input's shape, and each element only depends on the same one.
+/// Whether the output has the input's shape, and each element depends only on the inputs' elements
+/// at the same position.
 constexpr bool is_elementwise(Collective collective) {
-  return !has_free_rows(collective) && collective != Collective::reducescatter;
+  return !has_variable_rows(collective) && collective != Collective::reducescatter;
 }
 
-/// How many of `rows` go to `member` in an even share. Low members get the odd ones.
+/// How many of `rows` go to `member` in an even split. The lowest members get the remainder.
 constexpr std::int64_t even_share(std::int64_t rows, int member, int members) {
   return (rows / members) + (member < rows % members ? 1 : 0);
 }
 
-/// Rejects what is wrong with a request by itself, and resets the fields that its collective
-/// ignores. Returns its inputs' size in bytes.
+/// Throws for any mistake that shows without asking other ranks, and resets the fields that the
+/// collective ignores. Returns the size of the inputs in bytes.
 std::int64_t validate(Request& request, std::span<const int> members, int rank);
 
 }  // namespace roundel

@@ -1,3 +1,4 @@
+// The process's default runtime, which Python, C and C++ code share.
 #include <mutex>
 
 #include "roundel/runtime.h"

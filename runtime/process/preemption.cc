@@ -33,7 +33,8 @@ void call(const struct sigaction& action, int number, siginfo_t* info, void* con
   }
 }
 
-/// A scheduler signals every process of a job, but a rank needs its workers to finish its step.
+/// A scheduler signals every process of a job, but a rank needs its data loader's workers in order
+/// to finish its step.
 bool is_meant_for_the_rank(const siginfo_t* info, pid_t rank) {
   if (info == nullptr) return false;  // Another handler has passed it on.
   const pid_t sender = info->si_pid;
@@ -60,7 +61,8 @@ void note_request_to_stop(int number, siginfo_t* info, void* context) {
     call(caught.previous, number, info, context);
   } else if (caught.previous.sa_handler != SIG_DFL ||
              !is_meant_for_the_rank(info, catching_process)) {
-    // A forked child gets it as it would have, or a pool's workers could not be terminated.
+    // A forked child gets the signal's previous action, or a pool's workers could not be
+    // terminated.
     sigaction(number, &caught.previous, nullptr);
     raise(number);
   }
@@ -83,11 +85,11 @@ void catch_requests_to_stop() {
 }
 
 // In a data loader's worker.
-pid_t served_rank = 0;
+pid_t worker_rank_pid = 0;
 struct sigaction loaders_sigterm{};
 
 void filter_in_worker(int number, siginfo_t* info, void* context) {
-  if (is_meant_for_the_rank(info, served_rank)) return;
+  if (is_meant_for_the_rank(info, worker_rank_pid)) return;
   if (number == SIGTERM) call(loaders_sigterm, number, info, context);
   std::signal(number, SIG_DFL);
   raise(number);
@@ -101,7 +103,7 @@ bool has_been_asked_to_stop() {
 }
 
 void roundel_outlast_preemption(int rank_pid) {
-  served_rank = rank_pid;
+  worker_rank_pid = rank_pid;
   sigaction(SIGTERM, nullptr, &loaders_sigterm);
   catch_signal(SIGTERM, filter_in_worker);
   struct sigaction current{};

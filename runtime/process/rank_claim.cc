@@ -14,8 +14,9 @@
 namespace roundel {
 namespace {
 
-/// A claim is a local socket with this name. Unlike a variable, it cannot be left out of a child's
-/// environment, and a job that the rank launches itself has other variables and so another name.
+/// A claim is a local socket with this name. Unlike an environment variable, it cannot be hidden
+/// from a child. A job that the rank launches itself has different variables, and so a different
+/// name.
 std::string claim_name(const Settings& settings, int pid) {
   std::string identity = fmt::format("{} {}", settings.launcher, settings.worker);
   // An elastic worker's rank changes, and its variables with it.
@@ -51,7 +52,7 @@ void claim_rank(const Settings& settings) {
   try {
     claims[name] = listen_locally(name);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    // Containers that share a network may have equal process ids. The job is none the worse for it.
+    // Containers that share a network may have equal process ids. The job can run without a claim.
   }
 }
 

@@ -1,5 +1,5 @@
-// A process that a rank spawns inherits the rank's variables. If it called `init`, it would pose as
-// that rank, which kills it under MPI and leaves the job hanging at its exit.
+// Stops a rank's child process from calling `init`. The child inherits the rank's environment, so
+// it would pose as that rank. Under MPI that kills it, and leaves the job hanging at exit.
 #pragma once
 
 #include "base/settings/settings.h"

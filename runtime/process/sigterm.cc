@@ -20,10 +20,11 @@ bool is_sigterm_handled_by(void (*handler)(int)) {
   return current.sa_handler == handler;
 }
 
-// A signal handler may not write the dump itself. Its wait is bounded, since the thread that it has
-// interrupted may hold a lock which the writer needs.
+// Writing the dump is not async-signal-safe, so the handler waits for another thread to do it. The
+// wait is bounded, since the interrupted thread may hold a lock that the writer needs.
 void end_after_dumps(int number) {
-  // A later handler has passed the signal on, and may mean the program to live.
+  // A handler that was installed later has chained to this one, and may want the program to
+  // survive.
   if (!is_sigterm_handled_by(end_after_dumps)) return;
   has_sigterm_come = true;
   constexpr int kMostMilliseconds = 2000;

@@ -2,8 +2,9 @@
 
 namespace roundel {
 
-/// While one exists, a SIGTERM that would end the process first gives it a moment to dump its
-/// recorder. A handler of the program's own, set earlier or later, has the signal to itself.
+/// While one exists, a SIGTERM that would end the process is delayed for a moment, so that the
+/// flight recorder can be dumped. If the program sets its own handler, earlier or later, this has
+/// no effect.
 class SigtermWatch {
  public:
   SigtermWatch();
@@ -11,10 +12,10 @@ class SigtermWatch {
   SigtermWatch& operator=(const SigtermWatch&) = delete;
   ~SigtermWatch() { release(); }
 
-  /// For code that handles SIGTERM itself, to which this handler is as good as none.
+  /// Lets other code that handles SIGTERM treat this class's handler as the default action.
   static bool is_own_handler(void (*handler)(int));
 
-  /// Whether the process is waiting for this one's `release` to end.
+  /// Whether SIGTERM has arrived, and the process is waiting for `release` before it ends.
   bool is_awaited() const;
   void release();
 

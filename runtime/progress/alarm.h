@@ -12,13 +12,14 @@
 
 namespace roundel {
 
-/// Wakes one sleeping thread. Unlike a timeout, it can be set and moved while that thread sleeps.
+/// A timer that wakes one sleeping thread. Unlike a timeout, it can be set and moved while that
+/// thread sleeps.
 ///
-/// Setting a timer takes some ten microseconds on a virtual machine, which is more than a small
-/// collective does. So the alarm is never cancelled, and while it keeps being dismissed before its
-/// time, it may ring ever later: one setting then serves hundreds of requests.
+/// Setting a timer takes about ten microseconds on a virtual machine, which is longer than a small
+/// collective. So the timer is never cancelled. While it keeps being dismissed early, its slack
+/// grows, and one system call then serves hundreds of requests.
 ///
-/// All but `sleep` need the caller's lock.
+/// The caller must hold its own lock for every method but `sleep`.
 class Alarm {
  public:
   static constexpr Clock::time_point kNever = Clock::time_point::max();
@@ -26,20 +27,20 @@ class Alarm {
   /// Each of these two replaces the earlier request.
   void ring_at(Clock::time_point time) {
     wanted_ = time;
-    if (set_for_ < time || set_for_ > time + leeway_) set(time + leeway_);
+    if (set_for_ < time || set_for_ > time + slack_) set(time + slack_);
   }
   void ring_now() { set(Clock::time_point(std::chrono::nanoseconds(1))); }
   Clock::time_point wanted() const { return wanted_; }
 
-  /// Another thread does what the sleeper was wanted for. It may ring all the same.
+  /// Call it when another thread takes over the sleeper's work. The alarm may still ring.
   void dismiss() {
     if (wanted_ == kNever) return;
     const bool is_early = Clock::now() < std::exchange(wanted_, kNever);
-    leeway_ = is_early ? std::min((2 * leeway_) + kLeastLeeway, kMostLeeway) : Clock::duration{};
+    slack_ = is_early ? std::min((2 * slack_) + kLeastSlack, kMostSlack) : Clock::duration{};
   }
-  /// The sleeper is awake.
-  void note_heard() {
-    if (std::exchange(wanted_, kNever) != kNever) leeway_ = {};
+  /// Call it when the sleeper has woken up.
+  void note_awake() {
+    if (std::exchange(wanted_, kNever) != kNever) slack_ = {};
     set_for_ = kNever;
   }
 
@@ -50,8 +51,8 @@ class Alarm {
   }
 
  private:
-  static constexpr Clock::duration kLeastLeeway = std::chrono::microseconds(20);
-  static constexpr Clock::duration kMostLeeway = std::chrono::milliseconds(1);
+  static constexpr Clock::duration kLeastSlack = std::chrono::microseconds(20);
+  static constexpr Clock::duration kMostSlack = std::chrono::milliseconds(1);
 
   void set(Clock::time_point time) {
     set_for_ = time;
@@ -63,7 +64,7 @@ class Alarm {
 
   Clock::time_point wanted_ = kNever;
   Clock::time_point set_for_ = kNever;
-  Clock::duration leeway_{};
+  Clock::duration slack_{};
   Descriptor timer_{check_system(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "create a timer")};
 };
 

@@ -12,13 +12,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// What is polled is looked at again after a quarter of the time that it has taken so far.
+/// Polling backs off: the interval is a quarter of the idle time so far, within these bounds.
 constexpr Clock::duration kShortestPoll = 20us;
 constexpr Clock::duration kLongestPoll = 2ms;
-/// An engine that some teams keep busy takes no naps, but must still notice a lost peer.
+/// An engine that some controllers keep busy never sleeps, but must still notice a lost peer.
 constexpr std::uint32_t kMovesPerCheck = 1024;
 
-/// Roundel's own launcher is told the cause, and need not go by the order of exits.
+/// Other launchers blame the first rank that exits, so let the lost peer exit first. Roundel's own
+/// launcher is told the cause.
 void defer_exit(const Context& context) {
   if (context.settings.launcher.empty()) let_peer_exit_first();
 }
@@ -26,25 +27,25 @@ void defer_exit(const Context& context) {
 }  // namespace
 
 void Engine::adopt(std::shared_ptr<Controller> controller) {
-  const std::scoped_lock lock(arrivals_mutex_);
+  const std::scoped_lock lock(new_controllers_mutex_);
   if (ended_by_) {
     controller->end(*ended_by_);
     return;
   }
-  arrivals_.push_back(std::move(controller));
-  has_arrivals_ = true;
+  new_controllers_.push_back(std::move(controller));
+  has_new_controllers_ = true;
 }
 
-void Engine::take_arrivals() {
-  if (!has_arrivals_) return;
-  const std::scoped_lock lock(arrivals_mutex_);
-  controllers_.insert(controllers_.end(), arrivals_.begin(), arrivals_.end());
-  arrivals_.clear();
-  has_arrivals_ = false;
+void Engine::add_new_controllers() {
+  if (!has_new_controllers_) return;
+  const std::scoped_lock lock(new_controllers_mutex_);
+  controllers_.insert(controllers_.end(), new_controllers_.begin(), new_controllers_.end());
+  new_controllers_.clear();
+  has_new_controllers_ = false;
 }
 
 bool Engine::advance() {
-  take_arrivals();
+  add_new_controllers();
   bool moved = context_.gpu.poll();
   // NOLINTNEXTLINE(modernize-loop-convert): an abort empties the list.
   for (std::size_t index = 0; index < controllers_.size(); ++index) {
@@ -61,21 +62,21 @@ bool Engine::advance() {
   if (moved) {
     idle_since_.reset();
     std::erase_if(controllers_, [](const auto& controller) { return controller->has_ended(); });
-    if (context_.registry.unfinished() == 0) watchdog_.relax();
+    if (context_.registry.unfinished() == 0) watchdog_.clear_wait_state();
     if (++moves_ % kMovesPerCheck == 0) check();
   }
   return moved;
 }
 
-bool Engine::linger(int idle_polls, Persistence persistence) {
-  if (idle_polls < persistence.spins && !idle_since_) {
+bool Engine::spin_or_yield(int idle_polls, SpinPolicy policy) {
+  if (idle_polls < policy.spins && !idle_since_) {
     relax_cpu();
     return true;
   }
   const Clock::time_point now = Clock::now();
   if (!idle_since_) idle_since_ = now;
   const auto awaits = [](const auto& controller) { return controller->awaits_peers(); };
-  if (now - *idle_since_ >= persistence.yielding ||
+  if (now - *idle_since_ >= policy.yielding ||
       std::none_of(controllers_.begin(), controllers_.end(), awaits)) {
     return false;
   }
@@ -105,10 +106,10 @@ bool Engine::check_for_faults() {
 }
 
 bool Engine::check() {
-  return check_for_faults() || aborts_on([this] { watchdog_.look(controllers_); });
+  return check_for_faults() || aborts_on([this] { watchdog_.check(controllers_); });
 }
 
-Clock::duration Engine::prepare_nap() {
+Clock::duration Engine::prepare_sleep() {
   const Clock::time_point now = Clock::now();
   Clock::time_point wake = now + watchdog_.interval();
   bool polls = !context_.transport.prepare_to_sleep() || context_.gpu.busy();
@@ -122,11 +123,11 @@ Clock::duration Engine::prepare_nap() {
 }
 
 void Engine::flush() {
-  take_arrivals();
+  add_new_controllers();
   for (const auto& controller : controllers_) controller->queue().flush();
 }
 
-// A peer's clean exit ends only the teams that need it. After anything else, nothing can go on.
+// A peer's clean exit ends only the controllers that need it. Any other error aborts the job.
 void Engine::handle_failure(Controller& controller, const Error& error) {
   if (error.code() != ErrorCode::peer_lost || context_.gpu.is_mid_launch()) {
     abort(error);
@@ -140,7 +141,7 @@ void Engine::handle_failure(Controller& controller, const Error& error) {
 
 void Engine::abort(const Error& error) {
   if (error.code() == ErrorCode::peer_lost) defer_exit(context_);
-  // With work on the GPU, there may be nobody waiting who would see the error.
+  // With work on the GPU, no thread may be waiting that would see the error, so log it prominently.
   context_.log(context_.gpu.busy() ? LogLevel::error : LogLevel::info, "{}", error.what());
   const std::string record = context_.diagnostics.note_failure(error);
   context_.health.leave_after(error);
@@ -150,17 +151,17 @@ void Engine::abort(const Error& error) {
   context_.gpu.fail_flights(error);
 }
 
-void Engine::give_up(const Error& cause) {
+void Engine::abort_on_request(const Error& cause) {
   aborts_on([&] {
     try {
       check_peers_and_gpu();
     } catch (const Error& fault) {
-      // A peer that gave up for the very same reason was only quicker.
+      // A peer that aborted for the same reason was only quicker, and is not the cause.
       const auto& peers = fault.failure();
       if (!peers || peers->kind != Failure::Kind::failed || peers->detail != cause.what()) throw;
     }
     if (cause.code() != ErrorCode::peer_lost) throw deep_copy(cause);
-    // A program that gives up over a lost peer is not the cause.
+    // If the program aborts because of a lost peer, report that peer and not this rank.
     throw last_loss_ ? deep_copy(*last_loss_) : Error(ErrorCode::not_running, cause.what());
   });
 }
@@ -178,10 +179,10 @@ void Engine::shut_down(std::string_view circumstance) {
 
 void Engine::end_controllers(const Error& error) {
   {
-    const std::scoped_lock lock(arrivals_mutex_);
+    const std::scoped_lock lock(new_controllers_mutex_);
     ended_by_ = error;
   }
-  take_arrivals();
+  add_new_controllers();
   for (const auto& controller : std::exchange(controllers_, {})) controller->end(error);
 }
 

@@ -11,17 +11,19 @@
 
 namespace roundel {
 
-/// Advances all of a rank's teams. It has no thread: whoever holds it does everyone's work.
+/// The progress engine, which advances all of a rank's controllers in turn. It has no thread of its
+/// own: the `Scheduler` lends it to one thread at a time, which then makes progress for all.
 class Engine {
  public:
-  /// A sleep that is safe to take after letting go of the engine.
-  struct Nap {
+  /// The arguments for `sleep`. The doorbell's ticket ensures that no wake-up is lost between
+  /// releasing the engine and going to sleep.
+  struct SleepRequest {
     std::uint32_t ticket;
     Clock::duration longest;
   };
 
-  /// How long a thread that waits for peers keeps its core.
-  struct Persistence {
+  /// How long a thread that waits for peers spins, and then yields, before it sleeps.
+  struct SpinPolicy {
     int spins;
     std::chrono::microseconds yielding;
   };
@@ -32,17 +34,19 @@ class Engine {
   /// Any thread may call these three.
   Waiters& waiters() { return watchdog_.waiters(); }
   void adopt(std::shared_ptr<Controller> controller);
-  void sleep(const Nap& nap) const { context_.transport.doorbell().sleep(nap.ticket, nap.longest); }
+  void sleep(const SleepRequest& sleep_request) const {
+    context_.transport.doorbell().sleep(sleep_request.ticket, sleep_request.longest);
+  }
 
-  /// Works until `is_done()`, or returns a nap when there is nothing to do for now.
+  /// Works until `is_done()`. If it runs out of work before that, it returns how to sleep.
   template <class Condition>
-  std::optional<Nap> work(Condition is_done, Persistence persistence) {
+  std::optional<SleepRequest> work(Condition is_done, SpinPolicy policy) {
     for (int idle_polls = 0; !is_done(); ++idle_polls) {
       if (advance()) {
         idle_polls = -1;
-      } else if (!linger(idle_polls, persistence)) {
+      } else if (!spin_or_yield(idle_polls, policy)) {
         const std::uint32_t ticket = context_.transport.doorbell().arm();
-        if (!advance() && !check() && !is_done()) return Nap{ticket, prepare_nap()};
+        if (!advance() && !check() && !is_done()) return SleepRequest{ticket, prepare_sleep()};
       }
     }
     return std::nullopt;
@@ -50,26 +54,26 @@ class Engine {
 
   /// Makes every queued operation due.
   void flush();
-  /// Since when nothing has moved, if it has not.
+  /// When the engine last made progress, if it is idle.
   std::optional<Clock::time_point> idle_since() const { return idle_since_; }
-  /// Leaves the job cleanly. What is unfinished fails.
+  /// Leaves the job cleanly. Unfinished operations fail.
   void shut_down(std::string_view circumstance);
-  /// Ends the job, because the program says so.
-  void give_up(const Error& cause);
+  /// Aborts the job at the program's request.
+  void abort_on_request(const Error& cause);
 
  private:
   bool advance();
-  void take_arrivals();
-  /// Waits a moment on the CPU, or returns false if it is time to sleep.
-  bool linger(int idle_polls, Persistence persistence);
-  /// Both say whether they found a reason to abort. Only the first looks at waits too.
+  void add_new_controllers();
+  /// Spins or yields once, or returns false if it is time to sleep.
+  bool spin_or_yield(int idle_polls, SpinPolicy policy);
+  /// Both return whether they aborted the job. Only `check` also runs the watchdog.
   bool check();
   bool check_for_faults();
   void check_peers_and_gpu();
   template <class Check>
   bool aborts_on(Check check);
-  /// Arranges the wake-ups, and returns how long the nap may last.
-  Clock::duration prepare_nap();
+  /// Arms the transport's wake-ups, and returns how long the sleep may last.
+  Clock::duration prepare_sleep();
   void handle_failure(Controller& controller, const Error& error);
   void abort(const Error& error);
   void end_controllers(const Error& error);
@@ -80,12 +84,12 @@ class Engine {
   std::optional<Clock::time_point> idle_since_;
   std::uint32_t moves_ = 0;
   std::optional<Error> ended_by_;
-  /// The last time that a team needed a rank that had left cleanly.
+  /// The latest error of a controller that needed a rank which had exited cleanly.
   std::optional<Error> last_loss_;
 
-  std::mutex arrivals_mutex_;
-  std::vector<std::shared_ptr<Controller>> arrivals_;
-  std::atomic<bool> has_arrivals_ = false;
+  std::mutex new_controllers_mutex_;
+  std::vector<std::shared_ptr<Controller>> new_controllers_;
+  std::atomic<bool> has_new_controllers_ = false;
 };
 
 }  // namespace roundel

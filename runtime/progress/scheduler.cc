@@ -9,21 +9,21 @@ namespace {
 using namespace std::chrono_literals;
 
 /// A waiter has nothing better to do, and waking from a sleep takes tens of microseconds.
-constexpr Engine::Persistence kWaiterWithOwnCore{.spins = 256, .yielding = 1000us};
-constexpr Engine::Persistence kWaiterOnSharedCore{.spins = 0, .yielding = 1000us};
+constexpr Engine::SpinPolicy kWaiterWithOwnCore{.spins = 256, .yielding = 1000us};
+constexpr Engine::SpinPolicy kWaiterOnSharedCore{.spins = 0, .yielding = 1000us};
 /// The background thread takes its core from the program's computation.
-constexpr Engine::Persistence kBackground{.spins = 256, .yielding = 50us};
+constexpr Engine::SpinPolicy kBackground{.spins = 256, .yielding = 50us};
 
-/// Polling the network takes system calls, so that a few polls last as long as hundreds of spins.
-Engine::Persistence adapted(Engine::Persistence persistence, const Transport& transport) {
-  if (transport.is_networked()) persistence.spins /= 64;
-  return persistence;
+/// A poll of the network makes system calls, so a few polls take as long as hundreds of spins.
+Engine::SpinPolicy adapted(Engine::SpinPolicy policy, const Transport& transport) {
+  if (transport.is_networked()) policy.spins /= 64;
+  return policy;
 }
 
-/// A program that has waited for one of its operations mostly waits for the next at once.
+/// A program that has waited for one operation usually waits for the next within this time.
 constexpr Clock::duration kNextWaitWithin = 30us;
 
-/// At shutdown: how long operations may stand still before they are given up.
+/// At shutdown: how long operations may make no progress before they fail.
 constexpr Seconds kShutdownGrace{1};
 constexpr Seconds kShutdownGraceOnGpu{30};
 
@@ -33,20 +33,20 @@ Scheduler::Scheduler(Engine& engine, const Context& context, std::function<void(
     : engine_(engine),
       context_(context),
       check_interrupt_(std::move(check_interrupt)),
-      waiter_persistence_(
+      waiter_policy_(
           adapted(context.transport.topology().crowded ? kWaiterOnSharedCore : kWaiterWithOwnCore,
                   context.transport)),
       background_([this] { run_in_background(); }) {}
 
 template <class Work>
-auto Scheduler::drive(Lock& lock, Work work) {
-  driver_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+auto Scheduler::with_engine(Lock& lock, Work work) {
+  holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   lock.unlock();
-  const std::optional<Engine::Nap> nap = work();
+  const std::optional<Engine::SleepRequest> sleep_request = work();
   lock.lock();
-  driver_.store({}, std::memory_order_relaxed);
+  holder_.store({}, std::memory_order_relaxed);
   engine_released_.notify_all();
-  return nap;
+  return sleep_request;
 }
 
 template <class Condition>
@@ -55,38 +55,39 @@ void Scheduler::work_until(Condition is_done, const Operation* awaited) {
   Lock lock(mutex_);
   const auto enter = [&] {
     waiters_.store(waiters_ + 1, std::memory_order_relaxed);
-    // This thread does that work now, and rouses the other for whatever it leaves.
+    // This thread takes over the pending work, and wakes the background thread for any that it
+    // leaves.
     alarm_queue_ = nullptr;
     alarm_.dismiss();
   };
   const auto leave = [&](Clock::duration back_within) {
     waiters_.store(waiters_ - 1, std::memory_order_relaxed);
     if (waiters_ == 0 && context_.registry.unfinished() == 0) return;
-    if (waiters_ > 0 || !is_resting_) return wake_locked();
+    if (waiters_ > 0 || !is_background_asleep_) return wake_locked();
     alarm_.ring_at(Clock::now() + back_within);
   };
   enter();
   constexpr Clock::time_point kUnset{};  // So that a short wait never reads the clock.
   Clock::time_point next_check = kUnset;
   while (!is_done()) {
-    std::optional<Engine::Nap> nap;
-    if (is_driven()) {
+    std::optional<Engine::SleepRequest> sleep_request;
+    if (is_engine_held()) {
       engine_released_.wait_for(lock, kLongestSleep);
     } else {
-      nap = drive(lock, [&] {
+      sleep_request = with_engine(lock, [&] {
         engine_.flush();
-        return engine_.work(is_done, waiter_persistence_);
+        return engine_.work(is_done, waiter_policy_);
       });
-      if (!nap) break;
+      if (!sleep_request) break;
     }
     lock.unlock();
-    if (nap) engine_.sleep(*nap);
+    if (sleep_request) engine_.sleep(*sleep_request);
     if (next_check == kUnset) next_check = after(kLongestSleep / 2);
     const bool checks = awaited != nullptr && check_interrupt_ && Clock::now() >= next_check;
     lock.lock();
     if (!checks && !wait.is_due()) continue;
-    // The program's code runs here. A signal handler or the GIL can keep it for minutes, in which
-    // the peers still need this rank's part in their transfers.
+    // The program's code runs here. A signal handler or the GIL can block it for minutes, and the
+    // peers still need this rank in their transfers, so hand the work to the background thread.
     leave(kLongestSleep);
     lock.unlock();
     if (checks) {
@@ -127,25 +128,25 @@ void Scheduler::postpone(const SubmissionQueue& queue) {
 bool Scheduler::set_alarm(const SubmissionQueue& queue) {
   const Clock::time_point due = queue.due();
   if (due == SubmissionQueue::kNow || due == SubmissionQueue::kNever) return false;
-  if (!is_resting_ || waiters_ > 0) return false;
+  if (!is_background_asleep_ || waiters_ > 0) return false;
   const bool is_sole = alarm_.wanted() == Alarm::kNever || alarm_queue_ == &queue;
   alarm_queue_ = is_sole ? &queue : nullptr;
   if (is_sole || due < alarm_.wanted()) alarm_.ring_at(due);
   return true;
 }
 
-void Scheduler::rouse_background() {
+void Scheduler::wake_background() {
   alarm_queue_ = nullptr;
-  if (std::exchange(is_resting_, false)) alarm_.ring_now();
+  if (std::exchange(is_background_asleep_, false)) alarm_.ring_now();
 }
 
 void Scheduler::wake_locked() {
-  if (waiters_ == 0) rouse_background();
+  if (waiters_ == 0) wake_background();
   Doorbell::fence();
   context_.transport.doorbell().ring();
 }
 
-// The background thread gives way to any waiter, so only a second waiter needs telling.
+// A single waiter holds the engine itself, so a notification is needed only if there are several.
 void Scheduler::notify_waiters() {
   if (waiters_ <= 1) return;
   const std::scoped_lock lock(mutex_);
@@ -155,24 +156,24 @@ void Scheduler::notify_waiters() {
 
 void Scheduler::run_in_background() {
   become_helper_thread("roundel-engine");
-  const auto should_rest = [this] {
+  const auto should_sleep = [this] {
     return stopping_ || waiters_ > 0 || context_.registry.unfinished() == 0;
   };
   Lock lock(mutex_);
   while (!stopping_) {
-    if (should_rest()) {
-      is_resting_ = true;
+    if (should_sleep()) {
+      is_background_asleep_ = true;
       lock.unlock();
       alarm_.sleep();
       lock.lock();
-      alarm_.note_heard();
-      is_resting_ = false;
+      alarm_.note_awake();
+      is_background_asleep_ = false;
       alarm_queue_ = nullptr;
-    } else if (const auto nap = drive(lock, [&] {
-                 return engine_.work(should_rest, adapted(kBackground, context_.transport));
+    } else if (const auto sleep_request = with_engine(lock, [&] {
+                 return engine_.work(should_sleep, adapted(kBackground, context_.transport));
                })) {
       lock.unlock();
-      engine_.sleep(*nap);
+      engine_.sleep(*sleep_request);
       lock.lock();
     }
   }
@@ -183,33 +184,33 @@ void Scheduler::shut_down(std::string_view circumstance) {
 }
 
 void Scheduler::abort(const Error& cause) {
-  stop(false, [&] { engine_.give_up(cause); });
+  stop(false, [&] { engine_.abort_on_request(cause); });
 }
 
-void Scheduler::stop(bool lets_operations_finish, const std::function<void()>& last_act) {
+void Scheduler::stop(bool lets_operations_finish, const std::function<void()>& finalize) {
   if (holds_engine()) reject("a hook cannot shut Roundel down");
   std::call_once(stopped_, [&] {
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
-      rouse_background();
+      wake_background();
       wake_locked();
     }
     background_.join();
-    // The others may be waiting for operations that nobody here has waited for.
+    // Other ranks may be waiting for operations that this program submitted but never waited for.
     const Clock::time_point asked = Clock::now();
-    const auto is_settled = [&] {
+    const auto is_drained = [&] {
       if (!lets_operations_finish || context_.registry.unfinished() == 0) return true;
-      if (!holds_engine()) return false;  // The rest may only be asked of the engine's holder.
+      if (!holds_engine()) return false;  // Only the engine's holder may read its idle time.
       const Clock::time_point now = Clock::now();
       const Seconds idle = now - std::max(asked, engine_.idle_since().value_or(now));
       return idle > (context_.gpu.busy() ? kShutdownGraceOnGpu : kShutdownGrace);
     };
-    work_until(is_settled, nullptr);
+    work_until(is_drained, nullptr);
     Lock lock(mutex_);
-    engine_released_.wait(lock, [this] { return !is_driven(); });
-    drive(lock, [&] {
-      last_act();
+    engine_released_.wait(lock, [this] { return !is_engine_held(); });
+    with_engine(lock, [&] {
+      finalize();
       return std::nullopt;
     });
     wake_locked();

@@ -11,9 +11,11 @@
 
 namespace roundel {
 
-/// Decides which thread runs the engine. A thread that waits for an operation does, as it would
-/// otherwise only be woken later. When none does, the background thread gives asynchronous
-/// operations their overlap with computation. Nobody holds the engine while asleep.
+/// Decides which thread runs the engine, and owns the background thread.
+///
+/// A thread that waits for an operation runs the engine itself, which saves a wake-up. When no
+/// thread waits, the background thread runs it, so that asynchronous operations overlap with
+/// computation. No thread holds the engine while it sleeps.
 class Scheduler {
  public:
   Scheduler(Engine& engine, const Context& context, std::function<void()> check_interrupt);
@@ -23,24 +25,25 @@ class Scheduler {
 
   /// Returns once the operation is past `Stage::pending`.
   void wait(const Operation& operation);
-  /// Calls `work(spins)` while nobody else can take the engine, unless somebody has it or wants it.
+  /// Calls `work(spins)` with exclusive use of the engine, unless another thread holds it or waits.
   template <class Work>
   void if_engine_is_free(Work work) {
     const std::scoped_lock lock(mutex_);
-    if (!is_driven() && waiters_ == 0) work(waiter_persistence_.spins);
+    if (!is_engine_held() && waiters_ == 0) work(waiter_policy_.spins);
   }
-  /// There is new work that no thread may be about to do.
+  /// Wakes a thread to run the engine, because there is new work.
   void wake();
-  /// The same for a queue that has become due sooner. If the background thread has nothing else to
-  /// do, it sleeps on until then, and so a wait that comes first never disturbs it.
+  /// Like `wake`, for a queue whose due time has moved earlier. An idle background thread keeps
+  /// sleeping until that time, so it is not woken at all if the program waits first.
   void wake_when_due(const SubmissionQueue& queue);
-  /// A queue has become due later.
+  /// Moves the alarm for a queue whose due time has moved later.
   void postpone(const SubmissionQueue& queue);
-  /// Operations have moved on, which another thread may be waiting for.
+  /// Tells waiting threads that operations have changed their stage.
   void notify_waiters();
-  /// True for the program's code only while it runs in a hook.
+  /// Whether the calling thread holds the engine. For the program's code, that is so only in a
+  /// hook.
   bool holds_engine() const {
-    return driver_.load(std::memory_order_relaxed) == std::this_thread::get_id();
+    return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id();
   }
 
   /// Gives open operations a moment to finish, then shuts the engine down.
@@ -53,32 +56,35 @@ class Scheduler {
   /// Only a wait for an operation can be interrupted.
   template <class Condition>
   void work_until(Condition is_done, const Operation* awaited);
-  /// Ends the background thread, and has the engine do `last_act`. Only the first call counts.
-  void stop(bool lets_operations_finish, const std::function<void()>& last_act);
+  /// Stops the background thread, and calls `finalize` while holding the engine. Only the first
+  /// call has an effect.
+  void stop(bool lets_operations_finish, const std::function<void()>& finalize);
   /// Holds the engine while `work` runs, without the lock.
   template <class Work>
-  auto drive(Lock& lock, Work work);
+  auto with_engine(Lock& lock, Work work);
   void run_in_background();
   void wake_locked();
-  void rouse_background();
-  /// Sets the alarm for when the queue is due, or returns false if that will not do.
+  void wake_background();
+  /// Sets the alarm for the queue's due time. Returns false if a thread must be woken now instead.
   bool set_alarm(const SubmissionQueue& queue);
-  bool is_driven() const { return driver_.load(std::memory_order_relaxed) != std::thread::id(); }
+  bool is_engine_held() const {
+    return holder_.load(std::memory_order_relaxed) != std::thread::id();
+  }
 
   Engine& engine_;
   const Context& context_;
   std::function<void()> check_interrupt_;
-  Engine::Persistence waiter_persistence_;
+  Engine::SpinPolicy waiter_policy_;
 
   std::mutex mutex_;
   std::condition_variable engine_released_;
   Alarm alarm_;
-  /// Whether the background thread sleeps on the alarm, and has not been roused.
-  bool is_resting_ = false;
-  /// The queue for which the alarm is set, if that is its only reason.
+  /// Whether the background thread sleeps on the alarm, and no wake-up has been sent.
+  bool is_background_asleep_ = false;
+  /// The queue for which the alarm is set, or null if the alarm has any other reason too.
   const SubmissionQueue* alarm_queue_ = nullptr;
-  /// Written under the mutex.
-  std::atomic<std::thread::id> driver_;
+  /// The thread that holds the engine. Written under the mutex.
+  std::atomic<std::thread::id> holder_;
   std::atomic<int> waiters_ = 0;
   std::atomic<bool> stopping_ = false;
   std::once_flag stopped_;

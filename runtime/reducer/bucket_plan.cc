@@ -11,8 +11,8 @@
 namespace roundel {
 namespace {
 
-/// A bucket is closed at this size. On a CPU it is reduced while its gradients are in the cache,
-/// and on a GPU each launch is expensive.
+/// A bucket is closed at this size. CPU buckets are small, so that the gradients are still in the
+/// cache when they are reduced. GPU buckets are large, because each launch is expensive.
 constexpr std::int64_t kCpuBucketBytes = 2 << 20;
 constexpr std::int64_t kGpuBucketBytes = 32 << 20;
 
@@ -42,7 +42,7 @@ std::string describe_parameter(const ParameterDescription& one) {
                      one.on_gpu ? "GPU" : "CPU");
 }
 
-std::vector<ParameterDescription> agree_on_order(const Notes& descriptions) {
+std::vector<ParameterDescription> agree_on_order(const BarrierPayloads& descriptions) {
   const auto& [first_rank, first_text] = descriptions.all[0];
   std::vector<ParameterDescription> agreed = decode_descriptions(first_text);
   for (const auto& [rank, text] : std::span(descriptions.all).subspan(1)) {
@@ -58,7 +58,8 @@ std::vector<ParameterDescription> agree_on_order(const Notes& descriptions) {
       if (agreed[index].order < 0) agreed[index].order = own[index].order;
     }
   }
-  // Without a backward pass to go by, the last parameter's gradient is likely to come first.
+  // Where no backward pass has shown the order, assume that the last parameter's gradient comes
+  // first.
   std::ranges::sort(agreed, {}, [](const auto& one) { return std::pair(one.order, -one.slot); });
   return agreed;
 }
@@ -75,7 +76,7 @@ std::string encode_descriptions(const std::vector<ParameterDescription>& paramet
   return writer.bytes();
 }
 
-std::vector<std::vector<ParameterDescription>> plan_buckets(const Notes& descriptions,
+std::vector<std::vector<ParameterDescription>> plan_buckets(const BarrierPayloads& descriptions,
                                                             std::int64_t most_bytes) {
   std::vector<std::vector<ParameterDescription>> buckets;
   std::map<int, std::size_t> bucket_of_group;

@@ -17,15 +17,16 @@ struct ParameterDescription {
   bool on_gpu = false;
   /// Parameters of one group share a bucket, unless it is -1.
   int group = -1;
-  /// Its place among the gradients that the rank's backward passes have made, or -1.
+  /// Its position in the order in which this rank's backward passes computed gradients, or -1.
   int order = -1;
 };
 
 std::string encode_descriptions(const std::vector<ParameterDescription>& parameters);
 
-/// Takes all ranks' descriptions of the same slots, and throws if they differ. The buckets follow
-/// the order in which the gradients were made, on the lowest rank that made each.
-std::vector<std::vector<ParameterDescription>> plan_buckets(const Notes& descriptions,
+/// Takes all ranks' descriptions of the same slots, and throws if they differ. Parameters are
+/// bucketed in the order in which their gradients were computed, as seen by the lowest rank that
+/// has each.
+std::vector<std::vector<ParameterDescription>> plan_buckets(const BarrierPayloads& descriptions,
                                                             std::int64_t most_bytes);
 
 }  // namespace roundel

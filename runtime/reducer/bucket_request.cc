@@ -11,7 +11,7 @@ namespace {
 
 using BufferOwners = std::vector<std::shared_ptr<void>>;
 
-/// Further passes of a step add to the draft, so that the step takes on the errors of them all.
+/// Further passes of a step update the draft in place, so that it holds the rounding errors of all.
 Residual next_residual(ResidualBuffers& buffers, double loss_scale) {
   if (std::exchange(buffers.has_draft, true)) return {buffers.draft, buffers.draft};
   return {buffers.settled, buffers.draft, loss_scale / buffers.loss_scale};
@@ -29,7 +29,7 @@ Operand scatter_in_place(const Tensor& gradient, int member, int members) {
   return {std::move(flat), std::move(share)};
 }
 
-/// A reducescatter that gives every member the whole of one number.
+/// An operand for a reducescatter that gives every member the reduction of one number.
 Operand scatter_to_all(const Tensor& number, int members) {
   return {{number.data, number.dtype, {members}, {0}, number.device},
           Tensor{number.data, number.dtype, {1}, {}, number.device}};

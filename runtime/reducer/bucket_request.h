@@ -7,7 +7,7 @@
 
 namespace roundel {
 
-/// It has no operands yet. One that `is_copy` is a plain sum, whatever the options say.
+/// Returns a request without operands. With `is_copy` it is a plain sum, whatever the options say.
 Request make_bucket_request(std::string name, const ReducerOptions& options, bool is_copy,
                             void* stream);
 

@@ -66,31 +66,31 @@ void Buckets::start_early(Bucket& bucket) {
   take(bucket, [](int) { return true; });
   submit(bucket, false);
   if (!has_results() || !options_.waits_in_finish) return;
-  beside_results_.push_back(&bucket);
+  overlapping_buckets_.push_back(&bucket);
   give_back_finished();
 }
 
-// In a further pass, a gradient takes memory beside the earlier result until it has been added to
-// that. So the pass pauses if it gets far ahead of its reductions. It cannot wait for good, since a
-// rank that skips the pass sends nothing before this rank's status.
+// In a step's second or later pass, a gradient takes memory in addition to the earlier result until
+// the two are added. So the pass pauses if it gets far ahead of its reductions. The pause needs a
+// limit, because a rank that skips the pass sends nothing until it has this rank's status.
 void Buckets::give_back_finished() {
   using namespace std::chrono_literals;
   constexpr std::size_t kMostAhead = 2;
-  constexpr std::chrono::milliseconds kPatienceWithPeersAtWork = 1s;
-  for (; !beside_results_.empty(); beside_results_.pop_front()) {
-    Bucket& oldest = *beside_results_.front();
+  constexpr std::chrono::milliseconds kPauseLimitWithActivePeers = 1s;
+  for (; !overlapping_buckets_.empty(); overlapping_buckets_.pop_front()) {
+    Bucket& oldest = *overlapping_buckets_.front();
     const auto is_over = [&] {
       return std::ranges::none_of(oldest.reductions, [](const Reduction& each) {
         return each.operation->stage == Stage::pending;
       });
     };
-    if (beside_results_.size() > kMostAhead && patience_ > 0ms && !is_over()) {
-      submitter_.block([&, deadline = Clock::now() + std::exchange(patience_, 0ms)] {
+    if (overlapping_buckets_.size() > kMostAhead && pause_limit_ > 0ms && !is_over()) {
+      submitter_.block([&, deadline = Clock::now() + std::exchange(pause_limit_, 0ms)] {
         while (!is_over() && Clock::now() < deadline) std::this_thread::sleep_for(50us);
       });
     }
     if (!is_over()) return;
-    patience_ = kPatienceWithPeersAtWork;
+    pause_limit_ = kPauseLimitWithActivePeers;
     give_back(oldest, nullptr);
   }
 }
@@ -100,8 +100,8 @@ bool Buckets::end_pass() {
   is_due_ |= communicates;
   passes_ += std::exchange(is_reached_, false) ? 1 : 0;
   ++pass_;
-  beside_results_.clear();
-  patience_ = kFirstPatience;
+  overlapping_buckets_.clear();
+  pause_limit_ = kFirstPauseLimit;
   store_->end_pass();
   for (Bucket& bucket : buckets_) bucket.ready = 0;
   return communicates;
@@ -113,9 +113,9 @@ void Buckets::abandon_pass() {
   if (std::exchange(is_reached_, false) || has_weight) {
     for (Slot& slot : slots_) slot.is_withdrawn = slot.is_in_flight;
     // Part of the pass may have been added to the results of earlier ones.
-    const bool are_results_spoiled = has_started() && has_results();
-    store_->clear(are_results_spoiled);
-    if (are_results_spoiled) results_ = Results::cleared;
+    const bool are_results_invalid = has_started() && has_results();
+    store_->clear(are_results_invalid);
+    if (are_results_invalid) results_ = Results::cleared;
   }
   end_pass();
 }
@@ -204,7 +204,8 @@ Request Buckets::request_for(const Bucket& bucket, int device) const {
       make_bucket_request(bucket.reductions.empty() ? bucket.name : bucket.name + " (other device)",
                           options_, is_copying_, device == kCpu ? nullptr : store_->stream(device));
   request.operands.reserve(bucket.slots.size());
-  // The CPU's kernels check values that they have in registers. A GPU would have to be waited for.
+  // On the CPU the check is nearly free, since kernels test values that are already in registers.
+  // On a GPU it would mean waiting for the device.
   if (device == kCpu && request.on_non_finite == OnNonFinite::as_configured &&
       submitter_.coordinator().settings().check_finite == FiniteCheck::off) {
     request.on_non_finite = OnNonFinite::record;
@@ -249,7 +250,7 @@ std::optional<Error> Buckets::collect(const OptimizerSummary& all) {
   return std::exchange(first_error_, std::nullopt);
 }
 
-// Without a summary, this rank has sent a gradient for every slot.
+// `all` is null during a pass, when this rank is known to have sent a gradient for every slot.
 void Buckets::give_back(Bucket& bucket, const OptimizerSummary* all) {
   for (; !bucket.reductions.empty(); bucket.reductions.pop_back()) {
     Operation& operation = *bucket.reductions.back().operation;
@@ -301,11 +302,12 @@ void Buckets::plan(const OptimizerSummary& all) {
                    each.group, each.order});
   }
   if (own.empty()) return;
-  const auto shared = submitter_.share(options_.name + ".parameters", encode_descriptions(own));
+  const auto shared =
+      submitter_.allgather_payload(options_.name + ".parameters", encode_descriptions(own));
   submitter_.wait(*shared);
 
   const std::int64_t most_bytes = submitter_.coordinator().settings().fusion_bytes;
-  for (const auto& members : plan_buckets(*shared->notes, most_bytes)) {
+  for (const auto& members : plan_buckets(*shared->payloads, most_bytes)) {
     Bucket& bucket = buckets_.emplace_back();
     for (const ParameterDescription& one : members) {
       bucket.slots.push_back(one.slot);
@@ -365,7 +367,7 @@ void Buckets::end_step(bool is_taken) {
     slot.has_result = false;
     ResidualBuffers* const residual = std::exchange(slot.residual, nullptr);
     if (residual == nullptr || !std::exchange(residual->has_draft, false)) continue;
-    // A scale that has sunk to 0 leaves nothing to convert from.
+    // A loss scale of 0 cannot be divided by later, so discard the draft.
     if (!is_taken || options_.loss_scale <= 0) continue;
     std::swap(residual->settled, residual->draft);
     residual->loss_scale = options_.loss_scale;

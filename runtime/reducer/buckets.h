@@ -13,10 +13,11 @@
 
 namespace roundel {
 
-/// One optimizer's parameters, the buckets that they are in, and the reductions of those.
+/// Groups one optimizer's parameters into buckets, and starts and collects their reductions.
 ///
-/// A bucket is one grouped request on the gradients' own memory. Buckets match by name, so a rank
-/// starts each when it is full, and one that lacks a gradient does not hold up the others.
+/// A bucket is one grouped request on the gradients' own memory. Buckets match by name and not by
+/// order, so a rank starts each when it is full, and a bucket that lacks a gradient does not hold
+/// up the other buckets.
 class Buckets {
  public:
   Buckets(const Submitter& submitter, std::shared_ptr<GradientStore> store, ReducerOptions options);
@@ -37,7 +38,7 @@ class Buckets {
   /// Returns whether the pass reached this optimizer and is one that communicates.
   bool end_pass();
   void abandon_pass();
-  /// Has the next round reduce whatever is local.
+  /// Makes the next round reduce all local gradients.
   void make_due() { is_due_ = true; }
   bool is_due() const { return is_due_; }
   bool has_started() const { return started_ > 0; }
@@ -61,9 +62,9 @@ class Buckets {
   void end_reduction(const GradientStore::Outcome& outcome);
   /// Drops every gradient.
   void clear();
-  /// The passes of the next step are counted afresh.
+  /// Restarts the count toward `passes_per_step`.
   void restart_passes() { passes_ = 0; }
-  /// The same, and what is known of the gradients so far is forgotten.
+  /// Restarts that count, and treats the gradients so far as cleared.
   void restart();
   void end_step(bool is_taken);
   /// Forgets what was agreed with the other ranks.
@@ -75,16 +76,18 @@ class Buckets {
   const NonFinite* non_finite() const { return non_finite_ ? &*non_finite_ : nullptr; }
 
  private:
+  /// The state of one parameter.
   struct Slot {
     std::string name;
     int group = -1;
-    /// -1 until some rank has had a dense gradient for it.
+    /// An index into `buckets_`, or -1 until some rank has had a dense gradient for it.
     int bucket = -1;
     /// See `ParameterDescription::order`.
     int order = -1;
     /// The last pass that marked it ready.
     std::int64_t pass = -1;
-    /// Whether a pass has marked it twice, as reentrant checkpoints do. It then never starts early.
+    /// Whether a pass has marked it twice, as reentrant checkpointing does. Its bucket then never
+    /// starts before the pass ends.
     bool repeats = false;
     /// Whether this rank's gradient, and not zeros, is in a started bucket.
     bool is_in_flight = false;
@@ -126,19 +129,19 @@ class Buckets {
   std::shared_ptr<GradientStore> store_;
   ReducerOptions options_;
   WeightCheck weight_check_;
-  /// The first is the batch's weight.
+  /// Slot 0 is the batch weight, so a parameter's slot is its index plus one.
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   std::size_t started_ = 0;
   int next_order_ = 0;
-  /// The buckets that the running pass has started while there were earlier results, the oldest
-  /// first, and how long it may pause for that one.
-  std::deque<Bucket*> beside_results_;
-  static constexpr std::chrono::milliseconds kFirstPatience{20};
-  std::chrono::milliseconds patience_ = kFirstPatience;
+  /// The buckets that the current pass has started while earlier results were held, the oldest
+  /// first. `pause_limit_` is how long the pass may wait for the oldest.
+  std::deque<Bucket*> overlapping_buckets_;
+  static constexpr std::chrono::milliseconds kFirstPauseLimit{20};
+  std::chrono::milliseconds pause_limit_ = kFirstPauseLimit;
 
   std::int64_t pass_ = 0;
-  /// Since the gradients were last used or cleared.
+  /// The number of passes since the gradients were last used or cleared.
   int passes_ = 0;
   /// Whether the running pass has marked any of these parameters ready.
   bool is_reached_ = false;
@@ -148,7 +151,7 @@ class Buckets {
   bool is_removed_ = false;
   Results results_ = Results::none;
   std::optional<NonFinite> non_finite_;
-  /// Of the buckets that this round has given back.
+  /// The first error among the buckets that this round has collected.
   std::optional<Error> first_error_;
 };
 

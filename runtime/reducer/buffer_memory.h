@@ -6,7 +6,7 @@
 
 namespace roundel {
 
-/// Allocates, copies and adds contiguous tensors. On a GPU it does so in the order of one stream.
+/// Allocates, copies and adds contiguous tensors for `FixedBuffers`. On a GPU it uses one stream.
 class BufferMemory {
  public:
   BufferMemory(const Submitter& submitter, void* stream) : submitter_(submitter), stream_(stream) {}
@@ -15,8 +15,8 @@ class BufferMemory {
 
   GradientStore::Buffer zeros_like(const Tensor& like);
   void copy(const Tensor& to, const Tensor& from);
-  /// On a GPU the sum is made on the host, which waits for the stream. Only a reduction that takes
-  /// several rounds for one gradient needs it, so it has no kernel.
+  /// For CUDA tensors the sum is computed on the host, after waiting for the stream. It has no
+  /// kernel, because only a gradient whose reduction takes several rounds needs it.
   void add(const Tensor& total, const Tensor& part);
 
  private:

@@ -9,7 +9,8 @@
 namespace roundel {
 namespace {
 
-// A bad tensor that surfaced only in its bucket would fail on one rank, and the others would wait.
+// Validate up front. A bad tensor that was found only in its bucket would fail on one rank, and
+// leave the others waiting.
 void check_parameter(const Parameter& parameter, const Submitter& submitter) {
   const auto& [name, weights, gradient] = parameter;
   Request request{.operands = {{gradient}}, .name = name, .op = ReduceOp::sum};

@@ -8,16 +8,17 @@
 
 namespace roundel {
 
-/// The store of a program that has one buffer for each gradient.
+/// The `GradientStore` for a C or C++ program that has one fixed buffer for each gradient.
 ///
-/// A buffer holds either a local gradient or a result, so each reduction replaces the result of the
-/// one before. Within a reduction, the results of its rounds add up.
+/// A buffer holds either a local gradient or a result, so each reduction replaces the previous
+/// result. If one reduction takes several rounds, their results are added up.
 class FixedBuffers final : public GradientStore {
  public:
   FixedBuffers(const Submitter& submitter, std::span<const Parameter> parameters, void* stream);
 
-  /// The optimizer's options, which say whether residuals are needed. Call it before any `take`.
-  void follow(const ReducerOptions& options) { options_ = &options; }
+  /// Sets the optimizer's options, which say whether residuals are needed. Call it before any
+  /// `take`.
+  void use_options(const ReducerOptions& options) { options_ = &options; }
   void add_batch_weight(double items);
   double batch_weight() const { return reduced_weight_; }
 
@@ -45,7 +46,7 @@ class FixedBuffers final : public GradientStore {
     bool is_partly_reduced = false;
     /// Zeros that are sent in place of the buffer, which may hold a result or a newer gradient.
     Buffer spare{};
-    /// The sum of the results that came while the buffer's own gradient had yet to be sent.
+    /// The sum of the results that arrived before this rank had sent the buffer's own gradient.
     Buffer early_result{};
     std::shared_ptr<void> residual_memory{};
     ResidualBuffers residual{};

@@ -8,13 +8,13 @@
 namespace roundel {
 
 int Reducer::Protocol::add(std::shared_ptr<GradientStore>&& store, ReducerOptions&& options) {
-  catch_up_with_joins();
+  reset_after_join();
   optimizers_.try_emplace(optimizer_count_, submitter_, std::move(store), std::move(options));
   return optimizer_count_++;
 }
 
 Reducer::Protocol::Optimizer& Reducer::Protocol::at(int number) {
-  catch_up_with_joins();
+  reset_after_join();
   const auto found = optimizers_.find(number);
   if (found != optimizers_.end()) return found->second;
   if (number < 0 || number >= optimizer_count_) reject("there is no optimizer {}", number);
@@ -31,7 +31,7 @@ std::set<std::string> Reducer::Protocol::parameter_names() const {
   return names;
 }
 
-void Reducer::Protocol::catch_up_with_joins() {
+void Reducer::Protocol::reset_after_join() {
   const int joins = submitter_.coordinator().joins();
   if (std::exchange(joins_, joins) == joins) return;
   for (auto& [number, optimizer] : optimizers_) {
@@ -46,7 +46,7 @@ void Reducer::Protocol::catch_up_with_joins() {
 }
 
 void Reducer::Protocol::finish() {
-  catch_up_with_joins();
+  reset_after_join();
   bool waits = false;
   for (auto& [number, optimizer] : optimizers_) {
     waits |= optimizer.buckets.end_pass() && optimizer.buckets.options().waits_in_finish;
@@ -56,7 +56,7 @@ void Reducer::Protocol::finish() {
   run_rounds(LoopPhase::backward);
 }
 
-// The other ranks hear of it in this rank's next round, so a failure never blocks.
+// The other ranks learn of it in this rank's next round, so abandoning a pass never blocks.
 void Reducer::Protocol::abandon() {
   for (auto& [number, optimizer] : optimizers_) optimizer.buckets.abandon_pass();
 }
@@ -103,7 +103,8 @@ bool Reducer::Protocol::is_step_as_expected(std::span<const int> numbers) {
   });
 }
 
-// Another optimizer's gradients may yet be clipped, so they are copied again at its own step.
+// An optimizer that is not stepping now keeps its source. Its gradients may still be clipped, so
+// they are copied again at its own step.
 void Reducer::Protocol::copy_from_sources(std::span<const int> numbers) {
   std::vector<std::pair<int, int>> copies;
   for (auto& [number, optimizer] : optimizers_) {
@@ -130,13 +131,14 @@ void Reducer::Protocol::compare_new_weights(std::span<const int> numbers) {
   for (const int number : numbers) {
     WeightCheck& check = at(number).buckets.weight_check();
     if (!check.has_new_parameters()) continue;
-    check.cover_new_parameters();
+    check.hash_new_parameters();
     has_new = true;
   }
   if (has_new) run_rounds(LoopPhase::step, numbers[0]);
 }
 
-// A step on gradients that were never reduced is local on purpose, and is not compared.
+// A step on gradients that were never reduced is deliberately local, so its weights are not
+// compared.
 void Reducer::Protocol::end_step(int number, bool is_taken) {
   Optimizer& optimizer = at(number);
   Buckets& buckets = optimizer.buckets;
@@ -151,7 +153,7 @@ void Reducer::Protocol::note_update(int number) {
   Optimizer& optimizer = at(number);
   WeightCheck& check = optimizer.buckets.weight_check();
   ++optimizer.updates;
-  check.has_new_parameters() ? check.cover_new_parameters() : check.cover_window(optimizer.updates);
+  check.has_new_parameters() ? check.hash_new_parameters() : check.hash_window(optimizer.updates);
 }
 
 RoundSummary Reducer::Protocol::run_rounds(LoopPhase phase, int stepping) {
@@ -180,13 +182,13 @@ void Reducer::Protocol::begin_round(LoopPhase phase, int stepping) {
     OptimizerStatus& status = own.optimizers[number] = optimizer.buckets.prepare();
     status.steps = optimizer.steps;
   }
-  status_ = submitter_.share("optimizer.status", own.encode());
+  status_ = submitter_.allgather_payload("optimizer.status", own.encode());
   for (auto& [number, optimizer] : optimizers_) optimizer.buckets.submit_prepared();
 }
 
 RoundSummary Reducer::Protocol::complete_round() {
   submitter_.wait(*status_);
-  RoundSummary summary = summarize(*status_->notes, [this](int number, std::optional<int> slot) {
+  RoundSummary summary = summarize(*status_->payloads, [this](int number, std::optional<int> slot) {
     if (!contains(number)) return fmt::format("optimizer {}", number);
     Buckets& buckets = at(number).buckets;
     return slot ? buckets.name_of_slot(*slot) : buckets.options().name;
@@ -217,15 +219,15 @@ bool Reducer::Protocol::act_on(const RoundSummary& summary) {
   for (auto& [number, optimizer] : optimizers_) {
     const OptimizerSummary& all = summary.optimizers.at(number);
     Buckets& buckets = optimizer.buckets;
-    if (all.spoiled_by) {
+    if (all.invalidated_by) {
       submitter_.coordinator().log()(
           LogLevel::warning,
           "all ranks drop the gradients of '{}', because rank {} has cleared its own, or failed "
           "in a backward pass, after some of them were reduced",
-          buckets.options().name, *all.spoiled_by);
+          buckets.options().name, *all.invalidated_by);
       buckets.clear();
     }
-    if (!all.is_due || all.spoiled_by) continue;
+    if (!all.is_due || all.invalidated_by) continue;
     has_reduced_ = true;
     reduced_.try_emplace(number, all.is_weighted);
     if (summary.source) optimizer.source = summary.source;
@@ -249,7 +251,7 @@ void Reducer::Protocol::end_reductions(const RoundSummary& last) {
   }
 }
 
-// After a disagreement or a lost rank, the results are a mixture that no step may use.
+// After a mismatch or a lost rank, only some gradients are reduced, so no step may use them.
 void Reducer::Protocol::drop_gradients() {
   status_.reset();
   reduced_.clear();

@@ -9,13 +9,15 @@
 
 namespace roundel {
 
-/// Keeps the ranks' reducers in step.
+/// Implements `Reducer`: keeps the ranks' reducers consistent, even if their backward passes
+/// differ.
 ///
-/// It works in *rounds*. In each, a rank starts the buckets that are due and shares its status. It
-/// then contributes zeros to the buckets that only others have started, and waits for them all. A
-/// backward pass takes one round, and more only for gradients that no bucket could take yet. A step
-/// takes rounds until every rank has reached it. The optimizers share their rounds, because ranks
-/// may differ in which of them a pass reaches.
+/// It works in *rounds*, which are not those of negotiation. In each, a rank starts the buckets
+/// that are due and sends its status to all. It then contributes zeros to the buckets that only
+/// others have started, and waits for them all. A backward pass takes one round, and more only for
+/// gradients that no bucket could take yet. A step repeats rounds until every rank has reached it.
+/// All optimizers share the rounds, because a pass may reach different optimizers on different
+/// ranks.
 class Reducer::Protocol {
  public:
   Protocol(std::shared_ptr<Coordinator> coordinator, int process_set, Blocking blocking)
@@ -30,7 +32,8 @@ class Reducer::Protocol {
     Buckets buckets;
     StepHistory history;
     std::int64_t steps = 0;
-    /// Of the weights, by steps or otherwise. It picks the window that is compared next.
+    /// How often the weights were updated, in steps or otherwise. It selects the next window to
+    /// compare.
     std::int64_t updates = 0;
     /// Whether `synchronize` has returned since the last step.
     bool is_synchronized = false;
@@ -42,9 +45,9 @@ class Reducer::Protocol {
   const Submitter& submitter() const { return submitter_; }
   int add(std::shared_ptr<GradientStore>&& store, ReducerOptions&& options);
   bool contains(int number) const { return optimizers_.contains(number); }
-  /// Rejects an unknown one.
+  /// Rejects an unknown optimizer.
   Optimizer& at(int number);
-  /// Of all optimizers, as `Buckets::name_of_slot` gives them.
+  /// The parameter names of all optimizers, as `Buckets::name_of_slot` formats them.
   std::set<std::string> parameter_names() const;
 
   void finish();
@@ -56,13 +59,13 @@ class Reducer::Protocol {
   void copy_gradients(int number, int source);
 
  private:
-  /// A rank that had joined has missed rounds, so all start afresh after a join.
-  void catch_up_with_joins();
+  /// A rank that had joined has missed rounds, so all ranks reset their state after a join.
+  void reset_after_join();
   bool is_step_as_expected(std::span<const int> numbers);
   void copy_from_sources(std::span<const int> numbers);
   void compare_new_weights(std::span<const int> numbers);
 
-  /// Runs rounds until nothing that is due is left, and returns the last.
+  /// Runs rounds until every due gradient is reduced, and returns the last round's summary.
   RoundSummary run_rounds(LoopPhase phase, int stepping = -1);
   void begin_round(LoopPhase phase, int stepping);
   RoundSummary complete_round();
@@ -76,8 +79,8 @@ class Reducer::Protocol {
   int optimizer_count_ = 0;
   int joins_;
   std::int64_t synchronizations_ = 0;
-  /// The passes that have communicated since the last step or `synchronize`, on any rank, and
-  /// whether all ranks ran them all.
+  /// How many passes have communicated since the last step or `synchronize`, on any rank, and
+  /// whether every rank ran every one of them.
   int passes_ = 0;
   bool are_ranks_in_step_ = true;
   std::vector<int> joined_ranks_;
@@ -88,7 +91,8 @@ class Reducer::Protocol {
   std::map<int, bool> reduced_;
   /// Whether any round of the running step has reduced anything.
   bool has_reduced_ = false;
-  /// It is raised only after the last round, since the gradients are whole and the job can go on.
+  /// Thrown only after the last round, since the reductions are still valid and the job can
+  /// continue.
   std::optional<Error> non_finite_;
 };
 

@@ -55,7 +55,7 @@ int Reducer::add_optimizer(std::vector<Parameter> parameters, ReducerOptions opt
   const auto buffers = std::make_shared<FixedBuffers>(protocol_->submitter(), parameters, stream);
   const int optimizer = add_optimizer(buffers, std::move(options));
   Buckets& buckets = protocol_->at(optimizer).buckets;
-  buffers->follow(buckets.options());
+  buffers->use_options(buckets.options());
   for (Parameter& parameter : parameters) buckets.add_parameter(std::move(parameter.name), -1);
   return optimizer;
 }

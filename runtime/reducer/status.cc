@@ -18,7 +18,8 @@ std::vector<T> get_list(Reader& reader) {
   return values;
 }
 
-/// Neighbours mostly have the same flags, so a status does not grow with the model.
+/// Neighbouring parameters usually have the same flags, so run-length encoding keeps the status
+/// small however large the model is.
 struct FlagRun {
   std::uint32_t flags : 8;
   std::uint32_t length : 24;

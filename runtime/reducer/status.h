@@ -1,5 +1,5 @@
-// What each rank tells the others when it ends a backward pass or begins a step. It travels with
-// the announcement of the last bucket, and in a steady step is the same on all ranks.
+// The status that each rank sends to the others when it ends a backward pass or begins a step. It
+// travels with the announcement of the last bucket, and in a typical step is the same on all ranks.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ enum GradientFlag : std::uint8_t {
   kRemoved = 8,
 };
 
-/// Of a run of one parameter's weights.
+/// The checksum of a range of one parameter's weights.
 struct WeightChecksum {
   std::int32_t slot;
   /// Checksums can be compared only if they were taken in the same memory order.
@@ -58,9 +58,9 @@ struct RankStatus {
   LoopPhase phase = LoopPhase::backward;
   /// In the phase `step`: the optimizer's number.
   std::int32_t stepping = -1;
-  /// How often this rank has left the phase `step`.
+  /// How often this rank has completed the phase `step`.
   std::int64_t synchronizations = 0;
-  /// How many were ever added. `optimizers` leaves out those that were removed.
+  /// How many optimizers were ever added. `optimizers` leaves out those that were removed.
   std::int32_t optimizer_count = 0;
   std::map<int, OptimizerStatus> optimizers{};
 };

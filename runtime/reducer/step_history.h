@@ -2,14 +2,15 @@
 
 namespace roundel {
 
-/// Decides when an optimizer's step can do without an exchange.
+/// Decides when an optimizer's step can skip its exchange of statuses.
 ///
-/// That exchange tells a rank that no other has a further backward pass to reduce. It is left out
-/// only in a loop that has shown itself to have one pass a step. Every rank records the same.
+/// That exchange tells a rank that no other rank has a further backward pass to reduce. It is
+/// skipped only in a loop that has consistently had one pass per step. Every rank records the same
+/// history, and so decides the same way.
 class StepHistory {
  public:
-  /// `passes` communicated since any optimizer's last step. A step `is_plain` if all ranks ran all
-  /// of them, and nothing was left to reduce.
+  /// `passes` is how many passes communicated since the last step of any optimizer. A step
+  /// `is_plain` if every rank ran all of them, and nothing was left to reduce.
   void record(int passes, bool is_plain) {
     has_had_several_passes_ |= passes > 1;
     plain_steps_ = !is_plain ? 0 : passes == passes_ ? plain_steps_ + 1 : 1;

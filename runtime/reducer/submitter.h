@@ -31,10 +31,10 @@ class Submitter {
     coordinator_->submit(operation, will_wait);
     if (!will_wait) coordinator_->poll(*operation);
   }
-  /// Starts a barrier that gives every member's note to all.
-  std::shared_ptr<Operation> share(std::string name, std::string note) const {
+  /// Starts a barrier that delivers every member's payload to all members.
+  std::shared_ptr<Operation> allgather_payload(std::string name, std::string payload) const {
     auto barrier = prepare({.collective = Collective::barrier, .name = std::move(name)});
-    barrier->notes = std::make_unique<Notes>(Notes{std::move(note)});
+    barrier->payloads = std::make_unique<BarrierPayloads>(BarrierPayloads{std::move(payload)});
     submit(barrier, true);
     return barrier;
   }

@@ -13,7 +13,7 @@ struct OfRank {
   const Status* status;
 };
 
-constexpr std::string_view kWrapAlike =
+constexpr std::string_view kSameOrderHint =
     "every rank must create the same optimizers and parameter groups in the same order";
 
 void check_same_step(std::span<const OfRank<RankStatus>> ranks, const NameOf& name_of_part) {
@@ -30,7 +30,7 @@ void check_same_step(std::span<const OfRank<RankStatus>> ranks, const NameOf& na
   for (const auto& each : ranks) {
     if (each.status->optimizer_count != ranks[0].status->optimizer_count) {
       fail(ErrorCode::mismatch, "ranks {} and {} have wrapped different optimizers; {}",
-           ranks[0].rank, each.rank, kWrapAlike);
+           ranks[0].rank, each.rank, kSameOrderHint);
     }
     if (each.status->phase != LoopPhase::step) continue;
     if (first_stepping == nullptr) first_stepping = &each;
@@ -84,7 +84,7 @@ void check_same_optimizer(int number, bool is_used, std::span<const OfRank<Optim
       fail(ErrorCode::mismatch,
            "ranks {} and {} have wrapped different parameters in '{}', {} and {}; {}", first_rank,
            rank, name_of_part(number, {}), first->flags.size() - 1, status->flags.size() - 1,
-           kWrapAlike);
+           kSameOrderHint);
     }
     if (status->steps != first->steps) {
       fail(ErrorCode::mismatch,
@@ -110,10 +110,10 @@ OptimizerSummary merge_statuses(std::span<const OfRank<OptimizerStatus>> ranks) 
   const bool has_results = std::ranges::any_of(
       ranks, [](const auto& one) { return one.status->results == Results::held; });
   for (const auto& [rank, status] : ranks) {
-    if (has_results && status->results == Results::cleared) all.spoiled_by = rank;
-    for (std::size_t slot = 0; slot < status->flags.size() && !all.spoiled_by; ++slot) {
+    if (has_results && status->results == Results::cleared) all.invalidated_by = rank;
+    for (std::size_t slot = 0; slot < status->flags.size() && !all.invalidated_by; ++slot) {
       const bool is_wanted = all.has(slot, kInFlight) && !all.has(slot, kRemoved);
-      if (is_wanted && (status->flags[slot] & kWithdrawn) != 0) all.spoiled_by = rank;
+      if (is_wanted && (status->flags[slot] & kWithdrawn) != 0) all.invalidated_by = rank;
     }
   }
   return all;
@@ -122,12 +122,12 @@ OptimizerSummary merge_statuses(std::span<const OfRank<OptimizerStatus>> ranks) 
 }  // namespace
 
 bool OptimizerSummary::has_leftovers() const {
-  return is_due && !is_removed && !spoiled_by && std::ranges::any_of(flags, [](std::uint8_t each) {
-           return (each & (kUnsent | kRemoved)) == kUnsent;
-         });
+  return is_due && !is_removed && !invalidated_by &&
+         std::ranges::any_of(
+             flags, [](std::uint8_t each) { return (each & (kUnsent | kRemoved)) == kUnsent; });
 }
 
-RoundSummary summarize(const Notes& statuses, const NameOf& name_of_part) {
+RoundSummary summarize(const BarrierPayloads& statuses, const NameOf& name_of_part) {
   std::vector<RankStatus> decoded;
   decoded.reserve(statuses.all.size());
   std::vector<OfRank<RankStatus>> ranks;

@@ -1,4 +1,4 @@
-// What follows from all ranks' statuses. Every rank computes the same.
+// Merges all ranks' statuses, and checks that they agree. Every rank computes the same summary.
 #pragma once
 
 #include <functional>
@@ -17,14 +17,14 @@ struct OptimizerSummary {
   /// Whether a further round must send gradients that no bucket has taken.
   bool has_leftovers() const;
 
-  /// These five hold if they do on any rank.
+  /// Each of these five is the union over all ranks.
   bool is_due = false;
   bool is_removed = false;
   bool is_weighted = false;
   std::vector<std::uint8_t> flags{};
   std::set<GradientStore::Sparse> sparse{};
-  /// A rank that has cleared a gradient which is part of those that others still hold.
-  std::optional<int> spoiled_by{};
+  /// A rank that has cleared a gradient after it went into a result that other ranks still hold.
+  std::optional<int> invalidated_by{};
 };
 
 struct RoundSummary {
@@ -39,9 +39,9 @@ struct RoundSummary {
   std::optional<Error> problem;
 };
 
-/// Gives the name of an optimizer, or with a slot that of its parameter.
+/// Returns the name of an optimizer or, given a slot, the name of that parameter.
 using NameOf = std::function<std::string(int optimizer, std::optional<int> slot)>;
 
-RoundSummary summarize(const Notes& statuses, const NameOf& name_of_part);
+RoundSummary summarize(const BarrierPayloads& statuses, const NameOf& name_of_part);
 
 }  // namespace roundel

@@ -12,9 +12,9 @@ namespace {
 /// The sizes are in scalars.
 constexpr std::int64_t kStepsPerRotation = 32;
 constexpr std::int64_t kSmallestWindow = 16 << 10;
-/// On a GPU a window crosses to the host, so a large model takes more steps.
+/// A GPU's window is copied to the host, so it is capped, and a large model takes more steps.
 constexpr std::int64_t kLargestGpuWindow = 256 << 10;
-/// Looking a parameter up costs about as much as hashing this many.
+/// Looking a parameter up costs about as much as hashing this many scalars.
 constexpr std::int64_t kLookupCost = 1 << 10;
 
 std::uint64_t hash_of(std::span<const std::byte> bytes) {
@@ -29,7 +29,7 @@ void WeightCheck::add(int slot, std::int64_t scalars, bool on_gpu) {
 }
 
 void WeightCheck::remove(int slot) {
-  const auto found = std::ranges::find(parameters_, slot, &Covered::slot);
+  const auto found = std::ranges::find(parameters_, slot, &Tracked::slot);
   if (found != parameters_.end()) found->scalars = 0;
 }
 
@@ -40,26 +40,26 @@ void WeightCheck::reset() {
   first_new_ = 0;
 }
 
-void WeightCheck::cover_new_parameters() {
+void WeightCheck::hash_new_parameters() {
   finish_copies();
   checksums_.clear();
   for (const auto [slot, scalars] : std::span(parameters_).subspan(first_new_)) {
     for (std::int64_t first = 0; first < scalars; first += kLargestGpuWindow) {
       if (pinned_used_ > 0) finish_copies();
-      cover(slot, first, std::min(kLargestGpuWindow, scalars - first));
+      hash_range(slot, first, std::min(kLargestGpuWindow, scalars - first));
     }
   }
   finish_copies();
   first_new_ = parameters_.size();
 }
 
-// A GPU's window is hashed one step after its copy was queued. So the host waits for the device
-// only if that is more than a step behind.
-void WeightCheck::cover_window(std::int64_t step) {
+// A GPU's window is hashed one step after its copy was enqueued. So the host waits for the device
+// only if the device is more than a step behind.
+void WeightCheck::hash_window(std::int64_t step) {
   checksums_.clear();
   finish_copies();
   std::int64_t total = 0;
-  for (const Covered& each : parameters_) total += each.scalars + kLookupCost;
+  for (const Tracked& each : parameters_) total += each.scalars + kLookupCost;
   if (total == 0) return;
   std::int64_t window = std::max(kSmallestWindow, ceil_div(total, kStepsPerRotation));
   if (on_gpu_) window = std::min(window, kLargestGpuWindow);
@@ -68,12 +68,12 @@ void WeightCheck::cover_window(std::int64_t step) {
   for (const auto [slot, scalars] : parameters_) {
     const std::int64_t first = std::max<std::int64_t>(start, 0);
     const std::int64_t end = std::min(start + window, scalars);
-    if (first < end) cover(slot, first, end - first);
+    if (first < end) hash_range(slot, first, end - first);
     start -= scalars + kLookupCost;
   }
 }
 
-void WeightCheck::cover(int slot, std::int64_t first, std::int64_t count) {
+void WeightCheck::hash_range(int slot, std::int64_t first, std::int64_t count) {
   const Tensor weights = store_.weights(slot - 1);
   count =
       std::min(count, (element_count(weights.shape) * scalars_per_element(weights.dtype)) - first);
@@ -92,7 +92,7 @@ void WeightCheck::start_copy(int slot, const Tensor& weights, std::int64_t first
   constexpr std::size_t kPinnedBytes = kLargestGpuWindow * sizeof(double);
   const Dims order = dense_permutation(weights);
   const std::size_t size = size_of(scalar_type(weights.dtype));
-  // A model that was moved to the GPU after its first step still has a CPU's windows.
+  // A model that was moved to the GPU after its first step still has the CPU's larger windows.
   const std::size_t bytes = std::min(count * size, kPinnedBytes - pinned_used_);
   if (bytes == 0 || (order.empty() && !is_contiguous(weights))) return;
 
@@ -117,7 +117,7 @@ void WeightCheck::finish_copies() {
   pinned_used_ = 0;
 }
 
-// Consecutive runs of one parameter share an entry.
+// Consecutive ranges of one parameter share an entry.
 void WeightCheck::record(int slot, std::uint32_t layout, std::span<const std::byte> bytes) {
   if (checksums_.empty() || checksums_.back().slot != slot) checksums_.push_back({slot, layout, 0});
   checksums_.back().value = (checksums_.back().value * 31) + hash_of(bytes);

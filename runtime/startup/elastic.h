@@ -1,3 +1,4 @@
+// Starts a rank of an elastic job, whose rank and rendezvous come from the launcher.
 #pragma once
 
 #include <functional>
@@ -9,12 +10,13 @@
 
 namespace roundel {
 
-/// Meets the other ranks that the settings lead to, and assembles this one.
-using Convene =
+/// Runs the rendezvous that the settings describe, and builds this rank's coordinator.
+using StartCoordinator =
     std::function<std::shared_ptr<Coordinator>(const Config&, Settings, const Deadline&)>;
 
-/// Asks the launcher of an elastic job for seats, until a generation has started with this worker.
+/// Asks the launcher for a rank in the next generation, and retries until a generation starts with
+/// this worker in it.
 std::shared_ptr<Coordinator> join_next_generation(const Config& config, const Settings& settings,
-                                                  const Convene& meet);
+                                                  const StartCoordinator& start_coordinator);
 
 }  // namespace roundel

@@ -15,24 +15,24 @@
 namespace roundel {
 namespace {
 
-enum class Starter : std::uint8_t { nobody, mpi_launcher, srun, torch };
+enum class LauncherKind : std::uint8_t { none, mpi_launcher, srun, torch };
 
-/// Launchers nest, as in `srun torchrun`, and each leaves its variables. The innermost counts.
-Starter find_starter() {
+/// Launchers nest, as in `srun torchrun`, and each sets its variables. The innermost one wins.
+LauncherKind detect_launcher() {
   const bool is_torchrun = is_set("TORCHELASTIC_RUN_ID");
-  if (is_torchrun && number_in("WORLD_SIZE") > 1) return Starter::torch;
+  if (is_torchrun && number_in("WORLD_SIZE") > 1) return LauncherKind::torch;
   const std::optional<MpiLauncher> launcher = find_mpi_launcher();
-  if (launcher && launcher->is_exclusive) return Starter::mpi_launcher;
-  if (is_torchrun) return Starter::torch;
+  if (launcher && launcher->is_exclusive) return LauncherKind::mpi_launcher;
+  if (is_torchrun) return LauncherKind::torch;
   if (const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(1); tasks > 1) {
     if (is_in_interactive_slurm_shell()) {
-      return is_set("WORLD_SIZE") ? Starter::torch : Starter::nobody;
+      return is_set("WORLD_SIZE") ? LauncherKind::torch : LauncherKind::none;
     }
     const bool has_spawned_ranks = is_set("RANK") && number_in("WORLD_SIZE") > tasks;
-    return has_spawned_ranks ? Starter::torch : Starter::srun;
+    return has_spawned_ranks ? LauncherKind::torch : LauncherKind::srun;
   }
-  if (launcher && launcher->size != 1) return Starter::mpi_launcher;
-  return is_set("WORLD_SIZE") ? Starter::torch : Starter::nobody;
+  if (launcher && launcher->size != 1) return LauncherKind::mpi_launcher;
+  return is_set("WORLD_SIZE") ? LauncherKind::torch : LauncherKind::none;
 }
 
 class Launch {
@@ -40,14 +40,16 @@ class Launch {
   Launch(const Config& config, const Settings& settings, const Deadline& deadline)
       : config_(config), settings_(settings), deadline_(deadline) {}
 
-  std::unique_ptr<Bootstrap> meet() const {
+  std::unique_ptr<Bootstrap> rendezvous() const {
     if (config_.mpi_comm != nullptr || !config_.mpi_ranks.empty()) return through_mpi();
-    if (!settings_.rendezvous.empty()) return at_the_rendezvous();
-    switch (find_starter()) {
-      case Starter::mpi_launcher: return through_mpi();
-      case Starter::srun: return mpi_works_under_srun() ? through_mpi() : at(slurm_rendezvous());
-      case Starter::torch: return torch_rank().size > 1 ? at(torch_rendezvous()) : alone();
-      case Starter::nobody: break;
+    if (!settings_.rendezvous.empty()) return from_settings();
+    switch (detect_launcher()) {
+      case LauncherKind::mpi_launcher: return through_mpi();
+      case LauncherKind::srun:
+        return mpi_works_under_srun() ? through_mpi() : from_parameters(slurm_rendezvous());
+      case LauncherKind::torch:
+        return torch_rank().size > 1 ? from_parameters(torch_rendezvous()) : alone();
+      case LauncherKind::none: break;
     }
     return alone();
   }
@@ -65,7 +67,8 @@ class Launch {
 
   std::unique_ptr<Bootstrap> through_mpi() const {
     MpiModule& mpi = load_mpi_module();
-    // MPI_Init cannot be interrupted, but this keeps the agent from taking its polling for work.
+    // MPI_Init busy-polls and cannot be interrupted. This connection tells the agent that the rank
+    // is waiting, so that it does not mistake the CPU use for progress.
     const Socket waiting_in_init = call_agent(settings_.launcher);
     const int world_size = mpi.start(deadline_.time);
     std::optional<MpiLauncher> launcher = find_mpi_launcher();
@@ -83,7 +86,7 @@ class Launch {
     return mpi.bootstrap(config_.mpi_comm, config_.mpi_ranks, deadline_);
   }
 
-  /// Open MPI aborts a process that starts it without an interface that it knows.
+  /// Open MPI aborts a process that initializes it without a PMI that it supports, so check first.
   bool mpi_works_under_srun() const {
     const std::optional<MpiLauncher> launcher = find_mpi_launcher();
     if (settings_.transport == "mpi") {
@@ -100,10 +103,10 @@ class Launch {
 
   RankAndSize given_rank() const {
     if (!is_set("ROUNDEL_SIZE") && !config_.settings.contains("ROUNDEL_SIZE")) {
-      const Starter starter = find_starter();
-      if (starter == Starter::torch) return torch_rank();
-      if (starter == Starter::srun) return slurm_rank();
-      if (starter == Starter::mpi_launcher) {
+      const LauncherKind kind = detect_launcher();
+      if (kind == LauncherKind::torch) return torch_rank();
+      if (kind == LauncherKind::srun) return slurm_rank();
+      if (kind == LauncherKind::mpi_launcher) {
         reject("ROUNDEL_RENDEZVOUS is set, but ROUNDEL_SIZE is not; under mpirun, set neither");
       }
     }
@@ -113,8 +116,8 @@ class Launch {
     return {static_cast<int>(settings_.rank), static_cast<int>(settings_.size)};
   }
 
-  std::unique_ptr<Bootstrap> at_the_rendezvous() const {
-    const RankAndSize seat = given_rank();
+  std::unique_ptr<Bootstrap> from_settings() const {
+    const RankAndSize self = given_rank();
     const std::optional<std::string> secret = given_secret(settings_);
     if (!secret) {
       reject(
@@ -123,44 +126,46 @@ class Launch {
     }
     const bool is_launchers_job = !config_.settings.contains("ROUNDEL_RENDEZVOUS");
     const auto roll_call = std::make_shared<RollCall>(is_launchers_job ? settings_.launcher : "",
-                                                      seat.rank, seat.size);
-    // The bootstrap keeps its patience, but once all have come, a rank may finish before this one.
-    const auto check = [given = deadline_.check_interrupt, until_met = std::weak_ptr(roll_call)] {
+                                                      self.rank, self.size);
+    // The bootstrap keeps this deadline after the rendezvous, when another rank may legitimately
+    // exit first. The weak pointer ends the check for missing ranks at that point.
+    const auto check = [given = deadline_.check_interrupt,
+                        weak_roll_call = std::weak_ptr(roll_call)] {
       if (given) given();
-      if (const auto open = until_met.lock()) open->check();
+      if (const auto open = weak_roll_call.lock()) open->check();
     };
     const Deadline deadline{deadline_.time, check};
     if (settings_.rendezvous.find(':') == std::string::npos) {
-      return std::make_unique<LocalRendezvous>(settings_.rendezvous, Key(*secret), seat.rank,
-                                               seat.size, deadline);
+      return std::make_unique<LocalRendezvous>(settings_.rendezvous, Key(*secret), self.rank,
+                                               self.size, deadline);
     }
     return std::make_unique<TcpRendezvous>(
-        RendezvousAddress::parse(settings_.rendezvous), [&] { return Key(*secret); }, seat,
+        RendezvousAddress::parse(settings_.rendezvous), [&] { return Key(*secret); }, self,
         settings_.iface, deadline);
   }
 
-  std::unique_ptr<Bootstrap> at(const RendezvousParameters& parameters) const {
-    const RankAndSize seat = parameters.seat;
+  std::unique_ptr<Bootstrap> from_parameters(const RendezvousParameters& parameters) const {
+    const RankAndSize self = parameters.seat;
     const std::optional<std::string> secret = given_secret(settings_);
-    RendezvousAddress place{parameters.hosts,
-                            settings_.ports.first > 0 ? settings_.ports.first : parameters.port};
-    if (parameters.is_one_host || (place.is_loopback() && !secret && !parameters.may_use_home)) {
+    RendezvousAddress address{parameters.hosts,
+                              settings_.ports.first > 0 ? settings_.ports.first : parameters.port};
+    if (parameters.is_one_host || (address.is_loopback() && !secret && !parameters.may_use_home)) {
       // A local socket lets in only the same user, so it needs no secret.
       return std::make_unique<LocalRendezvous>(fmt::format("{}-{}", geteuid(), parameters.job),
-                                               Key(secret.value_or("")), seat.rank, seat.size,
+                                               Key(secret.value_or("")), self.rank, self.size,
                                                deadline_);
     }
     // As PyTorch allows, rank 0 may be told "localhost" while the others are told its address.
-    if (seat.rank == 0 && place.is_loopback()) place.hosts = {"0.0.0.0"};
+    if (self.rank == 0 && address.is_loopback()) address.hosts = {"0.0.0.0"};
     if (!secret && !parameters.may_use_home) {
       reject(
           "a job that is started with RANK, WORLD_SIZE and MASTER_ADDR needs a secret; give all "
           "ranks the same random ROUNDEL_SECRET, or a ROUNDEL_SECRET_FILE that holds it");
     }
     const auto key = [&] {
-      return secret ? Key(*secret) : key_from_home(parameters.job, seat.rank == 0);
+      return secret ? Key(*secret) : key_from_home(parameters.job, self.rank == 0);
     };
-    return std::make_unique<TcpRendezvous>(place, key, seat, settings_.iface, deadline_);
+    return std::make_unique<TcpRendezvous>(address, key, self, settings_.iface, deadline_);
   }
 
   const Config& config_;
@@ -172,7 +177,7 @@ class Launch {
 
 std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& settings,
                                          const Deadline& deadline) {
-  return Launch(config, settings, deadline).meet();
+  return Launch(config, settings, deadline).rendezvous();
 }
 
 }  // namespace roundel

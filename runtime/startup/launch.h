@@ -1,3 +1,4 @@
+// Chooses the rendezvous from the environment that the launcher has set.
 #pragma once
 
 #include <memory>
@@ -9,7 +10,7 @@
 
 namespace roundel {
 
-/// Works out how this process was started, and meets the other ranks that way.
+/// Detects which launcher started this process, if any, and runs the matching rendezvous.
 std::unique_ptr<Bootstrap> detect_launch(const Config& config, const Settings& settings,
                                          const Deadline& deadline);
 

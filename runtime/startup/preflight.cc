@@ -48,7 +48,7 @@ void expect_no_problem(std::vector<Reader>& readers) {
   }
 }
 
-/// Stands for what the rules say, however they are spelled and wherever they lie.
+/// A checksum of the rules' meaning, which does not depend on the file's formatting or path.
 std::string digest_of(std::span<const TuningRule> rules) {
   if (rules.empty()) return "empty";
   const std::size_t hash = std::hash<std::string>()(format_rules(rules));

@@ -1,3 +1,4 @@
+// Checks at start-up that all ranks are compatible.
 #pragma once
 
 #include "base/log.h"
@@ -7,11 +8,13 @@
 
 namespace roundel {
 
-/// The first exchange of a job. Opens the log's file and loads the selector's rules, and checks
-/// that all ranks could, and that they agree on version, settings and rules. If not, every rank
-/// throws the same error. Where only Horovod's variables make them differ, rank 0's value holds.
+/// The first exchange of a job. It opens the log file and loads the selector's rules. It then
+/// checks that all ranks succeeded, and that they agree on version, settings and rules. If not,
+/// every rank throws the same error. If a setting differs only through Horovod's variables, rank
+/// 0's value is used.
 ///
-/// It is no `Agreement`, since ranks of different releases must be able to read how it begins.
+/// It does not use `Agreement`, because ranks of different releases must be able to parse the start
+/// of its message.
 Selector preflight(Bootstrap& bootstrap, Settings& settings, Log& log);
 
 }  // namespace roundel

@@ -1,4 +1,5 @@
-// Joins the table of settings with those of fabrics and algorithms, whose names it accepts.
+// Reads the settings. The names that they accept for fabrics and algorithms come from the tables in
+// the layers above base/.
 #pragma once
 
 #include "base/settings/settings.h"

@@ -5,8 +5,15 @@
 
 #include <algorithm>
 #include <limits>
+#include <mutex>
 #include <set>
+#include <sstream>
 #include <tuple>
+
+#include "base/settings/remarks.h"
+#include "collectives/kernels/kernels.h"
+#include "control/topology/hardware.h"
+#include "transports/mpi/module.h"
 
 namespace roundel {
 namespace {
@@ -17,12 +24,13 @@ using Lines = std::vector<std::string>;
 struct ReportLimits {
   std::size_t ranks;
   std::size_t groups;
-  std::size_t verdicts;
+  std::size_t interface_lines;
   std::size_t line_length;
 };
 
 constexpr std::size_t kEndless = std::numeric_limits<std::size_t>::max();
-constexpr ReportLimits kScreenful{.ranks = 16, .groups = 3, .verdicts = 18, .line_length = 200};
+constexpr ReportLimits kScreenful{
+    .ranks = 16, .groups = 3, .interface_lines = 18, .line_length = 200};
 constexpr ReportLimits kEverything{kEndless, kEndless, kEndless, kEndless};
 
 std::string counted(std::size_t count, std::string_view noun) {
@@ -58,23 +66,23 @@ std::string hosts_of(const std::vector<Peer>& peers, const Ranks& ranks) {
 }
 
 /// "chosen", from "eth0 10.0.0.1: chosen, reaches b".
-std::string outcome_of(const std::string& verdict) {
-  const std::size_t colon = verdict.find(": ");
+std::string outcome_of(const std::string& line) {
+  const std::size_t colon = line.find(": ");
   if (colon == std::string::npos) return "";
-  const std::string rest = verdict.substr(colon + 2);
+  const std::string rest = line.substr(colon + 2);
   return rest.substr(0, rest.find_first_of(" ,;:"));
 }
 
 /// Many hosts may each reject an address for one reason: "eth1 10.0.0.1: rejected from b, REASON".
-Lines without_repeats(const Lines& verdicts) {
-  const auto gist = [&](int index) {
-    const std::string& line = verdicts[index];
+Lines without_repeats(const Lines& interface_lines) {
+  const auto key_of = [&](int index) {
+    const std::string& line = interface_lines[index];
     return std::tuple(line.substr(0, line.find(": ")), outcome_of(line),
                       line.substr(std::min(line.find(", "), line.size())));
   };
   Lines lines;
-  for (const std::vector<int>& repeats : alike_in(verdicts.size(), gist)) {
-    lines.push_back(verdicts[repeats[0]]);
+  for (const std::vector<int>& repeats : alike_in(interface_lines.size(), key_of)) {
+    lines.push_back(interface_lines[repeats[0]]);
     if (repeats.size() > 1) lines.back() += fmt::format(" (and {} like it)", repeats.size() - 1);
   }
   return lines;
@@ -90,7 +98,7 @@ class StartReport {
 
   Lines write() && {
     add("Roundel {}: {} on {}, started {} MPI", ROUNDEL_VERSION, counted(peers_.size(), "rank"),
-        counted(hosts_.size(), "host"), facts_.met_through_mpi ? "with" : "without");
+        counted(hosts_.size(), "host"), facts_.uses_mpi ? "with" : "without");
     add("versions: {}", fmt::join(facts_.versions, "; "));
     add_rank_table();
     if (peers_.size() > limits_.ranks) add_kinds_of_host();
@@ -130,8 +138,8 @@ class StartReport {
     add_omission(peers_.size() - shown, "more rank");
   }
 
-  /// The odd ones are what a reader looks for, so beside the largest group the smallest stay.
-  std::vector<Ranks> most_telling(std::vector<Ranks> groups) const {
+  /// Keeps the largest group and the smallest ones, since the outliers are what a reader looks for.
+  std::vector<Ranks> select_groups(std::vector<Ranks> groups) const {
     if (groups.size() <= limits_.groups) return groups;
     std::ranges::stable_sort(groups, {}, &Ranks::size);
     std::rotate(groups.begin(), groups.end() - 1, groups.end());
@@ -149,41 +157,42 @@ class StartReport {
     }
     const auto kind_of = [&](int rank) { return kinds[peers_[rank].host]; };
     const std::vector<Ranks> groups = alike_in(peers_.size(), kind_of);
-    const std::vector<Ranks> shown = most_telling(groups);
+    const std::vector<Ranks> shown = select_groups(groups);
     for (const Ranks& ranks : shown) add("  {}: {}", hosts_of(peers_, ranks), kind_of(ranks[0]));
     add_omission(groups.size() - shown.size(), "other layout");
   }
 
   void add_interfaces() {
-    const std::vector<Lines>& verdicts = facts_.verdicts;
-    if (std::ranges::all_of(verdicts, &Lines::empty)) {
+    const std::vector<Lines>& interface_lines = facts_.interface_lines;
+    if (std::ranges::all_of(interface_lines, &Lines::empty)) {
       add("interfaces and RDMA ports: none in use");
       return;
     }
-    auto groups = alike_in(verdicts.size(), [&](int rank) { return verdicts[rank]; });
+    auto groups = alike_in(interface_lines.size(), [&](int rank) { return interface_lines[rank]; });
     if (groups.size() > limits_.groups) {
       // Addresses always differ. Ranks are alike if the same interfaces had the same outcome.
-      groups = alike_in(verdicts.size(), [&](int rank) {
+      groups = alike_in(interface_lines.size(), [&](int rank) {
         std::set<std::pair<std::string, std::string>> outcomes;
-        for (const std::string& line : verdicts[rank]) {
+        for (const std::string& line : interface_lines[rank]) {
           outcomes.emplace(line.substr(0, line.find(' ')), outcome_of(line));
         }
         return outcomes;
       });
     }
-    const std::vector<Ranks> shown = most_telling(groups);
-    for (const Ranks& ranks : shown) add_verdicts(ranks, limits_.verdicts / shown.size());
+    const std::vector<Ranks> shown = select_groups(groups);
+    for (const Ranks& ranks : shown)
+      add_interface_lines(ranks, limits_.interface_lines / shown.size());
     add_omission(groups.size() - shown.size(), "other choice");
   }
 
-  void add_verdicts(const Ranks& ranks, std::size_t most) {
+  void add_interface_lines(const Ranks& ranks, std::size_t most) {
     const std::string others =
         fmt::format(", like those of {} on {}", counted(ranks.size() - 1, "more rank"),
                     hosts_of(peers_, {ranks.begin() + 1, ranks.end()}));
     add("interfaces and RDMA ports of rank {} on {}{}:", ranks[0], peers_[ranks[0]].hostname,
         ranks.size() > 1 ? others : "");
-    Lines lines = facts_.verdicts[ranks[0]];
-    if (limits_.verdicts != kEndless) lines = without_repeats(lines);
+    Lines lines = facts_.interface_lines[ranks[0]];
+    if (limits_.interface_lines != kEndless) lines = without_repeats(lines);
     std::ranges::stable_partition(lines,
                                   [](const auto& line) { return outcome_of(line) == "chosen"; });
     const std::size_t shown = std::min(lines.size(), most);
@@ -233,6 +242,41 @@ class StartReport {
   Lines lines_;
 };
 
+StartFacts start_facts(const Context& context, bool uses_mpi, const TcpNetwork* network) {
+  const Transport& transport = context.transport;
+  StartFacts facts{
+      .versions = {"hwloc " + hwloc_version(), fmt::format("kernels for {}", kernel_target())},
+      .uses_mpi = uses_mpi,
+      .peers = transport.topology().peers,
+      .within_hosts = std::string(transport.within_hosts()),
+      .between_hosts = std::string(transport.between_hosts()),
+      .negotiation_between_hosts = std::string(transport.negotiation_between_hosts()),
+      .changed_settings = context.settings.changed,
+      .shared_settings = context.settings.shared};
+  if (const Interconnect* interconnect = transport.interconnect()) {
+    facts.measured_speeds = interconnect->measured_speeds();
+    facts.interface_lines = network->verdicts();
+    for (std::size_t rank = 0; rank < facts.interface_lines.size(); ++rank) {
+      std::ranges::copy(interconnect->device_notes()[rank],
+                        std::back_inserter(facts.interface_lines[rank]));
+    }
+  }
+  if (uses_mpi) facts.versions.push_back(load_mpi_module().library_version());
+  return facts;
+}
+
+/// The environment belongs to the process, so a later runtime does not repeat the remarks on it.
+void remark_once(const Log& log) {
+  static std::mutex mutex;
+  static std::set<std::string> said;
+  const std::scoped_lock lock(mutex);
+  for (const Remark& remark : remarks_on_environment()) {
+    if (log.shows(remark.level) && said.insert(remark.text).second) {
+      log(remark.level, "{}", remark.text);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> start_report(const StartFacts& facts, Detail detail) {
@@ -248,6 +292,26 @@ std::vector<std::string> binding_warnings(const std::vector<Peer>& peers) {
     }
   }
   return warnings;
+}
+
+void report_start(const Context& context, bool uses_mpi, const TcpNetwork* network) {
+  const Log& log = context.log;
+  const Topology& topology = context.transport.topology();
+  if (topology.rank != 0) return;
+  remark_once(log);
+  for (const std::string& line : binding_warnings(topology.peers)) {
+    log(LogLevel::warning, "{}", line);
+  }
+  if (!log.shows(LogLevel::info)) return;
+
+  // Log line by line, since only short writes to a pipe that ranks share are atomic.
+  const Detail detail = log.shows(LogLevel::debug) ? Detail::everything : Detail::screenful;
+  for (const std::string& line : start_report(start_facts(context, uses_mpi, network), detail)) {
+    log(LogLevel::info, "{}", line);
+  }
+  log(LogLevel::debug, "the selector's table, in which the first rule that fits decides:");
+  std::istringstream table(context.selector.table());
+  for (std::string line; std::getline(table, line);) log(LogLevel::debug, "  {}", line);
 }
 
 }  // namespace roundel

@@ -9,24 +9,24 @@ const WaitState* if_blocked(const WaitState* wait_state) {
   return wait_state != nullptr && !wait_state->blocked_threads.empty() ? wait_state : nullptr;
 }
 
-/// Whether the team's next round cannot end unless a member submits something.
-bool is_at_rest(const Stance& known, const WaitStates& wait_states) {
-  bool has_absentee = false;
+/// Whether the controller's next round cannot complete unless a member submits something.
+bool is_quiescent(const Stance& known, const WaitStates& wait_states) {
+  bool has_idle_member = false;
   bool has_begun = false;
   for (const int member : known.members()) {
     const WaitState* wait_state = if_blocked(wait_states(member));
     if (wait_state == nullptr) return false;
     const Stance unopened{known.controller};
-    const Stance* listed = wait_state->stance_in(known.controller);
-    const Stance& stance = listed != nullptr ? *listed : unopened;
-    if (stance.rounds != known.rounds || stance.phase == Phase::preparing ||
-        stance.phase == Phase::transferring) {
+    const Stance* listed = wait_state->state_in(known.controller);
+    const Stance& state = listed != nullptr ? *listed : unopened;
+    if (state.rounds != known.rounds || state.phase == Phase::preparing ||
+        state.phase == Phase::transferring) {
       return false;
     }
-    has_absentee |= stance.phase == Phase::absent;
-    has_begun |= stance.phase == Phase::posted;
+    has_idle_member |= state.phase == Phase::idle;
+    has_begun |= state.phase == Phase::posted;
   }
-  return has_absentee || !has_begun;
+  return has_idle_member || !has_begun;
 }
 
 }  // namespace
@@ -38,10 +38,10 @@ std::vector<int> find_deadlock(int rank, const WaitStates& wait_states) {
     const WaitState* wait_state = if_blocked(wait_states(unvisited.back()));
     unvisited.pop_back();
     if (wait_state == nullptr) return {};
-    for (const Stance& stance : wait_state->stances) {
-      if (stance.phase == Phase::absent || !examined.insert(stance.controller).second) continue;
-      if (!is_at_rest(stance, wait_states)) return {};
-      for (const int member : stance.members()) {
+    for (const Stance& state : wait_state->stances) {
+      if (state.phase == Phase::idle || !examined.insert(state.controller).second) continue;
+      if (!is_quiescent(state, wait_states)) return {};
+      for (const int member : state.members()) {
         if (involved.insert(member).second) unvisited.push_back(member);
       }
     }

@@ -1,3 +1,4 @@
+// Detects a deadlock from the wait states that the ranks have published.
 #pragma once
 
 #include <vector>
@@ -6,12 +7,13 @@
 
 namespace roundel {
 
-/// The ranks with which `rank` is deadlocked, itself included, in ascending order. Or none.
+/// Returns the ranks that are deadlocked with `rank`, including it, in ascending order. Empty if
+/// there is no deadlock.
 ///
-/// It does not go by time. Standings are taken at different moments and a message may be under way
-/// for any time, yet the answer is sound: of these ranks, the first to stop waiting would need a
-/// round to end, for which another would have had to submit something first. That is, unless one
-/// has `other_threads`, which is left to the caller.
+/// It uses no timeout. Wait states are sampled at different moments, and a message may be delayed
+/// for any time, but the answer is still sound: the first of these ranks to stop waiting would need
+/// a round to complete, and for that another of them would have had to submit something first. The
+/// exception is a rank with `other_threads`, which the caller must check.
 std::vector<int> find_deadlock(int rank, const WaitStates& wait_states);
 
 }  // namespace roundel

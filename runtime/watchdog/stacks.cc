@@ -13,10 +13,10 @@ constexpr std::size_t kLongestStacks = 4000;
 constexpr Seconds kTimeToAnswer{2};
 
 /// Requests and answers begin with the time, so that each differs from the one before.
-Writer new_note() { return Writer().put(Clock::now()); }
+Writer new_entry() { return Writer().put(Clock::now()); }
 
-Reader skip_time(std::string_view note) {
-  Reader reader(note);
+Reader skip_time(std::string_view encoded) {
+  Reader reader(encoded);
   reader.get<Clock::time_point>();
   return reader;
 }
@@ -25,9 +25,9 @@ Reader skip_time(std::string_view note) {
 
 StackRequest::StackRequest(StatusStore& status_store, std::span<const int> ranks)
     : status_store_(status_store), deadline_(after(kTimeToAnswer)) {
-  Writer request = new_note();
+  Writer request = new_entry();
   for (const int rank : ranks.first(std::min(ranks.size(), kMostRanksAsked))) {
-    old_notes_[rank] = status_store.read(Topic::stacks, rank);
+    old_entries_[rank] = status_store.read(Topic::stacks, rank);
     request.put(rank);
   }
   if (!ranks.empty()) status_store.post(Topic::stack_request, request.view());
@@ -37,15 +37,15 @@ bool StackRequest::is_over() const {
   const auto has_answered = [this](const auto& asked) {
     return status_store_.read(Topic::stacks, asked.first) != asked.second;
   };
-  return Clock::now() >= deadline_ || std::ranges::all_of(old_notes_, has_answered);
+  return Clock::now() >= deadline_ || std::ranges::all_of(old_entries_, has_answered);
 }
 
 std::string StackRequest::describe(const Topology& topology) const {
   std::string text;
-  for (const auto& [rank, old_note] : old_notes_) {
-    const std::string note = status_store_.read(Topic::stacks, rank);
-    if (note == old_note || note.empty()) continue;
-    const std::string stacks(skip_time(note).get_text());
+  for (const auto& [rank, old_entry] : old_entries_) {
+    const std::string encoded = status_store_.read(Topic::stacks, rank);
+    if (encoded == old_entry || encoded.empty()) continue;
+    const std::string stacks(skip_time(encoded).get_text());
     if (stacks.empty()) continue;
     text += fmt::format("\n  {} is here:", topology.describe(rank));
     std::istringstream lines(stacks);
@@ -62,16 +62,16 @@ StackResponder::StackResponder(StatusStore& status_store, const Topology& topolo
       requests_(topology.size()) {}
 
 void StackResponder::answer_requests() {
-  const std::uint64_t edition = status_store_.edition(Topic::stack_request);
-  if (std::exchange(edition_, edition) == edition) return;
+  const std::uint64_t version = status_store_.edition(Topic::stack_request);
+  if (std::exchange(version_, version) == version) return;
   bool is_asked = false;
-  for (int asker = 0; asker < std::ssize(requests_); ++asker) {
-    std::string request = status_store_.read(Topic::stack_request, asker);
-    if (request.empty() || request == requests_[asker]) continue;
+  for (int requester = 0; requester < std::ssize(requests_); ++requester) {
+    std::string request = status_store_.read(Topic::stack_request, requester);
+    if (request.empty() || request == requests_[requester]) continue;
     for (Reader ranks = skip_time(request); !ranks.done();) is_asked |= ranks.get<int>() == rank_;
-    requests_[asker] = std::move(request);
+    requests_[requester] = std::move(request);
   }
-  if (is_asked) status_store_.post(Topic::stacks, new_note().put_text(own_stacks()).view());
+  if (is_asked) status_store_.post(Topic::stacks, new_entry().put_text(own_stacks()).view());
 }
 
 std::string StackResponder::own_stacks() const {

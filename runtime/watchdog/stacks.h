@@ -1,4 +1,4 @@
-// How a rank that waits for another learns where that one's program is.
+// Lets a waiting rank fetch the stack traces of the ranks that it waits for.
 #pragma once
 
 #include <functional>
@@ -18,33 +18,34 @@ class StackRequest {
  public:
   StackRequest(StatusStore& status_store, std::span<const int> ranks);
 
-  /// Whether all have answered, or have had the time to.
+  /// Whether all ranks have answered, or the deadline has passed.
   bool is_over() const;
-  /// Lines to append to a message. Nothing for a rank that has no stacks to show.
+  /// Lines to append to a message. A rank that sent no stacks is left out.
   std::string describe(const Topology& topology) const;
 
  private:
   StatusStore& status_store_;
   Clock::time_point deadline_;
-  /// By rank: what its note was before this request.
-  std::map<int, std::string> old_notes_;
+  /// Each rank's entry before this request, so that a new answer can be recognized.
+  std::map<int, std::string> old_entries_;
 };
 
-/// Answers those requests, on a thread that does not depend on the program.
+/// Answers `StackRequest`s. It runs on the debug server's thread, so it works while the program is
+/// stuck.
 class StackResponder {
  public:
   StackResponder(StatusStore& status_store, const Topology& topology,
                  std::function<std::string()> describe);
 
   void answer_requests();
-  /// This rank's stacks, cut to a length that suits a message.
+  /// This rank's stacks, truncated to fit in a message.
   std::string own_stacks() const;
 
  private:
   StatusStore& status_store_;
   int rank_;
   std::function<std::string()> describe_;
-  std::uint64_t edition_ = 0;
+  std::uint64_t version_ = 0;
   /// The last request from each rank.
   std::vector<std::string> requests_;
 };

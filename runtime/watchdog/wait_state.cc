@@ -19,22 +19,22 @@ void get_each(Reader& reader, Get get) {
   for (auto left = reader.get<std::uint32_t>(); left > 0; --left) get();
 }
 
-Stance read_stance(Reader& reader, int size) {
-  Stance stance{.controller = reader.get<ControllerId>(),
-                .rounds = reader.get<std::uint64_t>(),
-                .phase = reader.get<Phase>(),
-                .count = reader.get<std::uint64_t>()};
+Stance read_controller_state(Reader& reader, int size) {
+  Stance state{.controller = reader.get<ControllerId>(),
+               .rounds = reader.get<std::uint64_t>(),
+               .phase = reader.get<Phase>(),
+               .count = reader.get<std::uint64_t>()};
   get_each(reader, [&] {
     const int first = reader.get<int>();
     const int last = reader.get<int>();
-    const int previous = stance.member_runs.empty() ? -1 : stance.member_runs.back().second;
+    const int previous = state.member_runs.empty() ? -1 : state.member_runs.back().second;
     if (first <= previous || last < first || last >= size) {
       fail(ErrorCode::system, "a peer's list of ranks makes no sense");
     }
-    stance.member_runs.emplace_back(first, last);
+    state.member_runs.emplace_back(first, last);
   });
-  get_each(reader, [&] { stance.operations.emplace_back(reader.get_text()); });
-  return stance;
+  get_each(reader, [&] { state.operations.emplace_back(reader.get_text()); });
+  return state;
 }
 
 }  // namespace
@@ -59,42 +59,42 @@ std::vector<int> Stance::members() const {
 std::string WaitState::encode() const {
   if (stances.empty() && moving.empty()) return "";
   Writer writer;
-  writer.put(other_threads).put(needs_grace).put(mood);
+  writer.put(other_threads).put(needs_grace).put(warning);
   put_each(writer, moving, [&](const ControllerId& controller) { writer.put(controller); });
   put_each(writer, blocked_threads, [&](const BlockedThread& blocked_thread) {
     writer.put_text(blocked_thread.operation)
         .put(blocked_thread.controller)
         .put_text(blocked_thread.location);
   });
-  put_each(writer, stances, [&](const Stance& stance) {
-    writer.put(stance.controller).put(stance.rounds).put(stance.phase).put(stance.count);
-    put_each(writer, stance.member_runs, [&](auto run) { writer.put(run.first).put(run.second); });
-    put_each(writer, stance.operations, [&](const std::string& label) { writer.put_text(label); });
+  put_each(writer, stances, [&](const Stance& state) {
+    writer.put(state.controller).put(state.rounds).put(state.phase).put(state.count);
+    put_each(writer, state.member_runs, [&](auto run) { writer.put(run.first).put(run.second); });
+    put_each(writer, state.operations, [&](const std::string& label) { writer.put_text(label); });
   });
   return writer.bytes();
 }
 
-std::optional<WaitState> WaitState::decode(std::string_view note, int size) {
-  if (note.empty()) return std::nullopt;
+std::optional<WaitState> WaitState::decode(std::string_view encoded, int size) {
+  if (encoded.empty()) return std::nullopt;
   try {
-    Reader reader(note);
+    Reader reader(encoded);
     WaitState wait_state{.other_threads = reader.get<int>(),
                          .needs_grace = reader.get<bool>(),
-                         .mood = reader.get<Mood>()};
+                         .warning = reader.get<Warning>()};
     get_each(reader, [&] { wait_state.moving.push_back(reader.get<ControllerId>()); });
     get_each(reader, [&] {
       wait_state.blocked_threads.push_back({std::string(reader.get_text()),
                                             reader.get<ControllerId>(),
                                             std::string(reader.get_text())});
     });
-    get_each(reader, [&] { wait_state.stances.push_back(read_stance(reader, size)); });
+    get_each(reader, [&] { wait_state.stances.push_back(read_controller_state(reader, size)); });
     return wait_state;
   } catch (const Error&) {
     return std::nullopt;
   }
 }
 
-const Stance* WaitState::stance_in(const ControllerId& controller) const {
+const Stance* WaitState::state_in(const ControllerId& controller) const {
   const auto found = std::ranges::find(stances, controller, &Stance::controller);
   return found != stances.end() ? &*found : nullptr;
 }

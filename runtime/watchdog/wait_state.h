@@ -1,3 +1,4 @@
+// `WaitState`, which a rank publishes to say what it is waiting for, and its wire format.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +13,16 @@
 
 namespace roundel {
 
-/// Where a member is in its team's next round.
+/// How far a member has got in its controller's next round.
 enum class Phase : std::uint8_t {
-  absent,     ///< It has nothing open, and the round cannot end without it.
-  preparing,  ///< It has something that it is yet to announce.
-  listening,  ///< It has announced everything, and takes part once another begins.
-  posted,
+  idle,       ///< It has no open operation, and the round cannot complete without it.
+  preparing,  ///< It has an operation that it has not announced yet.
+  listening,  ///< It has announced everything, and enters the round once another member does.
+  posted,     ///< It has sent its announcements, and waits for the other members'.
   transferring,
 };
 
+/// Identifies a controller on all ranks: its channel's tag, and its lowest and highest member.
 struct ControllerId {
   static ControllerId of(const ChannelKey& key) {
     return {key.tag, key.members.front(), key.members.back()};
@@ -32,22 +34,22 @@ struct ControllerId {
   int last = 0;
 };
 
-/// A rank's place in one of its teams.
+/// The state of one of a rank's controllers.
 struct Stance {
   std::vector<int> members() const;
 
   ControllerId controller;
   std::uint64_t rounds = 0;
-  Phase phase = Phase::absent;
-  /// The members, only if it has operations open. Every rank holds every rank's stances, so a
-  /// plain list would grow with the square of the job.
+  Phase phase = Phase::idle;
+  /// The members as ranges of ranks, and only if it has open operations. Every rank stores every
+  /// rank's state, so plain lists would grow with the square of the job's size.
   std::vector<std::pair<int, int>> member_runs{};
-  /// The labels of the oldest, and how many there are in all.
+  /// The labels of the oldest open operations, and the total number that are open.
   std::vector<std::string> operations{};
   std::uint64_t count = 0;
 };
 
-/// A thread that is blocked.
+/// A thread of the program that is blocked on an operation.
 struct BlockedThread {
   std::string operation;
   ControllerId controller;
@@ -56,33 +58,35 @@ struct BlockedThread {
 
 /// What a rank that has been waiting for a while tells the others.
 struct WaitState {
-  /// So that, of all who wait for a slow rank, one gives the warning.
-  enum class Mood : std::uint8_t { patient, overdue, has_warned };
+  /// Lets the ranks that wait for one slow rank agree on which of them logs the warning.
+  enum class Warning : std::uint8_t { not_due, overdue, logged };
 
   std::string encode() const;
-  /// Nothing for a note that is empty, was cut short, or names a rank beyond the job's `size`.
-  static std::optional<WaitState> decode(std::string_view note, int size);
+  /// Returns nothing if the bytes are empty or truncated, or name a rank beyond the job's `size`.
+  static std::optional<WaitState> decode(std::string_view encoded, int size);
 
-  const Stance* stance_in(const ControllerId& controller) const;
+  const Stance* state_in(const ControllerId& controller) const;
 
-  /// If it has vigils, nothing has moved on the rank, and it lists every stance with its round and
-  /// phase. Otherwise it lists only old operations, so that a busy rank's note does not change.
+  /// If there are blocked threads, the rank has made no progress, and every controller is listed
+  /// with its round and phase. Otherwise only old operations are listed, so that a busy rank does
+  /// not have to publish its state again and again.
   std::vector<BlockedThread> blocked_threads{};
   std::vector<Stance> stances{};
-  /// The program's threads that use the runtime and are not waiting, so that they could still
-  /// submit something.
+  /// How many of the program's threads use the runtime and are not waiting. They could still submit
+  /// something.
   int other_threads = 0;
-  /// Whether it has a thread that might yet do so: one that has never called, or only polls.
+  /// Whether some other thread might submit too: one that has never called the runtime, or that
+  /// only polls.
   bool needs_grace = false;
-  /// The teams in which a long transfer is under way here, and moving.
+  /// The controllers that have a long transfer under way on this rank, which is making progress.
   std::vector<ControllerId> moving{};
-  Mood mood = Mood::patient;
+  Warning warning = Warning::not_due;
 };
 
-/// Gives a rank's standing, or null if it shows none.
+/// Returns a rank's wait state, or null if it has published none.
 using WaitStates = std::function<const WaitState*(int rank)>;
 
-/// Ascending ranks, as the first and last of each stretch without a gap.
+/// Compresses ascending ranks into the first and last rank of each consecutive range.
 std::vector<std::pair<int, int>> runs_of(std::span<const int> ranks);
 
 }  // namespace roundel

@@ -15,12 +15,12 @@
 
 namespace roundel {
 
-/// The program's threads that use the runtime, and those of them that have been waiting for a
-/// while. A short wait never shows here. Any thread may use it.
+/// Tracks which of the program's threads use the runtime, and which of them have been waiting for a
+/// while. A short wait is never recorded. It is thread-safe.
 class Waiters {
  public:
   struct Entry {
-    /// Only to compare with: it may be gone.
+    /// Only for comparison, since the operation may have been freed.
     const Operation* operation;
     int thread;
     Caller caller;
@@ -38,7 +38,7 @@ class Waiters {
 
     /// Whether `report` has something to do.
     bool is_due();
-    /// Call it between naps, holding no lock. It runs the program's code, and may throw.
+    /// Call it between sleeps, holding no lock. It runs the program's code, and may throw.
     void report();
 
    private:
@@ -48,15 +48,16 @@ class Waiters {
     std::optional<std::list<Entry>::iterator> entry_;
   };
 
-  /// A thread is described again at every `interval`.
+  /// `describe` is called on a waiting thread once every `interval`.
   Waiters(std::function<Caller()> describe, Seconds interval)
       : describe_(std::move(describe)), interval_(interval) {}
 
-  /// The calling thread submits something.
+  /// Records that the calling thread submits operations.
   void note_caller() {
     if (last_caller_.load(std::memory_order_relaxed) != this_thread_id()) add_caller();
   }
-  /// It has polled an operation that is still open. That may run the program's code, and throw.
+  /// Records that the calling thread has polled an open operation. It may run the program's code,
+  /// and throw.
   void note_poll(const Operation& operation);
 
   std::vector<Entry> list() const;

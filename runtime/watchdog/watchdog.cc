@@ -4,21 +4,24 @@
 
 #include "base/errors.h"
 #include "runtime/watchdog/deadlock.h"
-#include "runtime/watchdog/wording.h"
+#include "runtime/watchdog/stall_messages.h"
 
 namespace roundel {
 namespace {
 
 constexpr Seconds kLongestGapCounted{1};
-/// Enough for a note to reach every rank.
-constexpr Seconds kTimeToSpread{0.3};
-/// For a thread that has never called Roundel, such as a logger's, to show that it does after all.
+/// Long enough for a wait state to reach every rank.
+constexpr Seconds kPropagationTime{0.3};
+/// How long to wait for a thread that has never called Roundel, such as a logger's, to submit after
+/// all.
 constexpr Seconds kGraceForOtherThreads{10};
-/// A frozen peer stops a transfer too. In this time, its missing heartbeats give the better error.
+/// A frozen peer also stops a transfer. Wait this much longer, so that its missing heartbeats give
+/// the more precise error.
 constexpr Seconds kTimeToMissHeartbeats{5};
 
-/// Half of the shortest limit, which leaves the other half for the news to spread.
-Seconds notable_wait(const Settings& settings) {
+/// Half of the shortest timeout, which leaves the other half for the wait states to reach all
+/// ranks.
+Seconds min_reported_wait(const Settings& settings) {
   Seconds shortest{10};
   for (const Seconds limit : {settings.deadlock_timeout, settings.stall_warning,
                               settings.stall_timeout, settings.peer_timeout}) {
@@ -34,31 +37,31 @@ bool has_passed(Seconds limit, Seconds waited) { return limit > Seconds(0) && wa
 Watchdog::Watchdog(const Context& context, std::function<Caller()> describe_caller)
     : context_(context),
       status_store_(context.health.status_store()),
-      notable_(notable_wait(context.settings)),
+      min_wait_(min_reported_wait(context.settings)),
       interval_(std::chrono::duration_cast<Clock::duration>(
-          std::clamp<Seconds>(notable_ / 4, std::chrono::milliseconds(1), kLongestSleep))),
-      waiters_(std::move(describe_caller), notable_ / 2),
-      survey_(context, waiters_, notable_) {}
+          std::clamp<Seconds>(min_wait_ / 4, std::chrono::milliseconds(1), kLongestSleep))),
+      waiters_(std::move(describe_caller), min_wait_ / 2),
+      sampler_(context, waiters_, min_wait_) {}
 
-void Watchdog::look(std::span<const std::shared_ptr<Controller>> controllers) {
+void Watchdog::check(std::span<const std::shared_ptr<Controller>> controllers) {
   const Clock::time_point time = Clock::now();
-  if (time - last_look_ < interval_) return;
-  now_ += std::min<Seconds>(time - std::exchange(last_look_, time), kLongestGapCounted);
+  if (time - last_check_ < interval_) return;
+  now_ += std::min<Seconds>(time - std::exchange(last_check_, time), kLongestGapCounted);
 
-  Survey::Findings findings = survey_.take(controllers, now_);
-  WaitState& wait_state = findings.wait_state;
-  if (!has_passed(context_.settings.stall_warning, findings.longest_wait)) {
-    mood_ = WaitState::Mood::patient;
+  WaitSampler::Sample sample = sampler_.take(controllers, now_);
+  WaitState& wait_state = sample.wait_state;
+  if (!has_passed(context_.settings.stall_warning, sample.longest_wait)) {
+    warning_ = WaitState::Warning::not_due;
   }
-  wait_state.mood = mood_;
+  wait_state.warning = warning_;
   post(wait_state);
-  const std::uint64_t edition = status_store_.edition(Topic::wait_state);
-  if (std::exchange(edition_read_, edition) != edition) read_.clear();
-  check_transfers(findings.stalled_transfers);
-  check_time_limit(findings.awaited, findings.time_awaited);
+  const std::uint64_t version = status_store_.edition(Topic::wait_state);
+  if (std::exchange(version_read_, version) != version) read_.clear();
+  check_transfers(sample.stalled_transfers);
+  check_time_limit(sample.awaited, sample.time_awaited);
   if (wait_state.stances.empty()) return;
   check_for_deadlock();
-  warn_of_stall(wait_state.stances[0], findings.longest_wait);
+  warn_of_stall(wait_state.stances[0], sample.longest_wait);
 }
 
 void Watchdog::post(const WaitState& wait_state) {
@@ -66,10 +69,10 @@ void Watchdog::post(const WaitState& wait_state) {
     deadlocked_since_.reset();
     has_warned_of_deadlock_ = false;
   }
-  if (wait_state.stances.empty()) mood_ = WaitState::Mood::patient;
-  std::string note = wait_state.encode();
-  if (note == posted_) return;
-  posted_ = std::move(note);
+  if (wait_state.stances.empty()) warning_ = WaitState::Warning::not_due;
+  std::string encoded = wait_state.encode();
+  if (encoded == posted_) return;
+  posted_ = std::move(encoded);
   status_store_.post(Topic::wait_state, posted_);
 }
 
@@ -88,9 +91,9 @@ void Watchdog::check_for_deadlock() {
   if (timeout == Seconds(0)) return;
   const std::vector<int> ranks = find_deadlock(topology.rank, wait_states_);
   if (ranks.empty()) return deadlocked_since_.reset();
-  // A wait that was interrupted takes a moment to be withdrawn.
+  // A deadlock must persist, because an interrupted wait takes a moment to be withdrawn.
   deadlocked_since_ = deadlocked_since_.value_or(now_);
-  const Seconds overdue = now_ - *deadlocked_since_ - (timeout - notable_);
+  const Seconds overdue = now_ - *deadlocked_since_ - (timeout - min_wait_);
   if (overdue < Seconds(0)) return;
 
   std::vector<int> may_still_submit = ranks;
@@ -116,27 +119,26 @@ void Watchdog::check_for_deadlock() {
 void Watchdog::check_transfers(std::span<const Stance> stalled_transfers) {
   const Seconds timeout = context_.settings.peer_timeout;
   const std::map<ControllerId, Seconds> earlier = std::exchange(stuck_since_, {});
-  for (const Stance& stance : stalled_transfers) {
-    if (timeout == Seconds(0) || !is_stuck(stance)) continue;
-    const auto known = earlier.find(stance.controller);
-    const Seconds since = stuck_since_[stance.controller] =
+  for (const Stance& state : stalled_transfers) {
+    if (timeout == Seconds(0) || !is_stuck(state)) continue;
+    const auto known = earlier.find(state.controller);
+    const Seconds since = stuck_since_[state.controller] =
         known != earlier.end() ? known->second : now_;
-    const Seconds time = now_ - since + notable_;
+    const Seconds time = now_ - since + min_wait_;
     if (time < timeout + kTimeToMissHeartbeats) continue;
-    fail(ErrorCode::stalled, "{}", explain_stuck_transfer(stance, time));
+    fail(ErrorCode::stalled, "{}", explain_stuck_transfer(state, time));
   }
 }
 
-bool Watchdog::is_stuck(const Stance& stance) {
-  return std::ranges::all_of(stance.members(), [&](int member) {
+bool Watchdog::is_stuck(const Stance& state) {
+  return std::ranges::all_of(state.members(), [&](int member) {
     const WaitState* wait_state = wait_state_of(member);
-    if (wait_state != nullptr && std::ranges::count(wait_state->moving, stance.controller) > 0)
+    if (wait_state != nullptr && std::ranges::count(wait_state->moving, state.controller) > 0)
       return false;
-    if (stance.phase == Phase::transferring) return true;
-    const Stance* other =
-        wait_state != nullptr ? wait_state->stance_in(stance.controller) : nullptr;
+    if (state.phase == Phase::transferring) return true;
+    const Stance* other = wait_state != nullptr ? wait_state->state_in(state.controller) : nullptr;
     return other != nullptr &&
-           std::pair(other->rounds, other->phase) >= std::pair(stance.rounds, Phase::posted);
+           std::pair(other->rounds, other->phase) >= std::pair(state.rounds, Phase::posted);
   });
 }
 
@@ -148,41 +150,42 @@ void Watchdog::check_time_limit(const std::optional<Stance>& awaited, Seconds wa
   }
 }
 
-void Watchdog::warn_of_stall(const Stance& stance, Seconds waited) {
+void Watchdog::warn_of_stall(const Stance& state, Seconds waited) {
   if (!has_passed(context_.settings.stall_warning, waited)) return;
-  if (mood_ == WaitState::Mood::patient) {
-    mood_ = WaitState::Mood::overdue;
+  if (warning_ == WaitState::Warning::not_due) {
+    warning_ = WaitState::Warning::overdue;
     overdue_since_ = now_;
-    owes_warning_ = false;
-  } else if (mood_ == WaitState::Mood::overdue && now_ - overdue_since_ > kTimeToSpread &&
-             is_spokesman(stance)) {
-    mood_ = WaitState::Mood::has_warned;
-    owes_warning_ = true;
+    is_warning_pending_ = false;
+  } else if (warning_ == WaitState::Warning::overdue && now_ - overdue_since_ > kPropagationTime &&
+             should_log_warning(state)) {
+    warning_ = WaitState::Warning::logged;
+    is_warning_pending_ = true;
     stacks_for_warning_.reset();
   }
-  if (!owes_warning_) return;
-  if (const auto text = explain(stance, waited, stacks_for_warning_)) {
-    owes_warning_ = false;
+  if (!is_warning_pending_) return;
+  if (const auto text = explain(state, waited, stacks_for_warning_)) {
+    is_warning_pending_ = false;
     context_.log(LogLevel::warning, "{}", *text);
   }
 }
 
-std::optional<std::string> Watchdog::explain(const Stance& stance, Seconds waited,
+std::optional<std::string> Watchdog::explain(const Stance& state, Seconds waited,
                                              std::optional<StackRequest>& request) {
-  if (!request) request.emplace(status_store_, find_missing(stance, wait_states_));
+  if (!request) request.emplace(status_store_, find_missing(state, wait_states_));
   if (!request->is_over()) return std::nullopt;
   const Topology& topology = context_.transport.topology();
-  return explain_stall(topology, stance, waited, wait_states_) + request->describe(topology);
+  return explain_stall(topology, state, waited, wait_states_) + request->describe(topology);
 }
 
-bool Watchdog::is_spokesman(const Stance& stance) {
-  return std::ranges::none_of(stance.members(), [&](int member) {
+bool Watchdog::should_log_warning(const Stance& state) {
+  return std::ranges::none_of(state.members(), [&](int member) {
     const WaitState* other = wait_state_of(member);
     if (other == nullptr || other->stances.empty() ||
-        other->stances[0].controller != stance.controller)
+        other->stances[0].controller != state.controller)
       return false;
-    return other->mood == WaitState::Mood::has_warned ||
-           (other->mood == WaitState::Mood::overdue && member < context_.transport.topology().rank);
+    return other->warning == WaitState::Warning::logged ||
+           (other->warning == WaitState::Warning::overdue &&
+            member < context_.transport.topology().rank);
   });
 }
 

@@ -58,7 +58,7 @@ TEST_CASE("Small blocking calls that disagree leave their tensors alone") {
   });
 }
 
-TEST_CASE("A request that is wrong by itself is refused before it takes a place in the order") {
+TEST_CASE("An invalid request is rejected before it takes a position in the order") {
   run_job({.ranks = 2}, [](Runtime& runtime) {
     const Array array(DType::float32, {3, 2});
     const auto refuses = [&](Collective collective, const char* phrase, const Edit& edit) {
@@ -96,7 +96,7 @@ TEST_CASE("A request that is wrong by itself is refused before it takes a place 
   });
 }
 
-TEST_CASE("An output that turns out not to fit fails only on its own rank") {
+TEST_CASE("An output with the wrong shape fails only on its own rank") {
   on_each_medium(2, [](Runtime& runtime) {
     const Array input(DType::int8, {1}, {runtime.rank() + 1.0});
     const Array output(DType::int8, {runtime.rank() + 1});

@@ -6,7 +6,7 @@
 
 namespace roundel {
 
-TEST_CASE("a clock's offset is found through uneven delays, drift and a jump") {
+TEST_CASE("A clock's offset is found despite uneven delays, drift and a jump") {
   using namespace std::chrono_literals;
   std::mt19937 random(1);
   // One message in four is held up for milliseconds.
@@ -15,15 +15,15 @@ TEST_CASE("a clock's offset is found through uneven delays, drift and a jump") {
   ClockOffset other_clock;
   Clock::duration truth = -5000s;
   Clock::time_point now(9000s);
-  for (int beat = 0; beat < 4000; ++beat) {
+  for (int sample = 0; sample < 4000; ++sample) {
     now += 25ms;
-    truth += beat == 2000 ? 1h : Clock::duration(1250ns);  // 50 parts in a million.
+    truth += sample == 2000 ? 1h : Clock::duration(1250ns);  // 50 parts in a million.
     const Clock::time_point read = now + delay();
     const Clock::time_point answered = read + delay();
     same_clock.add(now, read, answered);
     other_clock.add(now, read + truth, answered);
     REQUIRE(same_clock.get() == 0ns);
-    if (beat % 2000 >= 8) REQUIRE(std::chrono::abs(other_clock.get() - truth) < 50us);
+    if (sample % 2000 >= 8) REQUIRE(std::chrono::abs(other_clock.get() - truth) < 50us);
   }
 }
 

@@ -8,7 +8,7 @@
 namespace roundel::test {
 namespace {
 
-TEST_CASE("An input is not read before it is ready, and only named operations pass it") {
+TEST_CASE("An input is not read before it is ready, and only named operations overtake it") {
   on_each_medium(2, [](Runtime& runtime) {
     std::atomic<bool> is_ready = false;
     Request late = sum_request(0);
@@ -66,7 +66,7 @@ TEST_CASE("The completed hook is called once, with the error if there is one") {
   });
 }
 
-TEST_CASE("A program can go by hooks alone, each submitting the next under the same name") {
+TEST_CASE("A completion hook can submit the next operation under the same name") {
   on_each_medium(2, [](Runtime& runtime) {
     std::atomic<int> completions = 0;
     const Array value(DType::int32, {1}, {1});
@@ -145,14 +145,14 @@ TEST_CASE("What a request holds is destroyed on a thread of the program") {
     const std::thread::id program = std::this_thread::get_id();
     std::atomic<int> completions = 0;
     std::atomic<int> destroyed_here = 0;
-    const auto witness = [&] {
+    const auto tracker = [&] {
       return std::shared_ptr<void>(
           nullptr, [&](void*) { destroyed_here += std::this_thread::get_id() == program ? 1 : 0; });
     };
     const Array value(DType::int32, {1});
     for (int step = 1; step <= 4; ++step) {
-      Request request{.operands = {in_place(value.tensor())}, .keep_alive = witness()};
-      request.hooks.completed = [&, held = witness()](const Error*) { ++completions; };
+      Request request{.operands = {in_place(value.tensor())}, .keep_alive = tracker()};
+      request.hooks.completed = [&, held = tracker()](const Error*) { ++completions; };
       runtime.submit(std::move(request));
       sleep_until([&] { return completions == step; });
     }

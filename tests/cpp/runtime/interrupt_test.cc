@@ -9,7 +9,7 @@ namespace {
 
 struct Interruption {};
 
-/// Rank 0 is interrupted in `first`, while rank 1 stays away. Then both run `then`.
+/// Rank 0 is interrupted in `first`, while rank 1 does nothing. Then both run `then`.
 void interrupt_once(const RankBody& first, const RankBody& then) {
   std::vector<Config> configs = thread_configs(2);
   bool is_armed = false;

@@ -63,7 +63,7 @@ TEST_CASE("What needs a joined rank is an error, and the job goes on") {
   });
 }
 
-TEST_CASE("A joined rank stands in within its process sets too") {
+TEST_CASE("A joined rank also takes part in the operations of its process sets") {
   on_each_medium(4, [](Runtime& runtime) {
     const int set = runtime.add_process_set({1, 2, 3});
     for (const int idle : {2, 3}) {
@@ -87,7 +87,7 @@ TEST_CASE("What a rank submitted before it joined still counts") {
   });
 }
 
-TEST_CASE("So does what is still open when it joins, and only that") {
+TEST_CASE("A joined rank contributes to the operations that it left open, and to no later one") {
   on_each_medium(3, [](Runtime& runtime) {
     if (runtime.rank() == 1) {
       const Handle open = runtime.submit(sum_request(10, "weight"));

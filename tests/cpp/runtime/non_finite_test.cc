@@ -1,4 +1,4 @@
-// The guard against NaNs and Infs, on every path that a reduction can take.
+// The check for NaNs and Infs, on every path that a reduction can take.
 #include <cmath>
 #include <limits>
 
@@ -92,7 +92,7 @@ TEST_CASE("Every rank learns whose input was not finite, and gets the whole resu
   });
 }
 
-TEST_CASE("An overflow is told from a bad input, and so is where it happened") {
+TEST_CASE("The check tells a bad input from an overflow, and says which stage overflowed") {
   on_every_reduction_path([](Runtime& runtime) {
     for (const std::int64_t count : {3, 1500}) {
       const auto run = [&](DType dtype, double usual, double of_rank_1, const auto& adjust) {
@@ -127,7 +127,7 @@ TEST_CASE("An overflow is told from a bad input, and so is where it happened") {
   });
 }
 
-TEST_CASE("Of fused operations, only those concerned fail") {
+TEST_CASE("Among fused operations, only those with a NaN fail") {
   const RankBody body = [](Runtime& runtime) {
     const bool is_last = runtime.rank() == runtime.size() - 1;
     const Array good = ones_but(DType::float32, 700, 0, 1);
@@ -159,7 +159,7 @@ TEST_CASE("A request can overrule the setting, if it does so on all ranks") {
       const Array data(DType::float32, {1}, {is_bad ? kSomeNan : 1});
       return runtime.run({.operands = {in_place(data.tensor())}, .on_non_finite = action});
     };
-    for (int repeat = 0; repeat < 3; ++repeat) {  // A known operation could take the shortcut.
+    for (int repeat = 0; repeat < 3; ++repeat) {  // A cached operation could take the fast path.
       expect_error(ErrorCode::non_finite, {"the input of ranks 1 and 3 holds"},
                    [&] { run(OnNonFinite::as_configured, runtime.rank() % 2 == 1); });
     }
@@ -174,11 +174,11 @@ TEST_CASE("A request can overrule the setting, if it does so on all ranks") {
   });
 }
 
-TEST_CASE("A verdict names a rank of the job, and never one that has joined") {
+TEST_CASE("The NaN check names a global rank, and never one that has joined") {
   on_every_reduction_path([](Runtime& runtime) {
     const int set = runtime.add_process_set({1, 2});
     for (const int process_set : {set, kWorld}) {
-      // The second time, rank 1 reduces a share of what it has no part in.
+      // In the global set, rank 1 has joined, and reduces a share to which it contributes nothing.
       if (runtime.rank() == (process_set == set ? 0 : 1)) continue;
       if (process_set == set && runtime.rank() > 2) continue;
       for (const std::int64_t place : {0, 1200, 2499}) {

@@ -8,7 +8,7 @@
 namespace roundel::test {
 namespace {
 
-TEST_CASE("Named operations match in any order, and unnamed ones in theirs") {
+TEST_CASE("Named operations match in any order, and unnamed ones in order of submission") {
   on_all_sizes([](Runtime& runtime) {
     std::mt19937 random(runtime.rank());
     std::vector<Exercise> exercises;
@@ -27,7 +27,7 @@ TEST_CASE("Named operations match in any order, and unnamed ones in theirs") {
   });
 }
 
-TEST_CASE("Neighbours are fused only with their like") {
+TEST_CASE("Neighbouring operations are fused only if they are compatible") {
   const RankBody body = [](Runtime& runtime) {
     std::vector<Exercise> exercises;
     for (const Collective collective : kDataCollectives) {
@@ -115,7 +115,7 @@ TEST_CASE("Ranks fuse in one order, though an old operation is new to some of th
   on_each_medium(2, body, {kHoldBack});
 }
 
-TEST_CASE("Nobody leaves a barrier before everybody has come") {
+TEST_CASE("No rank leaves a barrier before all have entered it") {
   std::atomic<int> arrivals = 0;
   on_each_medium(4, [&](Runtime& runtime) {
     for (int round = 0; round < 5; ++round) {

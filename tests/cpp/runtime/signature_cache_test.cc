@@ -13,36 +13,36 @@ std::string encoded_sum(const std::string& name) {
   return writer.bytes();
 }
 
-TEST_CASE("A sweep keeps the signatures that came back or are open, and renumbers them") {
+TEST_CASE("Eviction keeps the signatures that were reused or are open, and renumbers them") {
   SignatureCache cache(3);
-  cache.learn(encoded_sum("once"));
-  cache.learn(encoded_sum("weight"));
-  cache.sweep();
+  cache.insert(encoded_sum("once"));
+  cache.insert(encoded_sum("weight"));
+  cache.evict();
   CHECK(cache.find(encoded_sum("once")).has_value());
 
-  cache.learn(encoded_sum("open")).queue->end = 1;
-  cache.recall(1);
-  cache.sweep();
+  cache.insert(encoded_sum("open")).queue->end = 1;
+  cache.lookup(1);
+  cache.evict();
   CHECK_FALSE(cache.find(encoded_sum("once")).has_value());
-  CHECK(cache.recall(cache.find(encoded_sum("weight")).value()).signature.name == "weight");
-  CHECK(cache.recall(cache.find(encoded_sum("open")).value()).signature.name == "open");
-  expect_error(ErrorCode::system, {"unknown tensor 2"}, [&] { cache.recall(2); });
+  CHECK(cache.lookup(cache.find(encoded_sum("weight")).value()).signature.name == "weight");
+  CHECK(cache.lookup(cache.find(encoded_sum("open")).value()).signature.name == "open");
+  expect_error(ErrorCode::system, {"unknown tensor 2"}, [&] { cache.lookup(2); });
 }
 
-TEST_CASE("Names that never come back do not pile up") {
+TEST_CASE("Names that are never reused do not accumulate") {
   SignatureCache cache(4);
   for (int step = 0; step < 100; ++step) {
-    cache.sweep();
-    cache.learn(encoded_sum("loss." + std::to_string(step)));
+    cache.evict();
+    cache.insert(encoded_sum("loss." + std::to_string(step)));
   }
   int names = 0;
   cache.for_each_queue([&](const std::string&, NameQueue&) { ++names; });
   CHECK(names <= 4);
 }
 
-TEST_CASE("Ranks stay in step through the sweeps of a tiny cache") {
+TEST_CASE("Ranks stay consistent through the evictions of a tiny cache") {
   const RankBody body = [](Runtime& runtime) {
-    // Open on one rank through all the sweeps.
+    // Open on one rank through all the evictions.
     std::optional<Handle> early;
     if (runtime.rank() == 1) early = runtime.submit(sum_request(1, "early"));
     for (int step = 0; step < 10; ++step) {

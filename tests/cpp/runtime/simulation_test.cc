@@ -1,5 +1,6 @@
-// Random programs on random layouts, most of which meet a fault. The watchdog's patience is a few
-// milliseconds, far less than messages are delayed, so only its logic keeps valid programs alive.
+// Random programs on random layouts, most with an injected fault. The deadlock timeout is a few
+// milliseconds, far less than the messages' delays, so valid programs survive only if the
+// watchdog's logic is right.
 #include <thread>
 
 #include "support/catch.h"
@@ -37,7 +38,7 @@ class Simulation {
 
   JobOptions lay_out() {
     std::string layout(2 + draw(kMostSimulatedRanks - 1), 'a');
-    // A cut is felt only by a rank that uses the network, which on one host all do.
+    // Only a rank that uses the network notices a cut link. With medium 1, every rank uses it.
     const int medium = fault_ == Fault::cut ? 1 : draw(3);
     for (char& host : layout) host = static_cast<char>(host + (medium == 2 ? draw(3) : 0));
     JobOptions options = spread_over(layout);
@@ -67,13 +68,13 @@ class Simulation {
         if (!is_victim) program.run_without(victim_);
         return;
       case Fault::abort:
-      case Fault::cut: return run_until_struck(runtime, program);
+      case Fault::cut: return run_until_fault(runtime, program);
     }
   }
 
-  void run_until_struck(Runtime& runtime, RandomProgram& program) {
+  void run_until_fault(Runtime& runtime, RandomProgram& program) {
     const bool is_victim = runtime.rank() == victim_;
-    const std::jthread striker([&] {
+    const std::jthread injector([&] {
       if (!is_victim) return;
       std::this_thread::sleep_for(moment_);
       fault_ == Fault::cut ? network_.cut(victim_) : runtime.abort("it is fed up");
@@ -108,7 +109,7 @@ void simulate(int first_seed, int count) {
 
 TEST_CASE("Random programs end with the right answers or the right error") { simulate(0, 48); }
 
-TEST_CASE("Ten thousand random programs do so too", "[.soak]") {
+TEST_CASE("Ten thousand random programs end with the right answers or the right error", "[.soak]") {
   for (const int first : {0, 5000}) {
     DYNAMIC_SECTION(first) { simulate(first, 5000); }
   }

@@ -13,7 +13,7 @@ namespace {
 /// Each rank has one CPU, and each host an Ethernet port and Docker's bridge.
 StartFacts cluster_facts(int hosts, int ranks_per_host) {
   StartFacts facts{.versions = {"hwloc 2", "Some MPI 5"},
-                   .met_through_mpi = true,
+                   .uses_mpi = true,
                    .within_hosts = "shm",
                    .between_hosts = "tcp",
                    .negotiation_between_hosts = "mpi",
@@ -25,8 +25,8 @@ StartFacts cluster_facts(int hosts, int ranks_per_host) {
                            .pid = 100 + rank,
                            .host = host * ranks_per_host,
                            .cpus = CpuSet().set(rank % ranks_per_host)});
-    facts.verdicts.push_back({"docker0 172.17.0.1: rejected, every host has this address",
-                              fmt::format("eth0 10.0.0.{}: chosen", host)});
+    facts.interface_lines.push_back({"docker0 172.17.0.1: rejected, every host has this address",
+                                     fmt::format("eth0 10.0.0.{}: chosen", host)});
   }
   return facts;
 }
@@ -60,9 +60,11 @@ defaults: ROUNDEL_TRANSPORT=auto
 TEST_CASE("A thousand ranks fit on a screen, and the odd host stands out", "[report]") {
   StartFacts facts = cluster_facts(125, 8);
   facts.peers[8 * 77].cpus.set(20);
-  for (int rank = 8 * 99; rank < 8 * 100; ++rank) facts.verdicts[rank][1] = "eth0: rejected, down";
+  for (int rank = 8 * 99; rank < 8 * 100; ++rank)
+    facts.interface_lines[rank][1] = "eth0: rejected, down";
   for (int host = 1; host < 125; ++host) {
-    facts.verdicts[0].push_back(fmt::format("docker0 ::2: rejected from node{}, no answer", host));
+    facts.interface_lines[0].push_back(
+        fmt::format("docker0 ::2: rejected from node{}, no answer", host));
   }
   const auto lines = start_report(facts, Detail::screenful);
   INFO(fmt::to_string(fmt::join(lines, "\n")));
@@ -79,7 +81,8 @@ TEST_CASE("The report stays a screenful when no two hosts are alike", "[report]"
   for (int rank = 0; rank < 100; ++rank) {
     facts.peers[rank].cpus.set(rank + 2);
     for (int i = 0; i < 40; ++i) {
-      facts.verdicts[rank].push_back(fmt::format("veth{}x{}: rejected, {:300}.", rank, i, ""));
+      facts.interface_lines[rank].push_back(
+          fmt::format("veth{}x{}: rejected, {:300}.", rank, i, ""));
     }
   }
   const auto lines = start_report(facts, Detail::screenful);
@@ -87,7 +90,7 @@ TEST_CASE("The report stays a screenful when no two hosts are alike", "[report]"
   CHECK(std::ranges::max(lines, {}, &std::string::size).size() <= 204);
 }
 
-TEST_CASE("Each shortfall of binding is one warning", "[report]") {
+TEST_CASE("Each reason why binding was incomplete gives one warning", "[report]") {
   std::vector<Peer> peers = cluster_facts(3, 2).peers;
   CHECK(binding_warnings(peers).empty());
   for (const int rank : {0, 1, 4, 5}) peers[rank].binding_caveat = "too few cores";

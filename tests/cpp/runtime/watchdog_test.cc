@@ -13,8 +13,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-const SettingValues kQuickToJudge{{"ROUNDEL_DEADLOCK_TIMEOUT", "0.02"},
-                                  {"ROUNDEL_CALLER_THREADS", "1"}};
+const SettingValues kShortDeadlockTimeout{{"ROUNDEL_DEADLOCK_TIMEOUT", "0.02"},
+                                          {"ROUNDEL_CALLER_THREADS", "1"}};
 
 TEST_CASE("A deadlock lists what each rank waits for") {
   const RankBody body = [](Runtime& runtime) {
@@ -24,7 +24,7 @@ TEST_CASE("A deadlock lists what each rank waits for") {
                   "ranks 0, 2-3: waiting for allreduce 'common'; submitted allreduce 'usual'"},
                  [&] { runtime.run(sum_request(1, runtime.rank() == 1 ? "odd" : "common")); });
   };
-  on_each_medium(4, body, kQuickToJudge);
+  on_each_medium(4, body, kShortDeadlockTimeout);
 }
 
 TEST_CASE("A ring of process sets is a deadlock") {
@@ -34,7 +34,7 @@ TEST_CASE("A ring of process sets is a deadlock") {
     expect_error(ErrorCode::stalled, {"set of ranks 0-1", "set of ranks 1-2", "set of ranks 0, 2"},
                  [&] { barrier(runtime, sets[runtime.rank()]); });
   };
-  on_each_medium(3, body, kQuickToJudge);
+  on_each_medium(3, body, kShortDeadlockTimeout);
 }
 
 TEST_CASE("A deadlock is found among the ranks that have not left") {
@@ -47,7 +47,7 @@ TEST_CASE("A deadlock is found among the ranks that have not left") {
     expect_error(ErrorCode::stalled, {"from rank 0 to rank 1", "from rank 1 to rank 0"},
                  [&] { runtime.run(message); });
   };
-  on_each_medium(3, body, kQuickToJudge);
+  on_each_medium(3, body, kShortDeadlockTimeout);
 }
 
 TEST_CASE("A job goes on while a thread or a late input could still save it") {
@@ -66,10 +66,10 @@ TEST_CASE("A job goes on while a thread or a late input could still save it") {
     request.hooks.input_ready = [ready] { return std::chrono::steady_clock::now() >= ready; };
     runtime.run(request);
   };
-  on_each_medium(2, with_late_input, kQuickToJudge);
+  on_each_medium(2, with_late_input, kShortDeadlockTimeout);
 }
 
-TEST_CASE("The hard limit names the missing ranks and the tensors") {
+TEST_CASE("The stall timeout names the missing ranks and the tensors") {
   for (const std::string layout : {"aaa", "abb"}) {
     std::atomic<int> failed = 0;
     const RankBody body = [&](Runtime& runtime) {
@@ -85,7 +85,7 @@ TEST_CASE("The hard limit names the missing ranks and the tensors") {
   }
 }
 
-TEST_CASE("The hard limit spares an operation that nobody waits for") {
+TEST_CASE("The stall timeout ignores an operation that no thread waits for") {
   const RankBody body = [](Runtime& runtime) {
     if (runtime.rank() == 1) std::this_thread::sleep_for(700ms);
     const Handle rare = runtime.submit(sum_request(1, "rare"));
@@ -129,7 +129,7 @@ TEST_CASE("A joined rank is not stalled while the others are at work") {
   run_job({.ranks = 3, .settings = {{"ROUNDEL_STALL_TIMEOUT", "1"}}}, body);
 }
 
-TEST_CASE("Standings that a message under way could explain are no deadlock") {
+TEST_CASE("Wait states that a delayed message could explain are no deadlock") {
   const auto is_deadlock = [](Phase phase, std::uint64_t rounds) {
     const ControllerId world{2, 0, 1};
     const std::array<WaitState, 2> wait_states{
@@ -137,15 +137,15 @@ TEST_CASE("Standings that a message under way could explain are no deadlock") {
         WaitState{{{"b", world, ""}}, {{world, rounds, phase, {{0, 1}}}}}};
     return !find_deadlock(0, [&](int rank) { return &wait_states.at(rank); }).empty();
   };
-  CHECK(is_deadlock(Phase::absent, 5));
-  CHECK_FALSE(is_deadlock(Phase::absent, 4));
+  CHECK(is_deadlock(Phase::idle, 5));
+  CHECK_FALSE(is_deadlock(Phase::idle, 4));
   for (const Phase phase :
        {Phase::preparing, Phase::listening, Phase::posted, Phase::transferring}) {
     CHECK_FALSE(is_deadlock(phase, 5));
   }
 }
 
-TEST_CASE("Gossip keeps the newest note, whatever the order of arrival") {
+TEST_CASE("Gossip keeps the newest entry, whatever the order of arrival") {
   Gossip author(0, 2, [] {});
   Gossip reader(1, 2, [] {});
   std::uint64_t stamp = 0;

@@ -8,15 +8,15 @@
 
 namespace roundel {
 
-/// What is remembered of an operation.
-struct Entry {
+/// What the flight recorder and the timeline keep of one operation.
+struct OperationRecord {
   static constexpr std::size_t kLongestName = 256;
   static constexpr std::size_t kLongestMessage = 1024;
 
-  /// Copies what does not change in flight. It reuses the memory of what it held before.
+  /// Copies the fields that do not change in flight. It reuses the record's existing buffers.
   void describe(const Operation& operation) {
     const Request& request = operation.request;
-    serial = operation.trail.serial;
+    order = operation.trace.order;
     collective = request.collective;
     control = operation.control;
     op = request.op;
@@ -41,7 +41,7 @@ struct Entry {
   /// Such as "allreduce" or "join".
   std::string action() const;
 
-  Serial serial;
+  SequenceInfo order;
   std::optional<Clock::time_point> ended;
   std::int64_t bytes = 0;
   int root = 0;
@@ -55,11 +55,11 @@ struct Entry {
   bool on_gpu = false;
   Dims shape;
   std::string name;
-  /// Stale without an error.
+  /// Only meaningful if `error` is set.
   std::string message;
 };
 
-/// As the stored formats spell them.
+/// The spellings that dumps and timelines use.
 std::string label_of(const ControllerId& set);
 std::string_view name_of(ErrorCode code);
 

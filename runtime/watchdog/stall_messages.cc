@@ -1,4 +1,4 @@
-#include "runtime/watchdog/wording.h"
+#include "runtime/watchdog/stall_messages.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -24,9 +24,9 @@ std::string rank_numbers(std::span<const int> ranks) {
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(parts, ", "));
 }
 
-std::string where_in_job(const Stance& stance) {
-  if (stance.controller.tag <= ChannelKey::kFirstFreeTag) return "";
-  return " in the process set of " + rank_numbers(stance.members());
+std::string where_in_job(const Stance& state) {
+  if (state.controller.tag <= ChannelKey::kFirstFreeTag) return "";
+  return " in the process set of " + rank_numbers(state.members());
 }
 
 std::string some_of(std::span<const std::string> labels, std::uint64_t count) {
@@ -40,32 +40,32 @@ std::string activity_of(const WaitState& wait_state) {
   std::vector<std::string> parts;
   parts.reserve(wait_state.blocked_threads.size());
   for (const BlockedThread& blocked_thread : wait_state.blocked_threads) {
-    const Stance* stance = wait_state.stance_in(blocked_thread.controller);
+    const Stance* state = wait_state.state_in(blocked_thread.controller);
     parts.push_back(fmt::format("waiting for {}{}{}{}", blocked_thread.operation,
-                                stance != nullptr ? where_in_job(*stance) : "",
+                                state != nullptr ? where_in_job(*state) : "",
                                 blocked_thread.location.empty() ? "" : " at ",
                                 blocked_thread.location));
   }
   std::ranges::sort(parts);
-  for (const Stance& stance : wait_state.stances) {
-    std::vector<std::string> others = stance.operations;
+  for (const Stance& state : wait_state.stances) {
+    std::vector<std::string> others = state.operations;
     for (const BlockedThread& blocked_thread : wait_state.blocked_threads) {
       const auto awaited = std::ranges::find(others, blocked_thread.operation);
-      if (blocked_thread.controller == stance.controller && awaited != others.end())
+      if (blocked_thread.controller == state.controller && awaited != others.end())
         others.erase(awaited);
     }
     if (others.empty()) continue;
-    const std::uint64_t count = stance.count - (stance.operations.size() - others.size());
-    parts.push_back(fmt::format("submitted {}{}", some_of(others, count), where_in_job(stance)));
+    const std::uint64_t count = state.count - (state.operations.size() - others.size());
+    parts.push_back(fmt::format("submitted {}{}", some_of(others, count), where_in_job(state)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
 bool may_have(const WaitState* wait_state, const ControllerId& controller,
               const std::string& operation) {
-  const Stance* stance = wait_state != nullptr ? wait_state->stance_in(controller) : nullptr;
-  if (stance == nullptr) return false;
-  const auto& labels = stance->operations;
+  const Stance* state = wait_state != nullptr ? wait_state->state_in(controller) : nullptr;
+  if (state == nullptr) return false;
+  const auto& labels = state->operations;
   return std::ranges::any_of(
       labels, [&](const std::string& label) { return label == operation || label == "join"; });
 }
@@ -100,7 +100,7 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
   }
   std::vector<std::pair<std::string, std::vector<int>>> groups(by_activity.begin(),
                                                                by_activity.end());
-  // The odd ones out come first, since the mistake is most likely theirs.
+  // The smallest groups come first, since the mistake is most likely theirs.
   std::ranges::sort(groups, {}, [](const auto& group) {
     return std::pair(group.second.size(), group.second[0]);
   });
@@ -115,30 +115,30 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
   return fmt::format("{}\n  and {} more", lines, groups.size() - kMostLinesShown);
 }
 
-std::vector<int> find_missing(const Stance& stance, const WaitStates& wait_states) {
+std::vector<int> find_missing(const Stance& state, const WaitStates& wait_states) {
   std::vector<int> missing;
-  for (const int member : stance.members()) {
-    if (!may_have(wait_states(member), stance.controller, stance.operations[0]))
+  for (const int member : state.members()) {
+    if (!may_have(wait_states(member), state.controller, state.operations[0]))
       missing.push_back(member);
   }
   return missing;
 }
 
-std::string explain_stuck_transfer(const Stance& stance, Seconds time) {
+std::string explain_stuck_transfer(const Stance& state, Seconds time) {
   return fmt::format(
       "{}{} has moved no byte for {:.0f} s, although all members have begun it "
       "(ROUNDEL_PEER_TIMEOUT): the network passes heartbeats, but no data. Check the links' MTU, "
       "or try ROUNDEL_TRANSPORT=tcp",
-      stance.operations.empty() ? "a transfer" : stance.operations[0], where_in_job(stance),
+      state.operations.empty() ? "a transfer" : state.operations[0], where_in_job(state),
       time.count());
 }
 
-std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
+std::string explain_stall(const Topology& topology, const Stance& state, Seconds waited,
                           const WaitStates& wait_states) {
-  const std::vector<int> missing = find_missing(stance, wait_states);
+  const std::vector<int> missing = find_missing(state, wait_states);
   const std::string opening =
-      fmt::format("{}{} {} waited {:.0f} s", some_of(stance.operations, stance.count),
-                  where_in_job(stance), stance.count == 1 ? "has" : "have", waited.count());
+      fmt::format("{}{} {} waited {:.0f} s", some_of(state.operations, state.count),
+                  where_in_job(state), state.count == 1 ? "has" : "have", waited.count());
   if (missing.empty()) {
     return opening +
            ", although all members have submitted it: the network passes heartbeats, "

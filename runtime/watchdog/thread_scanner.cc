@@ -1,4 +1,4 @@
-#include "runtime/watchdog/thread_census.h"
+#include "runtime/watchdog/thread_scanner.h"
 
 #include <unistd.h>
 
@@ -9,7 +9,7 @@
 namespace roundel {
 namespace {
 
-/// Their folders in /proc. None if that cannot be read.
+/// Returns the threads' folders in /proc, or none if /proc cannot be read.
 std::vector<std::string> list_threads() {
   std::vector<std::string> threads;
   std::error_code unreadable;
@@ -21,24 +21,24 @@ std::vector<std::string> list_threads() {
 
 }  // namespace
 
-ThreadCensus::ThreadCensus() : was_alone_(list_threads().size() == 1) {}
+ThreadScanner::ThreadScanner() : was_alone_(list_threads().size() == 1) {}
 
-// Only if the program had no other thread is it certain that the new ones are not its own.
-void ThreadCensus::discount_new_threads() {
+// New threads are certain not to be the program's only if the program had a single thread before.
+void ThreadScanner::exclude_new_threads() {
   if (!was_alone_) return;
-  discounted_ = list_threads();
-  std::erase(discounted_, "/proc/self/task/" + std::to_string(gettid()));
+  excluded_ = list_threads();
+  std::erase(excluded_, "/proc/self/task/" + std::to_string(gettid()));
 }
 
-Caller ThreadCensus::operator()() const {
+Caller ThreadScanner::operator()() const {
   std::string program;
   std::ifstream("/proc/self/comm") >> program;
   const auto may_call = [&](const std::string& thread) {
     std::string name;
     std::ifstream(thread + "/comm") >> name;
-    // A program's threads are named after its file, which may begin like Roundel's helpers.
+    // A program's threads are named after its executable, whose name may also start with "roundel".
     const bool is_helper = name.starts_with("roundel") && name != program;
-    return !is_helper && std::ranges::count(discounted_, thread) == 0;
+    return !is_helper && std::ranges::count(excluded_, thread) == 0;
   };
   Caller caller;
   for (const std::filesystem::path thread : list_threads()) {

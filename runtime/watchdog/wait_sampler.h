@@ -9,25 +9,26 @@
 
 namespace roundel {
 
-/// Works out this rank's standing from its teams, by looking at them now and then.
-class Survey {
+/// Builds this rank's `WaitState` for the watchdog, by sampling its controllers and waiting
+/// threads.
+class WaitSampler {
  public:
-  struct Findings {
+  struct Sample {
     WaitState wait_state;
-    /// The age of the oldest operation, whose stance comes first.
+    /// The age of the oldest open operation. Its controller comes first in `wait_state`.
     Seconds longest_wait{0};
-    /// The team in which the program has been waiting longest, and for how long.
+    /// The controller on which the program has been waiting longest, and for how long.
     std::optional<Stance> awaited;
     Seconds time_awaited{0};
-    /// The teams that are in a round over the network, and have not moved a byte for a while.
+    /// The controllers that are in a round over the network, and have not moved a byte for a while.
     std::vector<Stance> stalled_transfers;
   };
 
-  /// Operations that are younger than `notable` are left out.
-  Survey(const Context& context, const Waiters& waiters, Seconds notable)
-      : context_(context), waiters_(waiters), notable_(notable) {}
+  /// Operations that have waited less than `min_wait` are ignored.
+  WaitSampler(const Context& context, const Waiters& waiters, Seconds min_wait)
+      : context_(context), waiters_(waiters), min_wait_(min_wait) {}
 
-  Findings take(std::span<const std::shared_ptr<Controller>> controllers, Seconds now);
+  Sample take(std::span<const std::shared_ptr<Controller>> controllers, Seconds now);
 
  private:
   using OpenOperations = std::vector<std::vector<Operation*>>;
@@ -39,30 +40,31 @@ class Survey {
     Seconds last_round{0};
   };
 
-  /// Returns whether any team has moved.
+  /// Returns whether any controller has made progress.
   bool note_progress(std::span<const std::shared_ptr<Controller>> controllers, Seconds now);
-  /// Returns each team's operations that are notable.
-  OpenOperations age(std::span<const std::shared_ptr<Controller>> controllers, Seconds now);
-  Stance stance_of(const Controller& controller, std::span<Operation* const> open) const;
+  /// Returns each controller's operations that have waited at least `min_wait`.
+  OpenOperations find_old_operations(std::span<const std::shared_ptr<Controller>> controllers,
+                                     Seconds now);
+  Stance state_of(const Controller& controller, std::span<Operation* const> open) const;
   void add_blocked_threads(WaitState& wait_state, std::span<const Waiters::Entry> waiting,
                            std::span<const std::shared_ptr<Controller>> controllers,
                            const OpenOperations& open) const;
   void count_other_threads(WaitState& wait_state, std::span<const Waiters::Entry> waiting) const;
-  void find_awaited(Findings& findings, std::span<const Waiters::Entry> waiting,
+  void find_awaited(Sample& sample, std::span<const Waiters::Entry> waiting,
                     std::span<const std::shared_ptr<Controller>> controllers,
                     const OpenOperations& open, Seconds now);
-  void examine_transfer(Findings& findings, const Controller& controller,
+  void examine_transfer(Sample& sample, const Controller& controller,
                         std::span<Operation* const> open, Seconds now) const;
   std::string label(const Operation& operation, const Controller& controller) const;
 
   const Context& context_;
   const Waiters& waiters_;
-  Seconds notable_;
+  Seconds min_wait_;
   std::map<ControllerId, Progress> progress_;
   /// When each thread was first seen waiting for the operation that it waits for now.
   std::map<std::pair<int, const Operation*>, Seconds> waiting_since_;
-  /// When a team last moved, or had an operation that was not yet notable.
-  Seconds last_stir_{0};
+  /// When a controller last made progress, or had a new operation.
+  Seconds last_activity_{0};
 };
 
 }  // namespace roundel

@@ -1,4 +1,4 @@
-// What the watchdog says.
+// Formats the watchdog's warnings and errors.
 #pragma once
 
 #include <span>
@@ -11,19 +11,20 @@
 
 namespace roundel {
 
-/// The same on every member that submits it.
+/// An operation's label, which is the same on every member that submits it.
 std::string label_in_controller(const Operation& operation, const ChannelKey& controller, int rank);
 
-/// A line for each of those ranks on what it waits for. Ranks that are alike share one.
+/// One line for each of those ranks, which says what it waits for. Ranks with the same text share a
+/// line.
 std::string list_waits(const Topology& topology, std::span<const int> ranks,
                        const WaitStates& wait_states);
-/// The members that have not submitted the oldest operation of a stance.
-std::vector<int> find_missing(const Stance& stance, const WaitStates& wait_states);
+/// The members that have not submitted the controller's oldest open operation.
+std::vector<int> find_missing(const Stance& state, const WaitStates& wait_states);
 
-std::string explain_stuck_transfer(const Stance& stance, Seconds time);
+std::string explain_stuck_transfer(const Stance& state, Seconds time);
 
-/// Says that the oldest operation of a stance has waited that long, and for whom.
-std::string explain_stall(const Topology& topology, const Stance& stance, Seconds waited,
+/// Says how long the controller's oldest operations have waited, and for which ranks.
+std::string explain_stall(const Topology& topology, const Stance& state, Seconds waited,
                           const WaitStates& wait_states);
 /// Such as "ranks 0-3, 7", or for a few, each with its host and process.
 std::string name_ranks(const Topology& topology, std::span<const int> ranks);

@@ -1,4 +1,4 @@
-#include "runtime/diagnostics/entry.h"
+#include "runtime/diagnostics/operation_record.h"
 
 #include <fmt/core.h>
 
@@ -9,7 +9,7 @@
 
 namespace roundel {
 
-std::string Entry::action() const {
+std::string OperationRecord::action() const {
   if (control == Control::none) return std::string(name_of(collective));
   Signature signature;
   signature.control = control;
