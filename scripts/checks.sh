@@ -8,25 +8,23 @@ lint() {
   ruff check
   ruff format --check
   mypy
+  lint-imports
   python scripts/tidy.py build/release
 }
 
-# The folders of tests/cpp that run under the sanitizers.
+# The C++ test programs that run under the sanitizers.
 read -ra suites <<<"${SANITIZED_SUITES:-core gpu}"
 
-# By Clang and unoptimised, since these tests take far longer to compile than to run.
+# Takes a preset of CMakePresets.json, and then any targets besides the tests.
 build_with_sanitizer() {
-  local folder=build/$1
-  cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_CXX_FLAGS="-O0 -gline-tables-only -Wno-deprecated-declarations" \
-    -DROUNDEL_SANITIZE="$2" -DROUNDEL_TESTS=ON -DROUNDEL_BENCHMARKS=OFF -DROUNDEL_CUDA=OFF -DROUNDEL_MPI=OFF -DROUNDEL_VERBS=OFF
-  cmake --build "$folder" --parallel "$(nproc)" --target "${suites[@]/#/test_}" "${@:3}"
+  cmake --preset "$1" --log-level=WARNING
+  cmake --build "build/$1" --parallel "$(nproc)" --target "${suites[@]/#/test_}" "${@:2}"
 }
 
 build_with_sanitizers() {
   need_packages "${BUILD_PACKAGES[@]}" catch2 clang-22 libclang-rt-22-dev
-  build_with_sanitizer asan address,undefined fuzz_decoders
-  build_with_sanitizer tsan thread
+  build_with_sanitizer asan fuzz_decoders
+  build_with_sanitizer tsan
 }
 
 # Side by side, since they mostly wait.

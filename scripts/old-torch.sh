@@ -4,12 +4,9 @@ OLD_TORCH=build/old-torch
 
 need_old_torch() {
   [[ -x $OLD_TORCH/bin/pip ]] || .venv/bin/python -m venv $OLD_TORCH
-  cmp -s requirements/old-torch.txt $OLD_TORCH/stamp && return
   .venv/bin/python -c 'import sys; sys.exit(sys.version_info >= (3, 12))' ||
     die "PyTorch 2.1 needs Python 3.10 or 3.11; remove .venv, and name one in PYTHON"
-  echo "dev: installing requirements/old-torch.txt (a download of a few gigabytes)"
-  $OLD_TORCH/bin/pip install -q --no-compile -r requirements/old-torch.txt
-  cp requirements/old-torch.txt $OLD_TORCH/stamp
+  install_group $OLD_TORCH old-torch
 }
 
 # Copies Roundel's files out of .venv, so that nothing is built against the other PyTorch.

@@ -32,7 +32,7 @@ build_wheel() {
   need_packages "${BUILD_PACKAGES[@]}" "${RUN_PACKAGES[@]}" "${MPICH_PACKAGES[@]}"
   python=$(find_python_312)
   [[ -x $tools/pip ]] || "$python" -m venv "${tools%/bin}"
-  "$tools/pip" install -q -r requirements/wheel.txt
+  install_group "${tools%/bin}" wheel
   rm -rf "$work/raw" dist/roundel-*.whl
   "$tools/pip" wheel -q --no-build-isolation --no-deps -w "$work/raw" -Cbuild-dir="$work" .
   [[ -f $work/lib/libroundel_cuda.so ]] ||
@@ -49,7 +49,7 @@ build_gpu_bundle() {
   local bundle=build/roundel-gpu-bundle
   rm -rf "$bundle"
   mkdir -p "$bundle"/{benchmarks,tests}
-  build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" dist/roundel-*.whl hypothesis psutil
+  build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" dist/roundel-*.whl hypothesis
   build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" --no-deps pytest-timeout
   cp -r tests/python tests/testbed "$bundle/tests"
   cp -r docs examples pyproject.toml LICENSE "$bundle"

@@ -58,17 +58,24 @@ need_clusters() {
   [[ -x build/impi/bin/mpiexec ]] || pip install -q --prefix build/impi impi-rt
 }
 
-# Takes the name of a file in requirements/. A stamp saves asking pip while those are unchanged.
+# Takes a virtual environment's folder, and a dependency group of pyproject.toml. A stamp saves
+# asking pip again while that file is unchanged.
+install_group() {
+  local stamp=$1/$2.stamp
+  cmp -s pyproject.toml "$stamp" && return
+  echo "dev: installing the dependency group $2 into $1"
+  "$1/bin/pip" install -q 'pip>=25.1'
+  "$1/bin/pip" install -q --no-compile --group "$2"
+  cp pyproject.toml "$stamp"
+}
+
+# Takes a dependency group. Most include PyTorch, which is a download of a few gigabytes.
 need_requirements() {
   [[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv
   export PATH=$PWD/.venv/bin:$PATH
   # Modules are compiled at their first import. Uncached, that would cost every rank seconds.
   unset PYTHONDONTWRITEBYTECODE
-  local stamp=.venv/$1.stamp
-  cat requirements/*.txt | cmp -s - "$stamp" && return
-  echo "dev: installing requirements/$1.txt (PyTorch is a download of a few gigabytes)"
-  pip install -q --no-compile -r "requirements/$1.txt"
-  cat requirements/*.txt >"$stamp"
+  install_group .venv "$1"
 }
 
 # Builds into build/release and installs into .venv, so that edits to Python take effect at once.
