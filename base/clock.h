@@ -1,3 +1,4 @@
+// The monotonic clock, and the deadlines of waits during start-up.
 #pragma once
 
 #include <chrono>
@@ -12,15 +13,15 @@ inline Clock::time_point after(Seconds delay) {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(delay);
 }
 
-/// How long a blocked thread goes without looking for interrupts and dead peers.
+/// The longest that a blocked thread sleeps before it checks for interrupts and dead peers.
 inline constexpr std::chrono::milliseconds kLongestSleep{100};
 
-/// The limits of a wait during start-up.
+/// A time limit on a wait during start-up, and a callback that may interrupt the wait by throwing.
 struct Deadline {
   Clock::time_point time;
   std::function<void()> check_interrupt;
 
-  /// Call it between short waits.
+  /// Also runs `check_interrupt`, so call it between short waits.
   bool has_passed() const {
     if (check_interrupt) check_interrupt();
     return Clock::now() >= time;

@@ -1,3 +1,4 @@
+// Properties and names of data types, reduce ops, collectives and compression modes.
 #pragma once
 
 #include <array>
@@ -12,7 +13,7 @@ constexpr bool is_float(DType dtype) { return dtype <= DType::bfloat16; }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::int8 && dtype <= DType::uint64; }
 constexpr bool is_complex(DType dtype) { return dtype >= DType::complex64; }
 
-/// A complex element is handled as two of this type.
+/// The type of one scalar. A complex element is handled as two scalars.
 constexpr DType scalar_type(DType dtype) {
   if (dtype == DType::complex64) return DType::float32;
   return dtype == DType::complex128 ? DType::float64 : dtype;
@@ -20,8 +21,8 @@ constexpr DType scalar_type(DType dtype) {
 
 constexpr int scalars_per_element(DType dtype) { return is_complex(dtype) ? 2 : 1; }
 
-/// The scalar in which elements cross between hosts. Only float32 is cast, not the parts of a
-/// complex64. int8 is no cast: its algorithm takes float32.
+/// The scalar type that is sent between hosts. Compression casts only float32, and not complex64.
+/// int8 compression is not a cast: its algorithm takes float32 and quantizes it.
 constexpr DType wire_type(DType dtype, Compression compression) {
   const bool casts = compression == Compression::fp16 || compression == Compression::bf16;
   if (dtype != DType::float32 || !casts) return scalar_type(dtype);
@@ -38,7 +39,7 @@ inline constexpr std::array<std::string_view, 11> kCollectiveNames{
     "reduce",    "gather",    "scatter",   "send",     "receive"};
 inline constexpr std::array<std::string_view, 4> kCompressionNames{"none", "fp16", "bf16", "int8"};
 
-/// Empty for a value outside its enumeration.
+/// Returns an empty name for a value outside its enumeration.
 template <class Enum>
 constexpr std::string_view name_in(std::span<const std::string_view> names, Enum value) {
   const auto index = static_cast<std::size_t>(value);

@@ -1,3 +1,4 @@
+// Helpers that build and throw `Error` with a formatted message.
 #pragma once
 
 #include <fmt/core.h>
@@ -27,7 +28,7 @@ template <class... Args>
   throw make_error(ErrorCode::invalid_argument, format, std::forward<Args>(args)...);
 }
 
-/// Passes a system call's result through, unless it is a failure.
+/// Returns a system call's result, or throws with errno's text if the result is negative.
 template <class Result>
 Result check_system(Result result, std::string_view action) {
   if (result < 0) {
@@ -36,7 +37,8 @@ Result check_system(Result result, std::string_view action) {
   return result;
 }
 
-/// A plain copy would share its text by a count that ThreadSanitizer cannot see.
+/// For passing an error to another thread. A plain copy shares its message through a reference
+/// count that ThreadSanitizer cannot see.
 inline Error deep_copy(const Error& error) { return {error.code(), error.what(), error.failure()}; }
 
 /// The exception being handled, as an Error.

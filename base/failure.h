@@ -1,4 +1,5 @@
-// A `Failure` travels as data. It becomes text only here, for an error's message.
+// Serialization and messages for `Failure`. Ranks pass a failure around as data, and it is rendered
+// as text only here.
 #pragma once
 
 #include <string_view>
@@ -8,10 +9,10 @@
 
 namespace roundel {
 
-/// As dumps and the launcher's messages spell it.
+/// The spelling used in dumps and in messages to the launcher.
 std::string_view name_of(Failure::Kind kind);
 
-/// What an operation gets that the failure has ended.
+/// The error for an operation that `failure` has ended.
 Error error_of(Failure failure);
 
 void write_failure(Writer& writer, const Failure& failure);

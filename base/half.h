@@ -50,7 +50,7 @@ struct Float16 {
     std::uint32_t narrow = 0;
     if (magnitude >= 0x47800000U) {  // 65536 and up, or NaN
       narrow = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;
-    } else if (magnitude < 0x38800000U) {  // A subnormal's last place is that of 0.5F.
+    } else if (magnitude < 0x38800000U) {  // Subnormal: adding 0.5F rounds it to a step of 2^-24.
       narrow = same_bits<std::uint32_t>(same_bits<float>(magnitude) + 0.5F) - 0x3f000000U;
     } else {
       narrow = (magnitude - 0x38000000U + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
@@ -60,8 +60,9 @@ struct Float16 {
   ROUNDEL_HOST_DEVICE explicit operator float() const {
     const std::uint32_t magnitude = bits & 0x7fffU;
     std::uint32_t wide = (magnitude << 13) + (magnitude >= 0x7c00U ? 0x70000000U : 0x38000000U);
-    if (magnitude < 0x400U)
+    if (magnitude < 0x400U) {
       wide = same_bits<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+    }
     return same_bits<float>(wide | ((bits & 0x8000U) << 16));
   }
 #endif

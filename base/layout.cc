@@ -13,7 +13,7 @@
 namespace roundel {
 namespace {
 
-/// Calls `copy(offset, stride, length)` for each stretch of the innermost dimension.
+/// Calls `copy(offset, stride, length)` for each run along the innermost dimension.
 template <class Copy>
 void for_each_row(const StridedLayout& layout, std::int64_t first, std::int64_t count, Copy copy) {
   const std::size_t inner = layout.shape.size() - 1;

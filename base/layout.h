@@ -1,4 +1,5 @@
-// Where a tensor's elements lie. "Logical order" is row-major order over its shape.
+// Shapes, strides and overflow-checked sizes of tensors. "Logical order" is row-major order over a
+// tensor's shape, whatever its strides are.
 #pragma once
 
 #include <cstddef>
@@ -50,15 +51,18 @@ inline bool is_contiguous(const Tensor& tensor) {
   return true;
 }
 
-/// For a tensor that is contiguous once permuted (channels-last, say), its dimensions from the
-/// outermost in memory to the innermost. Empty for every other tensor, contiguous ones included.
+/// For a tensor that is contiguous after a permutation (such as channels-last), returns its
+/// dimensions from the outermost in memory to the innermost. Returns nothing for any other tensor,
+/// including a contiguous one.
 Dims dense_permutation(const Tensor& tensor);
 
-/// A tensor's shape and strides in scalars, with neighbouring dimensions merged where they can be.
+/// Packs and unpacks a strided tensor. Shape and strides count scalars, and adjacent dimensions are
+/// merged where possible.
 struct StridedLayout {
   explicit StridedLayout(const Tensor& tensor);
 
-  /// Copy `count` scalars, from the `first` in logical order, out of or into the tensor at `base`.
+  /// These copy `count` scalars out of or into the tensor at `base`, starting at index `first` in
+  /// logical order.
   void gather(const std::byte* base, std::int64_t first, std::int64_t count, std::byte* to) const;
   void scatter(std::byte* base, std::int64_t first, std::int64_t count,
                const std::byte* from) const;

@@ -13,8 +13,8 @@
 namespace roundel {
 namespace {
 
-/// Each line is one `write` to a file opened for appending, so ranks can share the file. spdlog's
-/// own sink cuts lines where its buffer ends.
+/// Appends each line with a single `write`, so that ranks can share one file. spdlog's own file
+/// sink splits a line when its buffer fills.
 class AppendingSink final : public spdlog::sinks::base_sink<std::mutex> {
  public:
   explicit AppendingSink(Descriptor file) : file_(std::move(file)) {}
@@ -23,7 +23,7 @@ class AppendingSink final : public spdlog::sinks::base_sink<std::mutex> {
   void sink_it_(const spdlog::details::log_msg& message) override {
     spdlog::memory_buf_t line;
     formatter_->format(message, line);
-    // spdlog reports this on standard error, and the job goes on.
+    // spdlog reports the exception on standard error, and the job continues.
     check_system(::write(file_.get(), line.data(), line.size()), "write to ROUNDEL_LOG_FILE");
   }
   void flush_() override {}

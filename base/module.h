@@ -1,4 +1,5 @@
-// Backends live in libraries beside the core's own, and are loaded at their first use.
+// Loads optional backends (MPI, verbs, CUDA). Each is a shared library in the same folder as the
+// core library, and is loaded on first use.
 #pragma once
 
 #include <string>
@@ -11,7 +12,7 @@ bool module_is_built(const std::string& name);
 /// Throws `unsupported` with the reason if it cannot be loaded.
 void* module_entry(const std::string& name);
 
-/// The object that this entry point returns.
+/// Loads the module and returns the object that its entry point provides.
 template <class Module>
 Module& load_module(const std::string& name) {
   return *reinterpret_cast<Module* (*)()>(module_entry(name))();

@@ -4,7 +4,7 @@
 
 namespace roundel {
 
-/// Starts to bring a whole object into the cache, since it is about to be written.
+/// Prefetches every cache line of an object that is about to be written.
 template <class T>
 void prefetch_for_writing(const T& object) {
   for (std::size_t offset = 0; offset < sizeof object; offset += 64) {

@@ -7,8 +7,8 @@
 
 namespace roundel {
 
-/// Spells out control characters, as in "\x1b", so that a tensor's name or a peer's message cannot
-/// steer the terminal that shows it. Newlines and tabs stay unless the text is to be `one_line`.
+/// Escapes control characters, as in "\x1b", so that a tensor's name or a peer's message cannot
+/// control the terminal. Newlines and tabs are kept unless `one_line` is set.
 inline std::string printable(std::string_view text, bool one_line = false) {
   std::string shown;
   shown.reserve(text.size());

@@ -1,3 +1,4 @@
+// File descriptors, forks, threads and other properties of this process.
 #pragma once
 
 #include <unistd.h>
@@ -27,7 +28,7 @@ class Descriptor {
   int fd_;
 };
 
-/// Changes in the child of every fork. Unlike getpid, it costs no system call.
+/// A counter that increases in the child of every fork. Unlike getpid, it needs no system call.
 int fork_generation();
 
 /// The kernel's id of the calling thread. Only the first call costs a system call.
@@ -41,11 +42,12 @@ std::string this_hostname();
 /// 128 random bits, in hexadecimal.
 std::string random_token();
 
-/// If this process exits with a failure, it lingers for a moment first. Call it when a peer has
-/// gone, so that the launcher sees that peer's exit status before the ones that it caused.
+/// Makes this process sleep for a second if it exits with a nonzero status. Call it after a peer is
+/// lost, so that the launcher sees that peer's exit status before the exits that it caused.
 void let_peer_exit_first();
 
-/// Names the calling thread and keeps the program's signals away from it.
+/// Names the calling thread and blocks asynchronous signals in it, so that the program's own
+/// threads receive them.
 void become_helper_thread(const char* name);
 
 }  // namespace roundel

@@ -1,3 +1,4 @@
+// Dispatch from a `DType` to the C++ type of its scalars.
 #pragma once
 
 #include <cstdint>

@@ -2,7 +2,7 @@
 
 namespace roundel {
 
-/// Tells the core that this is a loop that only waits.
+/// Hints to the CPU that this is a spin loop.
 inline void relax_cpu() {
 #ifdef __x86_64__
   __builtin_ia32_pause();

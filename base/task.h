@@ -1,8 +1,8 @@
-// Coroutines that let an algorithm read as straight-line code, yet never block a thread.
+// Coroutines that let an algorithm be written as sequential code without blocking a thread.
 //
-// A Task starts when it is awaited. A Strand owns a chain of tasks whose innermost one waits for a
-// condition. Whoever advances the strand tests that condition, so one thread serves many strands,
-// and any wait is aborted by destroying its strand.
+// A `Task` starts when it is awaited. A `Strand` owns a chain of tasks, the innermost of which
+// waits for a condition. `Strand::advance` tests that condition and resumes the task if it holds.
+// So one thread can serve many strands, and destroying a strand aborts its wait.
 #pragma once
 
 #include <coroutine>
@@ -15,7 +15,7 @@ namespace roundel {
 
 struct TaskFrame;
 
-/// Where a strand stands: the innermost task, and what it waits for.
+/// Where a strand is suspended: its innermost task, and the condition that the task waits for.
 struct Suspension {
   TaskFrame* frame = nullptr;
   bool (*test)(void*) = nullptr;
@@ -66,7 +66,8 @@ class [[nodiscard]] Task {
   }
 
   bool await_ready() const noexcept { return false; }
-  // A plain call: symmetric transfer would grow the stack in builds that make no tail calls.
+  // Resumes with a plain call. Symmetric transfer would grow the stack in builds without tail
+  // calls.
   template <class Promise>
   bool await_suspend(std::coroutine_handle<Promise> caller) {
     frame_->parent = &caller.promise();
@@ -100,13 +101,13 @@ struct [[nodiscard]] Until {
   void await_resume() const noexcept {}
 };
 
-/// Waits for a condition whose change comes with a wake-up.
+/// Waits for a condition. Whatever makes it true must also wake the thread that runs the strand.
 template <class Condition>
 Until<Condition> until(Condition condition) {
   return {std::move(condition), false};
 }
 
-/// Waits for a condition that changes silently, so that sleeps must stay short.
+/// Waits for a condition that changes without a wake-up, so the thread must keep polling it.
 template <class Condition>
 Until<Condition> poll_until(Condition condition) {
   return {std::move(condition), true};
@@ -120,7 +121,8 @@ class Strand {
   Strand(const Strand&) = delete;
   Strand& operator=(const Strand&) = delete;
 
-  /// Runs to the next wait if it can, and says whether it did. Rethrows what the tasks throw.
+  /// Runs to the next wait if the current one is over, and returns whether it ran. Rethrows what
+  /// the tasks throw.
   bool advance() {
     if (suspension_.test != nullptr && !suspension_.test(suspension_.condition)) return false;
     for (TaskFrame* frame = suspension_.frame; frame != nullptr; frame = frame->parent) {
@@ -131,7 +133,7 @@ class Strand {
     return true;
   }
 
-  /// Gets as far as it can, and says whether that is the end.
+  /// Advances as far as possible, and returns whether the root task has finished.
   bool finish() {
     while (!done() && advance()) {
     }
@@ -146,7 +148,8 @@ class Strand {
   Suspension suspension_;
 };
 
-/// Runs tasks side by side until all have ended. They must wait only `until`, and never poll.
+/// Runs tasks concurrently until all have finished. They may wait with `until`, but not with
+/// `poll_until`.
 template <class... Tasks>
 Task<> together(Tasks... tasks) {
   std::list<Strand> strands;

@@ -1,4 +1,5 @@
-// Messages between ranks: plain values in the host's byte order, and length-prefixed text.
+// Serialization of messages between ranks: plain values in host byte order, and length-prefixed
+// strings.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +31,7 @@ class Writer {
   void clear() { size_ = 0; }
 
  private:
-  // Not std::string::append, which is a call into the library for every few bytes.
+  // Avoids std::string::append, which would make a library call for every few bytes.
   char* extend(std::size_t count) {
     size_ += count;
     if (size_ > buffer_.size()) buffer_.resize(2 * size_);
@@ -41,7 +42,7 @@ class Writer {
   std::size_t size_ = 0;
 };
 
-/// Never reads past the end, whatever the bytes are.
+/// Reads what a `Writer` wrote. It throws instead of reading past the end, whatever the bytes are.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {}

@@ -11,35 +11,36 @@
 
 namespace roundel {
 
-/// What one member posted, as another sees it.
+/// One member's message, as the receiver sees it.
 struct Parcel {
   std::span<const std::byte> common;
   const std::byte* lane = nullptr;
 };
 
-/// A forum in which a member can also address each of the others.
+/// A `ControlChannel` whose members can also send different data to each peer, as in an alltoall.
 ///
-/// An outbox starts with a common part that everyone gets, followed by one lane for each member.
-/// Over shared memory, a parcel points into the sender's outbox and nothing is copied.
+/// An outbox starts with a common part that every member receives, followed by one *lane* for each
+/// member, which only that member receives. Over shared memory, a received message points into the
+/// sender's outbox, and nothing is copied.
 class Channel : public ControlChannel {
  public:
-  /// Small enough to stay in cache, and large enough that a step's latency is noise.
+  /// Small enough to stay in cache, and large enough to amortize a step's latency.
   static constexpr std::int64_t kLeastCapacity = 256 << 10;
 
   Channel(int rank, int size) : ControlChannel(rank, size, capacity_for(size)) {}
 
-  /// A member's lanes begin with the next member's, and end with its own. So both of a pair use the
-  /// first, and each can write to cache lines that it has just read.
+  /// A sender's lanes start with the next member's and end with its own. So with two members both
+  /// use lane 0, and each can write to cache lines that it has just read.
   int lane_index(int from, int to) const {
     return to > from ? to - from - 1 : to - from - 1 + size();
   }
 
-  /// Lanes are `lane_stride` apart. `lane_bytes`, if given, says how much each member gets.
+  /// Lanes are `lane_stride` bytes apart. `lane_bytes`, if given, is the size for each member.
   virtual void post(std::int64_t common_bytes, std::int64_t lane_stride,
                     std::span<const std::int64_t> lane_bytes) = 0;
-  /// Valid from a step's arrival until the next post.
+  /// Valid from when the step has arrived until the next post.
   virtual Parcel parcel(int member) const = 0;
-  /// Whether parcels point into the senders' outboxes, so that what is not read costs nothing.
+  /// Whether received messages point into the senders' outboxes, so that unread bytes cost nothing.
   virtual bool shares_outboxes() const { return false; }
 
   void publish(std::int64_t bytes) final { post(bytes, 0, {}); }

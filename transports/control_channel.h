@@ -8,9 +8,10 @@
 
 namespace roundel {
 
-/// Where a fixed group of ranks all tell each other something, in steps that they take together.
+/// A repeated allgather of messages among a fixed group of ranks, which proceed in lockstep.
 ///
-/// In a step, each member fills its outbox, posts it, and reads everyone's once all have arrived.
+/// In each step, every member fills its outbox (the send buffer) and posts it. Once all messages
+/// have arrived, it reads them.
 class ControlChannel {
  public:
   ControlChannel(int rank, int size, std::int64_t capacity)
@@ -24,17 +25,18 @@ class ControlChannel {
   int size() const { return size_; }
   std::int64_t capacity() const { return capacity_; }
 
-  /// The next step's outbox. It may be filled while the last step's posts are still being read.
+  /// The outbox for the next step. It may be filled while the last step's messages are being read.
   virtual std::byte* outbox() = 0;
   virtual void publish(std::int64_t bytes) = 0;
-  /// Whether the posted step is complete. It may throw `peer_lost` if it never will be.
+  /// Whether all messages of the posted step have arrived. It may throw `peer_lost` if they never
+  /// will.
   virtual bool arrived() = 0;
-  /// Between steps: whether another member has begun the next. Throws like `arrived`.
+  /// Between steps: whether another member has posted the next step. Throws like `arrived`.
   virtual bool anyone_posted() = 0;
-  /// Valid from a step's arrival until the next post.
+  /// Valid from when the step has arrived until the next post.
   virtual std::span<const std::byte> message(int member) const = 0;
 
-  /// Posts now; awaiting the result waits for the arrival.
+  /// Posts immediately, and returns an awaitable for the step's arrival.
   auto step(std::int64_t bytes) {
     publish(bytes);
     return until([this] { return arrived(); });

@@ -16,15 +16,15 @@ namespace {
 constexpr std::size_t kMeasuredBytes = 1 << 20;
 constexpr int kMeasurements = 3;
 /// A fabric that needs longer for one exchange is broken, whatever the link's speed.
-constexpr Seconds kLongestExchange{10};
+constexpr Seconds kExchangeTimeout{10};
 
-/// The median, after one exchange that makes the connections.
+/// Returns the median time. A warm-up exchange, which makes the connections, is not counted.
 Seconds time_exchanges(FabricTrial& trial, std::string_view name, const Topology& topology,
                        const Deadline& deadline) {
   std::vector<Seconds> times;
   for (int count = 0; count <= kMeasurements; ++count) {
     const Clock::time_point start = Clock::now();
-    const Deadline limit{std::min(deadline.time, after(kLongestExchange)),
+    const Deadline limit{std::min(deadline.time, after(kExchangeTimeout)),
                          deadline.check_interrupt};
     if (const std::optional<int> late = trial.exchange(kMeasuredBytes, limit)) {
       fail(ErrorCode::system, "data does not get through {} to {}", name, topology.describe(*late));

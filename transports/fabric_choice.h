@@ -1,4 +1,4 @@
-// The choice of the fabric that carries data between hosts.
+// Measures the available fabrics, and chooses the one that carries data between hosts.
 #pragma once
 
 #include <optional>
@@ -18,17 +18,17 @@ struct FabricCandidate {
   Fabric* fabric;
   /// See `FabricCapabilities`.
   double cpu_cost_factor;
-  /// On the slowest link, in each direction. 0 if it does not work.
+  /// The bandwidth of the slowest link, in each direction. 0 if the fabric does not work.
   double bytes_per_second = 0;
   std::optional<Error> problem{};
 };
 
-/// Has the first rank of each host trade a few MiB with its neighbours over each candidate. All
-/// ranks call it, and get the same speeds.
+/// Times an exchange of a few MiB over each candidate, between the first ranks of neighbouring
+/// hosts. All ranks must call it, and all get the same results.
 void measure_fabrics(Bootstrap& bootstrap, const Topology& topology,
                      std::span<FabricCandidate> candidates, const Deadline& deadline);
 
-/// Throws the first one's problem if none works.
+/// The fastest after weighting by CPU cost. If none works, it throws the first one's error.
 const FabricCandidate& fastest_of(std::span<const FabricCandidate> candidates);
 
 /// Such as "tcp 9.4 Gbit/s, mpi 4.1 Gbit/s".

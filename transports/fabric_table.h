@@ -1,5 +1,5 @@
-// The fabrics that can carry bytes between hosts. To add one, implement `Fabric` in a folder of its
-// own and give it a row in fabric_table.cc.
+// The table of fabrics that can carry bytes between hosts. To add one, implement `Fabric` in its
+// own folder and add a row in fabric_table.cc. See docs/developers/adding-a-fabric.md.
 #pragma once
 
 #include <functional>
@@ -18,8 +18,8 @@
 
 namespace roundel {
 
-/// What a fabric may use to start. Only `topology`, `settings`, `connections` and `tcp` outlive
-/// start-up.
+/// What a fabric may use while it opens. Only `topology`, `settings`, `connections` and `tcp`
+/// remain valid after start-up.
 struct FabricContext {
   Bootstrap& bootstrap;
   const Topology& topology;
@@ -34,38 +34,38 @@ struct FabricContext {
 
 struct OpenFabric {
   std::unique_ptr<Fabric> fabric;
-  /// By rank. TCP serves the peers that it does not reach. Empty if it reaches all.
+  /// Whether the fabric reaches each rank. TCP serves the others. Empty means that it reaches all.
   std::vector<bool> reaches{};
-  /// Called if no data got through when its speed was measured, just before it is closed.
+  /// Called if the speed measurement failed, just before the fabric is closed.
   std::function<void()> on_failed_measurement{};
 };
 
 struct FabricCapabilities {
-  /// Its measured time counts this many times when fabrics are compared. That stands for the CPU
-  /// time which it takes from the program, and keeps noise from deciding between two that both
-  /// fill the link.
+  /// Its measured time is multiplied by this when fabrics are compared. The factor represents the
+  /// CPU time that it takes from the program, and keeps noise from deciding between two fabrics
+  /// that both saturate the link.
   double cpu_cost_factor = 1;
-  /// If it carries the data, it carries negotiation too.
+  /// If this fabric is chosen for data, it also carries negotiation.
   bool has_low_latency = false;
-  /// It also carries negotiation for a data fabric without low latency.
+  /// This fabric carries negotiation when the one chosen for data lacks `has_low_latency`.
   bool negotiates_for_others = false;
 };
 
-/// All ranks call `probe` and `open` together, and must get the same outcome. `try_on_all` sees to
-/// that.
+/// One row of the table. All ranks call `probe` and `open` together, and must get the same outcome,
+/// which `try_on_all` ensures.
 struct FabricType {
-  /// As ROUNDEL_TRANSPORT spells it.
+  /// The value of ROUNDEL_TRANSPORT.
   std::string_view name;
-  /// As a sentence spells it.
+  /// The name in messages.
   std::string_view title;
-  /// Whether ROUNDEL_TRANSPORT=auto should try it. It loads no library.
+  /// Whether ROUNDEL_TRANSPORT=auto should try to open it. It must not load a library.
   bool (*probe)(const FabricContext&);
-  /// Throws why the fabric cannot start.
+  /// Throws with the reason if the fabric cannot start.
   OpenFabric (*open)(const FabricContext&);
   FabricCapabilities capabilities;
 };
 
-/// In the order in which they are opened, so TCP is the first.
+/// The fabrics in the order in which they are opened. TCP is first.
 std::span<const FabricType> fabric_table();
 
 }  // namespace roundel

@@ -19,7 +19,7 @@ std::optional<int> FabricTrial::exchange(std::size_t bytes, const Deadline& dead
       transfers.emplace_back(peer, Transfer(*stream, direction).add(buffer.data(), bytes));
     }
   }
-  // A sleep would distort a measurement, so it begins only once the exchange is slow anyway.
+  // Sleeping would distort the measurement, so spin until the exchange is clearly slow.
   for (const Clock::time_point slow = after(kLongestSleep);;) {
     std::optional<int> late;
     for (auto& [peer, transfer] : transfers) {
@@ -37,9 +37,9 @@ std::optional<int> FabricTrial::exchange(std::size_t bytes, const Deadline& dead
 }
 
 std::set<int> neighbours_in_ring(std::span<const int> ring, int rank) {
-  const int place = index_of(ring, rank);
-  if (place < 0 || ring.size() == 1) return {};
-  return {ring[(place + 1) % ring.size()], ring[(place + ring.size() - 1) % ring.size()]};
+  const int position = index_of(ring, rank);
+  if (position < 0 || ring.size() == 1) return {};
+  return {ring[(position + 1) % ring.size()], ring[(position + ring.size() - 1) % ring.size()]};
 }
 
 }  // namespace roundel

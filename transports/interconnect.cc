@@ -47,7 +47,7 @@ void Interconnect::open_available(const FabricContext& context, const Log& log) 
     }
   }
   if (context.topology.rank != 0) return;
-  // One fabric may drive the device that another could not, as MPI can for verbs.
+  // Warn only if TCP is all that is left, since MPI may drive a device that verbs could not.
   const LogLevel level = others_.empty() ? LogLevel::warning : LogLevel::info;
   for (const std::string& problem : problems) log(level, "using {}, since {}", working, problem);
 }

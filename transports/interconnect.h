@@ -10,12 +10,13 @@
 
 namespace roundel {
 
-/// What a communicator's streams to one peer are for.
+/// The purpose of a stream. A communicator has a separate stream to a peer for each.
 enum class Flow : std::uint8_t { negotiation, inputs, results, flat };
 inline constexpr int kFlows = 4;
 
-/// Everything that does not go through shared memory. It opens the fabric that ROUNDEL_TRANSPORT
-/// names, or else all that might work, and measures them. All ranks choose the same.
+/// Owns the open fabrics, which carry everything that does not go through shared memory. It opens
+/// the one that ROUNDEL_TRANSPORT names, or else opens all that are available and measures them.
+/// All ranks make the same choice.
 class Interconnect {
  public:
   Interconnect(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
@@ -26,11 +27,12 @@ class Interconnect {
   std::string_view name_for(Flow flow) const { return fabric_for(flow).type.name; }
   /// For each rank, why its devices were chosen or rejected.
   const std::vector<std::vector<std::string>>& device_notes() const { return device_notes_; }
-  /// The speeds that the choice of a fabric went by. Empty if there was none to make.
+  /// The measured speeds, for the start-up report. Empty if there was only one candidate.
   const std::string& measured_speeds() const { return measured_speeds_; }
 
   std::unique_ptr<Stream> connect(int peer, int channel_tag, Flow flow);
-  /// Has the doorbell rung for what streams wait for. Returns false if some must be polled.
+  /// Arranges for the doorbell to ring when a waiting stream can make progress. Returns false if
+  /// some stream must be polled.
   bool prepare_to_sleep();
 
  private:
@@ -47,7 +49,7 @@ class Interconnect {
     return flow == Flow::negotiation ? *negotiation_ : *data_;
   }
 
-  /// The others send their addresses over TCP, so it is destroyed after them and polled last.
+  /// The other fabrics exchange addresses over TCP, so it is destroyed after them and polled last.
   Entry tcp_{fabric_table().front(), {}};
   std::list<Entry> others_;
   const Entry* data_ = &tcp_;

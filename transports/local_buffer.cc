@@ -10,9 +10,9 @@ namespace roundel {
 
 void place_locally(std::span<std::byte> pages) {
   const CpuSet cpus = allowed_cpus();
-  // A rank that may run anywhere has no node of its own, and need not wait for hwloc.
+  // An unbound rank has no node of its own, so skip the cost of loading hwloc.
   if (std::cmp_equal(cpus.count(), sysconf(_SC_NPROCESSORS_ONLN))) return;
-  // Never destroyed, since a rank's threads may still be at work while the process exits.
+  // Never destroyed, since a rank's threads may still be running while the process exits.
   static const auto& hardware = *new std::optional(Hardware::load(Hardware::Devices::without));
   if (hardware && hardware->cores_by_node(cpus).size() == 1) hardware->prefer_nodes_of(cpus, pages);
 }

@@ -1,4 +1,4 @@
-// Memory on the NUMA node where this rank runs.
+// Allocates memory on the NUMA node where this rank runs.
 #pragma once
 
 #include <cstddef>
@@ -8,8 +8,8 @@
 
 namespace roundel {
 
-/// If this rank is confined to one NUMA node, pages that are still untouched will come from there,
-/// whichever process or device touches them first. Otherwise the first touch decides.
+/// If this rank is bound to one NUMA node, the untouched pages will be allocated there, whichever
+/// process or device touches them first. Otherwise the first-touch policy applies.
 void place_locally(std::span<std::byte> pages);
 
 /// Zeroed, page-aligned and placed locally. A page costs nothing until it is touched, and a forked

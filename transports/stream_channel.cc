@@ -7,16 +7,16 @@
 namespace roundel {
 namespace {
 
-/// Precedes the common part, which the lane follows.
-struct ParcelSizes {
+/// Sent first. The common part and then the lane follow it.
+struct StreamHeader {
   std::uint32_t common = 0;
   std::uint32_t lane = 0;
 };
 
-/// This member's dealings with one other.
-class Correspondent {
+/// One step's send to one peer, and the receive from it.
+class PeerExchange {
  public:
-  explicit Correspondent(std::unique_ptr<Stream> stream)
+  explicit PeerExchange(std::unique_ptr<Stream> stream)
       : stream_(std::move(stream)),
         out_(*stream_, Transfer::Direction::out),
         in_(*stream_, Transfer::Direction::in) {}
@@ -29,7 +29,7 @@ class Correspondent {
     has_sizes_ = false;
   }
 
-  bool is_even(std::size_t capacity) {
+  bool is_complete(std::size_t capacity) {
     if (!has_sizes_ && in_.finish()) {
       const std::size_t size = std::size_t{received_.common} + received_.lane;
       if (size > capacity) fail(ErrorCode::system, "a peer's message is too long");
@@ -37,7 +37,7 @@ class Correspondent {
       in_.add(inbox_.data(), size);
       has_sizes_ = true;
     }
-    // Sends must finish too: nobody would advance them once this rank is idle.
+    // The send must finish too, since nothing would advance it once this rank is idle.
     const bool has_sent = out_.finish() && stream_->is_flushed();
     return has_sizes_ && in_.finish() && has_sent;
   }
@@ -51,8 +51,8 @@ class Correspondent {
   std::unique_ptr<Stream> stream_;
   Transfer out_;
   Transfer in_;
-  ParcelSizes sent_;
-  ParcelSizes received_;
+  StreamHeader sent_;
+  StreamHeader received_;
   bool has_sizes_ = false;
   std::vector<std::byte> inbox_;
 };
@@ -83,27 +83,27 @@ class StreamChannel final : public Channel {
     own_ = {common, lane(rank()).data()};
     for (int distance = 1; distance < size(); ++distance) {
       const int member = (rank() + distance) % size();
-      others_[place_of(member)].post(common, lane(member));
+      others_[peer_index(member)].post(common, lane(member));
     }
   }
 
   bool arrived() override {
     bool complete = true;
-    for (Correspondent& other : others_) complete &= other.is_even(capacity());
+    for (PeerExchange& other : others_) complete &= other.is_complete(capacity());
     return complete;
   }
 
-  bool anyone_posted() override { return std::ranges::any_of(others_, &Correspondent::has_posted); }
+  bool anyone_posted() override { return std::ranges::any_of(others_, &PeerExchange::has_posted); }
 
   Parcel parcel(int member) const override {
-    return member == rank() ? own_ : others_[place_of(member)].parcel();
+    return member == rank() ? own_ : others_[peer_index(member)].parcel();
   }
 
  private:
-  int place_of(int member) const { return member > rank() ? member - 1 : member; }
+  int peer_index(int member) const { return member > rank() ? member - 1 : member; }
 
   LocalBuffer outboxes_;
-  std::vector<Correspondent> others_;
+  std::vector<PeerExchange> others_;
   Parcel own_;
   std::int64_t step_ = 0;
 };

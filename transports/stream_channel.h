@@ -8,8 +8,8 @@
 
 namespace roundel {
 
-/// A channel in which every member sends to every other. `streams` is by member, with a null for
-/// this one.
+/// Opens a channel over streams, in which every member sends directly to every other. `streams` is
+/// indexed by member, with null for this rank.
 std::unique_ptr<Channel> open_stream_channel(std::vector<std::unique_ptr<Stream>> streams);
 
 }  // namespace roundel

@@ -7,14 +7,14 @@
 
 namespace roundel {
 
-/// Bytes on their way into or out of a stream.
+/// A pending send or receive on a stream, which is advanced without blocking.
 class Transfer {
  public:
   enum class Direction : std::uint8_t { out, in };
 
   Transfer(Stream& stream, Direction direction) : stream_(&stream), direction_(direction) {}
 
-  /// The memory must last until the transfer is done.
+  /// Appends a buffer, which must stay valid until the transfer is done.
   Transfer& add(const void* data, std::size_t size) {
     if (size == 0) return *this;
     if (!is_done() &&
@@ -28,7 +28,7 @@ class Transfer {
 
   bool is_done() const { return parts_.empty(); }
 
-  /// Says whether any byte moved.
+  /// Makes one call on the stream, and returns whether any byte moved.
   bool advance() {
     if (is_done()) return false;
     const std::size_t moved =
@@ -41,7 +41,7 @@ class Transfer {
     return moved > 0;
   }
 
-  /// Gets as far as it can, and says whether that is the end.
+  /// Advances as far as possible, and returns whether the transfer is done.
   bool finish() {
     while (advance()) {
     }

@@ -7,12 +7,12 @@
 namespace roundel {
 namespace {
 
-/// ROUNDEL_TRANSPORT=shm makes one host of a machine, whatever ROUNDEL_HOST_ID says.
+/// ROUNDEL_TRANSPORT=shm treats a machine as one host, regardless of ROUNDEL_HOST_ID.
 bool has_several_hosts(const Topology& topology, const Settings& settings) {
   return settings.transport != "shm" && std::ssize(topology.sharing(&Peer::host)) < topology.size();
 }
 
-/// Lets the watchdog tell a long transfer from one that has stopped.
+/// Counts bytes, so that the watchdog can tell a long transfer from a stalled one.
 class CountedStream final : public Stream {
  public:
   CountedStream(std::unique_ptr<Stream> stream, std::uint64_t& bytes)
@@ -40,11 +40,11 @@ bool Transport::needs_network(const Topology& topology, const Settings& settings
   return has_several_hosts(topology, settings) || names_fabric;
 }
 
-Transport::Transport(Bootstrap& bootstrap, SharedSegment& machine, std::optional<Network> network,
+Transport::Transport(Bootstrap& bootstrap, SharedSegment& segment, std::optional<Network> network,
                      const Settings& settings, const Log& log, const Deadline& deadline)
-    : topology_(machine.topology()),
-      segment_(machine),
-      doorbell_(machine.presence(topology_.rank).doorbell),
+    : topology_(segment.topology()),
+      segment_(segment),
+      doorbell_(segment.presence(topology_.rank).doorbell),
       has_several_hosts_(has_several_hosts(topology_, settings)) {
   if (settings.transport == "shm" && !segment_.holds(topology_.everyone())) {
     reject("ROUNDEL_TRANSPORT is shm, but the ranks are on several machines");

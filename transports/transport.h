@@ -13,41 +13,42 @@
 
 namespace roundel {
 
-/// Moves bytes between ranks: it picks the medium of each channel and stream.
+/// The entry point of this layer. It opens channels and streams, and decides for each whether it
+/// uses shared memory or a fabric.
 class Transport {
  public:
-  /// What a job has unless everything travels through shared memory.
+  /// Needed unless the job uses only shared memory.
   struct Network {
     DataConnections& connections;
-    /// Told of each peer that this rank comes to depend on.
+    /// Called for each peer to which this rank opens a stream.
     std::function<void(int peer)> on_connect;
   };
   static bool needs_network(const Topology& topology, const Settings& settings);
 
-  Transport(Bootstrap& bootstrap, SharedSegment& machine, std::optional<Network> network,
+  Transport(Bootstrap& bootstrap, SharedSegment& segment, std::optional<Network> network,
             const Settings& settings, const Log& log, const Deadline& deadline);
 
   const Topology& topology() const { return topology_; }
   Doorbell& doorbell() const { return doorbell_; }
 
-  /// "shm", or a fabric's name. In a job of one host, the last two are empty.
+  /// These return "shm" or a fabric's name. In a job of one host, the last two are empty.
   std::string_view within_hosts() const;
   std::string_view between_hosts() const { return name_between_hosts(Flow::inputs); }
   std::string_view negotiation_between_hosts() const {
     return name_between_hosts(Flow::negotiation);
   }
-  /// Null if everything travels through shared memory.
+  /// Null if the job uses only shared memory.
   const Interconnect* interconnect() const { return interconnect_.get(); }
   bool is_networked() const { return interconnect_ != nullptr; }
-  /// `members`, grouped by host as far as this transport tells hosts apart.
+  /// Groups `members` by host. With ROUNDEL_TRANSPORT=shm there is always one group.
   std::vector<std::vector<int>> hosts_of(std::span<const int> members) const;
 
-  /// A channel among all members as equals, wherever they are.
+  /// Opens a flat (not hierarchical) channel among the members, wherever they run.
   std::unique_ptr<Channel> open(const ChannelKey& key);
   std::unique_ptr<Stream> connect(int peer, int tag, Flow flow);
   /// How many bytes the streams with that tag have written and read.
   std::uint64_t bytes_moved(int tag) const;
-  /// Returns false if something that is awaited will not ring the doorbell.
+  /// Returns false if some pending wait will not ring the doorbell, and so must be polled.
   bool prepare_to_sleep() { return !interconnect_ || interconnect_->prepare_to_sleep(); }
 
  private:

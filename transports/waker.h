@@ -10,7 +10,8 @@
 
 namespace roundel {
 
-/// Rings the doorbell for descriptors, since no thread can sleep on those and a futex at once.
+/// A thread that rings the doorbell when a file descriptor becomes ready. It is needed because a
+/// thread cannot sleep on descriptors and on a futex at once.
 class Waker {
  public:
   explicit Waker(Doorbell& doorbell);
@@ -18,7 +19,7 @@ class Waker {
   Waker& operator=(const Waker&) = delete;
   ~Waker();
 
-  /// Rings once for each of them, when it is ready.
+  /// Rings once for each descriptor, when it becomes ready.
   void ring_for(std::span<const pollfd> watched);
 
  private:

@@ -26,16 +26,16 @@ struct Address {
   socklen_t length;
 };
 
-/// One byte with room for a descriptor beside it.
-struct Envelope {
-  Envelope() {
+/// A one-byte message with room for an SCM_RIGHTS descriptor.
+struct DescriptorMessage {
+  DescriptorMessage() {
     header.msg_iov = &data;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
     header.msg_controllen = control.size();
   }
-  Envelope(const Envelope&) = delete;
-  Envelope& operator=(const Envelope&) = delete;
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
 
   char byte = 0;
   iovec data{&byte, 1};
@@ -68,25 +68,25 @@ Socket connect_locally(const std::string& name) {
   return connect_once("roundel." + name, SOCK_STREAM);
 }
 
-Socket connect_for_packets(const std::string& path) { return connect_once(path, SOCK_SEQPACKET); }
+Socket connect_seqpacket(const std::string& path) { return connect_once(path, SOCK_SEQPACKET); }
 
 bool send_descriptor(const Descriptor& socket, const Descriptor& sent) {
-  Envelope envelope;
-  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  DescriptorMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_len = CMSG_LEN(sizeof(int));
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   const int fd = sent.get();
   std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-  return sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL) == 1;
+  return sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) == 1;
 }
 
 Descriptor receive_descriptor(const Descriptor& socket, const Deadline& deadline) {
-  Envelope envelope;
+  DescriptorMessage message;
   int fd = -1;
   if (wait_for_socket(socket, POLLIN, deadline) &&
-      recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC) == 1) {
-    cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+      recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC) == 1) {
+    cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
     if (rights != nullptr) std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
   }
   return Descriptor(fd);

@@ -1,4 +1,5 @@
-// Sockets in Linux's abstract namespace, which leave no file behind. Every wait is bounded.
+// Unix sockets in Linux's abstract namespace, which leaves no file behind. Every wait has a
+// deadline.
 #pragma once
 
 #include <string>
@@ -11,12 +12,14 @@ namespace roundel {
 
 Socket listen_locally(const std::string& name);
 
-/// Both try once, and talk only to processes of the same user. They return no socket otherwise.
+/// These try once, and accept only a peer that runs as the same user. They return an empty socket
+/// on failure.
 Socket connect_locally(const std::string& name);
-/// Under exactly that name.
-Socket connect_for_packets(const std::string& path);
+/// A SOCK_SEQPACKET socket. Unlike the functions above, it adds no prefix to the name.
+Socket connect_seqpacket(const std::string& path);
 
-/// They give false, or no descriptor, if the peer has hung up or patience runs out.
+/// These pass a file descriptor. They return false, or an empty descriptor, if the peer disconnects
+/// or the deadline passes.
 bool send_descriptor(const Descriptor& socket, const Descriptor& sent);
 Descriptor receive_descriptor(const Descriptor& socket, const Deadline& deadline);
 

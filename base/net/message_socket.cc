@@ -11,13 +11,13 @@ namespace roundel {
 namespace {
 
 using Length = std::uint32_t;
-/// More than the exit notice of a rank that has been in as many process sets as a job can have.
-constexpr Length kLongestRemark = 16 << 20;
+/// Larger than the largest exit notice, that of a rank in the maximum number of process sets.
+constexpr Length kMaxMessageBytes = 16 << 20;
 
 }  // namespace
 
 void MessageSocket::say(std::string_view message) {
-  if (!is_mute_) unsent_ += Writer().put_text(message).view();
+  if (!is_write_closed_) unsent_ += Writer().put_text(message).view();
 }
 
 bool MessageSocket::has_message_or_ended() {
@@ -26,7 +26,7 @@ bool MessageSocket::has_message_or_ended() {
     unsent_.erase(0, count);
     if (count == 0 && !reactor_.is_ready(socket_, POLLOUT)) break;
   }
-  if (is_ending_ && unsent_.empty() && !std::exchange(is_mute_, true)) {
+  if (is_closing_ && unsent_.empty() && !std::exchange(is_write_closed_, true)) {
     shutdown(socket_.get(), SHUT_WR);
   }
   while (!has_ended_ && reactor_.is_ready(socket_, POLLIN)) {
@@ -49,7 +49,7 @@ std::optional<std::string> MessageSocket::take_message() {
 std::optional<std::size_t> MessageSocket::complete_length() {
   if (unread_.size() < sizeof(Length)) return std::nullopt;
   const auto length = Reader(unread_).get<Length>();
-  has_ended_ |= length > kLongestRemark;
+  has_ended_ |= length > kMaxMessageBytes;
   return unread_.size() >= sizeof(Length) + length ? std::optional(length) : std::nullopt;
 }
 

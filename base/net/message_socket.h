@@ -7,18 +7,20 @@
 
 namespace roundel {
 
-/// Messages of any length in both directions of a socket, for a task of the reactor.
+/// Sends and receives length-prefixed messages without blocking, from a task of the reactor.
 class MessageSocket {
  public:
   MessageSocket(Reactor& reactor, Socket socket) : reactor_(reactor), socket_(std::move(socket)) {}
 
   void say(std::string_view message);
-  /// Hangs up once all is said. Closing the socket outright could discard the last of it.
-  void end() { is_ending_ = true; }
-  /// The condition to wait for. It also does the sending and receiving.
+  /// Shuts down the write side once all queued messages are sent. Closing the socket outright could
+  /// discard the last ones.
+  void close_after_sending() { is_closing_ = true; }
+  /// The condition to wait for with `until`. Each call also makes progress on sending and
+  /// receiving.
   bool has_message_or_ended();
   std::optional<std::string> take_message();
-  /// Whether the peer has hung up, or has stopped making sense.
+  /// Whether the peer has disconnected, or has announced a message that is too long.
   bool has_ended() const { return has_ended_; }
 
  private:
@@ -28,8 +30,8 @@ class MessageSocket {
   Socket socket_;
   std::string unsent_;
   std::string unread_;
-  bool is_ending_ = false;
-  bool is_mute_ = false;
+  bool is_closing_ = false;
+  bool is_write_closed_ = false;
   bool has_ended_ = false;
 };
 

@@ -10,31 +10,31 @@
 namespace roundel {
 namespace {
 
-/// A promise that is dropped unkept also ends the wait, so the task may throw.
-Task<> keep_promise_after(Task<> task, std::promise<void> ended) {
+/// If the task throws, the promise is destroyed, which also ends the wait.
+Task<> signal_when_done(Task<> task, std::promise<void> ended) {
   co_await task;
   ended.set_value();
 }
 
 }  // namespace
 
-Reactor::Reactor() : on_fault_([](const Error& /*error*/) { throw; }) {}
+Reactor::Reactor() : on_error_([](const Error& /*error*/) { throw; }) {}
 
-Reactor::Reactor(std::function<void(const Error&)> on_fault)
-    : on_fault_(std::move(on_fault)),
-      alarm_(check_system(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event")),
+Reactor::Reactor(std::function<void(const Error&)> on_error)
+    : on_error_(std::move(on_error)),
+      wake_event_(check_system(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event")),
       thread_([this] { run(); }) {}
 
 bool Reactor::run_until(const std::function<bool()>& is_done, const Deadline& deadline) {
-  // Not at every turn, since a check for interrupts may have to wait for Python's GIL.
+  // Interrupts are checked only periodically, since the check may have to wait for Python's GIL.
   for (Clock::time_point next_check = after(kLongestSleep / 4);;) {
-    take_arrivals();
+    start_spawned_tasks();
     const bool moved = advance_all();
     if (is_done()) return true;
     if (is_past(next_check)) {
       if (deadline.has_passed()) return false;
       next_check = after(kLongestSleep / 4);
-    } else if (!moved && arrivals_.empty()) {
+    } else if (!moved && spawned_.empty()) {
       sleep();
     }
   }
@@ -42,14 +42,14 @@ bool Reactor::run_until(const std::function<bool()>& is_done, const Deadline& de
 
 void Reactor::spawn(Task<> task) {
   const std::scoped_lock lock(mutex_);
-  arrivals_.push_back(std::move(task));
-  if (alarm_) eventfd_write(alarm_.get(), 1);
+  spawned_.push_back(std::move(task));
+  if (wake_event_) eventfd_write(wake_event_.get(), 1);
 }
 
 void Reactor::spawn_and_wait(Task<> task) {
   std::promise<void> promise;
   const std::future<void> ended = promise.get_future();
-  spawn(keep_promise_after(std::move(task), std::move(promise)));
+  spawn(signal_when_done(std::move(task), std::move(promise)));
   ended.wait();
 }
 
@@ -58,12 +58,12 @@ void Reactor::stop() {
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
-      eventfd_write(alarm_.get(), 1);
+      eventfd_write(wake_event_.get(), 1);
     }
     thread_.join();
   }
   strands_.clear();
-  arrivals_.clear();
+  spawned_.clear();
 }
 
 bool Reactor::is_ready(const Socket& socket, short event) {
@@ -72,7 +72,7 @@ bool Reactor::is_ready(const Socket& socket, short event) {
     found->second &= ~event;
     return true;
   }
-  wanted_.push_back({socket.get(), event, 0});
+  poll_set_.push_back({socket.get(), event, 0});
   return false;
 }
 
@@ -109,21 +109,21 @@ Task<> Reactor::send(const Socket& socket, std::string bytes, std::function<bool
 }
 
 void Reactor::run() {
-  become_helper_thread("roundel-watch");
-  while (take_arrivals()) {
+  become_helper_thread("roundel-reactor");
+  while (start_spawned_tasks()) {
     if (!advance_all()) sleep();
   }
 }
 
-bool Reactor::take_arrivals() {
+bool Reactor::start_spawned_tasks() {
   const std::scoped_lock lock(mutex_);
-  for (Task<>& task : arrivals_) strands_.emplace_back(std::move(task));
-  arrivals_.clear();
+  for (Task<>& task : spawned_) strands_.emplace_back(std::move(task));
+  spawned_.clear();
   return !stopping_;
 }
 
 bool Reactor::advance_all() {
-  wanted_.assign(1, {alarm_.get(), POLLIN, 0});
+  poll_set_.assign(1, {wake_event_.get(), POLLIN, 0});
   wake_at_ = Clock::now() + std::chrono::hours(1);
   bool moved = false;
   strands_.remove_if([&](Strand& strand) {
@@ -131,7 +131,7 @@ bool Reactor::advance_all() {
       moved |= strand.advance();
       return strand.done();
     } catch (...) {
-      on_fault_(current_error());
+      on_error_(current_error());
       moved = true;
       return true;
     }
@@ -140,14 +140,14 @@ bool Reactor::advance_all() {
 }
 
 void Reactor::sleep() {
-  const auto longest = std::chrono::ceil<std::chrono::milliseconds>(wake_at_ - Clock::now());
-  poll(wanted_.data(), wanted_.size(), std::max(0, static_cast<int>(longest.count())));
+  const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(wake_at_ - Clock::now());
+  poll(poll_set_.data(), poll_set_.size(), std::max(0, static_cast<int>(timeout.count())));
   ready_.clear();
-  for (const pollfd& watched : wanted_) {
+  for (const pollfd& watched : poll_set_) {
     if (watched.revents != 0) ready_[watched.fd] |= watched.events;
   }
   eventfd_t count = 0;
-  if (wanted_[0].revents != 0) eventfd_read(alarm_.get(), &count);
+  if (poll_set_[0].revents != 0) eventfd_read(wake_event_.get(), &count);
 }
 
 }  // namespace roundel

@@ -11,7 +11,7 @@ namespace roundel {
 Resolver::Resolver(std::span<const std::string> hosts) {
   for (const std::string& host : hosts) {
     if (const std::optional<IpAddress> address = IpAddress::parse(host)) {
-      note(*address);
+      add_address(*address);
     } else {
       names_[host];
     }
@@ -19,10 +19,10 @@ Resolver::Resolver(std::span<const std::string> hosts) {
 }
 
 std::vector<IpAddress> Resolver::take_new_addresses() {
-  constexpr Seconds kLookupPause{0.5};
+  constexpr Seconds kLookupInterval{0.5};
   for (auto& [text, name] : names_) {
     if (!name.lookup.valid() && Clock::now() >= name.due) {
-      // A lookup can block for a minute and cannot be interrupted, so nobody joins its thread.
+      // A lookup can block for a minute and cannot be interrupted, so its thread is detached.
       std::packaged_task<Result()> task([host = text] { return look_up(host); });
       name.lookup = task.get_future();
       std::thread(std::move(task)).detach();
@@ -31,9 +31,9 @@ std::vector<IpAddress> Resolver::take_new_addresses() {
       continue;
     }
     const Result result = name.lookup.get();
-    for (const IpAddress& address : result.addresses) note(address);
+    for (const IpAddress& address : result.addresses) add_address(address);
     name.problem = result.problem;
-    name.due = after(kLookupPause);
+    name.due = after(kLookupInterval);
   }
   return std::exchange(new_, {});
 }
@@ -62,7 +62,7 @@ Resolver::Result Resolver::look_up(const std::string& name) {
   return result;
 }
 
-void Resolver::note(const IpAddress& address) {
+void Resolver::add_address(const IpAddress& address) {
   if (known_.insert(address).second) new_.push_back(address);
 }
 

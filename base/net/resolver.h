@@ -11,14 +11,14 @@
 
 namespace roundel {
 
-/// Finds the addresses of hosts without blocking. It looks their names up again and again, since a
-/// name may appear late or move to another address.
+/// Resolves host names without blocking. It repeats each lookup periodically, since a name may
+/// appear late or move to another address.
 class Resolver {
  public:
-  /// Each is a name or an address.
+  /// Each host is a name or an IP address.
   explicit Resolver(std::span<const std::string> hosts);
 
-  /// Those that no earlier call has returned.
+  /// The addresses that no earlier call has returned.
   std::vector<IpAddress> take_new_addresses();
   /// Such as "node7: Name or service not known", for each name that has no address.
   std::vector<std::string> problems() const;
@@ -35,7 +35,7 @@ class Resolver {
   };
 
   static Result look_up(const std::string& name);
-  void note(const IpAddress& address);
+  void add_address(const IpAddress& address);
 
   std::map<std::string, Name> names_;
   std::set<IpAddress> known_;

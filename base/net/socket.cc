@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kTcpFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 
-/// A fork concerns the whole process, so this list does too.
+/// The sockets to close in a forked child. The list is process-wide, like the fork handlers.
 struct OpenSockets {
   static OpenSockets& instance() {
     static auto* const sockets = new OpenSockets;  // A fork may follow the static destructors.
@@ -85,15 +85,16 @@ Socket::~Socket() {
 
 Socket Socket::listen(const IpAddress& address, int port) {
   const bool is_any = address == IpAddress();
-  const SocketAddress place(address, port);
-  Socket socket = adopt([&] { return ::socket(place.any.sa_family, SOCK_STREAM | kTcpFlags, 0); });
+  const SocketAddress socket_address(address, port);
+  Socket socket =
+      adopt([&] { return ::socket(socket_address.any.sa_family, SOCK_STREAM | kTcpFlags, 0); });
   // A kernel may have no IPv6.
   if (!socket && is_any) return listen(IpAddress::parse("0.0.0.0").value(), port);
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-  // An IPv6 address could otherwise not be bound for a second or two after it was added.
+  // Without this, an IPv6 address cannot be bound for a second or two after it was added.
   set_option(socket, IPPROTO_IP, IP_FREEBIND, 1);
   if (is_any) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  if (bind(socket.get(), &place.any, place.length()) == 0 &&
+  if (bind(socket.get(), &socket_address.any, socket_address.length()) == 0 &&
       ::listen(socket.get(), SOMAXCONN) == 0) {
     return socket;
   }
@@ -102,9 +103,9 @@ Socket Socket::listen(const IpAddress& address, int port) {
 }
 
 std::vector<Socket> listen_on_one_port(std::span<const IpAddress> addresses, PortRange ports) {
-  // A port that the kernel picks for the first address may be taken on another.
-  constexpr int kMostPicks = 32;
-  const int tries = ports.first == 0 ? kMostPicks : ports.last - ports.first + 1;
+  // The port that the kernel picks for the first address may be in use on another, so retry.
+  constexpr int kMaxAttempts = 32;
+  const int tries = ports.first == 0 ? kMaxAttempts : ports.last - ports.first + 1;
   for (int index = 0; index < tries; ++index) {
     std::vector<Socket> listeners;
     int port = ports.first == 0 ? 0 : ports.first + index;
@@ -120,20 +121,22 @@ std::vector<Socket> listen_on_one_port(std::span<const IpAddress> addresses, Por
 }
 
 Socket Socket::connect(const IpAddress& address, int port) {
-  const SocketAddress place(address, port);
-  Socket socket = adopt([&] { return ::socket(place.any.sa_family, SOCK_STREAM | kTcpFlags, 0); });
-  if (socket && ::connect(socket.get(), &place.any, place.length()) != 0 && errno != EINPROGRESS) {
+  const SocketAddress socket_address(address, port);
+  Socket socket =
+      adopt([&] { return ::socket(socket_address.any.sa_family, SOCK_STREAM | kTcpFlags, 0); });
+  if (socket && ::connect(socket.get(), &socket_address.any, socket_address.length()) != 0 &&
+      errno != EINPROGRESS) {
     socket.early_error_ = errno;
   }
   return socket;
 }
 
 Socket Socket::accept() const {
-  sockaddr_storage caller{};
-  socklen_t length = sizeof caller;
+  sockaddr_storage client{};
+  socklen_t length = sizeof client;
   Socket socket = adopt(
-      [&] { return accept4(get(), reinterpret_cast<sockaddr*>(&caller), &length, kTcpFlags); });
-  if (caller.ss_family == AF_UNIX && !socket.has_own_user_as_peer()) return {};
+      [&] { return accept4(get(), reinterpret_cast<sockaddr*>(&client), &length, kTcpFlags); });
+  if (client.ss_family == AF_UNIX && !socket.has_own_user_as_peer()) return {};
   return socket;
 }
 
@@ -151,10 +154,11 @@ int Socket::error() const {
 }
 
 int Socket::port() const {
-  SocketAddress place(IpAddress(), 0);
-  socklen_t length = sizeof place;
-  getsockname(get(), &place.any, &length);
-  return ntohs(place.any.sa_family == AF_INET ? place.v4.sin_port : place.v6.sin6_port);
+  SocketAddress socket_address(IpAddress(), 0);
+  socklen_t length = sizeof socket_address;
+  getsockname(get(), &socket_address.any, &length);
+  return ntohs(socket_address.any.sa_family == AF_INET ? socket_address.v4.sin_port
+                                                       : socket_address.v6.sin6_port);
 }
 
 }  // namespace roundel

@@ -12,8 +12,8 @@
 
 namespace roundel {
 
-/// A non-blocking socket that a forked child does not keep. If a data loader's worker did, a
-/// rank's death would go unnoticed.
+/// A non-blocking socket that is closed in the child after a fork. If a data loader's worker kept
+/// it open, peers would not notice this rank's death.
 class Socket {
  public:
   Socket() = default;
@@ -21,19 +21,21 @@ class Socket {
   Socket& operator=(Socket&& other) noexcept = default;
   ~Socket();
 
-  /// The default address stands for all, of IPv4 and IPv6. Nothing if the port is taken.
+  /// A default `IpAddress` means all IPv4 and IPv6 addresses. Returns an empty socket if the port
+  /// is in use.
   static Socket listen(const IpAddress& address, int port);
-  /// Only begins to connect. Once the socket is writable, `error` tells how that went.
+  /// Starts a non-blocking connect. Once the socket is writable, `error` gives the result.
   static Socket connect(const IpAddress& address, int port);
-  /// Takes what `open` returns, which may be -1 with the reason in errno.
+  /// Takes ownership of the descriptor that `open` returns, which may be -1 with errno set.
   static Socket adopt(const std::function<int()>& open);
-  /// Nothing if no connection is waiting, or if it is a local one of another user.
+  /// Returns an empty socket if no connection is pending, or if it is a Unix socket of another
+  /// user.
   Socket accept() const;
 
   /// The errno of a failed `connect`, or 0.
   int error() const;
   int port() const;
-  /// For a local socket: whether the process at the other end is this user's.
+  /// For a Unix socket: whether the peer runs as the same user.
   bool has_own_user_as_peer() const;
   const Descriptor& descriptor() const { return descriptor_; }
   int get() const { return descriptor_.get(); }
@@ -44,8 +46,8 @@ class Socket {
   int early_error_ = 0;
 };
 
-/// A listener for each address, all on the first port of the range that is free. None if all ports
-/// are taken.
+/// Opens one listener for each address, all on the first free port of the range. Returns none if
+/// every port is in use.
 std::vector<Socket> listen_on_one_port(std::span<const IpAddress> addresses, PortRange ports);
 
 }  // namespace roundel

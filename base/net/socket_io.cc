@@ -37,11 +37,12 @@ bool wait_for_socket(const Descriptor& socket, short event, const Deadline& dead
   return true;
 }
 
-std::optional<std::string> receive_packet(const Descriptor& socket, std::size_t longest,
+std::optional<std::string> receive_packet(const Descriptor& socket, std::size_t max_bytes,
                                           const Deadline& deadline) {
   std::string packet;
-  if (!wait_for_socket(socket, POLLIN, deadline) || !receive_more(socket, packet, longest))
+  if (!wait_for_socket(socket, POLLIN, deadline) || !receive_more(socket, packet, max_bytes)) {
     return std::nullopt;
+  }
   return packet;
 }
 
@@ -67,12 +68,12 @@ std::optional<std::string> receive_bytes(const Descriptor& socket, std::size_t s
   return bytes;
 }
 
-std::optional<std::string> receive_frame(const Descriptor& socket, std::size_t longest,
+std::optional<std::string> receive_frame(const Descriptor& socket, std::size_t max_bytes,
                                          const Deadline& deadline) {
   const std::optional<std::string> prefix = receive_bytes(socket, sizeof(std::uint32_t), deadline);
   if (!prefix) return std::nullopt;
   const auto length = Reader(*prefix).get<std::uint32_t>();
-  return length <= longest ? receive_bytes(socket, length, deadline) : std::nullopt;
+  return length <= max_bytes ? receive_bytes(socket, length, deadline) : std::nullopt;
 }
 
 }  // namespace roundel

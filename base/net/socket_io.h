@@ -1,4 +1,4 @@
-// Bytes through a non-blocking socket, be it local or TCP.
+// Sends and receives on non-blocking Unix or TCP sockets.
 #pragma once
 
 #include <cstddef>
@@ -12,21 +12,24 @@
 
 namespace roundel {
 
-/// One call of `send` or `recv`: the bytes moved, or nothing if the connection is over.
+/// One call of `send` or `recv`. Returns the byte count, or nothing if the connection has ended.
 std::optional<std::size_t> send_some(const Descriptor& socket, std::string_view bytes);
 std::optional<std::size_t> receive_some(const Descriptor& socket, std::span<char> into);
-/// Appends what has arrived, up to `size` bytes in all, without waiting. False if the peer hung up.
+/// Appends the bytes that have arrived, up to a total of `size`, without waiting. Returns false if
+/// the peer has disconnected.
 bool receive_more(const Descriptor& socket, std::string& bytes, std::size_t size);
 
-/// The rest wait. They return false, or nothing, if the peer hangs up or patience runs out.
+/// The functions below block. They return false, or nothing, if the peer disconnects or the
+/// deadline passes.
 bool wait_for_socket(const Descriptor& socket, short event, const Deadline& deadline);
 bool send_bytes(const Descriptor& socket, std::string_view bytes, const Deadline& deadline);
 std::optional<std::string> receive_bytes(const Descriptor& socket, std::size_t size,
                                          const Deadline& deadline);
-/// What `Writer::put_text` wrote. Nothing, too, if it is longer than `longest`.
-std::optional<std::string> receive_frame(const Descriptor& socket, std::size_t longest,
+/// Receives a string that `Writer::put_text` wrote. Also returns nothing if it is longer than
+/// `max_bytes`.
+std::optional<std::string> receive_frame(const Descriptor& socket, std::size_t max_bytes,
                                          const Deadline& deadline);
-std::optional<std::string> receive_packet(const Descriptor& socket, std::size_t longest,
+std::optional<std::string> receive_packet(const Descriptor& socket, std::size_t max_bytes,
                                           const Deadline& deadline);
 
 }  // namespace roundel

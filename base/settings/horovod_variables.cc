@@ -14,7 +14,7 @@
 namespace roundel {
 namespace {
 
-/// Gives the counterpart's value, or nothing to leave it alone.
+/// Returns the value for Roundel's setting, or an empty string to leave the setting unchanged.
 using Conversion = std::function<std::string(HorovodReading& reading)>;
 
 struct HorovodVariable {
@@ -32,7 +32,7 @@ HorovodReading horovod_value(const std::string& name) {
   return reading;
 }
 
-/// As in Horovod, it is the number that the text starts with, or else 0.
+/// Parses as Horovod does: the number at the start of the text, or 0 if there is none.
 double leading_number(HorovodReading& reading) {
   std::string_view text = reading.given;
   if (text.starts_with('+')) text.remove_prefix(1);
@@ -46,28 +46,30 @@ double leading_number(HorovodReading& reading) {
   return number;
 }
 
-std::string whole_within(double number, double low, double high) {
+std::string clamped_integer(double number, double low, double high) {
   return std::to_string(static_cast<std::int64_t>(std::clamp(number, low, high)));
 }
 
 Conversion within(double low, double high) {
-  return [=](HorovodReading& reading) { return whole_within(leading_number(reading), low, high); };
+  return
+      [=](HorovodReading& reading) { return clamped_integer(leading_number(reading), low, high); };
 }
 
-Conversion switched(const char* on, const char* off = "") {
+Conversion flag(const char* on, const char* off = "") {
   return [=](HorovodReading& reading) { return leading_number(reading) >= 1 ? on : off; };
 }
 
 std::string seconds_unless_0(HorovodReading& reading) {
   const double seconds = leading_number(reading);
-  return seconds > 0 ? whole_within(seconds, 1, 1e6) : "";
+  return seconds > 0 ? clamped_integer(seconds, 1, 1e6) : "";
 }
 
-/// Horovod limits only its launcher with this, and lets ranks reach `init` as late as they like.
+/// In Horovod this limits only the launcher, and ranks may call `init` arbitrarily late. So it may
+/// raise Roundel's timeout, but never lower it.
 std::string longer_start_timeout(HorovodReading& reading) {
   constexpr double kDefaultSeconds = 300;
   const double seconds = leading_number(reading);
-  return seconds > kDefaultSeconds ? whole_within(seconds, 1, 1e6) : "";
+  return seconds > kDefaultSeconds ? clamped_integer(seconds, 1, 1e6) : "";
 }
 
 std::string level_name(HorovodReading& reading) {
@@ -89,7 +91,7 @@ std::string timeline_path(const HorovodReading& reading) {
 }
 
 std::vector<HorovodVariable> horovod_table() {
-  const auto idle = [](const char* name, const char* why) {
+  const auto ignored = [](const char* name, const char* why) {
     return HorovodVariable{name, "", nullptr, why};
   };
   constexpr const char* kTuning = "`roundel tune` measures the algorithms before a job";
@@ -97,47 +99,47 @@ std::vector<HorovodVariable> horovod_table() {
   return {
       {"FUSION_THRESHOLD", "ROUNDEL_FUSION_BYTES", within(0, 1 << 30), "bytes, up to 1G"},
       {"CACHE_CAPACITY", "ROUNDEL_CACHE_CAPACITY", within(1, 1 << 24), "0 becomes 1"},
-      {"TORUS_ALLREDUCE", "ROUNDEL_GPU_ALLREDUCE", switched("hierarchical"),
-       "1 becomes hierarchical"},
-      {"HIERARCHICAL_ALLREDUCE", "ROUNDEL_GPU_ALLREDUCE", switched("hierarchical_host"),
+      {"TORUS_ALLREDUCE", "ROUNDEL_GPU_ALLREDUCE", flag("hierarchical"), "1 becomes hierarchical"},
+      {"HIERARCHICAL_ALLREDUCE", "ROUNDEL_GPU_ALLREDUCE", flag("hierarchical_host"),
        "1 becomes hierarchical_host"},
       {"TIMELINE", "ROUNDEL_TIMELINE", timeline_path, "a path; DYNAMIC starts none"},
-      {"TIMELINE_MARK_CYCLES", "ROUNDEL_TIMELINE_MARK_CYCLES", switched("1", "0"), "0 or 1"},
-      {"STALL_CHECK_DISABLE", "ROUNDEL_STALL_WARNING", switched("0"), "1 becomes 0, for never"},
-      {"STALL_CHECK_DISABLE", "ROUNDEL_STALL_TIMEOUT", switched("0"), "1 becomes 0, for never"},
+      {"TIMELINE_MARK_CYCLES", "ROUNDEL_TIMELINE_MARK_CYCLES", flag("1", "0"), "0 or 1"},
+      {"STALL_CHECK_DISABLE", "ROUNDEL_STALL_WARNING", flag("0"), "1 becomes 0, for never"},
+      {"STALL_CHECK_DISABLE", "ROUNDEL_STALL_TIMEOUT", flag("0"), "1 becomes 0, for never"},
       {"STALL_CHECK_TIME_SECONDS", "ROUNDEL_STALL_WARNING", within(1, 1e6), "seconds, at least 1"},
       {"STALL_SHUTDOWN_TIME_SECONDS", "ROUNDEL_STALL_TIMEOUT", within(0, 1e6),
        "seconds; 0 is never"},
       {"LOG_LEVEL", "ROUNDEL_LOG_LEVEL", level_name, "the same names"},
-      {"LOG_HIDE_TIME", "ROUNDEL_LOG_TIME", switched("0", "1"), "1 becomes 0"},
+      {"LOG_HIDE_TIME", "ROUNDEL_LOG_TIME", flag("0", "1"), "1 becomes 0"},
       {"START_TIMEOUT", "ROUNDEL_START_TIMEOUT", longer_start_timeout,
        "seconds, if they are more than the default"},
       {"GLOO_TIMEOUT_SECONDS", "ROUNDEL_PEER_TIMEOUT", seconds_unless_0, "seconds"},
       {"GLOO_IFACE", "ROUNDEL_IFACE", as_given, "an interface's name"},
-      // With these, ranks that a launcher of Horovod's started fail, and do not each train alone.
+      // These make ranks that Horovod's own launcher started fail, instead of each training alone.
       {"RANK", "ROUNDEL_RANK", within(0, (1 << 20) - 1), "the launcher sets it"},
       {"SIZE", "ROUNDEL_SIZE", within(1, 1 << 20), "the launcher sets it"},
-      idle("CYCLE_TIME", "there is no cycle, and an operation starts when it is waited for"),
-      idle("HIERARCHICAL_ALLGATHER", "on CPUs, an allgather across hosts is always hierarchical"),
-      idle("AUTOTUNE", kTuning),
-      idle("AUTOTUNE_LOG", kTuning),
-      idle("AUTOTUNE_WARMUP_SAMPLES", kTuning),
-      idle("AUTOTUNE_STEPS_PER_SAMPLE", kTuning),
-      idle("AUTOTUNE_BAYES_OPT_MAX_SAMPLES", kTuning),
-      idle("AUTOTUNE_GAUSSIAN_PROCESS_NOISE", kTuning),
-      idle("CONTROLLER", kLaunch),
-      idle("CPU_OPERATIONS", "the collectives are Roundel's own, over ROUNDEL_TRANSPORT"),
-      idle("MPI_THREADS_DISABLE", "Roundel always asks MPI for threads, and works without them"),
-      idle("NUM_NCCL_STREAMS", "Roundel chooses its own streams"),
-      idle("THREAD_AFFINITY", "no thread is pinned alone, but ROUNDEL_BIND pins whole ranks"),
-      idle("BATCH_D2D_MEMCOPIES", "copies on a GPU are always batched"),
-      idle("DISABLE_GROUP_FUSION", "on CPUs, results do not depend on fusion"),
-      idle("DYNAMIC_PROCESS_SETS", "process sets can always be added and removed"),
-      idle("ENABLE_ASYNC_COMPLETION", "operations on a GPU always complete asynchronously"),
-      idle("ENABLE_XLA_OPS", "there are no operations for XLA"),
-      idle("DISABLE_NVTX_RANGES", "there are no NVTX ranges"),
-      idle("CCL_CACHE", "oneCCL is not used"),
-      idle("ADASUM_MPI_CHUNK_SIZE", "Adasum does not need it"),
+      ignored("CYCLE_TIME", "there is no cycle, and an operation starts when it is waited for"),
+      ignored("HIERARCHICAL_ALLGATHER",
+              "on CPUs, an allgather across hosts is always hierarchical"),
+      ignored("AUTOTUNE", kTuning),
+      ignored("AUTOTUNE_LOG", kTuning),
+      ignored("AUTOTUNE_WARMUP_SAMPLES", kTuning),
+      ignored("AUTOTUNE_STEPS_PER_SAMPLE", kTuning),
+      ignored("AUTOTUNE_BAYES_OPT_MAX_SAMPLES", kTuning),
+      ignored("AUTOTUNE_GAUSSIAN_PROCESS_NOISE", kTuning),
+      ignored("CONTROLLER", kLaunch),
+      ignored("CPU_OPERATIONS", "the collectives are Roundel's own, over ROUNDEL_TRANSPORT"),
+      ignored("MPI_THREADS_DISABLE", "Roundel always asks MPI for threads, and works without them"),
+      ignored("NUM_NCCL_STREAMS", "Roundel chooses its own streams"),
+      ignored("THREAD_AFFINITY", "no thread is pinned alone, but ROUNDEL_BIND pins whole ranks"),
+      ignored("BATCH_D2D_MEMCOPIES", "copies on a GPU are always batched"),
+      ignored("DISABLE_GROUP_FUSION", "on CPUs, results do not depend on fusion"),
+      ignored("DYNAMIC_PROCESS_SETS", "process sets can always be added and removed"),
+      ignored("ENABLE_ASYNC_COMPLETION", "operations on a GPU always complete asynchronously"),
+      ignored("ENABLE_XLA_OPS", "there are no operations for XLA"),
+      ignored("DISABLE_NVTX_RANGES", "there are no NVTX ranges"),
+      ignored("CCL_CACHE", "oneCCL is not used"),
+      ignored("ADASUM_MPI_CHUNK_SIZE", "Adasum does not need it"),
   };
 }
 

@@ -1,4 +1,4 @@
-// Horovod's environment variables, and the settings that they stand for.
+// Translates Horovod's environment variables into Roundel's settings.
 #pragma once
 
 #include <string>
@@ -8,16 +8,17 @@
 
 namespace roundel {
 
+/// One Horovod variable as it was found in the environment.
 struct HorovodReading {
   HorovodVariableInfo info;
   std::string given;    ///< Its value in the environment.
-  std::string warning;  ///< If that is not read as it was probably meant.
+  std::string warning;  ///< Set if the value is probably not interpreted as the user meant.
 };
 
-/// No value is refused, since Horovod refuses none. Of two that give a setting, the first holds.
+/// Accepts any value, as Horovod does. If two variables map to one setting, the first one wins.
 std::vector<HorovodReading> read_horovod_variables();
 
-/// Those that are neither for the user to tune nor misspelt: a launcher's, or a build's.
+/// Horovod's launcher and build variables. They have no effect, but are not reported as misspelt.
 std::vector<std::string> other_horovod_variables();
 
 }  // namespace roundel

@@ -8,7 +8,7 @@ namespace {
 
 using Units = std::map<std::string, double>;
 
-/// A number and one of `units`, if their product is in range.
+/// Parses a number followed by one of `units`. Returns nothing if the product is out of range.
 std::optional<double> quantity(const std::string& text, const Units& units, double low,
                                double high) {
   double number = 0;
@@ -19,8 +19,8 @@ std::optional<double> quantity(const std::string& text, const Units& units, doub
   return number >= low && number <= high ? std::optional(number) : std::nullopt;
 }
 
-std::optional<std::int64_t> whole(const std::string& text, const Units& units, double low,
-                                  double high) {
+std::optional<std::int64_t> whole_quantity(const std::string& text, const Units& units, double low,
+                                           double high) {
   const std::optional<double> value = quantity(text, units, low, high);
   if (!value || *value != std::floor(*value)) return std::nullopt;
   return static_cast<std::int64_t>(*value);
@@ -33,7 +33,7 @@ namespace parsers {
 Parser integer(std::int64_t Settings::* field, int low, int high) {
   return {fmt::format("an integer from {} to {}", low, high),
           [=](const std::string& text, Settings& settings) {
-            const std::optional<std::int64_t> value = whole(text, {{"", 1}}, low, high);
+            const std::optional<std::int64_t> value = whole_quantity(text, {{"", 1}}, low, high);
             settings.*field = value.value_or(0);
             return value ? std::optional(std::to_string(*value)) : std::nullopt;
           }};
@@ -59,26 +59,27 @@ Parser seconds(Seconds Settings::* field, double low) {
           }};
 }
 
-Parser text(std::string Settings::* field, std::size_t longest) {
-  return {fmt::format("text of up to {} bytes", longest),
+Parser text(std::string Settings::* field, std::size_t max_bytes) {
+  return {fmt::format("text of up to {} bytes", max_bytes),
           [=](const std::string& value, Settings& settings) {
             settings.*field = value;
-            return value.size() <= longest ? std::optional(value) : std::nullopt;
+            return value.size() <= max_bytes ? std::optional(value) : std::nullopt;
           }};
 }
 
 Parser port_range(PortRange Settings::* field) {
-  return {"a port or a range, such as 20000-20099",
-          [=](const std::string& value, Settings& settings) -> std::optional<std::string> {
-            const auto port = [](const std::string& part) {
-              return static_cast<int>(whole(trimmed(part), {{"", 1}}, 0, 65535).value_or(-1));
-            };
-            const std::size_t dash = value.find_first_of("-:");
-            const PortRange range{port(value.substr(0, dash)), port(value.substr(dash + 1))};
-            if (range.first < 0 || range.last < range.first) return std::nullopt;
-            settings.*field = range;
-            return fmt::format("{}-{}", range.first, range.last);
-          }};
+  return {
+      "a port or a range, such as 20000-20099",
+      [=](const std::string& value, Settings& settings) -> std::optional<std::string> {
+        const auto port = [](const std::string& part) {
+          return static_cast<int>(whole_quantity(trimmed(part), {{"", 1}}, 0, 65535).value_or(-1));
+        };
+        const std::size_t dash = value.find_first_of("-:");
+        const PortRange range{port(value.substr(0, dash)), port(value.substr(dash + 1))};
+        if (range.first < 0 || range.last < range.first) return std::nullopt;
+        settings.*field = range;
+        return fmt::format("{}-{}", range.first, range.last);
+      }};
 }
 
 Parser auto_or(std::string Settings::* field, std::vector<std::string> names) {
@@ -99,7 +100,7 @@ std::optional<std::int64_t> parse_bytes(const std::string& text) {
     scale *= 1024;
     for (const char* ending : {"", "b", "ib"}) units[prefix + ending] = scale;
   }
-  return whole(text, units, 0, 0x1p53);  // Up to there, a double holds every integer.
+  return whole_quantity(text, units, 0, 0x1p53);  // A double holds every integer up to 2^53.
 }
 
 std::string format_bytes(std::int64_t bytes) {

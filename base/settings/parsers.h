@@ -1,4 +1,4 @@
-// The kinds of value that a setting can have.
+// Parsers for the types of value that a setting can have.
 #pragma once
 
 #include <fmt/format.h>
@@ -12,17 +12,17 @@
 
 namespace roundel::parsers {
 
-/// How a setting's text becomes its field.
+/// Parses a setting's text into its field of `Settings`.
 struct Parser {
   std::string accepts;
-  /// Returns the value's one spelling, or nothing if the text is not accepted.
+  /// Returns the value in canonical form, or nothing if the text is invalid.
   std::function<std::optional<std::string>(const std::string& text, Settings& settings)> store;
 };
 
 Parser integer(std::int64_t Settings::* field, int low, int high);
 Parser bytes(std::int64_t Settings::* field, std::int64_t high_gib);
 Parser seconds(Seconds Settings::* field, double low);
-Parser text(std::string Settings::* field, std::size_t longest);
+Parser text(std::string Settings::* field, std::size_t max_bytes);
 Parser port_range(PortRange Settings::* field);
 /// Accepts "auto", or one of the names.
 Parser auto_or(std::string Settings::* field, std::vector<std::string> names);

@@ -1,3 +1,4 @@
+// Checks the environment for variables that are misspelt or have no effect.
 #pragma once
 
 #include <string>
@@ -12,7 +13,7 @@ struct Remark {
   std::string text;
 };
 
-/// One for each variable of this process that does not do what its user may think.
+/// Returns one log message for each such variable.
 std::vector<Remark> remarks_on_environment();
 
 }  // namespace roundel

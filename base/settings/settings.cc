@@ -9,7 +9,7 @@
 namespace roundel {
 namespace {
 
-/// What the setting is given under its own name. Empty if nothing.
+/// The value given under the setting's own name, or an empty string.
 std::string own_text(const Setting& setting, const std::map<std::string, std::string>& overrides) {
   const auto found = overrides.find(setting.name);
   const char* raw = found != overrides.end() ? found->second.c_str() : std::getenv(setting.name);
@@ -29,14 +29,14 @@ std::string shown(const Setting& setting, const std::string& value) {
   return setting.scope == Scope::secret && !value.empty() ? "(hidden)" : value;
 }
 
-std::string complaint(const Setting& setting, const std::string& value) {
+std::string invalid_value_message(const Setting& setting, const std::string& value) {
   return fmt::format("{} is '{}', but it must be {}", setting.name, shown(setting, value),
                      setting.parser.accepts);
 }
 
 std::string store(const Setting& setting, const std::string& value, Settings& settings) {
   const std::optional<std::string> stored = setting.parser.store(value, settings);
-  if (!stored) reject("{}", complaint(setting, value));
+  if (!stored) reject("{}", invalid_value_message(setting, value));
   if (setting.scope == Scope::job) settings.shared[setting.name] = *stored;
   return *stored;
 }
@@ -78,9 +78,10 @@ std::vector<SettingInfo> list_settings(const SettingChoices& choices) {
   for (const Setting& setting : settings_table(choices)) {
     std::string value = own_text(setting, {});
     if (value.empty()) value = inherited_text(setting, readings);
-    infos.push_back({setting.name, setting.parser.accepts, setting.default_value, setting.help,
-                     shown(setting, value),
-                     setting.parser.store(value, scratch) ? "" : complaint(setting, value)});
+    infos.push_back(
+        {setting.name, setting.parser.accepts, setting.default_value, setting.help,
+         shown(setting, value),
+         setting.parser.store(value, scratch) ? "" : invalid_value_message(setting, value)});
   }
   return infos;
 }

@@ -1,3 +1,4 @@
+// The values of the ROUNDEL_* settings, and the functions that read them.
 #pragma once
 
 #include <cstdint>
@@ -17,8 +18,8 @@ enum class Binding : std::uint8_t { none, cores };
 enum class GpuBackendChoice : std::uint8_t { automatic, nccl, host };
 enum class FiniteCheck : std::uint8_t { off, warn, raise };
 
-/// The names that some settings accept besides "auto". They come from the tables of fabrics and of
-/// algorithms, which lie in higher layers.
+/// The values that some settings accept besides "auto". The caller passes them in, since they come
+/// from the fabric and algorithm tables in higher layers.
 struct SettingChoices {
   std::vector<std::string> transport;
   std::vector<std::string> allreduce;
@@ -27,13 +28,13 @@ struct SettingChoices {
   std::vector<std::string> gpu_allreduce;
 };
 
-/// Both ends count. Port 0 is any that is free.
+/// An inclusive range. Port 0 means any free port.
 struct PortRange {
   int first = 0;
   int last = 0;
 };
 
-/// The table in settings_table.cc names, bounds and explains each field.
+/// table.cc gives each field's variable, range and description.
 struct Settings {
   LogLevel log_level{};
   std::string log_file;
@@ -83,19 +84,19 @@ struct Settings {
   std::int64_t worker{};
   std::int64_t slot{};
 
-  /// Which generation of an elastic job this is, as the launcher has said. Otherwise -1.
+  /// The generation of an elastic job, as assigned by the launcher. It is -1 in any other job.
   int generation = -1;
 
-  /// The settings that all ranks must share, each in one spelling.
+  /// The settings that must be equal on all ranks, with their values in canonical form.
   std::map<std::string, std::string> shared;
-  /// Those that differ from their defaults, but for the secret.
+  /// The settings that differ from their defaults, except for the secret.
   std::map<std::string, std::string> changed;
-  /// Those that were given by their own names, and not by Horovod's or left to their defaults.
+  /// The settings that were given explicitly under their ROUNDEL_* names.
   std::set<std::string> named;
 };
 
-/// Takes each setting from `overrides`, or else its variable, or else Horovod's, or else its
-/// default.
+/// Reads each setting from the first of these that has it: `overrides`, its own variable, Horovod's
+/// variable, its default.
 Settings read_settings(const std::map<std::string, std::string>& overrides,
                        const SettingChoices& choices);
 void change_setting(Settings& settings, const std::string& name, const std::string& value,
@@ -103,9 +104,9 @@ void change_setting(Settings& settings, const std::string& name, const std::stri
 
 std::vector<SettingInfo> list_settings(const SettingChoices& choices);
 
-/// Such as 65536, 64K or 8MiB.
+/// Parses a size such as 65536, 64K or 8MiB.
 std::optional<std::int64_t> parse_bytes(const std::string& text);
-/// In the largest of those units that leaves a whole number.
+/// Formats a size in the largest unit (K, M or G) that gives a whole number.
 std::string format_bytes(std::int64_t bytes);
 
 }  // namespace roundel

@@ -24,7 +24,7 @@ std::string_view without_byte_order_mark(std::string_view text) {
 }
 
 std::size_t edit_distance(std::string_view first, std::string_view second) {
-  // Three rows of the usual table.
+  // Only the last three rows of the dynamic-programming table are kept.
   std::vector<std::size_t> row(second.size() + 1);
   std::iota(row.begin(), row.end(), 0);
   std::vector<std::size_t> above = row;

@@ -1,4 +1,4 @@
-// Names and values as people type them.
+// String helpers for names and values that users type.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +9,9 @@ namespace roundel {
 
 std::string lowered(std::string text);
 std::string trimmed(std::string_view text);
-/// Some editors put one before UTF-8 text.
+/// Some editors put a byte order mark at the start of a UTF-8 file.
 std::string_view without_byte_order_mark(std::string_view text);
-/// The fewest insertions, deletions, replacements and swaps of neighbours between the two.
+/// Counts insertions, deletions, substitutions and swaps of adjacent characters.
 std::size_t edit_distance(std::string_view first, std::string_view second);
 
 }  // namespace roundel

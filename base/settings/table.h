@@ -1,3 +1,5 @@
+// The one table that defines every setting. The parser, `roundel info`, the launcher's flags and
+// the settings reference are all derived from it.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +9,8 @@
 
 namespace roundel {
 
+/// A `rank` setting may differ between ranks, and a `job` setting must not. A `secret` is never
+/// shown.
 enum class Scope : std::uint8_t { rank, job, secret };
 
 struct Setting {

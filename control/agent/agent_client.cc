@@ -11,18 +11,18 @@
 namespace roundel {
 namespace {
 
-constexpr Seconds kAgentPatience{0.3};
+constexpr Seconds kAgentTimeout{0.3};
 
-void tell_agent(const Socket& socket, std::string_view packet) {
+void send_to_agent(const Socket& socket, std::string_view packet) {
   if (!socket) return;
-  send_bytes(socket.descriptor(), packet.substr(0, kLongestPacket),
-             {after(kAgentPatience), nullptr});
+  send_bytes(socket.descriptor(), packet.substr(0, kMaxPacketBytes),
+             {after(kAgentTimeout), nullptr});
 }
 
 }  // namespace
 
 Socket call_agent(const std::string& name) {
-  return name.empty() ? Socket() : connect_for_packets(name);
+  return name.empty() ? Socket() : connect_seqpacket(name);
 }
 
 AgentPacket AgentPacket::decode(std::string_view packet) {
@@ -50,26 +50,26 @@ std::string report_packet(int rank, const Error& error) {
 
 AgentClient::AgentClient(const Topology& topology, const std::string& name)
     : topology_(topology), socket_(call_agent(name)) {
-  tell_agent(socket_, fmt::format("hello {} {}\n", topology.rank, topology.self().pid));
+  send_to_agent(socket_, fmt::format("hello {} {}\n", topology.rank, topology.self().pid));
 }
 
-// The agent knows a rank by its process.
+// The rank is sent as -1, since the agent identifies it by its process.
 void AgentClient::report_init_failure(const std::string& name, const Error& error) {
-  tell_agent(call_agent(name), report_packet(-1, error));
+  send_to_agent(call_agent(name), report_packet(-1, error));
 }
 
 void AgentClient::report(const Error& error) const {
-  tell_agent(socket_, report_packet(topology_.rank, error));
+  send_to_agent(socket_, report_packet(topology_.rank, error));
 }
 
 void AgentClient::note(std::string_view text) const {
-  tell_agent(socket_, fmt::format("note {}\n{}", topology_.rank, text));
+  send_to_agent(socket_, fmt::format("note {}\n{}", topology_.rank, text));
 }
 
-std::optional<std::string> AgentClient::ask_how_it_ended(int rank) const {
+std::optional<std::string> AgentClient::query_exit_reason(int rank) const {
   if (!socket_) return std::nullopt;
-  const Deadline deadline{after(kAgentPatience), nullptr};
-  while (const auto bytes = receive_packet(socket_.descriptor(), kLongestPacket, deadline)) {
+  const Deadline deadline{after(kAgentTimeout), nullptr};
+  while (const auto bytes = receive_packet(socket_.descriptor(), kMaxPacketBytes, deadline)) {
     const AgentPacket packet = AgentPacket::decode(*bytes);
     if (packet.kind == "ended" && packet.number(0) == rank &&
         packet.number(1) == topology_.peers[rank].pid) {
@@ -84,9 +84,9 @@ RollCall::RollCall(const std::string& name, int rank, int size)
 
 void RollCall::check() const {
   std::string bytes;
-  if (!socket_ || !receive_more(socket_.descriptor(), bytes, kLongestPacket)) return;
+  if (!socket_ || !receive_more(socket_.descriptor(), bytes, kMaxPacketBytes)) return;
   const AgentPacket packet = AgentPacket::decode(bytes);
-  // The size tells the launcher's job from one that the program has put together itself.
+  // A different size means that the program has formed a job of its own, apart from the launcher's.
   if (packet.kind != "absent" || packet.number(0) != size_) return;
   throw error_of(
       {.kind = Failure::Kind::absent,

@@ -1,8 +1,10 @@
-// How a rank and the launcher's agent on its host tell each other of failures. A rank knows why it
-// fails, and the agent how a process has ended. A packet is a header line and free text:
+// The protocol by which a rank and the launcher's agent on its host report failures to each other.
+// The rank knows why it failed, and the agent knows how a process exited. Each packet is a header
+// line followed by free text. The headers are:
 //
-//     rank    hello RANK PID | failed RANK | lost RANK CULPRIT CULPRITS_PID KIND | note RANK
-//     agent   ended RANK PID | absent SIZE RANK
+//     from the rank    hello RANK PID | failed RANK | note RANK
+//                      lost RANK CULPRIT CULPRITS_PID KIND
+//     from the agent   ended RANK PID | absent SIZE RANK
 #pragma once
 
 #include <optional>
@@ -15,9 +17,9 @@
 
 namespace roundel {
 
-inline constexpr std::size_t kLongestPacket = 32 << 10;
+inline constexpr std::size_t kMaxPacketBytes = 32 << 10;
 
-/// What the agent sends. A word that the header lacks is empty, and a number -1.
+/// A packet from the agent. A missing header word reads as an empty string, or as the number -1.
 struct AgentPacket {
   static AgentPacket decode(std::string_view packet);
 
@@ -28,37 +30,40 @@ struct AgentPacket {
   std::string text{};
 };
 
-/// Says that `rank` has had the error, and whose doing it is.
+/// Builds the packet that reports `error` on `rank`, including which rank caused it.
 std::string report_packet(int rank, const Error& error);
 
-/// An empty socket without a launcher. Until it is written to, the agent takes this process to be
-/// waiting in `init`.
+/// Returns an empty socket if there is no launcher. Until this process sends a packet, the agent
+/// assumes that it is waiting in `init`.
 Socket call_agent(const std::string& name);
 
-/// Without `roundel run`, nothing is said or heard. `name` is ROUNDEL_LAUNCHER.
+/// A rank's connection to its agent. `name` is ROUNDEL_LAUNCHER. Outside `roundel run` there is no
+/// agent, and every call does nothing.
 class AgentClient {
  public:
   AgentClient(const Topology& topology, const std::string& name);
 
-  /// For an error in `init`, before this process knows its rank.
+  /// Reports an error in `init`, before this process knows its rank.
   static void report_init_failure(const std::string& name, const Error& error);
   void report(const Error& error) const;
-  /// A sentence for the launcher's summary.
+  /// Sends a sentence for the launcher's summary.
   void note(std::string_view text) const;
-  /// Such as "was killed by signal 9 (Killed)". It waits a moment for the news.
-  std::optional<std::string> ask_how_it_ended(int rank) const;
+  /// Returns text such as "was killed by signal 9 (Killed)". It waits briefly for the agent to
+  /// report it.
+  std::optional<std::string> query_exit_reason(int rank) const;
 
  private:
   const Topology& topology_;
   Socket socket_;
 };
 
-/// A rendezvous needs every rank, so it is hopeless once the launcher has seen one of them end.
+/// Aborts a rendezvous early. It needs every rank, so it cannot succeed once the launcher has seen
+/// one exit.
 class RollCall {
  public:
   RollCall(const std::string& name, int rank, int size);
 
-  /// Throws `peer_lost` if a rank has ended. It does not wait.
+  /// Throws `peer_lost` if a rank has exited. It does not block.
   void check() const;
 
  private:

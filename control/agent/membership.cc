@@ -12,7 +12,7 @@
 namespace roundel {
 namespace {
 
-constexpr Seconds kTimeToBeHeard{1};
+constexpr Seconds kSendTimeout{1};
 constexpr std::string_view kLauncherIsGone = "the launcher is gone";
 
 std::map<std::string, std::string> variables_in(const std::string& text, bool are_settings) {
@@ -27,7 +27,7 @@ std::map<std::string, std::string> variables_in(const std::string& text, bool ar
   return variables;
 }
 
-HostChange change_called(std::string_view word) {
+HostChange parse_host_change(std::string_view word) {
   if (word == "added") return HostChange::added;
   return word == "removed" ? HostChange::removed : HostChange::mixed;
 }
@@ -46,92 +46,97 @@ Membership& Membership::of_this_process() {
 Membership::Ticket Membership::seek(const Settings& settings,
                                     const std::function<void()>& check_interrupt) {
   std::unique_lock lock(mutex_);
-  if (!socket_) socket_ = connect_for_packets(settings.launcher);
+  if (!socket_) socket_ = connect_seqpacket(settings.launcher);
   if (!socket_) {
     fail(ErrorCode::dismissed,
          "ROUNDEL_ELASTIC is set, but no launcher answers at ROUNDEL_LAUNCHER; start an elastic "
          "job with `roundel run --min-np`");
   }
   worker_ = settings.worker;
-  listen();
-  if (!ticket_) say(fmt::format("seek {} {}\n", worker_, generation_));
-  // The others may be an epoch away from their next commit, so only silence counts.
+  receive_pending();
+  if (!assignment_) send(fmt::format("seek {} {}\n", worker_, generation_));
+  // The other workers may be an epoch away from their next commit. So the timeout restarts with
+  // each packet, and expires only if the launcher is silent.
   for (Deadline deadline{after(settings.start_timeout), check_interrupt};;) {
-    if (listen()) deadline.time = after(settings.start_timeout);
-    if (dismissal_) {
-      fail(ErrorCode::dismissed, "worker {} leaves the job: {}", worker_, *dismissal_);
+    if (receive_pending()) deadline.time = after(settings.start_timeout);
+    if (dismissal_reason_) {
+      fail(ErrorCode::dismissed, "worker {} leaves the job: {}", worker_, *dismissal_reason_);
     }
-    if (ticket_) return *std::exchange(ticket_, std::nullopt);
+    if (assignment_) return *std::exchange(assignment_, std::nullopt);
     pollfd watched{socket_.get(), POLLIN, 0};
     lock.unlock();
     const bool is_silent = poll(&watched, 1, kLongestSleep.count()) <= 0 && deadline.has_passed();
     lock.lock();
-    if (is_silent) dismissal_ = "the launcher has been silent for ROUNDEL_START_TIMEOUT";
+    if (is_silent) dismissal_reason_ = "the launcher has been silent for ROUNDEL_START_TIMEOUT";
   }
 }
 
 void Membership::report(int rank, const Error& error) {
-  // Whatever the cause, this worker is going to try again.
+  // Reported as a lost peer whatever the cause, since this worker is going to try again.
   const Error as_loss(ErrorCode::peer_lost, error.what(), error.failure());
   const std::scoped_lock lock(mutex_);
-  say(report_packet(rank, as_loss));
+  send(report_packet(rank, as_loss));
 }
 
 void Membership::confirm_state(std::int64_t commits) {
   const std::scoped_lock lock(mutex_);
-  say(fmt::format("synced {} {}\n", worker_, commits));
+  send(fmt::format("synced {} {}\n", worker_, commits));
 }
 
 std::map<std::string, std::string> Membership::foreign_variables() {
   const std::scoped_lock lock(mutex_);
-  return foreign_variables_;
+  return other_variables_;
 }
 
 HostChange Membership::check(int generation) {
   const std::scoped_lock lock(mutex_);
-  listen();
-  if (dismissal_) fail(ErrorCode::peer_lost, "a worker is out of the job: {}", *dismissal_);
-  if (voided_ || generation != generation_) {
+  receive_pending();
+  if (dismissal_reason_) {
+    fail(ErrorCode::peer_lost, "a worker is out of the job: {}", *dismissal_reason_);
+  }
+  if (end_reason_ || generation != generation_) {
     fail(ErrorCode::peer_lost, "generation {} of the job is over: {}", generation,
-         voided_.value_or("another has begun"));
+         end_reason_.value_or("another has begun"));
   }
   return change_;
 }
 
-// A failure shows as the end of the connection, after the packets that may explain it.
-void Membership::say(const std::string& packet) {
-  if (dismissal_) return;
-  send_bytes(socket_.descriptor(), packet.substr(0, kLongestPacket),
-             {after(kTimeToBeHeard), nullptr});
+// A failed send is ignored. It shows up as a closed connection, after any packets that explain it.
+void Membership::send(const std::string& packet) {
+  if (dismissal_reason_) return;
+  send_bytes(socket_.descriptor(), packet.substr(0, kMaxPacketBytes),
+             {after(kSendTimeout), nullptr});
 }
 
-bool Membership::listen() {
-  bool has_heard = false;
-  for (pollfd watched{socket_.get(), POLLIN, 0}; !dismissal_ && poll(&watched, 1, 0) > 0;) {
+bool Membership::receive_pending() {
+  bool has_received = false;
+  for (pollfd watched{socket_.get(), POLLIN, 0}; !dismissal_reason_ && poll(&watched, 1, 0) > 0;) {
     std::string packet;
-    if (!receive_more(socket_.descriptor(), packet, kLongestPacket)) dismissal_ = kLauncherIsGone;
-    hear(packet);
-    has_heard = true;
+    if (!receive_more(socket_.descriptor(), packet, kMaxPacketBytes)) {
+      dismissal_reason_ = kLauncherIsGone;
+    }
+    handle_packet(packet);
+    has_received = true;
   }
-  return has_heard;
+  return has_received;
 }
 
-void Membership::hear(std::string_view packet) {
+void Membership::handle_packet(std::string_view packet) {
   const AgentPacket decoded = AgentPacket::decode(packet);
   const auto& [kind, words, text] = decoded;
   const int generation = decoded.number(0);
   if (kind == "dismissed") {
-    dismissal_ = text.empty() ? "the launcher has dismissed it" : text;
+    dismissal_reason_ = text.empty() ? "the launcher has dismissed it" : text;
   } else if (kind == "seat" && generation > generation_) {
     generation_ = generation;
-    ticket_ = {generation, variables_in(text, true)};
-    foreign_variables_ = variables_in(text, false);
+    assignment_ = {generation, variables_in(text, true)};
+    other_variables_ = variables_in(text, false);
     change_ = HostChange::none;
-    voided_.reset();
+    end_reason_.reset();
   } else if (kind == "void" && generation == generation_) {
-    voided_ = text.empty() ? "a member was lost" : text;
+    end_reason_ = text.empty() ? "a member was lost" : text;
   } else if (kind == "change" && generation == generation_) {
-    const HostChange change = change_called(words[1]);
+    const HostChange change = parse_host_change(words[1]);
     change_ = change_ == HostChange::none || change_ == change ? change : HostChange::mixed;
   }
 }

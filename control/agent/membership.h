@@ -14,56 +14,64 @@
 
 namespace roundel {
 
-/// A worker's place in an elastic job, which is a series of generations.
+/// A worker's membership in an elastic job, which runs as a series of generations.
 ///
-/// The launcher alone decides who is in each, so two groups can never both go on. It speaks in
-/// packets of a header line and free text:
+/// Only the launcher decides who is in a generation, so a job can never split into two groups that
+/// both continue. Each packet is a header line followed by free text. A worker sends:
 ///
-///     worker    seek WORKER LAST_GENERATION | synced WORKER COMMITS | a report, as in
-///     `AgentClient` launcher  seat GENERATION | void GENERATION | change GENERATION KIND |
-///     dismissed | wait
+///     seek WORKER LAST_GENERATION   asks for a rank in the next generation
+///     synced WORKER COMMITS         its state is synchronized
+///     lost ...                      an error, as in `AgentClient`
+///
+/// The launcher sends:
+///
+///     seat GENERATION               assigns a rank; the text holds NAME=VALUE lines
+///     void GENERATION               that generation has ended
+///     change GENERATION KIND        hosts were added or removed
+///     dismissed                     the worker is removed from the job
+///     wait                          a keep-alive while the worker waits for a rank
 class Membership {
  public:
   struct Ticket {
     int generation;
-    /// The settings of an ordinary launch without MPI.
+    /// The rank, size and rendezvous address, as settings for an ordinary launch without MPI.
     std::map<std::string, std::string> settings;
   };
 
-  /// The worker is the process, and outlasts the runtime of each generation.
+  /// There is one for each process, since a worker outlives the runtime of each generation.
   static Membership& of_this_process();
 
-  /// Waits for a place in the next generation. Throws `dismissed` if there will be none.
+  /// Waits for a rank in the next generation. Throws `dismissed` if this worker will not get one.
   Ticket seek(const Settings& settings, const std::function<void()>& check_interrupt);
   /// Tells the launcher why a generation did not start.
   void report(int rank, const Error& error);
   void confirm_state(std::int64_t commits);
-  /// Those of the last seat that are no settings.
+  /// The variables of the last assignment that are not ROUNDEL_* settings.
   std::map<std::string, std::string> foreign_variables();
 
-  /// Throws `peer_lost` if the generation is over. Otherwise returns what the next one will bring.
+  /// Throws `peer_lost` if the generation has ended. Otherwise returns the pending change of hosts.
   HostChange check(int generation);
 
  private:
   Membership() = default;
 
-  void say(const std::string& packet);
-  /// Takes in all that has come, without waiting. Returns whether there was anything.
-  bool listen();
-  void hear(std::string_view packet);
+  void send(const std::string& packet);
+  /// Handles all pending packets without blocking, and returns whether there were any.
+  bool receive_pending();
+  void handle_packet(std::string_view packet);
 
   std::mutex mutex_;
   int fork_generation_ = fork_generation();
   Socket socket_;
   std::int64_t worker_ = -1;
   int generation_ = -1;
-  std::map<std::string, std::string> foreign_variables_;
-  /// The seat in that generation, until `seek` has taken it.
-  std::optional<Ticket> ticket_;
+  std::map<std::string, std::string> other_variables_;
+  /// The assignment for `generation_`, until `seek` takes it.
+  std::optional<Ticket> assignment_;
   HostChange change_ = HostChange::none;
-  /// Why that generation is over, and why this worker is out for good.
-  std::optional<std::string> voided_;
-  std::optional<std::string> dismissal_;
+  /// Why `generation_` has ended, and why this worker was removed from the job.
+  std::optional<std::string> end_reason_;
+  std::optional<std::string> dismissal_reason_;
 };
 
 }  // namespace roundel

@@ -12,24 +12,25 @@
 
 namespace roundel {
 
-/// What the members said of a step that must succeed on all, or on none. All hold the same.
+/// The outcome of a step that must succeed on all ranks or fail on all. Every rank ends up with the
+/// same `Agreement`.
 struct Agreement {
-  /// A member's message: its problem, or what the others should know.
+  /// Encodes one member's message: its error if it had one, and its result.
   static std::string encode(const std::optional<Error>& problem, std::string_view statement);
-  /// Takes the next member's message.
+  /// Adds the next member's message.
   void hear(std::string_view message);
 
-  /// The statements, or else the problem is thrown.
+  /// Returns the results, or throws `problem` if there is one.
   const std::vector<std::string>& require() const;
 
-  /// That of the first member which had one.
+  /// The error of the first member that had one.
   std::optional<Error> problem;
-  /// By member.
+  /// Each member's result.
   std::vector<std::string> statements;
 };
 
-/// Has every rank try a step of start-up, which returns its statement or throws. The problem names
-/// its rank.
+/// Runs a start-up step on every rank and allgathers the outcomes. The step returns a result or
+/// throws. An error's message is prefixed with the rank on which it occurred.
 Agreement try_on_all(Bootstrap& bootstrap, const Topology& topology,
                      const std::function<std::string()>& step);
 

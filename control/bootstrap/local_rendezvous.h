@@ -2,18 +2,18 @@
 
 #include <string>
 
-#include "control/bootstrap/star.h"
+#include "control/bootstrap/star_bootstrap.h"
 
 namespace roundel {
 
-/// Processes or threads of one machine, each connected to the first by a local socket. It is the
-/// bootstrap of a launch without MPI, and how shared memory is handed out under any launch.
-class LocalRendezvous final : public Star {
+/// A bootstrap for processes or threads on one machine, each connected to rank 0 by a Unix socket.
+/// It starts single-machine jobs without MPI, and distributes shared memory in every job.
+class LocalRendezvous final : public StarBootstrap {
  public:
   LocalRendezvous(const std::string& name, const Key& key, int rank, int size,
                   const Deadline& deadline);
 
-  /// Everyone gets the descriptor that the first member passes in.
+  /// Broadcasts rank 0's file descriptor.
   Descriptor share(Descriptor descriptor);
 
  private:

@@ -21,7 +21,7 @@ std::string required_text(const char* variable, const char* size_variable) {
   return text_in(variable);
 }
 
-RankAndSize seat_in(const char* rank_variable, const char* size_variable) {
+RankAndSize rank_and_size_from(const char* rank_variable, const char* size_variable) {
   const int size = number_in(size_variable).value_or(1);
   if (size <= 1) return {};
   required_text(rank_variable, size_variable);
@@ -33,11 +33,11 @@ std::string master_host() {
   return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
 }
 
-/// Appends what one pattern stands for, a pair of brackets at a time.
-void expand_nodes(const std::string& pattern, std::size_t most, std::vector<std::string>& names) {
+/// Appends the names that one pattern expands to, one pair of brackets at a time.
+void expand_nodes(const std::string& pattern, std::size_t limit, std::vector<std::string>& names) {
   const std::size_t open = pattern.find('[');
   if (open == std::string::npos) {
-    if (names.size() < most) names.push_back(pattern);
+    if (names.size() < limit) names.push_back(pattern);
     return;
   }
   const std::size_t close = pattern.find(']', open);
@@ -55,36 +55,37 @@ void expand_nodes(const std::string& pattern, std::size_t most, std::vector<std:
     next = parsed.ptr;
     expect(width > 0 && parsed.ec == std::errc{} && first <= last &&
            (*next == ',' || *next == ']'));
-    for (std::uint64_t number = first; number <= last && names.size() < most; ++number) {
+    for (std::uint64_t number = first; number <= last && names.size() < limit; ++number) {
       expand_nodes(fmt::format("{}{:0{}}{}", pattern.substr(0, open), number, width,
                                pattern.substr(close + 1)),
-                   most, names);
+                   limit, names);
     }
   }
 }
 
 }  // namespace
 
-RankAndSize torch_rank() { return seat_in("RANK", "WORLD_SIZE"); }
+RankAndSize torch_rank() { return rank_and_size_from("RANK", "WORLD_SIZE"); }
 
 RendezvousParameters torch_rendezvous() {
-  constexpr int kUsualMasterPort = 29500;
-  const RankAndSize seat = torch_rank();
-  const int master_port = number_in("MASTER_PORT", 65535).value_or(kUsualMasterPort);
+  constexpr int kDefaultMasterPort = 29500;
+  const RankAndSize own = torch_rank();
+  const int master_port = number_in("MASTER_PORT", 65535).value_or(kDefaultMasterPort);
   const bool is_torchrun = is_set("TORCHELASTIC_RUN_ID");
-  return {.seat = seat,
+  return {.seat = own,
           .job = fmt::format("torch-{}-{}", master_port, text_in("TORCHELASTIC_RUN_ID")),
           .hosts = {master_host()},
-          // MASTER_PORT itself belongs to the store of torchrun or of torch.distributed.
+          // MASTER_PORT itself is used by the TCPStore of torchrun or torch.distributed.
           .port = master_port < 65535 ? master_port + 1 : master_port - 1,
-          .is_one_host = number_in("LOCAL_WORLD_SIZE") == seat.size,
+          .is_one_host = number_in("LOCAL_WORLD_SIZE") == own.size,
           .may_use_home = is_torchrun};
 }
 
-RankAndSize slurm_rank() { return seat_in("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"); }
+RankAndSize slurm_rank() { return rank_and_size_from("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"); }
 
 RendezvousParameters slurm_rendezvous() {
-  // Below the ports that Linux hands out. Jobs and steps with nearby numbers never share one.
+  // The range lies below Linux's ephemeral ports. Jobs and steps with nearby ids get different
+  // ports.
   constexpr int kFirstPort = 20000;
   constexpr int kPorts = 9001;
   constexpr int kPortsPerJob = 64;
@@ -120,12 +121,12 @@ bool is_in_interactive_slurm_shell() {
   return true;
 }
 
-std::vector<std::string> slurm_nodes(std::string_view list, std::size_t most) {
+std::vector<std::string> slurm_nodes(std::string_view list, std::size_t limit) {
   std::vector<std::string> names;
   for (std::size_t start = 0, end = 0; end <= list.size(); ++end) {
     if (end < list.size() && list[end] == '[') end = std::min(list.find(']', end), list.size());
     if (end < list.size() && list[end] != ',') continue;
-    expand_nodes(std::string(list.substr(start, end - start)), most, names);
+    expand_nodes(std::string(list.substr(start, end - start)), limit, names);
     start = end + 1;
   }
   return names;

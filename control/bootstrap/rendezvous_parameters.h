@@ -1,36 +1,37 @@
-// Where the ranks meet that srun, torchrun or a cluster's operator started without MPI.
+// Derives the rendezvous from the environment of a job that srun, torchrun or a Kubernetes operator
+// started without MPI.
 #pragma once
 
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "control/bootstrap/admission.h"
+#include "control/bootstrap/rendezvous.h"
 
 namespace roundel {
 
 struct RendezvousParameters {
   RankAndSize seat;
-  /// No other job of the user that runs at the same time has it.
+  /// A name that is unique among the user's running jobs.
   std::string job;
-  /// Rank 0 is on one of them.
+  /// Rank 0 runs on one of these.
   std::vector<std::string> hosts;
-  /// Where rank 0 listens unless ROUNDEL_PORTS is set.
+  /// The port on which rank 0 listens, unless ROUNDEL_PORTS is set.
   int port = 0;
   bool is_one_host = false;
-  /// Whether a file in the user's home may stand in for a secret that was not given.
+  /// Whether ~/.roundel-secret may be used if no secret was given.
   bool may_use_home = false;
 };
 
-/// From RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, which torchrun sets and pods are given.
+/// These read RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, which torchrun and operators set.
 RankAndSize torch_rank();
 RendezvousParameters torch_rendezvous();
 
 RankAndSize slurm_rank();
 RendezvousParameters slurm_rendezvous();
-/// After `srun -n 8 --pty bash`, a program that the user starts there has no other ranks.
+/// True inside `srun -n 8 --pty bash`, where a program that the user starts runs as a single rank.
 bool is_in_interactive_slurm_shell();
-/// The first `most` names in a list such as "gpu[07-09,12],rack[1-2]n1".
-std::vector<std::string> slurm_nodes(std::string_view list, std::size_t most);
+/// Expands a node list such as "gpu[07-09,12],rack[1-2]n1" into at most `limit` names.
+std::vector<std::string> slurm_nodes(std::string_view list, std::size_t limit);
 
 }  // namespace roundel

@@ -1,4 +1,4 @@
-// Where a job's secret comes from.
+// Finds the job's secret, and derives the keys that authenticate its connections.
 #pragma once
 
 #include <optional>
@@ -13,12 +13,12 @@ namespace roundel {
 /// ROUNDEL_SECRET, or else what ROUNDEL_SECRET_FILE holds.
 std::optional<std::string> given_secret(const Settings& settings);
 
-/// For a job that was given no secret, on hosts that share a home. Its key is derived from the
-/// random text in ~/.roundel-secret, which rank 0 creates if the user has none yet.
+/// The key for a job without a secret whose hosts share a home directory. It is derived from the
+/// random text in ~/.roundel-secret, which rank 0 creates if it does not exist.
 Key key_from_home(const std::string& job, bool may_create);
 
-/// The key of all connections after the rendezvous. Rank 0 picks it at random and encrypts it for
-/// each rank, since MPI sends in clear. A secret that the user has given goes into it as well.
+/// The key for all connections after the rendezvous. Rank 0 generates it and encrypts it for each
+/// rank, since MPI sends in clear text. The user's secret, if there is one, is mixed in.
 Key agree_on_job_key(Bootstrap& bootstrap, const Settings& settings);
 
 }  // namespace roundel

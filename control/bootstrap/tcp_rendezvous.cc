@@ -18,7 +18,7 @@
 namespace roundel {
 namespace {
 
-/// Nothing if it is neither a name nor an address.
+/// Returns nothing if the text is neither a name nor an address.
 std::optional<std::string> parse_host(std::string_view text) {
   while (text.starts_with(' ')) text.remove_prefix(1);
   while (text.ends_with(' ')) text.remove_suffix(1);
@@ -31,8 +31,8 @@ std::optional<std::string> parse_host(std::string_view text) {
   return address ? std::optional(address->text()) : std::nullopt;
 }
 
-/// While rank 0 is not listening, the kernel may give a caller on its host that very port, and
-/// connect the socket to itself.
+/// While rank 0 is not yet listening, the kernel may pick its port as the source port of a client
+/// on the same host, which connects that socket to itself.
 Socket connect_unless_to_itself(const IpAddress& address, int port) {
   Socket socket = Socket::connect(address, port);
   if (!socket || socket.port() != port) return socket;
@@ -54,21 +54,21 @@ RendezvousAddress RendezvousAddress::parse(std::string_view text) {
   std::string_view rest = text.substr(kScheme.size());
   if (rest.ends_with('/')) rest.remove_suffix(1);
 
-  RendezvousAddress place;
+  RendezvousAddress rendezvous;
   const std::size_t colon = rest.rfind(':');
   const std::string_view port = colon == std::string_view::npos ? "" : rest.substr(colon + 1);
-  const char* end = std::from_chars(port.begin(), port.end(), place.port).ptr;
-  expect(end == port.end() && place.port >= 1 && place.port <= 65535,
+  const char* end = std::from_chars(port.begin(), port.end(), rendezvous.port).ptr;
+  expect(end == port.end() && rendezvous.port >= 1 && rendezvous.port <= 65535,
          "with a port from 1 to 65535");
 
   for (std::size_t start = 0; start <= colon;) {
     const std::size_t comma = std::min(rest.find(',', start), colon);
     const std::optional<std::string> host = parse_host(rest.substr(start, comma - start));
     expect(host.has_value(), "where a HOST is a name, an IPv4 address or an IPv6 one in brackets");
-    place.hosts.push_back(host.value_or(""));
+    rendezvous.hosts.push_back(host.value_or(""));
     start = comma + 1;
   }
-  return place;
+  return rendezvous;
 }
 
 std::string RendezvousAddress::text() const {
@@ -86,73 +86,79 @@ bool RendezvousAddress::is_loopback() const {
   });
 }
 
-TcpRendezvous::TcpRendezvous(const RendezvousAddress& place, const std::function<Key()>& key,
-                             RankAndSize seat, std::string_view iface, const Deadline& deadline)
-    : Star(seat, deadline) {
-  if (seat.size == 1) return;
-  if (seat.rank == 0) {
-    host(place, key(), iface);
+TcpRendezvous::TcpRendezvous(const RendezvousAddress& rendezvous, const std::function<Key()>& key,
+                             RankAndSize rank_and_size, std::string_view iface,
+                             const Deadline& deadline)
+    : StarBootstrap(rank_and_size, deadline) {
+  if (rank_and_size.size == 1) return;
+  if (rank_and_size.rank == 0) {
+    host(rendezvous, key(), iface);
     return;
   }
   std::optional<EncryptedSocket> socket;
-  while (!socket) socket = await_start(dial(place, key), deadline);
+  while (!socket) socket = await_start(dial(rendezvous, key), deadline);
   connect(std::move(*socket));
 }
 
-// ROUNDEL_IFACE often names a faster network than the one on which the others were told to call. So
-// rank 0 also listens at those of its own addresses that the place names.
-void TcpRendezvous::host(const RendezvousAddress& place, const Key& key, std::string_view iface) {
-  const bool is_limited = !iface.empty() && !place.is_loopback();
+// ROUNDEL_IFACE often names a faster network than the one in the rendezvous address. So rank 0 also
+// listens on those of its own addresses that the rendezvous address names.
+void TcpRendezvous::host(const RendezvousAddress& rendezvous, const Key& key,
+                         std::string_view iface) {
+  const bool is_limited = !iface.empty() && !rendezvous.is_loopback();
   const std::vector<Interface> own = is_limited ? list_interfaces() : std::vector<Interface>();
   std::vector unserved{IpAddress::loopback()};
   try {
-    if (!place.is_loopback()) unserved = listening_addresses(own, iface);
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): all ranks get it once they have met.
+    if (!rendezvous.is_loopback()) unserved = listening_addresses(own, iface);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is raised on all ranks later.
   }
-  Resolver resolver(is_limited ? place.hosts : std::vector<std::string>());
+  Resolver resolver(is_limited ? rendezvous.hosts : std::vector<std::string>());
   const auto listen_at_new_addresses = [&](Acceptor& acceptor) {
     for (const IpAddress& address : resolver.take_new_addresses()) {
       if (address.is_loopback() || std::ranges::count(own, address, &Interface::address) > 0) {
         unserved.push_back(address);
       }
     }
-    for (const IpAddress& address : std::exchange(unserved, {})) listen(acceptor, address, place);
+    for (const IpAddress& address : std::exchange(unserved, {})) {
+      listen(acceptor, address, rendezvous);
+    }
   };
-  const std::string where = place.text() + (is_limited ? " (limited by ROUNDEL_IFACE)" : "");
-  connect(admit_members({where, listen_at_new_addresses}, key, size(), deadline()));
+  const std::string where = rendezvous.text() + (is_limited ? " (limited by ROUNDEL_IFACE)" : "");
+  connect(accept_ranks({where, listen_at_new_addresses}, key, size(), deadline()));
 }
 
 void TcpRendezvous::listen(Acceptor& acceptor, const IpAddress& address,
-                           const RendezvousAddress& place) {
+                           const RendezvousAddress& rendezvous) {
   Socket& listener = listeners_[address];
   if (listener) return;
-  // The rank 0 of a job that is being replaced may need a moment to end.
+  // If this job replaces another, the old rank 0 may need a moment to exit.
   const Deadline briefly{std::min(deadline().time, after(Seconds(2))), deadline().check_interrupt};
-  while (!(listener = Socket::listen(address, place.port))) {
+  while (!(listener = Socket::listen(address, rendezvous.port))) {
     if (briefly.has_passed()) {
       fail(ErrorCode::system,
            "rank 0 cannot listen at {}, since the port is in use; name a free one in "
            "ROUNDEL_RENDEZVOUS=tcp://HOST:PORT on all ranks",
-           place.text());
+           rendezvous.text());
     }
     std::this_thread::sleep_for(kLongestSleep);
   }
   acceptor.serve(listener);
 }
 
-Connection TcpRendezvous::dial(const RendezvousAddress& place,
+Connection TcpRendezvous::dial(const RendezvousAddress& rendezvous,
                                const std::function<Key()>& key) const {
-  constexpr Seconds kLongestPause{0.25};
+  constexpr Seconds kMaxBackoff{0.25};
   Reactor reactor;
-  Dialer dialer(reactor, calling_rank_zero({rank(), size()}, key, kLongestPause));
+  Dialer dialer(reactor, rank_zero_dial_options({rank(), size()}, key, kMaxBackoff));
   // Rank 0 listens at 127.0.0.1, however loopback was spelled.
-  Resolver resolver(place.is_loopback() ? std::vector{IpAddress::loopback().text()} : place.hosts);
-  // A refusal is final unless another address may yet lead to this job's own rank 0.
+  Resolver resolver(rendezvous.is_loopback() ? std::vector{IpAddress::loopback().text()}
+                                             : rendezvous.hosts);
+  // A rejection is final, unless an unresolved name may still lead to this job's own rank 0.
   const auto is_refused = [&] { return dialer.is_refused() && resolver.problems().empty(); };
   const auto is_over = [&] {
     for (const IpAddress& address : resolver.take_new_addresses()) {
-      dialer.add(address.text(),
-                 [address, &place] { return connect_unless_to_itself(address, place.port); });
+      dialer.add(address.text(), [address, &rendezvous] {
+        return connect_unless_to_itself(address, rendezvous.port);
+      });
     }
     return dialer.is_over() || is_refused();
   };
@@ -162,7 +168,7 @@ Connection TcpRendezvous::dial(const RendezvousAddress& place,
     fail(ErrorCode::peer_lost,
          "rank 0 at {} turned this rank away: they differ in ROUNDEL_SECRET or ROUNDEL_SECRET_FILE "
          "or, with neither set, share no home; or something else is using that port",
-         place.text());
+         rendezvous.text());
   }
   std::vector<std::string> problems = resolver.problems();
   if (!dialer.attempts().empty()) problems.push_back(dialer.problems());
@@ -171,7 +177,7 @@ Connection TcpRendezvous::dial(const RendezvousAddress& place,
       {.kind = Failure::Kind::absent,
        .rank = 0,
        .detail = fmt::format("rank 0 could not be reached at {} within ROUNDEL_START_TIMEOUT ({})",
-                             place.text(), fmt::join(problems, "; "))});
+                             rendezvous.text(), fmt::join(problems, "; "))});
 }
 
 }  // namespace roundel

@@ -7,38 +7,39 @@
 
 #include <map>
 #include "base/net/socket.h"
-#include "control/bootstrap/star.h"
+#include "control/bootstrap/star_bootstrap.h"
 
 namespace roundel {
 
-/// Where rank 0 listens. It is enough that one of the names or addresses leads there.
+/// The address at which rank 0 listens. Only one of the host names or addresses needs to reach it.
 struct RendezvousAddress {
   /// Takes tcp://HOST[,HOST...]:PORT, with IPv6 addresses in brackets.
   static RendezvousAddress parse(std::string_view text);
 
   std::string text() const;
-  /// Goes by the spelling. What a host's own name resolves to there says nothing about its peers.
+  /// Checks the text only, without resolving names. A host's own name may resolve to loopback on
+  /// that host, and still be reachable from others.
   bool is_loopback() const;
 
   std::vector<std::string> hosts;
   int port = 0;
 };
 
-/// The bootstrap of a launch on several hosts without MPI.
-class TcpRendezvous final : public Star {
+/// The bootstrap for a job on several hosts without MPI.
+class TcpRendezvous final : public StarBootstrap {
  public:
-  /// A member calls `key` only once rank 0 has answered. `iface` is ROUNDEL_IFACE.
-  TcpRendezvous(const RendezvousAddress& place, const std::function<Key()>& key, RankAndSize seat,
-                std::string_view iface, const Deadline& deadline);
+  /// Ranks other than 0 call `key` only after rank 0 has answered. `iface` is ROUNDEL_IFACE.
+  TcpRendezvous(const RendezvousAddress& rendezvous, const std::function<Key()>& key,
+                RankAndSize rank_and_size, std::string_view iface, const Deadline& deadline);
 
  private:
-  void host(const RendezvousAddress& place, const Key& key, std::string_view iface);
-  void listen(Acceptor& acceptor, const IpAddress& address, const RendezvousAddress& place);
-  /// Tries all of the place's addresses at once, until one lets this rank in. Its error says what
-  /// became of each.
-  Connection dial(const RendezvousAddress& place, const std::function<Key()>& key) const;
+  void host(const RendezvousAddress& rendezvous, const Key& key, std::string_view iface);
+  void listen(Acceptor& acceptor, const IpAddress& address, const RendezvousAddress& rendezvous);
+  /// Dials all addresses concurrently until one accepts this rank. On failure, the error gives the
+  /// result for each address.
+  Connection dial(const RendezvousAddress& rendezvous, const std::function<Key()>& key) const;
 
-  /// They stay open through start-up, so that no rank's transport can take their port.
+  /// Kept open throughout start-up, so that no rank's transport can take their port.
   std::map<IpAddress, Socket> listeners_;
 };
 

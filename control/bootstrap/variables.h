@@ -1,4 +1,4 @@
-// The environment variables that other launchers set.
+// Reads the environment variables that other launchers and libraries set.
 #pragma once
 
 #include <charconv>
@@ -11,7 +11,7 @@
 
 namespace roundel {
 
-/// Without the space around it. Empty if it is not set.
+/// Returns the trimmed value, or an empty string if the variable is not set.
 inline std::string text_in(const char* variable) {
   const char* value = std::getenv(variable);
   return trimmed(value != nullptr ? value : "");

@@ -7,10 +7,11 @@
 namespace roundel {
 namespace {
 
-/// Beyond this many, the oldest is dropped, so that strangers cannot use up the descriptors.
-constexpr std::size_t kMostStrangers = 128;
+/// Beyond this many unauthenticated clients the oldest is dropped, so that they cannot exhaust the
+/// file descriptors.
+constexpr std::size_t kMaxUnauthenticated = 128;
 /// Enough for a few lost packets, or a caller on a machine that is badly overloaded.
-constexpr Seconds kTimeToProve{20};
+constexpr Seconds kHandshakeTimeout{20};
 
 }  // namespace
 
@@ -18,33 +19,34 @@ Acceptor::Acceptor(Reactor& reactor, std::string name, Key key, int members, Han
     : reactor_(reactor),
       name_(std::move(name)),
       key_(std::move(key)),
-      most_unproven_(kMostStrangers + members),
+      max_pending_(kMaxUnauthenticated + members),
       handler_(std::move(handler)) {}
 
-// One caller for each turn of the reactor, so that a flood cannot push a member out unheard.
+// Accepts one client per reactor iteration, so that a flood of connections cannot evict a rank
+// before its handshake is read.
 Task<> Acceptor::accept_all(const Socket& listener) {
   while (true) {
     co_await until([&] { return reactor_.is_ready(listener, POLLIN); });
-    if (Socket socket = listener.accept()) reactor_.spawn(shake_hands(std::move(socket)));
+    if (Socket socket = listener.accept()) reactor_.spawn(run_handshake(std::move(socket)));
   }
 }
 
-Task<> Acceptor::shake_hands(Socket socket) {
-  const std::uint64_t serial = callers_++;
-  unproven_.insert(serial);
-  if (unproven_.size() > most_unproven_) unproven_.erase(unproven_.begin());
-  const auto has_expired = [&, deadline = after(kTimeToProve)] {
-    return reactor_.is_past(deadline) || !unproven_.contains(serial);
+Task<> Acceptor::run_handshake(Socket socket) {
+  const std::uint64_t serial = next_serial_++;
+  pending_.insert(serial);
+  if (pending_.size() > max_pending_) pending_.erase(pending_.begin());
+  const auto has_expired = [&, deadline = after(kHandshakeTimeout)] {
+    return reactor_.is_past(deadline) || !pending_.contains(serial);
   };
   const std::string challenge = Handshake::make_challenge(name_);
   co_await reactor_.send(socket, challenge, has_expired);
   const auto request = co_await reactor_.receive(socket, Handshake::kRequestBytes, has_expired);
-  unproven_.erase(serial);
+  pending_.erase(serial);
   if (!request) co_return;
 
   Handshake handshake(key_, challenge);
   const std::optional<Hello> hello = handshake.read_request(*request);
-  has_refused_ |= !hello;
+  has_rejected_ |= !hello;
   const std::string reply =
       hello ? handshake.make_reply() : std::string(Handshake::kReplyBytes, '\0');
   if (send_some(socket.descriptor(), reply) == reply.size() && hello) {

@@ -8,16 +8,16 @@ namespace roundel {
 namespace {
 
 /// Enough for a few lost packets, or a peer on a machine that is badly overloaded.
-constexpr Seconds kAnswerTime{20};
-/// How long a route has to itself before the next is tried too.
-constexpr Seconds kHeadStart{0.25};
+constexpr Seconds kReplyTimeout{20};
+/// The delay before the next address is tried in parallel.
+constexpr Seconds kRouteDelay{0.25};
 
 }  // namespace
 
-Connector::Connector(const Topology& topology, Directory& directory, Reactor& reactor,
+Connector::Connector(const Topology& topology, AddressBook& address_book, Reactor& reactor,
                      Handler handler)
     : topology_(topology),
-      directory_(directory),
+      address_book_(address_book),
       reactor_(reactor),
       acceptor_(reactor, name_of(topology.rank), topology.key, topology.size(),
                 [size = topology.size(), handler = std::move(handler)](Connection connection) {
@@ -30,30 +30,31 @@ std::string Connector::name_of(int rank) const {
   return fmt::format("{} {}", topology_.job_id, rank);
 }
 
-Task<Connector::Call> Connector::dial(ConnectionId line) {
-  const std::vector<Interface> routes = directory_.routes_to(line.peer);
-  if (routes.empty()) co_return Call{{}, "all of its addresses are also this host's own"};
-  const int port = directory_.port_of(line.peer);
-  Dialer dialer(reactor_, {.listener_name = name_of(line.peer),
-                           .hello = {topology_.rank, topology_.size(), line.tag, line.stripe},
+Task<Connector::DialResult> Connector::dial(ConnectionId id) {
+  const std::vector<Interface> routes = address_book_.routes_to(id.peer);
+  if (routes.empty()) co_return DialResult{{}, "all of its addresses are also this host's own"};
+  const int port = address_book_.port_of(id.peer);
+  Dialer dialer(reactor_, {.listener_name = name_of(id.peer),
+                           .hello = {topology_.rank, topology_.size(), id.tag, id.stripe},
                            .key = [this] { return topology_.key; },
-                           .answer_time = kAnswerTime});
+                           .reply_timeout = kReplyTimeout});
   std::optional<Connection> connection;
   for (std::size_t next = 0; next < routes.size() && !connection; ++next) {
     const IpAddress address = routes[next].address;
     dialer.add(routes[next].label(), [address, port] { return Socket::connect(address, port); });
-    const Clock::time_point turn_ends = after(kHeadStart);
+    const Clock::time_point next_route_at = after(kRouteDelay);
     const bool is_last = next + 1 == routes.size();
-    co_await until([&] { return dialer.is_over() || (!is_last && reactor_.is_past(turn_ends)); });
+    co_await until(
+        [&] { return dialer.is_over() || (!is_last && reactor_.is_past(next_route_at)); });
     connection = dialer.take();
   }
   auto route = routes.begin();
   for (const Dialer::Attempt& attempt : dialer.attempts()) {
-    directory_.record(line.peer, *route++, attempt.problem);
+    address_book_.record(id.peer, *route++, attempt.problem);
     if (attempt.problem.empty()) break;
   }
-  if (connection) co_return Call{std::move(connection->socket), ""};
-  co_return Call{{}, fmt::format("port {} at {}", port, dialer.problems())};
+  if (connection) co_return DialResult{std::move(connection->socket), ""};
+  co_return DialResult{{}, fmt::format("port {} at {}", port, dialer.problems())};
 }
 
 }  // namespace roundel

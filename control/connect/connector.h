@@ -3,13 +3,13 @@
 #include <functional>
 
 #include "control/connect/acceptor.h"
-#include "control/connect/directory.h"
+#include "control/connect/address_book.h"
 
 namespace roundel {
 
-/// One of the connections between this rank and another.
+/// Identifies one of the connections between this rank and a peer.
 struct ConnectionId {
-  /// All other tags belong to streams.
+  /// All other tags belong to data streams.
   static constexpr int kHeartbeatTag = -1;
   static constexpr int kSideTag = -2;
 
@@ -20,28 +20,29 @@ struct ConnectionId {
   auto operator<=>(const ConnectionId&) const = default;
 };
 
-/// Makes and takes this rank's TCP connections to the others, on the reactor's thread.
+/// Dials and accepts this rank's TCP connections to its peers, on the reactor's thread.
 class Connector {
  public:
-  /// Either a socket, or why there is none.
-  struct Call {
+  /// A connected socket, or the reason why there is none.
+  struct DialResult {
     Socket socket;
     std::string problem;
   };
   using Handler = std::function<void(ConnectionId, Socket)>;
 
-  /// `handler` gets each connection that a member makes.
-  Connector(const Topology& topology, Directory& directory, Reactor& reactor, Handler handler);
+  /// `handler` receives each connection that a peer makes.
+  Connector(const Topology& topology, AddressBook& address_book, Reactor& reactor, Handler handler);
 
   void serve(const Socket& listener) { acceptor_.serve(listener); }
-  /// Gives each route a head start over the next, and takes the first that leads to the peer.
-  Task<Call> dial(ConnectionId line);
+  /// Tries the peer's addresses in order of preference, starting each a little after the one
+  /// before, and takes the first that reaches the peer.
+  Task<DialResult> dial(ConnectionId id);
 
  private:
   std::string name_of(int rank) const;
 
   const Topology& topology_;
-  Directory& directory_;
+  AddressBook& address_book_;
   Reactor& reactor_;
   Acceptor acceptor_;
 };

@@ -1,4 +1,4 @@
-// The cryptography that Roundel uses, all of it libsodium's.
+// Thin wrappers over libsodium, which provides all of Roundel's cryptography.
 #pragma once
 
 #include <memory>
@@ -23,7 +23,7 @@ class Key {
   std::string sign(std::string_view message) const;
   /// Compares in constant time.
   bool verifies(std::string_view message, std::string_view signature) const;
-  /// A key for one purpose, which tells nothing of this one.
+  /// Derives a key for one purpose. It reveals nothing about this key.
   Key derive(std::string_view purpose) const { return Key(sign(purpose)); }
 
  private:
@@ -40,7 +40,7 @@ class Cipher {
   explicit Cipher(const Key& key);
 
   std::string encrypt(std::string_view message);
-  /// Nothing unless it is the next message from the other end.
+  /// Returns nothing unless the ciphertext is the peer's next message, unmodified.
   std::optional<std::string> decrypt(std::string_view ciphertext);
 
  private:
@@ -49,7 +49,8 @@ class Cipher {
   std::shared_ptr<crypto_secretstream_xchacha20poly1305_state> state_;
 };
 
-/// Lets anybody who knows the public key write a message that only this object can read.
+/// A key pair for sealed boxes: anyone with the public key can encrypt a message that only this
+/// object can decrypt.
 class KeyPair {
  public:
   KeyPair();

@@ -9,8 +9,8 @@
 
 namespace roundel {
 
-/// Hands the TCP connections that carry data from the reactor's thread, which makes and accepts
-/// them, to the streams that use them. Any thread may call it.
+/// Passes the TCP connections for data from the reactor's thread, which dials and accepts them, to
+/// the streams that use them. Thread-safe.
 class DataConnections {
  public:
   DataConnections(Connector& connector, Reactor& reactor, Doorbell& doorbell, int link_megabits)
@@ -25,18 +25,18 @@ class DataConnections {
   /// Only one of the two ranks dials. Both then `take` their end.
   void dial(ConnectionId id) { reactor_.spawn(dial_and_deliver(id)); }
 
-  /// Keeps a connection until its stream takes it, and wakes that stream's thread.
-  void deliver(ConnectionId id, Connector::Call call) {
+  /// Stores a connection until its stream takes it, and wakes that stream's thread.
+  void deliver(ConnectionId id, Connector::DialResult result) {
     {
       const std::scoped_lock lock(mutex_);
-      delivered_[id] = std::move(call);
+      delivered_[id] = std::move(result);
     }
     Doorbell::fence();
     doorbell_.ring();
   }
 
-  /// Nothing if the connection has not been made yet.
-  std::optional<Connector::Call> take(ConnectionId id) {
+  /// Returns nothing if the connection has not been made yet.
+  std::optional<Connector::DialResult> take(ConnectionId id) {
     const std::scoped_lock lock(mutex_);
     auto entry = delivered_.extract(id);
     return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
@@ -50,7 +50,7 @@ class DataConnections {
   Doorbell& doorbell_;
   int link_megabits_;
   std::mutex mutex_;
-  std::map<ConnectionId, Connector::Call> delivered_;
+  std::map<ConnectionId, Connector::DialResult> delivered_;
 };
 
 }  // namespace roundel

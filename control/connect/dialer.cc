@@ -11,10 +11,10 @@
 namespace roundel {
 namespace {
 
-constexpr Seconds kShortestPause{0.001};
-constexpr Seconds kPauseAfterRefusal{2};
-/// A member that a listener has dropped in a crowd of strangers calls again.
-constexpr int kMostHandshakes = 5;
+constexpr Seconds kMinBackoff{0.001};
+constexpr Seconds kBackoffAfterRejection{2};
+/// A listener that is flooded with unauthenticated clients may drop a rank, which then retries.
+constexpr int kMaxHandshakes = 5;
 
 }  // namespace
 
@@ -22,19 +22,19 @@ void Dialer::add(std::string address, std::function<Socket()> connect) {
   Attempt& attempt = attempts_.emplace_back();
   attempt.address = std::move(address);
   attempt.connect = std::move(connect);
-  attempt.strand.emplace(keep_calling(attempt));
+  attempt.strand.emplace(dial_with_retries(attempt));
 }
 
 bool Dialer::is_over() {
   const auto has_ended = [](const Attempt& attempt) { return attempt.strand.value().done(); };
-  // Until nothing moves, since the end of one handshake lets another begin.
+  // Repeats until nothing advances, since the end of one handshake lets the next begin.
   for (bool moved = true; moved;) {
     moved = false;
     for (Attempt& attempt : attempts_) {
       if (!connection_ && !has_ended(attempt)) moved |= attempt.strand.value().advance();
     }
   }
-  return connection_ || (!options_.longest_pause && std::ranges::all_of(attempts_, has_ended));
+  return connection_ || (!options_.max_backoff && std::ranges::all_of(attempts_, has_ended));
 }
 
 bool Dialer::is_refused() const {
@@ -49,42 +49,42 @@ std::string Dialer::problems() const {
   return fmt::to_string(fmt::join(parts, "; "));
 }
 
-Task<> Dialer::keep_calling(Attempt& attempt) {
-  Seconds pause = kShortestPause;
+Task<> Dialer::dial_with_retries(Attempt& attempt) {
+  Seconds pause = kMinBackoff;
   for (int handshakes = 0;;) {
     Socket socket = attempt.connect();
     const std::optional<std::string> challenge = co_await read_challenge(attempt, socket);
     if (challenge) {
       ++handshakes;
-      co_await shake_hands(attempt, std::move(socket), *challenge);
+      co_await run_handshake(attempt, std::move(socket), *challenge);
     }
     socket = {};
     if (connection_) co_return;
-    if (options_.longest_pause) {
-      pause = std::min(2 * pause, *options_.longest_pause);
-    } else if (!challenge || attempt.has_other_key || handshakes == kMostHandshakes) {
+    if (options_.max_backoff) {
+      pause = std::min(2 * pause, *options_.max_backoff);
+    } else if (!challenge || attempt.has_other_key || handshakes == kMaxHandshakes) {
       co_return;
     }
-    co_await reactor_.pause(attempt.has_other_key ? kPauseAfterRefusal : pause);
+    co_await reactor_.pause(attempt.has_other_key ? kBackoffAfterRejection : pause);
   }
 }
 
 Task<std::optional<std::string>> Dialer::read_challenge(Attempt& attempt, const Socket& socket) {
   const std::string banner = banner_of(options_.listener_name);
   const std::size_t size = banner.size() + Handshake::kNonceBytes;
-  const Clock::time_point deadline = after(options_.answer_time);
-  std::string heard;
+  const Clock::time_point deadline = after(options_.reply_timeout);
+  std::string received;
   int error = socket.error();
   while (socket && error == 0) {
     co_await until([&] { return reactor_.is_ready(socket, POLLIN) || reactor_.is_past(deadline); });
     error = socket.error();
     if (error != 0) break;
-    if (!receive_more(socket.descriptor(), heard, size)) {
+    if (!receive_more(socket.descriptor(), received, size)) {
       attempt.problem = "it hung up";
-    } else if (!banner.starts_with(std::string_view(heard).substr(0, banner.size()))) {
+    } else if (!banner.starts_with(std::string_view(received).substr(0, banner.size()))) {
       attempt.problem = "something else answers there, or another version of Roundel";
-    } else if (heard.size() == size) {
-      co_return heard;
+    } else if (received.size() == size) {
+      co_return received;
     } else if (Clock::now() >= deadline) {
       attempt.problem = "no answer";
     } else {
@@ -96,17 +96,17 @@ Task<std::optional<std::string>> Dialer::read_challenge(Attempt& attempt, const 
   co_return std::nullopt;
 }
 
-Task<> Dialer::shake_hands(Attempt& attempt, Socket socket, std::string challenge) {
-  co_await until([this] { return !is_shaking_hands_; });
-  is_shaking_hands_ = true;
-  const auto has_expired = [this, deadline = after(options_.answer_time)] {
+Task<> Dialer::run_handshake(Attempt& attempt, Socket socket, std::string challenge) {
+  co_await until([this] { return !is_in_handshake_; });
+  is_in_handshake_ = true;
+  const auto has_expired = [this, deadline = after(options_.reply_timeout)] {
     return reactor_.is_past(deadline);
   };
   Handshake handshake(options_.key(), std::move(challenge));
   const std::string request = handshake.make_request(options_.hello);
   co_await reactor_.send(socket, request, has_expired);
   const auto reply = co_await reactor_.receive(socket, Handshake::kReplyBytes, has_expired);
-  is_shaking_hands_ = false;
+  is_in_handshake_ = false;
   attempt.has_other_key = reply && !handshake.accepts_reply(*reply);
   if (!reply) {
     attempt.problem = "it broke off the handshake";

@@ -7,26 +7,26 @@
 
 namespace roundel {
 
-/// Whole messages over a connection. Whoever relays the handshake between two members can neither
-/// read them nor add any.
+/// Sends and receives encrypted messages over an authenticated connection. A relay between two
+/// ranks can neither read messages nor inject any.
 class EncryptedSocket {
  public:
-  enum class Side : bool { caller, listener };
+  enum class Side : bool { client, server };
 
   EncryptedSocket(Connection connection, Side side)
       : socket_(std::move(connection.socket)),
-        outgoing_(connection.session_key.derive(side == Side::caller ? "up" : "down")),
-        incoming_(connection.session_key.derive(side == Side::caller ? "down" : "up")) {}
+        outgoing_(connection.session_key.derive(side == Side::client ? "up" : "down")),
+        incoming_(connection.session_key.derive(side == Side::client ? "down" : "up")) {}
 
   const Socket& socket() const { return socket_; }
 
-  /// Both fail if the peer hangs up or patience runs out.
+  /// These fail if the peer disconnects or the deadline passes.
   bool send(std::string_view message, const Deadline& deadline) {
     return send_bytes(socket_.descriptor(), Writer().put_text(outgoing_.encrypt(message)).view(),
                       deadline);
   }
-  std::optional<std::string> receive(std::size_t longest, const Deadline& deadline) {
-    const auto frame = receive_frame(socket_.descriptor(), longest + Cipher::kOverhead, deadline);
+  std::optional<std::string> receive(std::size_t max_bytes, const Deadline& deadline) {
+    const auto frame = receive_frame(socket_.descriptor(), max_bytes + Cipher::kOverhead, deadline);
     return frame ? incoming_.decrypt(*frame) : std::nullopt;
   }
 

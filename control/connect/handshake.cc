@@ -6,7 +6,7 @@
 
 namespace roundel {
 
-// The number is the version of all that follows.
+// The number is the version of the protocol that follows.
 std::string banner_of(std::string_view listener_name) {
   return fmt::format("Roundel 2 {:<40}\n", listener_name);
 }
@@ -15,7 +15,7 @@ std::string Handshake::make_challenge(std::string_view listener_name) {
   return banner_of(listener_name) + random_bytes(kNonceBytes);
 }
 
-// Each side signs under its own label, so that neither's signature can be sent back as the other's.
+// Each side signs with its own label, so that a signature cannot be reflected back to its sender.
 std::string Handshake::make_request(const Hello& hello) {
   const std::string body = random_bytes(kNonceBytes) + Writer().put(hello).bytes();
   transcript_ += body;

@@ -1,12 +1,12 @@
-// The handshake that begins every connection between ranks. Each side proves that it has the key,
-// and neither sends it.
+// The challenge-response handshake that begins every connection between ranks. Each side proves
+// that it has the key, without sending it.
 //
-//     listener   challenge   its banner, and a nonce
-//     caller     request     a nonce, its hello, and a signature of the challenge and of those two
-//     listener   reply       another signature of the same, or zeros if the caller's was wrong
+//     server   challenge   its banner and a nonce
+//     client   request     a nonce, its `Hello`, and a signature of the challenge and those two
+//     server   reply       its own signature of the same, or zeros if the client's was wrong
 //
-// Every message has a fixed size, so not even a length is taken from a stranger. The caller signs
-// first, so that merely connecting to a listener yields nothing to guess the key from.
+// Every message has a fixed size, so not even a length is trusted before authentication. The client
+// signs first, so that merely connecting to a server yields nothing to guess the key from.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@
 
 namespace roundel {
 
-/// Who calls, and for what.
+/// Identifies the client, and which of its connections this is.
 struct Hello {
   int rank = 0;
   int size = 1;
@@ -26,19 +26,20 @@ struct Hello {
   int stripe = 0;
 };
 
-/// A socket whose other end has proved the key.
+/// A socket whose peer has authenticated.
 struct Connection {
   Socket socket;
-  /// The caller's.
+  /// What the client sent.
   Hello hello;
-  /// Known to the two ends, and new for each connection.
+  /// Known only to the two ends, and different for each connection.
   Key session_key;
 };
 
-/// Says which listener this is, so that a caller knows whether an address leads to the right one.
+/// The server's first bytes. They name the listener, so that a client can tell whether an address
+/// leads to the right one.
 std::string banner_of(std::string_view listener_name);
 
-/// What one side has seen of a handshake so far.
+/// One side's state during a handshake.
 class Handshake {
  public:
   static constexpr std::size_t kNonceBytes = 16;
@@ -50,11 +51,11 @@ class Handshake {
   Handshake(Key key, std::string challenge)
       : key_(std::move(key)), transcript_(std::move(challenge)) {}
 
-  /// The caller's two steps.
+  /// The client's two steps.
   std::string make_request(const Hello& hello);
   bool accepts_reply(std::string_view reply) const;
 
-  /// The listener's two steps. The first gives nothing unless the signature is right.
+  /// The server's two steps. `read_request` returns nothing unless the signature is valid.
   std::optional<Hello> read_request(std::string_view request);
   std::string make_reply() const;
 

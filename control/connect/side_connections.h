@@ -8,36 +8,36 @@
 
 namespace roundel {
 
-/// Connections between two ranks that neither the engine nor the watch uses, so that whatever goes
-/// over them holds up nothing else. Any thread may use it.
+/// Extra connections between two ranks, separate from data and heartbeats, so that their traffic
+/// (the timeline) blocks neither. Thread-safe.
 class SideConnections {
  public:
   SideConnections(Connector& connector, Reactor& reactor)
       : connector_(connector), reactor_(reactor) {}
 
-  /// If the call gets through, both ranks can `take` their end of it.
-  void dial(int peer) { reactor_.spawn(call(peer)); }
+  /// If the dial succeeds, both ranks can `take` their end of the connection.
+  void dial(int peer) { reactor_.spawn(dial_and_deliver(peer)); }
 
   void deliver(Socket socket) {
     const std::scoped_lock lock(mutex_);
-    arrivals_.push_back(std::move(socket));
+    sockets_.push_back(std::move(socket));
   }
 
   std::vector<Socket> take() {
     const std::scoped_lock lock(mutex_);
-    return std::exchange(arrivals_, {});
+    return std::exchange(sockets_, {});
   }
 
  private:
-  Task<> call(int peer) {
-    Connector::Call call = co_await connector_.dial({peer, ConnectionId::kSideTag});
-    if (call.socket) deliver(std::move(call.socket));
+  Task<> dial_and_deliver(int peer) {
+    Connector::DialResult result = co_await connector_.dial({peer, ConnectionId::kSideTag});
+    if (result.socket) deliver(std::move(result.socket));
   }
 
   Connector& connector_;
   Reactor& reactor_;
   std::mutex mutex_;
-  std::vector<Socket> arrivals_;
+  std::vector<Socket> sockets_;
 };
 
 }  // namespace roundel

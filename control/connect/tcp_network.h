@@ -7,7 +7,8 @@
 
 namespace roundel {
 
-/// A rank's presence on the IP network: one port, for heartbeats, the fabric and the side lines.
+/// Owns a rank's TCP port and the reactor thread that serves it. Heartbeats, data connections and
+/// side connections all use that one port.
 class TcpNetwork {
  public:
   /// Returns once the ranks have reached each other, or throws on all of them.
@@ -17,8 +18,8 @@ class TcpNetwork {
   TcpNetwork& operator=(const TcpNetwork&) = delete;
   ~TcpNetwork() = default;
 
-  /// For each rank, what became of its interfaces.
-  const std::vector<std::vector<std::string>>& verdicts() const { return verdicts_; }
+  /// For each rank, why each of its interfaces was chosen or rejected.
+  const std::vector<std::vector<std::string>>& verdicts() const { return interface_notes_; }
   /// See `Bootstrap::needs_heartbeats`.
   bool has_heartbeats() const { return has_heartbeats_; }
   HeartbeatMonitor& heartbeats() { return heartbeats_; }
@@ -26,29 +27,29 @@ class TcpNetwork {
   SideConnections& side_connections() { return side_connections_; }
 
  private:
-  struct Opening {
+  struct Listening {
     std::vector<Socket> listeners;
-    Directory directory;
+    AddressBook address_book;
   };
 
-  static Opening open_port(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
-                           std::vector<std::string>& verdicts);
-  void route(ConnectionId line, Socket socket);
-  /// Calls the ranks 1, 2, 4 and so on places ahead.
-  Task<> greet_neighbours(std::promise<std::string> findings);
-  Task<> greet(int peer, std::vector<std::string>& problems, int& pending);
+  static Listening open_port(Bootstrap& bootstrap, const Topology& topology,
+                             const Settings& settings, std::vector<std::string>& notes);
+  void route(ConnectionId id, Socket socket);
+  /// Opens heartbeat connections to the ranks at distances 1, 2, 4 and so on.
+  Task<> connect_to_neighbours(std::promise<std::string> notes);
+  Task<> connect_to_neighbour(int peer, std::vector<std::string>& problems, int& pending);
 
   const Topology& topology_;
   bool has_heartbeats_;
-  std::vector<std::vector<std::string>> verdicts_;
-  std::vector<std::string> own_verdicts_;
-  Opening opening_;
+  std::vector<std::vector<std::string>> interface_notes_;
+  std::vector<std::string> own_notes_;
+  Listening listening_;
   Reactor reactor_;
   Connector connector_;
   HeartbeatMonitor heartbeats_;
   DataConnections data_connections_;
   SideConnections side_connections_{connector_, reactor_};
-  /// Last, since the reactor's tasks use all of the above.
+  /// Declared last so that the reactor stops first, since its tasks use all of the above.
   std::unique_ptr<Reactor, void (*)(Reactor*)> stopper_{&reactor_, [](Reactor* r) { r->stop(); }};
 };
 

@@ -11,7 +11,7 @@
 
 namespace roundel {
 
-/// How many rounds a rank has completed in each of its teams.
+/// The number of negotiation rounds that a rank has completed in each of its controllers.
 class SequenceNumbers {
  public:
   std::uint64_t& operator[](const ChannelKey& controller) { return rounds_[id_of(controller)]; }
@@ -33,7 +33,7 @@ class SequenceNumbers {
  private:
   using Id = std::pair<int, int>;
 
-  /// Only pairs share a tag, and those of one rank differ in their other end.
+  /// Only channels between pairs share a tag, and one rank's pairs differ in the other member.
   static Id id_of(const ChannelKey& controller) {
     return {controller.tag, controller.members.front() + controller.members.back()};
   }
@@ -41,7 +41,8 @@ class SequenceNumbers {
   std::map<Id, std::uint64_t> rounds_;
 };
 
-/// The news that a rank is gone. It may overtake that rank's data, so it says how far it had come.
+/// Announces that a rank has left the job. It can arrive before that rank's last data, so it
+/// includes the rounds that the rank completed.
 struct ExitNotice {
   std::string encode() const {
     Writer writer;
@@ -61,7 +62,8 @@ struct ExitNotice {
   bool is_clean() const { return cause.kind == Failure::Kind::exited && cause.rank == rank; }
 
   int rank = 0;
-  /// A rank that leaves over another's failure passes that on, so that all name the first cause.
+  /// A rank that exits because of another's failure forwards that failure, so that all ranks report
+  /// the root cause.
   Failure cause{};
   SequenceNumbers rounds{};
 };

@@ -5,11 +5,11 @@
 
 namespace roundel {
 
-void Gossip::post(Topic topic, std::string_view note) {
+void Gossip::post(Topic topic, std::string_view entry) {
   {
     const std::scoped_lock lock(mutex_);
     const Key key{topic, rank_};
-    keep(key, notes_[key].version + 1, note);
+    store(key, entries_[key].version + 1, entry);
   }
   on_post_();
 }
@@ -22,26 +22,26 @@ void Gossip::hear(std::string_view message) {
   }
   const auto version = reader.get<std::uint64_t>();
   const std::scoped_lock lock(mutex_);
-  if (version > notes_[key].version) keep(key, version, reader.get_text());
+  if (version > entries_[key].version) store(key, version, reader.get_text());
 }
 
-void Gossip::keep(const Key& key, std::uint64_t version, std::string_view text) {
-  Note& note = notes_[key];
-  by_stamp_.erase(note.stamp);
-  note = {version, ++last_stamp_, std::string(text.substr(0, kLongestNote))};
-  by_stamp_[note.stamp] = key;
-  ++editions_[static_cast<int>(key.first)];
+void Gossip::store(const Key& key, std::uint64_t version, std::string_view text) {
+  Entry& entry = entries_[key];
+  by_stamp_.erase(entry.stamp);
+  entry = {version, ++last_stamp_, std::string(text.substr(0, kMaxEntryBytes))};
+  by_stamp_[entry.stamp] = key;
+  ++update_counts_[static_cast<int>(key.first)];
 }
 
 std::string Gossip::read(Topic topic, int rank) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = notes_.find({topic, rank});
-  return found != notes_.end() ? found->second.text : "";
+  const auto found = entries_.find({topic, rank});
+  return found != entries_.end() ? found->second.text : "";
 }
 
 std::uint64_t Gossip::edition(Topic topic) const {
   const std::scoped_lock lock(mutex_);
-  return editions_[static_cast<int>(topic)];
+  return update_counts_[static_cast<int>(topic)];
 }
 
 std::uint64_t Gossip::last_stamp() const {
@@ -51,14 +51,15 @@ std::uint64_t Gossip::last_stamp() const {
 
 std::vector<std::string> Gossip::news_since(std::uint64_t& stamp) const {
   const std::scoped_lock lock(mutex_);
-  std::vector<std::string> news;
+  std::vector<std::string> updates;
   for (auto next = by_stamp_.upper_bound(stamp); next != by_stamp_.end(); ++next) {
     const auto& [topic, rank] = next->second;
-    const Note& note = notes_.at(next->second);
-    news.push_back(Writer().put(topic).put(rank).put(note.version).put_text(note.text).bytes());
+    const Entry& entry = entries_.at(next->second);
+    updates.push_back(
+        Writer().put(topic).put(rank).put(entry.version).put_text(entry.text).bytes());
   }
   stamp = last_stamp_;
-  return news;
+  return updates;
 }
 
 }  // namespace roundel

@@ -7,8 +7,8 @@
 namespace roundel {
 namespace {
 
-/// An exit notice must fit into a `Presence`.
-constexpr std::size_t kLongestDetail = 16000;
+/// An exit notice must fit into a `SharedRankState`.
+constexpr std::size_t kMaxDetailBytes = 16000;
 
 bool is_gone_without_notice(Failure::Kind kind) {
   using enum Failure::Kind;
@@ -19,25 +19,25 @@ bool is_gone_without_notice(Failure::Kind kind) {
 
 HealthMonitor::HealthMonitor(const Topology& topology, const Settings& settings,
                              std::function<void()> on_silent_loss, const AgentClient& agent,
-                             SharedSegment& machine, TcpNetwork* network)
+                             SharedSegment& segment, TcpNetwork* network)
     : topology_(topology),
       generation_(settings.generation),
       on_silent_loss_(std::move(on_silent_loss)),
       agent_(agent),
-      segment_(machine),
+      segment_(segment),
       network_(network),
-      shm_status_store_(network == nullptr ? open_shm_status_store(machine) : nullptr) {}
+      shm_status_store_(network == nullptr ? open_shm_status_store(segment) : nullptr) {}
 
 void HealthMonitor::require_members(const ChannelKey& controller, std::uint64_t round) const {
   if (network_ == nullptr) return;
-  if (const auto absentee = network_->heartbeats().find_absentee(controller, round)) {
-    throw error_of(absentee->cause);
+  if (const auto early_exit = network_->heartbeats().find_early_exit(controller, round)) {
+    throw error_of(early_exit->cause);
   }
 }
 
 std::optional<ExitNotice> HealthMonitor::find_failure() const {
-  const auto heard = network_ != nullptr ? network_->heartbeats().failure() : std::nullopt;
-  return heard ? heard : segment_.failure();
+  const auto remote = network_ != nullptr ? network_->heartbeats().failure() : std::nullopt;
+  return remote ? remote : segment_.failure();
 }
 
 std::optional<Error> HealthMonitor::find_death() const {
@@ -62,9 +62,10 @@ void HealthMonitor::check_peers() {
   }
   Failure& cause = notice->cause;
   if (on_silent_loss_ && is_gone_without_notice(cause.kind)) on_silent_loss_();
-  // The launcher of an elastic job logs how it ended, and the survivors are in a hurry.
+  // An elastic job skips this wait: its launcher logs the exit status, and recovery should start at
+  // once.
   if (generation_ < 0 && cause.kind == Failure::Kind::died && cause.rank == notice->rank) {
-    cause.detail = agent_.ask_how_it_ended(cause.rank).value_or("");
+    cause.detail = agent_.query_exit_reason(cause.rank).value_or("");
   }
   throw error_of(std::move(cause));
 }
@@ -73,9 +74,9 @@ HostChange HealthMonitor::check_job() const {
   return generation_ < 0 ? HostChange::none : Membership::of_this_process().check(generation_);
 }
 
-void HealthMonitor::leave(std::string_view circumstance) {
+void HealthMonitor::leave(std::string_view detail) {
   send_exit_notice(
-      topology_.failure_of(topology_.rank, Failure::Kind::exited, std::string(circumstance)));
+      topology_.failure_of(topology_.rank, Failure::Kind::exited, std::string(detail)));
 }
 
 void HealthMonitor::leave_after(const Error& error) {
@@ -92,9 +93,9 @@ void HealthMonitor::leave_after(const Error& error) {
 }
 
 void HealthMonitor::send_exit_notice(Failure cause) {
-  cause.detail.resize(std::min(cause.detail.size(), kLongestDetail));
+  cause.detail.resize(std::min(cause.detail.size(), kMaxDetailBytes));
   ExitNotice notice{topology_.rank, std::move(cause), rounds_};
-  // Over the network first, since that passes on the notices that came before this one.
+  // The network goes first, since it also forwards the notices that preceded this one.
   if (network_ != nullptr) network_->heartbeats().leave(notice);
   segment_.leave(std::move(notice));
 }

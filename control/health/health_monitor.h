@@ -11,35 +11,36 @@
 
 namespace roundel {
 
-/// Knows whether the other ranks are still there, and tells them when this one leaves. It hears
-/// from this machine's ranks through shared memory, and from the rest through heartbeats.
+/// Detects the failure or exit of other ranks, and announces this rank's own. It monitors ranks on
+/// this machine through shared memory, and all others through heartbeats.
 class HealthMonitor {
  public:
-  /// `network` is null if everything travels through shared memory. `on_silent_loss`, if given, is
-  /// called when a peer has gone without notice, so that a library might wait for it for ever.
+  /// `network` is null if the job uses only shared memory. `on_silent_loss`, if given, is called
+  /// when a peer is lost without an exit notice, since a library such as MPI might wait for it
+  /// forever.
   HealthMonitor(const Topology& topology, const Settings& settings,
                 std::function<void()> on_silent_loss, const AgentClient& agent,
-                SharedSegment& machine, TcpNetwork* network);
+                SharedSegment& segment, TcpNetwork* network);
 
   StatusStore& status_store() const {
     return network_ != nullptr ? network_->heartbeats().status_store() : *shm_status_store_;
   }
 
-  /// Where a team counts the rounds that it has completed, for this rank's exit notice.
+  /// The counter of a controller's completed rounds, which goes into this rank's exit notice.
   std::uint64_t& rounds_of(const ChannelKey& controller) { return rounds_[controller]; }
   /// Throws `peer_lost` if a member has left the job before it completed that round.
   void require_members(const ChannelKey& controller, std::uint64_t round) const;
   /// Throws if a rank has died, frozen or failed.
   void check_peers();
-  /// The error for a rank whose process is gone. Any thread may ask.
+  /// The error for a rank whose process has died, if there is one. Thread-safe.
   std::optional<Error> find_death() const;
-  /// The error for a failure that is known already. It is quick, and any thread may ask.
+  /// The error for a failure that is already known. Cheap and thread-safe.
   std::optional<Error> known_failure() const;
-  /// Throws if the launcher has ended this generation. Any thread may call it.
+  /// Throws if the launcher has ended this generation. Thread-safe.
   HostChange check_job() const;
 
-  /// Both tell the others that this rank takes no more steps.
-  void leave(std::string_view circumstance);
+  /// These send this rank's exit notice, after a clean shutdown or after an error.
+  void leave(std::string_view detail);
   void leave_after(const Error& error);
 
  private:

@@ -12,14 +12,14 @@
 
 namespace roundel {
 
-/// `problem` says what became of the calls.
+/// The failure for a peer that could not be dialed. `problem` gives the result for each address.
 Failure unreachable(const Topology& topology, int peer, std::string_view problem);
 
-/// Learns which ranks are gone and why, over connections of its own that carry no data.
+/// Detects which ranks have left and why, over dedicated TCP connections that carry no tensor data.
 ///
-/// A rank follows a few others from the start, and also each one that it comes to wait for. It
-/// exchanges heartbeats with those, and passes every exit notice and note on to them. So news
-/// reaches all whom it concerns, in the order of cause and effect, and no rank is a hub.
+/// A rank monitors a few peers from the start, and adds each peer that it later communicates with.
+/// It exchanges heartbeats with them, and forwards every exit notice and status entry to them. So a
+/// notice reaches every rank that it affects, in causal order, and no rank is a hub.
 class HeartbeatMonitor {
  public:
   HeartbeatMonitor(const Topology& topology, Connector& connector, Reactor& reactor,
@@ -27,51 +27,52 @@ class HeartbeatMonitor {
 
   StatusStore& status_store() { return gossip_; }
 
-  /// For the reactor's thread.
-  void converse_with(int peer, Socket socket);
-  /// Stays connected to the next rank that is still there, so that exits never split the job.
-  Task<> close_ranks();
-  void note_fault(const Error& error);
+  /// These three run on the reactor's thread.
+  void add_connection(int peer, Socket socket);
+  /// Keeps a connection to the next live rank, so that exits never partition the job.
+  Task<> maintain_ring();
+  void report_own_error(const Error& error);
 
-  /// For the thread that holds the engine.
+  /// Starts to monitor a peer. It is called on the thread that is making progress on operations.
   void follow(int peer);
   /// The first failure in the job.
   std::optional<ExitNotice> failure() const;
-  /// The first member of a team that left before it had completed that round.
-  std::optional<ExitNotice> find_absentee(const ChannelKey& controller, std::uint64_t round) const;
-  /// Returns once the others have heard, or have had time to.
+  /// The first member of a controller that exited cleanly before completing `round`.
+  std::optional<ExitNotice> find_early_exit(const ChannelKey& controller,
+                                            std::uint64_t round) const;
+  /// Sends this rank's exit notice. Returns once peers have received it, or after a timeout.
   void leave(ExitNotice notice);
 
  private:
-  /// Returns why it got no connection, or nothing.
+  /// Returns the error, or an empty string on success.
   Task<std::string> dial(int peer);
-  Task<> call(int peer);
-  Task<> converse(int peer, Socket socket);
-  /// Declares the peer dead, unless its exit notice turns up by another way.
-  Task<> miss(Failure failure, Seconds deadline);
-  Task<> depart(ExitNotice notice, std::promise<void> heard);
-  void hear(std::string_view remark);
-  void learn(ExitNotice notice);
+  Task<> dial_if_needed(int peer);
+  Task<> serve_connection(int peer, Socket socket);
+  /// Declares the peer lost after `delay`, unless its exit notice arrives through another rank.
+  Task<> declare_lost_after(Failure failure, Seconds delay);
+  Task<> announce_exit(ExitNotice notice, std::promise<void> delivered);
+  void handle_message(std::string_view message);
+  void record_exit(ExitNotice notice);
 
   const Topology& topology_;
   Connector& connector_;
   Reactor& reactor_;
   Doorbell& doorbell_;
   Seconds timeout_;
-  std::set<int> followed_;
+  std::set<int> monitored_;
   Gossip gossip_;
 
-  /// The reactor's thread writes these, under the mutex.
+  /// The reactor's thread writes these under the mutex.
   mutable std::mutex mutex_;
   std::vector<ExitNotice> notices_;
   std::optional<ExitNotice> failure_;
-  std::atomic<bool> has_news_ = false;
+  std::atomic<bool> has_notices_ = false;
 
-  /// And these are its own.
+  /// Only the reactor's thread uses these.
   std::set<int> gone_;
-  std::set<int> acquainted_;
+  std::set<int> connected_;
   int successor_ = -1;
-  int open_lines_ = 0;
+  int open_connections_ = 0;
   bool is_leaving_ = false;
 };
 

@@ -5,56 +5,56 @@
 namespace roundel {
 namespace {
 
-/// Processes share no lock, which a frozen writer would hold for ever. A reader sees from
-/// `version`, which is odd during a write, whether what it copied is whole.
-struct PinnedNote {
+/// A seqlock protects each entry, since a frozen writer would hold a real lock forever. `version`
+/// is odd during a write, so a reader can tell whether its copy is consistent.
+struct ShmEntry {
   std::atomic<std::uint64_t> version;
   std::atomic<std::size_t> length;
-  std::array<char, StatusStore::kLongestNote> text;
+  std::array<char, StatusStore::kMaxEntryBytes> text;
 };
 
-using Editions = std::array<std::atomic<std::uint64_t>, kTopics>;
+using UpdateCounts = std::array<std::atomic<std::uint64_t>, kTopics>;
 
 class ShmStatusStore final : public StatusStore {
  public:
-  explicit ShmStatusStore(const SharedSegment& machine)
-      : self_(machine.topology().rank),
-        mapping_(machine.map_status_store(offset_of(Topic{}, machine.topology().size()))) {}
+  explicit ShmStatusStore(const SharedSegment& segment)
+      : self_(segment.topology().rank),
+        mapping_(segment.map_status_store(offset_of(Topic{}, segment.topology().size()))) {}
 
-  void post(Topic topic, std::string_view note) override {
+  void post(Topic topic, std::string_view entry) override {
     const std::scoped_lock lock(mutex_);
-    PinnedNote& own = *mapping_.at<PinnedNote>(offset_of(topic, self_));
+    ShmEntry& own = *mapping_.at<ShmEntry>(offset_of(topic, self_));
     ++own.version;
-    std::atomic_thread_fence(std::memory_order_release);  // The odd version shows before the text.
-    own.length = note.copy(own.text.data(), own.text.size());
+    std::atomic_thread_fence(std::memory_order_release);  // Publish the odd version first.
+    own.length = entry.copy(own.text.data(), own.text.size());
     ++own.version;
-    ++edition_of(topic);
+    ++update_count_of(topic);
   }
 
   std::string read(Topic topic, int rank) const override {
-    // Needless but for ThreadSanitizer, which does not understand `version`.
+    // The lock is only for ThreadSanitizer, which does not understand the seqlock.
     const std::scoped_lock lock(mutex_);
-    const PinnedNote& pinned = *mapping_.at<PinnedNote>(offset_of(topic, rank));
-    for (int tries = 0; tries < kMostTries; ++tries, std::this_thread::yield()) {
-      const std::uint64_t version = pinned.version;
-      std::string note(pinned.text.data(), pinned.length);
+    const ShmEntry& shared = *mapping_.at<ShmEntry>(offset_of(topic, rank));
+    for (int tries = 0; tries < kMaxTries; ++tries, std::this_thread::yield()) {
+      const std::uint64_t version = shared.version;
+      std::string entry(shared.text.data(), shared.length);
       std::atomic_thread_fence(std::memory_order_acquire);
-      if (version % 2 == 0 && pinned.version == version) return note;
+      if (version % 2 == 0 && shared.version == version) return entry;
     }
     return "";
   }
 
-  std::uint64_t edition(Topic topic) const override { return edition_of(topic); }
+  std::uint64_t edition(Topic topic) const override { return update_count_of(topic); }
 
  private:
-  static constexpr int kMostTries = 100;
+  static constexpr int kMaxTries = 100;
 
   static std::int64_t offset_of(Topic topic, std::int64_t rank) {
     const std::int64_t index = (rank * kTopics) + static_cast<int>(topic);
-    return std::int64_t{sizeof(Editions)} + (index * std::int64_t{sizeof(PinnedNote)});
+    return std::int64_t{sizeof(UpdateCounts)} + (index * std::int64_t{sizeof(ShmEntry)});
   }
-  std::atomic<std::uint64_t>& edition_of(Topic topic) const {
-    return (*mapping_.at<Editions>(0))[static_cast<int>(topic)];
+  std::atomic<std::uint64_t>& update_count_of(Topic topic) const {
+    return (*mapping_.at<UpdateCounts>(0))[static_cast<int>(topic)];
   }
 
   int self_;
@@ -64,8 +64,8 @@ class ShmStatusStore final : public StatusStore {
 
 }  // namespace
 
-std::unique_ptr<StatusStore> open_shm_status_store(const SharedSegment& machine) {
-  return std::make_unique<ShmStatusStore>(machine);
+std::unique_ptr<StatusStore> open_shm_status_store(const SharedSegment& segment) {
+  return std::make_unique<ShmStatusStore>(segment);
 }
 
 }  // namespace roundel

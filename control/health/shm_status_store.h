@@ -7,7 +7,7 @@
 
 namespace roundel {
 
-/// For a job whose ranks are all on this machine.
-std::unique_ptr<StatusStore> open_shm_status_store(const SharedSegment& machine);
+/// A `StatusStore` in shared memory, for a job whose ranks are all on this machine.
+std::unique_ptr<StatusStore> open_shm_status_store(const SharedSegment& segment);
 
 }  // namespace roundel

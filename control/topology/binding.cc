@@ -13,7 +13,7 @@
 namespace roundel {
 namespace {
 
-/// Affinity belongs to the process and outlasts a runtime, and so does the memory of changing it.
+/// Process-wide, since affinity belongs to the process and outlives a runtime.
 struct LastBinding {
   std::mutex mutex;
   CpuSet before;
@@ -28,29 +28,31 @@ LastBinding& last_binding() {
 /// One list of cores for each rank.
 using Division = std::vector<Cores>;
 
-/// Run number `index`, if `items` are cut into `runs` whose lengths differ by one at most.
+/// Splits `items` into `runs` parts whose lengths differ by at most one, and returns part `index`.
 template <class T>
 std::span<const T> even_run(const std::vector<T>& items, std::size_t runs, std::size_t index) {
   const std::size_t first = items.size() * index / runs;
   return std::span(items).subspan(first, (items.size() * (index + 1) / runs) - first);
 }
 
-/// Each rank stays on one node. Ranks go one by one to the node where they get the most cores.
+/// Keeps each rank on one NUMA node. Each rank in turn goes to the node where it gets the most
+/// cores.
 Division divide_within_nodes(const std::vector<Cores>& nodes, std::size_t ranks) {
-  std::vector<std::size_t> tenants(nodes.size());
+  std::vector<std::size_t> ranks_on_node(nodes.size());
   for (std::size_t rank = 0; rank < ranks; ++rank) {
     std::size_t best = 0;
     for (std::size_t node = 1; node < nodes.size(); ++node) {
-      if (nodes[node].size() * (tenants[best] + 1) > nodes[best].size() * (tenants[node] + 1)) {
+      if (nodes[node].size() * (ranks_on_node[best] + 1) >
+          nodes[best].size() * (ranks_on_node[node] + 1)) {
         best = node;
       }
     }
-    ++tenants[best];
+    ++ranks_on_node[best];
   }
   Division division;
   for (std::size_t node = 0; node < nodes.size(); ++node) {
-    for (std::size_t tenant = 0; tenant < tenants[node]; ++tenant) {
-      const std::span<const CpuSet> run = even_run(nodes[node], tenants[node], tenant);
+    for (std::size_t index = 0; index < ranks_on_node[node]; ++index) {
+      const std::span<const CpuSet> run = even_run(nodes[node], ranks_on_node[node], index);
       division.emplace_back(run.begin(), run.end());
     }
   }
@@ -67,8 +69,8 @@ Division divide_whole_nodes(const std::vector<Cores>& nodes, std::size_t ranks) 
   return division;
 }
 
-/// A job runs at the pace of its slowest rank. So ranks span nodes only if that gives more cores to
-/// the one that has the fewest.
+/// A job runs at the pace of its slowest rank. So ranks span NUMA nodes only if that raises the
+/// smallest number of cores per rank.
 CpuSet share_of_cores(const std::vector<Cores>& nodes, std::size_t ranks, std::size_t index) {
   const auto fewest_cores = [](const Division& division) {
     return std::ranges::min(division, {}, &Cores::size).size();
@@ -83,7 +85,7 @@ std::size_t core_count(const std::vector<Cores>& nodes) {
                                std::mem_fn(&Cores::size));
 }
 
-/// As if each hardware thread were a core.
+/// Treats each hardware thread as a core.
 std::vector<Cores> split_into_threads(std::vector<Cores> nodes) {
   for (Cores& node : nodes) {
     for (const CpuSet& core : std::exchange(node, {})) {

@@ -8,26 +8,28 @@
 
 namespace roundel {
 
-/// What a rank brings to the division.
+/// The CPUs that a rank may use before binding.
 struct CpuClaim {
   CpuSet cpus;
-  /// The same for ranks that are threads of one process.
+  /// Identifies the process. It is equal for ranks that are threads of one process.
   std::string process;
 };
 
+/// The CPUs that a rank is bound to.
 struct CpuShare {
   CpuSet cpus;
-  /// Why this is not a set of whole cores that Roundel chose for this rank alone. Else empty.
+  /// Why the rank did not get whole cores of its own. Empty if it did.
   std::string caveat{};
 };
 
-/// The CPUs that this process had before Roundel bound it, so a second `init` divides the same.
+/// Uses the affinity from before Roundel bound this process, so that a second `init` gives the same
+/// result.
 CpuClaim own_cpu_claim();
 
-/// The share of rank `own` among the ranks of its machine. Each can work out its own alone.
+/// The share of the rank at index `own` among its machine's ranks. It needs no communication.
 CpuShare cpu_share(const Hardware& hardware, std::span<const CpuClaim> claims, int own);
 
-/// Confines every thread of this process to that share, for good. Returns the caveat.
+/// Permanently binds every thread of this process to its share. Returns the caveat.
 std::string bind_to_share(std::span<const CpuClaim> claims, int own);
 
 }  // namespace roundel

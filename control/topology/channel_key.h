@@ -6,11 +6,11 @@
 
 namespace roundel {
 
-/// Identifies a channel in the whole job. Channels that share a tag have no member in common,
-/// except for those of pairs.
+/// Identifies a channel within the job. Channels with the same tag have no member in common, except
+/// for the point-to-point channels between pairs.
 struct ChannelKey {
   static constexpr int kPairUp = 0;    ///< From the lower rank of a pair to the higher.
-  static constexpr int kPairDown = 1;  ///< And the other way.
+  static constexpr int kPairDown = 1;  ///< From the higher rank to the lower.
   static constexpr int kFirstFreeTag = 2;
   static constexpr int kTagLimit = 1 << 20;
 

@@ -25,7 +25,7 @@ double cpu_quota(const std::filesystem::path& root) {
   for (std::string id, controllers, group; std::getline(groups, id, ':') &&
                                            std::getline(groups, controllers, ':') &&
                                            std::getline(groups, group);) {
-    // Version 2 has one tree with no controller's name. A container sees only the tree's top.
+    // cgroup v2 has a single tree, listed without a controller. A container may see only its root.
     const bool is_version_2 = controllers.empty();
     if (!is_version_2 && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
     const std::filesystem::path tree =

@@ -1,3 +1,4 @@
+// The CPUs and the CPU quota that are available to this process.
 #pragma once
 
 #include <bitset>
@@ -6,13 +7,13 @@
 
 namespace roundel {
 
-/// Hardware threads, by the kernel's numbers.
+/// A set of hardware threads, indexed by the kernel's CPU numbers.
 using CpuSet = std::bitset<4096>;
 
-/// Those that the calling thread may run on.
+/// The calling thread's affinity mask.
 CpuSet allowed_cpus();
 
-/// How many cores' time this process's cgroups allow it, or infinity.
+/// The CPU quota of this process's cgroups, in cores, or infinity.
 double cpu_quota(const std::filesystem::path& root = "/");
 
 /// Such as "0-3,8".

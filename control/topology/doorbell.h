@@ -11,26 +11,27 @@
 
 namespace roundel {
 
-/// Lets a rank's threads sleep until any process of the machine has news for them.
+/// A futex in shared memory, on which a rank's threads sleep until any process on the machine wakes
+/// them.
 ///
-/// A sleeper arms, looks for news once more, then sleeps. A ringer publishes its news, then rings.
-/// Both sides are sequentially consistent, so at least one sees the other. While nobody is armed,
-/// ringing is one load.
+/// A waiter calls `arm`, checks its condition once more, and calls `sleep`. A notifier publishes
+/// its data and calls `ring`. Both sides are sequentially consistent, so no wake-up is lost. While
+/// no thread is armed, `ring` costs one load.
 class alignas(64) Doorbell {
  public:
   std::uint32_t arm() { return word_.fetch_or(kArmed) | kArmed; }
 
-  void sleep(std::uint32_t ticket, std::chrono::nanoseconds longest) {
-    const timespec timeout{longest.count() / std::nano::den, longest.count() % std::nano::den};
+  void sleep(std::uint32_t ticket, std::chrono::nanoseconds limit) {
+    const timespec timeout{limit.count() / std::nano::den, limit.count() % std::nano::den};
     syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, &timeout);
   }
 
-  /// Goes between the news and `ring`, unless that was a sequentially consistent store.
+  /// Call this between publishing and `ring`, unless the store was sequentially consistent.
   static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
   void ring() {
     std::uint32_t seen = word_.load();
-    // Adding one disarms the bell and voids every ticket.
+    // Adding one clears the armed bit and invalidates every ticket.
     if ((seen & kArmed) != 0 && word_.compare_exchange_strong(seen, seen + 1)) {
       syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX);
     }

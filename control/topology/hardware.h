@@ -14,26 +14,26 @@ struct hwloc_obj;  // NOLINT(readability-identifier-naming)
 
 namespace roundel {
 
-/// Cores, each as its hardware threads. Neighbours in the list are neighbours on the chip.
+/// A list of cores, each given as its hardware threads, in their physical order on the chip.
 using Cores = std::vector<CpuSet>;
 
 /// This machine as hwloc sees it, or the one that HWLOC_SYNTHETIC or HWLOC_XMLFILE describes.
 class Hardware {
  public:
-  /// Finding the PCI devices takes far longer than the rest.
+  /// Whether to discover PCI devices, which takes far longer than the rest.
   enum class Devices : bool { without, with };
 
-  /// Nothing, if hwloc cannot make out the machine.
+  /// Returns nothing if hwloc cannot load the topology.
   static std::optional<Hardware> load(Devices devices);
 
   hwloc_topology* get() const { return topology_.get(); }
 
-  /// The parts of cores that are in `cpus`, for each NUMA node that has any.
+  /// The cores of each NUMA node, restricted to `cpus`. Nodes without any are omitted.
   std::vector<Cores> cores_by_node(const CpuSet& cpus) const;
-  /// The smallest part of the machine that holds all of `cpus`.
+  /// The smallest hwloc object that contains all of `cpus`.
   hwloc_obj* covering(const CpuSet& cpus) const;
 
-  /// Confines every thread of this process. Sets errno if it cannot.
+  /// Binds every thread of this process. On failure it returns false and sets errno.
   bool bind_process(const CpuSet& cpus) const;
   /// Asks that untouched pages come from the NUMA nodes of `cpus`, unless the user has given the
   /// process a memory policy.

@@ -47,17 +47,18 @@ bool matches(const std::string& rule, const Interface& interface) {
   return interface.address.shares_prefix(*address, prefix);
 }
 
-class Wish {
+/// The parsed value of ROUNDEL_IFACE.
+class InterfaceFilter {
  public:
-  explicit Wish(std::string_view text) : excludes_(text.starts_with('^')) {
+  explicit InterfaceFilter(std::string_view text) : excludes_(text.starts_with('^')) {
     std::string words(text);
     std::ranges::replace_if(words, [](char c) { return c == ',' || c == '^'; }, ' ');
     std::istringstream stream(words);
     for (std::string rule; stream >> rule;) rules_.push_back(rule);
   }
 
-  /// Its place in the user's list, or nothing if it is not wanted.
-  std::optional<std::size_t> place_of(const Interface& interface) const {
+  /// The index of the matching rule, or nothing if the interface is excluded.
+  std::optional<std::size_t> priority_of(const Interface& interface) const {
     const auto found =
         std::ranges::find_if(rules_, [&](const auto& rule) { return matches(rule, interface); });
     const bool is_listed = found != rules_.end();
@@ -70,8 +71,8 @@ class Wish {
   std::vector<std::string> rules_;
 };
 
-std::string_view objection_to(const Interface& interface, const Wish& wish) {
-  if (!wish.place_of(interface)) return "ROUNDEL_IFACE leaves it out";
+std::string_view rejection_reason(const Interface& interface, const InterfaceFilter& filter) {
+  if (!filter.priority_of(interface)) return "ROUNDEL_IFACE leaves it out";
   if (!interface.is_up) return "it is down";
   return interface.address.is_loopback() ? "it is the loopback" : "";
 }
@@ -80,11 +81,11 @@ std::string_view objection_to(const Interface& interface, const Wish& wish) {
 
 Link link_of(const std::string& name, const std::vector<std::pair<std::string, int>>& distances,
              const std::filesystem::path& sysfs) {
-  int claimed = 0;
-  std::ifstream(sysfs / name / "speed") >> claimed;
-  claimed = std::max(claimed, 0);
+  int reported = 0;
+  std::ifstream(sysfs / name / "speed") >> reported;
+  reported = std::max(reported, 0);
   const auto nic = std::ranges::find(distances, name, &std::pair<std::string, int>::first);
-  if (nic != distances.end()) return {claimed, nic->second};
+  if (nic != distances.end()) return {reported, nic->second};
 
   constexpr std::string_view kLower = "lower_";
   Link below{0, kNoHardware};
@@ -96,9 +97,10 @@ Link link_of(const std::string& name, const std::vector<std::pair<std::string, i
     if (lower.distance == kNoHardware) continue;
     below = {below.megabits + lower.megabits, std::min(below.distance, lower.distance)};
   }
-  if (below.distance == kNoHardware) return {claimed, kNoHardware};
-  // A bond with a standby port claims less than its ports' sum, and a bridge may claim more.
-  return {claimed > 0 ? std::min(claimed, below.megabits) : below.megabits, below.distance};
+  if (below.distance == kNoHardware) return {reported, kNoHardware};
+  // A bond with a standby port reports less than the sum of its ports, and a bridge may report
+  // more.
+  return {reported > 0 ? std::min(reported, below.megabits) : below.megabits, below.distance};
 }
 
 std::vector<Interface> list_interfaces(Hardware::Devices devices) {
@@ -121,41 +123,41 @@ std::vector<Interface> list_interfaces(Hardware::Devices devices) {
   return interfaces;
 }
 
-std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view wish) {
-  return Wish(wish).place_of(interface);
+std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view iface) {
+  return InterfaceFilter(iface).priority_of(interface);
 }
 
-std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::string_view wish,
-                                         std::vector<std::string>& verdicts) {
-  const Wish wanted(wish);
+std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::string_view iface,
+                                         std::vector<std::string>& notes) {
+  const InterfaceFilter filter(iface);
   std::vector<Interface> chosen;
   std::vector<std::string> rejections;
   for (const Interface& interface : all) {
-    const std::string_view objection = objection_to(interface, wanted);
-    if (objection.empty()) {
+    const std::string_view reason = rejection_reason(interface, filter);
+    if (reason.empty()) {
       chosen.push_back(interface);
       continue;
     }
-    rejections.push_back(fmt::format("{}: rejected, {}", interface.label(), objection));
-    if (!interface.address.is_loopback()) verdicts.push_back(rejections.back());
+    rejections.push_back(fmt::format("{}: rejected, {}", interface.label(), reason));
+    if (!interface.address.is_loopback()) notes.push_back(rejections.back());
   }
   if (chosen.empty()) {
     reject("no network interface can reach other hosts ({})", fmt::join(rejections, "; "));
   }
   std::ranges::stable_sort(chosen, {}, [&](const Interface& interface) {
-    // A virtual bridge claims 10 Gbit/s, whatever lies behind it. Only hardware has a distance.
+    // A virtual bridge reports 10 Gbit/s whatever is behind it, so hardware ranks before speed.
     const bool is_virtual = interface.distance == kNoHardware;
-    return std::tuple(wanted.place_of(interface), interface.address.is_link_local(), is_virtual,
+    return std::tuple(filter.priority_of(interface), interface.address.is_link_local(), is_virtual,
                       -interface.megabits, interface.distance, !interface.address.is_v4());
   });
   return chosen;
 }
 
-std::vector<IpAddress> listening_addresses(std::span<const Interface> all, std::string_view wish) {
-  if (wish.empty()) return {IpAddress()};
-  std::vector<std::string> verdicts;
+std::vector<IpAddress> listening_addresses(std::span<const Interface> all, std::string_view iface) {
+  if (iface.empty()) return {IpAddress()};
+  std::vector<std::string> notes;
   std::set addresses{IpAddress::loopback()};
-  for (const Interface& chosen : choose_interfaces(all, wish, verdicts)) {
+  for (const Interface& chosen : choose_interfaces(all, iface, notes)) {
     addresses.insert(chosen.address);
   }
   return {addresses.begin(), addresses.end()};

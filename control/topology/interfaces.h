@@ -1,3 +1,4 @@
+// Lists the network interfaces, and ranks them according to ROUNDEL_IFACE and their hardware.
 #pragma once
 
 #include <span>
@@ -24,10 +25,10 @@ struct Interface {
   bool is_up = true;
 };
 
-/// What the hardware under an interface offers.
+/// The speed and distance of the hardware under an interface.
 struct Link {
   int megabits = 0;
-  /// The largest int if there is no hardware.
+  /// INT_MAX for an interface without hardware.
   int distance = 0;
 };
 
@@ -35,20 +36,20 @@ struct Link {
 Link link_of(const std::string& name, const std::vector<std::pair<std::string, int>>& distances,
              const std::filesystem::path& sysfs = "/sys/class/net");
 
-/// Finding the hardware takes far longer than the rest. Without it, all interfaces count as
-/// virtual.
+/// Discovering the hardware is slow. Without it, all interfaces count as virtual.
 std::vector<Interface> list_interfaces(Hardware::Devices devices = Hardware::Devices::with);
 
-/// Its place in ROUNDEL_IFACE, or nothing if that rules it out.
-std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view wish);
+/// The index of the first rule in `iface` (ROUNDEL_IFACE) that matches the interface, or nothing if
+/// `iface` excludes it.
+std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view iface);
 
-/// Those at which other machines should try to reach this one, the best first. `wish` is
-/// ROUNDEL_IFACE. `verdicts` gets a line for each of the rest. Throws if none is left.
-std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::string_view wish,
-                                         std::vector<std::string>& verdicts);
+/// The interfaces at which other machines should try to reach this one, best first. `iface` is
+/// ROUNDEL_IFACE. `notes` gets a line for each rejected interface. Throws if none is left.
+std::vector<Interface> choose_interfaces(std::span<const Interface> all, std::string_view iface,
+                                         std::vector<std::string>& notes);
 
-/// Where a rank of a job on several machines listens: at the chosen interfaces and the loopback if
-/// there is a `wish`, and otherwise everywhere.
-std::vector<IpAddress> listening_addresses(std::span<const Interface> all, std::string_view wish);
+/// The addresses on which a rank listens in a job on several machines: the chosen interfaces and
+/// the loopback if `iface` is set, and otherwise the wildcard address.
+std::vector<IpAddress> listening_addresses(std::span<const Interface> all, std::string_view iface);
 
 }  // namespace roundel

@@ -10,27 +10,27 @@
 
 namespace roundel {
 
-/// A part of a shared file, mapped into memory.
+/// Owns a memory mapping of part of a shared file.
 class Mapping {
  public:
   Mapping(const Descriptor& file, std::int64_t offset, std::int64_t size)
       : data_(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), offset)),
         size_(size) {
     check_system(data_ == MAP_FAILED ? -1 : 0, "map shared memory");
-    // A data loader's workers should neither touch it nor be charged for it.
+    // A data loader's forked workers should neither touch this memory nor be charged for it.
     madvise(data_, size_, MADV_DONTFORK);
   }
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping() { munmap(data_, size_); }
 
-  /// Fresh memory is zero, which must be a valid `T`.
+  /// New memory is zeroed, and all zeros must be a valid `T`.
   template <class T>
   T* at(std::int64_t offset) const {
     return reinterpret_cast<T*>(static_cast<std::byte*>(data_) + offset);
   }
 
-  /// Gives the memory back to the system, for all processes.
+  /// Frees the underlying pages, for all processes that map them.
   void discard() const { madvise(data_, size_, MADV_REMOVE); }
 
  private:

@@ -1,3 +1,4 @@
+// Finds this machine's NICs and their distances in the PCI tree, through hwloc.
 #pragma once
 
 #include <string>
@@ -13,7 +14,7 @@ struct Nic {
   std::vector<std::string> ports;
 };
 
-/// This machine's network devices, from hwloc. Those nearest to the PCI device come first.
+/// This machine's network devices, nearest to the given PCI device first.
 std::vector<Nic> nics_by_distance(const std::string& pci_bus_id);
 
 /// Each network and RDMA device, with its distance from the cores that this thread may run on. The

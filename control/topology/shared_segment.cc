@@ -8,17 +8,17 @@
 namespace roundel {
 namespace {
 
-constexpr std::int64_t kMostRanks = 1024;
-constexpr std::int64_t kPlaceBytes = std::int64_t{1} << 32;
+constexpr std::int64_t kMaxRanks = 1024;
+constexpr std::int64_t kRegionBytes = std::int64_t{1} << 32;
 
-/// After the presences and the board come the pairs, by sender and receiver. Other channels follow,
-/// by tag and first member.
-std::int64_t place_of(std::int64_t row, std::int64_t column, std::int64_t ranks) {
-  return (1 + (row * ranks) + column) * kPlaceBytes;
+/// The file is a table of regions. The first holds the rank states and the status store. Then come
+/// the pair channels, by sender and receiver, and then all other channels, by tag and first member.
+std::int64_t region_offset(std::int64_t row, std::int64_t column, std::int64_t ranks) {
+  return (1 + (row * ranks) + column) * kRegionBytes;
 }
 
 Descriptor create_file(std::int64_t ranks) {
-  const std::int64_t size = place_of(ranks + ChannelKey::kTagLimit, 0, ranks);
+  const std::int64_t size = region_offset(ranks + ChannelKey::kTagLimit, 0, ranks);
   rlimit limit{};
   getrlimit(RLIMIT_FSIZE, &limit);
   if (limit.rlim_cur < static_cast<rlim_t>(size)) {
@@ -38,42 +38,43 @@ SharedSegment::SharedSegment(const Topology& topology, Seconds peer_timeout,
                              const Deadline& deadline)
     : topology_(topology), ranks_(topology.sharing(&Peer::machine)), peer_timeout_(peer_timeout) {
   const int count = static_cast<int>(ranks_.size());
-  if (count > kMostRanks) {
-    fail(ErrorCode::unsupported, "{} ranks on one machine; the limit is {}", count, kMostRanks);
+  if (count > kMaxRanks) {
+    fail(ErrorCode::unsupported, "{} ranks on one machine; the limit is {}", count, kMaxRanks);
   }
   LocalRendezvous group(topology.job_id, topology.key, index_of(ranks_, topology.rank), count,
                         deadline);
   file_ = group.share(group.rank() == 0 ? create_file(count) : Descriptor());
-  presences_ = std::make_unique<Mapping>(file_, 0, count * sizeof(Presence));
-  pulse_ = std::make_unique<Pulse>(std::span(presences_->at<Presence>(0), count), group.rank(),
-                                   peer_timeout);
-  lifeline_ = std::make_unique<Lifeline>(presence(topology.rank).lifeline, *pulse_);
-  group.allgather("");  // Nobody tests a lifeline before it is held.
+  states_ = std::make_unique<Mapping>(file_, 0, count * sizeof(SharedRankState));
+  heartbeat_ = std::make_unique<ShmHeartbeat>(std::span(states_->at<SharedRankState>(0), count),
+                                              group.rank(), peer_timeout);
+  liveness_lock_ =
+      std::make_unique<LivenessLock>(presence(topology.rank).liveness_mutex, *heartbeat_);
+  group.allgather("");  // A barrier: no rank may test a liveness lock before it is held.
 }
 
 bool SharedSegment::holds(std::span<const int> ranks) const {
   return std::includes(ranks_.begin(), ranks_.end(), ranks.begin(), ranks.end());
 }
 
-Presence& SharedSegment::presence(int rank) const {
-  return presences_->at<Presence>(0)[index_of(ranks_, rank)];
+SharedRankState& SharedSegment::presence(int rank) const {
+  return states_->at<SharedRankState>(0)[index_of(ranks_, rank)];
 }
 
 Mapping SharedSegment::map_channel(const ChannelKey& key, std::int64_t size) const {
   const std::int64_t count = std::ssize(ranks_);
   const int first = index_of(ranks_, key.members.front());
   const int last = index_of(ranks_, key.members.back());
-  if (key.tag == ChannelKey::kPairUp) return {file_, place_of(first, last, count), size};
-  if (key.tag == ChannelKey::kPairDown) return {file_, place_of(last, first, count), size};
-  return {file_, place_of(count + key.tag, first, count), size};
+  if (key.tag == ChannelKey::kPairUp) return {file_, region_offset(first, last, count), size};
+  if (key.tag == ChannelKey::kPairDown) return {file_, region_offset(last, first, count), size};
+  return {file_, region_offset(count + key.tag, first, count), size};
 }
 
 Mapping SharedSegment::map_status_store(std::int64_t size) const {
-  return {file_, kPlaceBytes / 2, size};
+  return {file_, kRegionBytes / 2, size};
 }
 
 ExitNotice SharedSegment::exit_notice_of(int rank) const {
-  const Presence& peer = presence(rank);
+  const SharedRankState& peer = presence(rank);
   return ExitNotice::decode({peer.exit_notice.data(), peer.exit_notice_bytes});
 }
 
@@ -83,13 +84,14 @@ std::optional<ExitNotice> SharedSegment::failure() const {
     if (ExitNotice notice = exit_notice_of(rank); !notice.is_clean()) return notice;
   }
   for (const int rank : ranks_) {
-    Presence& peer = presence(rank);
-    // In this order, since a rank that leaves says so before it lets go of its lifeline.
-    if (rank != topology_.rank && Lifeline::is_cut(peer.lifeline) && !peer.departed) {
+    SharedRankState& peer = presence(rank);
+    // The order of these tests matters: a rank sets `departed` before it releases its lock.
+    if (rank != topology_.rank && LivenessLock::is_abandoned(peer.liveness_mutex) &&
+        !peer.departed) {
       return ExitNotice{rank, topology_.failure_of(rank, Failure::Kind::died)};
     }
   }
-  const std::optional<int> frozen = pulse_->find_frozen();
+  const std::optional<int> frozen = heartbeat_->find_frozen();
   if (!frozen) return std::nullopt;
   const std::string detail = fmt::format(
       "given no heartbeat for {} s (ROUNDEL_PEER_TIMEOUT): it is frozen by a signal, a debugger or "
@@ -107,8 +109,8 @@ std::optional<ExitNotice> SharedSegment::announced_failure() const {
 }
 
 void SharedSegment::leave(ExitNotice notice) const {
-  notice.rounds = {};  // Shared memory shows how far a rank has come.
-  Presence& own = presence(topology_.rank);
+  notice.rounds = {};  // Peers can read this rank's progress from the channels.
+  SharedRankState& own = presence(topology_.rank);
   own.exit_notice_bytes = notice.encode().copy(own.exit_notice.data(), own.exit_notice.size());
   own.departed = true;
   own.has_failed = !notice.is_clean();

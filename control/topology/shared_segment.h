@@ -6,31 +6,31 @@
 
 #include "base/clock.h"
 #include "control/health/exit_notice.h"
-#include "control/health/lifeline.h"
+#include "control/health/liveness_lock.h"
 #include "control/topology/channel_key.h"
 #include "control/topology/mapping.h"
 #include "control/topology/topology.h"
 
 namespace roundel {
 
-/// The memory that the ranks of one machine share: one sparse, anonymous file, which needs no room
-/// in /dev/shm and vanishes with its last user. Each channel has a fixed place in it, so opening
-/// one takes no handshake.
+/// The shared memory of the ranks on one machine. It is one sparse, anonymous file, which needs no
+/// space in /dev/shm and is freed when its last user exits. Each channel has a fixed offset in it,
+/// so opening a channel needs no handshake.
 class SharedSegment {
  public:
   SharedSegment(const Topology& topology, Seconds peer_timeout, const Deadline& deadline);
 
   const Topology& topology() const { return topology_; }
   bool holds(std::span<const int> ranks) const;
-  Presence& presence(int rank) const;
+  SharedRankState& presence(int rank) const;
   Mapping map_channel(const ChannelKey& key, std::int64_t size) const;
   Mapping map_status_store(std::int64_t size) const;
 
-  /// Of a rank that has departed.
+  /// The rank must have departed.
   ExitNotice exit_notice_of(int rank) const;
-  /// A rank of this machine that has failed, died or frozen.
+  /// The exit notice for a rank of this machine that has failed, died or frozen.
   std::optional<ExitNotice> failure() const;
-  /// Only one that has said so, which is quick to find.
+  /// Like `failure`, but finds only a rank that announced its own failure, which is cheap.
   std::optional<ExitNotice> announced_failure() const;
   void leave(ExitNotice notice) const;
 
@@ -39,9 +39,9 @@ class SharedSegment {
   std::vector<int> ranks_;
   Seconds peer_timeout_;
   Descriptor file_;
-  std::unique_ptr<Mapping> presences_;
-  std::unique_ptr<Pulse> pulse_;
-  std::unique_ptr<Lifeline> lifeline_;
+  std::unique_ptr<Mapping> states_;
+  std::unique_ptr<ShmHeartbeat> heartbeat_;
+  std::unique_ptr<LivenessLock> liveness_lock_;
 };
 
 }  // namespace roundel

@@ -16,8 +16,9 @@
 namespace roundel {
 namespace {
 
-/// Local sockets, over which memory is shared, reach exactly one network namespace of one kernel.
-/// Host names prove nothing: containers may share a name or differ in it either way.
+/// A machine is one network namespace of one kernel, since that is the reach of the Unix sockets
+/// over which memory is shared. Host names are unreliable: containers on different machines may
+/// share one, and containers on one machine may differ.
 std::string machine_identity() {
   std::string boot_id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
@@ -26,7 +27,7 @@ std::string machine_identity() {
   return fmt::format("{}/{}", boot_id, network.st_ino);
 }
 
-/// Without leading zeros, which are most of it.
+/// Omits the leading zeros, which make up most of the set.
 std::string binary_digits(const CpuSet& cpus) {
   const std::string digits = cpus.to_string();
   return digits.substr(std::min(digits.find('1'), digits.size()));
@@ -34,7 +35,7 @@ std::string binary_digits(const CpuSet& cpus) {
 
 CpuSet read_cpus(Reader& reader) { return CpuSet(std::string(reader.get_text())); }
 
-std::string introduction(const Settings& settings) {
+std::string encode_placement(const Settings& settings) {
   const CpuClaim claim = own_cpu_claim();
   Writer writer;
   writer.put_text(random_token()).put_text(settings.job);
@@ -44,7 +45,7 @@ std::string introduction(const Settings& settings) {
   return writer.bytes();
 }
 
-/// Binds this rank, and learns how the others fared. `claims` are by rank.
+/// Binds this rank, and allgathers the outcome. `claims` is indexed by rank.
 void bind_ranks(Topology& topology, Bootstrap& bootstrap, const std::vector<CpuClaim>& claims) {
   std::vector<CpuClaim> neighbours;
   int own = 0;
@@ -70,7 +71,7 @@ Topology::Topology(Bootstrap& bootstrap, const Settings& settings)
   std::map<std::string, int> hosts;
   std::map<int, int> host_sizes;
   std::vector<CpuClaim> claims;
-  for (const std::string& message : bootstrap.allgather(introduction(settings))) {
+  for (const std::string& message : bootstrap.allgather(encode_placement(settings))) {
     Reader reader(message);
     // The last rank's id and name become the job's.
     job_id = reader.get_text();
@@ -86,7 +87,7 @@ Topology::Topology(Bootstrap& bootstrap, const Settings& settings)
     peer.local_rank = host_sizes[peer.host]++;
     peers.push_back(std::move(peer));
   }
-  // A name that ends in a dash is one that several runtimes of a launch begin with.
+  // A name that ends in a dash is a prefix that several runtimes of one launch share.
   if (name.empty()) name = job_id.substr(0, 8);
   if (name.ends_with('-')) name += job_id.substr(0, 4);
   if (settings.bind == Binding::cores) bind_ranks(*this, bootstrap, claims);

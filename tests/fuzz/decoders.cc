@@ -13,10 +13,10 @@
 #include "collectives/findings.h"
 #include "control/agent/agent_client.h"
 #include "control/bootstrap/agreement.h"
-#include "control/bootstrap/notice.h"
+#include "control/bootstrap/rendezvous_messages.h"
 #include "control/bootstrap/rendezvous_parameters.h"
 #include "control/bootstrap/tcp_rendezvous.h"
-#include "control/connect/directory.h"
+#include "control/connect/address_book.h"
 #include "control/connect/handshake.h"
 #include "control/health/exit_notice.h"
 #include "control/health/gossip.h"
@@ -27,7 +27,7 @@
 #include "runtime/reducer/bucket_plan.h"
 #include "runtime/reducer/status.h"
 #include "runtime/watchdog/wait_state.h"
-#include "transports/parts.h"
+#include "transports/iovecs.h"
 #include "transports/stream_channel.h"
 #include "transports/verbs/inbox.h"
 
@@ -98,12 +98,12 @@ std::vector<Decoder> connection_decoders() {
       {Writer().put_text("one").put_text("").bytes(),
        [](std::string_view bytes) {
          Reactor reactor;
-         MessageSocket conversation(reactor, socket_with(bytes));
+         MessageSocket connection(reactor, socket_with(bytes));
          Writer again;
          const auto has_ended = [&] {
-           conversation.has_message_or_ended();
-           while (const auto message = conversation.take_message()) again.put_text(*message);
-           return conversation.has_ended();
+           connection.has_message_or_ended();
+           while (const auto message = connection.take_message()) again.put_text(*message);
+           return connection.has_ended();
          };
          reactor.run_until(has_ended, {after(Seconds(60)), {}});
          require(bytes.starts_with(again.view()));
@@ -122,12 +122,12 @@ std::vector<Decoder> connection_decoders() {
 
 std::vector<Decoder> startup_decoders() {
   return {
-      {encode_notice({Notice::Kind::gave_up, "why"}), decode_notice},
+      {encode_status({RendezvousStatus::Kind::timed_out, "why"}), decode_status},
       {Writer().put_text("a").put_text("b").bytes(),
        [](std::string_view bytes) { decode_messages(bytes, 2); }},
       {Agreement::encode(Error(ErrorCode::system, "no"), "yes"),
        [](std::string_view bytes) { Agreement().hear(bytes); }},
-      {Listing{4711, {{"eth0", IpAddress::loopback()}}}.encode(), Listing::decode},
+      {ListenAddresses{4711, {{"eth0", IpAddress::loopback()}}}.encode(), ListenAddresses::decode},
       {"ended 1 4711\nwas killed",
        [](std::string_view bytes) { AgentPacket::decode(bytes).number(1); }},
       {GpuMember().encode(), [](std::string_view bytes) { GpuMember::decode(std::string(bytes)); }},

@@ -21,7 +21,7 @@ else()
 endif()
 
 if(mpich_LINK_LIBRARIES)
-  # It is linked to no MPI. The core loads the launcher's library, whatever that is called.
+  # This module links to no MPI. The core loads the launcher's library, whose name varies.
   roundel_module(mpich transports ${sources})
   target_include_directories(roundel_mpich SYSTEM PRIVATE ${mpich_INCLUDE_DIRS})
   target_compile_definitions(roundel_mpich PRIVATE MPICH_SKIP_MPICXX roundel_mpi_module=roundel_mpich_module)

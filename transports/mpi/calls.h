@@ -1,3 +1,4 @@
+// Small wrappers around MPI calls, shared by the files of the MPI module.
 #pragma once
 
 #include <mpi.h>
@@ -23,7 +24,7 @@ inline bool is_complete(MPI_Request& request) {
   return complete != 0;
 }
 
-inline bool mpi_has_ended() {
+inline bool mpi_is_finalized() {
   int ended = 0;
   MPI_Finalized(&ended);
   return ended != 0;

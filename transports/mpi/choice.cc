@@ -16,7 +16,7 @@ std::string family_name(MpiFamily family) {
 }
 
 MpiModule& open_mpi_module(MpiFamily family) {
-  // That module is linked to no library, since the family's go by several names.
+  // The MPICH module links to no library, since the family's libraries have several names.
   if (family == MpiFamily::mpich && module_is_built("mpich")) load_mpich_library();
   return load_module<MpiModule>(module_name(family));
 }
@@ -80,7 +80,7 @@ std::string describe_mpi(MpiFamily family) {
   if (own && own->family != family) {
     fail(ErrorCode::unsupported, "this process already uses {}", family_name(own->family));
   }
-  // MPICH may bring UCX, which takes over signals and malloc as it loads. A question must not.
+  // Loading MPICH may load UCX, which hooks signals and malloc. A mere query must not do that.
   if (family == MpiFamily::mpich && !own && module_is_built("mpich")) return find_mpich_library();
   return open_mpi_module(family).library_version();
 }

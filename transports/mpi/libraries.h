@@ -1,4 +1,4 @@
-// The MPI libraries in this process and on this machine.
+// Finds the MPI libraries that are loaded in this process or installed on this machine.
 #pragma once
 
 #include <optional>
@@ -14,12 +14,12 @@ struct MpiLibrary {
   bool is_started = false;
 };
 
-/// The one that this process is committed to: it is started, or its symbols are global.
+/// The library that this process must use, because it is initialized or its symbols are global.
 std::optional<MpiLibrary> programs_mpi_library();
 
 /// The path of a library of the MPICH family, if possible the launcher's. Throws if there is none.
 std::string find_mpich_library();
-/// Makes global the symbols of the program's library, or else of that one.
+/// Loads the program's own MPI library, or else `find_mpich_library()`, with global symbols.
 void load_mpich_library();
 
 }  // namespace roundel

@@ -24,7 +24,7 @@ void await(MPI_Request& request, const Deadline& deadline) {
 
 MPI_Comm duplicate(MPI_Comm comm, const Deadline& deadline) {
   if (comm == MPI_COMM_NULL) reject("the communicator is MPI_COMM_NULL");
-  // MPI writes to it later, so an abandoned wait must leak it.
+  // MPI writes the result asynchronously, so it must be leaked if the wait is abandoned.
   auto* copy = new MPI_Comm;
   MPI_Request request{};
   check_mpi(MPI_Comm_idup(comm, copy, &request), "MPI_Comm_idup");
@@ -67,7 +67,7 @@ class MpiBootstrap final : public Bootstrap, public MpiCommunicator {
   int size() const override { return size_; }
   bool uses_mpi() const override { return true; }
 
-  // Making the communicator has lined the ranks up, so these calls do not wait for long.
+  // Creating the communicator has synchronized the ranks, so these blocking calls return soon.
   std::vector<std::string> allgather(const std::string& message) override {
     const int length = static_cast<int>(message.size());
     std::vector<int> lengths(size_);
@@ -79,12 +79,14 @@ class MpiBootstrap final : public Bootstrap, public MpiCommunicator {
     check_mpi(MPI_Allgatherv(message.data(), length, MPI_BYTE, all.data(), lengths.data(),
                              starts.data(), MPI_BYTE, comm_),
               "MPI_Allgatherv");
-    // Intel MPI may return with a send that waits for its connection, and for another MPI call.
-    // After the first barrier no message is held back, and the second reuses its connections.
+    // Intel MPI may return while a send still waits for its connection, and then needs another MPI
+    // call to progress. The first barrier flushes those sends. The second flushes the first, over
+    // connections that now exist.
     for (int barrier = 0; barrier < 2; ++barrier) check_mpi(MPI_Barrier(comm_), "MPI_Barrier");
     std::vector<std::string> messages(size_);
-    for (int rank = 0; rank < size_; ++rank)
+    for (int rank = 0; rank < size_; ++rank) {
       messages[rank] = all.substr(starts[rank], lengths[rank]);
+    }
     return messages;
   }
 

@@ -1,4 +1,4 @@
-// What the core sees of the MPI module. No MPI type appears here.
+// The core's interface to the MPI module. No MPI type appears here.
 #pragma once
 
 #include <memory>
@@ -12,10 +12,10 @@
 
 namespace roundel {
 
-/// The other face of a bootstrap that goes through MPI: the same ranks can open a fabric.
+/// Implemented by a `Bootstrap` that uses MPI, so that the same ranks can open an MPI fabric.
 class ROUNDEL_API MpiCommunicator {
  public:
-  /// Throws why this rank cannot `open_fabric`, if it cannot.
+  /// Throws with the reason if this rank cannot call `open_fabric`.
   virtual void require_fabric() const = 0;
   /// The fabric outlives the bootstrap.
   virtual std::unique_ptr<Fabric> open_fabric() = 0;
@@ -24,13 +24,14 @@ class ROUNDEL_API MpiCommunicator {
   ~MpiCommunicator() = default;
 };
 
-/// MPI is process-wide, so there is one of these, and it is never destroyed.
+/// The module's entry point. MPI is process-wide, so there is one, and it is never destroyed.
 class MpiModule {
  public:
   virtual std::string library_version() const = 0;
-  /// Starts MPI unless somebody has, and returns the size of MPI_COMM_WORLD.
+  /// Initializes MPI unless it already is, and returns the size of MPI_COMM_WORLD.
   virtual int start(Clock::time_point deadline) = 0;
-  /// On the communicator at `comm`, or else on the given `ranks` of the world, or else on all.
+  /// Creates a bootstrap on the MPI_Comm at `comm`, or else on the given world `ranks`, or else on
+  /// MPI_COMM_WORLD.
   virtual std::unique_ptr<Bootstrap> bootstrap(const void* comm, std::span<const int> ranks,
                                                const Deadline& deadline) = 0;
   /// Records that a peer has died. MPI is then not called again, not even to finalize it.
@@ -40,8 +41,8 @@ class MpiModule {
   ~MpiModule() = default;
 };
 
-/// The module for the MPI that the program already uses, or else for the launcher's. The first
-/// answer stands.
+/// Loads the module for the MPI that the program already uses, or else for the launcher's. Later
+/// calls return the same module.
 MpiModule& load_mpi_module();
 
 }  // namespace roundel

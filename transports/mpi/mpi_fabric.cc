@@ -1,19 +1,19 @@
 #include "transports/mpi/mpi_fabric.h"
 
+#include "transports/iovecs.h"
 #include "transports/mpi/calls.h"
-#include "transports/parts.h"
 
 namespace roundel {
 namespace {
 
-/// The fabric's own tag lies below the ones that it passes on.
+/// The closing message has tag 0, so the streams' tags are shifted up by one.
 constexpr int kClosedTag = 0;
 constexpr int kTagOffset = 1;
 
-/// A large message begins with a round trip, which the others of a stream hide.
+/// A large message starts with a round trip, whose latency is hidden by keeping several in flight.
 constexpr std::size_t kMessageBytes = 256 << 10;
-constexpr std::size_t kMessagesUnderWay = 8;
-constexpr std::size_t kMostSpareBuffers = 64;
+constexpr std::size_t kMaxMessagesInFlight = 8;
+constexpr std::size_t kMaxSpareBuffers = 64;
 
 }  // namespace
 
@@ -31,11 +31,11 @@ class MpiFabric::MessageStream final : public Stream {
     retire_sent();
     const std::size_t total = total_bytes(parts);
     std::size_t done = 0;
-    while (done < total && outgoing_.size() < kMessagesUnderWay) {
+    while (done < total && outgoing_.size() < kMaxMessagesInFlight) {
       Message& message = fabric_.add_message(outgoing_, std::min(total - done, kMessageBytes));
       copy_from_parts(parts, done, std::span(message.buffer).first(message.size));
-      // A library that is still connecting may call a send complete, and yet hold it back until its
-      // next call. It cannot do that with a synchronous one.
+      // While it is still connecting, MPI may report a send as complete, yet not transmit it until
+      // the next MPI call. A synchronous first send prevents that.
       fabric_.send(message, peer_, tag_, std::exchange(is_new_, false) ? MPI_Issend : MPI_Isend);
       done += message.size;
     }
@@ -73,9 +73,9 @@ class MpiFabric::MessageStream final : public Stream {
   }
 
   bool has_message(std::size_t wanted_bytes) {
-    // A small read is spared the probe for more.
-    const std::size_t ahead = wanted_bytes >= kMessageBytes / 8 ? kMessagesUnderWay : 1;
-    while (incoming_.size() < ahead && fabric_.take_in(incoming_, peer_, tag_)) {
+    // A small read does not probe for further messages.
+    const std::size_t ahead = wanted_bytes >= kMessageBytes / 8 ? kMaxMessagesInFlight : 1;
+    while (incoming_.size() < ahead && fabric_.start_receive(incoming_, peer_, tag_)) {
     }
     const bool is_here = !incoming_.empty() && is_complete(incoming_.front().request);
     fabric_.is_awaited_ |= !is_here;
@@ -88,7 +88,7 @@ class MpiFabric::MessageStream final : public Stream {
   bool is_new_ = true;
   Messages outgoing_;
   Messages incoming_;
-  /// Of the first incoming message.
+  /// The bytes already read from the first incoming message.
   std::size_t consumed_ = 0;
 };
 
@@ -109,9 +109,12 @@ std::unique_ptr<Stream> MpiFabric::open(int peer, int tag) {
 
 bool MpiFabric::prepare_to_sleep(std::vector<pollfd>& /*watched*/) {
   if (std::exchange(is_awaited_, false)) return false;
-  // This rank waits for another fabric, and a peer may be waiting for what MPI has yet to push out.
+  // This rank is waiting on another fabric. Let MPI progress, since a peer may need its pending
+  // sends.
   int found = 0;
-  if (!mpi_has_ended()) MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &found, MPI_STATUS_IGNORE);
+  if (!mpi_is_finalized()) {
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, comm_, &found, MPI_STATUS_IGNORE);
+  }
   return true;
 }
 
@@ -127,7 +130,7 @@ MpiFabric::Message& MpiFabric::add_message(Messages& to, std::size_t size) {
 }
 
 void MpiFabric::recycle_first(Messages& of) {
-  if (spare_buffers_.size() < kMostSpareBuffers) {
+  if (spare_buffers_.size() < kMaxSpareBuffers) {
     spare_buffers_.push_back(std::move(of.front().buffer));
   }
   of.pop_front();
@@ -139,7 +142,7 @@ void MpiFabric::send(Message& message, int peer, int tag, decltype(&MPI_Isend) s
             "MPI_Isend");
 }
 
-std::optional<int> MpiFabric::take_in(Messages& into, int peer, int tag) {
+std::optional<int> MpiFabric::start_receive(Messages& into, int peer, int tag) {
   int found = 0;
   MPI_Message probed{};
   MPI_Status status;
@@ -154,13 +157,14 @@ std::optional<int> MpiFabric::take_in(Messages& into, int peer, int tag) {
 }
 
 void MpiFabric::close() {
-  if (mpi_has_ended()) return;
-  for (int peer = 0; peer < size_; ++peer)
+  if (mpi_is_finalized()) return;
+  for (int peer = 0; peer < size_; ++peer) {
     send(orphans_.emplace_back(), peer, kClosedTag, MPI_Isend);
+  }
 }
 
 bool MpiFabric::drain() {
-  while (const std::optional<int> tag = take_in(orphans_, MPI_ANY_SOURCE, MPI_ANY_TAG)) {
+  while (const std::optional<int> tag = start_receive(orphans_, MPI_ANY_SOURCE, MPI_ANY_TAG)) {
     if (tag == kClosedTag) ++closed_peers_;
   }
   for (Message& message : orphans_) is_complete(message.request);

@@ -10,8 +10,8 @@
 
 namespace roundel {
 
-/// Streams as tagged messages, on a communicator of their own. MPI only ever holds buffers that
-/// this object keeps alive, so a stream can be abandoned at any moment.
+/// Implements streams as tagged messages on a dedicated communicator. MPI only ever accesses
+/// buffers that this object owns, so a stream can be abandoned at any moment.
 class MpiFabric final : public Fabric {
  public:
   explicit MpiFabric(MPI_Comm comm);
@@ -19,10 +19,11 @@ class MpiFabric final : public Fabric {
   std::unique_ptr<Stream> open(int peer, int tag) override;
   bool prepare_to_sleep(std::vector<pollfd>& watched) override;
 
-  /// Sends every peer a last message.
+  /// Sends a closing message to every peer.
   void close();
-  /// After `close`: discards what arrives, and frees the communicator once every peer has closed.
-  /// Freed any earlier, its stray messages could surface in the next one. Returns whether it did.
+  /// Call this after `close`. It discards incoming messages, and frees the communicator once every
+  /// peer has closed. If it were freed earlier, stray messages could arrive on the next
+  /// communicator. Returns whether it has been freed.
   bool drain();
 
  private:
@@ -39,15 +40,15 @@ class MpiFabric final : public Fabric {
   Message& add_message(Messages& to, std::size_t size);
   void recycle_first(Messages& of);
   void send(Message& message, int peer, int tag, decltype(&MPI_Isend) start);
-  /// Begins to receive the next such message, if there is one, and returns its tag.
-  std::optional<int> take_in(Messages& into, int peer, int tag);
+  /// Starts to receive the next matching message, if there is one, and returns its tag.
+  std::optional<int> start_receive(Messages& into, int peer, int tag);
 
   MPI_Comm comm_;
   int size_ = 0;
   int highest_tag_ = 0;
   int closed_peers_ = 0;
   bool is_awaited_ = false;
-  /// Those that no stream will complete.
+  /// Pending messages that no stream owns.
   Messages orphans_;
   /// Reused, since an RDMA library would otherwise register new memory for each message.
   std::vector<std::vector<std::byte>> spare_buffers_;

@@ -21,7 +21,7 @@ void expose_mpi_symbols() {
   }
 }
 
-/// MPI_Init waits for every rank and cannot be interrupted, so the only way out is the process's.
+/// MPI_Init waits for every rank and cannot be interrupted, so a timeout has to exit the process.
 void init_mpi(Clock::time_point deadline) {
   std::promise<void> returned;
   const std::jthread watchdog([deadline, done = returned.get_future()] {
@@ -40,10 +40,10 @@ void init_mpi(Clock::time_point deadline) {
 
 }  // namespace
 
-class MpiSession::Lease final : public Fabric {
+class MpiSession::FabricHandle final : public Fabric {
  public:
-  explicit Lease(MPI_Comm comm) : fabric_(std::make_unique<MpiFabric>(comm)) {}
-  ~Lease() override { instance().retire(std::move(fabric_)); }
+  explicit FabricHandle(MPI_Comm comm) : fabric_(std::make_unique<MpiFabric>(comm)) {}
+  ~FabricHandle() override { instance().retire(std::move(fabric_)); }
 
   std::unique_ptr<Stream> open(int peer, int tag) override { return fabric_->open(peer, tag); }
   bool prepare_to_sleep(std::vector<pollfd>& watched) override {
@@ -61,7 +61,7 @@ MpiSession& MpiSession::instance() {
 
 void MpiSession::start(Clock::time_point deadline) {
   const std::scoped_lock lock(mutex_);
-  if (mpi_has_ended()) {
+  if (mpi_is_finalized()) {
     fail(ErrorCode::unsupported, "the program has finalized MPI, which cannot start again");
   }
   int started = 0;
@@ -75,7 +75,7 @@ void MpiSession::start(Clock::time_point deadline) {
 
 std::unique_ptr<Fabric> MpiSession::adopt(MPI_Comm comm) {
   drain_retired();
-  return std::make_unique<Lease>(comm);
+  return std::make_unique<FabricHandle>(comm);
 }
 
 void MpiSession::retire(std::unique_ptr<MpiFabric> fabric) {
@@ -95,7 +95,7 @@ bool MpiSession::drain_retired() {
 }
 
 void MpiSession::end(int exit_status) {
-  if (getpid() != owner_pid_ || mpi_has_ended()) return;
+  if (getpid() != owner_pid_ || mpi_is_finalized()) return;
   // MPI_Finalize waits for every rank. Without it, mpirun ends the job and reports this status.
   if (exit_status != 0 || lost_peer_) return;
   while (!drain_retired()) std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -10,19 +10,20 @@
 
 namespace roundel {
 
-/// MPI's life in this process. It starts once, and outlives every runtime.
+/// Initializes and finalizes MPI for this process. MPI starts once, and outlives every runtime.
 class MpiSession {
  public:
   static MpiSession& instance();
 
-  /// Starts MPI unless the program has. If this call starts it, the process's exit ends it.
+  /// Initializes MPI unless the program has done so. In that case it is also finalized at exit.
   void start(Clock::time_point deadline);
-  /// Wraps a fabric so that destroying it neither waits for peers nor frees what MPI still holds.
+  /// Creates a fabric on `comm` whose destructor neither waits for peers nor frees buffers that MPI
+  /// still uses.
   std::unique_ptr<Fabric> adopt(MPI_Comm comm);
   void note_lost_peer() { lost_peer_ = true; }
 
  private:
-  class Lease;
+  class FabricHandle;
 
   void retire(std::unique_ptr<MpiFabric> fabric);
   /// Returns whether no retired fabric is left.

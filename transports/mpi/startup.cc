@@ -29,7 +29,8 @@ OpenFabric open_mpi_fabric(const FabricContext& context) {
     opened.fabric = dynamic_cast<MpiCommunicator&>(context.bootstrap).open_fabric();
     return "";
   }).require();
-  // Its messages may never be delivered, so neither the fabric nor MPI_Finalize must wait for them.
+  // After a failed measurement, messages may never be delivered, so neither the fabric nor
+  // MPI_Finalize may wait for them.
   if (context.bootstrap.uses_mpi()) {
     opened.on_failed_measurement = [] { load_mpi_module().note_lost_peer(); };
   }

@@ -7,6 +7,7 @@
 
 namespace roundel {
 
-std::unique_ptr<Channel> open_shm_channel(const SharedSegment& machine, const ChannelKey& key);
+/// Opens a channel through shared memory. All members must be on this machine.
+std::unique_ptr<Channel> open_shm_channel(const SharedSegment& segment, const ChannelKey& key);
 
 }  // namespace roundel

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "transports/parts.h"
+#include "transports/iovecs.h"
 
 namespace roundel {
 namespace {
@@ -15,10 +15,10 @@ class StripedStream final : public Stream {
       : streams_(std::move(streams)) {}
 
   std::size_t write(std::span<const iovec> parts) override {
-    return deal(&Stream::write, parts, written_);
+    return move_striped(&Stream::write, parts, written_);
   }
   std::size_t read(std::span<const iovec> parts) override {
-    return deal(&Stream::read, parts, read_);
+    return move_striped(&Stream::read, parts, read_);
   }
   bool is_readable() override { return stream_at(read_).is_readable(); }
   bool is_flushed() override {
@@ -30,8 +30,8 @@ class StripedStream final : public Stream {
     return *streams_[position / kStripeBytes % streams_.size()];
   }
 
-  std::size_t deal(std::size_t (Stream::*move)(std::span<const iovec>),
-                   std::span<const iovec> parts, std::size_t& position) {
+  std::size_t move_striped(std::size_t (Stream::*move)(std::span<const iovec>),
+                           std::span<const iovec> parts, std::size_t& position) {
     const std::size_t first = position;
     for (const std::size_t end = first + total_bytes(parts); position < end;) {
       const std::size_t size = std::min(end - position, kStripeBytes - (position % kStripeBytes));

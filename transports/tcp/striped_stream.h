@@ -7,7 +7,8 @@
 
 namespace roundel {
 
-/// One stream that deals its bytes out to several in turn, for networks that cap each connection.
+/// Combines several streams into one by striping bytes across them, for networks that limit the
+/// bandwidth of a single connection.
 std::unique_ptr<Stream> stripe_over(std::vector<std::unique_ptr<Stream>> streams);
 
 }  // namespace roundel

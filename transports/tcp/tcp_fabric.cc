@@ -6,15 +6,17 @@
 
 #include <set>
 #include "base/errors.h"
-#include "transports/parts.h"
+#include "transports/iovecs.h"
 #include "transports/tcp/striped_stream.h"
 
 namespace roundel {
 namespace {
 
-/// A connection mostly breaks because its peer has left, and the watch is about to say why.
-constexpr Seconds kTimeToHearWhy{5};
-/// A sleeper is woken for this much, or all that it waits for, and not for every packet.
+/// A connection usually breaks because its peer has exited. Wait this long before throwing, so that
+/// the heartbeat monitor can report the real cause.
+constexpr Seconds kGraceAfterBreak{5};
+/// A sleeping rank is woken when this many bytes (or all that it expects) have arrived, instead of
+/// for every packet.
 constexpr std::size_t kWakeBytes = 256 << 10;
 
 msghdr message_of(std::span<const iovec> parts) {
@@ -44,9 +46,9 @@ class TcpFabric final : public Fabric {
 
 class TcpFabric::SocketStream final : public Stream {
  public:
-  SocketStream(TcpFabric& fabric, ConnectionId line) : fabric_(fabric), line_(line) {
+  SocketStream(TcpFabric& fabric, ConnectionId id) : fabric_(fabric), id_(id) {
     fabric_.streams_.insert(this);
-    if (fabric_.topology_.rank < line.peer) fabric_.connections_.dial(line);
+    if (fabric_.topology_.rank < id.peer) fabric_.connections_.dial(id);
   }
   ~SocketStream() override { fabric_.streams_.erase(this); }
 
@@ -89,11 +91,11 @@ class TcpFabric::SocketStream final : public Stream {
  private:
   bool is_connected() {
     if (socket_) return true;
-    if (auto call = fabric_.connections_.take(line_)) {
-      socket_ = std::move(call->socket);
-      problem_ = call->problem;
+    if (auto result = fabric_.connections_.take(id_)) {
+      socket_ = std::move(result->socket);
+      problem_ = result->problem;
     }
-    if (!problem_.empty()) note_break();
+    if (!problem_.empty()) record_break();
     return static_cast<bool>(socket_);
   }
 
@@ -103,20 +105,20 @@ class TcpFabric::SocketStream final : public Stream {
       if (problem_.empty()) {
         problem_ = result == 0 ? "it was closed" : std::generic_category().message(errno);
       }
-      note_break();
+      record_break();
     }
     return 0;
   }
 
-  void note_break() {
+  void record_break() {
     if (!broken_at_) broken_at_ = Clock::now();
-    if (Clock::now() - *broken_at_ < kTimeToHearWhy) return;
+    if (Clock::now() - *broken_at_ < kGraceAfterBreak) return;
     fail(ErrorCode::system, "the TCP connection to {} failed: {}",
-         fabric_.topology_.describe(line_.peer), problem_);
+         fabric_.topology_.describe(id_.peer), problem_);
   }
 
   TcpFabric& fabric_;
-  ConnectionId line_;
+  ConnectionId id_;
   Socket socket_;
   std::size_t awaited_bytes_ = 0;
   bool awaits_room_ = false;

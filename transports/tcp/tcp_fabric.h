@@ -4,8 +4,9 @@
 
 namespace roundel {
 
-/// Each stream is a connection of its own, which the lower rank makes when it opens the stream. So
-/// there is no framing and no copy, and the kernel keeps streams out of each other's way.
+/// Opens the TCP fabric. Each stream has its own connection, which the lower rank dials when it
+/// opens the stream. So there is no framing and no extra copy, and the kernel's flow control keeps
+/// streams independent.
 OpenFabric open_tcp_fabric(const FabricContext& context);
 
 }  // namespace roundel

@@ -10,7 +10,7 @@
 
 namespace roundel::verbs {
 
-Adapter::Adapter(Choice choice, const VerbsOptions& options)
+Adapter::Adapter(PortChoice choice, const VerbsOptions& options)
     : choice_(std::move(choice)),
       path_(options.path),
       expected_peers_(options.expected_peers),
@@ -19,7 +19,7 @@ Adapter::Adapter(Choice choice, const VerbsOptions& options)
   check_system(fcntl(context_->async_fd, F_SETFL, O_NONBLOCK), "set up a device's events");
   register_memory();
   create_queues();
-  // Connections are made later, when it is too late for the job to choose another transport.
+  // Test that a queue pair can be created now, while the job can still choose another transport.
   std::size_t inline_bytes = 0;
   create_queue_pair(1, inline_bytes);
 }
@@ -31,23 +31,24 @@ void Adapter::register_memory() {
       mmap(nullptr, kRegisteredBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
   memory_.reset(static_cast<char*>(memory));
-  // On older kernels, copy-on-write after a fork would part this process from the adapter's pages.
+  // On older kernels, copy-on-write after a fork would detach this process from the registered
+  // pages.
   check_system(madvise(memory, kRegisteredBytes, MADV_DONTFORK), "keep buffers out of forks");
 
-  const auto enrol = [&](std::size_t begin, std::size_t end, unsigned access) {
+  const auto register_range = [&](std::size_t begin, std::size_t end, unsigned access) {
     return check(ibv_reg_mr(domain_.get(), memory_.get() + begin, end - begin, access),
                  "register memory");
   };
-  // Only completions announce data, so the order in which its bytes land does not matter.
+  // Data is read only after its completion, so relaxed ordering is safe.
   const unsigned local = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
-  windows_.reset(enrol(0, kWindowBytes, local | IBV_ACCESS_REMOTE_WRITE));
-  stages_.reset(enrol(kWindowBytes, kRegisteredBytes, local));
+  windows_.reset(register_range(0, kWindowBytes, local | IBV_ACCESS_REMOTE_WRITE));
+  staging_.reset(register_range(kWindowBytes, kRegisteredBytes, local));
 }
 
 void Adapter::create_queues() {
   channel_.reset(check(ibv_create_comp_channel(context_.get()), "create a completion channel"));
   check_system(fcntl(channel_->fd, F_SETFL, O_NONBLOCK), "set up a completion channel");
-  // The other half is for sends that ask for no completion, and get one because they fail.
+  // Doubled to leave room for unsignalled sends, which generate a completion if they fail.
   constexpr int kEntries = 2 * (kReceives + kSendCompletions);
   completions_.reset(check(ibv_create_cq(context_.get(), kEntries, nullptr, channel_.get(), 0),
                            "create a completion queue"));
@@ -58,7 +59,7 @@ void Adapter::create_queues() {
   post_receives(kReceives);
 }
 
-// They have no buffers: each only stands ready for one notice.
+// These receives have no buffers: each only takes one message's immediate data.
 void Adapter::post_receives(int count) {
   std::array<ibv_recv_wr, kBatch> requests{};
   for (int i = 0; i < kBatch; ++i) {
@@ -75,7 +76,7 @@ void Adapter::post_receives(int count) {
 }
 
 Owned<ibv_qp, ibv_destroy_qp> Adapter::create_queue_pair(int depth, std::size_t& inline_bytes) {
-  // Devices do not say how much they can take inline. They only refuse too much.
+  // Devices do not report their inline limit, so try decreasing sizes until one is accepted.
   for (const std::uint32_t wanted : {kLargestInline, 32U, 0U}) {
     ibv_qp_init_attr attributes{};  // NOLINT(bugprone-invalid-enum-default-initialization)
     attributes.send_cq = attributes.recv_cq = completions_.get();
@@ -99,14 +100,14 @@ std::span<const char> Adapter::take_window() {
   return window;
 }
 
-void Adapter::reserve(std::uint64_t stages) {
+void Adapter::reserve(std::uint64_t staging) {
   ++reserved_;
-  free_stages_ &= ~stages;
+  free_staging_ &= ~staging;
 }
 
-void Adapter::release(std::uint64_t stages) {
+void Adapter::release(std::uint64_t staging) {
   --reserved_;
-  free_stages_ |= stages;
+  free_staging_ |= staging;
 }
 
 std::span<const ibv_wc> Adapter::poll() {
@@ -128,7 +129,7 @@ int Adapter::arm() {
   return channel_->fd;
 }
 
-// A port that goes down is not fatal here: it may be back before the queue pairs' retries end.
+// A port that goes down is not fatal here, since it may recover before the retries run out.
 int Adapter::read_events() {
   for (ibv_async_event event{}; ibv_get_async_event(context_.get(), &event) ==
                                 0;) {  // NOLINT(bugprone-invalid-enum-default-initialization)
@@ -143,9 +144,9 @@ int Adapter::read_events() {
   return context_->async_fd;
 }
 
-// For the connections that are still to be made.
+// Affects only the connections that are made later.
 void Adapter::refresh_address() {
-  const Port now = examine_port(context_.get(), port().number);
+  const Port now = query_port(context_.get(), port().number);
   choice_.port.lid = now.lid;
   if (!choice_.gid) return;
   for (const Gid& gid : now.gids) {

@@ -7,9 +7,10 @@
 namespace roundel::verbs {
 namespace {
 
-/// A peer that has exited breaks a connection too. In this time the `HeartbeatMonitor` can say so.
+/// A connection also breaks when its peer exits. Wait this long before throwing, so that the
+/// heartbeat monitor can report the real cause.
 constexpr Seconds kGrace{5};
-/// A writer that waits for slots has nothing in flight, and would not notice a cut wire.
+/// A writer that waits for slots has no send in flight, so it sends probes to detect a broken link.
 constexpr Seconds kProbeInterval{2};
 
 }  // namespace
@@ -22,7 +23,7 @@ Connection::Connection(Adapter& adapter, int peer, std::unique_ptr<Stream> sideb
       handshake_(std::move(sideband), queue_pair_.endpoint(window_)),
       inbox_(peer, window_) {}
 
-void Connection::shake_hands() {
+void Connection::advance_handshake() {
   if (is_established()) return;
   handshake_.advance([&](std::string_view bytes) {
     const Endpoint remote = Endpoint::decode(bytes, port_, peer_);
@@ -60,7 +61,7 @@ Outbox::Room Connection::find_room(int tag, std::size_t wanted) const {
   return room;
 }
 
-std::optional<std::uint64_t> Connection::write_frame(int tag, Parts& parts) {
+std::optional<std::uint64_t> Connection::write_frame(int tag, IovecCursor& parts) {
   const Outbox::Room room = find_room(tag, parts.left());
   if (room.bytes == 0) return std::nullopt;
   next_probe_.reset();
@@ -68,12 +69,12 @@ std::optional<std::uint64_t> Connection::write_frame(int tag, Parts& parts) {
   return last_frame_;
 }
 
-void Connection::read(int tag, Parts& parts) {
-  // Slots go back between frames, so that the peer refills them while the rest is copied.
+void Connection::read(int tag, IovecCursor& parts) {
+  // Slots are returned after each frame, so that the peer refills them while the rest is copied.
   while (parts.left() > 0 && inbox_.read_frame(tag, parts)) send_notices();
 }
 
-void Connection::make_way() {
+void Connection::free_slots_for_peer() {
   inbox_.park_if_full();
   send_notices();
 }
@@ -86,7 +87,8 @@ void Connection::send_notices() {
   }
 }
 
-// If only a notice was lost, the peer has exited after its last frame, or will itself complain.
+// Losing only a notice is harmless here: the peer has exited after its last frame, or will report
+// the error itself.
 bool Connection::failure_matters(Need need) const {
   return queue_pair_.has_failed() && (need == Need::to_send || !has_delivered(last_frame_));
 }

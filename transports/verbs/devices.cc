@@ -8,7 +8,7 @@
 namespace roundel::verbs {
 namespace {
 
-/// It ends with a null pointer.
+/// A null-terminated array.
 using DeviceList = Owned<ibv_device*, ibv_free_device_list>;
 
 DeviceList list_devices() {
@@ -51,7 +51,7 @@ std::vector<Gid> read_gids(ibv_context* context, int port, int count) {
   return gids;
 }
 
-void examine_device(ibv_device* device, std::vector<Port>& ports) {
+void query_device(ibv_device* device, std::vector<Port>& ports) {
   if (device->transport_type != IBV_TRANSPORT_IB) {
     fail(ErrorCode::unsupported, "it is neither InfiniBand nor RoCE; use MPI or TCP with it");
   }
@@ -61,13 +61,13 @@ void examine_device(ibv_device* device, std::vector<Port>& ports) {
     fail(ErrorCode::system, "its query failed ({})", std::generic_category().message(error));
   }
   for (int number = 1; number <= attributes.phys_port_cnt; ++number) {
-    ports.push_back(examine_port(context.get(), number));
+    ports.push_back(query_port(context.get(), number));
   }
 }
 
 }  // namespace
 
-Port examine_port(ibv_context* context, int number) {
+Port query_port(ibv_context* context, int number) {
   Port port;
   port.device = context->device->name;
   port.number = number;
@@ -88,19 +88,19 @@ Port examine_port(ibv_context* context, int number) {
   return port;
 }
 
-std::vector<Port> survey_ports() {
+std::vector<Port> list_ports() {
   const DeviceList list = list_devices();
   std::vector<Port> ports;
   for (ibv_device** device = list.get(); *device != nullptr; ++device) {
     try {
-      examine_device(*device, ports);
+      query_device(*device, ports);
     } catch (const Error& error) {
       Port& port = ports.emplace_back();
       port.device = (*device)->name;
       port.defect = error.what();
     }
   }
-  // Ranks take turns in this order, so it has to be the same on every host.
+  // Ranks are assigned to ports round-robin, so the order must be the same on every host.
   std::ranges::stable_sort(ports, {}, &Port::device);
   return ports;
 }

@@ -1,3 +1,4 @@
+// Lists and opens RDMA devices, with RAII owners for libibverbs objects.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -21,10 +22,10 @@ using Owned = std::unique_ptr<Object, DestroyWith<Destroy>>;
 using Context = Owned<ibv_context, ibv_close_device>;
 
 /// Every port of this machine's RDMA devices. Throws `unsupported` if there are none.
-std::vector<Port> survey_ports();
+std::vector<Port> list_ports();
 
 Context open_device(const std::string& name);
 
-Port examine_port(ibv_context* context, int number);
+Port query_port(ibv_context* context, int number);
 
 }  // namespace roundel::verbs

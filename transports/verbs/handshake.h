@@ -10,15 +10,15 @@
 
 namespace roundel::verbs {
 
-/// Over the sideband, each side sends its endpoint, and one more byte once it has connected to the
-/// other's. A frame sent before that byte could find the peer's queue pair deaf, for any length of
-/// time, and use up its retries.
+/// Connects two queue pairs over the sideband (an out-of-band TCP stream). Each side sends its
+/// endpoint, and then one more byte once it has connected to the peer's. A frame sent before that
+/// byte could reach a queue pair that is not ready yet, and exhaust its retries.
 class Handshake {
  public:
   Handshake(std::unique_ptr<Stream> stream, const Endpoint& own)
       : stream_(std::move(stream)), unsent_(reinterpret_cast<const char*>(&own), sizeof own) {}
 
-  /// Goes as far as it can. Calls `connect` once, with the bytes of the peer's endpoint.
+  /// Makes progress without blocking. Calls `connect` once, with the bytes of the peer's endpoint.
   void advance(auto connect) {
     if (!peer_is_ready()) {
       const bool had_endpoint = received_ >= sizeof(Endpoint);

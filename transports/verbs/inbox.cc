@@ -14,67 +14,68 @@ static_assert(kSlotsPerNotice <= kSlotsPerStream);
 void Inbox::accept(const Notice& notice, std::size_t size) {
   if (size == 0 || size > kLargestFrame || notice.tag >= Fabric::kTagLimit) fail_protocol(peer_);
   const Run slots{static_cast<int>(notice.value), units_for(size, slot_bytes_)};
-  Lane& lane = lanes_[notice.tag];
-  if (slots.first + slots.count > kSlots || lane.slots + slots.count > kSlotsPerStream ||
+  StreamQueue& queue = queues_[notice.tag];
+  if (slots.first + slots.count > kSlots || queue.slots + slots.count > kSlotsPerStream ||
       (slots.mask() & (unread_slots_ | read_slots_)) != 0) {
     fail_protocol(peer_);
   }
-  lane.frames.push_back({slots, {window_ + slots.first * slot_bytes_, size}, {}});
-  lane.slots += slots.count;
+  queue.frames.push_back({slots, {window_ + slots.first * slot_bytes_, size}, {}});
+  queue.slots += slots.count;
   unread_slots_ |= slots.mask();
-  if (lane.is_closed) drop_front(notice.tag, lane);
+  if (queue.is_closed) drop_front(notice.tag, queue);
 }
 
 bool Inbox::is_readable(int tag) const {
-  const auto found = lanes_.find(tag);
-  return found != lanes_.end() && !found->second.frames.empty();
+  const auto found = queues_.find(tag);
+  return found != queues_.end() && !found->second.frames.empty();
 }
 
-bool Inbox::read_frame(int tag, Parts& parts) {
-  Lane& lane = lanes_[tag];
-  if (lane.frames.empty()) return false;
-  std::span<const char>& unread = lane.frames.front().unread;
+bool Inbox::read_frame(int tag, IovecCursor& parts) {
+  StreamQueue& queue = queues_[tag];
+  if (queue.frames.empty()) return false;
+  std::span<const char>& unread = queue.frames.front().unread;
   const std::size_t count = std::min(parts.left(), unread.size());
   parts.scatter(unread.data(), count);
   unread = unread.subspan(count);
-  if (unread.empty()) drop_front(tag, lane);
+  if (unread.empty()) drop_front(tag, queue);
   return true;
 }
 
 void Inbox::close(int tag) {
-  Lane& lane = lanes_[tag];
-  lane.is_closed = true;
-  while (!lane.frames.empty()) drop_front(tag, lane);
+  StreamQueue& queue = queues_[tag];
+  queue.is_closed = true;
+  while (!queue.frames.empty()) drop_front(tag, queue);
 }
 
-void Inbox::drop_front(int tag, Lane& lane) {
-  const Frame& frame = lane.frames.front();
+void Inbox::drop_front(int tag, StreamQueue& queue) {
+  const Frame& frame = queue.frames.front();
   if (frame.parked.empty()) {
     unread_slots_ &= ~frame.slots.mask();
     read_slots_ |= frame.slots.mask();
   } else {
-    owed_.push_back({Notice::Kind::drained, tag, static_cast<std::uint32_t>(frame.slots.count)});
+    pending_notices_.push_back(
+        {Notice::Kind::drained, tag, static_cast<std::uint32_t>(frame.slots.count)});
   }
-  lane.slots -= frame.slots.count;
-  lane.frames.pop_front();
+  queue.slots -= frame.slots.count;
+  queue.frames.pop_front();
 }
 
 void Inbox::park_if_full() {
   if (unread_slots_ != kAllSlots) return;
-  for (auto& [tag, lane] : lanes_) {
-    for (Frame& frame : lane.frames) {
+  for (auto& [tag, queue] : queues_) {
+    for (Frame& frame : queue.frames) {
       if (!frame.parked.empty()) continue;
       frame.parked.assign(frame.unread.begin(), frame.unread.end());
       frame.unread = frame.parked;
     }
   }
-  owed_.push_back({Notice::Kind::parked, 0, std::exchange(unread_slots_, 0)});
+  pending_notices_.push_back({Notice::Kind::parked, 0, std::exchange(unread_slots_, 0)});
 }
 
 std::optional<Notice> Inbox::take_notice() {
-  if (!owed_.empty()) {
-    const Notice notice = owed_.front();
-    owed_.pop_front();
+  if (!pending_notices_.empty()) {
+    const Notice notice = pending_notices_.front();
+    pending_notices_.pop_front();
     return notice;
   }
   const bool peer_has_none = (unread_slots_ | read_slots_) == kAllSlots;

@@ -6,12 +6,13 @@
 #include <unordered_map>
 #include <vector>
 
-#include "transports/verbs/parts.h"
+#include "transports/iovecs.h"
 #include "transports/verbs/protocol.h"
 
 namespace roundel::verbs {
 
-/// The frames that one peer has written into its window here, sorted by stream.
+/// The receiver's side of flow control: the frames that one peer has written into its window,
+/// queued by stream.
 class Inbox {
  public:
   Inbox(int peer, std::span<const char> window)
@@ -21,12 +22,13 @@ class Inbox {
   void accept(const Notice& notice, std::size_t size);
   bool is_readable(int tag) const;
   /// Reads from the stream's first frame. Returns whether there was one.
-  bool read_frame(int tag, Parts& parts);
+  bool read_frame(int tag, IovecCursor& parts);
   /// Discards the stream's frames, now and from now on.
   void close(int tag);
-  /// Call it when a stream has nothing to read, since the others may be in its way.
+  /// Call this when a stream has nothing to read, since frames of other streams may fill the
+  /// window.
   void park_if_full();
-  /// The next notice to send. Slots are given back a few at a time, unless the peer has none.
+  /// The next notice to send. Slots are returned in batches, unless the peer has run out.
   std::optional<Notice> take_notice();
 
  private:
@@ -35,22 +37,22 @@ class Inbox {
     std::span<const char> unread;
     std::vector<char> parked;
   };
-  struct Lane {
+  struct StreamQueue {
     std::deque<Frame> frames;
     int slots = 0;
     bool is_closed = false;
   };
 
-  void drop_front(int tag, Lane& lane);
+  void drop_front(int tag, StreamQueue& queue);
 
   int peer_;
   const char* window_;
   std::size_t slot_bytes_;
-  std::unordered_map<int, Lane> lanes_;
+  std::unordered_map<int, StreamQueue> queues_;
   std::uint32_t unread_slots_ = 0;
-  /// Read, but not given back yet.
+  /// Slots that have been read, but not yet returned to the peer.
   std::uint32_t read_slots_ = 0;
-  std::deque<Notice> owed_;
+  std::deque<Notice> pending_notices_;
 };
 
 }  // namespace roundel::verbs

@@ -9,20 +9,20 @@ namespace {
 
 class Module final : public VerbsModule {
  public:
-  // Data loaders fork. This comes too late if another library has already registered memory, which
-  // is why the adapter also shields its buffers itself.
+  // Data loaders fork. ibv_fork_init has no effect if another library has already registered
+  // memory, so the adapter also marks its own buffers with MADV_DONTFORK.
   Module() { ibv_fork_init(); }
 
   std::string describe() const override {
     std::string text;
-    for (const Port& port : survey_ports()) {
+    for (const Port& port : list_ports()) {
       text += fmt::format("{}{} ({})", text.empty() ? "" : ", ", port.name(), port.summary());
     }
     return text;
   }
 
-  Opened open(const VerbsOptions& options, std::vector<std::string>& verdicts) const override {
-    const Choice choice = choose_port(survey_ports(), options, verdicts);
+  Opened open(const VerbsOptions& options, std::vector<std::string>& notes) const override {
+    const PortChoice choice = choose_port(list_ports(), options, notes);
     return {open_fabric(choice, options), choice.port.name()};
   }
 };

@@ -1,4 +1,4 @@
-// What the core sees of the verbs module. No libibverbs type appears here.
+// The core's interface to the verbs module. No libibverbs type appears here.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,7 @@
 
 namespace roundel {
 
-/// Which of the network's queues and partitions the packets take.
+/// The quality-of-service and partition settings of a connection.
 struct PathOptions {
   int traffic_class = 0;
   int service_level = 0;
@@ -20,9 +20,9 @@ struct PathOptions {
 
 struct VerbsOptions {
   int rank = 0;
-  /// Which of the ports that are equally good this rank takes.
-  int turn = 0;
-  /// ROUNDEL_RDMA_DEVICE, and NCCL_IB_HCA, which counts if that is empty.
+  /// Chooses among equally good ports, round-robin.
+  int round_robin_index = 0;
+  /// ROUNDEL_RDMA_DEVICE, and NCCL_IB_HCA, which applies if the former is empty.
   std::string device;
   std::string nccl_devices{};
   /// ROUNDEL_RDMA_GID_INDEX.
@@ -30,15 +30,17 @@ struct VerbsOptions {
   PathOptions path{};
   /// How far each device is from this rank's cores. Those not listed are the farthest.
   std::vector<std::pair<std::string, int>> distances;
-  /// Carries the addresses of queue pairs, under `sideband_tag`. It outlives the verbs fabric.
-  /// The core prepares it for sleeps, and so does the verbs fabric while it is connecting.
+  /// The out-of-band fabric (TCP) over which queue pair addresses are exchanged, under
+  /// `sideband_tag`. It outlives the verbs fabric. The core calls its `prepare_to_sleep`, and so
+  /// does the verbs fabric while it is connecting.
   Fabric* sideband = nullptr;
   int sideband_tag = 0;
-  /// How many peers will carry bulk data, such as one on each other host. They get the most memory.
+  /// The number of peers expected to carry bulk data, such as one on each other host. They get the
+  /// largest windows.
   int expected_peers = 1;
 };
 
-/// It has no state, and is never destroyed.
+/// The module's entry point. It has no state, and is never destroyed.
 class VerbsModule {
  public:
   struct Opened {
@@ -49,9 +51,9 @@ class VerbsModule {
 
   /// For `roundel info`: the devices and their ports. Throws `unsupported` if there are none.
   virtual std::string describe() const = 0;
-  /// Chooses a port and registers memory, or throws why it cannot and how to fix that. Either way,
-  /// `verdicts` gets a line for each port that says why it was chosen or rejected.
-  virtual Opened open(const VerbsOptions& options, std::vector<std::string>& verdicts) const = 0;
+  /// Chooses a port and registers memory, or throws with the reason and a fix. In both cases
+  /// `notes` gets a line for each port that says why it was chosen or rejected.
+  virtual Opened open(const VerbsOptions& options, std::vector<std::string>& notes) const = 0;
 
  protected:
   ~VerbsModule() = default;

@@ -7,8 +7,8 @@
 
 namespace roundel::verbs {
 
-/// This rank's account of its window at one peer: which slots are free, and which streams hold the
-/// others.
+/// The sender's side of flow control: which slots of its window at one peer are free, and which
+/// streams hold the others.
 class Outbox {
  public:
   struct Room {
@@ -18,15 +18,15 @@ class Outbox {
 
   Outbox(int peer, std::size_t slot_bytes) : peer_(peer), slot_bytes_(slot_bytes) {}
 
-  /// For a frame of up to `wanted` bytes.
+  /// Finds room for a frame of up to `wanted` bytes.
   Room find_room(int tag, std::size_t wanted) const;
-  /// Returns the notice that announces the frame.
+  /// Marks the room as used, and returns the notice that announces the frame.
   Notice fill(int tag, Room room);
-  /// Takes slots back. Throws if the notice breaks the protocol.
+  /// Frees the slots that the peer has returned. Throws if the notice breaks the protocol.
   void accept(const Notice& notice);
 
  private:
-  struct Holding {
+  struct SlotUse {
     int in_window = 0;
     int parked = 0;
   };
@@ -35,7 +35,7 @@ class Outbox {
   std::size_t slot_bytes_;
   std::uint32_t free_slots_ = kAllSlots;
   std::array<int, kSlots> tags_{};
-  std::unordered_map<int, Holding> holdings_;
+  std::unordered_map<int, SlotUse> slots_by_tag_;
 };
 
 }  // namespace roundel::verbs

@@ -42,8 +42,8 @@ bool is_listed(const Port& port, std::string list) {
   return is_empty;
 }
 
-/// NCCL's list has prefixes of names, each with an optional ":PORT". It may begin with ^ to exclude
-/// them, and then with = to make them whole names.
+/// NCCL_IB_HCA lists name prefixes, each with an optional ":PORT". A leading ^ excludes them, and a
+/// following = requires exact names.
 bool is_listed_for_nccl(const Port& port, std::string list) {
   const bool excludes = list.starts_with('^');
   const bool is_exact = list.substr(excludes ? 1 : 0).starts_with('=');
@@ -85,8 +85,8 @@ Gid choose_gid(const Port& port, int index) {
   return *best;
 }
 
-/// Throws why the port cannot be used.
-Choice qualify(const Port& port, const VerbsOptions& options) {
+/// Throws with the reason if the port cannot be used.
+PortChoice check_port(const Port& port, const VerbsOptions& options) {
   if (!port.defect.empty()) throw Error(ErrorCode::unsupported, port.defect);
   if (!port.is_active) {
     fail(ErrorCode::unsupported, "the port is down; check its cable, and {}",
@@ -97,15 +97,15 @@ Choice qualify(const Port& port, const VerbsOptions& options) {
   return {port, choose_gid(port, options.gid_index)};
 }
 
-/// Less is better.
-std::tuple<bool, double, int> wait_state(const Port& port, const VerbsOptions& options) {
+/// A sort key: lower is better.
+std::tuple<bool, double, int> sort_key(const Port& port, const VerbsOptions& options) {
   const auto known =
       std::ranges::find(options.distances, port.device, &std::pair<std::string, int>::first);
   return {!port.is_infiniband, -port.gigabits,
           known != options.distances.end() ? known->second : INT_MAX};
 }
 
-std::string praise(const Choice& choice) {
+std::string describe_choice(const PortChoice& choice) {
   const std::string address =
       choice.gid ? fmt::format("GID {} = {}{}", choice.gid->index, address_text(choice.gid->bytes),
                                choice.gid->is_roce_v2 ? ", RoCE v2" : "")
@@ -113,9 +113,9 @@ std::string praise(const Choice& choice) {
   return fmt::format("chosen ({}, {})", choice.port.summary(), address);
 }
 
-std::string why_passed_over(const Port& port, const Port& winner, const VerbsOptions& options) {
-  const auto [is_roce, slowness, distance] = wait_state(port, options);
-  const auto best = wait_state(winner, options);
+std::string why_not_chosen(const Port& port, const Port& winner, const VerbsOptions& options) {
+  const auto [is_roce, slowness, distance] = sort_key(port, options);
+  const auto best = sort_key(winner, options);
   const char* reason = is_roce != std::get<0>(best)    ? "is InfiniBand"
                        : slowness != std::get<1>(best) ? "is faster"
                        : distance != std::get<2>(best) ? "is nearer"
@@ -134,9 +134,9 @@ std::string Port::summary() const {
   return fmt::format("{}, active, {:g} Gbit/s, MTU {}", kind, gigabits, mtu);
 }
 
-Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
-                   std::vector<std::string>& verdicts) {
-  std::vector<Choice> usable;
+PortChoice choose_port(std::span<const Port> ports, const VerbsOptions& options,
+                       std::vector<std::string>& notes) {
+  std::vector<PortChoice> usable;
   std::vector<std::string> rejections;
   std::vector<std::string> left_out;
   const bool follows_nccl = options.device.empty();
@@ -145,14 +145,14 @@ Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
   for (const Port& port : ports) {
     if (!(follows_nccl ? is_listed_for_nccl(port, list) : is_listed(port, list))) {
       left_out.push_back(port.name());
-      verdicts.push_back(port.name() + ": left out by " + variable);
+      notes.push_back(port.name() + ": left out by " + variable);
       continue;
     }
     try {
-      usable.push_back(qualify(port, options));
+      usable.push_back(check_port(port, options));
     } catch (const Error& error) {
       rejections.push_back(fmt::format("{}: rejected, since {}", port.name(), error.what()));
-      verdicts.push_back(rejections.back());
+      notes.push_back(rejections.back());
     }
   }
   if (usable.empty() && rejections.empty()) {
@@ -163,14 +163,15 @@ Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
     fail(ErrorCode::unsupported, "no RDMA port can be used. {}", fmt::join(rejections, ". "));
   }
 
-  const auto wait_state_of = [&](const Choice& choice) { return wait_state(choice.port, options); };
-  std::ranges::stable_sort(usable, {}, wait_state_of);
-  const auto equals = std::ranges::count(usable, wait_state_of(usable.front()), wait_state_of);
-  const Choice& winner = usable[options.turn % equals];
-  for (const Choice& choice : usable) {
-    verdicts.push_back(fmt::format(
-        "{}: {}", choice.port.name(),
-        &choice == &winner ? praise(choice) : why_passed_over(choice.port, winner.port, options)));
+  const auto sort_key_of = [&](const PortChoice& choice) { return sort_key(choice.port, options); };
+  std::ranges::stable_sort(usable, {}, sort_key_of);
+  const auto equals = std::ranges::count(usable, sort_key_of(usable.front()), sort_key_of);
+  const PortChoice& winner = usable[options.round_robin_index % equals];
+  for (const PortChoice& choice : usable) {
+    notes.push_back(fmt::format("{}: {}", choice.port.name(),
+                                &choice == &winner
+                                    ? describe_choice(choice)
+                                    : why_not_chosen(choice.port, winner.port, options)));
   }
   return winner;
 }

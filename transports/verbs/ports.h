@@ -1,4 +1,4 @@
-// The choice of a port and its GID, from plain data.
+// Chooses an RDMA port and its GID. It makes no libibverbs call, so it is tested without a device.
 #pragma once
 
 #include <array>
@@ -25,7 +25,7 @@ struct Gid {
 struct Port {
   std::string device;
   int number = 1;
-  /// Why the port could not be examined, or cannot serve at all.
+  /// Why the port could not be queried, or cannot be used at all.
   std::string defect;
   bool is_active = false;
   bool is_infiniband = false;
@@ -34,7 +34,7 @@ struct Port {
   std::uint16_t lid = 0;
   int mtu = 0;
   double gigabits = 0;
-  /// The table's slots that are not empty.
+  /// The entries of the GID table that are not empty.
   std::vector<Gid> gids;
 
   /// Such as "mlx5_0:1".
@@ -43,14 +43,15 @@ struct Port {
   std::string summary() const;
 };
 
-struct Choice {
+struct PortChoice {
   Port port;
   std::optional<Gid> gid;
 };
 
-/// Prefers InfiniBand to RoCE, so that ranks in different sockets choose the same network, then the
-/// fastest port, then the nearest. Throws if none will do. Each port gets a line in `verdicts`.
-Choice choose_port(std::span<const Port> ports, const VerbsOptions& options,
-                   std::vector<std::string>& verdicts);
+/// Prefers InfiniBand to RoCE, so that ranks on different CPU sockets choose the same network. Then
+/// it prefers the fastest port, and then the nearest. Throws if no port is usable. `notes` gets a
+/// line for each port.
+PortChoice choose_port(std::span<const Port> ports, const VerbsOptions& options,
+                       std::vector<std::string>& notes);
 
 }  // namespace roundel::verbs

@@ -29,12 +29,11 @@ std::uint32_t Notice::encode() const {
 
 Endpoint Endpoint::decode(std::string_view bytes, const Port& port, int peer) {
   const auto endpoint = Reader(bytes).get<Endpoint>();
-  const bool is_sound = endpoint.version == kVersion && endpoint.queue_pair < kNumberLimit &&
-                        endpoint.first_packet < kNumberLimit &&
-                        endpoint.slot_bytes >= kSmallestSlot &&
+  const bool is_valid = endpoint.version == kVersion && endpoint.queue_pair < kNumberLimit &&
+                        endpoint.first_psn < kNumberLimit && endpoint.slot_bytes >= kSmallestSlot &&
                         endpoint.slot_bytes <= kLargestFrame && std::has_single_bit(endpoint.mtu) &&
                         endpoint.mtu >= 256 && endpoint.mtu <= 4096;
-  if (!is_sound) fail_protocol(peer);
+  if (!is_valid) fail_protocol(peer);
   if ((endpoint.is_infiniband != 0) != port.is_infiniband) {
     fail(ErrorCode::unsupported,
          "{} is {}, but the port of rank {} is not; set ROUNDEL_RDMA_DEVICE to ports of one kind",

@@ -1,9 +1,10 @@
-// What two ranks say to each other.
+// The wire protocol of the verbs fabric, which uses RDMA writes with credit-based flow control.
 //
-// Each gives the other a *window* of registered memory, divided into *slots*. A *frame* is some
-// bytes of one stream, written into neighbouring slots. A *notice* is a message's 32 bits of
-// immediate data: it announces a frame, or gives slots back. A stream holds fewer than half of the
-// slots. If several unread streams fill them all, the receiver *parks* their frames on its heap.
+// Each rank gives its peer a *window* of registered memory, divided into *slots*. A *frame* is a
+// piece of one stream, written into adjacent slots. A *notice* is the 32 bits of immediate data on
+// a message: it announces a frame, or returns slots to the sender. One stream may hold fewer than
+// half of the slots. If several unread streams fill the window, the receiver *parks* their frames:
+// it copies them to the heap, and returns the slots.
 #pragma once
 
 #include <bit>
@@ -21,11 +22,11 @@ inline constexpr std::uint32_t kAllSlots = (1U << kSlots) - 1;
 inline constexpr std::size_t kSmallestSlot = 64;
 inline constexpr std::size_t kLargestFrame = 64 << 10;
 
-/// All the windows of a rank together, and the most peers that they suffice for.
+/// The total size of a rank's windows, and the largest number of peers that they can serve.
 inline constexpr std::size_t kWindowBytes = 3 << 20;
 inline constexpr int kPeerLimit = 1024;
 
-/// Neighbouring bits of a mask.
+/// A run of adjacent bits in a mask.
 struct Run {
   int first = 0;
   int count = 0;
@@ -61,10 +62,10 @@ struct Notice {
   std::uint32_t value = 0;
 };
 
-/// What a rank has to know to write to another. It crosses the sideband as it is.
+/// What a peer needs to connect and write to this rank. It is sent over the sideband as raw bytes.
 struct Endpoint {
   static constexpr std::uint16_t kVersion = 1;
-  /// Queue pairs and packets have numbers of 24 bits.
+  /// Queue pair numbers and packet sequence numbers have 24 bits.
   static constexpr std::uint32_t kNumberLimit = 1 << 24;
 
   /// Throws unless the bytes are an endpoint that `port` can connect to.
@@ -75,15 +76,16 @@ struct Endpoint {
   std::uint16_t lid = 0;
   std::uint16_t mtu = 0;
   std::uint32_t queue_pair = 0;
-  std::uint32_t first_packet = 0;
+  std::uint32_t first_psn = 0;
   std::uint64_t window = 0;
   std::uint32_t key = 0;
   std::uint32_t slot_bytes = 0;
   GidBytes gid{};
 };
 
-/// The size of the slots for a rank's next peer, when `peers` others have taken `taken` bytes.
-/// The expected peers get equal shares, later ones less and less, and all up to the limit some.
+/// The slot size for a rank's next peer, given that `peers` earlier ones have taken `taken` bytes.
+/// The expected peers get equal shares and later ones get less and less, but every peer up to the
+/// limit gets a window.
 std::size_t next_slot_bytes(int peers, std::size_t taken, int expected_peers);
 
 [[noreturn]] void fail_protocol(int peer);

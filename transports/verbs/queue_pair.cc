@@ -7,16 +7,17 @@
 namespace roundel::verbs {
 namespace {
 
-// A packet is sent 7 times, 4.096 µs × 2^18 ≈ 1 s apart. Soft-RoCE would take 7 retries as endless.
+// A packet is sent 7 times, 4.096 µs × 2^18 ≈ 1 s apart. Soft-RoCE treats a retry count of 7 as
+// infinite.
 constexpr int kAckTimeout = 18;
 constexpr int kRetries = 6;
-// A peer that is out of receives is only busy, so that is retried without end, every 0.64 ms.
-constexpr int kNotReadyRetries = 7;
-constexpr int kNotReadyTimer = 12;
+// A peer with no posted receives (RNR) is only busy, so retry indefinitely, every 0.64 ms.
+constexpr int kRnrRetries = 7;
+constexpr int kRnrTimer = 12;
 
 constexpr int kNoticesPerCompletion = 4;
-/// So that a peer which has stopped answering leaves stages for the others.
-constexpr int kStagesPerPeer = Adapter::kStages / 2;
+/// Keeps an unresponsive peer from holding all staging buffers.
+constexpr int kMaxStagingPerPeer = Adapter::kStagingBuffers / 2;
 
 }  // namespace
 
@@ -36,7 +37,7 @@ Endpoint QueuePair::endpoint(std::span<const char> window) const {
           .lid = port.lid,
           .mtu = static_cast<std::uint16_t>(port.mtu),
           .queue_pair = number(),
-          .first_packet = first_packet_,
+          .first_psn = first_psn_,
           .window = reinterpret_cast<std::uintptr_t>(window.data()),
           .key = adapter_.window_key(),
           .slot_bytes = static_cast<std::uint32_t>(window.size() / kSlots),
@@ -51,9 +52,9 @@ void QueuePair::connect(const Endpoint& remote) {
   attributes.path_mtu =
       static_cast<ibv_mtu>(std::countr_zero(std::min<unsigned>(port.mtu, remote.mtu) / 128));
   attributes.dest_qp_num = remote.queue_pair;
-  attributes.rq_psn = remote.first_packet;
+  attributes.rq_psn = remote.first_psn;
   attributes.max_dest_rd_atomic = 1;
-  attributes.min_rnr_timer = kNotReadyTimer;
+  attributes.min_rnr_timer = kRnrTimer;
   attributes.ah_attr.port_num = port.number;
   attributes.ah_attr.dlid = remote.lid;
   attributes.ah_attr.sl = adapter_.path().service_level;
@@ -68,10 +69,10 @@ void QueuePair::connect(const Endpoint& remote) {
                          IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
 
   attributes.qp_state = IBV_QPS_RTS;
-  attributes.sq_psn = first_packet_;
+  attributes.sq_psn = first_psn_;
   attributes.timeout = kAckTimeout;
   attributes.retry_cnt = kRetries;
-  attributes.rnr_retry = kNotReadyRetries;
+  attributes.rnr_retry = kRnrRetries;
   attributes.max_rd_atomic = 1;
   modify(attributes, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
                          IBV_QP_MAX_QP_RD_ATOMIC);
@@ -87,26 +88,26 @@ bool QueuePair::has_room(int depth) const {
   return !has_failed() && posted_ < retired_ + depth && adapter_.can_reserve();
 }
 
-Run QueuePair::find_stages(std::size_t size) const {
-  return adapter_.find_stages(
-      std::min(units_for(size, Adapter::kStageBytes), kStagesPerPeer - stages_held_));
+Run QueuePair::find_staging(std::size_t size) const {
+  return adapter_.find_staging(
+      std::min(units_for(size, Adapter::kStagingBytes), kMaxStagingPerPeer - staging_held_));
 }
 
 std::size_t QueuePair::frame_room(std::size_t wanted) const {
   if (!has_room(kFrameDepth)) return 0;
   if (wanted <= inline_bytes_) return wanted;
-  return std::min(wanted, find_stages(wanted).count * Adapter::kStageBytes);
+  return std::min(wanted, find_staging(wanted).count * Adapter::kStagingBytes);
 }
 
-std::uint64_t QueuePair::send_frame(const Notice& notice, Parts& parts, std::size_t size) {
+std::uint64_t QueuePair::send_frame(const Notice& notice, IovecCursor& parts, std::size_t size) {
   std::array<char, Adapter::kLargestInline> small;
   const bool is_inline = size <= inline_bytes_;
-  const Run stages = is_inline ? Run{} : find_stages(size);
-  char* bytes = is_inline ? small.data() : adapter_.stage(stages.first);
+  const Run staging = is_inline ? Run{} : find_staging(size);
+  char* bytes = is_inline ? small.data() : adapter_.staging_buffer(staging.first);
   parts.gather(bytes, size);
 
   ibv_sge piece{reinterpret_cast<std::uintptr_t>(bytes), static_cast<std::uint32_t>(size),
-                adapter_.stage_key()};
+                adapter_.staging_key()};
   ibv_send_wr request{};
   request.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
   request.imm_data = htonl(notice.encode());
@@ -115,7 +116,7 @@ std::uint64_t QueuePair::send_frame(const Notice& notice, Parts& parts, std::siz
   request.send_flags = is_inline ? IBV_SEND_INLINE : 0;
   request.wr.rdma = {remote_.window + std::uint64_t{notice.value} * remote_.slot_bytes,
                      remote_.key};
-  post(request, {true, stages.mask()});
+  post(request, {true, staging.mask()});
   return posted_;
 }
 
@@ -141,19 +142,19 @@ void QueuePair::post(ibv_send_wr& request, Send send) {
   const int error = ibv_post_send(queue_pair_.get(), &request, &refused);
   sends_[++posted_ % kDepth] = send;
   unsignalled_ = send.is_signalled ? 0 : unsignalled_ + 1;
-  stages_held_ += std::popcount(send.stages);
-  if (send.is_signalled) adapter_.reserve(send.stages);
-  // Some drivers refuse sends as soon as a connection breaks, before its completions have said so.
-  if (error != 0) give_up(IBV_WC_GENERAL_ERR);
+  staging_held_ += std::popcount(send.staging);
+  if (send.is_signalled) adapter_.reserve(send.staging);
+  // Some drivers reject sends as soon as a connection breaks, before any completion reports it.
+  if (error != 0) mark_failed(IBV_WC_GENERAL_ERR);
 }
 
 void QueuePair::complete(const ibv_wc& completion) {
-  if (completion.status != IBV_WC_SUCCESS) return give_up(completion.status);
+  if (completion.status != IBV_WC_SUCCESS) return mark_failed(completion.status);
   delivered_ = completion.wr_id;
   retire(delivered_);
 }
 
-void QueuePair::give_up(ibv_wc_status status) {
+void QueuePair::mark_failed(ibv_wc_status status) {
   if (!has_failed()) status_ = status;
   retire(posted_);
 }
@@ -161,8 +162,8 @@ void QueuePair::give_up(ibv_wc_status status) {
 void QueuePair::retire(std::uint64_t last) {
   while (retired_ < last) {
     const Send& send = sends_[++retired_ % kDepth];
-    stages_held_ -= std::popcount(send.stages);
-    if (send.is_signalled) adapter_.release(send.stages);
+    staging_held_ -= std::popcount(send.staging);
+    if (send.is_signalled) adapter_.release(send.staging);
   }
 }
 

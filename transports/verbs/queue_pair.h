@@ -3,12 +3,13 @@
 #include <array>
 #include <random>
 
+#include "transports/iovecs.h"
 #include "transports/verbs/adapter.h"
-#include "transports/verbs/parts.h"
 
 namespace roundel::verbs {
 
-/// A reliable connection's queue of sends. They are numbered from 1, and arrive in that order.
+/// The send queue of a reliable connected (RC) queue pair. Sends are numbered from 1, and are
+/// delivered in order.
 class QueuePair {
  public:
   explicit QueuePair(Adapter& adapter);
@@ -20,10 +21,10 @@ class QueuePair {
   /// How much of `wanted` one frame can take now.
   std::size_t frame_room(std::size_t wanted) const;
   /// Sends the next `size` bytes to the slot that the notice names. Returns the send's number.
-  std::uint64_t send_frame(const Notice& notice, Parts& parts, std::size_t size);
+  std::uint64_t send_frame(const Notice& notice, IovecCursor& parts, std::size_t size);
   bool can_send_notice() const { return has_room(kDepth); }
   void send_notice(const Notice& notice);
-  /// Sends nothing, to find out whether that arrives.
+  /// Sends an empty RDMA write, to test whether the link still works.
   void probe();
 
   void complete(const ibv_wc& completion);
@@ -33,33 +34,34 @@ class QueuePair {
 
  private:
   static constexpr int kDepth = 32;
-  /// Frames leave the rest of the queue to notices.
+  /// Frames may use this much of the queue. The rest is kept for notices.
   static constexpr int kFrameDepth = 24;
 
   struct Send {
     bool is_signalled = false;
-    std::uint64_t stages = 0;
+    std::uint64_t staging = 0;
   };
 
   bool has_room(int depth) const;
-  Run find_stages(std::size_t size) const;
+  Run find_staging(std::size_t size) const;
   void modify(ibv_qp_attr& attributes, int mask);
   void post(ibv_send_wr& request, Send send);
-  void give_up(ibv_wc_status status);
+  void mark_failed(ibv_wc_status status);
   void retire(std::uint64_t last);
 
   Adapter& adapter_;
   std::size_t inline_bytes_ = 0;
   Owned<ibv_qp, ibv_destroy_qp> queue_pair_;
-  /// Random, so that packets for an earlier queue pair of this number are not taken for new ones.
-  std::uint32_t first_packet_ = std::random_device()() % Endpoint::kNumberLimit;
+  /// The first packet sequence number. It is random, so that stale packets for an earlier queue
+  /// pair with the same number are rejected.
+  std::uint32_t first_psn_ = std::random_device()() % Endpoint::kNumberLimit;
   Endpoint remote_;
   std::array<Send, kDepth> sends_{};
   std::uint64_t posted_ = 0;
   std::uint64_t retired_ = 0;
   std::uint64_t delivered_ = 0;
   int unsignalled_ = 0;
-  int stages_held_ = 0;
+  int staging_held_ = 0;
   ibv_wc_status status_ = IBV_WC_SUCCESS;
 };
 

@@ -18,12 +18,12 @@ namespace {
 
 /// Longer than a queue pair's retries, so that its own error comes first.
 constexpr Seconds kTrialTime{15};
-/// Where TCP can take over, waiting for that error is not worth it.
+/// A shorter limit for when TCP can take over, and that error is not worth waiting for.
 constexpr Seconds kOptionalTrialTime{5};
 
 std::atomic<bool> has_failed_trial = false;
 
-/// The setting, or else what the user has told NCCL of the same network, or else 0.
+/// Returns Roundel's setting, or else NCCL's variable for the same thing, or else 0.
 int setting_or_nccl_variable(std::int64_t setting, const char* variable, int highest) {
   return setting >= 0 ? static_cast<int>(setting) : number_in(variable, highest).value_or(0);
 }
@@ -38,35 +38,36 @@ class VerbsStartup {
         deadline_(context.deadline),
         hosts_(topology_.by_host(topology_.everyone())),
         distances_(nic_distances()),
-        turn_(find_turn()) {}
+        round_robin_index_(find_round_robin_index()) {}
 
-  OpenFabric run(std::vector<std::vector<std::string>>& verdicts) {
-    std::unique_ptr<Fabric> fabric = open(Fabric::kVerbsSidebandTag, &verdicts);
+  OpenFabric run(std::vector<std::vector<std::string>>& notes) {
+    std::unique_ptr<Fabric> fabric = open(Fabric::kVerbsSidebandTag, &notes);
     std::vector<bool> reaches(topology_.size(), true);
     if (hosts_.size() > 1 && std::ranges::count(ports_, ports_[0]) < topology_.size()) {
-      if (try_out(*fabric, peers_on_other_rails(), kOptionalTrialTime).problem) {
+      if (run_trial(*fabric, peers_on_other_rails(), kOptionalTrialTime).problem) {
         for (int peer = 0; peer < topology_.size(); ++peer) reaches[peer] = is_on_own_rail(peer);
-        verdicts[0].emplace_back("rails: separate, so ranks on different ports use TCP");
+        notes[0].emplace_back("rails: separate, so ranks on different ports use TCP");
       }
-      // That trial has taken the largest windows, and may have left sends that never complete.
+      // Reopen, since the trial took the largest windows and may have left sends that never
+      // complete.
       fabric.reset();
       fabric = open(Fabric::kSecondVerbsSidebandTag, nullptr);
     }
-    // A port can be active and yet lead nowhere.
+    // Test the fabric, since a port can be active without reaching any peer.
     const std::vector<int> ring =
         hosts_.size() > 1 ? topology_.sharing(&Peer::local_rank) : topology_.everyone();
     const bool is_optional = settings_.transport == "auto";
-    const Agreement tried = try_out(*fabric, neighbours_in_ring(ring, topology_.rank),
-                                    is_optional ? kOptionalTrialTime : kTrialTime);
+    const Agreement tried = run_trial(*fabric, neighbours_in_ring(ring, topology_.rank),
+                                      is_optional ? kOptionalTrialTime : kTrialTime);
     if (tried.problem) has_failed_trial = true;
     tried.require();
     return {std::move(fabric), std::move(reaches), [] { has_failed_trial = true; }};
   }
 
  private:
-  /// Ranks take turns among ports that are equally good for them. Those in another socket have
-  /// other ports, and so do not count.
-  int find_turn() {
+  /// This rank's index for choosing round-robin among equally good ports. Only ranks with the same
+  /// NIC distances count, since those on another CPU socket prefer other ports.
+  int find_round_robin_index() {
     const std::vector<std::string> views = bootstrap_.allgather(fmt::format("{}", distances_));
     const auto comes_first = [&](int peer) {
       return peer < topology_.rank && views[peer] == views[topology_.rank];
@@ -77,7 +78,7 @@ class VerbsStartup {
   VerbsOptions options(int sideband_tag) const {
     const int hosts = static_cast<int>(hosts_.size());
     return {.rank = topology_.rank,
-            .turn = turn_,
+            .round_robin_index = round_robin_index_,
             .device = settings_.rdma_device,
             .nccl_devices = text_in("NCCL_IB_HCA"),
             .gid_index = static_cast<int>(settings_.rdma_gid_index),
@@ -90,20 +91,20 @@ class VerbsStartup {
             .expected_peers = (hosts > 1 ? hosts : topology_.size()) - 1};
   }
 
-  std::unique_ptr<Fabric> open(int sideband_tag, std::vector<std::vector<std::string>>* verdicts) {
+  std::unique_ptr<Fabric> open(int sideband_tag, std::vector<std::vector<std::string>>* notes) {
     VerbsModule::Opened own;
     std::vector<std::string> lines;
     const Agreement opened = try_on_all(bootstrap_, topology_, [&] {
       own = load_verbs_module().open(options(sideband_tag), lines);
       return own.port;
     });
-    if (verdicts != nullptr) {
+    if (notes != nullptr) {
       Writer writer;
       for (const std::string& line : lines) writer.put_text(line);
       const std::vector<std::string> all = bootstrap_.allgather(writer.bytes());
       for (std::size_t rank = 0; rank < all.size(); ++rank) {
         for (Reader reader(all[rank]); !reader.done();) {
-          (*verdicts)[rank].emplace_back(reader.get_text());
+          (*notes)[rank].emplace_back(reader.get_text());
         }
       }
     }
@@ -116,7 +117,8 @@ class VerbsStartup {
            ports_[peer] == ports_[topology_.rank];
   }
 
-  /// Each rank is paired with the next local rank on the next host, which links all rails.
+  /// Pairs each rank with the next local rank on the next host, so that the trial crosses all
+  /// rails.
   std::set<int> peers_on_other_rails() const {
     std::set<int> peers;
     for (std::size_t host = 0; host < hosts_.size(); ++host) {
@@ -130,7 +132,7 @@ class VerbsStartup {
     return peers;
   }
 
-  Agreement try_out(Fabric& fabric, const std::set<int>& peers, Seconds time) {
+  Agreement run_trial(Fabric& fabric, const std::set<int>& peers, Seconds time) {
     return try_on_all(bootstrap_, topology_, [&] {
       const Deadline limit{std::min(deadline_.time, after(time)), deadline_.check_interrupt};
       if (const auto late = FabricTrial(fabric, peers, Fabric::kVerbsTrialTag).exchange(1, limit)) {
@@ -150,8 +152,8 @@ class VerbsStartup {
   const Deadline& deadline_;
   std::vector<std::vector<int>> hosts_;
   std::vector<std::pair<std::string, int>> distances_;
-  int turn_;
-  /// Each rank's, such as "mlx5_0:1".
+  int round_robin_index_;
+  /// Each rank's port, such as "mlx5_0:1".
   std::vector<std::string> ports_;
 };
 

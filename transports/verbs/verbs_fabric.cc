@@ -18,7 +18,7 @@ using Need = Connection::Need;
 /// The connections of one port, and the dispatch of their completions.
 class Dispatcher {
  public:
-  Dispatcher(Choice choice, const VerbsOptions& options)
+  Dispatcher(PortChoice choice, const VerbsOptions& options)
       : adapter_(std::move(choice), options),
         sideband_(*options.sideband),
         sideband_tag_(options.sideband_tag) {}
@@ -31,7 +31,7 @@ class Dispatcher {
           std::make_unique<Connection>(adapter_, peer, sideband_.open(peer, sideband_tag_));
       by_queue_pair_[connection->queue_pair_number()] = connection.get();
       connecting_.push_back(connection.get());
-      connection->shake_hands();
+      connection->advance_handshake();
     }
     return *connection;
   }
@@ -44,17 +44,17 @@ class Dispatcher {
     }
   }
 
-  /// Begins every call. Other peers' handshakes go on too, or ranks that all write before they read
-  /// would wait for each other. That takes system calls, so it is done seldom.
+  /// Every stream call starts with this. It also advances the handshakes with other peers, or ranks
+  /// that all write before they read would deadlock. That needs system calls, so it is done rarely.
   void advance(Connection& connection) {
-    connection.shake_hands();
-    if (!connecting_.empty() && ++calls_ % 256 == 0) shake_all_hands();
+    connection.advance_handshake();
+    if (!connecting_.empty() && ++calls_ % 256 == 0) advance_all_handshakes();
     poll();
   }
 
   /// Returns false if the sideband has to be polled.
   bool watch_handshakes(std::vector<pollfd>& watched) {
-    shake_all_hands();
+    advance_all_handshakes();
     return connecting_.empty() || sideband_.prepare_to_sleep(watched);
   }
 
@@ -65,8 +65,8 @@ class Dispatcher {
   }
 
  private:
-  void shake_all_hands() {
-    for (Connection* connection : connecting_) connection->shake_hands();
+  void advance_all_handshakes() {
+    for (Connection* connection : connecting_) connection->advance_handshake();
     std::erase_if(connecting_, std::mem_fn(&Connection::is_established));
   }
 
@@ -88,7 +88,7 @@ class VerbsStream final : public Stream {
         tag_(tag) {
     streams_.push_back(this);
   }
-  // It leaves the adapter alone, since it may run in a forked child.
+  // It must not touch the adapter, since it may run in a forked child.
   ~VerbsStream() override {
     std::erase(streams_, this);
     connection_.close(tag_);
@@ -96,7 +96,7 @@ class VerbsStream final : public Stream {
 
   std::size_t write(std::span<const iovec> list) override {
     dispatcher_.advance(connection_);
-    Parts parts(list);
+    IovecCursor parts(list);
     const std::size_t size = parts.left();
     while (const auto frame = connection_.write_frame(tag_, parts)) last_frame_ = *frame;
     awaited_.room = parts.left();
@@ -106,7 +106,7 @@ class VerbsStream final : public Stream {
 
   std::size_t read(std::span<const iovec> list) override {
     if (!is_readable()) return 0;
-    Parts parts(list);
+    IovecCursor parts(list);
     const std::size_t size = parts.left();
     connection_.read(tag_, parts);
     awaited_.bytes = parts.left() > 0;
@@ -117,7 +117,7 @@ class VerbsStream final : public Stream {
     dispatcher_.advance(connection_);
     awaited_.bytes = !connection_.is_readable(tag_);
     if (!awaited_.bytes) return true;
-    connection_.make_way();
+    connection_.free_slots_for_peer();
     connection_.check(Need::to_receive);
     return false;
   }
@@ -131,11 +131,11 @@ class VerbsStream final : public Stream {
 
   bool is_awaited() const { return awaited_.bytes || awaited_.room > 0 || awaited_.flush; }
 
-  /// When the calls that came up short should be made again, if nothing completes until then.
-  /// Forgets those calls.
+  /// When to retry the calls that were incomplete, if no completion arrives first. It clears the
+  /// record of those calls.
   Clock::time_point take_wake_time() {
     const Awaited awaited = std::exchange(awaited_, {});
-    if (awaited.bytes) connection_.make_way();
+    if (awaited.bytes) connection_.free_slots_for_peer();
     if ((awaited.bytes && connection_.is_readable(tag_)) ||
         (awaited.room > 0 && connection_.can_write(tag_, awaited.room)) ||
         (awaited.flush && connection_.has_delivered(last_frame_))) {
@@ -162,7 +162,7 @@ class VerbsStream final : public Stream {
 
 class VerbsFabric final : public Fabric {
  public:
-  VerbsFabric(Choice choice, const VerbsOptions& options)
+  VerbsFabric(PortChoice choice, const VerbsOptions& options)
       : dispatcher_(std::make_unique<Dispatcher>(std::move(choice), options)) {}
   // A forked child shares the kernel's objects, and must not destroy them.
   ~VerbsFabric() override {
@@ -176,7 +176,7 @@ class VerbsFabric final : public Fabric {
   bool prepare_to_sleep(std::vector<pollfd>& watched) override {
     const bool can_sleep = dispatcher_->watch_handshakes(watched);
     if (std::ranges::none_of(streams_, &VerbsStream::is_awaited)) return can_sleep;
-    // What completed before this raises no event, so each stream is asked once more.
+    // A completion from before arming raises no event, so each stream is checked once more.
     dispatcher_->watch_completions(watched);
     Clock::time_point wake_time = Clock::time_point::max();
     for (VerbsStream* stream : streams_) wake_time = std::min(wake_time, stream->take_wake_time());
@@ -202,7 +202,7 @@ class VerbsFabric final : public Fabric {
 
 }  // namespace
 
-std::unique_ptr<Fabric> open_fabric(Choice choice, const VerbsOptions& options) {
+std::unique_ptr<Fabric> open_fabric(PortChoice choice, const VerbsOptions& options) {
   return std::make_unique<VerbsFabric>(std::move(choice), options);
 }
 

@@ -7,6 +7,7 @@
 
 namespace roundel::verbs {
 
-std::unique_ptr<Fabric> open_fabric(Choice choice, const VerbsOptions& options);
+/// Opens the verbs fabric on the chosen port.
+std::unique_ptr<Fabric> open_fabric(PortChoice choice, const VerbsOptions& options);
 
 }  // namespace roundel::verbs

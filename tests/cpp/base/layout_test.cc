@@ -11,28 +11,28 @@
 namespace roundel::test {
 namespace {
 
-Tensor outline(const Dims& shape, const Dims& strides) {
+Tensor tensor_with(const Dims& shape, const Dims& strides) {
   return {nullptr, DType::float32, shape, strides};
 }
 
-TEST_CASE("Contiguity ignores dimensions of one, and empty tensors have it") {
-  CHECK(is_contiguous(outline({2, 3}, {})));
-  CHECK(is_contiguous(outline({2, 1, 3}, {3, 99, 1})));
-  CHECK(is_contiguous(outline({2, 0, 3}, {7, 7, 7})));
-  CHECK_FALSE(is_contiguous(outline({2, 3}, {4, 1})));
-  CHECK_FALSE(is_contiguous(outline({3}, {-1})));
-  CHECK_FALSE(is_contiguous(outline({3}, {0})));
+TEST_CASE("Contiguity ignores dimensions of size one, and empty tensors are contiguous") {
+  CHECK(is_contiguous(tensor_with({2, 3}, {})));
+  CHECK(is_contiguous(tensor_with({2, 1, 3}, {3, 99, 1})));
+  CHECK(is_contiguous(tensor_with({2, 0, 3}, {7, 7, 7})));
+  CHECK_FALSE(is_contiguous(tensor_with({2, 3}, {4, 1})));
+  CHECK_FALSE(is_contiguous(tensor_with({3}, {-1})));
+  CHECK_FALSE(is_contiguous(tensor_with({3}, {0})));
 }
 
 TEST_CASE("Only a tensor without gaps or overlaps has a dense permutation") {
-  CHECK(to_string(dense_permutation(outline({2, 3, 4, 5}, {60, 1, 15, 3}))) == "[0, 2, 3, 1]");
-  CHECK(dense_permutation(outline({2, 3}, {3, 1})).empty());
-  CHECK(dense_permutation(outline({2, 3}, {1, 3})).empty());
-  CHECK(dense_permutation(outline({2, 2}, {1, 1})).empty());
-  CHECK(dense_permutation(outline({2, 3}, {-1, 2})).empty());
+  CHECK(to_string(dense_permutation(tensor_with({2, 3, 4, 5}, {60, 1, 15, 3}))) == "[0, 2, 3, 1]");
+  CHECK(dense_permutation(tensor_with({2, 3}, {3, 1})).empty());
+  CHECK(dense_permutation(tensor_with({2, 3}, {1, 3})).empty());
+  CHECK(dense_permutation(tensor_with({2, 2}, {1, 1})).empty());
+  CHECK(dense_permutation(tensor_with({2, 3}, {-1, 2})).empty());
 }
 
-TEST_CASE("Any stretch of a strided tensor is gathered and scattered in logical order") {
+TEST_CASE("Any range of a strided tensor is gathered and scattered in logical order") {
   std::mt19937 random(3);
   for (int trial = 0; trial < 150; ++trial) {
     const DType dtype = std::array{DType::int16, DType::float64, DType::complex64}[trial % 3];
@@ -58,14 +58,14 @@ TEST_CASE("Any stretch of a strided tensor is gathered and scattered in logical 
 
     const Array source(dtype, shape, values, strides);
     const StridedLayout layout(source.tensor());
-    const Array stretch(scalar_type(dtype), {count});
+    const Array range(scalar_type(dtype), {count});
     layout.gather(static_cast<std::byte*>(source.tensor().data), first, count,
-                  stretch.memory()->data());
-    REQUIRE(stretch.values() == Values(values.begin() + first, values.begin() + first + count));
+                  range.memory()->data());
+    REQUIRE(range.values() == Values(values.begin() + first, values.begin() + first + count));
 
     const Array target(dtype, shape, {}, strides);
     layout.scatter(static_cast<std::byte*>(target.tensor().data), first, count,
-                   stretch.memory()->data());
+                   range.memory()->data());
     std::fill(values.begin(), values.begin() + first, 0);
     std::fill(values.begin() + first + count, values.end(), 0);
     REQUIRE(target.values() == values);
@@ -74,10 +74,10 @@ TEST_CASE("Any stretch of a strided tensor is gathered and scattered in logical 
 
 TEST_CASE("Positions in an expanded tensor go beyond 32 bits") {
   const Array expanded(DType::int16, {1L << 33, 3}, {1, 2, 3}, {0, 1});
-  const Array stretch(DType::int16, {4});
+  const Array range(DType::int16, {4});
   StridedLayout(expanded.tensor())
-      .gather(expanded.memory()->data(), (3L << 32) + 1, 4, stretch.memory()->data());
-  CHECK(stretch.values() == Values{2, 3, 1, 2});
+      .gather(expanded.memory()->data(), (3L << 32) + 1, 4, range.memory()->data());
+  CHECK(range.values() == Values{2, 3, 1, 2});
 }
 
 TEST_CASE("Sizes are 64-bit, and overflow is an error") {

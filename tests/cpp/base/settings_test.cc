@@ -13,7 +13,7 @@ Settings with_setting(const std::string& name, const std::string& value) {
   return read_settings({{name, value}});
 }
 
-TEST_CASE("Settings forgive case, spaces and line ends") {
+TEST_CASE("Settings ignore case, spaces and line ends") {
   for (const char* text : {"two_shot", "TWO_Shot", "  two_shot\t", "two_shot\r\n"}) {
     const Settings settings = with_setting("ROUNDEL_ALLREDUCE", text);
     CHECK(settings.allreduce == "two_shot");
@@ -23,7 +23,7 @@ TEST_CASE("Settings forgive case, spaces and line ends") {
   CHECK(with_setting("ROUNDEL_HOST_ID", " Node A\r\n").host_id == "Node A");
 }
 
-TEST_CASE("Settings take units, and have one spelling") {
+TEST_CASE("Settings accept units, and have one canonical form") {
   for (const char* text : {"524288", "524288B", "512k", "512 KiB", "512KB\r", "0.5M"}) {
     const Settings settings = with_setting("ROUNDEL_FUSION_BYTES", text);
     CHECK(settings.fusion_bytes == 524288);

@@ -1,10 +1,11 @@
-// What every transport must do, through the public interface. The ROUNDEL_* variables choose which.
+// Tests what every transport must do, through the public interface. ROUNDEL_TRANSPORT and the other
+// settings select the transport.
 //
-//   test_conformance [--small]           one rank of a job, under any launcher
-//   test_conformance [--small] LAYOUT    forks a job; "aab" is two ranks on one host and one on
-//   another
+//     test_conformance [--small]           runs one rank of a job, under any launcher
+//     test_conformance [--small] LAYOUT    forks a job with one rank for each letter
 //
-// --small is for emulated hardware. Rank 0 prints "conforms" if all went well.
+// The letter names the host, so "aab" is two ranks on one host and one on another. --small is for
+// emulated hardware. Rank 0 prints "conforms" if all went well.
 #include <fmt/core.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -32,7 +33,7 @@ void every_collective(Runtime& runtime) {
   }
 }
 
-/// Two process sets at once, so that streams fill up beside others that must keep moving.
+/// Uses two process sets at once, so that some streams are full while others must keep moving.
 void long_messages(Runtime& runtime, std::int64_t columns) {
   const std::vector<int> ends{0, runtime.size() - 1};
   const bool has_set = runtime.size() > 2;
@@ -61,7 +62,7 @@ void fused_in_any_order(Runtime& runtime) {
   perform_together(runtime, exercises);
 }
 
-void round_the_ring(Runtime& runtime) {
+void send_around_ring(Runtime& runtime) {
   const int left = (runtime.rank() + runtime.size() - 1) % runtime.size();
   Request message = sum_request(runtime.rank());
   message.collective = Collective::send;
@@ -82,7 +83,8 @@ void disagreement_and_join(Runtime& runtime) {
   EXPECT(runtime.join() != 0);
 }
 
-/// The late rank is waited for asleep, and after its exit the others get an error, not a hang.
+/// The other ranks sleep while they wait for a late one. After it exits they get an error, not a
+/// hang.
 void lateness_and_exit(Runtime& runtime) {
   const bool is_last = runtime.rank() == runtime.size() - 1;
   if (is_last) std::this_thread::sleep_for(std::chrono::milliseconds(200));
@@ -99,7 +101,7 @@ int run_rank(const Config& config, bool is_small) {
     every_collective(runtime);
     long_messages(runtime, is_small ? 12001 : 100001);
     fused_in_any_order(runtime);
-    round_the_ring(runtime);
+    send_around_ring(runtime);
     disagreement_and_join(runtime);
     lateness_and_exit(runtime);
     if (runtime.rank() == 0) fmt::print("conforms\n");

@@ -43,7 +43,7 @@ std::vector<CpuShare> divide(const Hardware& hardware, const std::vector<CpuSet>
   return shares;
 }
 
-/// Checks on the way that every rank's caveat has the given words, or that there is none.
+/// Also checks that every rank's caveat contains `caveat`, or is empty if that is.
 CpuLists shares_on(const char* machine, const std::vector<CpuSet>& allowed,
                    std::string_view caveat = "") {
   CpuLists lists;
@@ -83,7 +83,7 @@ TEST_CASE("Ranks get whole cores in a row, on one NUMA node each", "[binding]") 
         CpuLists{"0-1,16-17", "2-4,18-20", "5-7,21-23", "8-9,24-25", "10-12,26-28", "13-15,29-31"});
 }
 
-TEST_CASE("Ranks span NUMA nodes only where the poorest of them gains by it", "[binding]") {
+TEST_CASE("Ranks span NUMA nodes only if that raises the smallest share", "[binding]") {
   const CpuSet all = cpus_from(0, 15);
   CHECK(shares_on(kFourNodes, {all, all}) == CpuLists{"0-7", "8-15"});
   CHECK(shares_on(kFourNodes, {all, all, all}) == CpuLists{"0-3", "4-7", "8-11"});

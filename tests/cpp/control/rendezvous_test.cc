@@ -9,7 +9,7 @@
 #include "base/errors.h"
 #include "base/net/socket_io.h"
 #include "base/wire.h"
-#include "control/bootstrap/notice.h"
+#include "control/bootstrap/rendezvous_messages.h"
 #include "control/bootstrap/rendezvous_parameters.h"
 #include "support/catch.h"
 #include "support/media.h"
@@ -21,24 +21,24 @@ using Names = std::vector<std::string>;
 
 Deadline within(double seconds) { return {after(Seconds(seconds)), {}}; }
 
-RendezvousAddress free_place() {
+RendezvousAddress free_address() {
   return {{"127.0.0.1"}, Socket::listen(IpAddress::loopback(), 0).port()};
 }
 
-TcpRendezvous meet(const RendezvousAddress& place, RankAndSize seat,
-                   const Deadline& deadline = within(60),
-                   const std::string& secret = "the secret") {
-  return {place, [&] { return Key(secret); }, seat, "", deadline};
+TcpRendezvous rendezvous(const RendezvousAddress& address, RankAndSize rank_and_size,
+                         const Deadline& deadline = within(60),
+                         const std::string& secret = "the secret") {
+  return {address, [&] { return Key(secret); }, rank_and_size, "", deadline};
 }
 
 const std::size_t kChallengeBytes = Handshake::make_challenge(kRendezvousName).size();
 
-/// A connection to rank 0 that has read the challenge.
-Socket knock(const RendezvousAddress& place, std::string* challenge = nullptr) {
+/// Connects to rank 0 and reads its challenge, without authenticating.
+Socket connect_unauthenticated(const RendezvousAddress& address, std::string* challenge = nullptr) {
   for (const Deadline deadline = within(60); !deadline.has_passed();) {
-    Socket socket = Socket::connect(IpAddress::loopback(), place.port);
-    if (const auto heard = receive_bytes(socket.descriptor(), kChallengeBytes, within(5))) {
-      if (challenge != nullptr) *challenge = *heard;
+    Socket socket = Socket::connect(IpAddress::loopback(), address.port);
+    if (const auto received = receive_bytes(socket.descriptor(), kChallengeBytes, within(5))) {
+      if (challenge != nullptr) *challenge = *received;
       return socket;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
@@ -46,18 +46,18 @@ Socket knock(const RendezvousAddress& place, std::string* challenge = nullptr) {
   fail(ErrorCode::system, "rank 0 never listened");
 }
 
-Socket await_caller(const Socket& listener) {
+Socket accept_client(const Socket& listener) {
   pollfd watched{listener.get(), POLLIN, 0};
   poll(&watched, 1, 60000);
   return listener.accept();
 }
 
-TEST_CASE("Ranks of different paces meet again and again on one port") {
-  const RendezvousAddress place = free_place();
+TEST_CASE("Ranks of different speeds can repeat the rendezvous on one port") {
+  const RendezvousAddress address = free_address();
   on_threads(4, [&](int rank) {
     for (int round = 0; round < 8; ++round) {
       if (rank == round % 4) std::this_thread::sleep_for(std::chrono::milliseconds(10));
-      TcpRendezvous group = meet(place, {rank, 4});
+      TcpRendezvous group = rendezvous(address, {rank, 4});
       const std::string tail(round, 'x');
       EXPECT(group.allgather(std::to_string(rank) + tail) ==
              Names{"0" + tail, "1" + tail, "2" + tail, "3" + tail});
@@ -66,98 +66,101 @@ TEST_CASE("Ranks of different paces meet again and again on one port") {
   });
 }
 
-TEST_CASE("Strangers at the TCP rendezvous neither get in nor hold up the job") {
-  const RendezvousAddress place = free_place();
+TEST_CASE("Unauthenticated clients can neither join nor delay the TCP rendezvous") {
+  const RendezvousAddress address = free_address();
   on_threads(2, [&](int rank) {
-    std::vector<Socket> strangers;
+    std::vector<Socket> intruders;
     if (rank == 1) {
-      for (int silent = 0; silent < 300; ++silent) strangers.push_back(knock(place));
-      // A member's request is of no use on another connection, whose challenge differs.
+      for (int silent = 0; silent < 300; ++silent) {
+        intruders.push_back(connect_unauthenticated(address));
+      }
+      // A valid request cannot be replayed on another connection, whose challenge differs.
       std::string challenge;
-      knock(place, &challenge);
+      connect_unauthenticated(address, &challenge);
       const std::string replayed = Handshake(Key("the secret"), challenge).make_request({1, 2});
       for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\n\r\n"),
                                        std::string(300, '\xff'), replayed, replayed.substr(1)}) {
-        send_bytes(strangers.emplace_back(knock(place)).descriptor(), bytes, within(60));
+        send_bytes(intruders.emplace_back(connect_unauthenticated(address)).descriptor(), bytes,
+                   within(60));
       }
-      knock(place);
+      connect_unauthenticated(address);
       expect_error(ErrorCode::peer_lost, {"differ in ROUNDEL_SECRET"},
-                   [&] { meet(place, {1, 2}, within(60), "the secret!"); });
+                   [&] { rendezvous(address, {1, 2}, within(60), "the secret!"); });
     }
-    // Less than silent connections are given, so waiting one of them out would fail.
-    TcpRendezvous group = meet(place, {rank, 2}, within(rank == 0 ? 60 : 8));
+    // Shorter than the handshake timeout, so this fails if rank 0 waits for a silent client.
+    TcpRendezvous group = rendezvous(address, {rank, 2}, within(rank == 0 ? 60 : 8));
     EXPECT(group.allgather(std::to_string(rank)) == Names{"0", "1"});
   });
 }
 
-TEST_CASE("A server without the banner hears nothing from a rank") {
+TEST_CASE("A rank sends nothing to a server without the banner") {
   const Socket listener = Socket::listen(IpAddress::loopback(), 0);
   std::atomic<bool> is_over = false;
   on_threads(2, [&](int role) {
     if (role == 0) {
-      const Socket caller = await_caller(listener);
-      send_bytes(caller.descriptor(), "SSH-2.0-OpenSSH_9.2p1 Debian\r\n", within(60));
-      const bool heard = receive_bytes(caller.descriptor(), 1, within(60)).has_value();
+      const Socket client = accept_client(listener);
+      send_bytes(client.descriptor(), "SSH-2.0-OpenSSH_9.2p1 Debian\r\n", within(60));
+      const bool received = receive_bytes(client.descriptor(), 1, within(60)).has_value();
       is_over = true;
-      EXPECT(!heard);
+      EXPECT(!received);
       return;
     }
     const auto interrupt = [&] {
       if (is_over) fail(ErrorCode::system, "interrupted");
     };
     expect_error(ErrorCode::system, {"interrupted"}, [&] {
-      meet({{"localhost"}, listener.port()}, {1, 2}, {after(Seconds(60)), interrupt});
+      rendezvous({{"localhost"}, listener.port()}, {1, 2}, {after(Seconds(60)), interrupt});
     });
   });
 }
 
-TEST_CASE("An impostor of rank 0 neither learns the secret nor is believed") {
+TEST_CASE("An impostor of rank 0 neither learns the secret nor is accepted") {
   const Socket impostor = Socket::listen(IpAddress::loopback(), 0);
   on_threads(2, [&](int role) {
     if (role == 1) {
       expect_error(ErrorCode::peer_lost, {"differ in ROUNDEL_SECRET"},
-                   [&] { meet({{"::1"}, impostor.port()}, {1, 2}); });
+                   [&] { rendezvous({{"::1"}, impostor.port()}, {1, 2}); });
       return;
     }
-    const Socket caller = await_caller(impostor);
-    send_bytes(caller.descriptor(), Handshake::make_challenge(kRendezvousName), within(60));
+    const Socket client = accept_client(impostor);
+    send_bytes(client.descriptor(), Handshake::make_challenge(kRendezvousName), within(60));
     const std::string request =
-        receive_bytes(caller.descriptor(), Handshake::kRequestBytes, within(60)).value();
+        receive_bytes(client.descriptor(), Handshake::kRequestBytes, within(60)).value();
     EXPECT(request.find("secret") == std::string::npos);
-    // The best that it has to offer is the caller's own signature.
-    send_bytes(caller.descriptor(), request.substr(request.size() - Key::kSignatureBytes),
+    // Its best attempt is to reflect the client's own signature.
+    send_bytes(client.descriptor(), request.substr(request.size() - Key::kSignatureBytes),
                within(60));
-    EXPECT(!receive_bytes(caller.descriptor(), 1, within(60)));
+    EXPECT(!receive_bytes(client.descriptor(), 1, within(60)));
   });
 }
 
 TEST_CASE("A relay between two ranks can neither read their messages nor change them") {
-  const RendezvousAddress place = free_place();
+  const RendezvousAddress address = free_address();
   const Socket relay = Socket::listen(IpAddress::loopback(), 0);
   std::atomic<bool> has_begun = false;
   on_threads(3, [&](int role) {
     if (role < 2) {
       TcpRendezvous group =
-          meet(role == 0 ? place : RendezvousAddress{{"::1"}, relay.port()}, {role, 2});
+          rendezvous(role == 0 ? address : RendezvousAddress{{"::1"}, relay.port()}, {role, 2});
       EXPECT(group.allgather("in confidence") == Names(2, "in confidence"));
       has_begun = true;
       expect_error(ErrorCode::peer_lost, {"broke off"}, [&] { group.allgather("again"); });
       return;
     }
-    std::string overheard;
-    const Socket member = await_caller(relay);
-    const Socket first = knock(place, &overheard);
-    send_bytes(member.descriptor(), overheard, within(60));
+    std::string relayed;
+    const Socket member = accept_client(relay);
+    const Socket first = connect_unauthenticated(address, &relayed);
+    send_bytes(member.descriptor(), relayed, within(60));
     for (bool is_open = true; is_open; std::this_thread::yield()) {
       for (const auto& [from, to] : {std::pair(&member, &first), std::pair(&first, &member)}) {
         std::string bytes;
         is_open &= receive_more(from->descriptor(), bytes, 4096);
-        overheard += bytes;
+        relayed += bytes;
         if (has_begun && from == &member && !bytes.empty()) bytes.back() ^= 1;
         send_bytes(to->descriptor(), bytes, within(60));
       }
     }
-    EXPECT(overheard.find("confidence") == std::string::npos);
+    EXPECT(relayed.find("confidence") == std::string::npos);
   });
 }
 
@@ -168,53 +171,53 @@ TEST_CASE("A key signs as RFC 4231 says") {
   CHECK(digits == "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
 }
 
-TEST_CASE("A rank that restarts before the job is complete takes its place again") {
-  const RendezvousAddress place = free_place();
+TEST_CASE("A rank that restarts before the rendezvous completes can rejoin") {
+  const RendezvousAddress address = free_address();
   std::atomic<bool> has_restarted = false;
   on_threads(3, [&](int rank) {
     if (rank == 1) {
-      knock(place);
+      connect_unauthenticated(address);
       expect_error(ErrorCode::peer_lost, {"rank 2 did not start"},
-                   [&] { meet(place, {1, 3}, within(1)); });
+                   [&] { rendezvous(address, {1, 3}, within(1)); });
     }
     if (rank == 1) has_restarted = true;
     while (rank == 2 && !has_restarted) std::this_thread::yield();
-    EXPECT(meet(place, {rank, 3}).allgather(std::to_string(rank)) == Names{"0", "1", "2"});
+    EXPECT(rendezvous(address, {rank, 3}).allgather(std::to_string(rank)) == Names{"0", "1", "2"});
   });
 }
 
-TEST_CASE("Every rank that came learns which ones did not") {
-  const RendezvousAddress place = free_place();
+TEST_CASE("Every rank that connected learns which ranks are missing") {
+  const RendezvousAddress address = free_address();
   on_threads(2, [&](int rank) {
     const auto expect_absent = [&](double seconds) {
       expect_error(ErrorCode::peer_lost, {"rank 2, 3 ", "ROUNDEL_START_TIMEOUT"},
-                   [&] { meet(place, {rank, 4}, within(seconds)); });
+                   [&] { rendezvous(address, {rank, 4}, within(seconds)); });
     };
     if (rank == 1) {
-      knock(place);
+      connect_unauthenticated(address);
       expect_absent(0.7);  // Its own time runs out here, and rank 0's below.
     }
     expect_absent(rank == 0 ? 2 : 60);
   });
 }
 
-TEST_CASE("Ranks that disagree about the job all hear why") {
-  const RendezvousAddress place = free_place();
+TEST_CASE("Ranks that disagree about size or rank all get the reason") {
+  const RendezvousAddress address = free_address();
   on_threads(2, [&](int rank) {
     expect_error(ErrorCode::invalid_argument, {"is 2 on rank 0, but 3 on rank 1"},
-                 [&] { meet(place, {rank, 2 + rank}); });
+                 [&] { rendezvous(address, {rank, 2 + rank}); });
   });
   on_threads(3, [&](int thread) {
     expect_error(ErrorCode::invalid_argument, {"two processes have ROUNDEL_RANK=1"},
-                 [&] { meet(place, {std::min(thread, 1), 3}); });
+                 [&] { rendezvous(address, {std::min(thread, 1), 3}); });
   });
 }
 
-TEST_CASE("A meeting place is read as people write it") {
-  const RendezvousAddress place =
+TEST_CASE("A rendezvous address is parsed in all its usual spellings") {
+  const RendezvousAddress address =
       RendezvousAddress::parse("TCP://pod-0.job.svc, 10.0.0.1,[FD00::0:1]:2000/");
-  CHECK(place.hosts == Names{"pod-0.job.svc", "10.0.0.1", "fd00::1"});
-  CHECK(place.text() == "tcp://pod-0.job.svc,10.0.0.1,[fd00::1]:2000");
+  CHECK(address.hosts == Names{"pod-0.job.svc", "10.0.0.1", "fd00::1"});
+  CHECK(address.text() == "tcp://pod-0.job.svc,10.0.0.1,[fd00::1]:2000");
   CHECK(RendezvousAddress::parse("tcp://localhost,127.0.1.1,[::1]:1").is_loopback());
   CHECK(!RendezvousAddress::parse("tcp://localhost,a:1").is_loopback());
   for (const char* text : {"a:1", "udp://a:1", "tcp://a", "tcp://a:", "tcp://a:0", "tcp://a:65536",
@@ -257,8 +260,8 @@ TEST_CASE("The rendezvous's decoders accept only what their encoders could have 
   int accepted = 0;
   constexpr int kRounds = 3000;
   for (int round = 0; round < kRounds; ++round) {
-    const std::string notice = damaged(encode_notice({Notice::Kind::gave_up, "why"}));
-    if (const auto decoded = decode_notice(notice)) REQUIRE(encode_notice(*decoded) == notice);
+    const std::string status = damaged(encode_status({RendezvousStatus::Kind::timed_out, "why"}));
+    if (const auto decoded = decode_status(status)) REQUIRE(encode_status(*decoded) == status);
 
     accepted += if_accepted([&] {
       const std::string bytes = damaged(Writer().put_text("ab").put_text("").put_text("c").bytes());
@@ -267,10 +270,10 @@ TEST_CASE("The rendezvous's decoders accept only what their encoders could have 
       REQUIRE(again.bytes() == bytes);
     });
     accepted += if_accepted([&] {
-      const RendezvousAddress place =
+      const RendezvousAddress address =
           RendezvousAddress::parse(damaged("tcp://a.b,[fd00::1],1.2.3.4:80"));
-      REQUIRE_NOTHROW(RendezvousAddress::parse(place.text()));
-      REQUIRE(RendezvousAddress::parse(place.text()).hosts == place.hosts);
+      REQUIRE_NOTHROW(RendezvousAddress::parse(address.text()));
+      REQUIRE(RendezvousAddress::parse(address.text()).hosts == address.hosts);
     });
     accepted += if_accepted([&] {
       const Names nodes = slurm_nodes(damaged("a[01-03,7]b[1-2],c"), 5);

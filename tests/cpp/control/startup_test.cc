@@ -16,14 +16,14 @@ int open_descriptors() {
   return count;
 }
 
-TEST_CASE("The rendezvous turns away a wrong secret, and goes on") {
+TEST_CASE("The rendezvous rejects a wrong secret, and continues") {
   const std::vector<Config> configs = thread_configs(2);
   on_threads(2, [&](int rank) {
     if (rank == 1) {
-      Config stranger = configs[1];
-      stranger.settings["ROUNDEL_SECRET"] = random_token();
+      Config intruder = configs[1];
+      intruder.settings["ROUNDEL_SECRET"] = random_token();
       expect_error(ErrorCode::peer_lost, {"ROUNDEL_SECRET"},
-                   [&] { const Runtime runtime(stranger); });
+                   [&] { const Runtime runtime(intruder); });
     }
     Runtime runtime(configs[rank]);
     perform(runtime, {});
@@ -39,7 +39,7 @@ TEST_CASE("A rank that never starts is named") {
   }
 }
 
-TEST_CASE("Ranks learn their places among the hosts") {
+TEST_CASE("Ranks learn their local and cross ranks") {
   JobOptions options{.ranks = 3};
   options.rank_settings = [](int rank) {
     return SettingValues{{"ROUNDEL_HOST_ID", rank == 1 ? "b" : "a"}};

@@ -1,4 +1,5 @@
-// Tensors for tests. Nothing here uses the runtime's own conversions or layouts.
+// Tensors for tests. They use none of the runtime's own conversions or layouts, so they are an
+// independent reference.
 #pragma once
 
 #include <vector>
@@ -28,7 +29,7 @@ void store_scalar(DType scalar, double value, std::byte* to);
 Values values_of(const Tensor& tensor);
 void fill(const Tensor& tensor, const Values& values);
 
-/// Owns a tensor's memory, and not a byte more, so that a sanitizer sees an overrun.
+/// Owns exactly the memory of one tensor, so that a sanitizer detects any overrun.
 class Array {
  public:
   /// It starts out as zeros, unless there are `values`.

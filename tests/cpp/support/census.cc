@@ -15,13 +15,13 @@ namespace roundel::test {
 namespace {
 
 /// One rank's program. Rank r gives r + i for element i.
-class CensusRank {
+class TrainingProgram {
  public:
-  CensusRank(Runtime& runtime, std::barrier<>& everyone, std::int64_t large_bytes)
+  TrainingProgram(Runtime& runtime, std::barrier<>& everyone, std::int64_t large_bytes)
       : runtime_(runtime), everyone_(everyone), large_bytes_(large_bytes) {}
 
   void same_order() { reduce_gradients(in_order(), kCensusTensors); }
-  /// When a round begins, each rank has come another way through its backward pass.
+  /// Each rank has reached a different point of its backward pass when the round begins.
   void staggered() { reduce_gradients(in_order(), 1 + (random_() % kCensusTensors)); }
   void shuffled() {
     std::vector<int> order = in_order();
@@ -29,7 +29,7 @@ class CensusRank {
     reduce_gradients(order, 1 + (random_() % kCensusTensors));
   }
   void small() { reduce_one(4, OnNonFinite::ignore); }
-  /// Too large to ride with its announcement, so the ranks confer about NaNs afterwards.
+  /// Too large for the eager path, so the NaN check needs an exchange of its own.
   void checked() { reduce_one(5000, OnNonFinite::raise); }
   void large() { reduce_one(large_bytes_ / 4, OnNonFinite::ignore); }
 
@@ -45,7 +45,7 @@ class CensusRank {
             .op = ReduceOp::sum};
   }
 
-  /// `first + step * i`, starting over after each period. It is quick even when not optimised.
+  /// `first + step * i`, repeating with `kPeriod`. It is fast even without optimisation.
   static std::vector<float> ramp(std::size_t count, int first, int step) {
     std::vector<float> values(count);
     for (int i = 0; i < kPeriod && std::cmp_less(i, count); ++i) {
@@ -65,7 +65,7 @@ class CensusRank {
     EXPECT(std::memcmp(sums.data(), answer.data(), sums.size_bytes()) == 0);
   }
 
-  /// The first round finds `early` of them submitted, and the second the rest.
+  /// Submits `early` gradients before the first round, and the rest before the second.
   void reduce_gradients(const std::vector<int>& order, std::size_t early) {
     std::vector<float> gradients = inputs(kCensusTensors);
     std::vector<Handle> handles;
@@ -88,7 +88,7 @@ class CensusRank {
     verify(values);
   }
 
-  /// It keeps the sums exact, and is prime so that a misplaced stretch shows.
+  /// Small enough to keep the sums exact, and prime so that a misplaced chunk is detected.
   static constexpr int kPeriod = 1021;
 
   Runtime& runtime_;
@@ -97,14 +97,14 @@ class CensusRank {
   std::mt19937 random_{static_cast<std::uint32_t>(runtime_.rank())};
 };
 
-constexpr std::array<std::pair<std::string_view, void (CensusRank::*)()>, 7> kCensusSteps{
-    {{"first", &CensusRank::same_order},
-     {"same order", &CensusRank::same_order},
-     {"staggered", &CensusRank::staggered},
-     {"shuffled", &CensusRank::shuffled},
-     {"small", &CensusRank::small},
-     {"checked", &CensusRank::checked},
-     {"large", &CensusRank::large}}};
+constexpr std::array<std::pair<std::string_view, void (TrainingProgram::*)()>, 7> kTrainingSteps{
+    {{"first", &TrainingProgram::same_order},
+     {"same order", &TrainingProgram::same_order},
+     {"staggered", &TrainingProgram::staggered},
+     {"shuffled", &TrainingProgram::shuffled},
+     {"small", &TrainingProgram::small},
+     {"checked", &TrainingProgram::checked},
+     {"large", &TrainingProgram::large}}};
 
 std::int64_t private_bytes() {
   malloc_trim(0);
@@ -157,8 +157,8 @@ void take_census(const CensusOptions& options, const std::function<void(const St
   std::barrier<> everyone(ranks);
   const std::int64_t bytes_before = private_bytes();
   run_job(job, [&](Runtime& runtime) {
-    CensusRank program(runtime, everyone, options.large_bytes);
-    for (const auto& [name, step] : kCensusSteps) {
+    TrainingProgram program(runtime, everyone, options.large_bytes);
+    for (const auto& [name, step] : kTrainingSteps) {
       everyone.arrive_and_wait();
       const std::int64_t rounds_before = runtime.stats().rounds;
       (program.*step)();

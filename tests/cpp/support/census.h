@@ -1,4 +1,4 @@
-// Runs typical steps of training on a large simulated job, and counts what they cost each rank.
+// Runs typical training steps on a large simulated job, and measures their cost for each rank.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,7 @@
 
 namespace roundel::test {
 
-/// The gradients in a step, each of one float.
+/// The number of gradients in a step. Each is one float.
 inline constexpr int kCensusTensors = 100;
 
 struct CensusOptions {
@@ -17,7 +17,7 @@ struct CensusOptions {
   std::int64_t large_bytes = 1 << 20;
 };
 
-/// Every count is the highest of any rank.
+/// Each count is the maximum over all ranks.
 struct StepCost {
   std::string_view step;
   std::int64_t rounds = 0;

@@ -14,7 +14,7 @@ int position_in(const std::vector<int>& ranks, int rank) {
   return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
 }
 
-bool is_dealt(Collective collective) {
+bool is_scattered(Collective collective) {
   return collective == Collective::alltoall || collective == Collective::scatter;
 }
 
@@ -35,8 +35,8 @@ Attempt::Attempt(const Runtime& runtime, Exercise exercise) : exercise_(std::mov
   request_.op = exercise_.op;
   request_.root = exercise_.root;
   request_.process_set = exercise_.process_set;
-  for (int to = 0; is_dealt(exercise_.collective) && to < size(); ++to) {
-    request_.splits.push_back(rows_dealt(self_, to));
+  for (int to = 0; is_scattered(exercise_.collective) && to < size(); ++to) {
+    request_.splits.push_back(rows_sent(self_, to));
   }
 
   const auto arrays = std::make_shared<std::vector<Array>>();
@@ -66,7 +66,7 @@ bool Attempt::has_joined(int member) const {
   return position_in(exercise_.joined, exercise_.members[member]) < std::ssize(exercise_.joined);
 }
 
-std::int64_t Attempt::rows_dealt(int from, int to) const {
+std::int64_t Attempt::rows_sent(int from, int to) const {
   if (exercise_.collective == Collective::scatter && from != root_) return 0;
   // In place, two ranks must swap equally many.
   const int weight = exercise_.placement == Placement::in_place ? 1 : 2;
@@ -78,13 +78,13 @@ std::int64_t Attempt::rows_of(int member) const {
   if (is_gathered(exercise_.collective)) {
     return exercise_.rows * ((member + exercise_.salt + 1) % 3);
   }
-  if (!is_dealt(exercise_.collective)) return exercise_.rows;
+  if (!is_scattered(exercise_.collective)) return exercise_.rows;
   std::int64_t rows = 0;
-  for (int to = 0; to < size(); ++to) rows += rows_dealt(member, to);
+  for (int to = 0; to < size(); ++to) rows += rows_sent(member, to);
   return rows;
 }
 
-// So small that five ranks' sums and products are exact in every type.
+// The values are so small that sums and products over five ranks are exact in every type.
 Values Attempt::slice(int member, std::size_t operand, std::int64_t first,
                       std::int64_t rows) const {
   const DType dtype = exercise_.dtypes[operand];
@@ -140,11 +140,11 @@ Attempt::Answer Attempt::answer(std::size_t operand) const {
       answer.rows += row % size() == self_ ? 1 : 0;
     }
     answer.values = reduced(operand, first, answer.rows);
-  } else if (is_dealt(collective) || is_gathered(collective)) {
+  } else if (is_scattered(collective) || is_gathered(collective)) {
     for (int from = 0; from < size(); ++from) {
       std::int64_t first = 0;
-      for (int to = 0; is_dealt(collective) && to < self_; ++to) first += rows_dealt(from, to);
-      const std::int64_t rows = is_dealt(collective) ? rows_dealt(from, self_) : rows_of(from);
+      for (int to = 0; is_scattered(collective) && to < self_; ++to) first += rows_sent(from, to);
+      const std::int64_t rows = is_scattered(collective) ? rows_sent(from, self_) : rows_of(from);
       const Values part = slice(from, operand, first, rows);
       answer.values.insert(answer.values.end(), part.begin(), part.end());
       answer.splits.push_back(rows);

@@ -1,4 +1,4 @@
-// Any collective, with made-up inputs from which each rank can work out its own answer.
+// Runs any collective on generated inputs, from which each rank can compute its expected result.
 #pragma once
 
 #include "support/arrays.h"
@@ -15,16 +15,17 @@ enum class Placement : std::uint8_t {
 inline constexpr std::array kAllPlacements{Placement::allocated, Placement::given,
                                            Placement::in_place, Placement::strided};
 
-/// Those that all members of a set take part in, and that move data.
+/// The collectives that move data and involve all members of a process set.
 inline constexpr std::array kDataCollectives{
     Collective::allreduce,     Collective::allgather, Collective::broadcast, Collective::alltoall,
     Collective::reducescatter, Collective::reduce,    Collective::gather,    Collective::scatter};
 
-/// The same on all ranks, except that `placement` may differ unless it is `in_place`.
+/// Describes one collective to test. It must be equal on all ranks, except that `placement` may
+/// differ unless it is `in_place`.
 struct Exercise {
   Collective collective = Collective::allreduce;
   std::vector<DType> dtypes{DType::float32};
-  /// Where ranks may differ in their rows, each has 0, 1 or 2 times as many.
+  /// In collectives with uneven sizes, each rank has 0, 1 or 2 times this many rows.
   std::int64_t rows = 7;
   std::int64_t columns = 3;
   ReduceOp op = ReduceOp::sum;
@@ -37,7 +38,7 @@ struct Exercise {
   int salt = 0;
 };
 
-/// One rank's part in an exercise.
+/// One rank's request for an exercise, and its expected result.
 class Attempt {
  public:
   Attempt(const Runtime& runtime, Exercise exercise);
@@ -56,7 +57,7 @@ class Attempt {
 
   int size() const { return static_cast<int>(exercise_.members.size()); }
   bool has_joined(int member) const;
-  std::int64_t rows_dealt(int from, int to) const;
+  std::int64_t rows_sent(int from, int to) const;
   std::int64_t rows_of(int member) const;
   /// Rows of a member's input.
   Values slice(int member, std::size_t operand, std::int64_t first, std::int64_t rows) const;

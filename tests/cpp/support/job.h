@@ -23,12 +23,12 @@ using SettingValues = std::map<std::string, std::string>;
 struct JobOptions {
   int ranks = 2;
   SettingValues settings{};
-  /// The rest are asked once for each rank.
+  /// Each of the following callbacks takes the rank.
   std::function<SettingValues(int rank)> rank_settings{};
-  /// If given, it takes the place of MPI, and is the transport.
+  /// If given, this fabric replaces MPI and is used as the transport.
   std::function<std::unique_ptr<Fabric>(int rank)> fabric{};
   std::function<GpuDriver*(int rank)> gpu{};
-  /// Asked by each thread that has been waiting for a while.
+  /// Called by each thread that has been blocked for a while.
   std::function<Caller(int rank)> caller{};
   /// See `Bootstrap::needs_heartbeats`.
   bool is_watched = true;

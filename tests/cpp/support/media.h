@@ -1,4 +1,4 @@
-// Runs one test body over each of the media that a job can use.
+// Runs one test body over each transport and placement of ranks on hosts.
 #pragma once
 
 #include "support/job.h"
@@ -7,7 +7,7 @@ namespace roundel::test {
 
 using RankBody = std::function<void(Runtime&)>;
 
-/// With this, an operation starts only when somebody waits or polls, so bursts are fused.
+/// With this setting, an operation starts only on a wait or a poll, so bursts are always fused.
 inline const SettingValues::value_type kHoldBack{"ROUNDEL_BATCH_DELAY_US", "1000000"};
 
 /// One letter for each rank, which names its host.
@@ -21,7 +21,7 @@ void on_all_sizes(const RankBody& body, const SettingValues& settings = {});
 
 /// Runs `body` on that many threads, and rethrows what one of them throws.
 void on_threads(int count, const std::function<void(int thread)>& body);
-/// Sleeps until the condition holds, without helping the runtime along.
+/// Sleeps until the condition holds, without making progress on the runtime's operations.
 void sleep_until(const std::function<bool()>& condition);
 
 }  // namespace roundel::test

@@ -4,16 +4,16 @@
 
 #include "base/errors.h"
 #include "transports/interconnect.h"
-#include "transports/parts.h"
+#include "transports/iovecs.h"
 
 namespace roundel::test {
 
 MeteredNetwork::Port::Port()
-    : bell(check_system(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event")) {}
+    : event(check_system(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event")) {}
 
-class MeteredNetwork::Wire final : public Stream {
+class MeteredNetwork::MemoryStream final : public Stream {
  public:
-  Wire(MeteredNetwork& network, int rank, int peer, int tag)
+  MemoryStream(MeteredNetwork& network, int rank, int peer, int tag)
       : own_(network.ports_[rank]),
         other_(network.ports_[peer]),
         usage_(Flow(tag % kFlows) == Flow::negotiation ? own_.meter.negotiation : own_.meter.data) {
@@ -29,7 +29,7 @@ class MeteredNetwork::Wire final : public Stream {
     copy_from_parts(parts, 0, std::as_writable_bytes(std::span(message)));
     const std::scoped_lock lock(own_.mutex, other_.mutex);
     out_->push_back(std::move(message));
-    eventfd_write(other_.bell.get(), 1);
+    eventfd_write(other_.event.get(), 1);
     ++usage_.messages;
     usage_.bytes_out += static_cast<std::int64_t>(size);
     return size;
@@ -60,7 +60,7 @@ class MeteredNetwork::Wire final : public Stream {
   Usage& usage_;
   std::deque<std::string>* in_;
   std::deque<std::string>* out_;
-  /// Of the first message.
+  /// The bytes already read from the first message.
   std::size_t taken_ = 0;
 };
 
@@ -69,15 +69,15 @@ class MeteredNetwork::Endpoint final : public Fabric {
   Endpoint(MeteredNetwork& network, int rank) : network_(network), rank_(rank) {}
 
   std::unique_ptr<Stream> open(int peer, int tag) override {
-    return std::make_unique<Wire>(network_, rank_, peer, tag);
+    return std::make_unique<MemoryStream>(network_, rank_, peer, tag);
   }
 
-  // A bell that has rung may stand for a write after the last read, so that sleep is kept short.
+  // A pending event may come from a write after the last read, so ask to be polled in that case.
   bool prepare_to_sleep(std::vector<pollfd>& watched) override {
-    const int bell = network_.ports_[rank_].bell.get();
-    watched.push_back({bell, POLLIN, 0});
+    const int event = network_.ports_[rank_].event.get();
+    watched.push_back({event, POLLIN, 0});
     eventfd_t rings = 0;
-    return eventfd_read(bell, &rings) != 0;
+    return eventfd_read(event, &rings) != 0;
   }
 
  private:

@@ -1,4 +1,4 @@
-// A network for very many ranks that are threads, which counts what each of them does.
+// An in-memory network for jobs with very many thread ranks, which counts each rank's traffic.
 #pragma once
 
 #include <cstdint>
@@ -13,15 +13,15 @@
 
 namespace roundel::test {
 
-/// What one rank has done on the network.
+/// One rank's traffic.
 struct Usage {
-  /// Calls that wrote something. No write is cut short, so each is a whole message.
+  /// The number of writes. No write is partial, so each is a whole message.
   std::int64_t messages = 0;
   std::int64_t bytes_out = 0;
   std::int64_t bytes_in = 0;
 };
 
-/// Unlike `Network`, it is well-behaved: it takes any write at once, and wakes the reader.
+/// Unlike `Network`, it injects no faults: it accepts every write at once, and wakes the reader.
 class MeteredNetwork {
  public:
   struct Reading {
@@ -40,13 +40,13 @@ class MeteredNetwork {
 
  private:
   class Endpoint;
-  class Wire;
+  class MemoryStream;
 
   struct Port {
     Port();
 
     std::mutex mutex;
-    Descriptor bell;
+    Descriptor event;
     /// By sender and tag.
     std::map<std::pair<int, int>, std::deque<std::string>> inboxes;
     Reading meter;

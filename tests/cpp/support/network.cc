@@ -3,20 +3,20 @@
 #include <utility>
 
 #include "roundel/error.h"
-#include "transports/parts.h"
+#include "transports/iovecs.h"
 
 namespace roundel::test {
 
-class Network::Wire final : public Stream {
+class Network::MemoryStream final : public Stream {
  public:
-  Wire(Network& network, int rank, int peer, int tag)
+  MemoryStream(Network& network, int rank, int peer, int tag)
       : network_(network),
         rank_(rank),
         out_(network.routes_[{rank, peer, tag}]),
         in_(network.routes_[{peer, rank, tag}]),
         bytes_sent_(network.bytes_sent_[{rank, peer}]) {}
 
-  ~Wire() override {
+  ~MemoryStream() override {
     const std::scoped_lock lock(network_.mutex_);
     out_.erase(std::ranges::find_if(out_, &Packet::needs_sender), out_.end());
   }
@@ -24,7 +24,7 @@ class Network::Wire final : public Stream {
   std::size_t write(std::span<const iovec> parts) override {
     const auto lock = enter();
     if (network_.swallowed_.contains(rank_)) return total_bytes(parts);
-    if (out_.size() >= kMostPackets) return 0;
+    if (out_.size() >= kMaxPackets) return 0;
     const std::size_t total = total_bytes(parts);
     Packet& packet = out_.emplace_back();
     packet.bytes.resize(draw(4) == 0 ? 1 + draw(total) : total);
@@ -57,7 +57,7 @@ class Network::Wire final : public Stream {
   }
 
  private:
-  static constexpr std::size_t kMostPackets = 2;
+  static constexpr std::size_t kMaxPackets = 2;
 
   std::size_t draw(std::size_t choices) { return network_.random_() % choices; }
 
@@ -86,7 +86,7 @@ class Network::Endpoint final : public Fabric {
 
   std::unique_ptr<Stream> open(int peer, int tag) override {
     const std::scoped_lock lock(network_.mutex_);
-    return std::make_unique<Wire>(network_, rank_, peer, tag);
+    return std::make_unique<MemoryStream>(network_, rank_, peer, tag);
   }
   bool prepare_to_sleep(std::vector<pollfd>& /*watched*/) override { return false; }
 

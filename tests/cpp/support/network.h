@@ -1,4 +1,4 @@
-// A network for ranks that are threads. It keeps no more of an order than a Fabric promises.
+// An in-memory network for ranks that are threads. It gives only the guarantees of `Fabric`.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +14,8 @@
 
 namespace roundel::test {
 
-/// Each write is cut short at random and withheld for some of its reader's polls, so other streams
-/// overtake it. A stream holds little. Like MPI, it loses some writes unless they are flushed.
+/// Each write is truncated at random and delayed for a few of the reader's polls, so other streams
+/// overtake it. Streams have small buffers. Like MPI, it loses some writes unless they are flushed.
 class Network {
  public:
   explicit Network(std::uint32_t seed) : random_(seed) {}
@@ -31,7 +31,7 @@ class Network {
 
  private:
   class Endpoint;
-  class Wire;
+  class MemoryStream;
 
   struct Packet {
     std::vector<std::byte> bytes;

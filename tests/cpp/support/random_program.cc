@@ -94,7 +94,7 @@ void RandomProgram::toggle_set(const std::vector<int>& ranks) {
 
 Exercise RandomProgram::draw_exercise(int index, const std::vector<int>& joined) {
   const auto& [id, members] = *std::next(sets_.begin(), draw(sets_.size()));
-  // The first two are those that can do without a rank.
+  // Only the first two collectives support joined ranks.
   Exercise exercise{.collective = kDataCollectives[draw(joined.empty() ? 8 : 2)],
                     .dtypes = {},
                     .rows = draw(8) == 0 ? 40 : draw(4),

@@ -8,7 +8,8 @@
 
 namespace roundel::test {
 
-/// All ranks draw the same program from a seed, and each runs it in an order of its own.
+/// A random test program. All ranks generate the same one from a seed, and each submits its
+/// operations in a different order.
 class RandomProgram {
  public:
   /// `threads` is kept at the number of this rank's threads that could call the runtime.
@@ -19,8 +20,8 @@ class RandomProgram {
   void run_phase();
   /// Ten operations, of which exactly those that need the rank that has left must fail.
   void run_without(int leaver);
-  /// Operations that can never match: each member of some set waits for another name, or on a
-  /// sender that waits too. The other ranks wait for the members.
+  /// Submits operations that can never match: the members of some set wait on different names, or
+  /// each waits to receive from another. The other ranks wait for those members.
   void run_into_deadlock();
 
  private:

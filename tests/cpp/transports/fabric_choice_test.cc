@@ -9,7 +9,7 @@
 namespace roundel::test {
 namespace {
 
-/// It takes 10 ms over each 64 KiB, which no load on the machine makes of loopback TCP.
+/// Takes 10 ms for each 64 KiB, which is slower than loopback TCP under any load.
 class SlowFabric final : public Fabric {
  public:
   explicit SlowFabric(std::unique_ptr<Fabric> inner) : inner_(std::move(inner)) {}
@@ -36,7 +36,7 @@ class SlowFabric final : public Fabric {
   std::unique_ptr<Fabric> inner_;
 };
 
-TEST_CASE("Data keeps off an MPI that measures slower than TCP") {
+TEST_CASE("Data avoids an MPI that measures slower than TCP") {
   Network network(1);
   JobOptions options = spread_over("ab");
   options.settings = {{"ROUNDEL_TRANSPORT", "auto"}};

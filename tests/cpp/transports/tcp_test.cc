@@ -6,7 +6,7 @@
 #include <fstream>
 #include "base/net/message_socket.h"
 #include "base/net/socket_io.h"
-#include "control/connect/directory.h"
+#include "control/connect/address_book.h"
 #include "control/health/exit_notice.h"
 #include "support/catch.h"
 #include "support/expect.h"
@@ -16,7 +16,7 @@ namespace {
 
 IpAddress ip(const char* text) { return IpAddress::parse(text).value_or(IpAddress()); }
 
-std::vector<std::string> chosen_names(std::string_view wish) {
+std::vector<std::string> chosen_names(std::string_view iface) {
   constexpr int kVirtual = std::numeric_limits<int>::max();
   const std::vector<Interface> all{{"lo", ip("127.0.0.1"), 8, 0, kVirtual},
                                    {"docker0", ip("172.17.0.1"), 16, 10000, kVirtual},
@@ -25,13 +25,13 @@ std::vector<std::string> chosen_names(std::string_view wish) {
                                    {"far", ip("10.1.0.5"), 24, 100000, 4},
                                    {"near", ip("10.1.128.5"), 24, 100000, 2},
                                    {"unplugged", ip("10.3.0.5"), 24, 100000, 1, false}};
-  std::vector<std::string> verdicts;
+  std::vector<std::string> notes;
   std::vector<std::string> names;
-  for (const Interface& one : choose_interfaces(all, wish, verdicts)) names.push_back(one.name);
+  for (const Interface& one : choose_interfaces(all, iface, notes)) names.push_back(one.name);
   return names;
 }
 
-TEST_CASE("Interfaces are offered by speed and nearness, unless the user lists them") {
+TEST_CASE("Interfaces are ordered by speed and distance, unless the user lists them") {
   using Chosen = std::vector<std::string>;
   CHECK(chosen_names("") == Chosen{"near", "far", "eth1", "eth0", "docker0"});
   CHECK(chosen_names("ETH0 , far") == Chosen{"eth0", "far"});
@@ -40,8 +40,9 @@ TEST_CASE("Interfaces are offered by speed and nearness, unless the user lists t
   CHECK(chosen_names("^docker*,10.1.0.0/16") == Chosen{"eth1", "eth0"});
   expect_error(ErrorCode::invalid_argument, {"unplugged 10.3.0.5: rejected, it is down"},
                [] { chosen_names("unplugged"); });
-  for (const char* wish : {"10.0.0.0/33", "10.0.0.0/", "eth0/8", "10.0.0.0/8x"}) {
-    expect_error(ErrorCode::invalid_argument, {wish, "not a subnet"}, [&] { chosen_names(wish); });
+  for (const char* iface : {"10.0.0.0/33", "10.0.0.0/", "eth0/8", "10.0.0.0/8x"}) {
+    expect_error(ErrorCode::invalid_argument, {iface, "not a subnet"},
+                 [&] { chosen_names(iface); });
   }
 }
 
@@ -75,9 +76,9 @@ TEST_CASE("A bond, a VLAN or a bridge is as fast and as near as the hardware und
     speeds.push_back(link.megabits);
   }
   CHECK(speeds == std::vector{10000, 1000, 1000, 200000, 200000});
-  std::vector<std::string> verdicts;
+  std::vector<std::string> notes;
   std::vector<std::string> names;
-  for (const Interface& one : choose_interfaces(all, "", verdicts)) names.push_back(one.name);
+  for (const Interface& one : choose_interfaces(all, "", notes)) names.push_back(one.name);
   CHECK(names == std::vector<std::string>{"bond0", "vlan7", "eno1", "br0", "docker0"});
 }
 
@@ -119,48 +120,50 @@ void fuzz_decoder(const Message& valid) {
   CHECK(refused > 100);
 }
 
-TEST_CASE("A damaged listing or notice is refused, or read within its bounds") {
-  fuzz_decoder(Listing{4711, {{"eth0", ip("10.0.0.1")}, {"ib0", ip("fd00::1")}}});
+TEST_CASE("A damaged address list or exit notice is refused, or read within its bounds") {
+  fuzz_decoder(ListenAddresses{4711, {{"eth0", ip("10.0.0.1")}, {"ib0", ip("fd00::1")}}});
   ExitNotice notice{3, {Failure::Kind::failed, 2, "node7", 4711, "it fell over"}};
   notice.rounds[{2, {0, 3}}] = 7;
   notice.rounds[{ChannelKey::kPairUp, {1, 3}}] = 9;
   fuzz_decoder(notice);
 }
 
-/// What a conversation makes of these bytes, from a peer that then hangs up.
-std::vector<std::string> overhear(const std::string& bytes) {
+/// The messages that a `MessageSocket` yields for these bytes, from a peer that then disconnects.
+std::vector<std::string> received_messages(const std::string& bytes) {
   const Socket listener = Socket::listen(IpAddress::loopback(), 0);
   Socket peer = Socket::connect(IpAddress::loopback(), listener.port());
   Socket socket;
   while (!socket) socket = listener.accept();
-  while (send_some(peer.descriptor(), bytes) != bytes.size() && !bytes.empty())
+  while (send_some(peer.descriptor(), bytes) != bytes.size() && !bytes.empty()) {
     std::this_thread::yield();
+  }
   shutdown(peer.get(), SHUT_WR);
 
-  std::promise<std::vector<std::string>> heard;
+  std::promise<std::vector<std::string>> received;
   Reactor reactor([](const Error& /*error*/) { std::abort(); });
-  const auto listen = [](MessageSocket conversation, auto& result) -> Task<> {
+  const auto listen = [](MessageSocket connection, auto& result) -> Task<> {
     std::vector<std::string> messages;
-    while (!conversation.has_ended()) {
-      co_await until([&] { return conversation.has_message_or_ended(); });
-      while (auto message = conversation.take_message()) messages.push_back(*message);
+    while (!connection.has_ended()) {
+      co_await until([&] { return connection.has_message_or_ended(); });
+      while (auto message = connection.take_message()) messages.push_back(*message);
     }
     result.set_value(messages);
   };
-  auto result = heard.get_future();
-  reactor.spawn(listen(MessageSocket(reactor, std::move(socket)), heard));
+  auto result = received.get_future();
+  reactor.spawn(listen(MessageSocket(reactor, std::move(socket)), received));
   return result.get();
 }
 
-TEST_CASE("A conversation yields whole messages, and nothing of a damaged or oversized one") {
+TEST_CASE("A message socket yields whole messages, and nothing of a damaged or oversized one") {
   const std::string valid = Writer().put_text("one").put_text("").put_text("three").bytes();
-  CHECK(overhear(valid) == std::vector<std::string>{"one", "", "three"});
-  CHECK(overhear(Writer().put_text("one").put(0xffffffffU).put_text("x").bytes()).size() == 1);
+  CHECK(received_messages(valid) == std::vector<std::string>{"one", "", "three"});
+  CHECK(received_messages(Writer().put_text("one").put(0xffffffffU).put_text("x").bytes()).size() ==
+        1);
   std::mt19937 random(2);
   for (int trial = 0; trial < 100; ++trial) {
     const std::string bytes = damaged(valid, random);
     Writer again;
-    for (const std::string& message : overhear(bytes)) again.put_text(message);
+    for (const std::string& message : received_messages(bytes)) again.put_text(message);
     REQUIRE(bytes.starts_with(again.view()));
   }
 }

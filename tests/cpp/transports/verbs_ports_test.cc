@@ -38,15 +38,15 @@ Port infiniband_port(const std::string& device) {
 
 /// The choice, such as "mlx5_0:1 GID 5", or else the error.
 std::string outcome(const std::vector<Port>& ports, const VerbsOptions& options = {}) {
-  std::vector<std::string> verdicts;
+  std::vector<std::string> notes;
   std::string text;
   try {
-    const Choice choice = choose_port(ports, options, verdicts);
+    const PortChoice choice = choose_port(ports, options, notes);
     text = choice.port.name() + (choice.gid ? " GID " + std::to_string(choice.gid->index) : "");
   } catch (const Error& error) {
     text = error.what();
   }
-  CHECK(verdicts.size() == ports.size());
+  CHECK(notes.size() == ports.size());
   return text;
 }
 
@@ -83,13 +83,13 @@ TEST_CASE("verbs passes over GIDs that cannot be read, unless one is asked for")
   CHECK(outcome({port, roce_port("b", 10)}) == "b:1 GID 5");
 }
 
-TEST_CASE("verbs takes InfiniBand, then the fastest port, then the nearest, in turns") {
+TEST_CASE("verbs prefers InfiniBand, then speed, then distance, and then goes round-robin") {
   std::vector<Port> ports{roce_port("far"), roce_port("slow", 25), roce_port("x"), roce_port("y")};
   VerbsOptions options;
   options.distances = {{"slow", 0}, {"x", 1}, {"y", 1}, {"far", 4}};
   for (const char* expected : {"x:1 GID 5", "y:1 GID 5", "x:1 GID 5"}) {
     CHECK(outcome(ports, options) == expected);
-    ++options.turn;
+    ++options.round_robin_index;
   }
   ports[0].gigabits = 400;
   CHECK(outcome(ports, options) == "far:1 GID 5");

@@ -24,7 +24,7 @@ struct SlotModel {
   std::string read(int tag, std::size_t size) {
     std::string bytes(size, '\0');
     const iovec part{bytes.data(), size};
-    Parts parts({&part, 1});
+    IovecCursor parts({&part, 1});
     if (!inbox.read_frame(tag, parts)) inbox.park_if_full();
     return bytes.substr(0, size - parts.left());
   }
@@ -59,29 +59,29 @@ TEST_CASE("verbs streams keep their bytes, stay bounded and never block each oth
   for (unsigned seed = 0; seed < 20; ++seed) {
     std::mt19937 random(seed);
     SlotModel model(64 * (1 + seed % 3));
-    std::array<std::string, kTags> under_way;
+    std::array<std::string, kTags> in_flight;
     const auto read_some = [&](int tag) {
       const std::string bytes = model.read(tag, 1 + random() % 300);
-      REQUIRE(under_way[tag].starts_with(bytes));
-      under_way[tag].erase(0, bytes.size());
+      REQUIRE(in_flight[tag].starts_with(bytes));
+      in_flight[tag].erase(0, bytes.size());
       return !bytes.empty();
     };
     for (int step = 0; step < 400; ++step) {
       const int tag = static_cast<int>(random() % kTags);
       std::string bytes(1 + random() % 300, '\0');
       for (char& byte : bytes) byte = static_cast<char>(random());
-      under_way[tag] += bytes.substr(0, model.write(tag, bytes));
-      REQUIRE(under_way[tag].size() <= kSlotsPerStream * model.slot_bytes);
+      in_flight[tag] += bytes.substr(0, model.write(tag, bytes));
+      REQUIRE(in_flight[tag].size() <= kSlotsPerStream * model.slot_bytes);
       if (random() % 2 == 0) model.deliver_frames();
       if (random() % 2 == 0) model.deliver_notices();
       if (random() % 3 == 0) read_some(static_cast<int>(random() % kTags));
       if (random() % 20 == 0) {
-        // Whatever the others hold, a stream that has been read dry can be written to.
+        // Whatever the other streams hold, one that has been fully read can be written to.
         model.deliver_frames();
         while (read_some(tag)) {
         }
         model.deliver_notices();
-        REQUIRE(under_way[tag].empty());
+        REQUIRE(in_flight[tag].empty());
         REQUIRE(model.outbox.find_room(tag, 1).bytes == 1);
       }
     }
@@ -97,7 +97,7 @@ TEST_CASE("random verbs notices are refused, or stay within the window") {
     std::ranges::fill(model.window, 'w');
     model.write(1, std::string(200, 'w'));
     for (int step = 0; step < 20; ++step) {
-      // Mostly with small tags and masks, or nearly all would be refused at first sight.
+      // Mostly small tags and masks, since nearly all others would be refused immediately.
       const Notice notice = Notice::decode(random() & (random() % 8 == 0 ? ~0U : 0xc000003f));
       refused += is_refused([&] {
         if (notice.kind != Notice::Kind::frame) return model.outbox.accept(notice);
@@ -117,8 +117,8 @@ TEST_CASE("random verbs notices are refused, or stay within the window") {
 }
 
 TEST_CASE("damaged verbs endpoints are refused, or stay within their limits") {
-  const Endpoint sound{.mtu = 1024, .queue_pair = 7, .slot_bytes = 4096};
-  const std::string bytes(reinterpret_cast<const char*>(&sound), sizeof sound);
+  const Endpoint valid{.mtu = 1024, .queue_pair = 7, .slot_bytes = 4096};
+  const std::string bytes(reinterpret_cast<const char*>(&valid), sizeof valid);
   Port port;
   CHECK(Endpoint::decode(bytes, port, 1).queue_pair == 7);
   CHECK(is_refused([&] { Endpoint::decode(bytes.substr(1), port, 1); }));
@@ -129,7 +129,7 @@ TEST_CASE("damaged verbs endpoints are refused, or stay within their limits") {
     damaged[random() % damaged.size()] = static_cast<char>(random());
     Endpoint seen;
     if (is_refused([&] { seen = Endpoint::decode(damaged, port, 1); })) continue;
-    REQUIRE((seen.version == 1 && seen.queue_pair < 1 << 24 && seen.first_packet < 1 << 24));
+    REQUIRE((seen.version == 1 && seen.queue_pair < 1 << 24 && seen.first_psn < 1 << 24));
     REQUIRE((seen.slot_bytes >= 64 && seen.slot_bytes <= 65536 && 4096 % seen.mtu == 0));
   }
 

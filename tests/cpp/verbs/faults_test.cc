@@ -29,8 +29,8 @@ void check_mentions(const std::string& text, std::initializer_list<const char*> 
 }
 
 /// Two ranks that have exchanged a byte.
-struct Couple {
-  explicit Couple(const std::vector<RankAndSize>& seats) : ranks(seat_ranks(seats)) {
+struct ConnectedPair {
+  explicit ConnectedPair(const std::vector<RankOptions>& configs) : ranks(open_ranks(configs)) {
     for (const int rank : {0, 1}) streams.push_back(ranks[rank].fabric->open(1 - rank, 0));
     in_parallel(2, [&](int rank) {
       ranks[rank].write(*streams[rank], "a");
@@ -50,27 +50,28 @@ struct Couple {
 
 TEST_CASE("a peer that has exited leaves its last bytes, and then silence", "[.exit]") {
   // Not through rxe1, whose packets other tests count meanwhile.
-  Couple couple({{"rxe0"}, {"rxe0"}});
+  ConnectedPair pair({{"rxe0"}, {"rxe0"}});
   const std::string bytes = noise(250'000, 2);
-  couple.ranks[1].write(*couple.streams[1], bytes);
-  couple.flush(1);
-  couple.streams[1].reset();
-  couple.ranks[1].fabric.reset();
+  pair.ranks[1].write(*pair.streams[1], bytes);
+  pair.flush(1);
+  pair.streams[1].reset();
+  pair.ranks[1].fabric.reset();
 
-  // Reading gives slots back to nobody. The retries and the grace are over after 13 s.
-  CHECK((couple.ranks[0].read(*couple.streams[0], bytes.size()) == bytes));
+  // Reading returns slots to a peer that has exited. The retries and the grace period end after 13
+  // s.
+  CHECK((pair.ranks[0].read(*pair.streams[0], bytes.size()) == bytes));
   int wakes = 0;
   for (const auto end = after(Seconds(14)); Clock::now() < end;) {
-    REQUIRE(!couple.streams[0]->is_readable());
-    wakes += couple.ranks[0].sleep(std::chrono::seconds(1));
+    REQUIRE(!pair.streams[0]->is_readable());
+    wakes += pair.ranks[0].sleep(std::chrono::seconds(1));
   }
   CHECK(wakes < 10);
-  CHECK(couple.streams[0]->is_flushed());
+  CHECK(pair.streams[0]->is_flushed());
 }
 
 TEST_CASE("a cut wire is an error that names the peer and the port", "[.cut]") {
-  Couple asking({{"rxe2"}, {"rxe3"}});
-  Couple blocked({{"rxe2", 100}, {"rxe3", 100}});
+  ConnectedPair asking({{"rxe2"}, {"rxe3"}});
+  ConnectedPair blocked({{"rxe2", 100}, {"rxe3", 100}});
   const std::string bytes(1 << 16, 'b');
   while (try_write(*blocked.streams[1], bytes) > 0) blocked.flush(1);
   for (const std::string name : {"veth2", "veth3"}) {
@@ -100,15 +101,15 @@ TEST_CASE("a port that is down is passed over, or else explained", "[.start]") {
   VerbsOptions options;
   options.sideband = &sideband;
   options.device = "down0,rxe1";
-  std::vector<std::string> verdicts;
-  built_module().open(options, verdicts);
-  check_mentions(verdicts.back(), {"rxe1:1: chosen", "GID 1 = 192.0.2.2, RoCE v2", "MTU 1024"});
-  check_mentions(verdicts.front(), {"down0:1: rejected", "is down"});
-  check_mentions(error_of([] { seat_ranks({{"down0"}}); }), {"down0:1", "is down", "ip link"});
+  std::vector<std::string> notes;
+  built_module().open(options, notes);
+  check_mentions(notes.back(), {"rxe1:1: chosen", "GID 1 = 192.0.2.2, RoCE v2", "MTU 1024"});
+  check_mentions(notes.front(), {"down0:1: rejected", "is down"});
+  check_mentions(error_of([] { open_ranks({{"down0"}}); }), {"down0:1", "is down", "ip link"});
   check_mentions(built_module().describe(), {"down0:1 (RoCE, down)", "rxe0:1 (RoCE, active"});
 
   options.gid_index = 200;
-  check_mentions(error_of([&] { built_module().open(options, verdicts); }),
+  check_mentions(error_of([&] { built_module().open(options, notes); }),
                  {"no GID 200", "ROUNDEL_RDMA_GID_INDEX"});
 }
 
@@ -117,7 +118,7 @@ TEST_CASE("5 MiB of locked memory suffice, and too little is explained", "[.star
   const auto start_with = [](rlim_t bytes) {
     const rlimit limit{bytes, RLIM_INFINITY};
     REQUIRE(setrlimit(RLIMIT_MEMLOCK, &limit) == 0);
-    return error_of([] { seat_ranks({{"rxe0"}}); });
+    return error_of([] { open_ranks({{"rxe0"}}); });
   };
   check_mentions(start_with(0), {"rxe0:1", "memlock", "ulimit -l"});
   check_mentions(start_with(64 << 10), {"rxe0:1", "is 64 KiB", "ulimit -l"});
@@ -126,7 +127,7 @@ TEST_CASE("5 MiB of locked memory suffice, and too little is explained", "[.star
 }
 
 TEST_CASE("garbage in place of an endpoint is an error", "[.start]") {
-  auto ranks = seat_ranks({{"rxe0"}, {"rxe1"}});
+  auto ranks = open_ranks({{"rxe0"}, {"rxe1"}});
   const std::string garbage = noise(100, 3);
   REQUIRE(send(ranks[1].sideband.sockets[0].get(), garbage.data(), garbage.size(), 0) == 100);
   check_mentions(error_of([&] { ranks[0].read(*ranks[0].fabric->open(1, 0), 1); }),

@@ -98,19 +98,19 @@ std::string Rank::read(Stream& stream, std::size_t size) {
   return bytes;
 }
 
-std::vector<Rank> seat_ranks(const std::vector<RankAndSize>& seats) {
-  std::vector<Rank> ranks(seats.size());
+std::vector<Rank> open_ranks(const std::vector<RankOptions>& configs) {
+  std::vector<Rank> ranks(configs.size());
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     for (int peer = 0; peer < rank; ++peer) {
       ranks[rank].sideband.link(peer, ranks[peer].sideband, rank);
     }
     VerbsOptions options;
-    options.rank = options.turn = rank;
-    options.device = seats[rank].device;
-    options.expected_peers = seats[rank].expected_peers;
+    options.rank = options.round_robin_index = rank;
+    options.device = configs[rank].device;
+    options.expected_peers = configs[rank].expected_peers;
     options.sideband = &ranks[rank].sideband;
-    std::vector<std::string> verdicts;
-    ranks[rank].fabric = built_module().open(options, verdicts).fabric;
+    std::vector<std::string> notes;
+    ranks[rank].fabric = built_module().open(options, notes).fabric;
   }
   return ranks;
 }

@@ -1,4 +1,4 @@
-// Ranks of one process, each with a verbs fabric of its own, and socket pairs as their sideband.
+// Ranks within one process, each with its own verbs fabric, and socket pairs as their sideband.
 #pragma once
 
 #include <chrono>
@@ -22,7 +22,7 @@ class Sideband final : public Fabric {
   std::unique_ptr<Stream> open(int peer, int tag) override;
   bool prepare_to_sleep(std::vector<pollfd>& watched) override;
 
-  /// This side knows the other as `peer`, and is known to it as `self`.
+  /// Connects two sidebands. This side calls the other `peer`, and the other calls this one `self`.
   void link(int peer, Sideband& other, int self);
 
   std::map<int, Descriptor> sockets;
@@ -32,26 +32,26 @@ class Sideband final : public Fabric {
 };
 
 struct Rank {
-  /// Repeats `step` until it returns true, and sleeps in between as the runtime would. Returns how
-  /// often it slept. A sleep that nothing ends within `deadline` is a lost wake-up, and throws.
-  int wait_until(const std::function<bool()>& step, std::chrono::seconds deadline = kPatience);
+  /// Repeats `step` until it returns true, sleeping in between as the runtime would. Returns the
+  /// number of sleeps. A sleep that lasts for all of `deadline` is a lost wake-up, and throws.
+  int wait_until(const std::function<bool()>& step, std::chrono::seconds deadline = kTimeout);
   /// Returns whether something ended the sleep.
   bool sleep(std::chrono::milliseconds limit);
 
   void write(Stream& stream, std::string_view bytes);
   std::string read(Stream& stream, std::size_t size);
 
-  static constexpr std::chrono::seconds kPatience{60};
+  static constexpr std::chrono::seconds kTimeout{60};
   Sideband sideband;
   std::unique_ptr<Fabric> fabric;
 };
 
-struct RankAndSize {
+struct RankOptions {
   std::string device;
   int expected_peers = 1;
 };
 
-std::vector<Rank> seat_ranks(const std::vector<RankAndSize>& seats);
+std::vector<Rank> open_ranks(const std::vector<RankOptions>& configs);
 
 /// Runs `body` for each index on a thread of its own, and passes the first exception on.
 void in_parallel(std::size_t count, const std::function<void(int)>& body);

@@ -1,5 +1,5 @@
-// These need the devices of tests/testbed/rdma-vm. tests/python/transports/test_verbs.py runs them
-// there.
+// These need the devices of tests/testbed/rdma-vm. They are run there by
+// tests/python/transports/test_verbs.py.
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -36,8 +36,8 @@ struct Flow {
   std::size_t done = 0;
 };
 
-struct MessageSocket {
-  /// Returns once all calls come up short, and says whether all is done.
+struct TestStream {
+  /// Moves bytes until no call makes full progress, and returns whether both directions are done.
   bool advance(std::mt19937& random) {
     while (out.move(random, [&](auto& parts) { return stream->write(parts); }) ||
            in.move(random, [&](auto& parts) { return stream->read(parts); })) {
@@ -53,11 +53,11 @@ struct MessageSocket {
 
 /// Every rank sends `size` bytes to every other under each tag. Returns how many streams were
 /// wrong.
-int converse(std::vector<Rank>& ranks, const std::vector<int>& tags, std::size_t size) {
+int exchange_all(std::vector<Rank>& ranks, const std::vector<int>& tags, std::size_t size) {
   std::atomic<int> wrong = 0;
   in_parallel(ranks.size(), [&](int rank) {
     std::mt19937 random(rank);
-    std::vector<MessageSocket> all;
+    std::vector<TestStream> all;
     for (int peer = 0; peer < std::ssize(ranks); ++peer) {
       for (const int tag : peer == rank ? std::vector<int>{} : tags) {
         all.push_back({ranks[rank].fabric->open(peer, tag),
@@ -70,7 +70,7 @@ int converse(std::vector<Rank>& ranks, const std::vector<int>& tags, std::size_t
       std::ranges::shuffle(all, random);
       return std::ranges::count_if(all, [&](auto& one) { return !one.advance(random); }) == 0;
     });
-    for (const MessageSocket& one : all) wrong += one.in.bytes != one.expected;
+    for (const TestStream& one : all) wrong += one.in.bytes != one.expected;
   });
   return wrong;
 }
@@ -87,20 +87,20 @@ long pinned_kibibytes() {
 }  // namespace
 
 TEST_CASE("random traffic arrives intact, through large and small windows", "[traffic]") {
-  auto ranks = seat_ranks({{"rxe0", 1}, {"rxe1", 6}, {"rxe0", 40}});
-  CHECK(converse(ranks, {0, 1, 77, Fabric::kTagLimit - 1}, 200'000) == 0);
+  auto ranks = open_ranks({{"rxe0", 1}, {"rxe1", 6}, {"rxe0", 40}});
+  CHECK(exchange_all(ranks, {0, 1, 77, Fabric::kTagLimit - 1}, 200'000) == 0);
   // Each rank has its 4 MiB, whatever it has done.
   CHECK(pinned_kibibytes() == 3 * 4096);
 }
 
 TEST_CASE("random traffic arrives intact through the smallest windows", "[traffic]") {
-  auto ranks = seat_ranks({{"rxe0", 5000}, {"rxe1", 5000}});
-  CHECK(converse(ranks, {3, 4, 5}, 5000) == 0);
+  auto ranks = open_ranks({{"rxe0", 5000}, {"rxe1", 5000}});
+  CHECK(exchange_all(ranks, {3, 4, 5}, 5000) == 0);
 }
 
 TEST_CASE("full streams hold a bounded amount, and hold up no other", "[traffic]") {
   constexpr int kFull = 6;
-  auto ranks = seat_ranks({{"rxe0", 20}, {"rxe1", 20}});
+  auto ranks = open_ranks({{"rxe0", 20}, {"rxe1", 20}});
   const std::string bytes = noise(1 << 17, 1);
   std::vector<std::size_t> held(kFull);
   std::vector<std::string> arrived;
@@ -132,9 +132,10 @@ TEST_CASE("full streams hold a bounded amount, and hold up no other", "[traffic]
   }
 }
 
-TEST_CASE("a rank that is away loses nothing of what 100 peers send", "[traffic]") {
-  // One fabric plays all the peers. Together they send more than the other has receives for.
-  auto ranks = seat_ranks({{"rxe0", 100}, {"rxe1", 100}});
+TEST_CASE("a rank that is not polling loses nothing of what 100 peers send", "[traffic]") {
+  // One fabric acts as all the peers. Together they send more messages than there are posted
+  // receives.
+  auto ranks = open_ranks({{"rxe0", 100}, {"rxe1", 100}});
   std::array<std::vector<std::unique_ptr<Stream>>, 2> streams;
   for (int peer = 2; peer < 102; ++peer) {
     ranks[0].sideband.link(peer, ranks[1].sideband, peer);
@@ -161,21 +162,21 @@ TEST_CASE("a rank that is away loses nothing of what 100 peers send", "[traffic]
 }
 
 TEST_CASE("ranks that all write before they read get connected", "[traffic]") {
-  auto ranks = seat_ranks({{"rxe0"}, {"rxe1"}, {"rxe1"}});
-  std::vector<std::string> heard(3);
+  auto ranks = open_ranks({{"rxe0"}, {"rxe1"}, {"rxe1"}});
+  std::vector<std::string> received(3);
   in_parallel(3, [&](int index) {
     Rank& rank = ranks[index];
     const auto next = rank.fabric->open((index + 1) % 3, 0);
     const auto previous = rank.fabric->open((index + 2) % 3, 0);
     rank.write(*next, std::to_string(index));
-    heard[index] = rank.read(*previous, 1);
+    received[index] = rank.read(*previous, 1);
     rank.wait_until([&] { return next->is_flushed(); });
   });
-  CHECK(heard == std::vector<std::string>{"2", "0", "1"});
+  CHECK(received == std::vector<std::string>{"2", "0", "1"});
 }
 
 TEST_CASE("waiting ranks sleep until they can go on", "[traffic]") {
-  auto ranks = seat_ranks({{"rxe0"}, {"rxe1"}});
+  auto ranks = open_ranks({{"rxe0"}, {"rxe1"}});
   const auto early = ranks[0].fabric->open(1, 0);
   const auto falls_asleep = [&](auto short_call) {
     for (int wakes = 0; wakes < 50; ++wakes) {
@@ -208,8 +209,8 @@ TEST_CASE("waiting ranks sleep until they can go on", "[traffic]") {
 }
 
 TEST_CASE("a forked child does the parent no harm", "[traffic]") {
-  auto ranks = seat_ranks({{"rxe0"}, {"rxe1"}});
-  CHECK(converse(ranks, {0}, 50'000) == 0);
+  auto ranks = open_ranks({{"rxe0"}, {"rxe1"}});
+  CHECK(exchange_all(ranks, {0}, 50'000) == 0);
   auto stream = ranks[0].fabric->open(1, 1);
   const pid_t child = fork();
   if (child == 0) {
@@ -217,11 +218,11 @@ TEST_CASE("a forked child does the parent no harm", "[traffic]") {
     ranks.clear();
     _exit(0);
   }
-  CHECK(converse(ranks, {2}, 50'000) == 0);
+  CHECK(exchange_all(ranks, {2}, 50'000) == 0);
   int status = -1;
   waitpid(child, &status, 0);
   CHECK(status == 0);
-  CHECK(converse(ranks, {3}, 50'000) == 0);
+  CHECK(exchange_all(ranks, {3}, 50'000) == 0);
 }
 
 }  // namespace roundel::verbs

@@ -1,4 +1,4 @@
-// Lists of stretches of memory, as scatter-gather calls take them.
+// Helpers for scatter-gather lists (arrays of iovec).
 #pragma once
 
 #include <sys/uio.h>
@@ -44,5 +44,43 @@ inline void copy_to_parts(std::span<const std::byte> from, std::span<const iovec
     from = from.subspan(part.iov_len);
   });
 }
+
+/// A cursor into a scatter-gather list, which advances as bytes are copied out of or into it.
+class IovecCursor {
+ public:
+  explicit IovecCursor(std::span<const iovec> parts)
+      : part_(parts.begin()), left_(total_bytes(parts)) {}
+
+  std::size_t left() const { return left_; }
+  void gather(char* target, std::size_t size) {
+    advance(size, [&](char* own, std::size_t at, std::size_t count) {
+      std::memcpy(target + at, own, count);
+    });
+  }
+  void scatter(const char* source, std::size_t size) {
+    advance(size, [&](char* own, std::size_t at, std::size_t count) {
+      std::memcpy(own, source + at, count);
+    });
+  }
+
+ private:
+  void advance(std::size_t size, auto copy) {
+    left_ -= size;
+    for (std::size_t at = 0; at < size;) {
+      const std::size_t count = std::min(size - at, part_->iov_len - offset_);
+      copy(static_cast<char*>(part_->iov_base) + offset_, at, count);
+      at += count;
+      offset_ += count;
+      if (offset_ == part_->iov_len) {
+        ++part_;
+        offset_ = 0;
+      }
+    }
+  }
+
+  std::span<const iovec>::iterator part_;
+  std::size_t offset_ = 0;
+  std::size_t left_;
+};
 
 }  // namespace roundel

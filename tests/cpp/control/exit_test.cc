@@ -1,3 +1,5 @@
+// Failures and clean exits of ranks, over shared memory and over a simulated network.
+
 #include <atomic>
 
 #include <unistd.h>
@@ -30,7 +32,7 @@ TEST_CASE("A rank that leaves cleanly fails only the operations that need it") {
   });
 }
 
-TEST_CASE("A rank's exit is heard although all that it was connected to have left") {
+TEST_CASE("A rank's exit notice arrives even if all its heartbeat peers have exited") {
   std::atomic<int> gone = 0;
   on_hosts("aaaabbbb", [&](Runtime& runtime) {
     const int with = runtime.add_process_set({0, 3, 6});
@@ -112,11 +114,11 @@ TEST_CASE("A rank that is too busy to sleep still learns of a failure") {
   });
 }
 
-TEST_CASE("Shutting down finishes what nobody has waited for") {
+TEST_CASE("Shutting down finishes operations that were never waited for") {
   std::atomic<int> submitted = 0;
   const RankBody body = [&](Runtime& runtime) {
     const Handle handle = runtime.submit(sum_request(1));
-    // A shutdown has little patience with a rank that is late.
+    // Shutdown waits only briefly for a rank that is late.
     const int everyone = (submitted++ / 3 + 1) * 3;
     sleep_until([&] { return submitted >= everyone; });
     runtime.shutdown();

@@ -1,13 +1,13 @@
-#include "control/bootstrap/star.h"
+#include "control/bootstrap/star_bootstrap.h"
 
 #include "base/errors.h"
 #include "base/failure.h"
 #include "base/wire.h"
-#include "control/bootstrap/notice.h"
+#include "control/bootstrap/rendezvous_messages.h"
 
 namespace roundel {
 
-std::vector<std::string> Star::allgather(const std::string& message) {
+std::vector<std::string> StarBootstrap::allgather(const std::string& message) {
   if (rank() != 0) {
     send(0, message);
     return decode_messages(receive(0), size());
@@ -19,18 +19,18 @@ std::vector<std::string> Star::allgather(const std::string& message) {
   return decode_messages(all.view(), size());
 }
 
-void Star::send(int member, std::string_view message) {
-  if (!connection_to(member).send(message, deadline_)) give_up_on(member);
+void StarBootstrap::send(int member, std::string_view message) {
+  if (!connection_to(member).send(message, deadline_)) fail_for_rank(member);
 }
 
-std::string Star::receive(int member) {
-  constexpr std::size_t kLongestMessage = 64 << 20;
-  std::optional<std::string> message = connection_to(member).receive(kLongestMessage, deadline_);
-  if (!message) give_up_on(member);
+std::string StarBootstrap::receive(int member) {
+  constexpr std::size_t kMaxMessageBytes = 64 << 20;
+  std::optional<std::string> message = connection_to(member).receive(kMaxMessageBytes, deadline_);
+  if (!message) fail_for_rank(member);
   return std::move(*message);
 }
 
-void Star::give_up_on(int member) const {
+void StarBootstrap::fail_for_rank(int member) const {
   const char* what = Clock::now() >= deadline_.time
                          ? "did not answer within ROUNDEL_START_TIMEOUT"
                          : "broke off during start-up; its own error says why";
