@@ -7,6 +7,7 @@ import os
 import secrets
 import shlex
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ from roundel_launcher.commands import run
 from roundel_launcher.commands.tune.table import Timing, size_text, tuning_file
 from roundel_launcher.common.errors import LaunchError
 
-MOST_ROUNDS = 100
+MAX_ROUNDS = 100
 LARGEST_SIZES = {size_text(1 << shift): 1 << shift for shift in range(10, 31)}
 
 
@@ -52,15 +53,15 @@ def define(parser: argparse.ArgumentParser) -> None:
 def _tune(options: argparse.Namespace) -> int:
     if options.num_proc < 2:
         raise LaunchError(f"-np is {options.num_proc}, but tuning takes at least 2 ranks")
-    if not 1 <= options.rounds <= MOST_ROUNDS:
-        raise LaunchError(f"--rounds is {options.rounds}, but it must be from 1 to {MOST_ROUNDS}")
-    with _draft_of(options.output):
-        pass  # A path that cannot be written shows now, and not after the measurements.
+    if not 1 <= options.rounds <= MAX_ROUNDS:
+        raise LaunchError(f"--rounds is {options.rounds}, but it must be from 1 to {MAX_ROUNDS}")
+    with _temporary_beside(options.output):
+        pass  # Fail on a path that cannot be written now, not after the measurements.
     origin = f"Measured by Roundel {__version__} on {datetime.date.today()}."
     table = tuning_file(_measure(options), origin)
-    with _draft_of(options.output) as draft:
-        draft.write_text(table)
-        draft.replace(os.path.realpath(options.output))
+    with _temporary_beside(options.output) as temporary:
+        temporary.write_text(table)
+        temporary.replace(os.path.realpath(options.output))
     print(table.partition("\n\n")[0])
     path = shlex.quote(str(options.output.absolute()))
     print(f"\nTo use it, let every host see the file, and set ROUNDEL_TUNING_FILE={path}")
@@ -77,17 +78,17 @@ def _measure(options: argparse.Namespace) -> list[Timing]:
     bar = progress.add_task("starting the ranks", total=None)
     timings = []
 
-    def take(line: str) -> None:
+    def on_line(line: str) -> None:
         if timing := Timing.from_line(line):
             timings.append(timing)
-            label = f"{timing.contest.collective} {timing.algorithm} {size_text(timing.size)}"
+            label = f"{timing.case.collective} {timing.algorithm} {size_text(timing.size)}"
             progress.update(bar, advance=1, total=timing.planned, description=f"{label:<29}")
         else:
             console.out(line, end="", highlight=False)
 
     worker = [sys.executable, "-m", "roundel_launcher.commands.tune.worker"]
     worker += [str(options.rounds), str(LARGEST_SIZES[options.max_bytes])]
-    with progress, _diverting_stdout(take):
+    with progress, _capturing_stdout(on_line):
         status = run.launch(options, worker)
     if status != 0 or not timings or len(timings) != timings[0].planned:
         raise LaunchError(
@@ -97,17 +98,17 @@ def _measure(options: argparse.Namespace) -> list[Timing]:
 
 
 @contextlib.contextmanager
-def _diverting_stdout(take: Callable[[str], None]) -> Iterator[None]:
-    """Give `take` each line that reaches this process's standard output, on another thread."""
+def _capturing_stdout(on_line: Callable[[str], None]) -> Iterator[None]:
+    """Pass each line of this process's standard output to `on_line`, on another thread."""
     reading, writing = os.pipe()
-    last_line = secrets.token_hex(16) + "\n"  # A lingering ssh may keep the pipe from ending.
+    sentinel = secrets.token_hex(16) + "\n"  # A lingering ssh may hold the pipe open.
 
     def read() -> None:
         with open(reading, errors="replace") as lines:
             for line in lines:
-                if line.endswith(last_line):
+                if line.endswith(sentinel):
                     return
-                take(line)
+                on_line(line)
 
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
@@ -119,21 +120,18 @@ def _diverting_stdout(take: Callable[[str], None]) -> Iterator[None]:
         os.dup2(stdout, 1)
         os.close(stdout)
         with open(writing, "w") as pipe:
-            pipe.write(last_line)
+            pipe.write(sentinel)
         reader.join()
 
 
 @contextlib.contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    """A new file beside `path`, which can take its place in one step once it is whole."""
+def _temporary_beside(path: Path) -> Iterator[Path]:
+    """A temporary path on the file system of `path`, so that it can replace it atomically."""
     try:
         if path.exists() and not path.is_file():
             raise LaunchError(f"cannot write {path}: it is not a regular file")
-        draft = Path(os.path.realpath(path)).with_name(f".roundel-tuning-{secrets.token_hex(4)}")
-        draft.touch(exist_ok=False)
-        try:
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
+        folder = Path(os.path.realpath(path)).parent
+        with tempfile.TemporaryDirectory(prefix=".roundel-tuning-", dir=folder) as temporary:
+            yield Path(temporary, "table")
     except OSError as error:
         raise LaunchError(f"cannot write {path}: {error.strerror}") from None

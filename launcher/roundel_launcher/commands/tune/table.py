@@ -1,42 +1,47 @@
-"""What `roundel tune` measures, and how timings become a tuning file."""
+"""What `roundel tune` measures, and how the timings become a tuning file."""
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, astuple, dataclass
+from itertools import accumulate
 from statistics import median
+
+from roundel import _core
 
 HEADER = "roundel-tuning 1"
 COLUMNS = "{:<16} {:<7} {:<7} {:<7} {}"
-# Each collective's algorithm for small messages, and its algorithm for large ones.
-ALGORITHMS = {
-    "allreduce": ("one_shot", "two_shot"),
-    "cross_allreduce": ("doubling", "direct"),
-    "cross_broadcast": ("tree", "chain"),
-}
-MOST_DIRECT_HOSTS = 16  # As in the selector. With more, halving takes the place of direct.
 MARK = "roundel-tune-timing "
+MIN_BYTES = 256
 
 
 @dataclass(frozen=True)
-class Contest:
-    """A collective on a layout. Its two algorithms are timed at each size."""
+class Case:
+    """A collective on a number of ranks and hosts, for which the algorithms are compared."""
 
     collective: str
     ranks: int
     hosts: int
 
     @property
-    def algorithms(self) -> tuple[str, str]:
-        small, large = ALGORITHMS[self.collective]
-        return small, "halving" if large == "direct" and self.hosts > MOST_DIRECT_HOSTS else large
+    def algorithms(self) -> dict[str, int]:
+        """Each algorithm's largest message in bytes, in the order of the runtime's table."""
+        rows = _core.algorithms(self.hosts)
+        return {row.name: row.most_bytes for row in rows if row.collective == self.collective}
+
+    def sizes(self, algorithm: str, max_bytes: int) -> list[int]:
+        """The powers of two at which both this algorithm and some other one can run."""
+        limits = self.algorithms
+        largest = min(max_bytes, limits.pop(algorithm), max(limits.values(), default=0))
+        return [MIN_BYTES << step for step in range((largest // MIN_BYTES).bit_length())]
 
 
 @dataclass(frozen=True)
 class Timing:
     """One measurement. It reaches the launcher's host as a line of rank 0's output."""
 
-    contest: Contest
+    case: Case
     algorithm: str
     size: int
     seconds: float
@@ -50,33 +55,38 @@ class Timing:
         if MARK not in line:
             return None
         fields = json.loads(line.partition(MARK)[2])
-        return Timing(**fields | {"contest": Contest(**fields["contest"])})
+        return Timing(**fields | {"case": Case(**fields["case"])})
 
 
-def crossover(times: Sequence[Sequence[float]]) -> int:
-    """How many sizes, from the smallest up, go to the first of two algorithms.
+def choose(times: Iterable[Sequence[float]]) -> list[int]:
+    """Given each size's times by algorithm, return the index of the algorithm for each size.
 
-    There is one threshold, where the least is lost over all sizes in relative terms, so a stray
-    timing cannot make the choice flip back and forth.
+    The index never decreases with size, since the table lists algorithms for small messages first.
+    So one noisy timing cannot make the choice flip back and forth. Among such choices, this is the
+    one with the smallest product of times, which weighs a relative loss equally at every size.
     """
-    gains = [math.log(second / first) for first, second in times]
-    return max(range(len(gains) + 1), key=lambda count: sum(gains[:count]))
+    # best[i] is the cheapest choice for the sizes so far that uses no algorithm after i.
+    best: dict[int, tuple[float, list[int]]] = defaultdict(lambda: (0.0, []))
+    for row in times:
+        ending = [(best[i][0] + math.log(time), [*best[i][1], i]) for i, time in enumerate(row)]
+        best = dict(enumerate(accumulate(ending, min)))
+    return min(best.values())[1]
 
 
 def tuning_file(timings: Sequence[Timing], origin: str) -> str:
-    """The rules, and below them the timings that they rest on."""
-    rules, evidence = [], []
-    for contest in dict.fromkeys(timing.contest for timing in timings):
-        medians = _medians([timing for timing in timings if timing.contest == contest])
-        rules += _rules(contest, medians)
-        evidence += _evidence(contest, medians)
+    """The text of the file: the rules, followed by the measured times as comments."""
+    rules, comments = [], []
+    for case in dict.fromkeys(timing.case for timing in timings):
+        medians = _medians(case, timings)
+        rules += _rules(case, medians)
+        comments += _timing_comments(case, medians)
     lines = [
         HEADER,
         f"# {origin}",
         "# The first rule that fits decides. Where none does, the built-in rules apply.",
         COLUMNS.format("# collective", "ranks", "hosts", "up to", "algorithm"),
         *rules,
-        *evidence,
+        *comments,
     ]
     return "\n".join(lines) + "\n"
 
@@ -88,35 +98,36 @@ def size_text(size: int) -> str:
     return str(size)
 
 
-def _medians(timings: Sequence[Timing]) -> dict[int, list[float]]:
+def _medians(case: Case, timings: Sequence[Timing]) -> dict[int, list[float]]:
+    """By size and algorithm. A size that is too large for an algorithm takes infinitely long."""
+    samples = defaultdict(list)
+    for timing in timings:
+        if timing.case == case:
+            samples[timing.size, timing.algorithm].append(timing.seconds)
     return {
-        size: [
-            median(t.seconds for t in timings if (t.size, t.algorithm) == (size, algorithm))
-            for algorithm in timings[0].contest.algorithms
-        ]
-        for size in sorted({timing.size for timing in timings})
+        size: [median(samples.get((size, name), [math.inf])) for name in case.algorithms]
+        for size, _ in sorted(samples)
     }
 
 
-def _rules(contest: Contest, medians: dict[int, list[float]]) -> list[str]:
-    small, large = contest.algorithms
-    sizes, count = list(medians), crossover(list(medians.values()))
-    choices = [(size_text(sizes[count - 1]), small)] if count > 0 else []
-    # If the first algorithm won to the end, nothing is known of larger sizes.
-    if count < len(sizes):
-        choices.append(("any", large))
-    layout = contest.collective, contest.ranks, contest.hosts
-    return [COLUMNS.format(*layout, *choice) for choice in choices]
+def _rules(case: Case, medians: dict[int, list[float]]) -> list[str]:
+    names = list(case.algorithms)
+    choices = zip(choose(medians.values()), medians, strict=True)
+    up_to = {names[index]: size_text(size) for index, size in choices}
+    # Any other algorithm might lose to a later one at sizes that were not measured.
+    if names[-1] in up_to:
+        up_to[names[-1]] = "any"
+    return [COLUMNS.format(*astuple(case), size, name) for name, size in up_to.items()]
 
 
-def _evidence(contest: Contest, medians: dict[int, list[float]]) -> list[str]:
-    hosts = "one host" if contest.hosts == 1 else f"{contest.hosts} hosts"
+def _timing_comments(case: Case, medians: dict[int, list[float]]) -> list[str]:
+    hosts = "one host" if case.hosts == 1 else f"{case.hosts} hosts"
+    rows = {"size": list(case.algorithms)} | {
+        size_text(size): [f"{time * 1e6:.1f}" if time < math.inf else "-" for time in times]
+        for size, times in medians.items()
+    }
     return [
         "",
-        f"# {contest.collective}, {contest.ranks} ranks on {hosts}: median microseconds",
-        "# {:>6} {:>12} {:>12}".format("size", *contest.algorithms),
-        *(
-            f"# {size_text(size):>6} {first * 1e6:12.1f} {second * 1e6:12.1f}"
-            for size, (first, second) in medians.items()
-        ),
+        f"# {case.collective}, {case.ranks} ranks on {hosts}: median microseconds",
+        *(f"# {size:>6}" + "".join(f" {cell:>12}" for cell in row) for size, row in rows.items()),
     ]

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,8 @@ import pytest
 
 import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, run_command, run_on_ranks
-from roundel_launcher.commands.tune.table import Contest, Timing, tuning_file
+from roundel import _core
+from roundel_launcher.commands.tune.table import Case, Timing, tuning_file
 from testbed import needs_hosts, run_on_hosts
 
 QUICK = ["--rounds", "2", "--max-bytes", "2k"]
@@ -28,19 +30,19 @@ def rules_in(text):
 
 
 def modelled_rules(first, second, seed):
-    """The rules for two cost models, timed with 10% noise and one wild round at every size."""
-    chance, contest = random.Random(seed), Contest("cross_broadcast", 8, 4)
+    """The rules for two cost models, timed with 10% noise and one outlier at every size."""
+    chance, case = random.Random(seed), Case("cross_broadcast", 8, 4)
     timings = []
     for size in (256 << step for step in range(17)):
-        for algorithm, cost in zip(contest.algorithms, (first, second), strict=True):
+        for algorithm, cost in zip(case.algorithms, (first, second), strict=True):
             factors = [chance.uniform(0.9, 1.1) for _ in range(4)] + [chance.uniform(1, 100)]
-            timings += [Timing(contest, algorithm, size, cost(size) * f, 0) for f in factors]
+            timings += [Timing(case, algorithm, size, cost(size) * f, 0) for f in factors]
     return [rule[3:] for rule in rules_in(tuning_file(timings, "a test"))]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_noise_does_not_move_the_threshold(seed):
-    def tree(size):  # It meets `chain` at 92,000 bytes, but is slow at 1K throughout.
+    def tree(size):  # It ties with `chain` at 92,000 bytes, but is slow at 1K throughout.
         return (1000 + 3 * size) * (100 if size == 1024 else 1)
 
     def chain(size):
@@ -49,6 +51,36 @@ def test_noise_does_not_move_the_threshold(seed):
     assert modelled_rules(tree, chain, seed) == [["64K", "tree"], ["any", "chain"]]
     assert modelled_rules(lambda _: 2, lambda _: 1, seed) == [["any", "chain"]]
     assert modelled_rules(lambda _: 1, lambda _: 2, seed) == [["16M", "tree"]]
+
+
+@pytest.mark.parametrize(("hosts", "large"), [(2, "direct"), (16, "direct"), (17, "halving")])
+def test_algorithms_and_sizes_come_from_the_runtimes_table(hosts, large):
+    case = Case("cross_allreduce", hosts, hosts)
+    assert list(case.algorithms) == ["doubling", large]
+    assert [case.sizes(name, 1 << 30)[-1] for name in case.algorithms] == [4 << 20] * 2
+
+
+@pytest.mark.parametrize(
+    ("middle_latency", "rules"),
+    [
+        (3000, [["1K", "small"], ["16K", "middle"], ["any", "large"]]),
+        (10**6, [["1K", "small"], ["any", "large"]]),
+    ],
+)
+def test_any_number_of_algorithms_is_compared(monkeypatch, middle_latency, rules):
+    limits = {"small": 1024, "middle": 1 << 40, "large": 1 << 40}
+    rows = [SimpleNamespace(collective="allreduce", name=n, most_bytes=limits[n]) for n in limits]
+    monkeypatch.setattr(_core, "algorithms", lambda _hosts: rows)
+    latencies = {"small": 0, "middle": middle_latency, "large": 25_000}
+    case = Case("allreduce", 4, 1)
+    timings = [
+        Timing(case, name, size, latencies[name] + size * (1 if name == "large" else 2), 0)
+        for name in case.algorithms
+        for size in case.sizes(name, 1 << 20)
+    ]
+    text = tuning_file(timings, "a test")
+    assert [rule[3:] for rule in rules_in(text)] == rules
+    assert re.search(r"(?m)^# +2K +- +[\d.]+ +[\d.]+$", text)
 
 
 def test_tune_writes_a_file_that_loads(tmp_path):
@@ -68,13 +100,14 @@ def test_tune_writes_a_file_that_loads(tmp_path):
 
 
 def test_the_worker_times_every_algorithm_on_unequal_hosts():
-    script = 'ROUNDEL_HOST_ID=$((ROUNDEL_RANK > 0)) exec "$0" -m roundel_launcher.commands.tune.worker 1 256'
+    worker = "roundel_launcher.commands.tune.worker"
+    script = f'ROUNDEL_HOST_ID=$((ROUNDEL_RANK > 0)) exec "$0" -m {worker} 1 256'
     result = run_command(
         [*ROUNDEL, "run", "-np", 3, "--no-mpi", "sh", "-c", script, sys.executable]
     )
     assert_succeeded(result)
     timings = [Timing.from_line(line) for line in result.stdout.splitlines()]
-    assert [(t.contest.ranks, t.contest.hosts, t.algorithm) for t in timings] == [
+    assert [(t.case.ranks, t.case.hosts, t.algorithm) for t in timings] == [
         *((2, 1, name) for name in ("one_shot", "two_shot")),
         *((3, 2, name) for name in ("doubling", "direct", "tree", "chain")),
     ]
