@@ -1,4 +1,4 @@
-"""`roundel info`: what this installation has, and how it is set."""
+"""`roundel info`: shows the version, the available backends and the current settings."""
 
 import argparse
 from pathlib import Path

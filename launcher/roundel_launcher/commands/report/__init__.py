@@ -54,15 +54,14 @@ def _is_timeline(path: Path) -> bool:
         return file.read(256).lstrip().startswith("[")
 
 
-# The rest is imported late, so that the other commands start without it and without NumPy.
+# These import lazily, so that the other commands do not pay for loading NumPy.
 def _explain_dumps(options: argparse.Namespace) -> None:
-    from roundel_launcher.commands.report import diagnosis as verdict
-    from roundel_launcher.commands.report import dumps
+    from roundel_launcher.commands.report import diagnosis, dumps
 
     collection = dumps.read(options.paths)
     if options.output:
         raise LaunchError("--output is for a timeline; dumps are explained in text alone")
-    _show(verdict.lines(collection, options.job))
+    _show(diagnosis.lines(collection, options.job))
 
 
 def _explain_timeline(path: Path, output: Path) -> None:

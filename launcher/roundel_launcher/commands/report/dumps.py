@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from roundel_launcher.commands.report.formatting import shortened
-from roundel_launcher.commands.report.stored import DAMAGE, field, job_size, optional
+from roundel_launcher.commands.report.stored import PARSE_ERRORS, field, job_size, optional
 from roundel_launcher.common.errors import LaunchError
 
 FILE_PATTERN = "*.rank-*.json"
-LARGEST_DUMP = 64 << 20
+MAX_DUMP_BYTES = 64 << 20
 CONTROLS = {"join", "add_process_set", "remove_process_set"}
 # In the order in which the runtime compares them.
-TRAITS = {
+ATTRIBUTES = {
     "op": "operation",
     "reduce": "reduce op",
     "root": "root",
@@ -33,7 +33,7 @@ class Operation:
     op: str
     name: str
     state: str
-    traits: dict[str, Any]
+    attributes: dict[str, Any]
     error: str | None
     message: str | None
 
@@ -46,14 +46,18 @@ class Operation:
             field(record, "op", str),
             field(record, "name", str),
             field(record, "state", str),
-            {trait: record[key] for key, trait in TRAITS.items() if record.get(key) is not None},
+            {
+                attribute: record[key]
+                for key, attribute in ATTRIBUTES.items()
+                if record.get(key) is not None
+            },
             optional(record, "error", str),
             optional(record, "message", str),
         )
 
     @property
-    def queue(self) -> str | None:
-        """A member's n-th operation of a queue meets everyone else's n-th."""
+    def match_key(self) -> str | None:
+        """Each member's n-th operation with this key is matched with every other member's."""
         return None if self.op in CONTROLS else self.name
 
     @property
@@ -63,7 +67,9 @@ class Operation:
         return f"{self.op} '{shortened(self.name)}'" if self.name else f"an unnamed {self.op}"
 
     def __str__(self) -> str:
-        form = " ".join(str(self.traits[key]) for key in ("dtype", "shape") if key in self.traits)
+        form = " ".join(
+            str(self.attributes[key]) for key in ("dtype", "shape") if key in self.attributes
+        )
         return f"{self.label} of {shortened(form)}" if form else self.label
 
 
@@ -72,7 +78,7 @@ class Failure:
     code: str
     message: str
     time: int
-    is_hearsay: bool
+    is_from_peer: bool  # Another rank had it, and reported it to this one.
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class ProcessSet:
 
 @dataclass(frozen=True)
 class Dump:
-    """One rank's part, without the operations that it completed."""
+    """One rank's dump. Its completed operations are kept in `Job.completed`."""
 
     rank: int
     host: str
@@ -102,7 +108,7 @@ class Job:
         self.size = size
         self.dumps: dict[int, Dump] = {}
         self.sets: dict[str, ProcessSet] = {}
-        # By set and seq. Members agree on these, so one rank's record of each is enough.
+        # By set and sequence number. Members agree on these, so one rank's record is enough.
         self.completed: dict[str, dict[int, Operation]] = defaultdict(dict)
 
     @property
@@ -110,7 +116,7 @@ class Job:
         return max(dump.time for dump in self.dumps.values())
 
     def add(self, record: Any) -> None:
-        """Take in a dump, or raise and stay unchanged."""
+        """Add a dump. If it is damaged, raise and leave the job unchanged."""
         listed = field(record, "sets", list)
         sets = {field(each, "set", str): self._parse_set(each) for each in listed}
         operations = field(record, "operations", list)
@@ -177,7 +183,7 @@ def read(paths: list[Path]) -> Collection:
             unreadable.append(f'{file}: "{error.args[0]}" is missing')
         except json.JSONDecodeError as error:
             unreadable.append(f"{file}: it is cut off or is not JSON, at line {error.lineno}")
-        except (*DAMAGE, OSError) as error:
+        except (*PARSE_ERRORS, OSError) as error:
             unreadable.append(f"{file}: {getattr(error, 'strerror', error)}")
     if not jobs:
         raise LaunchError(f"no dump or timeline can be read: {unreadable[0]}")
@@ -196,8 +202,8 @@ def _files_of(path: Path) -> list[Path]:
 
 
 def _load(file: Path) -> Any:
-    if file.stat().st_size > LARGEST_DUMP:
-        raise ValueError(f"it is larger than the limit of {LARGEST_DUMP >> 20} MiB for a dump")
+    if file.stat().st_size > MAX_DUMP_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_DUMP_BYTES >> 20} MiB for a dump")
     if not file.is_file():
         raise ValueError("it is not a regular file")
     return json.loads(file.read_text(encoding="utf-8-sig", errors="replace"))

@@ -1,4 +1,4 @@
-"""Measures a timeline: who was late, what was hidden, and how fast data moved."""
+"""Computes a timeline's figures: stragglers, overlap of communication, and bandwidth."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 from roundel_launcher.commands.report.timeline import COLLECTIVES, Spans, Timeline
 
 PERIODS = 60
-MOST_NAMES = 8
-# A rank that loses the others less than this share of the time is no straggler.
-NOTICEABLE = 0.05
+MAX_NAMES = 8
+# A rank that delays the others for less than this fraction of the time is not a straggler.
+STRAGGLER_THRESHOLD = 0.05
 
 Numbers = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Budget:
-    """A rank's time in microseconds. The parts do not overlap."""
+class TimeBreakdown:
+    """How a rank spent its time, in microseconds. The parts do not overlap."""
 
     computing: float
     hidden: float
@@ -33,14 +33,14 @@ class RankFigures:
     title: str
     # The time in which a peer had submitted an operation and this rank had not.
     behind: float
-    behind_by_period: list[float]  # As shares of each period.
-    last_share: float  # Of its operations with peers, those that it submitted last.
-    budget: Budget
+    behind_by_period: list[float]  # As a fraction of each period.
+    last_share: float  # The fraction of its collectives that it was the last to submit.
+    breakdown: TimeBreakdown
 
 
 @dataclass(frozen=True)
 class Delay:
-    """Of all operations with one name."""
+    """How long the operations with one name waited for their last rank."""
 
     name: str
     count: int
@@ -50,12 +50,12 @@ class Delay:
 
 @dataclass(frozen=True)
 class Bandwidth:
-    """Of a collective's transfers between one power of two and the next."""
+    """The bandwidth of a collective's transfers whose sizes lie between two powers of two."""
 
     collective: str
     size: float
     count: int
-    rate: float  # The median, in bytes a second.
+    rate: float  # The median, in bytes per second.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Figures:
     timeline: Timeline
     duration: float
     operation_count: int
-    ranks: list[RankFigures]  # The one that is most behind is first.
+    ranks: list[RankFigures]  # Sorted by `behind`, largest first.
     stragglers: list[RankFigures]
     delays: list[Delay]
     bandwidths: list[Bandwidth]
@@ -77,7 +77,7 @@ def measure(timeline: Timeline) -> Figures:
     is_first = np.r_[True, (np.diff(operations["set"]) != 0) | (np.diff(operations["seq"]) != 0)]
     first = operations["start"][is_first][np.cumsum(is_first) - 1]
 
-    # Each submission, as the span by which it followed the first member's.
+    # For each submission, the span from the first member's submission to this one.
     lags = operations.copy()
     lags["start"], lags["length"] = first, operations["start"] - first
     is_last = np.r_[is_first[1:], True]
@@ -114,7 +114,7 @@ def _by_rank(spans: Spans, ranks: Numbers) -> list[Spans]:
 
 
 def _covered(edges: Numbers, *tables: Spans) -> Numbers:
-    """The time between each edge and the next that lies in any span. Overlaps count once."""
+    """For each interval between edges, the time that any span covers. Overlaps count once."""
     starts = np.concatenate([each["start"] for each in tables])
     if len(starts) == 0:
         return np.zeros(len(edges) - 1)
@@ -122,7 +122,7 @@ def _covered(edges: Numbers, *tables: Spans) -> Numbers:
     ends = np.concatenate([each["start"] + each["length"] for each in tables])
     ends = np.maximum.accumulate(ends[order])
     starts = np.maximum(starts[order], np.r_[-np.inf, ends[:-1]])
-    # Now no two overlap. Up to an edge, all count that have started, less what lies beyond it.
+    # The spans are now disjoint. Sum those that start before each edge, minus any part after it.
     started = np.searchsorted(starts, edges)
     beyond = np.maximum(np.r_[-np.inf, ends][started] - edges, 0)
     so_far: Numbers = np.r_[0, np.cumsum(ends - starts)][started] - beyond
@@ -137,7 +137,7 @@ def _measure_rank(rank: int, title: str, edges: Numbers, *tables: Spans) -> Rank
 
     moving, blocked, busy = union(transfers), union(blocks), union(transfers, blocks)
     exposed = moving + blocked - busy
-    # Blocked, with neither a transfer nor a wait for peers to show for it.
+    # Time in which it was blocked, but neither transferring nor waiting for peers.
     negotiating = union(transfers, waits, blocks) - union(transfers, waits)
     parts = edges[-1] - edges[0] - busy, busy - blocked, exposed, busy - moving - negotiating
     behind = _covered(edges, lags)
@@ -147,14 +147,14 @@ def _measure_rank(rank: int, title: str, edges: Numbers, *tables: Spans) -> Rank
         float(behind.sum()),
         (behind / max(edges[1] - edges[0], 1e-9)).tolist(),
         len(lasts) / max(len(lags), 1),
-        Budget(*(max(float(part), 0) for part in (*parts, negotiating))),
+        TimeBreakdown(*(max(float(part), 0) for part in (*parts, negotiating))),
     )
 
 
 def _stragglers(ranks: list[RankFigures], duration: float) -> list[RankFigures]:
-    """Chance puts every rank behind at times, so they are compared with the most punctual."""
+    """Every rank is sometimes behind by chance, so compare with the one that is least behind."""
     most, least = ranks[0].behind, ranks[-1].behind
-    if most < 2 * least or most - least < NOTICEABLE * duration:
+    if most < 2 * least or most - least < STRAGGLER_THRESHOLD * duration:
         return []
     return [each for each in ranks if each.behind > (most + least) / 2]
 
@@ -162,7 +162,7 @@ def _stragglers(ranks: list[RankFigures], duration: float) -> list[RankFigures]:
 def _delays(lasts: Spans, names: list[str]) -> list[Delay]:
     spreads = np.bincount(lasts["name"].astype(int), lasts["length"])
     delays = []
-    for index in np.argsort(-spreads, kind="stable")[:MOST_NAMES]:
+    for index in np.argsort(-spreads, kind="stable")[:MAX_NAMES]:
         if spreads[index] > 0:
             own = lasts[lasts["name"] == index]
             latest = np.bincount(own["rank"].astype(int), own["length"]).argmax()

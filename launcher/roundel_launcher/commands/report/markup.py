@@ -1,22 +1,15 @@
-"""Builds HTML and SVG, such that text stays text."""
+"""Builds the page's HTML and SVG as element trees, whose serializer escapes all text."""
 
-import html
+from xml.etree.ElementTree import Element
 
 from roundel_launcher.common.text import printable
 
 
-class Markup(str):
-    """Goes into the page as it is. Any other string is escaped."""
-
-
-def tag(name: str, *children: str, **attributes: object) -> Markup:
-    """An element. A float is written as a percentage of the plot, and `class_` as `class`."""
-    opening = name
+def tag(name: str, *children: str | Element, **attributes: object) -> Element:
+    """An element, with its text first. Floats become percentages, and `class_` becomes `class`."""
+    element = Element(name)
     for key, value in attributes.items():
-        text = f"{value * 100:.2f}%" if isinstance(value, float) else str(value)
-        opening += f' {key.rstrip("_").replace("_", "-")}="{_escaped(text)}"'
-    return Markup(f"<{opening}>{''.join(map(_escaped, children))}</{name}>")
-
-
-def _escaped(text: str) -> str:
-    return text if isinstance(text, Markup) else html.escape(printable(text))
+        element.set(key.rstrip("_"), f"{value:.2%}" if isinstance(value, float) else str(value))
+    element.text = "".join(printable(child) for child in children if isinstance(child, str))
+    element.extend(child for child in children if isinstance(child, Element))
+    return element

@@ -1,10 +1,11 @@
-"""A timeline's figures as one page that needs nothing else."""
+"""Renders a timeline's figures as a self-contained HTML page."""
 
 from importlib.resources import files
+from xml.etree.ElementTree import Element, tostring
 
 from roundel_launcher.commands.report import plots, summary
 from roundel_launcher.commands.report.figures import Figures
-from roundel_launcher.commands.report.markup import Markup, tag
+from roundel_launcher.commands.report.markup import tag
 
 HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -17,7 +18,7 @@ HEAD = """<!DOCTYPE html>
 def render(figures: Figures, title: str) -> str:
     cards = (
         tag("div", tag("h2", each.topic), tag("strong", each.value), tag("p", each.detail))
-        for each in summary.answers(figures)
+        for each in summary.headlines(figures)
     )
     body = tag(
         "main",
@@ -33,11 +34,13 @@ def render(figures: Figures, title: str) -> str:
         _overlap(figures),
         *([_bandwidth(figures)] if figures.bandwidths else []),
     )
-    style = Markup(files("roundel_launcher.commands.report").joinpath("page.css").read_text())
-    return f"{HEAD}{tag('title', f'{title} - Roundel')}\n{tag('style', style)}\n{body}\n</html>\n"
+    style = Element("style")
+    style.text = files(__package__).joinpath("page.css").read_text()
+    parts = tag("title", f"{title} - Roundel"), style, body
+    return HEAD + "\n".join(tostring(part, "unicode", "html") for part in parts) + "\n</html>\n"
 
 
-def _lateness(figures: Figures) -> Markup:
+def _lateness(figures: Figures) -> Element:
     delays = [
         tag("h3", "The operations with the longest waits"),
         _table(summary.delay_table(figures)),
@@ -53,18 +56,18 @@ def _lateness(figures: Figures) -> Markup:
     )
 
 
-def _overlap(figures: Figures) -> Markup:
+def _overlap(figures: Figures) -> Element:
     return tag(
         "section",
         tag("h2", "Where the time went"),
         _note(
             "A transfer is hidden while the program is not blocked in a call to Roundel.", figures
         ),
-        plots.budgets(figures),
+        plots.breakdowns(figures),
     )
 
 
-def _bandwidth(figures: Figures) -> Markup:
+def _bandwidth(figures: Figures) -> Element:
     return tag(
         "section",
         tag("h2", "Bandwidth by size"),
@@ -74,11 +77,11 @@ def _bandwidth(figures: Figures) -> Markup:
     )
 
 
-def _note(text: str, figures: Figures) -> Markup:
-    return tag("p", " ".join([text, *summary.selection(plots.MOST_RANKS, figures)]))
+def _note(text: str, figures: Figures) -> Element:
+    return tag("p", " ".join([text, *summary.selection(plots.MAX_RANKS, figures)]))
 
 
-def _table(table: summary.Table) -> Markup:
+def _table(table: summary.Table) -> Element:
     rows = (
         tag("tr", *(tag("td" if index else "th", cell) for cell in row))
         for index, row in enumerate(table)

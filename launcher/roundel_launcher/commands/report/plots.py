@@ -1,17 +1,19 @@
-"""The page's plots. Widths are percentages, so they fit any screen and text keeps its size."""
+"""The page's SVG plots. Widths are percentages, so they fit any screen without scaling text."""
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from xml.etree.ElementTree import Element
 
 from roundel_launcher.commands.report.figures import PERIODS, Bandwidth, Figures, RankFigures
 from roundel_launcher.commands.report.formatting import bytes_text, rate_text, time_text
-from roundel_launcher.commands.report.markup import Markup, tag
+from roundel_launcher.commands.report.markup import tag
 from roundel_launcher.commands.report.timeline import COLLECTIVES
 
-MOST_RANKS = 16
+MAX_RANKS = 16
 ROW, BAR, AXIS, CURVES = 28, 20, 24, 240  # Heights in pixels.
-BUDGET_PARTS = {
+PERCENT_AXIS = {quarter / 4: f"{quarter / 4:.0%}" for quarter in range(5)}
+BREAKDOWN_LABELS = {
     "computing": "Computing",
     "hidden": "Computing, with a transfer hidden",
     "exposed": "Blocked by a transfer",
@@ -20,55 +22,44 @@ BUDGET_PARTS = {
 }
 
 
-def lateness(figures: Figures) -> Markup:
-    def row(each: RankFigures) -> Iterable[Markup]:
+def lateness(figures: Figures) -> Element:
+    def row(each: RankFigures) -> Iterable[Element]:
         share = each.behind / figures.duration
         tip = f"behind for {time_text(each.behind)}, last in {each.last_share:.0%} of operations"
         yield _bar(0.0, share, "waiting" if each in figures.stragglers else "punctual", tip)
-        is_inside = share > 0.7
-        yield tag(
-            "text",
-            time_text(each.behind),
-            x=share,
-            dx=-6 if is_inside else 6,
-            y=BAR // 2,
-            class_="value inside" if is_inside else "value",
-        )
+        dx, style = (-6, "value inside") if share > 0.7 else (6, "value")
+        yield tag("text", time_text(each.behind), x=share, dx=dx, y=BAR // 2, class_=style)
 
-    return _rows(figures, [row(each) for each in _shown(figures)], _percent_axis())
+    return _rows(figures, row, PERCENT_AXIS)
 
 
-def lateness_over_time(figures: Figures) -> Markup:
-    def row(each: RankFigures) -> Iterable[Markup]:
+def lateness_over_time(figures: Figures) -> Element:
+    def row(each: RankFigures) -> Iterable[Element]:
         yield tag("rect", width=1.0, height=BAR, class_="track")
         for period, share in enumerate(each.behind_by_period):
             if share >= 0.01:
-                yield tag(
-                    "rect",
-                    x=period / PERIODS,
-                    width=1 / PERIODS,
-                    height=BAR,
-                    opacity=share,
-                    class_="waiting",
-                )
+                x, width = period / PERIODS, 1 / PERIODS
+                yield tag("rect", x=x, width=width, height=BAR, opacity=share, class_="waiting")
 
     axis = {share: time_text(share * figures.duration) for share in (0.5, 1.0)}
-    return _rows(figures, [row(each) for each in _shown(figures)], {0.0: "0"} | axis)
+    return _rows(figures, row, {0.0: "0"} | axis)
 
 
-def budgets(figures: Figures) -> Markup:
-    def row(each: RankFigures) -> Iterable[Markup]:
+def breakdowns(figures: Figures) -> Element:
+    def row(each: RankFigures) -> Iterable[Element]:
         left = 0.0
-        for part, time in vars(each.budget).items():
+        for part, time in vars(each.breakdown).items():
             share = time / figures.duration
-            yield _bar(left, share, part, f"{BUDGET_PARTS[part]}: {time_text(time)}, {share:.0%}")
+            yield _bar(
+                left, share, part, f"{BREAKDOWN_LABELS[part]}: {time_text(time)}, {share:.0%}"
+            )
             left += share
 
-    plot = _rows(figures, [row(each) for each in _shown(figures)], _percent_axis())
-    return tag("div", plot, _legend(BUDGET_PARTS))
+    plot = _rows(figures, row, PERCENT_AXIS)
+    return tag("div", plot, _legend(BREAKDOWN_LABELS))
 
 
-def bandwidths(points: list[Bandwidth]) -> Markup:
+def bandwidths(points: list[Bandwidth]) -> Element:
     """Both axes are logarithmic."""
     sizes = _ticks([math.log2(each.size) for each in points], 4)
     rates = _ticks([math.log10(each.rate) for each in points], 6)
@@ -104,59 +95,46 @@ def _tip(point: Bandwidth) -> str:
     return f"{point.collective} of {bytes_text(point.size)}: {rate_text(point.rate)}"
 
 
-def _ticks(exponents: list[float], most_steps: int) -> list[int]:
+def _ticks(exponents: list[float], max_steps: int) -> list[int]:
     low = math.floor(min(exponents))
     span = max(math.ceil(max(exponents)) - low, 1)
-    step = math.ceil(span / most_steps)
+    step = math.ceil(span / max_steps)
     return list(range(low, low + span + step, step))
 
 
-def _shown(figures: Figures) -> list[RankFigures]:
-    return sorted(figures.ranks[:MOST_RANKS], key=lambda each: each.rank)
-
-
-def _percent_axis() -> dict[float, str]:
-    return {quarter / 4: f"{quarter / 4:.0%}" for quarter in range(5)}
-
-
-def _bar(left: float, width: float, colour: str, tip: str) -> Markup:
+def _bar(left: float, width: float, colour: str, tip: str) -> Element:
     return tag("rect", tag("title", tip), x=left, width=width, height=BAR, class_=colour)
 
 
-def _axis(ticks: dict[float, str], height: int) -> list[Markup]:
-    return [
-        shape
-        for x, text in ticks.items()
-        for shape in (
-            tag("line", x1=x, x2=x, y2=height, class_="grid"),
-            tag("text", text, x=x, y=height + AXIS // 2 + 2, class_="tick"),
-        )
-    ]
+def _axis(ticks: dict[float, str], height: int) -> list[Element]:
+    shapes = []
+    for x, text in ticks.items():
+        shapes.append(tag("line", x1=x, x2=x, y2=height, class_="grid"))
+        shapes.append(tag("text", text, x=x, y=height + AXIS // 2 + 2, class_="tick"))
+    return shapes
 
 
-def _rows(figures: Figures, rows: list[Iterable[Markup]], ticks: dict[float, str]) -> Markup:
-    shapes = _axis(ticks, ROW * len(rows))
-    for index, (each, row) in enumerate(zip(_shown(figures), rows, strict=True)):
-        name = tag(
-            "text",
-            f"rank {each.rank}",
-            tag("title", each.title[:100]),
-            x=-8,
-            y=BAR // 2,
-            class_="label",
-        )
-        shapes.append(
-            tag("g", name, *row, transform=f"translate(0 {index * ROW + (ROW - BAR) // 2})")
-        )
-    return _plot(shapes, ROW * len(rows))
+def _rows(
+    figures: Figures, row: Callable[[RankFigures], Iterable[Element]], ticks: dict[float, str]
+) -> Element:
+    """A plot with one labelled row for each of the ranks that were most behind."""
+    shown = sorted(figures.ranks[:MAX_RANKS], key=lambda each: each.rank)
+    shapes = _axis(ticks, ROW * len(shown))
+    for index, each in enumerate(shown):
+        tip = tag("title", each.title[:100])
+        name = tag("text", f"rank {each.rank}", tip, x=-8, y=BAR // 2, class_="label")
+        top = index * ROW + (ROW - BAR) // 2
+        shapes.append(tag("g", name, *row(each), transform=f"translate(0 {top})"))
+    return _plot(shapes, ROW * len(shown))
 
 
-def _plot(shapes: list[Markup], height: int) -> Markup:
-    return tag(
-        "div", tag("svg", *shapes, width=1.0, height=height + AXIS, role="img"), class_="plot"
+def _plot(shapes: list[Element], height: int) -> Element:
+    svg = tag("svg", *shapes, width=1.0, height=height + AXIS, role="img")
+    return tag("div", svg, class_="plot")
+
+
+def _legend(entries: dict[str, str]) -> Element:
+    items = (
+        tag("li", tag("i", class_=colour), tag("span", text)) for colour, text in entries.items()
     )
-
-
-def _legend(entries: dict[str, str]) -> Markup:
-    items = (tag("li", tag("i", class_=colour), text) for colour, text in entries.items())
     return tag("ul", *items, class_="legend")

@@ -1,4 +1,4 @@
-"""What reading a dump and reading a timeline have in common. See docs/formats.md."""
+"""Validation shared by the readers of dumps and of timelines."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from roundel_launcher.common.errors import LaunchError
 
 VERSION = 1
-MOST_RANKS = 1 << 20
-# What JSON of the wrong shape raises, when it is parsed and taken apart.
-DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+MAX_RANKS = 1 << 20
+# The exceptions that parsing and indexing malformed JSON can raise.
+PARSE_ERRORS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 T = TypeVar("T")
 
@@ -33,6 +33,6 @@ def job_size(header: Any, name: str, path: Path) -> int:
             f"{path} is a {name} of version {version}, but this Roundel reads up to version "
             f"{VERSION}; use the release that wrote it, or a later one"
         )
-    if not 1 <= (size := field(header, "size", int)) <= MOST_RANKS:
-        raise ValueError(f"it has {size} ranks, and the limit is {MOST_RANKS}")
+    if not 1 <= (size := field(header, "size", int)) <= MAX_RANKS:
+        raise ValueError(f"it has {size} ranks, and the limit is {MAX_RANKS}")
     return size

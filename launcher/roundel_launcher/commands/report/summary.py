@@ -1,8 +1,8 @@
-"""A timeline's figures as sentences and tables, which the terminal and the page share."""
+"""Turns a timeline's figures into sentences and tables, for the terminal and the page."""
 
 from dataclasses import dataclass
 
-from roundel_launcher.commands.report.figures import NOTICEABLE, Figures
+from roundel_launcher.commands.report.figures import STRAGGLER_THRESHOLD, Figures
 from roundel_launcher.commands.report.formatting import (
     bytes_text,
     ranks_text,
@@ -12,15 +12,15 @@ from roundel_launcher.commands.report.formatting import (
 )
 from roundel_launcher.common.text import counted, printable
 
-MOST_RANKS = 8
-MOST_SIZES = 16
+MAX_RANKS = 8
+MAX_SIZES = 16
 
 # The first row is the heading, and the first column is text.
 Table = list[list[str]]
 
 
 @dataclass(frozen=True)
-class Answer:
+class Headline:
     topic: str
     value: str
     detail: str
@@ -53,20 +53,15 @@ def caveats(figures: Figures) -> list[str]:
     return found
 
 
-def straggler(figures: Figures) -> Answer:
+def straggler(figures: Figures) -> Headline:
     worst = figures.ranks[0]
     share = worst.behind / figures.duration
     if not figures.stragglers:
-        if share < NOTICEABLE:
-            return Answer(
-                "Straggler", "none", f"No rank was behind for {NOTICEABLE:.0%} of the time."
-            )
-        return Answer(
-            "Straggler",
-            "none",
-            f"The ranks took turns, each behind for up to {share:.0%} of the time.",
-        )
-    return Answer(
+        detail = f"The ranks took turns, each behind for up to {share:.0%} of the time."
+        if share < STRAGGLER_THRESHOLD:
+            detail = f"No rank was behind for {STRAGGLER_THRESHOLD:.0%} of the time."
+        return Headline("Straggler", "none", detail)
+    return Headline(
         "Straggler",
         ranks_text(each.rank for each in figures.stragglers),
         f"Others were ahead of {shortened(worst.title)} for {time_text(worst.behind)}, "
@@ -74,27 +69,27 @@ def straggler(figures: Figures) -> Answer:
     )
 
 
-def overlap(figures: Figures) -> Answer:
-    hidden = sum(each.budget.hidden for each in figures.ranks) / len(figures.ranks)
-    moving = hidden + sum(each.budget.exposed for each in figures.ranks) / len(figures.ranks)
+def overlap(figures: Figures) -> Headline:
+    hidden = sum(each.breakdown.hidden for each in figures.ranks) / len(figures.ranks)
+    moving = hidden + sum(each.breakdown.exposed for each in figures.ranks) / len(figures.ranks)
     if moving == 0:
-        return Answer("Communication hidden", "unknown", "No transfer was timed.")
-    return Answer(
+        return Headline("Communication hidden", "unknown", "No transfer was timed.")
+    return Headline(
         "Communication hidden",
         f"{hidden / moving:.0%}",
         f"Of a rank's {time_text(moving)} of transfers, {time_text(hidden)} overlapped its work.",
     )
 
 
-def bandwidth(figures: Figures) -> Answer:
+def bandwidth(figures: Figures) -> Headline:
     if not figures.bandwidths:
-        return Answer("Bandwidth", "unknown", "No transfer was timed.")
+        return Headline("Bandwidth", "unknown", "No transfer was timed.")
     main = max(figures.bandwidths, key=lambda each: each.size * each.count)
     detail = f"For {main.collective} of about {bytes_text(main.size)}, which moved the most data."
-    return Answer("Bandwidth", rate_text(main.rate), detail)
+    return Headline("Bandwidth", rate_text(main.rate), detail)
 
 
-def answers(figures: Figures) -> list[Answer]:
+def headlines(figures: Figures) -> list[Headline]:
     return [straggler(figures), overlap(figures), bandwidth(figures)]
 
 
@@ -102,8 +97,8 @@ def rank_table(figures: Figures) -> Table:
     rows = [
         ["Rank", "Behind", "Last in", "Computing", "Hidden", "Exposed", "Waiting", "Negotiating"]
     ]
-    for each in figures.ranks[:MOST_RANKS]:
-        times = map(time_text, vars(each.budget).values())
+    for each in figures.ranks[:MAX_RANKS]:
+        times = map(time_text, vars(each.breakdown).values())
         rows.append([str(each.rank), time_text(each.behind), f"{each.last_share:.0%}", *times])
     return rows
 
@@ -121,12 +116,12 @@ def delay_table(figures: Figures) -> Table:
 
 
 def bandwidth_table(figures: Figures) -> Table:
-    """The sizes that took the most time."""
+    """Lists only the sizes that took the most time in total."""
     slowest = sorted(figures.bandwidths, key=lambda each: -each.count * each.size / each.rate)
     return [["Collective", "Size", "Transfers", "Bandwidth"]] + [
         [each.collective, bytes_text(each.size), f"{each.count:,}", rate_text(each.rate)]
         for each in figures.bandwidths
-        if each in slowest[:MOST_SIZES]
+        if each in slowest[:MAX_SIZES]
     ]
 
 
@@ -138,8 +133,8 @@ def selection(shown: int, figures: Figures) -> list[str]:
 
 def lines(figures: Figures) -> list[str]:
     found = [overview(figures), *caveats(figures), ""]
-    found += [f"{each.topic}: {each.value}. {each.detail}" for each in answers(figures)]
-    found += _aligned(rank_table(figures)) + selection(MOST_RANKS, figures)
+    found += [f"{each.topic}: {each.value}. {each.detail}" for each in headlines(figures)]
+    found += _aligned(rank_table(figures)) + selection(MAX_RANKS, figures)
     return found + _aligned(delay_table(figures)) + _aligned(bandwidth_table(figures))
 
 

@@ -1,4 +1,4 @@
-"""Reads a timeline into columns of numbers, which take a fraction of its size."""
+"""Reads a timeline into NumPy arrays, which need far less memory than its JSON."""
 
 import json
 from array import array
@@ -10,20 +10,20 @@ from typing import Any, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from roundel_launcher.commands.report.stored import DAMAGE, field, job_size
+from roundel_launcher.commands.report.stored import PARSE_ERRORS, field, job_size
 from roundel_launcher.common.errors import LaunchError
 
-LONGEST_EVENT = 1 << 16
-MOST_DAMAGED = 1000
-LATEST = 2.0**53
-WRITING_DELAY = 200e3  # At most, in microseconds from an event to its line.
+MAX_EVENT_CHARS = 1 << 16
+MAX_DAMAGED = 1000
+MAX_VALUE = 2.0**53
+WRITING_DELAY = 200e3  # The most microseconds between an event and its being written.
 COLLECTIVES = (
     *("allreduce", "allgather", "broadcast", "alltoall", "reducescatter"),
     *("reduce", "gather", "scatter", "send", "receive"),
 )
 _TRANSFERS = {name.upper(): index for index, name in enumerate(COLLECTIVES)}
 
-# An array with the fields `rank`, `start` and `length`, and maybe more.
+# A structured array with at least the fields `rank`, `start` and `length`.
 Spans = NDArray[np.void]
 
 
@@ -52,11 +52,11 @@ class _Table:
         self.values.fromlist([event["pid"], event["ts"], event["dur"], *more])
 
     def spans(self, size: int) -> Spans:
-        """Those that make sense."""
+        """The rows that are valid in a job of `size` ranks."""
         rows = np.frombuffer(self.values).reshape(-1, self.width)
-        is_sound = (np.abs(rows) < LATEST).all(axis=1) & (rows[:, 2] >= 0)
-        is_sound &= np.isin(rows[:, 0], np.arange(size))
-        spans: Spans = np.frombuffer(self.values, self.dtype)[is_sound]
+        is_valid = (np.abs(rows) < MAX_VALUE).all(axis=1) & (rows[:, 2] >= 0)
+        is_valid &= np.isin(rows[:, 0], np.arange(size))
+        spans: Spans = np.frombuffer(self.values, self.dtype)[is_valid]
         return spans
 
     def __len__(self) -> int:
@@ -94,7 +94,7 @@ class _Collector:
                 self.transfers.add(event, args["bytes"], _TRANSFERS[name])
         elif name == "process_name":
             self.rank_titles[field(event, "pid", int)] = field(args, "name", str)
-        elif name == "TRUNCATED" and abs(event["ts"]) < LATEST:
+        elif name == "TRUNCATED" and abs(event["ts"]) < MAX_VALUE:
             self.truncations.append(event["ts"])
 
     def timeline(self, job: str, size: int) -> Timeline:
@@ -103,7 +103,7 @@ class _Collector:
         damaged = self.damaged + sum(map(len, tables)) - sum(map(len, spans))
         end = min(self.truncations, default=None)
         if end is not None:
-            end = _whole_until(end, spans[-1])
+            end = _complete_until(end, spans[-1])
             spans = [each[each["start"] + each["length"] <= end] for each in spans]
         operations, transfers, waits, blocks = spans
         return Timeline(
@@ -121,8 +121,11 @@ class _Collector:
         )
 
 
-def _whole_until(cut: float, blocks: Spans) -> float:
-    """A rank's last transfers may be written without its last blocks, and would seem hidden."""
+def _complete_until(cut: float, blocks: Spans) -> float:
+    """The time up to which a truncated timeline is complete.
+
+    After it, a rank's transfers may lack their BLOCKED events, and so would count as hidden.
+    """
     ranks, places = np.unique(blocks["rank"], return_inverse=True)
     latest = np.zeros(len(ranks))
     np.maximum.at(latest, places, blocks["start"] + blocks["length"])
@@ -136,18 +139,18 @@ def read(path: Path) -> Timeline:
         try:
             header = (next(events, None) or {}).get("args")
             size, job = job_size(header, "timeline", path), field(header, "job", str)
-        except DAMAGE as error:
+        except PARSE_ERRORS as error:
             raise LaunchError(
                 f"cannot read {path}: {error}; record one with ROUNDEL_TIMELINE"
             ) from None
         for event in events:
             try:
                 collector.take(event)
-            except DAMAGE:
+            except PARSE_ERRORS:
                 collector.damaged += 1
-                if collector.damaged > MOST_DAMAGED:
+                if collector.damaged > MAX_DAMAGED:
                     raise LaunchError(
-                        f"cannot read {path}: more than {MOST_DAMAGED} of its events are damaged"
+                        f"cannot read {path}: more than {MAX_DAMAGED} of its events are damaged"
                     ) from None
     timeline = collector.timeline(job, size)
     if len(timeline.operations) == 0:
@@ -156,14 +159,14 @@ def read(path: Path) -> Timeline:
 
 
 def _events(file: TextIO) -> Iterator[Any]:
-    """Each object of an array that may never end, and None for one that is damaged."""
+    """Yield each object of a JSON array that may be unterminated, or None for a damaged one."""
     decode = json.JSONDecoder().raw_decode
-    text, is_whole = "", False
-    while not is_whole:
-        more = file.read(4 * LONGEST_EVENT)
-        text, is_whole = text + more, not more
-        # What starts after this may end in the next piece.
-        limit = len(text) if is_whole else max(len(text) - LONGEST_EVENT, 0)
+    text, is_at_end = "", False
+    while not is_at_end:
+        more = file.read(4 * MAX_EVENT_CHARS)
+        text, is_at_end = text + more, not more
+        # An event that starts after `limit` may end in the next chunk.
+        limit = len(text) if is_at_end else max(len(text) - MAX_EVENT_CHARS, 0)
         end = 0
         while (start := text.find("{", end, limit)) >= 0:
             try:

@@ -1,20 +1,19 @@
-"""`roundel status`: what each rank of a live job is doing."""
+"""`roundel status`: shows what each rank of a running job is doing."""
 
 import argparse
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from roundel_launcher.commands.status import client as asking
-from roundel_launcher.commands.status import display as wording
+from roundel_launcher.commands.status import client, display
 from roundel_launcher.common.errors import LaunchError
 
-_LONGEST_TIMEOUT = 3600
+_MAX_TIMEOUT = 3600
 
 
 def _seconds(text: str) -> float:
     seconds = float(text)
-    if not 0 < seconds <= _LONGEST_TIMEOUT:
-        raise argparse.ArgumentTypeError(f"must be above 0 and at most {_LONGEST_TIMEOUT}")
+    if not 0 < seconds <= _MAX_TIMEOUT:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most {_MAX_TIMEOUT}")
     return seconds
 
 
@@ -36,17 +35,17 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def _show(options: argparse.Namespace) -> int:
-    found = asking.find_jobs()
+    found = client.find_jobs()
     # A job's later runtimes, such as an elastic job's generations, have a suffix after a dash.
     wanted = options.job and options.job.strip().lower()
     names = [name for name in found if wanted in (None, name, name.partition("-")[0])]
     with ThreadPoolExecutor() as pool:
-        asked = pool.map(lambda n: asking.ask(n, found[n], options.dump, options.timeout), names)
+        asked = pool.map(lambda n: client.query(n, found[n], options.dump, options.timeout), names)
         jobs = [job for job in asked if job]
     if options.json:
-        print(json.dumps({"format": "roundel-status", "version": asking.VERSION, "jobs": jobs}))
+        print(json.dumps({"format": "roundel-status", "version": client.VERSION, "jobs": jobs}))
     elif jobs:
-        print("\n\n".join(map(wording.describe_job, jobs)))
+        print("\n\n".join(map(display.describe_job, jobs)))
     if not jobs:
         which = "no job" if options.job is None else f"no job named {options.job!r}"
         others = f" (found: {', '.join(found)})" if found and not names else ""

@@ -1,26 +1,26 @@
-"""Puts a job's answers into words."""
+"""Formats the status of a job's ranks as text."""
 
 import collections
 import os
 import shlex
 import textwrap
 
+from roundel_launcher.commands.report.formatting import ranks_text
 from roundel_launcher.commands.status.client import Json
 from roundel_launcher.common.text import counted, printable
 
-# Ranks answer at different moments, so only for a longer wait can their answers be compared.
-_STANDING_SECONDS = 1.0
-_MOST_RANKS_NAMED = 8
-_MOST_STACKS = 3
+# Ranks answer at different moments, so their answers are compared only for a wait this long.
+_MIN_WAIT_SECONDS = 1.0
+_MAX_STACKS = 3
 
 
 def describe_job(job: Json) -> str:
     size = "" if job["size"] is None else f", {counted(job['size'], 'rank')}"
     lines = [f"job {job['job']}{size}: {textwrap.shorten(shlex.join(job['command']), 80)}"]
-    places = [f"rank {rank['rank']} ({rank['host']}, pid {rank['pid']})" for rank in job["ranks"]]
-    width = max(map(len, places))
-    for place, rank in zip(places, job["ranks"], strict=True):
-        lines.append(f"  {place:{width}}  {_activity(rank, job)}")
+    labels = [f"rank {rank['rank']} ({rank['host']}, pid {rank['pid']})" for rank in job["ranks"]]
+    width = max(map(len, labels))
+    for label, rank in zip(labels, job["ranks"], strict=True):
+        lines.append(f"  {label:{width}}  {_activity(rank, job)}")
         if "dump_error" in rank:
             lines.append(f"  {'':{width}}  could not dump: {rank['dump_error']}")
     lines += _stacks(job)
@@ -34,16 +34,16 @@ def describe_job(job: Json) -> str:
 
 
 def _stacks(job: Json) -> list[str]:
-    """Of the ranks that are not blocked, the rarest first. Ranks that are alike share one."""
+    """The distinct stacks of the ranks that are not blocked, least common first."""
     alike = collections.defaultdict(list)
     for rank in job["ranks"]:
         if rank.get("stacks") and not rank["blocked_threads"]:
             alike[rank["stacks"]].append(rank["rank"])
     lines = []
-    for stacks, ranks in sorted(alike.items(), key=lambda pair: len(pair[1]))[:_MOST_STACKS]:
-        lines.append(f"  {_name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} here:")
+    for stacks, ranks in sorted(alike.items(), key=lambda pair: len(pair[1]))[:_MAX_STACKS]:
+        lines.append(f"  {ranks_text(ranks)} {'is' if len(ranks) == 1 else 'are'} here:")
         lines += [f"    {line}" for line in stacks.splitlines()]
-    if len(alike) > _MOST_STACKS:
+    if len(alike) > _MAX_STACKS:
         lines.append("  The other ranks' stacks are in `roundel status --json`.")
     return lines
 
@@ -66,8 +66,8 @@ def _activity(rank: Json, job: Json) -> str:
     age = _age(rank, oldest["submitted"])
     if oldest["state"] == "running":
         state = "transferring"
-    elif age >= _STANDING_SECONDS and (absent := _absentees(oldest, rank, job)):
-        state = f"not submitted by {_name_ranks(absent)}"
+    elif age >= _MIN_WAIT_SECONDS and (absent := _missing_ranks(oldest, rank, job)):
+        state = f"not submitted by {ranks_text(absent)}"
     else:
         state = "negotiating"
     at = f" at {' and '.join(rank['blocked_at'])}" if rank["blocked_at"] else ""
@@ -80,20 +80,20 @@ def _unfinished(rank: Json) -> list[Json]:
     return [operation for operation in rank["operations"] if "ended" not in operation]
 
 
-def _absentees(awaited: Json, rank: Json, job: Json) -> list[int]:
-    """The members whose answers show that they have nothing open to match it."""
+def _missing_ranks(awaited: Json, rank: Json, job: Json) -> list[int]:
+    """The members whose answers show that they have not submitted `awaited`."""
     listed = [one["ranks"] for one in rank["sets"] if one["set"] == awaited["set"]]
     absent = []
     for member in (job["ranks"][n] for n in (listed[0] if listed else range(job["size"]))):
         if not member["answered"] or member["in_flight"] > len(_unfinished(member)):
             continue
         in_set = [one for one in _unfinished(member) if one["set"] == awaited["set"]]
-        if not any(_stands_for(one, awaited) for one in in_set):
+        if not any(_matches(one, awaited) for one in in_set):
             absent.append(member["rank"])
     return absent
 
 
-def _stands_for(operation: Json, awaited: Json) -> bool:
+def _matches(operation: Json, awaited: Json) -> bool:
     if "join" in (operation["op"], awaited["op"]):
         return bool(operation["op"] == "join")
     return bool(operation["name"] == awaited["name"])
@@ -102,8 +102,8 @@ def _stands_for(operation: Json, awaited: Json) -> bool:
 def _label(operation: Json) -> str:
     if operation["name"]:
         return f"{operation['op']} {operation['name']!r}"
-    form = f" of {operation['dtype']} {operation['shape']}" if "dtype" in operation else ""
-    return f"{operation['op']}{form}"
+    details = f" of {operation['dtype']} {operation['shape']}" if "dtype" in operation else ""
+    return f"{operation['op']}{details}"
 
 
 def _age(rank: Json, time: int) -> float:
@@ -112,9 +112,3 @@ def _age(rank: Json, time: int) -> float:
 
 def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-
-
-def _name_ranks(ranks: list[int]) -> str:
-    rest = len(ranks) - _MOST_RANKS_NAMED
-    named = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED])) + (f" and {rest} more" * (rest > 0))
-    return f"rank {named}" if len(ranks) == 1 else f"ranks {named}"

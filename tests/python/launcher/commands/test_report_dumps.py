@@ -16,7 +16,7 @@ def operation(name, seq=None, **more):
     return record | more
 
 
-def refused(name, seq, **more):
+def mismatched(name, seq, **more):
     return operation(name, seq, state="failed", error="mismatch", **more)
 
 
@@ -91,14 +91,14 @@ def test_ranks_that_wait_in_different_sets(tmp_path, report):
         ({"reduce": "max"}, "reduce op"),
     ],
 )
-def test_a_refusal_names_what_differs(tmp_path, report, other, trait):
-    write_job(tmp_path, [[refused("w", 0)], [refused("w", 0, **other)]])
+def test_a_mismatch_names_what_differs(tmp_path, report, other, trait):
+    write_job(tmp_path, [[mismatched("w", 0)], [mismatched("w", 0, **other)]])
     assert f"First difference: #0, in the {trait}." in report()
 
 
 def test_swapped_unnamed_operations_are_a_matter_of_order(tmp_path, report):
-    one = [refused("", 0), refused("", 1, shape=[9])]
-    other = [refused("", 0, shape=[9]), refused("", 1)]
+    one = [mismatched("", 0), mismatched("", 1, shape=[9])]
+    other = [mismatched("", 0, shape=[9]), mismatched("", 1)]
     write_job(tmp_path, [one, other])
     assert "First difference: #0, in the order." in report()
 
@@ -111,7 +111,7 @@ def test_rows_of_an_allgather_may_differ(tmp_path, report):
     assert "First difference" not in text
 
 
-def test_a_rank_that_has_not_heard_of_a_match_is_not_ahead(tmp_path, report):
+def test_a_rank_that_has_not_learned_of_a_match_is_not_ahead(tmp_path, report):
     done = [operation("", 0), operation("", 1)]
     write_job(tmp_path, [done, [done[0], operation("")]])
     text = report()
@@ -128,7 +128,7 @@ def test_a_joined_rank_is_not_missing(tmp_path, report):
     assert "rank 0: joined" in text
 
 
-def test_rings_that_wrapped_at_different_places_line_up(tmp_path, report):
+def test_rings_that_wrapped_at_different_places_are_aligned(tmp_path, report):
     past = [operation("", seq) for seq in range(5000, 5010)]
     write_job(tmp_path, [[*past[3:], operation("")], past], dropped=5000)
     text = report()
@@ -136,7 +136,7 @@ def test_rings_that_wrapped_at_different_places_line_up(tmp_path, report):
     assert "missing on rank 1." in text
 
 
-def test_the_larger_side_of_a_cut_link_is_believed(tmp_path, report):
+def test_the_larger_side_of_a_partition_is_believed(tmp_path, report):
     def silence(of, to, delay):
         text = f"rank {of} (node{of}, pid 1) has sent rank {to} no heartbeat for 30 s"
         return failure("peer_lost", text, delay=delay)
@@ -195,18 +195,18 @@ def test_no_dumps_and_newer_dumps_are_errors(tmp_path, report):
     assert "version 2, but this Roundel reads up to version 1" in report(status=2)
 
 
-def test_names_cannot_steer_the_terminal(tmp_path, report):
+def test_names_cannot_control_the_terminal(tmp_path, report):
     write_job(tmp_path, [[operation("\x1b[2J\n\u202e\ud800é", 0)]])
     assert r"'\x1b[2J\n\u202e\ud800é'" in report()
 
 
 def test_any_value_may_be_damaged(tmp_path, capsys):
-    ranks = [[operation("a", 0), refused("b", 1, shape=[n]), operation(f"c{n}")] for n in (1, 2)]
+    ranks = [[operation("a", 0), mismatched("b", 1, shape=[n]), operation(f"c{n}")] for n in (1, 2)]
     write_job(tmp_path, ranks, failures={1: failure("peer_lost", "gone")})
     file = tmp_path / "j.rank-1.json"
-    sound, chance = file.read_text(), random.Random(1)
+    valid, chance = file.read_text(), random.Random(1)
     for _ in range(100):
-        dump = json.loads(sound)
+        dump = json.loads(valid)
         record = chance.choice([dump, dump["failure"], *dump["sets"], *dump["operations"]])
         record[chance.choice([*record])] = chance.choice([None, -1, 10**30, "x", [], [[]], {}, 0.5])
         file.write_text(json.dumps(dump))

@@ -133,7 +133,7 @@ def test_a_sleeping_rank_and_overlap(tmp_path):
     assert "Communication hidden: 0%." in text
     assert re.search(r"allreduce +1 MiB +\d", text)
     for each in figures.measure(timeline.read(tmp_path / "overlapping.json")).ranks:
-        assert each.budget.hidden > each.budget.exposed
+        assert each.breakdown.hidden > each.breakdown.exposed
 
 
 def test_version_1_still_opens(tmp_path, report):

@@ -63,7 +63,7 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
-def test_the_three_answers(file, report):
+def test_straggler_overlap_and_bandwidth(file, report):
     write_timeline(file, 3, steps(3, 10, lambda _, rank: rank == 1))
     text = report()
     assert "Straggler: rank 1. Others were ahead of rank 1 for 6 ms, 60% of the time." in text
@@ -104,7 +104,7 @@ def test_times_agree_with_counting_every_microsecond(file, seed):
     measured = figures.measure(timeline.read(write_timeline(file, 2, events))).ranks[0]
     moving, blocked, waiting, behind = ticks.values()
     assert (measured.rank, measured.behind) == (0, pytest.approx(len(behind)))
-    assert vars(measured.budget) == pytest.approx(
+    assert vars(measured.breakdown) == pytest.approx(
         {
             "computing": 300 - len(moving | blocked),
             "hidden": len(moving - blocked),

@@ -16,7 +16,7 @@ import pytest
 import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, run_command, run_on_ranks, started_script
 from roundel_launcher import cli
-from roundel_launcher.commands.status import client as asking
+from roundel_launcher.commands.status import client
 from testbed import needs_hosts, run_on_hosts
 
 NOBODY = 65534
@@ -46,7 +46,9 @@ def test_it_shows_a_waiting_a_busy_and_a_frozen_rank(tmp_path, capsys, transport
         return cli.main(["status", job, *flags]), capsys.readouterr().out
 
     env = {"ROUNDEL_TRANSPORT": transport, "ROUNDEL_DUMP_DIR": str(tmp_path)}
-    env["ROUNDEL_STALL_WARNING"] = "1"  # So that the watchdog soon asks where the program stands.
+    env["ROUNDEL_STALL_WARNING"] = (
+        "1"  # So that the watchdog soon records where the program is blocked.
+    )
     with started_script(2, STUCK, "--no-mpi", env=env) as launcher:
         job = launcher.stdout.readline().split()[-1]
         deadline = time.monotonic() + 40
@@ -107,12 +109,12 @@ def in_child(function):
 def test_another_user_gets_no_answer(tmp_path):
     def is_answered(address, user):
         os.setuid(user)
-        with socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(30)
-            line.connect(address)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(30)
+            connection.connect(address)
             try:
-                line.sendall(struct.pack("=I", 6) + b"status")
-                return line.recv(1) != b""
+                connection.sendall(struct.pack("=I", 6) + b"status")
+                return connection.recv(1) != b""
             except ConnectionError:
                 return False
 
@@ -130,10 +132,10 @@ def test_another_users_socket_is_not_taken_for_a_job():
     with socket.socket(socket.AF_UNIX) as impostor:
         impostor.bind(f"\0roundel.status.0.{name}.0")
         assert in_child(lambda: os.setuid(NOBODY) or impostor.listen() or True)
-        assert asking.find_jobs()[name] == [0]
-        assert asking.ask(name, [0], False, 1) is None
-        with impostor.accept()[0] as line:
-            assert line.recv(1) == b""
+        assert client.find_jobs()[name] == [0]
+        assert client.query(name, [0], False, 1) is None
+        with impostor.accept()[0] as connection:
+            assert connection.recv(1) == b""
 
 
 def test_a_forked_child_does_not_keep_the_socket(tmp_path):
