@@ -14,7 +14,7 @@ inline Clock::time_point after(Seconds delay) {
 }
 
 /// The longest that a blocked thread sleeps before it checks for interrupts and dead peers.
-inline constexpr std::chrono::milliseconds kLongestSleep{100};
+inline constexpr std::chrono::milliseconds kMaxSleep{100};
 
 /// A time limit on a wait during start-up, and a callback that may interrupt the wait by throwing.
 struct Deadline {

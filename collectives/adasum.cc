@@ -4,9 +4,9 @@
 #include <limits>
 
 #include "collectives/dispatch.h"
-#include "collectives/findings.h"
 #include "collectives/kernels/float_mode.h"
 #include "collectives/local/windows.h"
+#include "collectives/nan_report.h"
 
 namespace roundel {
 namespace {
@@ -44,7 +44,7 @@ Adasum::Adasum(Communicator& comm, const Plan& whole, bool scales)
   shares_.reset(Pattern::alltoall, members, whole.scalar(), whole.wire());
   shares_.absent = whole.absent;
   if (scales) shares_.reduction = whole.reduction;
-  if (whole.findings != nullptr) shares_.report_to(*whole.findings);
+  if (whole.nan_report != nullptr) shares_.report_to(*whole.nan_report);
   for (const Piece& piece : whole.sends[0].pieces()) {
     const SequenceRange input{&whole.sends[0], piece.start, piece.count};
     const SequenceRange output{&whole.receives[0], piece.start, piece.count};
@@ -78,7 +78,7 @@ Task<> Adasum::pass_over(const Plan& part, std::int64_t offset) {
                        if (index_of(shares_.absent, member) >= 0) continue;
                        sources_[member] = member == self ? view_of(part.sends[self], position,
                                                                    positions.count, scratch.data())
-                                                         : channel.parcel(member).lane + skip;
+                                                         : channel.peer_message(member).lane + skip;
                      }
                      is_in_last_pass() ? combine(positions, piece.operand, channel.outbox() + skip)
                                        : measure(positions, piece.operand);
@@ -157,7 +157,7 @@ void Adasum::combine(const SequenceRange& positions, std::uint32_t tensor, std::
       narrow(wire, bytes, positions.count, result);
     }
   }
-  if (shares_.findings == nullptr || inspect_result(shares_, positions, result)) return;
+  if (shares_.nan_report == nullptr || inspect_result(shares_, positions, result)) return;
   for (int member = 0; member < comm_.size(); ++member) {
     if (sources_[member] != nullptr) inspect_input(shares_, positions, sources_[member], member);
   }

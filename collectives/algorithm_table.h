@@ -70,7 +70,7 @@ struct GpuFunction {
 
 struct Algorithm {
   bool can_run(const CollectiveInfo& collective) const {
-    return collective.pattern == pattern && collective.bytes <= most_bytes && supports(collective);
+    return collective.pattern == pattern && collective.bytes <= max_bytes && supports(collective);
   }
 
   /// The name in settings, tuning files and the log, in lower case.
@@ -81,7 +81,7 @@ struct Algorithm {
   /// Where this returns false, the selector skips the algorithm, even if a setting forces it.
   bool (*supports)(const CollectiveInfo&);
   /// The selector also skips it for any larger message.
-  std::int64_t most_bytes = kNoLimit;
+  std::int64_t max_bytes = kNoLimit;
   /// The numbers of hosts on which `roundel tune` times it.
   CountRange tuned_on_hosts{};
   /// Whether a round of negotiation can do the same work. A small input is then sent with its

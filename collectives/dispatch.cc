@@ -45,7 +45,7 @@ bool is_eager_allreduce(const Communicator& comm, std::int64_t bytes, DType scal
 }
 
 bool is_eager_move(const Communicator& comm, std::int64_t bytes, bool is_for_all) {
-  return !comm.spans_hosts() && bytes <= Channel::kLeastCapacity / 2 &&
+  return !comm.spans_hosts() && bytes <= Channel::kMinCapacity / 2 &&
          (is_for_all || comm.local().shares_outboxes());
 }
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "collectives/findings.h"
 #include "collectives/kernels/int8_format.h"
 #include "collectives/kernels/kernels.h"
+#include "collectives/nan_report.h"
 #include "collectives/sequence.h"
 
 namespace roundel {
@@ -34,14 +34,14 @@ struct Plan {
     reduction = {.ranks = members};
     absent.clear();
     longest = 0;
-    findings = nullptr;
+    nan_report = nullptr;
     parent_members = {};
     compression = Compression::none;
     feedback.clear();
   }
   /// Turns on the NaN check in the CPU algorithms.
-  void report_to(Findings& found) {
-    findings = &found;
+  void report_to(NanReport& found) {
+    nan_report = &found;
     for (Sequence& sequence : sends) sequence.report_to(found);
   }
 
@@ -60,7 +60,7 @@ struct Plan {
   /// The length of the longest sequence that any member sends. It is the same on all members.
   std::int64_t longest = 0;
   /// Null unless the NaN check is on.
-  Findings* findings = nullptr;
+  NanReport* nan_report = nullptr;
   /// Set if this is the local stage of a hierarchical plan: maps local ranks to that plan's
   /// members.
   std::span<const int> parent_members;

@@ -17,15 +17,15 @@ std::vector<TuningRule> built_in_rules() {
       // one_shot reads (ranks - 1) times the message from other cores, and two_shot less than twice
       // the message. With two ranks those are equal, and one_shot takes fewer steps.
       rule_for(allreduce, "one_shot", {.ranks = {1, 2}}),
-      rule_for(allreduce, "one_shot", {.ranks = {3, 8}, .most_bytes = 8 << 10}),
-      rule_for(allreduce, "one_shot", {.most_bytes = 1 << 10}),
+      rule_for(allreduce, "one_shot", {.ranks = {3, 8}, .max_bytes = 8 << 10}),
+      rule_for(allreduce, "one_shot", {.max_bytes = 1 << 10}),
       rule_for(allreduce, "two_shot"),
-      rule_for(cross_allreduce, "doubling", {.hosts = {2, 2}, .most_bytes = 64 << 10}),
-      rule_for(cross_allreduce, "doubling", {.most_bytes = 32 << 10}),
+      rule_for(cross_allreduce, "doubling", {.hosts = {2, 2}, .max_bytes = 64 << 10}),
+      rule_for(cross_allreduce, "doubling", {.max_bytes = 32 << 10}),
       // direct takes fewer steps than halving, but it connects and sends to every other host.
       rule_for(cross_allreduce, "direct", {.hosts = {2, 16}}),
       rule_for(cross_allreduce, "halving"),
-      rule_for(cross_broadcast, "tree", {.most_bytes = 256 << 10}),
+      rule_for(cross_broadcast, "tree", {.max_bytes = 256 << 10}),
       rule_for(cross_broadcast, "chain"),
   };
 }
@@ -58,7 +58,7 @@ const Algorithm& Selector::choose(const CollectiveInfo& collective) const {
 const Algorithm& Selector::choose_by_rules(Tunable tunable,
                                            const CollectiveInfo& collective) const {
   const auto fits = [&](const TuningRule& rule) {
-    return collective.bytes <= rule.most_bytes && rule.ranks.holds(collective.ranks) &&
+    return collective.bytes <= rule.max_bytes && rule.ranks.holds(collective.ranks) &&
            rule.hosts.holds(collective.hosts) && rule.algorithm->can_run(collective);
   };
   return *std::ranges::find_if(rules_by_tunable_[static_cast<std::size_t>(tunable)], fits)

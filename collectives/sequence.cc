@@ -5,8 +5,8 @@
 #include <cstring>
 #include <utility>
 
-#include "collectives/findings.h"
 #include "collectives/kernels/kernels.h"
+#include "collectives/nan_report.h"
 
 namespace roundel {
 namespace {
@@ -81,8 +81,8 @@ void Sequence::read(std::int64_t start, std::int64_t count, std::byte* to) const
       const std::int64_t size = std::min(kCastBlock, length - done);
       if (piece.layout) load(piece, scalar_, skip + done, size, floats.data());
       const std::byte* wide = piece.layout ? floats.data() : float_at(piece, skip + done);
-      if (findings_ != nullptr && !all_finite(scalar_, wide, size)) {
-        findings_->note_own(piece.operand, NonFinite::Cause::input);
+      if (nan_report_ != nullptr && !all_finite(scalar_, wide, size)) {
+        nan_report_->record_own(piece.operand, NonFinite::Cause::input);
       }
       narrow(wire_, wide, size, target + bytes(done));
     }

@@ -29,7 +29,7 @@ struct Piece {
   std::int64_t start = 0;     ///< Its position in the sequence.
 };
 
-class Findings;
+class NanReport;
 struct SequenceRange;
 
 /// `read` and `write` cast between the scalar type and the wire type.
@@ -41,10 +41,10 @@ class Sequence {
     size_ = 0;
     scalar_ = scalar;
     wire_ = wire;
-    findings_ = nullptr;
+    nan_report_ = nullptr;
   }
   /// Makes `read` report NaNs and Infs before it casts. No other rank sees the original values.
-  void report_to(Findings& findings) { findings_ = &findings; }
+  void report_to(NanReport& nan_report) { nan_report_ = &nan_report; }
   /// Leaves a gap before the piece if `alignment` asks for one.
   void append(Piece piece, std::int64_t alignment = 1) {
     if (piece.count == 0) return;
@@ -117,7 +117,7 @@ class Sequence {
   std::int64_t size_ = 0;
   DType scalar_ = DType::uint8;
   DType wire_ = DType::uint8;
-  Findings* findings_ = nullptr;
+  NanReport* nan_report_ = nullptr;
 };
 
 /// Consecutive positions of a sequence.

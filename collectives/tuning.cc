@@ -184,7 +184,7 @@ std::string format_rules(std::span<const TuningRule> rules) {
     const auto collective = static_cast<std::size_t>(rule.algorithm->tunable);
     text +=
         fmt::format(kRuleColumns, kTunableNames[collective], range_text(rule.ranks),
-                    range_text(rule.hosts), max_bytes_text(rule.most_bytes), rule.algorithm->name);
+                    range_text(rule.hosts), max_bytes_text(rule.max_bytes), rule.algorithm->name);
   }
   return text;
 }

@@ -24,7 +24,7 @@ inline constexpr auto kTunableNames =
 struct TuningRule {
   CountRange ranks{};
   CountRange hosts{};
-  std::int64_t most_bytes = kNoLimit;
+  std::int64_t max_bytes = kNoLimit;
   const Algorithm* algorithm = nullptr;
 
   bool operator==(const TuningRule&) const = default;

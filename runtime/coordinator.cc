@@ -21,7 +21,7 @@ std::unique_ptr<TcpNetwork> open_network(Bootstrap& bootstrap, SharedSegment& ma
   const Topology& topology = machine.topology();
   if (!Transport::needs_network(topology, settings)) return nullptr;
   return std::make_unique<TcpNetwork>(bootstrap, topology, settings,
-                                      machine.presence(topology.rank).doorbell, deadline);
+                                      machine.rank_state(topology.rank).doorbell, deadline);
 }
 
 void stop_using_mpi() { load_mpi_module().note_lost_peer(); }
@@ -30,7 +30,8 @@ void stop_using_mpi() { load_mpi_module().note_lost_peer(); }
 std::optional<Transport::Network> data_path_of(TcpNetwork* network) {
   if (network == nullptr) return std::nullopt;
   return Transport::Network{network->data_connections(), [network](int peer) {
-                              if (network->has_heartbeats()) network->heartbeats().follow(peer);
+                              if (network->has_heartbeats())
+                                network->heartbeats().monitor_peer(peer);
                             }};
 }
 

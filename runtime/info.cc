@@ -3,8 +3,8 @@
 
 #include "base/errors.h"
 #include "base/module.h"
+#include "base/settings/environment_check.h"
 #include "base/settings/horovod_variables.h"
-#include "base/settings/remarks.h"
 #include "base/settings/settings.h"
 #include "collectives/cuda/compatibility.h"
 #include "collectives/kernels/kernels.h"
@@ -51,8 +51,8 @@ std::vector<HorovodVariableInfo> describe_horovod_variables() {
 
 std::vector<std::string> environment_warnings() {
   std::vector<std::string> warnings;
-  for (Remark& remark : remarks_on_environment()) {
-    if (remark.level == LogLevel::warning) warnings.push_back(std::move(remark.text));
+  for (EnvironmentMessage& message : check_environment()) {
+    if (message.level == LogLevel::warning) warnings.push_back(std::move(message.text));
   }
   return warnings;
 }
@@ -72,7 +72,7 @@ std::vector<AlgorithmInfo> describe_algorithms(int hosts) {
     const auto tunable = static_cast<std::size_t>(algorithm.tunable);
     if (tunable < kTunableNames.size() && algorithm.tuned_on_hosts.holds(hosts)) {
       infos.push_back(
-          {std::string(kTunableNames[tunable]), std::string(algorithm.name), algorithm.most_bytes});
+          {std::string(kTunableNames[tunable]), std::string(algorithm.name), algorithm.max_bytes});
     }
   }
   return infos;
@@ -88,7 +88,7 @@ std::vector<InterfaceInfo> describe_interfaces() {
 
 int interface_preference(const std::string& name, const std::string& address,
                          const std::string& iface) {
-  const auto place = place_in_wish({name, IpAddress::parse(address).value_or(IpAddress())}, iface);
+  const auto place = iface_priority({name, IpAddress::parse(address).value_or(IpAddress())}, iface);
   return place ? static_cast<int>(*place) : -1;
 }
 

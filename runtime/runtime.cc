@@ -79,7 +79,7 @@ std::shared_ptr<Coordinator> start(const Config& config) {
     return coordinator;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::not_running && error.code() != ErrorCode::dismissed) {
-      AgentClient::report_init_failure(text_in("ROUNDEL_LAUNCHER"), error);
+      AgentClient::report_init_failure(env_text("ROUNDEL_LAUNCHER"), error);
     }
     throw;
   }
@@ -219,7 +219,7 @@ void Runtime::confirm_state(std::int64_t commits) {
 
 std::map<std::string, std::string> Runtime::seat_variables() const {
   if (generation() < 0) return {};
-  return Membership::of_this_process().foreign_variables();
+  return Membership::of_this_process().other_variables();
 }
 
 void Runtime::start_timeline(const std::string& path, bool mark_cycles) {

@@ -12,7 +12,7 @@
 namespace roundel {
 
 /// One member's message, as the receiver sees it.
-struct Parcel {
+struct PeerMessage {
   std::span<const std::byte> common;
   const std::byte* lane = nullptr;
 };
@@ -25,7 +25,7 @@ struct Parcel {
 class Channel : public ControlChannel {
  public:
   /// Small enough to stay in cache, and large enough to amortize a step's latency.
-  static constexpr std::int64_t kLeastCapacity = 256 << 10;
+  static constexpr std::int64_t kMinCapacity = 256 << 10;
 
   Channel(int rank, int size) : ControlChannel(rank, size, capacity_for(size)) {}
 
@@ -39,12 +39,12 @@ class Channel : public ControlChannel {
   virtual void post(std::int64_t common_bytes, std::int64_t lane_stride,
                     std::span<const std::int64_t> lane_bytes) = 0;
   /// Valid from when the step has arrived until the next post.
-  virtual Parcel parcel(int member) const = 0;
+  virtual PeerMessage peer_message(int member) const = 0;
   /// Whether received messages point into the senders' outboxes, so that unread bytes cost nothing.
   virtual bool shares_outboxes() const { return false; }
 
   void publish(std::int64_t bytes) final { post(bytes, 0, {}); }
-  std::span<const std::byte> message(int member) const final { return parcel(member).common; }
+  std::span<const std::byte> message(int member) const final { return peer_message(member).common; }
 
   using ControlChannel::step;
   auto step(std::int64_t common_bytes, std::int64_t lane_stride,
@@ -55,7 +55,7 @@ class Channel : public ControlChannel {
 
  private:
   static std::int64_t capacity_for(std::int64_t size) {
-    return std::max(std::clamp<std::int64_t>(size, 2, 32) * kLeastCapacity / 2, size * 4096);
+    return std::max(std::clamp<std::int64_t>(size, 2, 32) * kMinCapacity / 2, size * 4096);
   }
 };
 

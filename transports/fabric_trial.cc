@@ -20,7 +20,7 @@ std::optional<int> FabricTrial::exchange(std::size_t bytes, const Deadline& dead
     }
   }
   // Sleeping would distort the measurement, so spin until the exchange is clearly slow.
-  for (const Clock::time_point slow = after(kLongestSleep);;) {
+  for (const Clock::time_point slow = after(kMaxSleep);;) {
     std::optional<int> late;
     for (auto& [peer, transfer] : transfers) {
       if (!transfer.finish() || !streams_[peer]->is_flushed()) late = peer;

@@ -43,7 +43,7 @@ class PeerExchange {
   }
 
   bool has_posted() const { return stream_->is_readable(); }
-  Parcel parcel() const {
+  PeerMessage peer_message() const {
     return {std::span(inbox_).first(received_.common), inbox_.data() + received_.common};
   }
 
@@ -95,8 +95,8 @@ class StreamChannel final : public Channel {
 
   bool anyone_posted() override { return std::ranges::any_of(others_, &PeerExchange::has_posted); }
 
-  Parcel parcel(int member) const override {
-    return member == rank() ? own_ : others_[peer_index(member)].parcel();
+  PeerMessage peer_message(int member) const override {
+    return member == rank() ? own_ : others_[peer_index(member)].peer_message();
   }
 
  private:
@@ -104,7 +104,7 @@ class StreamChannel final : public Channel {
 
   LocalBuffer outboxes_;
   std::vector<PeerExchange> others_;
-  Parcel own_;
+  PeerMessage own_;
   std::int64_t step_ = 0;
 };
 

@@ -44,7 +44,7 @@ Transport::Transport(Bootstrap& bootstrap, SharedSegment& segment, std::optional
                      const Settings& settings, const Log& log, const Deadline& deadline)
     : topology_(segment.topology()),
       segment_(segment),
-      doorbell_(segment.presence(topology_.rank).doorbell),
+      doorbell_(segment.rank_state(topology_.rank).doorbell),
       has_several_hosts_(has_several_hosts(topology_, settings)) {
   if (settings.transport == "shm" && !segment_.holds(topology_.everyone())) {
     reject("ROUNDEL_TRANSPORT is shm, but the ranks are on several machines");

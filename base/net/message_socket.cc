@@ -16,7 +16,7 @@ constexpr Length kMaxMessageBytes = 16 << 20;
 
 }  // namespace
 
-void MessageSocket::say(std::string_view message) {
+void MessageSocket::send(std::string_view message) {
   if (!is_write_closed_) unsent_ += Writer().put_text(message).view();
 }
 

@@ -12,7 +12,7 @@ class MessageSocket {
  public:
   MessageSocket(Reactor& reactor, Socket socket) : reactor_(reactor), socket_(std::move(socket)) {}
 
-  void say(std::string_view message);
+  void send(std::string_view message);
   /// Shuts down the write side once all queued messages are sent. Closing the socket outright could
   /// discard the last ones.
   void close_after_sending() { is_closing_ = true; }

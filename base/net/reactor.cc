@@ -27,13 +27,13 @@ Reactor::Reactor(std::function<void(const Error&)> on_error)
 
 bool Reactor::run_until(const std::function<bool()>& is_done, const Deadline& deadline) {
   // Interrupts are checked only periodically, since the check may have to wait for Python's GIL.
-  for (Clock::time_point next_check = after(kLongestSleep / 4);;) {
+  for (Clock::time_point next_check = after(kMaxSleep / 4);;) {
     start_spawned_tasks();
     const bool moved = advance_all();
     if (is_done()) return true;
     if (is_past(next_check)) {
       if (deadline.has_passed()) return false;
-      next_check = after(kLongestSleep / 4);
+      next_check = after(kMaxSleep / 4);
     } else if (!moved && spawned_.empty()) {
       sleep();
     }

@@ -31,7 +31,7 @@ bool receive_more(const Descriptor& socket, std::string& bytes, std::size_t size
 
 bool wait_for_socket(const Descriptor& socket, short event, const Deadline& deadline) {
   pollfd watched{socket.get(), event, 0};
-  while (poll(&watched, 1, kLongestSleep.count()) <= 0) {
+  while (poll(&watched, 1, kMaxSleep.count()) <= 0) {
     if (deadline.has_passed()) return false;
   }
   return true;

@@ -18,7 +18,7 @@ inline Task<Agreement> agree(ControlChannel& control_channel, std::optional<Erro
   const std::vector<std::string> messages =
       co_await allgather_messages(control_channel, Agreement::encode(problem, statement));
   Agreement agreement;
-  for (const std::string& message : messages) agreement.hear(message);
+  for (const std::string& message : messages) agreement.add_message(message);
   co_return agreement;
 }
 
@@ -27,14 +27,14 @@ inline Task<Agreement> agree_on_one(Communicator& comm, std::optional<Error> pro
                                     std::string statement, const Merge& merge) {
   const Merge merge_both = [&merge](std::string_view lower, std::string_view upper) {
     Agreement both;
-    both.hear(lower);
-    both.hear(upper);
+    both.add_message(lower);
+    both.add_message(upper);
     return Agreement::encode(both.problem, merge(both.statements[0], both.statements[1]));
   };
   const std::string merged =
       co_await merge_messages(comm, Agreement::encode(problem, statement), merge_both);
   Agreement agreement;
-  agreement.hear(merged);
+  agreement.add_message(merged);
   co_return agreement;
 }
 

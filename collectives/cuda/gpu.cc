@@ -78,7 +78,7 @@ bool Gpu::abort() {
   return is_quiet;
 }
 
-void Gpu::fail_flights(const Error& error) {
+void Gpu::fail_pending_work(const Error& error) {
   if (is_open_) tracker_->fail_all(error);
 }
 

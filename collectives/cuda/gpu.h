@@ -52,7 +52,7 @@ class Gpu {
   /// Aborts the running collectives. Returns whether the stream has drained, so that no tensor is
   /// still in use. It cannot drain while it waits for one of the program's own kernels.
   bool abort();
-  void fail_flights(const Error& error);
+  void fail_pending_work(const Error& error);
 
  private:
   GpuDriver* driver_;

@@ -5,8 +5,8 @@
 #include "base/dtype.h"
 #include "base/wire.h"
 #include "collectives/cuda/agreement.h"
+#include "collectives/cuda/gpu_member.h"
 #include "collectives/cuda/nccl_startup.h"
-#include "collectives/cuda/roster.h"
 #include "collectives/cuda/window.h"
 #include "collectives/selector.h"
 
@@ -71,7 +71,7 @@ Task<GpuLaunch> GpuCommunicator::launch(const GpuBatch& batch) {
   }
 }
 
-Task<> GpuCommunicator::inspect(const GpuBatch& batch, const Work& work, Findings& findings) {
+Task<> GpuCommunicator::inspect(const GpuBatch& batch, const Work& work, NanReport& nan_report) {
   using enum NonFinite::Cause;
   const fusion::Flags* inputs = work.non_finite;
   const fusion::Flags* results = inputs + batch.checked_operands;
@@ -82,8 +82,8 @@ Task<> GpuCommunicator::inspect(const GpuBatch& batch, const Work& work, Finding
     for (const Sequence& sequence : plan.sends) {
       for (const Piece& piece : sequence.pieces()) {
         const auto [before, after] = inputs[piece.operand];
-        if (after != 0) findings.note_own(piece.operand, before != 0 ? input : conversion);
-        if (results[piece.operand].after != 0) findings.note_result(piece.operand);
+        if (after != 0) nan_report.record_own(piece.operand, before != 0 ? input : conversion);
+        if (results[piece.operand].after != 0) nan_report.record_result(piece.operand);
       }
     }
   }

@@ -29,7 +29,7 @@ struct GpuBatch {
 
 /// Either the launched work, or the reason why no member has launched it.
 struct GpuLaunch {
-  Work* flight;
+  Work* work;
   std::optional<Error> refusal;
 };
 
@@ -41,7 +41,7 @@ class GpuCommunicator {
   /// If it throws, the batch may be partly launched, and the job cannot continue.
   Task<GpuLaunch> launch(const GpuBatch& batch);
   /// Waits until the device has run a batch with the NaN check on, and reports what it found.
-  Task<> inspect(const GpuBatch& batch, const Work& work, Findings& findings);
+  Task<> inspect(const GpuBatch& batch, const Work& work, NanReport& nan_report);
   /// Whether tensors go through host memory. It is known after the first launch.
   bool is_staged() const { return staged_; }
 

@@ -2,7 +2,7 @@
 
 #include "base/wire.h"
 #include "collectives/cuda/agreement.h"
-#include "collectives/cuda/roster.h"
+#include "collectives/cuda/gpu_member.h"
 
 namespace roundel {
 namespace {

@@ -64,7 +64,7 @@ bool WorkTracker::poll() {
     Work work = std::move(pending_.front());
     pending_.pop_front();
     last_completed_ = std::move(work.label);
-    if (work.landed) work.landed(nullptr);
+    if (work.on_complete) work.on_complete(nullptr);
     moved = true;
   }
   if (moved) {
@@ -138,7 +138,7 @@ void WorkTracker::watch_for_stall() {
 
 void WorkTracker::fail_all(const Error& error) {
   for (const Work& work : std::exchange(pending_, {})) {
-    if (work.landed) work.landed(&error);
+    if (work.on_complete) work.on_complete(&error);
   }
 }
 

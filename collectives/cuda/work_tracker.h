@@ -23,7 +23,7 @@ struct Work {
   /// The number of operands if the NaN check is on, and otherwise 0.
   std::size_t checked_operands = 0;
   /// Called once: with null when the device has finished, or with what went wrong.
-  std::function<void(const Error*)> landed{};
+  std::function<void(const Error*)> on_complete{};
   /// They stay open, and are polled for errors, until the work completes.
   std::vector<std::shared_ptr<NcclCommunicator>> communicators{};
 

@@ -8,7 +8,7 @@ namespace {
 class HierarchicalControlChannel final : public ControlChannel {
  public:
   explicit HierarchicalControlChannel(Communicator& comm)
-      : ControlChannel(comm.hosts().self(), comm.hosts().members(), Channel::kLeastCapacity),
+      : ControlChannel(comm.hosts().self(), comm.hosts().members(), Channel::kMinCapacity),
         hosts_(comm.hosts()),
         local_(comm.local()),
         leaders_(comm.leaders()) {}

@@ -1,9 +1,9 @@
 // The `doubling` allreduce between hosts: recursive doubling on one rail. At each step of the tree,
 // a leader exchanges its whole total with the other half, and both add the two.
-#include "collectives/findings.h"
 #include "collectives/hierarchical/algorithms.h"
 #include "collectives/hierarchical/rail.h"
 #include "collectives/hierarchical/transfer_group.h"
+#include "collectives/nan_report.h"
 
 namespace roundel::hierarchical {
 namespace {
@@ -24,7 +24,7 @@ Task<> reduce_up_tree(Communicator& comm, const Plan& plan, const HostArithmetic
     const auto [input, start, count] = rail.partial(chunk);
     const std::int64_t bytes = arithmetic.total_bytes(count);
     const std::byte* partial = view_of(*input, start, count, theirs);
-    if (plan.findings != nullptr && arithmetic.has_nothing_to_reduce() &&
+    if (plan.nan_report != nullptr && arithmetic.has_nothing_to_reduce() &&
         arithmetic.contributes(hosts.host())) {
       inspect_input(plan, rail.positions(chunk), partial, hosts.self());
     }
@@ -40,7 +40,7 @@ Task<> reduce_up_tree(Communicator& comm, const Plan& plan, const HostArithmetic
       arithmetic.combine(is_lower ? total : theirs, is_lower ? theirs : total, count, total);
     }
     arithmetic.to_result(total, count, theirs, nullptr);
-    if (plan.findings != nullptr) inspect_result(plan, rail.positions(chunk), theirs);
+    if (plan.nan_report != nullptr) inspect_result(plan, rail.positions(chunk), theirs);
     rail.result(chunk).write(theirs);
     rail.results_ready.increment();
   }

@@ -5,11 +5,11 @@
 // (segments.h). The results come back down along the same edges.
 #include <cstring>
 
-#include "collectives/findings.h"
 #include "collectives/hierarchical/algorithms.h"
 #include "collectives/hierarchical/rail.h"
 #include "collectives/hierarchical/segments.h"
 #include "collectives/hierarchical/transfer_group.h"
+#include "collectives/nan_report.h"
 
 namespace roundel::hierarchical {
 namespace {
@@ -70,7 +70,7 @@ class Halving {
       const Interval own = part(levels_.back().self.after, chunk);
       std::byte* result = results(chunk) + plan_.bytes(own.first);
       arithmetic_.to_result(totals(chunk, own.first), own.size(), result, nullptr);
-      if (plan_.findings != nullptr) {
+      if (plan_.nan_report != nullptr) {
         const SequenceRange positions = rail_.positions(chunk);
         inspect_result(plan_, {positions.sequence, positions.start + own.first, own.size()},
                        result);
@@ -102,7 +102,7 @@ class Halving {
   const std::byte* take_partial(std::int64_t chunk) {
     const auto [input, start, count] = rail_.partial(chunk);
     const std::byte* partial = view_of(*input, start, count, spare(chunk));
-    if (plan_.findings != nullptr && arithmetic_.has_nothing_to_reduce()) {
+    if (plan_.nan_report != nullptr && arithmetic_.has_nothing_to_reduce()) {
       inspect_input(plan_, rail_.positions(chunk), partial, comm_.hosts().self());
     }
     return partial;

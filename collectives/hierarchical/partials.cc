@@ -1,7 +1,7 @@
 #include "collectives/hierarchical/partials.h"
 
-#include "collectives/findings.h"
 #include "collectives/local/windows.h"
+#include "collectives/nan_report.h"
 
 namespace roundel {
 
@@ -39,10 +39,10 @@ void Partials::reduce(const SequenceRange& own, const SequenceRange& result,
     std::byte* direct = output.address(piece, position);
     std::byte* out = direct != nullptr ? direct : scratch;
     const SequenceRange part{positions.sequence, positions.start + done, count};
-    if (plan_.findings != nullptr) inspect(here, part);  // The result may overwrite it.
+    if (plan_.nan_report != nullptr) inspect(here, part);  // The result may overwrite it.
     arithmetic_.reduce_partials(sources_, count, out,
                                 copy != nullptr ? copy + plan_.bytes(done) : nullptr);
-    if (plan_.findings != nullptr && !inspect_result(plan_, part, out)) {
+    if (plan_.nan_report != nullptr && !inspect_result(plan_, part, out)) {
       for (const int host : comm_.hosts().others()) inspect(host, part);
     }
     if (direct == nullptr) output.write(position, count, scratch);

@@ -58,7 +58,7 @@ class ChunkSlots {
 inline void reset_stage(Plan& stage, Pattern pattern, const Communicator& comm, const Plan& plan) {
   stage.reset(pattern, comm.local().size(), plan.scalar(), plan.scalar());
   stage.parent_members = comm.hosts().here();
-  if (plan.findings != nullptr) stage.report_to(*plan.findings);
+  if (plan.nan_report != nullptr) stage.report_to(*plan.nan_report);
 }
 
 }  // namespace roundel

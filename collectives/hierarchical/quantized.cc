@@ -6,7 +6,6 @@
 // own unquantized partial, and quantizes the total. So one residual per scalar is enough.
 #include <optional>
 
-#include "collectives/findings.h"
 #include "collectives/hierarchical/algorithms.h"
 #include "collectives/hierarchical/arithmetic.h"
 #include "collectives/hierarchical/block_shares.h"
@@ -14,6 +13,7 @@
 #include "collectives/hierarchical/transfer_group.h"
 #include "collectives/kernels/quantize.h"
 #include "collectives/local/algorithms.h"
+#include "collectives/nan_report.h"
 
 namespace roundel::hierarchical {
 namespace {
@@ -146,7 +146,7 @@ class Quantized {
     const auto& [sequence, start, count] = run.partial;
     const std::byte* values = view_of(*sequence, start, count, scratch_);
     // With slots, the local reducescatter has already checked the inputs.
-    if (plan_.findings != nullptr && !slots_)
+    if (plan_.nan_report != nullptr && !slots_)
       inspect_input(plan_, run.positions, values, hosts_.self());
     return values;
   }
@@ -171,7 +171,7 @@ class Quantized {
     std::byte* encoded = message_of(messages, hosts_.host()) + run.at;
     write_result(run, [&](std::byte* floats) {
       quantize({partial(run), run.feedback, addends_, scale, encoded, floats}, run.positions.count);
-      if (plan_.findings != nullptr) inspect_result(plan_, run.positions, floats);
+      if (plan_.nan_report != nullptr) inspect_result(plan_, run.positions, floats);
     });
   }
 

@@ -96,7 +96,7 @@ Task<> allgather(Channel& channel, const Plan& plan) {
     co_await arrival;
     for (int member = 0; member < channel.size(); ++member) {
       if (member == channel.rank()) continue;
-      outputs.copy_from(member, start, window, channel.parcel(member).common.data());
+      outputs.copy_from(member, start, window, channel.peer_message(member).common.data());
     }
   }
 }
@@ -110,7 +110,7 @@ Task<> alltoall(Channel& channel, const Plan& plan) {
     co_await arrival;
     for (int member = 0; member < channel.size(); ++member) {
       if (member == channel.rank()) continue;
-      outputs.copy_from(member, start, lanes.window(), channel.parcel(member).lane);
+      outputs.copy_from(member, start, lanes.window(), channel.peer_message(member).lane);
     }
   }
 }

@@ -2,9 +2,9 @@
 #include <array>
 #include <memory_resource>
 
-#include "collectives/findings.h"
 #include "collectives/local/algorithms.h"
 #include "collectives/local/windows.h"
+#include "collectives/nan_report.h"
 
 namespace roundel {
 namespace {
@@ -20,7 +20,7 @@ class WindowReducer {
 
   /// The other members' inputs are the common parts of their outboxes.
   void from_commons(std::int64_t start, std::int64_t count) {
-    collect([&](int member) { return channel_.parcel(member).common.data(); });
+    collect([&](int member) { return channel_.peer_message(member).common.data(); });
     run(start, count, plan_.sends[0], channel_.outbox(), nullptr);
   }
 
@@ -34,7 +34,7 @@ class WindowReducer {
   /// `copy`, unless that is null.
   void from_lanes(const Sequence& own, std::int64_t start, std::int64_t count, std::byte* scratch,
                   std::byte* copy) {
-    collect([&](int member) { return channel_.parcel(member).lane; });
+    collect([&](int member) { return channel_.peer_message(member).lane; });
     run(start, count, own, scratch, copy);
   }
 
@@ -65,7 +65,7 @@ class WindowReducer {
       std::byte* direct = output.address(piece, at);
       std::byte* out = direct != nullptr ? direct : scratch;
       std::byte* also = copy != nullptr ? copy + skip : nullptr;
-      if (plan_.findings == nullptr) {
+      if (plan_.nan_report == nullptr) {
         reduce(plan_.wire(), plan_.reduction, sources_, length, out, also);
       } else {
         reduce_checked({&own, at, length}, out, also);
@@ -146,7 +146,7 @@ Task<> allreduce_two_shot(Channel& channel, const Plan& plan) {
     for (int member = 0; has_result && member < members; ++member) {
       if (member == self) continue;
       plan.receives[0].write(start_of(member, done - window), count_of(member, done - window),
-                             channel.parcel(member).common.data());
+                             channel.peer_message(member).common.data());
     }
     if (has_inputs) {
       reducer.from_lanes(input, start_of(self, done), count_of(self, done),

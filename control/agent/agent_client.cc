@@ -21,7 +21,7 @@ void send_to_agent(const Socket& socket, std::string_view packet) {
 
 }  // namespace
 
-Socket call_agent(const std::string& name) {
+Socket connect_to_agent(const std::string& name) {
   return name.empty() ? Socket() : connect_seqpacket(name);
 }
 
@@ -49,13 +49,13 @@ std::string report_packet(int rank, const Error& error) {
 }
 
 AgentClient::AgentClient(const Topology& topology, const std::string& name)
-    : topology_(topology), socket_(call_agent(name)) {
+    : topology_(topology), socket_(connect_to_agent(name)) {
   send_to_agent(socket_, fmt::format("hello {} {}\n", topology.rank, topology.self().pid));
 }
 
 // The rank is sent as -1, since the agent identifies it by its process.
 void AgentClient::report_init_failure(const std::string& name, const Error& error) {
-  send_to_agent(call_agent(name), report_packet(-1, error));
+  send_to_agent(connect_to_agent(name), report_packet(-1, error));
 }
 
 void AgentClient::report(const Error& error) const {
@@ -79,10 +79,10 @@ std::optional<std::string> AgentClient::query_exit_reason(int rank) const {
   return std::nullopt;
 }
 
-RollCall::RollCall(const std::string& name, int rank, int size)
-    : socket_(call_agent(name)), rank_(rank), size_(size) {}
+RankExitCheck::RankExitCheck(const std::string& name, int rank, int size)
+    : socket_(connect_to_agent(name)), rank_(rank), size_(size) {}
 
-void RollCall::check() const {
+void RankExitCheck::check() const {
   std::string bytes;
   if (!socket_ || !receive_more(socket_.descriptor(), bytes, kMaxPacketBytes)) return;
   const AgentPacket packet = AgentPacket::decode(bytes);

@@ -35,7 +35,7 @@ std::string report_packet(int rank, const Error& error);
 
 /// Returns an empty socket if there is no launcher. Until this process sends a packet, the agent
 /// assumes that it is waiting in `init`.
-Socket call_agent(const std::string& name);
+Socket connect_to_agent(const std::string& name);
 
 /// A rank's connection to its agent. `name` is ROUNDEL_LAUNCHER. Outside `roundel run` there is no
 /// agent, and every call does nothing.
@@ -59,9 +59,9 @@ class AgentClient {
 
 /// Aborts a rendezvous early. It needs every rank, so it cannot succeed once the launcher has seen
 /// one exit.
-class RollCall {
+class RankExitCheck {
  public:
-  RollCall(const std::string& name, int rank, int size);
+  RankExitCheck(const std::string& name, int rank, int size);
 
   /// Throws `peer_lost` if a rank has exited. It does not block.
   void check() const;

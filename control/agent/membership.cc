@@ -43,8 +43,8 @@ Membership& Membership::of_this_process() {
   return *membership;
 }
 
-Membership::Ticket Membership::seek(const Settings& settings,
-                                    const std::function<void()>& check_interrupt) {
+Membership::Assignment Membership::seek(const Settings& settings,
+                                        const std::function<void()>& check_interrupt) {
   std::unique_lock lock(mutex_);
   if (!socket_) socket_ = connect_seqpacket(settings.launcher);
   if (!socket_) {
@@ -65,7 +65,7 @@ Membership::Ticket Membership::seek(const Settings& settings,
     if (assignment_) return *std::exchange(assignment_, std::nullopt);
     pollfd watched{socket_.get(), POLLIN, 0};
     lock.unlock();
-    const bool is_silent = poll(&watched, 1, kLongestSleep.count()) <= 0 && deadline.has_passed();
+    const bool is_silent = poll(&watched, 1, kMaxSleep.count()) <= 0 && deadline.has_passed();
     lock.lock();
     if (is_silent) dismissal_reason_ = "the launcher has been silent for ROUNDEL_START_TIMEOUT";
   }
@@ -83,7 +83,7 @@ void Membership::confirm_state(std::int64_t commits) {
   send(fmt::format("synced {} {}\n", worker_, commits));
 }
 
-std::map<std::string, std::string> Membership::foreign_variables() {
+std::map<std::string, std::string> Membership::other_variables() {
   const std::scoped_lock lock(mutex_);
   return other_variables_;
 }

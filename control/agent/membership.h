@@ -32,7 +32,7 @@ namespace roundel {
 ///     wait                          a keep-alive while the worker waits for a rank
 class Membership {
  public:
-  struct Ticket {
+  struct Assignment {
     int generation;
     /// The rank, size and rendezvous address, as settings for an ordinary launch without MPI.
     std::map<std::string, std::string> settings;
@@ -42,12 +42,12 @@ class Membership {
   static Membership& of_this_process();
 
   /// Waits for a rank in the next generation. Throws `dismissed` if this worker will not get one.
-  Ticket seek(const Settings& settings, const std::function<void()>& check_interrupt);
+  Assignment seek(const Settings& settings, const std::function<void()>& check_interrupt);
   /// Tells the launcher why a generation did not start.
   void report(int rank, const Error& error);
   void confirm_state(std::int64_t commits);
   /// The variables of the last assignment that are not ROUNDEL_* settings.
-  std::map<std::string, std::string> foreign_variables();
+  std::map<std::string, std::string> other_variables();
 
   /// Throws `peer_lost` if the generation has ended. Otherwise returns the pending change of hosts.
   HostChange check(int generation);
@@ -67,7 +67,7 @@ class Membership {
   int generation_ = -1;
   std::map<std::string, std::string> other_variables_;
   /// The assignment for `generation_`, until `seek` takes it.
-  std::optional<Ticket> assignment_;
+  std::optional<Assignment> assignment_;
   HostChange change_ = HostChange::none;
   /// Why `generation_` has ended, and why this worker was removed from the job.
   std::optional<std::string> end_reason_;

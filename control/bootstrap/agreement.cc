@@ -11,7 +11,7 @@ std::string Agreement::encode(const std::optional<Error>& problem, std::string_v
   return writer.put(problem ? problem->code() : ErrorCode::system).put_text(statement).bytes();
 }
 
-void Agreement::hear(std::string_view message) {
+void Agreement::add_message(std::string_view message) {
   Reader reader(message);
   const std::string text(reader.get_text());
   const auto code = reader.get<ErrorCode>();
@@ -35,7 +35,7 @@ Agreement try_on_all(Bootstrap& bootstrap, const Topology& topology,
   }
   Agreement agreement;
   for (const std::string& message : bootstrap.allgather(Agreement::encode(problem, statement))) {
-    agreement.hear(message);
+    agreement.add_message(message);
   }
   return agreement;
 }

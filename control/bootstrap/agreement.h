@@ -18,7 +18,7 @@ struct Agreement {
   /// Encodes one member's message: its error if it had one, and its result.
   static std::string encode(const std::optional<Error>& problem, std::string_view statement);
   /// Adds the next member's message.
-  void hear(std::string_view message);
+  void add_message(std::string_view message);
 
   /// Returns the results, or throws `problem` if there is one.
   const std::vector<std::string>& require() const;

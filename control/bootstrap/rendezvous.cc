@@ -96,7 +96,7 @@ class RendezvousServer {
     if (!has_changed_ || Clock::now() < next_report_) return;
     notify_members({RendezvousStatus::Kind::waiting, missing_ranks()});
     has_changed_ = false;
-    next_report_ = after(kLongestSleep);
+    next_report_ = after(kMaxSleep);
   }
 
   std::string missing_ranks() const {

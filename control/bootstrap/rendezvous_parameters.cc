@@ -12,20 +12,20 @@ namespace roundel {
 namespace {
 
 std::string required_text(const char* variable, const char* size_variable) {
-  if (!is_set(variable)) {
+  if (!env_is_set(variable)) {
     fail(ErrorCode::unsupported,
          "{} shows a job of several ranks, but without {} they have no way to meet; set it, or "
          "start the program with `roundel run`",
          size_variable, variable);
   }
-  return text_in(variable);
+  return env_text(variable);
 }
 
 RankAndSize rank_and_size_from(const char* rank_variable, const char* size_variable) {
-  const int size = number_in(size_variable).value_or(1);
+  const int size = env_number(size_variable).value_or(1);
   if (size <= 1) return {};
   required_text(rank_variable, size_variable);
-  return {number_in(rank_variable, size - 1).value_or(0), size};
+  return {env_number(rank_variable, size - 1).value_or(0), size};
 }
 
 std::string master_host() {
@@ -70,14 +70,14 @@ RankAndSize torch_rank() { return rank_and_size_from("RANK", "WORLD_SIZE"); }
 RendezvousParameters torch_rendezvous() {
   constexpr int kDefaultMasterPort = 29500;
   const RankAndSize own = torch_rank();
-  const int master_port = number_in("MASTER_PORT", 65535).value_or(kDefaultMasterPort);
-  const bool is_torchrun = is_set("TORCHELASTIC_RUN_ID");
-  return {.seat = own,
-          .job = fmt::format("torch-{}-{}", master_port, text_in("TORCHELASTIC_RUN_ID")),
+  const int master_port = env_number("MASTER_PORT", 65535).value_or(kDefaultMasterPort);
+  const bool is_torchrun = env_is_set("TORCHELASTIC_RUN_ID");
+  return {.rank_and_size = own,
+          .job = fmt::format("torch-{}-{}", master_port, env_text("TORCHELASTIC_RUN_ID")),
           .hosts = {master_host()},
           // MASTER_PORT itself is used by the TCPStore of torchrun or torch.distributed.
           .port = master_port < 65535 ? master_port + 1 : master_port - 1,
-          .is_one_host = number_in("LOCAL_WORLD_SIZE") == own.size,
+          .is_one_host = env_number("LOCAL_WORLD_SIZE") == own.size,
           .may_use_home = is_torchrun};
 }
 
@@ -94,22 +94,22 @@ RendezvousParameters slurm_rendezvous() {
   // Task 0 is on the first node, unless the user has placed the tasks one by one, or the step is
   // heterogeneous, for which Slurm sorts the nodes by name.
   const bool is_anywhere =
-      text_in("SLURM_DISTRIBUTION").starts_with("arbitrary") || is_set("SLURM_HET_SIZE");
+      env_text("SLURM_DISTRIBUTION").starts_with("arbitrary") || env_is_set("SLURM_HET_SIZE");
   const std::size_t candidates = is_anywhere ? 256 : 1;
   const auto number = [](const std::string& id) { return std::strtoull(id.c_str(), nullptr, 10); };
   return {
-      .seat = slurm_rank(),
+      .rank_and_size = slurm_rank(),
       .job = fmt::format("slurm-{}.{}", job, step),
       .hosts =
           slurm_nodes(required_text("SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS"), candidates),
       .port = kFirstPort + static_cast<int>((kPortsPerJob * number(job) + number(step)) % kPorts),
-      .is_one_host = number_in("SLURM_STEP_NUM_NODES") == 1,
+      .is_one_host = env_number("SLURM_STEP_NUM_NODES") == 1,
       .may_use_home = true};
 }
 
 bool is_in_interactive_slurm_shell() {
-  if (!is_set("SLURM_PTY_PORT") || !is_set("SLURM_TASK_PID")) return false;
-  std::ifstream task("/proc/" + text_in("SLURM_TASK_PID") + "/cmdline");
+  if (!env_is_set("SLURM_PTY_PORT") || !env_is_set("SLURM_TASK_PID")) return false;
+  std::ifstream task("/proc/" + env_text("SLURM_TASK_PID") + "/cmdline");
   std::string word;
   std::getline(task, word, '\0');
   const std::set<std::string> shells{"bash", "sh", "zsh", "fish", "tcsh", "csh", "ksh", "dash"};

@@ -11,7 +11,7 @@
 namespace roundel {
 
 struct RendezvousParameters {
-  RankAndSize seat;
+  RankAndSize rank_and_size;
   /// A name that is unique among the user's running jobs.
   std::string job;
   /// Rank 0 runs on one of these.

@@ -139,7 +139,7 @@ void TcpRendezvous::listen(Acceptor& acceptor, const IpAddress& address,
            "ROUNDEL_RENDEZVOUS=tcp://HOST:PORT on all ranks",
            rendezvous.text());
     }
-    std::this_thread::sleep_for(kLongestSleep);
+    std::this_thread::sleep_for(kMaxSleep);
   }
   acceptor.serve(listener);
 }

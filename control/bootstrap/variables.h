@@ -12,15 +12,15 @@
 namespace roundel {
 
 /// Returns the trimmed value, or an empty string if the variable is not set.
-inline std::string text_in(const char* variable) {
+inline std::string env_text(const char* variable) {
   const char* value = std::getenv(variable);
   return trimmed(value != nullptr ? value : "");
 }
 
-inline bool is_set(const char* variable) { return !text_in(variable).empty(); }
+inline bool env_is_set(const char* variable) { return !env_text(variable).empty(); }
 
-inline std::optional<int> number_in(const char* variable, int highest = 1 << 20) {
-  const std::string text = text_in(variable);
+inline std::optional<int> env_number(const char* variable, int highest = 1 << 20) {
+  const std::string text = env_text(variable);
   if (text.empty()) return std::nullopt;
   int number = -1;
   const char* end = text.data() + text.size();

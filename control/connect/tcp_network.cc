@@ -24,7 +24,7 @@ TcpNetwork::TcpNetwork(Bootstrap& bootstrap, const Topology& topology, const Set
     std::promise<std::string> promise;
     std::future<std::string> notes = promise.get_future();
     reactor_.spawn(connect_to_neighbours(std::move(promise)));
-    while (notes.wait_for(kLongestSleep) != std::future_status::ready) {
+    while (notes.wait_for(kMaxSleep) != std::future_status::ready) {
       if (!deadline.has_passed()) continue;
       fail(ErrorCode::peer_lost, "no TCP connection came about within ROUNDEL_START_TIMEOUT");
     }

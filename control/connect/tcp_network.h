@@ -19,7 +19,7 @@ class TcpNetwork {
   ~TcpNetwork() = default;
 
   /// For each rank, why each of its interfaces was chosen or rejected.
-  const std::vector<std::vector<std::string>>& verdicts() const { return interface_notes_; }
+  const std::vector<std::vector<std::string>>& interface_notes() const { return interface_notes_; }
   /// See `Bootstrap::needs_heartbeats`.
   bool has_heartbeats() const { return has_heartbeats_; }
   HeartbeatMonitor& heartbeats() { return heartbeats_; }

@@ -14,7 +14,7 @@ void Gossip::post(Topic topic, std::string_view entry) {
   on_post_();
 }
 
-void Gossip::hear(std::string_view message) {
+void Gossip::add_message(std::string_view message) {
   Reader reader(message);
   const Key key{reader.get<Topic>(), reader.get<int>()};
   if (static_cast<int>(key.first) >= kTopics || key.second < 0 || key.second >= size_) {
@@ -39,7 +39,7 @@ std::string Gossip::read(Topic topic, int rank) const {
   return found != entries_.end() ? found->second.text : "";
 }
 
-std::uint64_t Gossip::edition(Topic topic) const {
+std::uint64_t Gossip::update_count(Topic topic) const {
   const std::scoped_lock lock(mutex_);
   return update_counts_[static_cast<int>(topic)];
 }
@@ -49,7 +49,7 @@ std::uint64_t Gossip::last_stamp() const {
   return last_stamp_;
 }
 
-std::vector<std::string> Gossip::news_since(std::uint64_t& stamp) const {
+std::vector<std::string> Gossip::updates_since(std::uint64_t& stamp) const {
   const std::scoped_lock lock(mutex_);
   std::vector<std::string> updates;
   for (auto next = by_stamp_.upper_bound(stamp); next != by_stamp_.end(); ++next) {

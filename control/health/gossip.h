@@ -14,19 +14,19 @@ namespace roundel {
 /// heartbeat peers.
 class Gossip final : public StatusStore {
  public:
-  /// `on_post` must cause `news_since` to be called again.
+  /// `on_post` must cause `updates_since` to be called again.
   Gossip(int rank, int size, std::function<void()> on_post)
       : rank_(rank), size_(size), on_post_(std::move(on_post)) {}
 
   void post(Topic topic, std::string_view entry) override;
   std::string read(Topic topic, int rank) const override;
-  std::uint64_t edition(Topic topic) const override;
+  std::uint64_t update_count(Topic topic) const override;
 
   /// Each entry is stamped with a local counter when it arrives.
   std::uint64_t last_stamp() const;
   /// Returns a message for each current entry that is newer than `stamp`, and advances `stamp`.
-  std::vector<std::string> news_since(std::uint64_t& stamp) const;
-  void hear(std::string_view message);
+  std::vector<std::string> updates_since(std::uint64_t& stamp) const;
+  void add_message(std::string_view message);
 
  private:
   using Key = std::pair<Topic, int>;

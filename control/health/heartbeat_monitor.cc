@@ -38,7 +38,7 @@ HeartbeatMonitor::HeartbeatMonitor(const Topology& topology, Connector& connecto
       timeout_(timeout),
       gossip_(topology.rank, topology.size(), [this] { reactor_.spawn(wake_reactor()); }) {}
 
-void HeartbeatMonitor::follow(int peer) {
+void HeartbeatMonitor::monitor_peer(int peer) {
   if (monitored_.insert(peer).second) reactor_.spawn(dial_if_needed(peer));
 }
 
@@ -87,11 +87,11 @@ Task<> HeartbeatMonitor::serve_connection(int peer, Socket socket) {
   Clock::time_point next_beat = after(silence.interval());
   std::uint64_t last_stamp_sent = 0;
   for (std::size_t notices_sent = 0; !connection->has_ended() && !silence.has_expired();) {
-    for (const std::string& update : gossip_.news_since(last_stamp_sent)) {
-      connection->say(kStatusMessage + update);
+    for (const std::string& update : gossip_.updates_since(last_stamp_sent)) {
+      connection->send(kStatusMessage + update);
     }
     while (notices_sent < notices_.size()) {
-      connection->say(kExitMessage + notices_[notices_sent++].encode());
+      connection->send(kExitMessage + notices_[notices_sent++].encode());
     }
     if (is_leaving_) connection->close_after_sending();
     co_await until([&, was_leaving = is_leaving_] {
@@ -104,7 +104,7 @@ Task<> HeartbeatMonitor::serve_connection(int peer, Socket socket) {
       handle_message(*message);
     }
     if (Clock::now() < next_beat) continue;
-    connection->say("");
+    connection->send("");
     next_beat = after(silence.interval());
     silence.tick();
   }
@@ -129,7 +129,7 @@ void HeartbeatMonitor::handle_message(std::string_view message) {
     }
     record_exit(std::move(notice));
   }
-  if (message.starts_with(kStatusMessage)) gossip_.hear(message.substr(1));
+  if (message.starts_with(kStatusMessage)) gossip_.add_message(message.substr(1));
 }
 
 Task<> HeartbeatMonitor::declare_lost_after(Failure failure, Seconds delay) {

@@ -34,7 +34,7 @@ class HeartbeatMonitor {
   void report_own_error(const Error& error);
 
   /// Starts to monitor a peer. It is called on the thread that is making progress on operations.
-  void follow(int peer);
+  void monitor_peer(int peer);
   /// The first failure in the job.
   std::optional<ExitNotice> failure() const;
   /// The first member of a controller that exited cleanly before completing `round`.

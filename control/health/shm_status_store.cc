@@ -44,7 +44,7 @@ class ShmStatusStore final : public StatusStore {
     return "";
   }
 
-  std::uint64_t edition(Topic topic) const override { return update_count_of(topic); }
+  std::uint64_t update_count(Topic topic) const override { return update_count_of(topic); }
 
  private:
   static constexpr int kMaxTries = 100;

@@ -33,7 +33,7 @@ class StatusStore {
   /// The latest entry from `rank`, which may be this rank. Empty if there is none.
   virtual std::string read(Topic topic, int rank) const = 0;
   /// Increases whenever an entry for the topic arrives.
-  virtual std::uint64_t edition(Topic topic) const = 0;
+  virtual std::uint64_t update_count(Topic topic) const = 0;
 };
 
 }  // namespace roundel

@@ -123,7 +123,7 @@ std::vector<Interface> list_interfaces(Hardware::Devices devices) {
   return interfaces;
 }
 
-std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view iface) {
+std::optional<std::size_t> iface_priority(const Interface& interface, std::string_view iface) {
   return InterfaceFilter(iface).priority_of(interface);
 }
 

@@ -41,7 +41,7 @@ std::vector<Interface> list_interfaces(Hardware::Devices devices = Hardware::Dev
 
 /// The index of the first rule in `iface` (ROUNDEL_IFACE) that matches the interface, or nothing if
 /// `iface` excludes it.
-std::optional<std::size_t> place_in_wish(const Interface& interface, std::string_view iface);
+std::optional<std::size_t> iface_priority(const Interface& interface, std::string_view iface);
 
 /// The interfaces at which other machines should try to reach this one, best first. `iface` is
 /// ROUNDEL_IFACE. `notes` gets a line for each rejected interface. Throws if none is left.

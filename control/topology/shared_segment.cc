@@ -48,7 +48,7 @@ SharedSegment::SharedSegment(const Topology& topology, Seconds peer_timeout,
   heartbeat_ = std::make_unique<ShmHeartbeat>(std::span(states_->at<SharedRankState>(0), count),
                                               group.rank(), peer_timeout);
   liveness_lock_ =
-      std::make_unique<LivenessLock>(presence(topology.rank).liveness_mutex, *heartbeat_);
+      std::make_unique<LivenessLock>(rank_state(topology.rank).liveness_mutex, *heartbeat_);
   group.allgather("");  // A barrier: no rank may test a liveness lock before it is held.
 }
 
@@ -56,7 +56,7 @@ bool SharedSegment::holds(std::span<const int> ranks) const {
   return std::includes(ranks_.begin(), ranks_.end(), ranks.begin(), ranks.end());
 }
 
-SharedRankState& SharedSegment::presence(int rank) const {
+SharedRankState& SharedSegment::rank_state(int rank) const {
   return states_->at<SharedRankState>(0)[index_of(ranks_, rank)];
 }
 
@@ -74,17 +74,17 @@ Mapping SharedSegment::map_status_store(std::int64_t size) const {
 }
 
 ExitNotice SharedSegment::exit_notice_of(int rank) const {
-  const SharedRankState& peer = presence(rank);
+  const SharedRankState& peer = rank_state(rank);
   return ExitNotice::decode({peer.exit_notice.data(), peer.exit_notice_bytes});
 }
 
 std::optional<ExitNotice> SharedSegment::failure() const {
   for (const int rank : ranks_) {
-    if (!presence(rank).departed) continue;
+    if (!rank_state(rank).departed) continue;
     if (ExitNotice notice = exit_notice_of(rank); !notice.is_clean()) return notice;
   }
   for (const int rank : ranks_) {
-    SharedRankState& peer = presence(rank);
+    SharedRankState& peer = rank_state(rank);
     // The order of these tests matters: a rank sets `departed` before it releases its lock.
     if (rank != topology_.rank && LivenessLock::is_abandoned(peer.liveness_mutex) &&
         !peer.departed) {
@@ -103,18 +103,18 @@ std::optional<ExitNotice> SharedSegment::failure() const {
 
 std::optional<ExitNotice> SharedSegment::announced_failure() const {
   for (const int rank : ranks_) {
-    if (presence(rank).has_failed) return exit_notice_of(rank);
+    if (rank_state(rank).has_failed) return exit_notice_of(rank);
   }
   return std::nullopt;
 }
 
 void SharedSegment::leave(ExitNotice notice) const {
   notice.rounds = {};  // Peers can read this rank's progress from the channels.
-  SharedRankState& own = presence(topology_.rank);
+  SharedRankState& own = rank_state(topology_.rank);
   own.exit_notice_bytes = notice.encode().copy(own.exit_notice.data(), own.exit_notice.size());
   own.departed = true;
   own.has_failed = !notice.is_clean();
-  for (const int rank : ranks_) presence(rank).doorbell.ring();
+  for (const int rank : ranks_) rank_state(rank).doorbell.ring();
 }
 
 }  // namespace roundel

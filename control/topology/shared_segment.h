@@ -22,7 +22,7 @@ class SharedSegment {
 
   const Topology& topology() const { return topology_; }
   bool holds(std::span<const int> ranks) const;
-  SharedRankState& presence(int rank) const;
+  SharedRankState& rank_state(int rank) const;
   Mapping map_channel(const ChannelKey& key, std::int64_t size) const;
   Mapping map_status_store(std::int64_t size) const;
 

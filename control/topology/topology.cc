@@ -95,8 +95,8 @@ Topology::Topology(Bootstrap& bootstrap, const Settings& settings)
   const std::vector<int> neighbours = sharing(&Peer::machine);
   CpuSet pooled;
   for (const int neighbour : neighbours) pooled |= peers[neighbour].cpus;
-  crowded = static_cast<double>(neighbours.size()) >
-            std::min(static_cast<double>(pooled.count()), cpu_quota());
+  is_oversubscribed = static_cast<double>(neighbours.size()) >
+                      std::min(static_cast<double>(pooled.count()), cpu_quota());
 }
 
 std::vector<int> Topology::everyone() const {

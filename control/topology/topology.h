@@ -47,7 +47,7 @@ struct Topology {
   int rank;
   std::vector<Peer> peers;
   /// Whether this machine's ranks outnumber the cores that they may use.
-  bool crowded = false;
+  bool is_oversubscribed = false;
   /// A random id, equal on all ranks, that names the job's sockets.
   std::string job_id;
   /// The job's name as users see it.

@@ -30,7 +30,7 @@ struct HorovodVariableInfo {
 struct AlgorithmInfo {
   std::string collective;  ///< As a tuning file spells it, such as "cross_allreduce".
   std::string name;
-  std::int64_t most_bytes = 0;  ///< The largest message that it supports.
+  std::int64_t max_bytes = 0;  ///< The largest message that it supports.
 };
 
 struct BackendInfo {

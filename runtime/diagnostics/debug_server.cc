@@ -81,7 +81,7 @@ Task<> DebugServer::poll_periodically() {
       for (Socket& socket : side_connections->take())
         reactor_.spawn(serve_connection(std::move(socket)));
     }
-    co_await reactor_.pause(kLongestSleep);
+    co_await reactor_.pause(kMaxSleep);
   }
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/prefetch.h"
+#include "base/cpu_hints.h"
 
 namespace roundel {
 

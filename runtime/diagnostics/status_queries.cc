@@ -47,7 +47,7 @@ StatusQueries::StatusQueries(Reactor& reactor, StatusStore& status_store, const 
       queries_(topology.size()) {}
 
 Task<> StatusQueries::serve(MessageSocket& connection, bool wants_dumps) {
-  connection.say(job_json());
+  connection.send(job_json());
   // A new entry replaces the last, so this query must also cover those of earlier clients.
   dump_clients_ += wants_dumps ? 1 : 0;
   own_token_ = random_token();
@@ -61,7 +61,7 @@ Task<> StatusQueries::serve(MessageSocket& connection, bool wants_dumps) {
       const std::string encoded = status_store_.read(Topic::answer, rank);
       const std::size_t json = encoded.find('{');
       const bool has_answered = encoded.find(own_token_) < json;
-      if (has_answered) connection.say(std::string_view(encoded).substr(json));
+      if (has_answered) connection.send(std::string_view(encoded).substr(json));
       return has_answered;
     });
     const Clock::time_point next = after(kAnswerPollInterval);
@@ -72,7 +72,7 @@ Task<> StatusQueries::serve(MessageSocket& connection, bool wants_dumps) {
 }
 
 void StatusQueries::answer_queries() {
-  const std::uint64_t version = status_store_.edition(Topic::question);
+  const std::uint64_t version = status_store_.update_count(Topic::question);
   if (std::exchange(version_, version) == version) return;
   bool is_asked = false;
   bool wants_dump = false;

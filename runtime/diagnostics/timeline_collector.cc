@@ -75,7 +75,7 @@ Task<> TimelineCollector::accept_side_connections(Shared recording) {
 Task<> TimelineCollector::collect(Shared recording, Socket socket) {
   TimelineFile& file = recording->file;
   MessageSocket connection(reactor_, std::move(socket));
-  connection.say(recording->marks_cycles ? kTimelineWithCyclesRequest : kTimelineRequest);
+  connection.send(recording->marks_cycles ? kTimelineWithCyclesRequest : kTimelineRequest);
   const std::function<bool()> is_unwanted = [&] { return recording->is_over || file.is_full(); };
   std::optional<std::string> events = co_await receive_message(connection, is_unwanted);
   ++recording->answered;
@@ -91,7 +91,7 @@ Task<> TimelineCollector::collect(Shared recording, Socket socket) {
     } catch (const Error& error) {
       context_.log(LogLevel::warning, "{}", error.what());
     }
-    connection.say(
+    connection.send(
         Writer().put(TimelineAck{Clock::now(), file.origin(), recording->ends_after}).view());
     events = co_await receive_message(connection, is_unwanted);
   }

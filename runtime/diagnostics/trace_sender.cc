@@ -46,7 +46,7 @@ Task<bool> TraceSender::deliver(Run& run, std::string_view events) {
     const std::string_view lines = events.substr(0, events.rfind('\n', kLargestDelivery) + 1);
     events.remove_prefix(lines.size());
     const Clock::time_point asked = Clock::now();
-    run.connection.say(lines);
+    run.connection.send(lines);
     const std::optional<std::string> reply = co_await receive_message(run.connection, is_outdated);
     if (!reply || is_outdated()) co_return false;
     run.ack = Reader(*reply).get<TimelineAck>();

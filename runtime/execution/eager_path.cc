@@ -74,12 +74,12 @@ const EagerPayload* EagerPath::pack(const Operation& operation) {
   return &payload_;
 }
 
-const Plan& EagerPath::plan_for(const Match& match, Findings* findings) {
+const Plan& EagerPath::plan_for(const Match& match, NanReport* nan_report) {
   if (has_variable_rows(match.signature->collective)) {
     for (int local_rank = 0; local_rank < comm_.size(); ++local_rank)
       row_counts_[local_rank] = exchange_.row_counts(local_rank);
   }
-  return planner_.plan({&match, 1}, row_counts_, findings)[0];
+  return planner_.plan({&match, 1}, row_counts_, nan_report)[0];
 }
 
 Sources EagerPath::find_parts(const Signature& signature) {
@@ -104,13 +104,13 @@ bool EagerPath::run(Match& match) {
   const std::span batch(&match, 1);
   const Signature& signature = *match.signature;
   const TensorMeta& meta = signature.tensors[0];
-  Findings* findings = nan_check_.findings_for(batch);
-  if (comm_.spans_hosts() && findings != nullptr &&
+  NanReport* nan_report = nan_check_.nan_report_for(batch);
+  if (comm_.spans_hosts() && nan_report != nullptr &&
       !all_finite(scalar_type(meta.dtype), exchange_.result().data(), meta.scalars)) {
     return false;
   }
   context_.diagnostics.begin_transfer(batch);
-  write_output(match, findings);
+  write_output(match, nan_report);
   nan_check_.apply_report(batch);
   context_.diagnostics.end_transfer(batch);
   Operation* const operation = std::exchange(match.local, nullptr);
@@ -127,14 +127,15 @@ bool EagerPath::suits_fast_path(const Operation& operation) const {
          !nan_check_.checks(request) && !context_.log.shows(LogLevel::trace);
 }
 
-void EagerPath::write_output(const Match& match, Findings* findings) {
+void EagerPath::write_output(const Match& match, NanReport* nan_report) {
   const Signature& signature = *match.signature;
   const Request& request = match.local->request;
   const auto& [input, output] = request.operands[0];
   const bool is_traced = context_.log.shows(LogLevel::trace);
   // The commonest case needs no plan, which saves a good part of a small call's time.
   if (request.collective == Collective::allreduce && output && is_contiguous(*output) &&
-      input.dtype != DType::boolean && !comm_.spans_hosts() && findings == nullptr && !is_traced) {
+      input.dtype != DType::boolean && !comm_.spans_hosts() && nan_report == nullptr &&
+      !is_traced) {
     find_parts(signature);
     parts_[comm_.rank()] = static_cast<const std::byte*>(input.data);
     reduce(scalar_type(input.dtype),
@@ -142,7 +143,7 @@ void EagerPath::write_output(const Match& match, Findings* findings) {
            signature.tensors[0].scalars, static_cast<std::byte*>(output->data));
     return;
   }
-  const Plan& plan = plan_for(match, findings);
+  const Plan& plan = plan_for(match, nan_report);
   if (is_traced) {
     context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation",
                  signature.label(), plan.bytes(plan.longest), name_of(plan.wire()),

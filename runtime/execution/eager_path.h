@@ -34,11 +34,11 @@ class EagerPath {
   bool suits_fast_path(const Operation& operation) const;
   /// Computes the result from the payloads that have just arrived. The fast path needs only this
   /// part of `run`. It may store an error in the operation.
-  void write_output(const Match& match, Findings* findings);
+  void write_output(const Match& match, NanReport* nan_report);
 
  private:
   bool is_eager(const Operation& operation) const;
-  const Plan& plan_for(const Match& match, Findings* findings);
+  const Plan& plan_for(const Match& match, NanReport* nan_report);
   /// Finds this member's share in each member's payload.
   Sources find_parts(const Signature& signature);
 

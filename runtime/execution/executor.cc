@@ -58,11 +58,11 @@ Task<> Executor::run(std::span<Match> ready) {
     if (has_variable_rows(signature.collective))
       encoded_counts = co_await share_row_counts(batch[0]);
     const std::vector<std::string_view> row_counts(encoded_counts.begin(), encoded_counts.end());
-    Findings* findings = nan_check_.findings_for(batch);
-    const std::span<const Plan> plans = planner_.plan(batch, row_counts, findings);
+    NanReport* nan_report = nan_check_.nan_report_for(batch);
+    const std::span<const Plan> plans = planner_.plan(batch, row_counts, nan_report);
     context_.diagnostics.begin_transfer(batch);
     if (signature.on_gpu) {
-      co_await run_on_gpu(batch, plans, findings);
+      co_await run_on_gpu(batch, plans, nan_report);
       continue;
     }
     for (const Plan& plan : plans) {
@@ -75,7 +75,7 @@ Task<> Executor::run(std::span<Match> ready) {
       }
       co_await run_on_cpu(comm_, plan);
     }
-    if (findings != nullptr) {
+    if (nan_report != nullptr) {
       co_await nan_check_.merge_reports();
       nan_check_.apply_report(batch);
     }
@@ -107,13 +107,13 @@ Task<std::vector<std::string>> Executor::share_row_counts(const Match& match) {
 }
 
 Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
-                            Findings* findings) {
+                            NanReport* nan_report) {
   if (!gpu_comm_) {
     gpu_comm_ = std::make_unique<GpuCommunicator>(context_.gpu, context_.transport,
                                                   context_.settings, context_.log, comm_);
   }
   GpuBatch work{.plans = plans, .label = label_of(batch)};
-  if (findings != nullptr) work.checked_operands = operand_count(batch);
+  if (nan_report != nullptr) work.checked_operands = operand_count(batch);
   for (const Match& match : batch) {
     if (match.local == nullptr) continue;
     if (!work.problem) work.problem = match.local->error;
@@ -130,21 +130,20 @@ Task<> Executor::run_on_gpu(std::span<Match> batch, std::span<const Plan> plans,
   }
   if (batch[0].signature->compression == Compression::int8) warn_unless_quantized(plans);
   for (const Match& match : batch) {
-    if (match.local != nullptr) match.local->done = launch.flight->done;
+    if (match.local != nullptr) match.local->done = launch.work->done;
   }
   // Merging the reports is a collective, and must run at the same point on all members. So a
   // checked reduction waits for the device here.
-  if (findings != nullptr) {
-    co_await gpu_comm_->inspect(work, *launch.flight, *findings);
+  if (nan_report != nullptr) {
+    co_await gpu_comm_->inspect(work, *launch.work, *nan_report);
     co_await nan_check_.merge_reports();
     nan_check_.apply_report(batch);
     context_.registry.finish(take(batch), nullptr);
     co_return;
   }
   const std::span<Operation* const> operations = take(batch);
-  launch.flight->landed = [&registry = context_.registry, operations = taken_](const Error* error) {
-    registry.finish(operations, error);
-  };
+  launch.work->on_complete = [&registry = context_.registry, operations = taken_](
+                                 const Error* error) { registry.finish(operations, error); };
   context_.registry.mark_launched(operations);
 }
 

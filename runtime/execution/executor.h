@@ -22,7 +22,7 @@ class Executor {
  private:
   std::size_t batch_size(std::span<const Match> ready) const;
   Task<std::vector<std::string>> share_row_counts(const Match& match);
-  Task<> run_on_gpu(std::span<Match> batch, std::span<const Plan> plans, Findings* findings);
+  Task<> run_on_gpu(std::span<Match> batch, std::span<const Plan> plans, NanReport* nan_report);
   void warn_unless_quantized(std::span<const Plan> plans);
   /// Moves the batch's local operations into `taken_`.
   std::span<Operation* const> take(std::span<Match> batch);

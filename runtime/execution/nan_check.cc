@@ -15,7 +15,7 @@ constexpr std::chrono::minutes kBetweenFiniteWarnings{1};
 
 std::string format_rank_list(std::span<const int> ranks) {
   if (ranks.size() == 1) return fmt::format("rank {}", ranks[0]);
-  const bool may_be_more = ranks.size() == Findings::kMostSuspects;
+  const bool may_be_more = ranks.size() == NanReport::kMaxBadInputs;
   return fmt::format("ranks {} and {}", fmt::join(ranks.first(ranks.size() - 1), ", "),
                      may_be_more ? "others" : std::to_string(ranks.back()));
 }
@@ -67,14 +67,14 @@ bool NanCheck::checks(const Request& request) const {
 }
 
 // The operations of a batch differ only in their tensors, so the first one's options apply to all.
-Findings* NanCheck::findings_for(std::span<const Match> batch) {
+NanReport* NanCheck::nan_report_for(std::span<const Match> batch) {
   const Signature& first = *batch[0].signature;
   if (resolve(first.on_non_finite) == OnNonFinite::ignore || !reduces(first.collective)) {
     return nullptr;
   }
   for (const Match& match : batch) {
     for (const TensorMeta& meta : match.signature->tensors) {
-      if (is_float(scalar_type(meta.dtype))) return &findings_;
+      if (is_float(scalar_type(meta.dtype))) return &nan_report_;
     }
   }
   return nullptr;
@@ -82,38 +82,38 @@ Findings* NanCheck::findings_for(std::span<const Match> batch) {
 
 Task<> NanCheck::merge_reports() {
   const Merge pool = [](std::string_view lower, std::string_view upper) {
-    Findings both(0);
+    NanReport both(0);
     both.merge(lower);
     both.merge(upper);
     return both.encode();
   };
-  const std::string all = co_await merge_messages(comm_, findings_.encode(), pool);
-  findings_.merge(all);
+  const std::string all = co_await merge_messages(comm_, nan_report_.encode(), pool);
+  nan_report_.merge(all);
 }
 
 void NanCheck::apply_report(std::span<const Match> batch) {
-  const auto& cases = findings_.cases();
-  if (cases.empty()) return;
+  const auto& by_operand = nan_report_.by_operand();
+  if (by_operand.empty()) return;
   std::uint32_t end = 0;
   for (const Match& match : batch) {
     const std::uint32_t first = std::exchange(end, end + match.signature->tensors.size());
-    const auto last = cases.lower_bound(end);
-    const auto first_bad = std::find_if(cases.lower_bound(first), last, [](const auto& entry) {
-      return entry.second.spoils_result;
+    const auto last = by_operand.lower_bound(end);
+    const auto first_bad = std::find_if(by_operand.lower_bound(first), last, [](const auto& entry) {
+      return entry.second.is_result_bad;
     });
     if (first_bad == last) continue;
     act_on(match, diagnose(match, first_bad->first - first, first_bad->second));
   }
-  findings_.clear();
+  nan_report_.clear();
 }
 
 NonFinite NanCheck::diagnose(const Match& match, std::size_t operand,
-                             const Findings::Case& found) const {
+                             const NanReport::Entry& found) const {
   const Signature& signature = *match.signature;
   NonFinite verdict{.operand = operand};
-  if (!found.suspects.empty()) verdict.cause = found.suspects.begin()->cause;
+  if (!found.bad_inputs.empty()) verdict.cause = found.bad_inputs.begin()->cause;
   std::vector<int> ranks;
-  for (const auto [cause, member] : found.suspects) {
+  for (const auto [cause, member] : found.bad_inputs) {
     if (cause == verdict.cause) ranks.push_back(comm_.key().members[member]);
   }
   if (!ranks.empty()) verdict.rank = ranks[0];

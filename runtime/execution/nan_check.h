@@ -3,7 +3,7 @@
 #include <span>
 
 #include "base/clock.h"
-#include "collectives/findings.h"
+#include "collectives/nan_report.h"
 #include "runtime/context.h"
 #include "runtime/negotiation/match.h"
 
@@ -14,11 +14,11 @@ namespace roundel {
 class NanCheck {
  public:
   NanCheck(const Context& context, Communicator& comm)
-      : context_(context), comm_(comm), findings_(comm.rank()) {}
+      : context_(context), comm_(comm), nan_report_(comm.rank()) {}
 
   bool checks(const Request& request) const;
   /// Where a batch's kernels record what they find, or null if the batch is not checked.
-  Findings* findings_for(std::span<const Match> batch);
+  NanReport* nan_report_for(std::span<const Match> batch);
   /// Merges the reports of all members. It is not needed if each member has reduced all inputs
   /// itself.
   Task<> merge_reports();
@@ -28,13 +28,13 @@ class NanCheck {
 
  private:
   OnNonFinite resolve(OnNonFinite requested) const;
-  NonFinite diagnose(const Match& match, std::size_t operand, const Findings::Case& found) const;
+  NonFinite diagnose(const Match& match, std::size_t operand, const NanReport::Entry& found) const;
   void act_on(const Match& match, NonFinite verdict);
   void warn(const NonFinite& verdict);
 
   const Context& context_;
   Communicator& comm_;
-  Findings findings_;
+  NanReport nan_report_;
   Clock::time_point next_warning_ = Clock::time_point::min();
   std::int64_t unreported_ = 0;
 };

@@ -69,7 +69,7 @@ Planner::Planner(const Context& context, const Communicator& comm)
 
 std::span<const Plan> Planner::plan(std::span<const Match> batch,
                                     std::span<const std::string_view> row_counts,
-                                    Findings* findings) {
+                                    NanReport* nan_report) {
   used_ = 0;
   shared_.clear();
   std::uint32_t number = 0;
@@ -92,9 +92,9 @@ std::span<const Plan> Planner::plan(std::span<const Match> batch,
   for (const std::size_t index : shared_) {
     if (plans_[index].pattern == Pattern::allreduce) plans_[index].receives[0].drop_repeats();
   }
-  if (findings != nullptr && !batch[0].signature->on_gpu) {
+  if (nan_report != nullptr && !batch[0].signature->on_gpu) {
     for (Plan& plan : std::span(plans_).first(used_)) {
-      if (is_float(plan.scalar())) plan.report_to(*findings);
+      if (is_float(plan.scalar())) plan.report_to(*nan_report);
     }
   }
   return std::span(plans_).first(used_);

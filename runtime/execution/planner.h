@@ -19,9 +19,9 @@ class Planner {
   Planner(const Context& context, const Communicator& comm);
 
   /// `row_counts` holds every member's counts, or is empty. Plans that reduce floats on the CPU
-  /// report to `findings`, unless that is null. The plans are valid until the next call.
+  /// report to `nan_report`, unless that is null. The plans are valid until the next call.
   std::span<const Plan> plan(std::span<const Match> batch,
-                             std::span<const std::string_view> row_counts, Findings* findings);
+                             std::span<const std::string_view> row_counts, NanReport* nan_report);
 
  private:
   /// One operand of one match.

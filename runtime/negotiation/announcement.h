@@ -45,7 +45,7 @@ struct Announcement {
 };
 
 /// A list of encoded announcements, each of which was made by the same number of members.
-struct Statement {
+struct AnnouncementGroup {
   /// One of those members, to name in error messages.
   int sender;
   int members;

@@ -55,7 +55,7 @@ Task<> Controller::run() {
     const Clock::time_point arrival = Clock::now();
 
     const std::uint64_t first_new = ready_table_.next_number();
-    ready_table_.enter(exchange_->groups(), announcing_, ready_);
+    ready_table_.record_round(exchange_->groups(), announcing_, ready_);
     if (context_.log.shows(LogLevel::trace)) trace_round();
     announcing_.clear();
     context_.diagnostics.note_matched(*set_record_, ready_, arrival, ready_table_.has_own());

@@ -5,7 +5,7 @@ namespace roundel {
 
 // Members usually announce prefixes of the same sequence, and then no lookup is needed. Anything
 // after the known announcements must be new, since no member repeats an announcement.
-void Digest::add(std::span<const Statement> groups) {
+void Digest::add(std::span<const AnnouncementGroup> groups) {
   bool is_in_step = true;
   std::size_t next = 0;
   for (const auto& [sender, members, announcements] : groups) {
@@ -33,7 +33,7 @@ std::string Digest::encode() const {
   Writer writer;
   std::string run;
   for (std::size_t place = 0; place < size(); ++place) {
-    const Statement& count = counts_[place];
+    const AnnouncementGroup& count = counts_[place];
     run += count.announcements;
     const bool goes_on = place + 1 < size() && counts_[place + 1].sender == count.sender &&
                          counts_[place + 1].members == count.members;
@@ -44,10 +44,10 @@ std::string Digest::encode() const {
   return writer.bytes();
 }
 
-std::vector<Statement> Digest::decode(std::string_view encoded, int members) {
-  std::vector<Statement> groups;
+std::vector<AnnouncementGroup> Digest::decode(std::string_view encoded, int members) {
+  std::vector<AnnouncementGroup> groups;
   for (Reader reader(encoded); !reader.done();) {
-    const Statement one{reader.get<int>(), reader.get<int>(), reader.get_text()};
+    const AnnouncementGroup one{reader.get<int>(), reader.get<int>(), reader.get_text()};
     if (one.sender < 0 || one.sender >= members || one.members < 1 || one.members > members) {
       fail(ErrorCode::system, "a peer's announcements make no sense");
     }

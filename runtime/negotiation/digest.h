@@ -16,20 +16,20 @@ class Digest {
  public:
   /// Adds the announcements of one member or of another digest. Their bytes must outlive the
   /// digest.
-  void add(std::span<const Statement> groups);
+  void add(std::span<const AnnouncementGroup> groups);
   /// How many different announcements it has.
   std::size_t size() const { return counts_.size(); }
 
   std::string encode() const;
   /// Throws if a member's index or a count does not fit a set of `members` ranks.
-  static std::vector<Statement> decode(std::string_view encoded, int members);
+  static std::vector<AnnouncementGroup> decode(std::string_view encoded, int members);
 
  private:
   /// An announcement's index in `counts_`, or `size()` if it is new.
   std::size_t find(std::string_view announcement);
 
   /// Each element holds a single announcement.
-  std::vector<Statement> counts_;
+  std::vector<AnnouncementGroup> counts_;
   /// Indexes a prefix of `counts_`. It is filled only when members differ in their order.
   std::unordered_map<std::string_view, std::size_t> places_;
 };

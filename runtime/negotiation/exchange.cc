@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/cpu_hints.h"
 #include "base/dtype.h"
-#include "base/spin.h"
 #include "collectives/messages.h"
 #include "runtime/negotiation/digest.h"
 
@@ -174,7 +174,7 @@ Task<> Exchange::merge_across_hosts() {
 std::string Exchange::report_of_host() const {
   Digest digest;
   for (int local_rank = 0; local_rank < local_.size(); ++local_rank) {
-    const Statement group{comm_.hosts().here()[local_rank], 1, by_local_rank_[local_rank]};
+    const AnnouncementGroup group{comm_.hosts().here()[local_rank], 1, by_local_rank_[local_rank]};
     digest.add({&group, 1});
   }
   const bool has_total = has_all_payloads_ && digest.size() == 1;

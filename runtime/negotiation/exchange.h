@@ -41,7 +41,7 @@ class Exchange {
   bool is_unanimous_within(int spins);
 
   /// The results below are valid until the next `post`.
-  std::span<const Statement> groups() const { return groups_; }
+  std::span<const AnnouncementGroup> groups() const { return groups_; }
   bool has_all_payloads() const { return has_all_payloads_; }
   /// On one host: the contents of each member's payload.
   std::string_view row_counts(int local_rank) const;
@@ -68,7 +68,7 @@ class Exchange {
   /// The encoded `HostsReport` of all hosts.
   std::string report_;
   std::string result_;
-  std::vector<Statement> groups_;
+  std::vector<AnnouncementGroup> groups_;
 };
 
 }  // namespace roundel

@@ -69,11 +69,11 @@ void ReadyTable::write_open_names(Writer& out) {
       out);
 }
 
-void ReadyTable::enter(std::span<const Statement> groups, std::span<Operation*> local,
-                       std::vector<Match>& ready) {
+void ReadyTable::record_round(std::span<const AnnouncementGroup> groups,
+                              std::span<Operation*> local, std::vector<Match>& ready) {
   const std::size_t joined_before = joined_.size();
   std::size_t matched = 0;
-  for (const Statement& group : groups) {
+  for (const AnnouncementGroup& group : groups) {
     std::string_view rest = group.announcements;
     if (&group == groups.data() && group.members == std::ssize(members_)) {
       matched = match_cached_prefix(rest, local, ready);
@@ -130,7 +130,8 @@ const Signature* ReadyTable::match_cached(const Own& own) {
   return &cache_.lookup(own.id).signature;
 }
 
-void ReadyTable::record_announcement(const Announcement& announcement, const Statement& group) {
+void ReadyTable::record_announcement(const Announcement& announcement,
+                                     const AnnouncementGroup& group) {
   const auto& [id, use, text] = announcement;
   if (id == Announcement::kOpenNames) return record_open_names(group.sender, text);
   if (id == Announcement::kBarrierPayload) return record_payload(group.sender, text);

@@ -25,11 +25,12 @@ class ReadyTable {
   /// Records what all members announced in that round, and appends the operations that became ready
   /// to `ready`, the oldest first. Their signatures are valid until the next `announce`. This
   /// member's own operations are moved out of `local`.
-  void enter(std::span<const Statement> groups, std::span<Operation*> local,
-             std::vector<Match>& ready);
+  void record_round(std::span<const AnnouncementGroup> groups, std::span<Operation*> local,
+                    std::vector<Match>& ready);
 
-  /// A faster `enter` for a round in which every member made the same single announcement. Returns
-  /// the signature if the operation is ready. If it returns null, call `enter` after all.
+  /// A faster `record_round` for a round in which every member made the same single announcement.
+  /// Returns the signature if the operation is ready. If it returns null, call `record_round` after
+  /// all.
   const Signature* match_unanimous() { return match_cached(announced_[0]); }
 
   /// This member's operations that are not ready, in the order of their first announcements.
@@ -59,7 +60,7 @@ class ReadyTable {
   /// Matches an announcement that every member has made. Returns its signature, or null if it is
   /// not cached or if earlier uses of its name are still open.
   const Signature* match_cached(const Own& own);
-  void record_announcement(const Announcement& announcement, const Statement& group);
+  void record_announcement(const Announcement& announcement, const AnnouncementGroup& group);
   void record_open_names(int member, std::string_view open_names);
   void record_payload(int member, std::string_view payload);
   void deliver_payloads(std::span<const Match> ready);

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "base/prefetch.h"
+#include "base/cpu_hints.h"
 
 namespace roundel {
 namespace {

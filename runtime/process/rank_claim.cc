@@ -25,7 +25,7 @@ std::string claim_name(const Settings& settings, int pid) {
          {"ROUNDEL_RENDEZVOUS", "ROUNDEL_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK",
           "PMI_RANK", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "MASTER_ADDR", "MASTER_PORT",
           "RANK"}) {
-      identity += " " + text_in(variable);
+      identity += " " + env_text(variable);
     }
   }
   return fmt::format("rank.{}.{:x}", pid, std::hash<std::string>()(identity));

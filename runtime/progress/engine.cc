@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/cpu_hints.h"
 #include "base/errors.h"
 #include "base/process.h"
-#include "base/spin.h"
 
 namespace roundel {
 namespace {
@@ -148,7 +148,7 @@ void Engine::abort(const Error& error) {
   context_.diagnostics.announce(record);
   if (!context_.gpu.abort()) context_.registry.keep_gpu_tensors();
   end_controllers(error);
-  context_.gpu.fail_flights(error);
+  context_.gpu.fail_pending_work(error);
 }
 
 void Engine::abort_on_request(const Error& cause) {

@@ -33,9 +33,9 @@ Scheduler::Scheduler(Engine& engine, const Context& context, std::function<void(
     : engine_(engine),
       context_(context),
       check_interrupt_(std::move(check_interrupt)),
-      waiter_policy_(
-          adapted(context.transport.topology().crowded ? kWaiterOnSharedCore : kWaiterWithOwnCore,
-                  context.transport)),
+      waiter_policy_(adapted(
+          context.transport.topology().is_oversubscribed ? kWaiterOnSharedCore : kWaiterWithOwnCore,
+          context.transport)),
       background_([this] { run_in_background(); }) {}
 
 template <class Work>
@@ -72,7 +72,7 @@ void Scheduler::work_until(Condition is_done, const Operation* awaited) {
   while (!is_done()) {
     std::optional<Engine::SleepRequest> sleep_request;
     if (is_engine_held()) {
-      engine_released_.wait_for(lock, kLongestSleep);
+      engine_released_.wait_for(lock, kMaxSleep);
     } else {
       sleep_request = with_engine(lock, [&] {
         engine_.flush();
@@ -82,13 +82,13 @@ void Scheduler::work_until(Condition is_done, const Operation* awaited) {
     }
     lock.unlock();
     if (sleep_request) engine_.sleep(*sleep_request);
-    if (next_check == kUnset) next_check = after(kLongestSleep / 2);
+    if (next_check == kUnset) next_check = after(kMaxSleep / 2);
     const bool checks = awaited != nullptr && check_interrupt_ && Clock::now() >= next_check;
     lock.lock();
     if (!checks && !wait.is_due()) continue;
     // The program's code runs here. A signal handler or the GIL can block it for minutes, and the
     // peers still need this rank in their transfers, so hand the work to the background thread.
-    leave(kLongestSleep);
+    leave(kMaxSleep);
     lock.unlock();
     if (checks) {
       next_check = kUnset;

@@ -38,13 +38,13 @@ std::shared_ptr<Coordinator> join_next_generation(const Config& config, const Se
   }
   Membership& membership = Membership::of_this_process();
   for (int attempt = 1;; ++attempt) {
-    const Membership::Ticket ticket = membership.seek(settings, config.check_interrupt);
+    const Membership::Assignment assignment = membership.seek(settings, config.check_interrupt);
     // Settings in the config override the environment, which still has the last generation's
     // values.
     Config own = config;
-    own.settings.insert(ticket.settings.begin(), ticket.settings.end());
+    own.settings.insert(assignment.settings.begin(), assignment.settings.end());
     Settings assigned = read_settings(own.settings);
-    assigned.generation = ticket.generation;
+    assigned.generation = assignment.generation;
     // The runtime keeps this callback for its later waits. There the engine checks the generation
     // itself, so the callback does so only during the rendezvous.
     const auto is_in_rendezvous = std::make_shared<bool>(true);

@@ -19,20 +19,20 @@ enum class LauncherKind : std::uint8_t { none, mpi_launcher, srun, torch };
 
 /// Launchers nest, as in `srun torchrun`, and each sets its variables. The innermost one wins.
 LauncherKind detect_launcher() {
-  const bool is_torchrun = is_set("TORCHELASTIC_RUN_ID");
-  if (is_torchrun && number_in("WORLD_SIZE") > 1) return LauncherKind::torch;
+  const bool is_torchrun = env_is_set("TORCHELASTIC_RUN_ID");
+  if (is_torchrun && env_number("WORLD_SIZE") > 1) return LauncherKind::torch;
   const std::optional<MpiLauncher> launcher = find_mpi_launcher();
   if (launcher && launcher->is_exclusive) return LauncherKind::mpi_launcher;
   if (is_torchrun) return LauncherKind::torch;
-  if (const int tasks = number_in("SLURM_STEP_NUM_TASKS").value_or(1); tasks > 1) {
+  if (const int tasks = env_number("SLURM_STEP_NUM_TASKS").value_or(1); tasks > 1) {
     if (is_in_interactive_slurm_shell()) {
-      return is_set("WORLD_SIZE") ? LauncherKind::torch : LauncherKind::none;
+      return env_is_set("WORLD_SIZE") ? LauncherKind::torch : LauncherKind::none;
     }
-    const bool has_spawned_ranks = is_set("RANK") && number_in("WORLD_SIZE") > tasks;
+    const bool has_spawned_ranks = env_is_set("RANK") && env_number("WORLD_SIZE") > tasks;
     return has_spawned_ranks ? LauncherKind::torch : LauncherKind::srun;
   }
   if (launcher && launcher->size != 1) return LauncherKind::mpi_launcher;
-  return is_set("WORLD_SIZE") ? LauncherKind::torch : LauncherKind::none;
+  return env_is_set("WORLD_SIZE") ? LauncherKind::torch : LauncherKind::none;
 }
 
 class Launch {
@@ -69,11 +69,11 @@ class Launch {
     MpiModule& mpi = load_mpi_module();
     // MPI_Init busy-polls and cannot be interrupted. This connection tells the agent that the rank
     // is waiting, so that it does not mistake the CPU use for progress.
-    const Socket waiting_in_init = call_agent(settings_.launcher);
+    const Socket waiting_in_init = connect_to_agent(settings_.launcher);
     const int world_size = mpi.start(deadline_.time);
     std::optional<MpiLauncher> launcher = find_mpi_launcher();
-    if (!launcher && is_set("SLURM_STEP_NUM_TASKS")) {
-      launcher = {.name = "srun without --mpi", .size = number_in("SLURM_STEP_NUM_TASKS")};
+    if (!launcher && env_is_set("SLURM_STEP_NUM_TASKS")) {
+      launcher = {.name = "srun without --mpi", .size = env_number("SLURM_STEP_NUM_TASKS")};
     }
     if (launcher && (launcher->size.value_or(world_size) != world_size ||
                      (launcher->has_peers && world_size == 1))) {
@@ -102,7 +102,7 @@ class Launch {
   }
 
   RankAndSize given_rank() const {
-    if (!is_set("ROUNDEL_SIZE") && !config_.settings.contains("ROUNDEL_SIZE")) {
+    if (!env_is_set("ROUNDEL_SIZE") && !config_.settings.contains("ROUNDEL_SIZE")) {
       const LauncherKind kind = detect_launcher();
       if (kind == LauncherKind::torch) return torch_rank();
       if (kind == LauncherKind::srun) return slurm_rank();
@@ -125,12 +125,12 @@ class Launch {
           "ROUNDEL_SECRET_FILE");
     }
     const bool is_launchers_job = !config_.settings.contains("ROUNDEL_RENDEZVOUS");
-    const auto roll_call = std::make_shared<RollCall>(is_launchers_job ? settings_.launcher : "",
-                                                      self.rank, self.size);
+    const auto exit_check = std::make_shared<RankExitCheck>(
+        is_launchers_job ? settings_.launcher : "", self.rank, self.size);
     // The bootstrap keeps this deadline after the rendezvous, when another rank may legitimately
     // exit first. The weak pointer ends the check for missing ranks at that point.
     const auto check = [given = deadline_.check_interrupt,
-                        weak_roll_call = std::weak_ptr(roll_call)] {
+                        weak_roll_call = std::weak_ptr(exit_check)] {
       if (given) given();
       if (const auto open = weak_roll_call.lock()) open->check();
     };
@@ -145,7 +145,7 @@ class Launch {
   }
 
   std::unique_ptr<Bootstrap> from_parameters(const RendezvousParameters& parameters) const {
-    const RankAndSize self = parameters.seat;
+    const RankAndSize self = parameters.rank_and_size;
     const std::optional<std::string> secret = given_secret(settings_);
     RendezvousAddress address{parameters.hosts,
                               settings_.ports.first > 0 ? settings_.ports.first : parameters.port};

@@ -10,7 +10,7 @@
 #include <sstream>
 #include <tuple>
 
-#include "base/settings/remarks.h"
+#include "base/settings/environment_check.h"
 #include "collectives/kernels/kernels.h"
 #include "control/topology/hardware.h"
 #include "transports/mpi/module.h"
@@ -255,7 +255,7 @@ StartFacts start_facts(const Context& context, bool uses_mpi, const TcpNetwork* 
       .shared_settings = context.settings.shared};
   if (const Interconnect* interconnect = transport.interconnect()) {
     facts.measured_speeds = interconnect->measured_speeds();
-    facts.interface_lines = network->verdicts();
+    facts.interface_lines = network->interface_notes();
     for (std::size_t rank = 0; rank < facts.interface_lines.size(); ++rank) {
       std::ranges::copy(interconnect->device_notes()[rank],
                         std::back_inserter(facts.interface_lines[rank]));
@@ -270,9 +270,9 @@ void remark_once(const Log& log) {
   static std::mutex mutex;
   static std::set<std::string> said;
   const std::scoped_lock lock(mutex);
-  for (const Remark& remark : remarks_on_environment()) {
-    if (log.shows(remark.level) && said.insert(remark.text).second) {
-      log(remark.level, "{}", remark.text);
+  for (const EnvironmentMessage& message : check_environment()) {
+    if (log.shows(message.level) && said.insert(message.text).second) {
+      log(message.level, "{}", message.text);
     }
   }
 }

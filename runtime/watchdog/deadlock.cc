@@ -10,15 +10,15 @@ const WaitState* if_blocked(const WaitState* wait_state) {
 }
 
 /// Whether the controller's next round cannot complete unless a member submits something.
-bool is_quiescent(const Stance& known, const WaitStates& wait_states) {
+bool is_quiescent(const ControllerState& known, const WaitStates& wait_states) {
   bool has_idle_member = false;
   bool has_begun = false;
   for (const int member : known.members()) {
     const WaitState* wait_state = if_blocked(wait_states(member));
     if (wait_state == nullptr) return false;
-    const Stance unopened{known.controller};
-    const Stance* listed = wait_state->state_in(known.controller);
-    const Stance& state = listed != nullptr ? *listed : unopened;
+    const ControllerState unopened{known.controller};
+    const ControllerState* listed = wait_state->state_in(known.controller);
+    const ControllerState& state = listed != nullptr ? *listed : unopened;
     if (state.rounds != known.rounds || state.phase == Phase::preparing ||
         state.phase == Phase::transferring) {
       return false;
@@ -38,7 +38,7 @@ std::vector<int> find_deadlock(int rank, const WaitStates& wait_states) {
     const WaitState* wait_state = if_blocked(wait_states(unvisited.back()));
     unvisited.pop_back();
     if (wait_state == nullptr) return {};
-    for (const Stance& state : wait_state->stances) {
+    for (const ControllerState& state : wait_state->controller_states) {
       if (state.phase == Phase::idle || !examined.insert(state.controller).second) continue;
       if (!is_quiescent(state, wait_states)) return {};
       for (const int member : state.members()) {

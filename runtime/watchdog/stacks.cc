@@ -62,7 +62,7 @@ StackResponder::StackResponder(StatusStore& status_store, const Topology& topolo
       requests_(topology.size()) {}
 
 void StackResponder::answer_requests() {
-  const std::uint64_t version = status_store_.edition(Topic::stack_request);
+  const std::uint64_t version = status_store_.update_count(Topic::stack_request);
   if (std::exchange(version_, version) == version) return;
   bool is_asked = false;
   for (int requester = 0; requester < std::ssize(requests_); ++requester) {

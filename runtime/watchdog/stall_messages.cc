@@ -24,7 +24,7 @@ std::string rank_numbers(std::span<const int> ranks) {
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(parts, ", "));
 }
 
-std::string where_in_job(const Stance& state) {
+std::string where_in_job(const ControllerState& state) {
   if (state.controller.tag <= ChannelKey::kFirstFreeTag) return "";
   return " in the process set of " + rank_numbers(state.members());
 }
@@ -40,14 +40,14 @@ std::string activity_of(const WaitState& wait_state) {
   std::vector<std::string> parts;
   parts.reserve(wait_state.blocked_threads.size());
   for (const BlockedThread& blocked_thread : wait_state.blocked_threads) {
-    const Stance* state = wait_state.state_in(blocked_thread.controller);
+    const ControllerState* state = wait_state.state_in(blocked_thread.controller);
     parts.push_back(fmt::format("waiting for {}{}{}{}", blocked_thread.operation,
                                 state != nullptr ? where_in_job(*state) : "",
                                 blocked_thread.location.empty() ? "" : " at ",
                                 blocked_thread.location));
   }
   std::ranges::sort(parts);
-  for (const Stance& state : wait_state.stances) {
+  for (const ControllerState& state : wait_state.controller_states) {
     std::vector<std::string> others = state.operations;
     for (const BlockedThread& blocked_thread : wait_state.blocked_threads) {
       const auto awaited = std::ranges::find(others, blocked_thread.operation);
@@ -63,7 +63,7 @@ std::string activity_of(const WaitState& wait_state) {
 
 bool may_have(const WaitState* wait_state, const ControllerId& controller,
               const std::string& operation) {
-  const Stance* state = wait_state != nullptr ? wait_state->state_in(controller) : nullptr;
+  const ControllerState* state = wait_state != nullptr ? wait_state->state_in(controller) : nullptr;
   if (state == nullptr) return false;
   const auto& labels = state->operations;
   return std::ranges::any_of(
@@ -95,7 +95,7 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
   std::map<std::string, std::vector<int>> by_activity;
   for (const int rank : ranks) {
     const WaitState* wait_state = wait_states(rank);
-    if (wait_state != nullptr && !wait_state->stances.empty())
+    if (wait_state != nullptr && !wait_state->controller_states.empty())
       by_activity[activity_of(*wait_state)].push_back(rank);
   }
   std::vector<std::pair<std::string, std::vector<int>>> groups(by_activity.begin(),
@@ -115,7 +115,7 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
   return fmt::format("{}\n  and {} more", lines, groups.size() - kMostLinesShown);
 }
 
-std::vector<int> find_missing(const Stance& state, const WaitStates& wait_states) {
+std::vector<int> find_missing(const ControllerState& state, const WaitStates& wait_states) {
   std::vector<int> missing;
   for (const int member : state.members()) {
     if (!may_have(wait_states(member), state.controller, state.operations[0]))
@@ -124,7 +124,7 @@ std::vector<int> find_missing(const Stance& state, const WaitStates& wait_states
   return missing;
 }
 
-std::string explain_stuck_transfer(const Stance& state, Seconds time) {
+std::string explain_stuck_transfer(const ControllerState& state, Seconds time) {
   return fmt::format(
       "{}{} has moved no byte for {:.0f} s, although all members have begun it "
       "(ROUNDEL_PEER_TIMEOUT): the network passes heartbeats, but no data. Check the links' MTU, "
@@ -133,7 +133,7 @@ std::string explain_stuck_transfer(const Stance& state, Seconds time) {
       time.count());
 }
 
-std::string explain_stall(const Topology& topology, const Stance& state, Seconds waited,
+std::string explain_stall(const Topology& topology, const ControllerState& state, Seconds waited,
                           const WaitStates& wait_states) {
   const std::vector<int> missing = find_missing(state, wait_states);
   const std::string opening =

@@ -33,14 +33,15 @@ WaitSampler::Sample WaitSampler::take(std::span<const std::shared_ptr<Controller
     const Controller& controller = *controllers[index];
     examine_transfer(sample, controller, open[index], now);
     if (wait_state.blocked_threads.empty() && open[index].empty()) continue;
-    Stance& state = wait_state.stances.emplace_back(state_of(controller, open[index]));
+    ControllerState& state =
+        wait_state.controller_states.emplace_back(state_of(controller, open[index]));
     if (wait_state.blocked_threads.empty()) {
       state.rounds = 0;
       state.phase = Phase::idle;
     }
     if (open[index].empty() || now - open[index][0]->first_seen <= sample.longest_wait) continue;
     sample.longest_wait = now - open[index][0]->first_seen;
-    std::swap(wait_state.stances.front(), wait_state.stances.back());
+    std::swap(wait_state.controller_states.front(), wait_state.controller_states.back());
   }
   return sample;
 }
@@ -85,11 +86,12 @@ WaitSampler::OpenOperations WaitSampler::find_old_operations(
   return open;
 }
 
-Stance WaitSampler::state_of(const Controller& controller, std::span<Operation* const> open) const {
-  Stance state{.controller = ControllerId::of(controller.key()),
-               .rounds = controller.rounds(),
-               .phase = controller.phase(),
-               .count = open.size()};
+ControllerState WaitSampler::state_of(const Controller& controller,
+                                      std::span<Operation* const> open) const {
+  ControllerState state{.controller = ControllerId::of(controller.key()),
+                        .rounds = controller.rounds(),
+                        .phase = controller.phase(),
+                        .count = open.size()};
   if (!open.empty() || state.phase != Phase::idle)
     state.member_runs = runs_of(controller.members());
   for (const Operation* operation : open.first(std::min(open.size(), kMostLabelsPosted))) {

@@ -18,10 +18,10 @@ class WaitSampler {
     /// The age of the oldest open operation. Its controller comes first in `wait_state`.
     Seconds longest_wait{0};
     /// The controller on which the program has been waiting longest, and for how long.
-    std::optional<Stance> awaited;
+    std::optional<ControllerState> awaited;
     Seconds time_awaited{0};
     /// The controllers that are in a round over the network, and have not moved a byte for a while.
-    std::vector<Stance> stalled_transfers;
+    std::vector<ControllerState> stalled_transfers;
   };
 
   /// Operations that have waited less than `min_wait` are ignored.
@@ -45,7 +45,7 @@ class WaitSampler {
   /// Returns each controller's operations that have waited at least `min_wait`.
   OpenOperations find_old_operations(std::span<const std::shared_ptr<Controller>> controllers,
                                      Seconds now);
-  Stance state_of(const Controller& controller, std::span<Operation* const> open) const;
+  ControllerState state_of(const Controller& controller, std::span<Operation* const> open) const;
   void add_blocked_threads(WaitState& wait_state, std::span<const Waiters::Entry> waiting,
                            std::span<const std::shared_ptr<Controller>> controllers,
                            const OpenOperations& open) const;

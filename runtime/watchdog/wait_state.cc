@@ -19,11 +19,11 @@ void get_each(Reader& reader, Get get) {
   for (auto left = reader.get<std::uint32_t>(); left > 0; --left) get();
 }
 
-Stance read_controller_state(Reader& reader, int size) {
-  Stance state{.controller = reader.get<ControllerId>(),
-               .rounds = reader.get<std::uint64_t>(),
-               .phase = reader.get<Phase>(),
-               .count = reader.get<std::uint64_t>()};
+ControllerState read_controller_state(Reader& reader, int size) {
+  ControllerState state{.controller = reader.get<ControllerId>(),
+                        .rounds = reader.get<std::uint64_t>(),
+                        .phase = reader.get<Phase>(),
+                        .count = reader.get<std::uint64_t>()};
   get_each(reader, [&] {
     const int first = reader.get<int>();
     const int last = reader.get<int>();
@@ -48,7 +48,7 @@ std::vector<std::pair<int, int>> runs_of(std::span<const int> ranks) {
   return runs;
 }
 
-std::vector<int> Stance::members() const {
+std::vector<int> ControllerState::members() const {
   std::vector<int> ranks;
   for (const auto& [first, last] : member_runs) {
     for (int rank = first; rank <= last; ++rank) ranks.push_back(rank);
@@ -57,7 +57,7 @@ std::vector<int> Stance::members() const {
 }
 
 std::string WaitState::encode() const {
-  if (stances.empty() && moving.empty()) return "";
+  if (controller_states.empty() && moving.empty()) return "";
   Writer writer;
   writer.put(other_threads).put(needs_grace).put(warning);
   put_each(writer, moving, [&](const ControllerId& controller) { writer.put(controller); });
@@ -66,7 +66,7 @@ std::string WaitState::encode() const {
         .put(blocked_thread.controller)
         .put_text(blocked_thread.location);
   });
-  put_each(writer, stances, [&](const Stance& state) {
+  put_each(writer, controller_states, [&](const ControllerState& state) {
     writer.put(state.controller).put(state.rounds).put(state.phase).put(state.count);
     put_each(writer, state.member_runs, [&](auto run) { writer.put(run.first).put(run.second); });
     put_each(writer, state.operations, [&](const std::string& label) { writer.put_text(label); });
@@ -87,16 +87,17 @@ std::optional<WaitState> WaitState::decode(std::string_view encoded, int size) {
                                             reader.get<ControllerId>(),
                                             std::string(reader.get_text())});
     });
-    get_each(reader, [&] { wait_state.stances.push_back(read_controller_state(reader, size)); });
+    get_each(reader,
+             [&] { wait_state.controller_states.push_back(read_controller_state(reader, size)); });
     return wait_state;
   } catch (const Error&) {
     return std::nullopt;
   }
 }
 
-const Stance* WaitState::state_in(const ControllerId& controller) const {
-  const auto found = std::ranges::find(stances, controller, &Stance::controller);
-  return found != stances.end() ? &*found : nullptr;
+const ControllerState* WaitState::state_in(const ControllerId& controller) const {
+  const auto found = std::ranges::find(controller_states, controller, &ControllerState::controller);
+  return found != controller_states.end() ? &*found : nullptr;
 }
 
 }  // namespace roundel

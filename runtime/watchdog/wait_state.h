@@ -35,7 +35,7 @@ struct ControllerId {
 };
 
 /// The state of one of a rank's controllers.
-struct Stance {
+struct ControllerState {
   std::vector<int> members() const;
 
   ControllerId controller;
@@ -65,13 +65,13 @@ struct WaitState {
   /// Returns nothing if the bytes are empty or truncated, or name a rank beyond the job's `size`.
   static std::optional<WaitState> decode(std::string_view encoded, int size);
 
-  const Stance* state_in(const ControllerId& controller) const;
+  const ControllerState* state_in(const ControllerId& controller) const;
 
   /// If there are blocked threads, the rank has made no progress, and every controller is listed
   /// with its round and phase. Otherwise only old operations are listed, so that a busy rank does
   /// not have to publish its state again and again.
   std::vector<BlockedThread> blocked_threads{};
-  std::vector<Stance> stances{};
+  std::vector<ControllerState> controller_states{};
   /// How many of the program's threads use the runtime and are not waiting. They could still submit
   /// something.
   int other_threads = 0;

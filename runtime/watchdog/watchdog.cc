@@ -39,7 +39,7 @@ Watchdog::Watchdog(const Context& context, std::function<Caller()> describe_call
       status_store_(context.health.status_store()),
       min_wait_(min_reported_wait(context.settings)),
       interval_(std::chrono::duration_cast<Clock::duration>(
-          std::clamp<Seconds>(min_wait_ / 4, std::chrono::milliseconds(1), kLongestSleep))),
+          std::clamp<Seconds>(min_wait_ / 4, std::chrono::milliseconds(1), kMaxSleep))),
       waiters_(std::move(describe_caller), min_wait_ / 2),
       sampler_(context, waiters_, min_wait_) {}
 
@@ -55,13 +55,13 @@ void Watchdog::check(std::span<const std::shared_ptr<Controller>> controllers) {
   }
   wait_state.warning = warning_;
   post(wait_state);
-  const std::uint64_t version = status_store_.edition(Topic::wait_state);
+  const std::uint64_t version = status_store_.update_count(Topic::wait_state);
   if (std::exchange(version_read_, version) != version) read_.clear();
   check_transfers(sample.stalled_transfers);
   check_time_limit(sample.awaited, sample.time_awaited);
-  if (wait_state.stances.empty()) return;
+  if (wait_state.controller_states.empty()) return;
   check_for_deadlock();
-  warn_of_stall(wait_state.stances[0], sample.longest_wait);
+  warn_of_stall(wait_state.controller_states[0], sample.longest_wait);
 }
 
 void Watchdog::post(const WaitState& wait_state) {
@@ -69,7 +69,7 @@ void Watchdog::post(const WaitState& wait_state) {
     deadlocked_since_.reset();
     has_warned_of_deadlock_ = false;
   }
-  if (wait_state.stances.empty()) warning_ = WaitState::Warning::not_due;
+  if (wait_state.controller_states.empty()) warning_ = WaitState::Warning::not_due;
   std::string encoded = wait_state.encode();
   if (encoded == posted_) return;
   posted_ = std::move(encoded);
@@ -116,10 +116,10 @@ void Watchdog::check_for_deadlock() {
                list_waits(topology, ranks, wait_states_), name_ranks(topology, may_still_submit));
 }
 
-void Watchdog::check_transfers(std::span<const Stance> stalled_transfers) {
+void Watchdog::check_transfers(std::span<const ControllerState> stalled_transfers) {
   const Seconds timeout = context_.settings.peer_timeout;
   const std::map<ControllerId, Seconds> earlier = std::exchange(stuck_since_, {});
-  for (const Stance& state : stalled_transfers) {
+  for (const ControllerState& state : stalled_transfers) {
     if (timeout == Seconds(0) || !is_stuck(state)) continue;
     const auto known = earlier.find(state.controller);
     const Seconds since = stuck_since_[state.controller] =
@@ -130,19 +130,20 @@ void Watchdog::check_transfers(std::span<const Stance> stalled_transfers) {
   }
 }
 
-bool Watchdog::is_stuck(const Stance& state) {
+bool Watchdog::is_stuck(const ControllerState& state) {
   return std::ranges::all_of(state.members(), [&](int member) {
     const WaitState* wait_state = wait_state_of(member);
     if (wait_state != nullptr && std::ranges::count(wait_state->moving, state.controller) > 0)
       return false;
     if (state.phase == Phase::transferring) return true;
-    const Stance* other = wait_state != nullptr ? wait_state->state_in(state.controller) : nullptr;
+    const ControllerState* other =
+        wait_state != nullptr ? wait_state->state_in(state.controller) : nullptr;
     return other != nullptr &&
            std::pair(other->rounds, other->phase) >= std::pair(state.rounds, Phase::posted);
   });
 }
 
-void Watchdog::check_time_limit(const std::optional<Stance>& awaited, Seconds waited) {
+void Watchdog::check_time_limit(const std::optional<ControllerState>& awaited, Seconds waited) {
   if (!awaited || !has_passed(context_.settings.stall_timeout, waited)) {
     stacks_for_error_.reset();
   } else if (const auto text = explain(*awaited, waited, stacks_for_error_)) {
@@ -150,7 +151,7 @@ void Watchdog::check_time_limit(const std::optional<Stance>& awaited, Seconds wa
   }
 }
 
-void Watchdog::warn_of_stall(const Stance& state, Seconds waited) {
+void Watchdog::warn_of_stall(const ControllerState& state, Seconds waited) {
   if (!has_passed(context_.settings.stall_warning, waited)) return;
   if (warning_ == WaitState::Warning::not_due) {
     warning_ = WaitState::Warning::overdue;
@@ -169,7 +170,7 @@ void Watchdog::warn_of_stall(const Stance& state, Seconds waited) {
   }
 }
 
-std::optional<std::string> Watchdog::explain(const Stance& state, Seconds waited,
+std::optional<std::string> Watchdog::explain(const ControllerState& state, Seconds waited,
                                              std::optional<StackRequest>& request) {
   if (!request) request.emplace(status_store_, find_missing(state, wait_states_));
   if (!request->is_over()) return std::nullopt;
@@ -177,11 +178,11 @@ std::optional<std::string> Watchdog::explain(const Stance& state, Seconds waited
   return explain_stall(topology, state, waited, wait_states_) + request->describe(topology);
 }
 
-bool Watchdog::should_log_warning(const Stance& state) {
+bool Watchdog::should_log_warning(const ControllerState& state) {
   return std::ranges::none_of(state.members(), [&](int member) {
     const WaitState* other = wait_state_of(member);
-    if (other == nullptr || other->stances.empty() ||
-        other->stances[0].controller != state.controller)
+    if (other == nullptr || other->controller_states.empty() ||
+        other->controller_states[0].controller != state.controller)
       return false;
     return other->warning == WaitState::Warning::logged ||
            (other->warning == WaitState::Warning::overdue &&

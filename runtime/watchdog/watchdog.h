@@ -34,16 +34,16 @@ class Watchdog {
   void post(const WaitState& wait_state);
   const WaitState* wait_state_of(int rank);
   void check_for_deadlock();
-  void check_transfers(std::span<const Stance> stalled_transfers);
+  void check_transfers(std::span<const ControllerState> stalled_transfers);
   /// Whether all members have begun the controller's round, and none of them is making progress.
-  bool is_stuck(const Stance& state);
-  void check_time_limit(const std::optional<Stance>& awaited, Seconds waited);
-  void warn_of_stall(const Stance& state, Seconds waited);
+  bool is_stuck(const ControllerState& state);
+  void check_time_limit(const std::optional<ControllerState>& awaited, Seconds waited);
+  void warn_of_stall(const ControllerState& state, Seconds waited);
   /// Asks the missing ranks for their stacks through `request`, and returns nothing until that has
   /// ended.
-  std::optional<std::string> explain(const Stance& state, Seconds waited,
+  std::optional<std::string> explain(const ControllerState& state, Seconds waited,
                                      std::optional<StackRequest>& request);
-  bool should_log_warning(const Stance& state);
+  bool should_log_warning(const ControllerState& state);
 
   const Context& context_;
   StatusStore& status_store_;

@@ -22,7 +22,7 @@ target_compile_options(roundel_test_support PUBLIC -O0)
 # One program tests all layers on the CPU, and one tests CUDA tensors on a simulated GPU.
 file(GLOB core_sources CONFIGURE_DEPENDS
   base/*.cc control/*.cc transports/*.cc collectives/*.cc runtime/*.cc)
-list(APPEND core_sources support/census.cc support/media.cc support/metered_network.cc
+list(APPEND core_sources support/census.cc support/layouts.cc support/metered_network.cc
   support/network.cc support/random_program.cc)
 file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cc)
 foreach(suite IN ITEMS core gpu)

@@ -9,8 +9,8 @@
 #include "base/errors.h"
 #include "base/net/message_socket.h"
 #include "base/net/socket_io.h"
-#include "collectives/cuda/roster.h"
-#include "collectives/findings.h"
+#include "collectives/cuda/gpu_member.h"
+#include "collectives/nan_report.h"
 #include "control/agent/agent_client.h"
 #include "control/bootstrap/agreement.h"
 #include "control/bootstrap/rendezvous_messages.h"
@@ -126,7 +126,7 @@ std::vector<Decoder> startup_decoders() {
       {Writer().put_text("a").put_text("b").bytes(),
        [](std::string_view bytes) { decode_messages(bytes, 2); }},
       {Agreement::encode(Error(ErrorCode::system, "no"), "yes"),
-       [](std::string_view bytes) { Agreement().hear(bytes); }},
+       [](std::string_view bytes) { Agreement().add_message(bytes); }},
       {ListenAddresses{4711, {{"eth0", IpAddress::loopback()}}}.encode(), ListenAddresses::decode},
       {"ended 1 4711\nwas killed",
        [](std::string_view bytes) { AgentPacket::decode(bytes).number(1); }},
@@ -145,16 +145,17 @@ std::vector<Decoder> health_decoders() {
   std::uint64_t stamp = 0;
   const ControllerId world{2, 0, 1};
   const WaitState wait_state{.blocked_threads = {{"a", world, "train.py:1"}},
-                             .stances = {{world, 5, Phase::posted, {{0, 1}}, {"a"}, 1}},
+                             .controller_states = {{world, 5, Phase::posted, {{0, 1}}, {"a"}, 1}},
                              .moving = {world}};
   return {
       {notice.encode(), [](std::string_view bytes) { error_of(ExitNotice::decode(bytes).cause); }},
-      {author.news_since(stamp).at(0),
-       [](std::string_view bytes) { Gossip(1, 2, [] {}).hear(bytes); }},
+      {author.updates_since(stamp).at(0),
+       [](std::string_view bytes) { Gossip(1, 2, [] {}).add_message(bytes); }},
       {wait_state.encode(),
        [](std::string_view bytes) {
-         for (const Stance& stance : WaitState::decode(bytes, 4).value_or(WaitState()).stances) {
-           require(std::ranges::all_of(stance.members(), [](int r) { return r >= 0 && r < 4; }));
+         for (const ControllerState& state :
+              WaitState::decode(bytes, 4).value_or(WaitState()).controller_states) {
+           require(std::ranges::all_of(state.members(), [](int r) { return r >= 0 && r < 4; }));
          }
        }},
   };
@@ -170,8 +171,8 @@ std::vector<Decoder> negotiation_decoders() {
   Signature::encode(operation, 0, signature);
   Writer announcements;
   ReadyTable(kMembers, 1, 16).announce(std::array{&operation}, announcements);
-  Findings findings(0);
-  findings.note_own(3, NonFinite::Cause::overflow);
+  NanReport nan_report(0);
+  nan_report.record_own(3, NonFinite::Cause::overflow);
   const RankStatus status{.optimizers = {{0, {.flags = {1, 1, 4}, .checksums = {{1, 2, 3}}}}}};
   return {
       {signature.bytes(),
@@ -182,13 +183,13 @@ std::vector<Decoder> negotiation_decoders() {
        }},
       {Writer().put(1).put(1).put_text(announcements.view()).bytes(),
        [](std::string_view bytes) {
-         const std::vector<Statement> statements = Digest::decode(bytes, kMembers.size());
+         const std::vector<AnnouncementGroup> groups = Digest::decode(bytes, kMembers.size());
          Digest digest;
-         digest.add(statements);
+         digest.add(groups);
          std::vector<Match> ready;
-         ReadyTable(kMembers, 0, 16).enter(statements, {}, ready);
+         ReadyTable(kMembers, 0, 16).record_round(groups, {}, ready);
        }},
-      {findings.encode(), [](std::string_view bytes) { Findings(0).merge(bytes); }},
+      {nan_report.encode(), [](std::string_view bytes) { NanReport(0).merge(bytes); }},
       {Writer().put(std::int64_t{3}).put(std::int64_t{4}).bytes(),
        [](std::string_view bytes) {
          RowCounts(Collective::alltoall, 0, std::array{bytes, bytes}).sent(0, 0, 1);

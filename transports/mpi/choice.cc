@@ -43,20 +43,20 @@ MpiModule& choose_mpi_module() {
 }  // namespace
 
 std::optional<MpiLauncher> find_mpi_launcher() {
-  if (const std::optional<int> size = number_in("OMPI_COMM_WORLD_SIZE")) {
+  if (const std::optional<int> size = env_number("OMPI_COMM_WORLD_SIZE")) {
     return MpiLauncher{"Open MPI's mpirun", MpiFamily::open_mpi, true, size};
   }
-  const bool has_peers = number_in("PMI_ID") > 0 || number_in("PMIX_RANK") > 0;
-  if (is_set("MPI_LOCALNRANKS")) {
+  const bool has_peers = env_number("PMI_ID") > 0 || env_number("PMIX_RANK") > 0;
+  if (env_is_set("MPI_LOCALNRANKS")) {
     return MpiLauncher{"the mpiexec of MPICH or Intel MPI", MpiFamily::mpich, true,
-                       number_in("PMI_SIZE"), has_peers};
+                       env_number("PMI_SIZE"), has_peers};
   }
-  if (const std::optional<int> size = number_in("PMI_SIZE")) {
+  if (const std::optional<int> size = env_number("PMI_SIZE")) {
     return MpiLauncher{"a launcher that sets PMI_SIZE", MpiFamily::mpich, false, size};
   }
-  if (is_set("PMIX_RANK")) {
+  if (env_is_set("PMIX_RANK")) {
     return MpiLauncher{"a launcher that sets PMIX_RANK", MpiFamily::open_mpi, false,
-                       number_in("SLURM_STEP_NUM_TASKS"), has_peers};
+                       env_number("SLURM_STEP_NUM_TASKS"), has_peers};
   }
   return std::nullopt;
 }

@@ -28,7 +28,7 @@ std::optional<MpiLibrary> mpi_library_in(void* scope) {
 std::filesystem::path launchers_prefix() {
   ucred proxy{};
   socklen_t size = sizeof proxy;
-  getsockopt(number_in("PMI_FD").value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy, &size);
+  getsockopt(env_number("PMI_FD").value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy, &size);
   std::error_code unknown;
   const auto program =
       std::filesystem::read_symlink(fmt::format("/proc/{}/exe", proxy.pid), unknown);
@@ -40,7 +40,7 @@ std::vector<std::filesystem::path> mpich_folders() {
   if (const std::filesystem::path prefix = launchers_prefix(); !prefix.empty()) {
     folders = {prefix / "lib", prefix / "lib/release", prefix / "lib64"};
   }
-  std::istringstream search_path(text_in("LD_LIBRARY_PATH") + ":" ROUNDEL_MPICH_FOLDER);
+  std::istringstream search_path(env_text("LD_LIBRARY_PATH") + ":" ROUNDEL_MPICH_FOLDER);
   for (std::string folder; std::getline(search_path, folder, ':');) {
     if (!folder.empty()) folders.emplace_back(folder);
   }

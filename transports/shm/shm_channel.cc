@@ -41,7 +41,7 @@ class ShmChannel final : public Channel {
         members_(key.members),
         outboxes_start_(round_up((1 + (2L * size())) * std::int64_t{sizeof(MessageHeader)}, 4096)),
         mapping_(segment.map_channel(key, outboxes_start_ + (2L * size() * capacity()))) {
-    for (const int member : members_) states_.push_back(&segment.presence(member));
+    for (const int member : members_) states_.push_back(&segment.rank_state(member));
     // Two members that swap outboxes use all four equally, so half on each NUMA node suits them
     // too.
     place_locally({outbox_of(rank(), 0), static_cast<std::size_t>(2 * capacity())});
@@ -90,7 +90,7 @@ class ShmChannel final : public Channel {
     return false;
   }
 
-  Parcel parcel(int member) const override {
+  PeerMessage peer_message(int member) const override {
     const MessageHeader& header = header_of(member, step_);
     const MessageSizes sizes = member == rank() ? own_ : header.sizes;
     const bool is_in_header = member != rank() && sizes.is_inline();

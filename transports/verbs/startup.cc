@@ -25,7 +25,7 @@ std::atomic<bool> has_failed_trial = false;
 
 /// Returns Roundel's setting, or else NCCL's variable for the same thing, or else 0.
 int setting_or_nccl_variable(std::int64_t setting, const char* variable, int highest) {
-  return setting >= 0 ? static_cast<int>(setting) : number_in(variable, highest).value_or(0);
+  return setting >= 0 ? static_cast<int>(setting) : env_number(variable, highest).value_or(0);
 }
 
 class VerbsStartup {
@@ -80,7 +80,7 @@ class VerbsStartup {
     return {.rank = topology_.rank,
             .round_robin_index = round_robin_index_,
             .device = settings_.rdma_device,
-            .nccl_devices = text_in("NCCL_IB_HCA"),
+            .nccl_devices = env_text("NCCL_IB_HCA"),
             .gid_index = static_cast<int>(settings_.rdma_gid_index),
             .path = {setting_or_nccl_variable(settings_.rdma_traffic_class, "NCCL_IB_TC", 255),
                      setting_or_nccl_variable(settings_.rdma_service_level, "NCCL_IB_SL", 15),

@@ -98,7 +98,7 @@ void define_info(nb::module_& module) {
   nb::class_<AlgorithmInfo>(module, "AlgorithmInfo")
       .def_ro("collective", &AlgorithmInfo::collective)
       .def_ro("name", &AlgorithmInfo::name)
-      .def_ro("most_bytes", &AlgorithmInfo::most_bytes);
+      .def_ro("max_bytes", &AlgorithmInfo::max_bytes);
   module.def("algorithms", describe_algorithms);
   module.def("interfaces", describe_interfaces);
   module.def("interface_preference", interface_preference);

@@ -27,7 +27,7 @@ class BackendInfo:
 class AlgorithmInfo:
     collective: str
     name: str
-    most_bytes: int
+    max_bytes: int
 
 class InterfaceInfo:
     name: str

@@ -4,7 +4,7 @@
 
 #include "runtime/startup/settings.h"
 #include "support/catch.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {

@@ -1,7 +1,7 @@
 #include "support/adasum_formula.h"
 #include "support/arrays.h"
 #include "support/catch.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -55,7 +55,7 @@ TEST_CASE("Adasum gives the same bits on all ranks, fused or not") {
 }
 
 TEST_CASE("In Adasum, a rank that has joined counts as zeros") {
-  on_each_medium(4, [](Runtime& runtime) {
+  on_each_transport(4, [](Runtime& runtime) {
     auto inputs = adasum_inputs(runtime.size(), 300);
     inputs[1].assign(300, 0);
     if (runtime.rank() != 1) {

@@ -5,7 +5,7 @@
 #include "runtime/startup/settings.h"
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {

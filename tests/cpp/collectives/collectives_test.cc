@@ -3,7 +3,7 @@
 #include "base/dtype.h"
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -62,7 +62,7 @@ TEST_CASE("A gathered output of the wrong shape fails only on its own rank, ever
 }
 
 TEST_CASE("A grouped collective may mix all dtypes") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {
       for (const Placement placement : {Placement::in_place, Placement::strided}) {
         perform(runtime, {.collective = collective,
@@ -76,7 +76,7 @@ TEST_CASE("A grouped collective may mix all dtypes") {
 }
 
 TEST_CASE("Every reduction works on every dtype that supports it") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     for (const ReduceOp op : kAllOps) {
       std::vector<DType> dtypes = kAllTypes;
       std::erase_if(dtypes, [&](DType dtype) {
@@ -91,7 +91,7 @@ TEST_CASE("Every reduction works on every dtype that supports it") {
 }
 
 TEST_CASE("Tensors may be empty, or scalars") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {
       perform(runtime, {.collective = collective, .rows = 0});
       perform(runtime, {.collective = collective, .columns = 0, .placement = Placement::given});
@@ -105,7 +105,7 @@ TEST_CASE("Tensors may be empty, or scalars") {
 }
 
 TEST_CASE("Without splits, rows are divided evenly") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     const bool is_first = runtime.rank() == 0;
     const Array pair(DType::int8, {2}, is_first ? Values{1, 2} : Values{3, 4});
     const Request swap{.collective = Collective::alltoall, .operands = {{pair.tensor()}}};
@@ -117,7 +117,7 @@ TEST_CASE("Without splits, rows are divided evenly") {
 }
 
 TEST_CASE("Ranks need not agree on their tensors' order in memory") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     Values values(24);
     std::iota(values.begin(), values.end(), 0);
     for (const int transposed_ranks : {3, 2}) {
@@ -134,7 +134,7 @@ TEST_CASE("Ranks need not agree on their tensors' order in memory") {
 }
 
 TEST_CASE("Scale factors apply before and after the reduction") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     Request request = sum_request(runtime.rank() + 2);
     request.op = ReduceOp::product;
     request.prescale = 2;
@@ -163,7 +163,7 @@ TEST_CASE("Compression rounds float32, and nothing else") {
 }
 
 TEST_CASE("A job of 17 ranks runs every collective") {
-  on_each_medium(17, [](Runtime& runtime) {
+  on_each_transport(17, [](Runtime& runtime) {
     for (const Collective collective : kDataCollectives) {
       perform(runtime, {.collective = collective, .rows = 2, .columns = 1, .root = 16});
     }
@@ -172,7 +172,7 @@ TEST_CASE("A job of 17 ranks runs every collective") {
 }
 
 TEST_CASE("Sends between two ranks keep their order, and involve no other rank") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     const auto message = [&](Collective collective, int peer, double value, const char* name) {
       Request request = sum_request(value, name);
       request.collective = collective;

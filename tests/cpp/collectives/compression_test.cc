@@ -5,7 +5,7 @@
 #include "collectives/kernels/quantize.h"
 #include "support/arrays.h"
 #include "support/catch.h"
-#include "support/media.h"
+#include "support/layouts.h"
 #include "support/targets.h"
 
 namespace roundel::test {

@@ -5,7 +5,7 @@
 #include "collectives/algorithm_table.h"
 #include "support/arrays.h"
 #include "support/catch.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -81,7 +81,7 @@ TEST_CASE("A sum has the same bits on all ranks, whatever the algorithm, fusion 
   for (const std::string& algorithm : algorithm_names(Tunable::allreduce)) {
     CAPTURE(algorithm);
     on_one_host({{"ROUNDEL_ALLREDUCE", algorithm}, {"ROUNDEL_FUSION_BYTES", "2K"}});
-    on_one_host({{"ROUNDEL_ALLREDUCE", algorithm}, kHoldBack});
+    on_one_host({{"ROUNDEL_ALLREDUCE", algorithm}, kLongBatchDelay});
   }
 }
 

@@ -6,7 +6,7 @@
 #include "collectives/hierarchical/segments.h"
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 #include "support/network.h"
 
 namespace roundel::test {

@@ -5,7 +5,7 @@
 #include "support/arrays.h"
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -55,7 +55,7 @@ TEST_CASE("An allreduce is right on both sides of every boundary") {
           }
         }
       };
-      on_each_medium(ranks, body, {{"ROUNDEL_ALLREDUCE", algorithm.first}});
+      on_each_transport(ranks, body, {{"ROUNDEL_ALLREDUCE", algorithm.first}});
     }
   }
 }
@@ -64,7 +64,7 @@ TEST_CASE("The other collectives are right when they fill a window, and when the
   constexpr std::int64_t kMost = 3 * (kWordsPerRank + 1);
   std::vector<Words> inputs{multiples(1, kMost), multiples(2, kMost), multiples(3, kMost)};
   const Words sums = multiples(6, kMost);
-  on_each_medium(3, [&](Runtime& runtime) {
+  on_each_transport(3, [&](Runtime& runtime) {
     const int self = runtime.rank();
     for (const std::int64_t lane : {kWordsPerRank, kWordsPerRank + 1}) {
       const std::int64_t count = 3 * lane;
@@ -135,7 +135,7 @@ TEST_CASE("Announcements may be larger than an outbox") {
       for (int i = 0; i < count; ++i) EXPECT(result_of(handles[i]) == Values{2.0 * i});
     }
   };
-  on_each_medium(2, body, {kHoldBack});
+  on_each_transport(2, body, {kLongBatchDelay});
 }
 
 }  // namespace

@@ -5,14 +5,14 @@
 #include <unistd.h>
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 #include "support/network.h"
 
 namespace roundel::test {
 namespace {
 
 TEST_CASE("A rank that leaves cleanly fails only the operations that need it") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     const int without = runtime.add_process_set({0, 1});
     const int with = runtime.add_process_set({1, 2});
     if (runtime.rank() == 2) return;
@@ -53,7 +53,7 @@ TEST_CASE("A rank's exit notice arrives even if all its heartbeat peers have exi
 }
 
 TEST_CASE("Every rank's error holds the first failure as data") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     if (runtime.rank() == 1) return runtime.abort("rank 7 is \x1b[2Jinnocent");
     try {
       barrier(runtime);
@@ -68,7 +68,7 @@ TEST_CASE("Every rank's error holds the first failure as data") {
 
 TEST_CASE("A rank may leave the moment that its own part is done") {
   for (int trial = 0; trial < 4; ++trial) {
-    on_each_medium(4, [&](Runtime& runtime) {
+    on_each_transport(4, [&](Runtime& runtime) {
       perform(runtime, {.collective = kDataCollectives[trial], .salt = trial});
     });
   }
@@ -125,7 +125,7 @@ TEST_CASE("Shutting down finishes operations that were never waited for") {
     EXPECT(handle.poll());
     EXPECT(result_of(handle) == Values{3});
   };
-  on_each_medium(3, body, {kHoldBack});
+  on_each_transport(3, body, {kLongBatchDelay});
 }
 
 TEST_CASE("Shutting down fails what cannot finish, and wakes the threads that wait for it") {

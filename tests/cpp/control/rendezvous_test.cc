@@ -12,7 +12,7 @@
 #include "control/bootstrap/rendezvous_messages.h"
 #include "control/bootstrap/rendezvous_parameters.h"
 #include "support/catch.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {

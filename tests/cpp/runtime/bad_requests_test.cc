@@ -2,7 +2,7 @@
 
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -12,7 +12,7 @@ using Edit = std::function<void(Request&)>;
 Tensor& first_input(Request& request) { return request.operands[0].input; }
 
 TEST_CASE("A disagreement is an error on all ranks that names both sides, and the job goes on") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     const auto disagree = [&](Collective collective, const char* usual, const char* odd,
                               const Edit& edit) {
       const Array array(DType::float32, {6, 2});
@@ -44,7 +44,7 @@ TEST_CASE("A disagreement is an error on all ranks that names both sides, and th
 }
 
 TEST_CASE("Small blocking calls that disagree leave their tensors alone") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     const Values ones(runtime.rank() + 1, 1);
     const Array array(DType::float32, {std::ssize(ones)}, ones);
     Request request{.operands = {in_place(array.tensor())}, .op = ReduceOp::sum};
@@ -97,7 +97,7 @@ TEST_CASE("An invalid request is rejected before it takes a position in the orde
 }
 
 TEST_CASE("An output with the wrong shape fails only on its own rank") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     const Array input(DType::int8, {1}, {runtime.rank() + 1.0});
     const Array output(DType::int8, {runtime.rank() + 1});
     const Handle handle = runtime.submit(

@@ -37,7 +37,7 @@ TEST_CASE("A digest counts each announcement once, in the order of first appeara
       const std::string own = announcements_of(tensors);
       Digest digest;
       digest.add(Digest::decode(merged, 5));
-      digest.add(std::array{Statement{member, 1, own}});
+      digest.add(std::array{AnnouncementGroup{member, 1, own}});
       merged = digest.encode();
     }
     std::vector<std::uint32_t> found;

@@ -3,13 +3,13 @@
 
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
 
 TEST_CASE("An input is not read before it is ready, and only named operations overtake it") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     std::atomic<bool> is_ready = false;
     Request late = sum_request(0);
     late.hooks.input_ready = [&] { return is_ready.load(); };
@@ -25,7 +25,7 @@ TEST_CASE("An input is not read before it is ready, and only named operations ov
 }
 
 TEST_CASE("A framework allocates the outputs, once their shapes are known") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     const Attempt attempt(
         runtime, {.collective = Collective::allgather, .dtypes = {DType::int8, DType::float64}});
     std::vector<Array> outputs;
@@ -50,7 +50,7 @@ TEST_CASE("An output that the runtime allocated can outlive its handle") {
 }
 
 TEST_CASE("The completed hook is called once, with the error if there is one") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     std::vector<int> codes;
     Request request = sum_request(1);
     request.hooks.completed = [&](const Error* error) {
@@ -67,7 +67,7 @@ TEST_CASE("The completed hook is called once, with the error if there is one") {
 }
 
 TEST_CASE("A completion hook can submit the next operation under the same name") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     std::atomic<int> completions = 0;
     const Array value(DType::int32, {1}, {1});
     Request request{.operands = {in_place(value.tensor())}, .name = "again", .op = ReduceOp::sum};
@@ -82,7 +82,7 @@ TEST_CASE("A completion hook can submit the next operation under the same name")
 }
 
 TEST_CASE("A hook cannot wait, and trying leaves nothing in flight") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     Request request = sum_request(1);
     request.hooks.completed = [&](const Error*) {
       if (runtime.rank() == 1) return;
@@ -102,7 +102,7 @@ TEST_CASE("A hook cannot wait, and trying leaves nothing in flight") {
 }
 
 TEST_CASE("An output or completed hook that fails, fails only its own rank's operation") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     const auto fails = [&](const Hooks& hooks, ErrorCode code, const char* phrase) {
       Request request = sum_request(1);
       if (runtime.rank() == 0) {
@@ -141,7 +141,7 @@ TEST_CASE("An input hook that throws ends the job, whatever the error's code") {
 }
 
 TEST_CASE("What a request holds is destroyed on a thread of the program") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     const std::thread::id program = std::this_thread::get_id();
     std::atomic<int> completions = 0;
     std::atomic<int> destroyed_here = 0;

@@ -1,6 +1,6 @@
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -43,12 +43,12 @@ TEST_CASE("A joined rank changes no reduction or gather") {
     EXPECT(runtime.join() != 0);
   };
   for (const char* algorithm : {"one_shot", "two_shot"}) {
-    on_each_medium(3, body, {{"ROUNDEL_ALLREDUCE", algorithm}});
+    on_each_transport(3, body, {{"ROUNDEL_ALLREDUCE", algorithm}});
   }
 }
 
 TEST_CASE("What needs a joined rank is an error, and the job goes on") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     if (runtime.rank() != 1) {
       for (const Collective collective : kDataCollectives) {
         if (collective == Collective::allreduce || collective == Collective::allgather) continue;
@@ -64,7 +64,7 @@ TEST_CASE("What needs a joined rank is an error, and the job goes on") {
 }
 
 TEST_CASE("A joined rank also takes part in the operations of its process sets") {
-  on_each_medium(4, [](Runtime& runtime) {
+  on_each_transport(4, [](Runtime& runtime) {
     const int set = runtime.add_process_set({1, 2, 3});
     for (const int idle : {2, 3}) {
       if (runtime.rank() != 0 && runtime.rank() != idle) {
@@ -79,7 +79,7 @@ TEST_CASE("A joined rank also takes part in the operations of its process sets")
 }
 
 TEST_CASE("What a rank submitted before it joined still counts") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     const Handle first = runtime.submit(sum_request(1));
     if (runtime.rank() == 1) EXPECT(result_of(runtime.run(sum_request(5))) == Values{5});
     EXPECT(runtime.join() == 1);
@@ -88,7 +88,7 @@ TEST_CASE("What a rank submitted before it joined still counts") {
 }
 
 TEST_CASE("A joined rank contributes to the operations that it left open, and to no later one") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     if (runtime.rank() == 1) {
       const Handle open = runtime.submit(sum_request(10, "weight"));
       barrier(runtime);

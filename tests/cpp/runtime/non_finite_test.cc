@@ -5,7 +5,7 @@
 #include "collectives/kernels/kernels.h"
 #include "support/arrays.h"
 #include "support/catch.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -149,7 +149,7 @@ TEST_CASE("Among fused operations, only those with a NaN fail") {
     EXPECT(!before.non_finite() && !after.non_finite());
   };
   for (const int ranks : {1, 4}) {
-    on_each_medium(ranks, body, {kHoldBack, {"ROUNDEL_CHECK_FINITE", "raise"}});
+    on_each_transport(ranks, body, {kLongBatchDelay, {"ROUNDEL_CHECK_FINITE", "raise"}});
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -43,11 +43,11 @@ TEST_CASE("Neighbouring operations are fused only if they are compatible") {
     }
     perform_together(runtime, exercises);
   };
-  on_each_medium(3, body, {kHoldBack});
+  on_each_transport(3, body, {kLongBatchDelay});
 }
 
 TEST_CASE("Several threads submit and wait at once") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     on_threads(3, [&](int thread) {
       for (int step = 0; step < 15; ++step) {
         const Request request = sum_request(step + thread, std::to_string(thread));
@@ -61,7 +61,7 @@ TEST_CASE("Several threads submit and wait at once") {
 }
 
 TEST_CASE("Several threads wait for one operation") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     for (int step = 0; step < 5; ++step) {
       const Handle handle = runtime.submit(sum_request(step, "shared"));
       on_threads(3, [&](int) { EXPECT(result_of(handle) == Values{2.0 * step}); });
@@ -70,7 +70,7 @@ TEST_CASE("Several threads wait for one operation") {
 }
 
 TEST_CASE("A name cannot be used twice at once, and an output cannot be read early") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     if (runtime.rank() == 1) barrier(runtime);
     const Handle first = runtime.submit(sum_request(1, "twice"));
     expect_error(ErrorCode::invalid_argument, {"'twice' is already in flight"},
@@ -99,7 +99,7 @@ TEST_CASE("Announcements may be longer than an outbox, on some ranks or on all")
       for (int i = 0; i < 120; ++i) EXPECT(result_of(handles[i]) == Values{3.0 * i});
     }
   };
-  on_each_medium(3, body, {kHoldBack});
+  on_each_transport(3, body, {kLongBatchDelay});
 }
 
 TEST_CASE("Ranks fuse in one order, though an old operation is new to some of them") {
@@ -112,12 +112,12 @@ TEST_CASE("Ranks fuse in one order, though an old operation is new to some of th
       EXPECT(result_of(older) == Values{2} && result_of(newer) == Values{20});
     }
   };
-  on_each_medium(2, body, {kHoldBack});
+  on_each_transport(2, body, {kLongBatchDelay});
 }
 
 TEST_CASE("No rank leaves a barrier before all have entered it") {
   std::atomic<int> arrivals = 0;
-  on_each_medium(4, [&](Runtime& runtime) {
+  on_each_transport(4, [&](Runtime& runtime) {
     for (int round = 0; round < 5; ++round) {
       const int ticket = arrivals++;
       barrier(runtime);

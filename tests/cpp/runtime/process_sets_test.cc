@@ -1,12 +1,12 @@
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
 
 TEST_CASE("Every collective runs in a process set, whose roots are ranks of the job") {
-  on_each_medium(4, [](Runtime& runtime) {
+  on_each_transport(4, [](Runtime& runtime) {
     const int set = runtime.add_process_set({3, 0, 2});
     if (runtime.rank() == 1) {
       expect_error(ErrorCode::invalid_argument, {"rank 1 is not in", "[0, 2, 3]"},
@@ -21,7 +21,7 @@ TEST_CASE("Every collective runs in a process set, whose roots are ranks of the 
 }
 
 TEST_CASE("Overlapping process sets do not hold each other up") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     const std::vector<std::vector<int>> pairs{{0, 1}, {1, 2}, {0, 2}};
     std::vector<int> ids;
     for (const auto& pair : pairs) ids.push_back(runtime.add_process_set(pair));
@@ -35,7 +35,7 @@ TEST_CASE("Overlapping process sets do not hold each other up") {
 }
 
 TEST_CASE("Process sets come and go while work is in flight") {
-  on_each_medium(3, [](Runtime& runtime) {
+  on_each_transport(3, [](Runtime& runtime) {
     on_threads(2, [&](int thread) {
       for (int step = 0; step < 6; ++step) {
         if (thread == 0) {
@@ -61,7 +61,7 @@ TEST_CASE("Process sets come and go while work is in flight") {
 }
 
 TEST_CASE("A bad process set is refused, and uses up no id") {
-  on_each_medium(2, [](Runtime& runtime) {
+  on_each_transport(2, [](Runtime& runtime) {
     const auto refuses = [&](const std::vector<int>& ranks, ErrorCode code, const char* phrase) {
       expect_error(code, {phrase}, [&] { runtime.add_process_set(ranks); });
     };

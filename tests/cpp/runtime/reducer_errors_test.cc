@@ -51,13 +51,13 @@ TEST_CASE("Training goes on after a raised NaN, even on a rank that had skipped 
 }
 
 TEST_CASE("Weights that differ at the first step are an error that names the parameter") {
-  on_each_medium(3, with_replica({}, [](Runtime& runtime, Reducer& reducer, Replica& own) {
-                   if (runtime.rank() == 2) own.weights[3].back() = 2;
-                   own.backward(0);
-                   expect_error(ErrorCode::mismatch,
-                                {"'optimizer.p3' differ", "and 2 at the first step"},
-                                [&] { reducer.begin_step(own.optimizer); });
-                 }));
+  on_each_transport(3, with_replica({}, [](Runtime& runtime, Reducer& reducer, Replica& own) {
+                      if (runtime.rank() == 2) own.weights[3].back() = 2;
+                      own.backward(0);
+                      expect_error(ErrorCode::mismatch,
+                                   {"'optimizer.p3' differ", "and 2 at the first step"},
+                                   [&] { reducer.begin_step(own.optimizer); });
+                    }));
 }
 
 TEST_CASE("One weight that drifts is found within a rotation of the checksums") {
@@ -74,7 +74,7 @@ TEST_CASE("One weight that drifts is found within a rotation of the checksums") 
 TEST_CASE("Ranks whose parameters differ all get an error") {
   const auto [sizes, phrase] = GENERATE(table<Indices, std::string>(
       {{{3, 5}, "'optimizer.p1', float32 [5]"}, {{3, 4, 1}, "wrapped different parameters"}}));
-  on_each_medium(2, [&, sizes = sizes, phrase = phrase](Runtime& runtime) {
+  on_each_transport(2, [&, sizes = sizes, phrase = phrase](Runtime& runtime) {
     Reducer reducer(runtime);
     Replica own(runtime, reducer, {}, runtime.rank() == 0 ? Indices{3, 4} : sizes);
     expect_error(ErrorCode::mismatch, {phrase}, [&] { own.backward(0, {1, 0}); });
@@ -94,7 +94,7 @@ TEST_CASE("A second pass on only one rank of a steady loop is an error on all") 
                  [&] { own.backward(4); });
     EXPECT(!reducer.has_gradient(own.optimizer, 0));
   };
-  on_each_medium(3, with_replica({}, body), kSmallBuckets);
+  on_each_transport(3, with_replica({}, body), kSmallBuckets);
 }
 
 TEST_CASE("A rank that has exited fails the pass, and leaves no gradient to step on") {

@@ -12,8 +12,8 @@ namespace {
 
 TEST_CASE("The reducer averages gradients, in a job of any size") {
   const RankBody body = with_replica({}, [](Runtime&, Reducer&, Replica& own) { own.train(5); });
-  for (const int ranks : {1, 2, 4}) on_each_medium(ranks, body, kSmallBuckets);
-  on_each_medium(3, body);
+  for (const int ranks : {1, 2, 4}) on_each_transport(ranks, body, kSmallBuckets);
+  on_each_transport(3, body);
 }
 
 TEST_CASE("The reducer takes an op, a predivisor and a process set") {
@@ -37,7 +37,7 @@ TEST_CASE("A full bucket is reduced before the backward pass ends") {
     reducer.finish();
     own.expect_average(own.passes_of_all(1));
   };
-  on_each_medium(2, with_replica({}, body), kSmallBuckets);
+  on_each_transport(2, with_replica({}, body), kSmallBuckets);
 }
 
 TEST_CASE("A steady step exchanges nothing beyond its buckets") {
@@ -62,7 +62,7 @@ TEST_CASE("A steady step exchanges nothing beyond its buckets") {
     EXPECT(reduced.by_collective[0].operations - before.by_collective[0].operations == buckets);
     EXPECT(after.rounds == reduced.rounds && after.operations == reduced.operations);
   };
-  on_each_medium(3, with_replica({}, body), {{"ROUNDEL_FUSION_BYTES", bucket_bytes}});
+  on_each_transport(3, with_replica({}, body), {{"ROUNDEL_FUSION_BYTES", bucket_bytes}});
 }
 
 TEST_CASE("The bits of a gradient do not depend on the buckets") {
@@ -182,9 +182,9 @@ std::int64_t negotiation_bytes(int hosts, int ranks_per_host) {
   std::barrier everyone(ranks);
   std::vector<std::int64_t> bytes(ranks);
   JobOptions job{.ranks = ranks,
-                 .settings = {kHoldBack, {"ROUNDEL_PEER_TIMEOUT", "0"}},
+                 .settings = {kLongBatchDelay, {"ROUNDEL_PEER_TIMEOUT", "0"}},
                  .fabric = [&](int rank) { return network.fabric(rank); },
-                 .is_watched = false};
+                 .has_heartbeats = false};
   job.rank_settings = [&](int rank) {
     return SettingValues{{"ROUNDEL_HOST_ID", std::to_string(rank / ranks_per_host)}};
   };

@@ -51,7 +51,7 @@ TEST_CASE("Gradients add up when one rank sends its own a round later than the o
     often.expect_average(often.passes_of_all(2));
     seldom.expect_average({{0, 1}, {0, 2}, {1, 2}, {2, 2}});
   };
-  on_each_medium(3, body, kSmallBuckets);
+  on_each_transport(3, body, kSmallBuckets);
 }
 
 TEST_CASE("Without waits_in_finish, a pass ends although other ranks have not begun theirs") {
@@ -102,7 +102,7 @@ TEST_CASE("A pass that fails after some of it is sent drops every rank's gradien
     own.update();
     own.train(3);
   };
-  on_each_medium(3, with_replica({}, body), kSmallBuckets);
+  on_each_transport(3, with_replica({}, body), kSmallBuckets);
 }
 
 TEST_CASE("Training continues while a rank has joined, and restarts on all ranks afterwards") {

@@ -5,7 +5,7 @@
 
 #include "support/arrays.h"
 #include "support/catch.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 

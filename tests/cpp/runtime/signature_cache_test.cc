@@ -2,7 +2,7 @@
 
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -57,7 +57,7 @@ TEST_CASE("Ranks stay consistent through the evictions of a tiny cache") {
     EXPECT(result_of(*early) == Values{3});
   };
   for (const char* capacity : {"1", "3"}) {
-    on_each_medium(3, body, {{"ROUNDEL_CACHE_CAPACITY", capacity}});
+    on_each_transport(3, body, {{"ROUNDEL_CACHE_CAPACITY", capacity}});
   }
 }
 

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "support/catch.h"
-#include "support/media.h"
+#include "support/layouts.h"
 #include "support/network.h"
 #include "support/random_program.h"
 

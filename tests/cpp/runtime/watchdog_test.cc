@@ -5,7 +5,7 @@
 #include "runtime/watchdog/deadlock.h"
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 #include "support/network.h"
 
 namespace roundel::test {
@@ -24,7 +24,7 @@ TEST_CASE("A deadlock lists what each rank waits for") {
                   "ranks 0, 2-3: waiting for allreduce 'common'; submitted allreduce 'usual'"},
                  [&] { runtime.run(sum_request(1, runtime.rank() == 1 ? "odd" : "common")); });
   };
-  on_each_medium(4, body, kShortDeadlockTimeout);
+  on_each_transport(4, body, kShortDeadlockTimeout);
 }
 
 TEST_CASE("A ring of process sets is a deadlock") {
@@ -34,7 +34,7 @@ TEST_CASE("A ring of process sets is a deadlock") {
     expect_error(ErrorCode::stalled, {"set of ranks 0-1", "set of ranks 1-2", "set of ranks 0, 2"},
                  [&] { barrier(runtime, sets[runtime.rank()]); });
   };
-  on_each_medium(3, body, kShortDeadlockTimeout);
+  on_each_transport(3, body, kShortDeadlockTimeout);
 }
 
 TEST_CASE("A deadlock is found among the ranks that have not left") {
@@ -47,7 +47,7 @@ TEST_CASE("A deadlock is found among the ranks that have not left") {
     expect_error(ErrorCode::stalled, {"from rank 0 to rank 1", "from rank 1 to rank 0"},
                  [&] { runtime.run(message); });
   };
-  on_each_medium(3, body, kShortDeadlockTimeout);
+  on_each_transport(3, body, kShortDeadlockTimeout);
 }
 
 TEST_CASE("A job goes on while a thread or a late input could still save it") {
@@ -58,7 +58,7 @@ TEST_CASE("A job goes on while a thread or a late input could still save it") {
       perform(runtime, {.name = std::to_string((thread + runtime.rank()) % 2)});
     });
   };
-  on_each_medium(2, with_thread, settings);
+  on_each_transport(2, with_thread, settings);
 
   const RankBody with_late_input = [](Runtime& runtime) {
     Request request = sum_request(1);
@@ -66,7 +66,7 @@ TEST_CASE("A job goes on while a thread or a late input could still save it") {
     request.hooks.input_ready = [ready] { return std::chrono::steady_clock::now() >= ready; };
     runtime.run(request);
   };
-  on_each_medium(2, with_late_input, kShortDeadlockTimeout);
+  on_each_transport(2, with_late_input, kShortDeadlockTimeout);
 }
 
 TEST_CASE("The stall timeout names the missing ranks and the tensors") {
@@ -150,14 +150,14 @@ TEST_CASE("Gossip keeps the newest entry, whatever the order of arrival") {
   Gossip reader(1, 2, [] {});
   std::uint64_t stamp = 0;
   author.post(Topic::answer, "old");
-  const std::string old = author.news_since(stamp).at(0);
+  const std::string old = author.updates_since(stamp).at(0);
   author.post(Topic::answer, "new");
-  reader.hear(author.news_since(stamp).at(0));
-  reader.hear(old);
+  reader.add_message(author.updates_since(stamp).at(0));
+  reader.add_message(old);
   CHECK(reader.read(Topic::answer, 0) == "new");
-  CHECK(reader.edition(Topic::answer) == 1);
-  CHECK(author.news_since(stamp).empty());
-  CHECK_THROWS_AS(reader.hear(std::string(40, '\x7f')), Error);
+  CHECK(reader.update_count(Topic::answer) == 1);
+  CHECK(author.updates_since(stamp).empty());
+  CHECK_THROWS_AS(reader.add_message(std::string(40, '\x7f')), Error);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 #include <numeric>
 #include <random>
 
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 namespace {
@@ -148,9 +148,9 @@ void take_census(const CensusOptions& options, const std::function<void(const St
   MeteredNetwork network(ranks);
   JobOptions job{.ranks = ranks,
                  .fabric = [&](int rank) { return network.fabric(rank); },
-                 .is_watched = false,
+                 .has_heartbeats = false,
                  .time_limit = Seconds(120 + (2 * ranks))};
-  job.settings = {kHoldBack, {"ROUNDEL_PEER_TIMEOUT", "0"}, {"ROUNDEL_LOG_LEVEL", "error"}};
+  job.settings = {kLongBatchDelay, {"ROUNDEL_PEER_TIMEOUT", "0"}, {"ROUNDEL_LOG_LEVEL", "error"}};
   job.rank_settings = [&](int rank) {
     return SettingValues{{"ROUNDEL_HOST_ID", std::to_string(rank / options.ranks_per_host)}};
   };

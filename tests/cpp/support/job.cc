@@ -23,7 +23,7 @@ class TestBootstrap final : public Bootstrap, public MpiCommunicator {
 
   int rank() const override { return group_.rank(); }
   int size() const override { return group_.size(); }
-  bool needs_heartbeats() const override { return options_.is_watched; }
+  bool needs_heartbeats() const override { return options_.has_heartbeats; }
   std::vector<std::string> allgather(const std::string& message) override {
     return group_.allgather(message);
   }

@@ -31,7 +31,7 @@ struct JobOptions {
   /// Called by each thread that has been blocked for a while.
   std::function<Caller(int rank)> caller{};
   /// See `Bootstrap::needs_heartbeats`.
-  bool is_watched = true;
+  bool has_heartbeats = true;
   Seconds time_limit{120};
 };
 

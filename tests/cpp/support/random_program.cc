@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "support/media.h"
+#include "support/layouts.h"
 
 namespace roundel::test {
 

@@ -2,7 +2,7 @@
 
 #include "support/catch.h"
 #include "support/exercise.h"
-#include "support/media.h"
+#include "support/layouts.h"
 #include "support/network.h"
 #include "transports/fabric_choice.h"
 

@@ -28,7 +28,7 @@ class Case:
     def algorithms(self) -> dict[str, int]:
         """Each algorithm's largest message in bytes, in the order of the runtime's table."""
         rows = _core.algorithms(self.hosts)
-        return {row.name: row.most_bytes for row in rows if row.collective == self.collective}
+        return {row.name: row.max_bytes for row in rows if row.collective == self.collective}
 
     def sizes(self, algorithm: str, max_bytes: int) -> list[int]:
         """The powers of two at which both this algorithm and some other one can run."""

@@ -69,7 +69,7 @@ def test_algorithms_and_sizes_come_from_the_runtimes_table(hosts, large):
 )
 def test_any_number_of_algorithms_is_compared(monkeypatch, middle_latency, rules):
     limits = {"small": 1024, "middle": 1 << 40, "large": 1 << 40}
-    rows = [SimpleNamespace(collective="allreduce", name=n, most_bytes=limits[n]) for n in limits]
+    rows = [SimpleNamespace(collective="allreduce", name=n, max_bytes=limits[n]) for n in limits]
     monkeypatch.setattr(_core, "algorithms", lambda _hosts: rows)
     latencies = {"small": 0, "middle": middle_latency, "large": 25_000}
     case = Case("allreduce", 4, 1)

@@ -1,4 +1,4 @@
-#include "collectives/cuda/roster.h"
+#include "collectives/cuda/gpu_member.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

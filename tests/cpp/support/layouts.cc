@@ -1,4 +1,4 @@
-#include "support/media.h"
+#include "support/layouts.h"
 
 #include <future>
 #include <thread>
@@ -23,7 +23,7 @@ void on_hosts(const std::string& layout, const RankBody& body, const SettingValu
   run_job(options, body);
 }
 
-void on_each_medium(int ranks, const RankBody& body, const SettingValues& settings) {
+void on_each_transport(int ranks, const RankBody& body, const SettingValues& settings) {
   CAPTURE(ranks);
   run_job({.ranks = ranks, .settings = settings}, body);
   if (ranks == 1) return;
@@ -32,7 +32,7 @@ void on_each_medium(int ranks, const RankBody& body, const SettingValues& settin
 }
 
 void on_all_sizes(const RankBody& body, const SettingValues& settings) {
-  for (int ranks = 1; ranks <= 5; ++ranks) on_each_medium(ranks, body, settings);
+  for (int ranks = 1; ranks <= 5; ++ranks) on_each_transport(ranks, body, settings);
 }
 
 void on_threads(int count, const std::function<void(int thread)>& body) {

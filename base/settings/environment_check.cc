@@ -1,4 +1,4 @@
-#include "base/settings/remarks.h"
+#include "base/settings/environment_check.h"
 
 #include <unistd.h>
 
@@ -41,7 +41,7 @@ std::size_t name_distance(const SplitName& typed, const SplitName& known) {
 }
 
 void check_unknown_variable(const std::string& name, const std::vector<std::string>& known,
-                            std::vector<Remark>& messages) {
+                            std::vector<EnvironmentMessage>& messages) {
   const SplitName typed(name);
   if (!typed.has_known_prefix() || std::ranges::find(known, name) != known.end()) return;
   const auto from_typed = [&](const std::string& other) {
@@ -57,7 +57,8 @@ void check_unknown_variable(const std::string& name, const std::vector<std::stri
   }
 }
 
-void check_horovod_variable(const HorovodReading& reading, std::vector<Remark>& messages) {
+void check_horovod_variable(const HorovodReading& reading,
+                            std::vector<EnvironmentMessage>& messages) {
   const HorovodVariableInfo& info = reading.info;
   if (!reading.warning.empty()) messages.push_back({LogLevel::warning, reading.warning});
   const bool is_set_by_launcher = reading.given == "gloo" && std::getenv("HOROVOD_RANK") != nullptr;
@@ -69,8 +70,8 @@ void check_horovod_variable(const HorovodReading& reading, std::vector<Remark>& 
 
 }  // namespace
 
-std::vector<Remark> remarks_on_environment() {
-  std::vector<Remark> messages;
+std::vector<EnvironmentMessage> check_environment() {
+  std::vector<EnvironmentMessage> messages;
   std::vector<std::string> known;
   for (const Setting& setting : settings_table({})) known.emplace_back(setting.name);
   for (const HorovodReading& reading : read_horovod_variables()) {

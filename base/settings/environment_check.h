@@ -8,12 +8,12 @@
 
 namespace roundel {
 
-struct Remark {
+struct EnvironmentMessage {
   LogLevel level;
   std::string text;
 };
 
 /// Returns one log message for each such variable.
-std::vector<Remark> remarks_on_environment();
+std::vector<EnvironmentMessage> check_environment();
 
 }  // namespace roundel
