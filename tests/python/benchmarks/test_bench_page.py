@@ -1,4 +1,4 @@
-"""The parts of `./dev bench` that turn figures into docs/performance.md."""
+"""The parts of `./dev bench` that turn figures into docs/guides/performance.md."""
 
 import runpy
 import sys
@@ -8,8 +8,8 @@ import pytest
 from harness import ROOT, assert_succeeded, needs_mpi, run_command
 
 BENCHMARKS = ROOT / "benchmarks"
-page = runpy.run_path(str(BENCHMARKS / "page.py"))
-tables = runpy.run_path(str(BENCHMARKS / "tables.py"))
+page = runpy.run_path(str(BENCHMARKS / "report/page.py"))
+tables = runpy.run_path(str(BENCHMARKS / "common/tables.py"))
 
 
 def test_a_section_replaces_its_own_region_and_nothing_else(tmp_path):
@@ -36,7 +36,8 @@ def test_figures_have_three_digits_and_losses_stand_out():
 @needs_mpi
 def test_roundel_and_mpi_end_up_in_one_table():
     flags = ["--rounds", 1, "--collective", "allgather", "-b", "1K", "-e", "4K", "-f", 4, "-n", 2]
-    done = run_command([sys.executable, BENCHMARKS / "against_mpi.py", *flags])
+    program = [sys.executable, "-m", "benchmarks.collectives.against_mpi"]
+    done = run_command([*program, *flags], cwd=ROOT)
     assert_succeeded(done)
     titles = [line.split("|")[1].strip() for line in done.stdout.splitlines() if line]
     assert titles[2:6] == [

@@ -10,9 +10,11 @@ import timeit
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import tables
-from jobs import json_in, on_test_hosts, run
 
+from benchmarks.common import tables
+from benchmarks.common.jobs import json_in, on_test_hosts, run
+
+THIS_PROGRAM = sys.executable, "-m", "benchmarks.collectives.lower_bounds"
 PORT = 5201
 MESSAGE_BYTES = 16
 RESNET50_BYTES = 4 * 25_557_032
@@ -30,7 +32,7 @@ def copy_rate(size: int) -> float:
 
 @contextlib.contextmanager
 def server_on_node2(*command: str) -> Iterator[None]:
-    """It prints a line once it listens, and ends with the test hosts."""
+    """The server must print a line once it listens."""
     on_node2 = ["ip", "netns", "exec", "node2", *command]
     with subprocess.Popen(on_node2, stdout=subprocess.PIPE) as server:
         assert server.stdout is not None
@@ -48,7 +50,7 @@ def stream() -> None:
 
 
 def _polling(connection: socket.socket) -> Callable[[], bytes]:
-    """A function that spins until a message has come, since waking up would take longer."""
+    """Returns a receive function that spins, because a wake-up would dominate the time."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     poller = select.poll()
     poller.register(connection, select.POLLIN)
@@ -70,7 +72,7 @@ def echo() -> None:
 
 
 def round_trip() -> None:
-    with server_on_node2(sys.executable, __file__, "echo"):
+    with server_on_node2(*THIS_PROGRAM, "echo"):
         connection = socket.create_connection(("node2", PORT))
         receive, message = _polling(connection), bytes(MESSAGE_BYTES)
         print(median_seconds(lambda: (connection.send(message), receive()), 2000))
@@ -78,7 +80,7 @@ def round_trip() -> None:
 
 def table() -> str:
     def between_hosts(part: str, rate: str | None = None) -> float:
-        return float(run([*on_test_hosts(2, rate), sys.executable, __file__, part]))
+        return float(run([*on_test_hosts(2, rate), *THIS_PROGRAM, part]))
 
     rates = {
         "A copy of 1 MiB, within the cache": copy_rate(1 << 20),
@@ -92,7 +94,7 @@ def table() -> str:
     ]
     latency = tables.duration(between_hosts("round_trip"))
     rows.append([f"A bare socket's round trip between hosts, {MESSAGE_BYTES} B", latency, ""])
-    return tables.table(["Floor", "Figure", "For ResNet-50's gradients"], rows)
+    return tables.table(["Limit", "Measured", "Time for ResNet-50's gradients"], rows)
 
 
 if __name__ == "__main__":

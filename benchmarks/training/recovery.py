@@ -1,6 +1,6 @@
 """Times a job of 4 ranks from the SIGKILL of one to the next finished step.
 
-usage: python benchmarks/recovery.py [--rounds N]
+usage: python -m benchmarks.training.recovery [--rounds N]
 
 Both jobs train the demo's model and save after every step. Roundel commits to memory and goes on
 with the survivors, and torchrun restarts every rank from a checkpoint file.
@@ -18,8 +18,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-import tables
+from benchmarks.common import tables
 
+THIS_MODULE = "benchmarks.training.recovery"
 RANKS = 4
 STEPS_BETWEEN_KILLS = 30
 
@@ -38,10 +39,10 @@ def report(attempt: int, size: int, rank: int) -> None:
 
 
 def build() -> tuple[Any, Any, Callable[[Any, Any], None]]:
-    """The model, its optimizer, and a step for those two or their distributed forms."""
+    """Returns a model, its optimizer, and a step function that takes both."""
     import torch
 
-    # The demo imports scikit-learn, which would only make the restarts slower.
+    # A copy of the demo's model. Importing the demo would load scikit-learn, and slow restarts.
     nn = torch.nn
     model = nn.Sequential(
         *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1), nn.ReLU()),
@@ -107,7 +108,7 @@ def steps_of(job: "subprocess.Popen[str]") -> Iterator[Step]:
 
 def measure(command: list[str], kills: int) -> tuple[list[float], list[float]]:
     """For each kill, the seconds to the next step, and to the next step of all 4 ranks."""
-    again, whole = [], []
+    any_ranks, all_ranks = [], []
     pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, **pipes) as job:
         try:
@@ -118,14 +119,14 @@ def measure(command: list[str], kills: int) -> tuple[list[float], list[float]]:
                 start = time.monotonic()
                 os.kill(victim.pid, signal.SIGKILL)
                 step = next(s for s in steps if s.attempt > victim.attempt)
-                again.append(step.time - start)
+                any_ranks.append(step.time - start)
                 while step.size < RANKS:
                     step = next(steps)
-                whole.append(step.time - start)
+                all_ranks.append(step.time - start)
         finally:
             job.terminate()
             job.communicate()
-    return again, whole
+    return any_ranks, all_ranks
 
 
 def spread(seconds: list[float]) -> str:
@@ -144,15 +145,15 @@ def main() -> None:
         commands = [
             [
                 *(*python, "roundel", "run", "-np", str(RANKS), "--min-np", str(RANKS - 1)),
-                *(sys.executable, __file__, "roundel"),
+                *(*python, THIS_MODULE, "roundel"),
             ],
             [
                 *(*python, "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"),
-                *(*torchrun.split(), __file__, "torchrun", f"{folder}/checkpoint"),
+                *(*torchrun.split(), "--module", THIS_MODULE, "torchrun", f"{folder}/checkpoint"),
             ],
         ]
         own, peer = (measure(command, kills) for command in commands)
-    labels = "The next finished step", f"The next step of all {RANKS} ranks"
+    labels = "The next step, by any ranks", f"The next step of all {RANKS} ranks"
     rows = [
         (label, spread(ours), spread(theirs), tables.lead(median(theirs) / median(ours)))
         for label, ours, theirs in zip(labels, own, peer, strict=True)

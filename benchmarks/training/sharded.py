@@ -1,23 +1,23 @@
 """Times a transformer's step with AdamW, sharded and not, on Roundel and on DDP with Gloo.
 
-usage: roundel run -np 2 python benchmarks/sharded.py
+usage: roundel run -np 2 python -m benchmarks.training.sharded
 """
 
 import statistics
 
-import tables
 import torch
-from default_group import torch_distributed
-from models import BATCH, training_step, transformer
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import AdamW, Optimizer
-from turns import parse_rounds, ratio, take_turns
 
 import roundel.torch as hvd
+from benchmarks.common import tables
+from benchmarks.common.models import BATCH, training_step, transformer
+from benchmarks.common.timing import parse_rounds, ratio, take_turns
+from benchmarks.training.default_group import torch_distributed
 
 
-def rivals() -> dict[str, tuple[nn.Module, Optimizer]]:
+def configurations() -> dict[str, tuple[nn.Module, Optimizer]]:
     models = []
     for _ in range(4):
         torch.manual_seed(0)
@@ -53,7 +53,7 @@ def main() -> None:
     torch.set_num_threads(1)
     hvd.init()
     with torch_distributed("gloo"):
-        pairs = rivals()
+        pairs = configurations()
         torch.manual_seed(hvd.rank())
         batch = torch.randn(BATCH)
         times = take_turns(
@@ -66,7 +66,7 @@ def main() -> None:
         step, state = statistics.median(times[name]), f"{state_mib(optimizer):.1f} MiB"
         rows.append([name, tables.duration(step), tables.lead(ratio(times[name], ours)), state])
     if hvd.rank() == 0:
-        print(tables.table(["Optimizer", "Step", "Over the first", "State of a rank"], rows))
+        print(tables.table(["Optimizer", "Step", "Relative time", "State per rank"], rows))
 
 
 if __name__ == "__main__":

@@ -2,14 +2,14 @@
 
 import statistics
 
-import tables
 import torch
-from default_group import torch_distributed
-from models import transformer
 from torch import nn
-from turns import Step, parse_rounds, take_turns
 
 import roundel.torch as hvd
+from benchmarks.common import tables
+from benchmarks.common.models import transformer
+from benchmarks.common.timing import Step, parse_rounds, take_turns
+from benchmarks.training.default_group import torch_distributed
 
 WIDTH = 1024
 
@@ -40,13 +40,13 @@ def main() -> None:
     torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
     with torch_distributed("nccl"):
         steps = {library: make_step(library) for library in ("No communication", "Roundel", "DDP")}
-        times = take_turns(steps, rounds, least_repeats=8)
+        times = take_turns(steps, rounds, min_repeats=8)
     if hvd.rank() == 0:
         rows = (
             [name, *(tables.duration(pick(own)) for pick in (statistics.median, min, max))]
             for name, own in times.items()
         )
-        print(tables.table(["Step", "Median", "Least", "Most"], rows))
+        print(tables.table(["Step", "Median", "Minimum", "Maximum"], rows))
 
 
 if __name__ == "__main__":

@@ -12,16 +12,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import tables
-from jobs import HERE, ROUNDEL_RUN, STEADY_MALLOC, json_in, on_test_hosts, run
+from benchmarks.common import tables
+from benchmarks.common.jobs import ROOT, ROUNDEL_RUN, STEADY_MALLOC, json_in, on_test_hosts, run
 
 LIBRARIES = "roundel", "horovod", "gloo"
-WORKS = "allreduce", "resnet50", "small", "train", "overhead", "idle"
-HOROVOD = Path(os.environ.get("HOROVOD_ENV", HERE.parent / "build/real-horovod"))
+WORKLOADS = "allreduce", "resnet50", "small", "train", "overhead", "idle"
+HOROVOD = Path(os.environ.get("HOROVOD_ENV", ROOT / "build/real-horovod"))
 INSTALLED = [
     each for each in LIBRARIES if each != "horovod" or (HOROVOD / "bin/horovodrun").exists()
 ]
-# Test hosts share a kernel, which MPICH and the layers below it would take for one machine.
+# Test hosts share a kernel, so MPICH and UCX would otherwise use shared memory between them.
 MPICH_OVER_TCP = ["MPIR_CVAR_NOLOCAL=1", "UCX_TLS=tcp,self", "UCX_NET_DEVICES=eth0"]
 TITLES = {
     "resnet50": "ResNet-50's 161 gradients",
@@ -37,11 +37,11 @@ Round = dict[str, dict[str, float]]
 
 @dataclass(frozen=True)
 class Case:
-    works: Sequence[str] = WORKS
+    works: Sequence[str] = WORKLOADS
     ranks: int = 2
     hosts: int = 1
     rate: str | None = None
-    # Roundel's. The peers then use fp16, which is the most that they have.
+    # Roundel's. The peers then use fp16, the smallest type that they offer.
     compression: str = "none"
     rounds: int = 3
     seconds: float = 0.5
@@ -67,23 +67,23 @@ class Row:
 
 
 def _launchers(library: str, case: Case) -> list[list[object]]:
-    """A command up to the Python for each of the library's configurations."""
-    is_spread = case.hosts > 1
+    """For each configuration of the library, a command that starts Python on all ranks."""
+    is_multi_host = case.hosts > 1
     slots = ",".join(f"node{i + 1}:{case.ranks // case.hosts}" for i in range(case.hosts))
     if library == "roundel":
-        where = ["-H", slots] if is_spread else []
+        where = ["-H", slots] if is_multi_host else []
         return [[*ROUNDEL_RUN, "-np", case.ranks, *where, *STEADY_MALLOC, sys.executable]]
     if library == "gloo":
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        master, link = ("node1", "eth0") if is_spread else ("127.0.0.1", "lo")
+        master, link = ("node1", "eth0") if is_multi_host else ("127.0.0.1", "lo")
         settings = [f"MASTER_ADDR={master}", f"MASTER_PORT={port}", f"GLOO_SOCKET_IFNAME={link}"]
-        where = ["-H", slots] if is_spread else ["--oversubscribe"]
+        where = ["-H", slots] if is_multi_host else ["--oversubscribe"]
         mpirun = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "-np", case.ranks, *where]
         return [[*mpirun, *STEADY_MALLOC, *settings, sys.executable]]
-    where, settings = (["-hosts", slots], MPICH_OVER_TCP) if is_spread else ([], [])
+    where, settings = (["-hosts", slots], MPICH_OVER_TCP) if is_multi_host else ([], [])
     mpirun = [HOROVOD / "bin/mpirun", "-np", case.ranks, *where, *STEADY_MALLOC, *settings]
-    cycles = [1] if case.rate else [1, 0.1]  # In milliseconds, which a full link dwarfs.
+    cycles = [1] if case.rate else [1, 0.1]  # In ms. On a capped link it does not matter.
     return [[*mpirun, f"HOROVOD_CYCLE_TIME={cycle}", HOROVOD / "bin/python"] for cycle in cycles]
 
 
@@ -94,7 +94,7 @@ def _best(name: str, values: Sequence[float]) -> float:
 def _measure(library: str, case: Case) -> dict[str, float]:
     """Each figure's best value over the library's configurations."""
     is_plain = library == "roundel" or case.compression == "none"
-    work = [HERE / "workloads.py", library, *case.works, "--seconds", case.seconds]
+    work = ["-m", "benchmarks.training.workloads", library, *case.works, "--seconds", case.seconds]
     work += ["--steps", case.steps, "--compression", case.compression if is_plain else "fp16"]
     hosts: list[object] = []
     if case.hosts > 1:
@@ -127,7 +127,7 @@ def table(titled_rows: Sequence[tuple[str, Row]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument("--works", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=INSTALLED[1:], default=INSTALLED[1:])
     parser.add_argument("--rate", help="a cap on each host's link, such as 1gbit")
     for name in "ranks", "hosts", "compression", "rounds", "seconds", "steps":

@@ -1,18 +1,18 @@
 """Times the allreduce of ResNet-50's gradients: plain, checked for NaNs and Infs, and by Adasum.
 
-usage: roundel run -np 2 python benchmarks/gradients.py
+usage: roundel run -np 2 python -m benchmarks.collectives.nan_check
 """
 
 import functools
 import os
 import statistics
 
-import tables
 import torch
-from models import resnet50_sizes
-from turns import Times, parse_rounds, ratio, seconds_of
 
 import roundel.torch as hvd
+from benchmarks.common import tables
+from benchmarks.common.models import resnet50_sizes
+from benchmarks.common.timing import Times, parse_rounds, ratio, seconds_of
 
 # Each case's ROUNDEL_CHECK_FINITE and op.
 CASES = {
@@ -40,11 +40,9 @@ def main() -> None:
             rank = hvd.rank()
             hvd.shutdown()
     if rank == 0:
-        rows = (
-            [name, tables.duration(statistics.median(own)), f"{ratio(own, times['Average']):.2f}"]
-            for name, own in times.items()
-        )
-        print(tables.table(["ResNet-50's gradients", "Time", "Over the first"], rows))
+        plain = times.pop("Average")
+        rows = ([name, f"{ratio(own, plain):.2f}"] for name, own in times.items())
+        print(tables.table(["ResNet-50's gradients", "Relative time"], rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How the benchmarks print their figures: as Markdown, which `./dev bench` puts into the docs."""
+"""Formats figures as Markdown, which `./dev bench` puts into the performance page."""
 
 from collections.abc import Iterable, Sequence
 
@@ -25,5 +25,5 @@ def size(count: int) -> str:
 
 
 def lead(ratio: float) -> str:
-    """How many times better Roundel is. A loss stands out."""
+    """The peer's time divided by Roundel's. A loss is bold."""
     return f"**{ratio:.2f}**" if ratio < 0.995 else number(ratio)

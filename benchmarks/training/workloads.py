@@ -13,9 +13,10 @@ import time
 from pathlib import Path
 
 import torch
-from models import BATCH, resnet50_sizes, training_step, transformer
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+from benchmarks.common.models import BATCH, resnet50_sizes, training_step, transformer
 
 ALLREDUCE_BYTES = {"16 B": 16, "4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 BUCKET_BYTES = 25 << 20
@@ -116,7 +117,7 @@ def time_sum(library, options, sizes, run):
         generator = torch.Generator().manual_seed(rank)
         return torch.randint(-99, 99, (sum(sizes),), generator=generator).float()
 
-    # Repeated sums of other values would overflow, and a CPU adds zeros no faster.
+    # Zeros cannot overflow in repeated sums, and take as long to add as other values.
     tensors = [torch.zeros(size) for size in sizes]
     before = options.link and bytes_sent(options.link)
     run(tensors)
@@ -158,7 +159,7 @@ def step_seconds(model, optimizer, steps):
 
 
 def train(library, options, own_seconds):
-    """Efficiency is the slowest rank's step before the library started, over a shared step."""
+    """Scaling efficiency is the slowest rank's local step divided by the distributed step."""
     torch.manual_seed(library.rank)
     model, optimizer = library.distribute(*model_and_optimizer(), options.compression)
     seconds = step_seconds(model, optimizer, options.steps)
@@ -174,7 +175,7 @@ def train(library, options, own_seconds):
 
 
 def overhead(library, options):
-    """What distribution adds to a step, for each parameter that is too small to cost bandwidth."""
+    """The time that each parameter adds to a step, if it is too small to need bandwidth."""
     layers, batch = 300, torch.randn(4, 8)
 
     def build():
@@ -196,7 +197,7 @@ def overhead(library, options):
 
 
 def idle(library):
-    """The share of a core that a rank burns while it waits for a late one."""
+    """The share of a core that a rank uses while it waits for a late one."""
     library.allreduce(torch.zeros(1), "line up")
     if library.rank == library.size - 1:
         time.sleep(1.5)
@@ -215,7 +216,7 @@ def main():
     parser.add_argument("--link", help="an interface that the sums must cross")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    # Timed first: a library's idle threads would slow the very step that it is compared with.
+    # Timed first: a library's idle threads would slow the local step.
     alone = "train" in options.works and step_seconds(*model_and_optimizer(), options.steps)
     library = Gloo() if options.library == "gloo" else HorovodApi(options.library)
     works = {

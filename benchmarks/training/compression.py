@@ -1,6 +1,6 @@
-"""Trains the two examples on two test hosts with each compression, and compares how they end.
+"""Trains the two examples on two test hosts with each compression, and compares the results.
 
-    python benchmarks/compression.py --plot docs/compression.svg
+    python -m benchmarks.training.compression --plot docs/guides/compression.svg
 
 It needs root, matplotlib and transformers, and fails if a final metric is more than 1% from that of
 uncompressed training. distilgpt2 learns Python's language reference.
@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
-ROOT = Path(__file__).resolve().parent.parent
+from benchmarks.common.jobs import ROOT
+
 TOLERANCE = 0.01
-# Uncompressed training is a broad band, so that the others can be seen on top of it.
+# Uncompressed training is a thick line, so that the others can be seen on top of it.
 STYLES = {
     "none": {"color": "#c8c8c8", "linewidth": 5},
     "fp16": {"color": "#009e73", "linewidth": 1, "linestyle": ":"},
@@ -54,7 +55,7 @@ def language_model_flags(folder: Path, steps: int) -> list[str]:
 
 
 def train(example: Example, flags: list[str]) -> tuple[list[float], float]:
-    """The losses on the way, and the final metric."""
+    """Returns the training losses and the final metric."""
     hosts = [str(ROOT / "tests/testbed/hosts"), "-n", "2"]
     launcher = [sys.executable, "-m", "roundel", "run", "-np", "2", "-H", "node1,node2"]
     program = [sys.executable, str(ROOT / "examples" / example.script), *flags]

@@ -1,22 +1,22 @@
 """Times torch.distributed on Roundel and on Gloo, in turn within one job.
 
-usage: roundel run -np 2 python benchmarks/torch_distributed.py
+usage: roundel run -np 2 python -m benchmarks.training.torch_distributed
 """
 
 import functools
 import statistics
 from collections.abc import Callable
 
-import tables
 import torch
 import torch.distributed as dist
-from default_group import torch_distributed
-from models import training_step, transformer
 from torch import nn
-from turns import Step, parse_rounds, ratio, take_turns
 
 import roundel.torch as hvd
 import roundel.torch.distributed  # noqa: F401
+from benchmarks.common import tables
+from benchmarks.common.models import training_step, transformer
+from benchmarks.common.timing import Step, parse_rounds, ratio, take_turns
+from benchmarks.training.default_group import torch_distributed
 
 
 def all_reduce(size: int, group: object) -> Step:
@@ -32,7 +32,7 @@ def perceptron() -> nn.Module:
     return nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(1024, 1024), nn.ReLU())))
 
 
-WORKS: dict[str, Callable[[object], Step]] = {
+WORKLOADS: dict[str, Callable[[object], Step]] = {
     **{
         f"`all_reduce` of {tables.size(size)}": functools.partial(all_reduce, size)
         for size in (4 << 10, 1 << 20, 64 << 20)
@@ -52,7 +52,7 @@ def main() -> None:
     hvd.init()
     with torch_distributed("roundel"):
         groups = {"roundel": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
-        for title, work in WORKS.items():
+        for title, work in WORKLOADS.items():
             times = take_turns({name: work(group) for name, group in groups.items()}, rounds)
             medians = (tables.duration(statistics.median(each)) for each in times.values())
             rows.append([title, *medians, tables.lead(ratio(times["gloo"], times["roundel"]))])

@@ -1,18 +1,18 @@
 """Times a step with ten times the tensors, and with ten times the bytes.
 
-roundel run -np 2 python benchmarks/growth.py
+usage: roundel run -np 2 python -m benchmarks.collectives.growth
 """
 
 import statistics
 
 import numpy as np
-import tables
-from turns import Step, parse_rounds, ratio, take_turns
 
 import roundel.numpy as hvd
+from benchmarks.common import tables
+from benchmarks.common.timing import Step, parse_rounds, ratio, take_turns
 
-# Each case's count and size in bytes of the tensors, before and after. Both sizes of the last are
-# beyond the caches, or their speed would be taken for a cost that grows.
+# The number and bytes of the tensors, in the smaller and the larger step. Both steps of the last
+# case exceed the CPU's caches, or cache hits in the smaller one would inflate the ratio.
 CASES = {
     "1,000 and 10,000 tensors of 64 B": ((1_000, 64), (10_000, 64)),
     "Ten tensors of 6 and of 60 MiB": ((10, 6 << 20), (10, 60 << 20)),
@@ -38,7 +38,7 @@ def main() -> None:
         medians = (tables.duration(statistics.median(each)) for each in times.values())
         rows.append([case, *medians, f"{ratio(times['more'], times['less']):.1f}"])
     if hvd.rank() == 0:
-        print(tables.table(["Work", "Less", "Ten times more", "Ratio"], rows))
+        print(tables.table(["Work", "Smaller", "Larger", "Ratio"], rows))
 
 
 if __name__ == "__main__":

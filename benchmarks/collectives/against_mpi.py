@@ -1,17 +1,22 @@
-"""Times Roundel beside the MPI library's own collective. Other flags go to roundel-bench."""
+"""Times a collective on Roundel and on the installed MPI. Other flags go to roundel-bench."""
 
 import argparse
 import statistics
 from collections.abc import Sequence
 
-import tables
-from bench_runs import BENCH, Row, compare, table
+from benchmarks.collectives.roundel_bench import BENCH, Row, compare, table
+from benchmarks.common import tables
 
 SMALL = 4096
 
 
 def summary(rows_by_title: dict[str, Sequence[Row]]) -> str:
-    header = "Collective", "Mean lead from 4 KiB", "Least lead from 4 KiB", "Worst gap below 4 KiB"
+    header = (
+        "Collective",
+        "Mean lead from 4 KiB",
+        "Lowest lead from 4 KiB",
+        "Worst gap below 4 KiB",
+    )
     return tables.table(header, ([title, *_cells(rows)] for title, rows in rows_by_title.items()))
 
 

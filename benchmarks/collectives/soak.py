@@ -1,6 +1,6 @@
 """Runs a long mix of operations, and prints each rank's memory as it goes.
 
-usage: roundel run -np 3 python benchmarks/soak.py [OPERATIONS]
+usage: roundel run -np 3 python -m benchmarks.collectives.soak [OPERATIONS]
 """
 
 import itertools
@@ -21,15 +21,15 @@ def resident_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
 
 
-def refused(data: np.ndarray) -> None:
+def mismatched(data: np.ndarray) -> None:
     try:
-        rd.allreduce(data, name="disputed", prescale_factor=rd.rank() + 1)
+        rd.allreduce(data, name="mismatched", prescale_factor=rd.rank() + 1)
     except rd.RoundelInternalError:
         return
-    raise AssertionError("the ranks disagreed, and nothing was said")
+    raise AssertionError("the ranks disagreed, but there was no error")
 
 
-def in_a_passing_set(data: np.ndarray) -> None:
+def in_a_temporary_set(data: np.ndarray) -> None:
     pair = rd.add_process_set([0, 1])
     if pair.included():
         rd.allreduce(data, process_set=pair)
@@ -50,15 +50,15 @@ def main(count: int) -> None:
         (50, rd.reducescatter),
         (50, lambda _: rd.barrier()),
         (20, lambda _: rd.join()),
-        (20, refused),
-        (1, in_a_passing_set),
+        (20, mismatched),
+        (1, in_a_temporary_set),
     ]
     weights, operations = zip(*weighted, strict=True)
     inputs = [np.ones(rd.size() * rows, np.float32) for rows in (1, 10, 1000, 5000)]
-    dice = random.Random(0)
+    generator = random.Random(0)
     for reading in range(1, READINGS + 1):
-        for operation in dice.choices(operations, weights, k=count // READINGS):
-            operation(dice.choice(inputs))
+        for operation in generator.choices(operations, weights, k=count // READINGS):
+            operation(generator.choice(inputs))
         print(f"{reading * count // READINGS} operations: {resident_mib():.1f} MiB")
 
 

@@ -14,7 +14,7 @@ def find_region(text: str, name: str) -> tuple[int, int]:
 
 
 def rewrite(page: Path, name: str, content: str) -> None:
-    """The page is read anew, so that its prose can be edited during a run."""
+    """The page is read each time, so that its prose can be edited during a run."""
     text = page.read_text(encoding="utf-8")
     start, end = find_region(text, name)
     page.write_text(f"{text[:start]}\n\n{content}\n\n{text[end:]}", encoding="utf-8")

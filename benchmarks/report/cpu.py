@@ -1,4 +1,4 @@
-"""Measures the CPU figures of docs/performance.md, and writes them into it with their plots."""
+"""Measures the CPU figures, and writes them with their plots into docs/guides/performance.md."""
 
 import argparse
 import shutil
@@ -6,13 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-import machine
-import page
-from jobs import HERE, JobFailed
-from sections import SECTIONS, Effort
+from benchmarks.common.jobs import ROOT, JobFailed
+from benchmarks.report import machine, page
+from benchmarks.report.sections import SECTIONS, Options
 
-PAGE = HERE.parent / "docs/performance.md"
-TRIAL_PAGE = HERE.parent / "build/bench-trial/performance.md"
+PAGE = ROOT / "docs/guides/performance.md"
+TRIAL_PAGE = ROOT / "build/bench-trial/performance.md"
 
 
 def positive(text: str) -> int:
@@ -31,11 +30,11 @@ def parse_options() -> argparse.Namespace:
         metavar="SECTION",
         help=f"some of {', '.join(SECTIONS)}; the others keep their figures",
     )
-    parser.add_argument("--rounds", type=positive, help="in place of each section's own number")
+    parser.add_argument("--rounds", type=positive, help="overrides each section's default")
     parser.add_argument(
         "--trial",
         action="store_true",
-        help="only see that it runs, and write to a copy of the page in build/bench-trial",
+        help="only check that it runs, and write to a copy of the page in build/bench-trial",
     )
     return parser.parse_args()
 
@@ -45,7 +44,9 @@ def measure(name: str, options: argparse.Namespace, path: Path) -> bool:
     start = time.monotonic()
     rounds = options.rounds or (1 if options.trial else None)
     try:
-        content = SECTIONS[name](Effort(rounds, options.trial, path.with_name(f"bench-{name}.svg")))
+        content = SECTIONS[name](
+            Options(rounds, options.trial, path.with_name(f"bench-{name}.svg"))
+        )
     except JobFailed as failure:
         print(failure, file=sys.stderr)
         return False
@@ -60,7 +61,7 @@ def main() -> None:
     if options.trial:
         TRIAL_PAGE.parent.mkdir(parents=True, exist_ok=True)
         path = Path(shutil.copy(PAGE, TRIAL_PAGE))
-    for name in names:  # Now, and not after minutes of measuring.
+    for name in names:  # A missing region fails now, and not after minutes of measuring.
         page.find_region(path.read_text(encoding="utf-8"), name)
     page.rewrite(path, "machine", machine.describe())
     if failed := [name for name in names if not measure(name, options, path)]:

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import tables
-from jobs import json_in, launch
+from benchmarks.common import tables
+from benchmarks.common.jobs import json_in, launch
 
 BENCH = [sys.executable, "-m", "roundel_launcher.bench"]
 

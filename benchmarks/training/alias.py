@@ -1,20 +1,21 @@
-"""Times horovod.torch beside roundel.torch: `roundel run -np 2 python benchmarks/alias.py`.
+"""Times horovod.torch relative to roundel.torch.
 
-The model is many small layers, which makes the most of any cost for each parameter.
+usage: roundel run -np 2 python -m benchmarks.training.alias
+
+The model has many small layers, so that any cost per parameter shows.
 """
 
 import functools
-import statistics
 from types import ModuleType
 
 import horovod.torch
-import tables
 import torch
-from models import training_step
 from torch import nn
-from turns import Step, parse_rounds, ratio, take_turns
 
 import roundel.torch
+from benchmarks.common import tables
+from benchmarks.common.models import training_step
+from benchmarks.common.timing import Step, parse_rounds, ratio, take_turns
 
 LAYERS, WIDTH = 50, 64
 
@@ -27,7 +28,7 @@ def train(hvd: ModuleType) -> Step:
     return training_step(model, optimizer, torch.randn(32, WIDTH))
 
 
-WORKS = {
+WORKLOADS = {
     "`allreduce` of 4 KiB": lambda hvd: functools.partial(hvd.allreduce, torch.zeros(1024)),
     "`allreduce_` of 4 KiB": lambda hvd: functools.partial(hvd.allreduce_, torch.zeros(1024)),
     "A training step": train,
@@ -38,12 +39,11 @@ def main() -> None:
     rounds, rows = parse_rounds(__doc__, 21), []
     torch.set_num_threads(1)
     roundel.torch.init()
-    for title, work in WORKS.items():
+    for title, work in WORKLOADS.items():
         times = take_turns({"direct": work(roundel.torch), "alias": work(horovod.torch)}, rounds)
-        medians = (tables.duration(statistics.median(each)) for each in times.values())
-        rows.append([title, *medians, f"{ratio(times['alias'], times['direct']):.3f}"])
+        rows.append([title, f"{ratio(times['alias'], times['direct']):.3f}"])
     if roundel.torch.rank() == 0:
-        print(tables.table(["Work", "`roundel.torch`", "`horovod.torch`", "Ratio"], rows))
+        print(tables.table(["Work", "Relative time"], rows))
 
 
 if __name__ == "__main__":

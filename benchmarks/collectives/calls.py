@@ -1,7 +1,9 @@
-"""Times each collective's Python call: `roundel run -np 2 python benchmarks/calls.py`.
+"""Times each collective's Python call.
 
-The tensors are small, so that the time is mostly the call's own. Each call takes turns with a
-floor: the nearest in-place call, and one copy for each tensor that the call has to allocate.
+usage: roundel run -np 2 python -m benchmarks.collectives.calls
+
+The tensors are small, so the time is mostly overhead. Each call's baseline is the most similar
+in-place call, plus one copy for each tensor that the call has to allocate.
 """
 
 import statistics
@@ -9,25 +11,25 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tables
 import torch
-from turns import Step, parse_rounds, take_turns
 
 import roundel.numpy
 import roundel.torch
+from benchmarks.common import tables
+from benchmarks.common.timing import Step, parse_rounds, take_turns
 
 ELEMENTS, GROUP = 1024, 4
 
 
 def calls(hvd: Any, x: Any, copy: Callable[[], Any]) -> dict[str, tuple[Step, Step]]:
-    """By title, each call and its floor."""
+    """By title, each call and its baseline."""
     group, wait = [copy() for _ in range(GROUP)], hvd.synchronize
 
-    def floor() -> object:
+    def baseline() -> object:
         return hvd.allreduce_(x), copy()
 
     return {
-        "allreduce": (lambda: hvd.allreduce(x), floor),
+        "allreduce": (lambda: hvd.allreduce(x), baseline),
         "allreduce_async": (
             lambda: wait(hvd.allreduce_async(x)),
             lambda: (wait(hvd.allreduce_async_(x)), copy()),
@@ -38,9 +40,9 @@ def calls(hvd: Any, x: Any, copy: Callable[[], Any]) -> dict[str, tuple[Step, St
         ),
         "broadcast": (lambda: hvd.broadcast(x, 0), lambda: (hvd.broadcast_(x, 0), copy())),
         "reduce": (lambda: hvd.reduce(x, 0), lambda: (hvd.reduce_(x, 0), copy())),
-        "reducescatter": (lambda: hvd.reducescatter(x), floor),
-        "allgather": (lambda: hvd.allgather(x), floor),
-        "alltoall": (lambda: hvd.alltoall(x), floor),
+        "reducescatter": (lambda: hvd.reducescatter(x), baseline),
+        "allgather": (lambda: hvd.allgather(x), baseline),
+        "alltoall": (lambda: hvd.alltoall(x), baseline),
     }
 
 
@@ -53,12 +55,12 @@ def main() -> None:
     rows = []
     for title in frameworks[0]:
         row = [f"`{title}`"]
-        for call, floor in (framework[title] for framework in frameworks):
-            times = take_turns({"call": call, "floor": floor}, rounds)
+        for call, baseline in (framework[title] for framework in frameworks):
+            times = take_turns({"call": call, "baseline": baseline}, rounds)
             row += [tables.duration(statistics.median(each)) for each in times.values()]
         rows.append(row)
     if roundel.torch.rank() == 0:
-        print(tables.table(["Call", "PyTorch", "Its floor", "NumPy", "Its floor"], rows))
+        print(tables.table(["Call", "PyTorch", "Baseline", "NumPy", "Baseline"], rows))
 
 
 if __name__ == "__main__":

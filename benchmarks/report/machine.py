@@ -5,8 +5,8 @@ import os
 import platform
 from importlib.metadata import version
 
-from jobs import run
-from yardstick import HOROVOD
+from benchmarks.common.jobs import run
+from benchmarks.training.yardstick import HOROVOD
 
 
 def _lscpu(name: str) -> str:
@@ -35,5 +35,5 @@ def describe() -> str:
 
 
 def stamp() -> str:
-    """For each section, since they can be measured apart."""
+    """Each section has its own date and processor, because it can be measured alone."""
     return f"<sub>Measured on {datetime.date.today()}, on {_cores()}.</sub>"

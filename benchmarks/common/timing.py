@@ -1,4 +1,4 @@
-"""Times rivals within one job. They take turns, so that a drift of the machine meets all alike."""
+"""Times several steps within one job. They take turns, so that a machine's drift affects all."""
 
 import argparse
 import statistics
@@ -12,7 +12,7 @@ import roundel.numpy as hvd
 
 SECONDS_PER_TURN = 0.1
 Step = Callable[[], object]
-# For each rival, a step's seconds in each round.
+# By name, a step's seconds in each round.
 Times = dict[str, list[float]]
 
 
@@ -23,7 +23,7 @@ def parse_rounds(description: str | None, default: int) -> int:
 
 
 def seconds_of(step: Step, repeats: int) -> float:
-    """For one step, on the slowest rank."""
+    """The time of one step, on the slowest rank."""
     hvd.barrier()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -34,11 +34,11 @@ def seconds_of(step: Step, repeats: int) -> float:
     return float(hvd.allreduce(own, op=hvd.Max))
 
 
-def take_turns(steps: dict[str, Step], rounds: int, least_repeats: int = 2) -> Times:
+def take_turns(steps: dict[str, Step], rounds: int, min_repeats: int = 2) -> Times:
     repeats = {}
     for name, step in steps.items():
         seconds_of(step, 2)
-        repeats[name] = max(least_repeats, round(SECONDS_PER_TURN / seconds_of(step, 2)))
+        repeats[name] = max(min_repeats, round(SECONDS_PER_TURN / seconds_of(step, 2)))
     times: Times = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
@@ -47,5 +47,5 @@ def take_turns(steps: dict[str, Step], rounds: int, least_repeats: int = 2) -> T
 
 
 def ratio(times: list[float], base: list[float]) -> float:
-    """The median over the rounds."""
+    """The median of each round's ratio."""
     return statistics.median(own / other for own, other in zip(times, base, strict=True))

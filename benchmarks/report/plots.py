@@ -1,14 +1,15 @@
-"""The plots of docs/performance.md, as small SVG files."""
+"""The plots of docs/guides/performance.md, as small SVG files."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-import bench_runs
 import matplotlib
-import tables
-import yardstick
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from benchmarks.collectives import roundel_bench
+from benchmarks.common import tables
+from benchmarks.training import yardstick
 
 COLORS = {"roundel": "#0072b2", "horovod": "#e69f00", "gloo": "#999999"}
 # Text stays text, and the same figures give the same file.
@@ -28,7 +29,7 @@ def _save(figure: Figure, path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
-def leads_by_size(rows_by_title: dict[str, Sequence[bench_runs.Row]], path: Path) -> None:
+def leads_by_size(rows_by_title: dict[str, Sequence[roundel_bench.Row]], path: Path) -> None:
     figure, axes = _axes(3.2)
     for title, all_rows in rows_by_title.items():
         rows = [row for row in all_rows if row.placement == "out of place" and row.size]

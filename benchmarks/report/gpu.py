@@ -1,17 +1,16 @@
-"""Times Roundel on GPUs: the fusion kernels, allreduce beside NCCL, and training beside DDP."""
+"""Times Roundel on GPUs: the fusion kernels, allreduce against NCCL, training against DDP."""
 
 import argparse
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
-from bench_runs import BENCH, compare, table
-from jobs import launch
 
+from benchmarks.collectives.roundel_bench import BENCH, compare, table
+from benchmarks.common.jobs import launch
 from roundel_launcher.commands.info import prefix
 
-# NCCL accepts two ranks on one GPU if it takes them for different hosts, and then uses sockets.
+# NCCL accepts two ranks on one GPU if their host ids differ, and then uses sockets.
 AS_HOSTS = [
     *("sh", "-c", 'NCCL_HOSTID=$$ exec "$@"', "sh"),
     *("env", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"),
@@ -33,8 +32,7 @@ def main() -> None:
     print(table(rows, "NCCL"))
 
     print(f"\nTraining on {ranks} ranks{sharing}", flush=True)
-    script = Path(__file__).with_name("training_step.py")
-    print(launch(ranks, [*wrapper, sys.executable, str(script)]))
+    print(launch(ranks, [*wrapper, sys.executable, "-m", "benchmarks.training.gpu_step"]))
 
 
 if __name__ == "__main__":

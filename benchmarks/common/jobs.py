@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-HERE = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parents[2]
 ROUNDEL_RUN = [sys.executable, "-m", "roundel", "run"]
-# Page faults from glibc returning memory move a training step by a fifth, so all run without them.
+# Makes glibc keep freed memory. Otherwise page faults change a training step's time by a fifth.
 STEADY_MALLOC = ["env", "MALLOC_MMAP_THRESHOLD_=33554432", "MALLOC_TRIM_THRESHOLD_=4294967296"]
 TIME_LIMIT = 900
 
@@ -21,11 +21,13 @@ class JobFailed(Exception):
 
 
 def run(command: Sequence[object]) -> str:
-    """What the command printed, without the launcher's tags."""
+    """Returns the output without the launcher's tags. It runs in ROOT, for `python -m`."""
     words = [str(word) for word in command]
     # Unlike a kill, the SIGTERM of `timeout` lets a launcher end its ranks.
     limited = ["timeout", "--foreground", "--kill-after=10", str(TIME_LIMIT), *words]
-    done = subprocess.run(limited, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    done = subprocess.run(
+        limited, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
     if done.returncode:
         output = done.stdout[-2000:] + done.stderr[-2000:]
         raise JobFailed(f"{shlex.join(words)} ended with status {done.returncode}:\n{output}")
@@ -37,8 +39,8 @@ def launch(ranks: int, command: Sequence[object]) -> str:
 
 
 def on_test_hosts(hosts: int, rate: str | None = None) -> list[object]:
-    """What to put before a command, to run it on node1 of that many. It needs root."""
-    return [HERE.parent / "tests/testbed/hosts", "-n", hosts, *(["-r", rate] if rate else [])]
+    """A prefix that runs a command on the first of that many test hosts. It needs root."""
+    return [ROOT / "tests/testbed/hosts", "-n", hosts, *(["-r", rate] if rate else [])]
 
 
 def json_in(output: str) -> Any:

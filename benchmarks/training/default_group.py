@@ -1,4 +1,4 @@
-"""Starts torch.distributed within a job of Roundel's, for the rivals that need it."""
+"""Starts torch.distributed within a job of Roundel's, for comparisons with DDP."""
 
 import contextlib
 import os

@@ -1,0 +1,1 @@
+"""Benchmarks of single collectives. The C++ files here are roundel-bench."""
