@@ -147,7 +147,7 @@ TEST_CASE("the verbs windows of any 1024 peers fit in 3 MiB") {
     }
     CHECK(is_refused([&] { next_slot_bytes(1024, taken, expected); }));
   }
-  // The table in docs/rdma.md.
+  // The table in docs/guides/networks.md.
   for (const auto& [peers, kibibytes] :
        {std::pair{1, 1024}, {3, 513}, {15, 103}, {63, 25}, {255, 7}}) {
     CHECK(kSlots * next_slot_bytes(0, 0, peers) == kibibytes * 1024U);

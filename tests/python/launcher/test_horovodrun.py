@@ -348,7 +348,7 @@ def test_check_build_and_help(capsys):
 
 
 def test_the_page_lists_every_flag_key_and_variable():
-    page = ROOT / "docs/horovodrun.md"
+    page = ROOT / "docs/reference/horovodrun.md"
     if not page.exists():
         pytest.skip("the tests were copied without the docs")
     names = [variable.name.removeprefix("HOROVOD_") for variable in _core.horovod_variables()]

@@ -1,4 +1,4 @@
-"""What docs/compression.md says that a compressed allreduce does, in NumPy."""
+"""What docs/reference/formats.md says that a compressed allreduce does, in NumPy."""
 
 import os
 

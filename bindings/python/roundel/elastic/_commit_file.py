@@ -1,4 +1,4 @@
-"""The file in which a job that gives up leaves its last commit. See docs/formats.md."""
+"""The file in which a job that gives up leaves its last commit. See docs/reference/formats.md."""
 
 import contextlib
 import fcntl

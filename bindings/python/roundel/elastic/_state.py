@@ -128,7 +128,7 @@ class State:
         yield from ()
 
     def _export(self) -> dict[str, Any]:
-        """The saved copy, for a file or for another rank. See docs/formats.md."""
+        """The saved copy, for a file or for another rank. See docs/reference/formats.md."""
         if not self._has_own_save():
             return {}
         built_in = {*vars(self._built_in_class()()), *self._names()}

@@ -23,7 +23,7 @@ JOBS = {
 }
 
 WORKS = ["no error"]
-# What the alias gives where Horovod gives something else. docs/migrating.md has them all.
+# What the alias gives where Horovod gives something else. docs/start/horovod.md has them all.
 DIFFERENCES = {
     "signature: allgather_object": ["obj name=None process_set=everyone"],
     "signature: SyncBatchNorm": [

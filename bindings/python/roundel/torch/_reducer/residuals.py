@@ -1,4 +1,4 @@
-"""The residuals of `Compression.int8` in an optimizer's `state_dict()`. See docs/compression.md."""
+"""The residuals of `Compression.int8` in a `state_dict()`. See docs/reference/formats.md."""
 
 from collections.abc import Sequence
 from typing import Any

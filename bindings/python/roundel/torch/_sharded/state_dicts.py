@@ -1,6 +1,6 @@
 """Converts between an optimizer's plain `state_dict()` and the ranks' shards of it.
 
-A shard is laid out in docs/formats.md. Nothing here communicates.
+A shard is laid out in docs/reference/formats.md. Nothing here communicates.
 """
 
 import math
