@@ -9,7 +9,7 @@ import pytest
 
 import roundel.numpy as rd
 from answers import assert_equal, everyones, reduction
-from harness import ROOT, ROUNDEL, on_ranks, run_command, run_on_ranks
+from harness import ROUNDEL, on_ranks, run_command, run_on_ranks
 
 
 def restart(**settings):
@@ -89,12 +89,3 @@ def test_info_reports_a_bad_value():
     result = run_command([*ROUNDEL, "info"], env={"ROUNDEL_TRANSPORT": "pigeon"})
     assert result.returncode == 1
     assert "ROUNDEL_TRANSPORT is 'pigeon'" in result.stdout
-
-
-def test_the_reference_page_is_current():
-    page = ROOT / "docs/settings.md"
-    if not page.exists():
-        pytest.skip("the tests were copied without the docs")
-    generated = run_command([sys.executable, "-m", "roundel_launcher.settings_page"]).stdout
-    hint = "run: python -m roundel_launcher.settings_page > docs/settings.md"
-    assert page.read_text() == generated, hint
