@@ -38,7 +38,9 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     for path in sorted(paths):
         if path.is_file():
             name = path.relative_to(ROOT).as_posix()
-            site.append(File(name, str(ROOT), config.site_dir, config.use_directory_urls))
+            file = File(name, str(ROOT), config.site_dir, config.use_directory_urls)
+            file.inclusion = InclusionLevel.INCLUDED  # Even in a hidden folder, such as .ci/.
+            site.append(file)
         elif path / "index.md" not in pages:
             site.append(folder_listing(path, config))
     return Files(site)
