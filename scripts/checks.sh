@@ -9,6 +9,7 @@ lint() {
   ruff format --check
   mypy
   lint-imports
+  mkdocs build
   python scripts/tidy.py build/release
 }
 

@@ -48,12 +48,12 @@ build_gpu_bundle() {
   build_wheel "$@"
   local bundle=build/roundel-gpu-bundle
   rm -rf "$bundle"
-  mkdir -p "$bundle"/{benchmarks,tests}
+  mkdir -p "$bundle/tests"
   build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" dist/roundel-*.whl hypothesis
   build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" --no-deps pytest-timeout
   cp -r tests/python tests/testbed "$bundle/tests"
   cp -r docs examples pyproject.toml LICENSE "$bundle"
-  cp benchmarks/*.py "$bundle/benchmarks"
+  cp -r benchmarks "$bundle"
   cp scripts/check-bundle "$bundle/check"
   tar -C build --exclude __pycache__ -czf dist/roundel-gpu-bundle.tar.gz "${bundle#build/}"
   du -h dist/roundel-gpu-bundle.tar.gz
