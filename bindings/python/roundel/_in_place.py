@@ -1,13 +1,13 @@
-"""Collectives that allocate nothing, and so serve any framework as they are.
+"""In-place collectives. They allocate nothing, so the same functions serve every framework."""
 
-A trailing underscore means in place. `_async` forms return a handle for `synchronize`.
-"""
+# What `submit` returns depends on its arguments, so only these signatures can give it a type.
+# mypy: disable-error-code="no-any-return"
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from roundel._codes import ALLREDUCE, BARRIER, BROADCAST, RECEIVE, REDUCE, Average
-from roundel._collectives.fast_path import fast_path
+from roundel._collectives.fast_path import async_form, fast_path
 from roundel._collectives.framework import resolve_op
 from roundel._core import submit
 from roundel._process_sets import ProcessSet, global_process_set, id_of
@@ -24,47 +24,15 @@ def allreduce_(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
+    _waits: bool = True,
 ) -> T:
-    """Replace the tensor with the reduction of all ranks' tensors."""
-    result: T = submit(
-        ALLREDUCE,
-        tensor,
-        tensor,
-        tensor,
-        True,
-        name,
-        id_of(process_set),
-        resolve_op(average, op),
-        prescale_factor,
-        postscale_factor,
-    )
-    return result
+    """Overwrite the tensor with the reduction of all ranks' tensors, and return it.
 
-
-@fast_path(ALLREDUCE)
-def allreduce_async_(
-    tensor: Any,
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Start `allreduce_`."""
-    handle: int = submit(
-        ALLREDUCE,
-        tensor,
-        tensor,
-        tensor,
-        False,
-        name,
-        id_of(process_set),
-        resolve_op(average, op),
-        prescale_factor,
-        postscale_factor,
-    )
-    return handle
+    The default `op` is `Average`.
+    """
+    options = name, id_of(process_set), resolve_op(average, op), prescale_factor, postscale_factor
+    return submit(ALLREDUCE, tensor, tensor, tensor, _waits, *options)
 
 
 @fast_path(ALLREDUCE)
@@ -76,74 +44,27 @@ def grouped_allreduce_(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
+    _waits: bool = True,
 ) -> tuple[T, ...]:
-    """`allreduce_` for tensors that are matched and completed together."""
+    """Run `allreduce_` on several tensors as one operation."""
     group = tuple(tensors)
-    result: tuple[T, ...] = submit(
-        ALLREDUCE,
-        group,
-        group,
-        group,
-        True,
-        name,
-        id_of(process_set),
-        resolve_op(average, op),
-        prescale_factor,
-        postscale_factor,
-    )
-    return result
-
-
-@fast_path(ALLREDUCE)
-def grouped_allreduce_async_(
-    tensors: Iterable[Any],
-    average: bool | None = None,
-    name: str | None = None,
-    op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Start `grouped_allreduce_`."""
-    group = tuple(tensors)
-    handle: int = submit(
-        ALLREDUCE,
-        group,
-        group,
-        group,
-        False,
-        name,
-        id_of(process_set),
-        resolve_op(average, op),
-        prescale_factor,
-        postscale_factor,
-    )
-    return handle
+    options = name, id_of(process_set), resolve_op(average, op), prescale_factor, postscale_factor
+    return submit(ALLREDUCE, group, group, group, _waits, *options)
 
 
 @fast_path(BROADCAST)
 def broadcast_(
-    tensor: T, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> T:
-    """Replace the tensor with the root's."""
-    result: T = submit(
-        BROADCAST, tensor, tensor, tensor, True, name, id_of(process_set), root=root_rank
-    )
-    return result
-
-
-@fast_path(BROADCAST)
-def broadcast_async_(
-    tensor: Any,
+    tensor: T,
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> int:
-    """Start `broadcast_`."""
-    handle: int = submit(
-        BROADCAST, tensor, tensor, tensor, False, name, id_of(process_set), root=root_rank
-    )
-    return handle
+    *,
+    _waits: bool = True,
+) -> T:
+    """Overwrite the tensor with the root's, and return it."""
+    set_id = id_of(process_set)
+    return submit(BROADCAST, tensor, tensor, tensor, _waits, name, set_id, root=root_rank)
 
 
 @fast_path(BROADCAST)
@@ -152,28 +73,12 @@ def grouped_broadcast_(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    _waits: bool = True,
 ) -> tuple[T, ...]:
-    """`broadcast_` for tensors that are matched and completed together."""
+    """Run `broadcast_` on several tensors as one operation."""
     group = tuple(tensors)
-    result: tuple[T, ...] = submit(
-        BROADCAST, group, group, group, True, name, id_of(process_set), root=root_rank
-    )
-    return result
-
-
-@fast_path(BROADCAST)
-def grouped_broadcast_async_(
-    tensors: Iterable[Any],
-    root_rank: int,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Start `grouped_broadcast_`."""
-    group = tuple(tensors)
-    handle: int = submit(
-        BROADCAST, group, group, group, False, name, id_of(process_set), root=root_rank
-    )
-    return handle
+    return submit(BROADCAST, group, group, group, _waits, name, id_of(process_set), root=root_rank)
 
 
 @fast_path(REDUCE)
@@ -185,63 +90,34 @@ def reduce_(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
+    _waits: bool = True,
 ) -> T:
-    """Replace the root's tensor with the reduction. The others stay as they are."""
-    result: T = submit(
-        REDUCE,
-        tensor,
-        tensor,
-        tensor,
-        True,
-        name,
-        id_of(process_set),
-        op,
-        prescale_factor,
-        postscale_factor,
-        root=root_rank,
-    )
-    return result
+    """Overwrite the root's tensor with the reduction of all ranks' tensors.
+
+    The other ranks' tensors do not change. Each rank returns its own tensor.
+    """
+    options = name, id_of(process_set), op, prescale_factor, postscale_factor
+    return submit(REDUCE, tensor, tensor, tensor, _waits, *options, root=root_rank)
 
 
-@fast_path(REDUCE)
-def reduce_async_(
-    tensor: Any,
-    root_rank: int,
-    name: str | None = None,
-    op: int = Average,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> int:
-    """Start `reduce_`."""
-    handle: int = submit(
-        REDUCE,
-        tensor,
-        tensor,
-        tensor,
-        False,
-        name,
-        id_of(process_set),
-        op,
-        prescale_factor,
-        postscale_factor,
-        root=root_rank,
-    )
-    return handle
+allreduce_async_ = async_form(allreduce_)
+grouped_allreduce_async_ = async_form(grouped_allreduce_)
+broadcast_async_ = async_form(broadcast_)
+grouped_broadcast_async_ = async_form(grouped_broadcast_)
+reduce_async_ = async_form(reduce_)
 
 
 def receive(tensor: T, source_rank: int, name: str | None = None) -> T:
-    """Fill the tensor with what another rank sends."""
-    result: T = submit(RECEIVE, tensor, tensor, tensor, True, name, 0, root=source_rank)
-    return result
+    """Overwrite the tensor with the one that another rank passes to `send`, and return it."""
+    return submit(RECEIVE, tensor, tensor, tensor, True, name, 0, root=source_rank)
 
 
 def receive_async(tensor: Any, source_rank: int, name: str | None = None) -> int:
-    """Start `receive`."""
-    handle: int = submit(RECEIVE, tensor, tensor, tensor, False, name, 0, root=source_rank)
-    return handle
+    """Start `receive`, and return a handle for `synchronize`."""
+    return submit(RECEIVE, tensor, tensor, tensor, False, name, 0, root=source_rank)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Return once every rank of the set has called it."""
+    """Wait until every rank of the process set has called it."""
     submit(BARRIER, (), (), None, True, None, id_of(process_set))

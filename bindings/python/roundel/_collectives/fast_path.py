@@ -1,25 +1,30 @@
-"""Lets C++ serve a collective's usual calls, since their Python outlasts a small operation.
+"""Serves the usual calls of a collective in C++, since Python would outlast a small operation.
 
-The decorated function stays the definition. C++ knows what its parameters mean by their names, and
-passes on any call that needs a check, a conversion or a gradient.
+The decorated function remains the definition. C++ recognizes its parameters by their names, and
+falls back to it for any call that needs a check, a conversion or a gradient.
+
+A collective is defined once for its blocking and asynchronous forms. The definition takes the
+keyword `_waits`, which is hidden from its signature, and which `async_form` sets to False.
 """
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from types import FunctionType
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from roundel import _codes as codes
 from roundel import _core
 from roundel._process_sets import ProcessSet, global_process_set
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
 
 _BY_ROWS = codes.ALLGATHER, codes.ALLTOALL, codes.GATHER, codes.SCATTER
 
 
 class Autograd(NamedTuple):
-    """For a function through which gradients flow, and which is no method of its framework."""
+    """What the fast path needs for a differentiable function, which has no `Framework` as self."""
 
     framework: Any
     is_grad_enabled: Callable[[], bool]
@@ -33,7 +38,7 @@ class _Plan(NamedTuple):
     parameters: list[str]
     waits: bool
     everyone: ProcessSet
-    # The framework's method that makes the value, if the runtime allocates the outputs.
+    # If the runtime allocates the outputs: the `Framework` method that makes the result of them.
     adopter: str | None
     returns_list: bool
     autograd: Autograd | None
@@ -44,16 +49,37 @@ def fast_path(
 ) -> Callable[[F], F]:
     """The collective is in place, unless it is a method of a `Framework` or has `autograd`."""
 
-    def decorate(function: F) -> F:
-        parameters = list(inspect.signature(function).parameters)
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        public = {name: each for name, each in signature.parameters.items() if name != "_waits"}
+        function.__signature__ = signature.replace(parameters=list(public.values()))
+        function.__annotations__.pop("_waits", None)
         waits, adopter = "_async" not in function.__name__, None
         if collective == codes.ALLTOALL and not waits:
             adopter = "adopt_with_splits"
         elif collective in _BY_ROWS:
-            adopter = "adopt_group" if "tensors" in parameters else "adopt_one"
+            adopter = "adopt_group" if "tensors" in public else "adopt_one"
         plan = _Plan(
-            collective, parameters, waits, global_process_set, adopter, returns_list, autograd
+            collective, list(public), waits, global_process_set, adopter, returns_list, autograd
         )
-        return cast(F, functools.update_wrapper(_core.fast_path(function, plan), function))
+        native: Any = functools.update_wrapper(_core.fast_path(function, plan), function)
+        native._collective = collective
+        return native
 
     return decorate
+
+
+def async_form(blocking: Callable[P, Any], note: str = "") -> Callable[P, int]:
+    """Derive `allreduce_async` from `allreduce`, or `allreduce_async_` from `allreduce_`."""
+    original = inspect.unwrap(blocking)
+    stem = original.__name__.removesuffix("_")
+    name = original.__name__.replace(stem, f"{stem}_async")
+    # A copy of the function, since a wrapper would add a Python frame to the general path.
+    code = original.__code__.replace(co_name=name)
+    function = FunctionType(code, original.__globals__, name, original.__defaults__)
+    function.__kwdefaults__ = {"_waits": False}
+    function.__qualname__ = original.__qualname__.removesuffix(original.__name__) + name
+    function.__annotations__ = original.__annotations__ | {"return": int}
+    summary = f"Start `{original.__name__}`, and return a handle for `synchronize`."
+    function.__doc__ = f"{summary} {note}".strip()
+    return fast_path(cast(Any, blocking)._collective)(function)

@@ -1,4 +1,4 @@
-"""What the collectives of all frameworks have in common."""
+"""The general path of the out-of-place collectives, and what it needs from each framework."""
 
 import operator
 import warnings
@@ -13,7 +13,7 @@ from roundel._core import submit
 from roundel._process_sets import ProcessSet, id_of, rank_and_size_in
 
 T = TypeVar("T")
-# For each operand: what the runtime allocated, and how many rows came from each member.
+# For each input: the output that the runtime allocated, and the rows received from each member.
 Outputs = list[T | None]
 Splits = list[list[int]]
 
@@ -21,7 +21,7 @@ Splits = list[list[int]]
 def resolve_op(average: bool | None, op: int | None) -> int:
     if average is None:
         return Average if op is None else op
-    # NumPy's is named bool_ before version 2.
+    # NumPy's bool is named bool_ before version 2.
     if type(average).__name__ not in ("bool", "bool_"):
         keyword = "a name as name=..." if isinstance(average, str) else "an op as op=..."
         raise ValueError(
@@ -52,30 +52,30 @@ def _each(function: Any, tensors: Any) -> Any:
 
 
 class Framework(ABC, Generic[T]):
-    """Submits collectives. A subclass says how to make its framework's tensors."""
+    """Submits collectives. A subclass says how to read and allocate its framework's tensors."""
 
-    # The fast path then calls `readable` only for tensors that may need it.
+    # If true, the fast path skips `readable` for ordinary tensors.
     is_torch = False
 
     @abstractmethod
     def readable(self, tensor: T) -> T:
-        """The tensor in a form whose memory holds its values."""
+        """Return the tensor in a form that the runtime can read straight from memory."""
 
     @abstractmethod
     def empty_like(self, tensor: T, /) -> T:
-        """A new tensor like another, with its memory layout."""
+        """Allocate a tensor with the same shape, dtype, device and memory layout."""
 
     @abstractmethod
     def empty(self, like: T, shape: list[int]) -> T:
-        """A new dense tensor with another's dtype and device."""
+        """Allocate a contiguous tensor with the dtype and device of `like`."""
 
     @abstractmethod
     def adopt(self, output: T) -> T:
-        """Make the framework's own tensor of one on the runtime's memory."""
+        """Turn an output that the runtime allocated into a tensor that the program may keep."""
 
     @abstractmethod
     def row_counts(self, counts: list[int]) -> T:
-        """The received splits, as a tensor."""
+        """Return the received splits as a tensor."""
 
     def elementwise(
         self,
@@ -90,7 +90,7 @@ class Framework(ABC, Generic[T]):
         compression: int = UNCOMPRESSED,
         root: int = 0,
     ) -> Any:
-        """Run a collective out of place, on one tensor or on a tuple of them."""
+        """Run a collective whose output shape is known in advance, on a tensor or a tuple."""
         inputs = _each(self.readable, tensors)
         outputs = _each(
             self.share_allocator(process_set)
@@ -99,30 +99,18 @@ class Framework(ABC, Generic[T]):
             inputs,
         )
         result = None if collective == codes.REDUCE and root != _core.rank() else outputs
-        return submit(
-            collective,
-            inputs,
-            outputs,
-            result,
-            waits,
-            name,
-            id_of(process_set),
-            op,
-            prescale,
-            postscale,
-            compression,
-            root,
-        )
+        options = name, id_of(process_set), op, prescale, postscale, compression, root
+        return submit(collective, inputs, outputs, result, waits, *options)
 
     def share_allocator(self, process_set: ProcessSet) -> Callable[[Any], T]:
-        """Makes the output of a reducescatter, given its input."""
+        """Return a function that allocates the output of a reducescatter for a given input."""
         rank, size = rank_and_size_in(process_set)
 
         def allocate(tensor: Any) -> T:
             if not (shape := [*tensor.shape]):
-                return self.empty_like(tensor)  # The runtime says what is wrong with it.
-            rows, odd = divmod(shape[0], size)
-            shape[0] = rows + (rank < odd)
+                return self.empty_like(tensor)  # The runtime reports the error for a scalar.
+            rows, remainder = divmod(shape[0], size)
+            shape[0] = rows + (rank < remainder)
             return self.empty(tensor, shape)
 
         return allocate
@@ -138,23 +126,17 @@ class Framework(ABC, Generic[T]):
         splits: Any = None,
         with_splits: bool = False,
     ) -> Any:
-        """Run a collective whose output's size is known only once the ranks have met."""
+        """Run a collective whose output size depends on the other ranks' inputs.
+
+        The runtime allocates the outputs.
+        """
         result: Callable[[Outputs[T], Splits], Any]
         if isinstance(tensors, tuple):
             result = self._adopt_group_with_splits if with_splits else self.adopt_group
         else:
             result = self.adopt_with_splits if with_splits else self.adopt_one
-        return submit(
-            collective,
-            _each(self.readable, tensors),
-            None,
-            result,
-            waits,
-            name,
-            id_of(process_set),
-            root=root,
-            splits=split_list(splits),
-        )
+        inputs, set_id, rows = _each(self.readable, tensors), id_of(process_set), split_list(splits)
+        return submit(collective, inputs, None, result, waits, name, set_id, root=root, splits=rows)
 
     def adopt_one(self, outputs: Outputs[T], _splits: Splits) -> T | None:
         return None if outputs[0] is None else self.adopt(outputs[0])

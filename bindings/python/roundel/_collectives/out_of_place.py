@@ -1,11 +1,24 @@
-"""Collectives that return new tensors. `_async` forms return a handle for `synchronize`."""
+"""Collectives that return new tensors."""
+
+# What `submit` returns depends on its arguments, so only these signatures can give it a type.
+# mypy: disable-error-code="no-any-return"
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from roundel import _codes as codes
-from roundel._codes import Average
-from roundel._collectives.fast_path import fast_path
+from roundel._codes import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    GATHER,
+    REDUCE,
+    REDUCESCATTER,
+    SCATTER,
+    SEND,
+    Average,
+)
+from roundel._collectives.fast_path import async_form, fast_path
 from roundel._collectives.framework import Framework, resolve_op
 from roundel._core import submit
 from roundel._process_sets import ProcessSet, global_process_set
@@ -14,14 +27,14 @@ T = TypeVar("T")
 
 
 def _one(tensor: Any) -> Any:
-    """Below this class a tuple is a group, but a program that passes one means an array."""
+    """`Framework` takes a tuple for a group, but a tuple passed as `tensor` means one array."""
     return list(tensor) if isinstance(tensor, tuple) else tensor
 
 
 class Collectives(Framework[T]):
-    """A framework's module exports these as bound methods."""
+    """Each framework's module exports these as bound methods."""
 
-    @fast_path(codes.ALLREDUCE)
+    @fast_path(ALLREDUCE)
     def allreduce(
         self,
         tensor: T,
@@ -31,45 +44,14 @@ class Collectives(Framework[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> T:
-        """The reduction of all ranks' tensors."""
-        result: T = self.elementwise(
-            codes.ALLREDUCE,
-            _one(tensor),
-            True,
-            name,
-            process_set,
-            resolve_op(average, op),
-            prescale_factor,
-            postscale_factor,
-        )
-        return result
+        """Return the reduction of all ranks' tensors. The default `op` is `Average`."""
+        reduction = resolve_op(average, op), prescale_factor, postscale_factor
+        return self.elementwise(ALLREDUCE, _one(tensor), _waits, name, process_set, *reduction)
 
-    @fast_path(codes.ALLREDUCE)
-    def allreduce_async(
-        self,
-        tensor: T,
-        average: bool | None = None,
-        name: str | None = None,
-        op: int | None = None,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `allreduce`."""
-        handle: int = self.elementwise(
-            codes.ALLREDUCE,
-            _one(tensor),
-            False,
-            name,
-            process_set,
-            resolve_op(average, op),
-            prescale_factor,
-            postscale_factor,
-        )
-        return handle
-
-    @fast_path(codes.ALLREDUCE)
+    @fast_path(ALLREDUCE)
     def grouped_allreduce(
         self,
         tensors: Iterable[T],
@@ -79,85 +61,38 @@ class Collectives(Framework[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> tuple[T, ...]:
-        """`allreduce` for tensors that are matched and completed together."""
-        result: tuple[T, ...] = self.elementwise(
-            codes.ALLREDUCE,
-            tuple(tensors),
-            True,
-            name,
-            process_set,
-            resolve_op(average, op),
-            prescale_factor,
-            postscale_factor,
-        )
-        return result
+        """Run `allreduce` on several tensors as one operation."""
+        reduction = resolve_op(average, op), prescale_factor, postscale_factor
+        return self.elementwise(ALLREDUCE, tuple(tensors), _waits, name, process_set, *reduction)
 
-    @fast_path(codes.ALLREDUCE)
-    def grouped_allreduce_async(
-        self,
-        tensors: Iterable[T],
-        average: bool | None = None,
-        name: str | None = None,
-        op: int | None = None,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `grouped_allreduce`."""
-        handle: int = self.elementwise(
-            codes.ALLREDUCE,
-            tuple(tensors),
-            False,
-            name,
-            process_set,
-            resolve_op(average, op),
-            prescale_factor,
-            postscale_factor,
-        )
-        return handle
-
-    @fast_path(codes.ALLGATHER)
+    @fast_path(ALLGATHER)
     def allgather(
-        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+        self,
+        tensor: T,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> T:
-        """All ranks' rows, in rank order. Their numbers may differ."""
-        result: T = self.by_rows(codes.ALLGATHER, _one(tensor), True, name, process_set)
-        return result
+        """Concatenate all ranks' tensors in rank order, along a first dimension that may differ."""
+        return self.by_rows(ALLGATHER, _one(tensor), _waits, name, process_set)
 
-    @fast_path(codes.ALLGATHER)
-    def allgather_async(
-        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
-    ) -> int:
-        """Start `allgather`."""
-        handle: int = self.by_rows(codes.ALLGATHER, _one(tensor), False, name, process_set)
-        return handle
-
-    @fast_path(codes.ALLGATHER)
+    @fast_path(ALLGATHER)
     def grouped_allgather(
         self,
         tensors: Iterable[T],
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> tuple[T, ...]:
-        """`allgather` for tensors that are matched and completed together."""
-        result: tuple[T, ...] = self.by_rows(
-            codes.ALLGATHER, tuple(tensors), True, name, process_set
-        )
-        return result
+        """Run `allgather` on several tensors as one operation."""
+        return self.by_rows(ALLGATHER, tuple(tensors), _waits, name, process_set)
 
-    @fast_path(codes.ALLGATHER)
-    def grouped_allgather_async(
-        self,
-        tensors: Iterable[T],
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `grouped_allgather`."""
-        handle: int = self.by_rows(codes.ALLGATHER, tuple(tensors), False, name, process_set)
-        return handle
-
-    @fast_path(codes.REDUCESCATTER)
+    @fast_path(REDUCESCATTER)
     def reducescatter(
         self,
         tensor: T,
@@ -166,44 +101,17 @@ class Collectives(Framework[T]):
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        *,
+        _waits: bool = True,
     ) -> T:
-        """This rank's share of the reduction's rows. Low ranks get the odd ones."""
-        result: T = self.elementwise(
-            codes.REDUCESCATTER,
-            _one(tensor),
-            True,
-            name,
-            process_set,
-            op,
-            prescale_factor,
-            postscale_factor,
-        )
-        return result
+        """Reduce all ranks' tensors, and return this rank's share of the rows.
 
-    @fast_path(codes.REDUCESCATTER)
-    def reducescatter_async(
-        self,
-        tensor: T,
-        name: str | None = None,
-        op: int = Average,
-        process_set: ProcessSet = global_process_set,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-    ) -> int:
-        """Start `reducescatter`."""
-        handle: int = self.elementwise(
-            codes.REDUCESCATTER,
-            _one(tensor),
-            False,
-            name,
-            process_set,
-            op,
-            prescale_factor,
-            postscale_factor,
-        )
-        return handle
+        If the rows do not divide evenly, the lowest ranks get one more each.
+        """
+        reduction = op, prescale_factor, postscale_factor
+        return self.elementwise(REDUCESCATTER, _one(tensor), _waits, name, process_set, *reduction)
 
-    @fast_path(codes.REDUCESCATTER)
+    @fast_path(REDUCESCATTER)
     def grouped_reducescatter(
         self,
         tensors: Iterable[T],
@@ -212,106 +120,45 @@ class Collectives(Framework[T]):
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        *,
+        _waits: bool = True,
     ) -> tuple[T, ...]:
-        """`reducescatter` for tensors that are matched and completed together."""
-        result: tuple[T, ...] = self.elementwise(
-            codes.REDUCESCATTER,
-            tuple(tensors),
-            True,
-            name,
-            process_set,
-            op,
-            prescale_factor,
-            postscale_factor,
-        )
-        return result
+        """Run `reducescatter` on several tensors as one operation."""
+        group, reduction = tuple(tensors), (op, prescale_factor, postscale_factor)
+        return self.elementwise(REDUCESCATTER, group, _waits, name, process_set, *reduction)
 
-    @fast_path(codes.REDUCESCATTER)
-    def grouped_reducescatter_async(
-        self,
-        tensors: Iterable[T],
-        name: str | None = None,
-        op: int = Average,
-        process_set: ProcessSet = global_process_set,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-    ) -> int:
-        """Start `grouped_reducescatter`."""
-        handle: int = self.elementwise(
-            codes.REDUCESCATTER,
-            tuple(tensors),
-            False,
-            name,
-            process_set,
-            op,
-            prescale_factor,
-            postscale_factor,
-        )
-        return handle
-
-    @fast_path(codes.BROADCAST)
+    @fast_path(BROADCAST)
     def broadcast(
         self,
         tensor: T,
         root_rank: int,
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> T:
-        """A copy of the root's tensor."""
-        result: T = self.elementwise(
-            codes.BROADCAST, _one(tensor), True, name, process_set, root=root_rank
-        )
-        return result
+        """Return a copy of the root's tensor."""
+        return self.elementwise(BROADCAST, _one(tensor), _waits, name, process_set, root=root_rank)
 
-    @fast_path(codes.BROADCAST)
-    def broadcast_async(
-        self,
-        tensor: T,
-        root_rank: int,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `broadcast`."""
-        handle: int = self.elementwise(
-            codes.BROADCAST, _one(tensor), False, name, process_set, root=root_rank
-        )
-        return handle
-
-    @fast_path(codes.ALLTOALL)
+    @fast_path(ALLTOALL)
     def alltoall(
         self,
         tensor: T,
         splits: Any = None,
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> Any:
-        """Send `splits[i]` rows to member i. With splits, also return how many came from each."""
-        result: Any = self.by_rows(
-            codes.ALLTOALL,
-            _one(tensor),
-            True,
-            name,
-            process_set,
-            splits=splits,
-            with_splits=splits is not None,
-        )
-        return result
+        """Send `splits[i]` rows to the set's i-th rank, and return the rows received.
 
-    @fast_path(codes.ALLTOALL)
-    def alltoall_async(
-        self,
-        tensor: T,
-        splits: Any = None,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `alltoall`. Its value always includes the received splits."""
-        handle: int = self.by_rows(
-            codes.ALLTOALL, _one(tensor), False, name, process_set, splits=splits, with_splits=True
-        )
-        return handle
+        Without `splits`, the rows are divided evenly. With them, the result is a pair: the rows,
+        and how many came from each rank.
+        """
+        is_pair = splits is not None or not _waits
+        return self.by_rows(ALLTOALL, _one(tensor), _waits, name, process_set, 0, splits, is_pair)
 
-    @fast_path(codes.REDUCE)
+    @fast_path(REDUCE)
     def reduce(
         self,
         tensor: T,
@@ -321,73 +168,27 @@ class Collectives(Framework[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> T | None:
-        """The reduction on the root, and None elsewhere."""
-        result: T | None = self.elementwise(
-            codes.REDUCE,
-            _one(tensor),
-            True,
-            name,
-            process_set,
-            op,
-            prescale_factor,
-            postscale_factor,
-            root=root_rank,
-        )
-        return result
+        """Return the reduction of all ranks' tensors on the root, and None on the other ranks."""
+        options = name, process_set, op, prescale_factor, postscale_factor
+        return self.elementwise(REDUCE, _one(tensor), _waits, *options, root=root_rank)
 
-    @fast_path(codes.REDUCE)
-    def reduce_async(
-        self,
-        tensor: T,
-        root_rank: int,
-        name: str | None = None,
-        op: int = Average,
-        prescale_factor: float = 1.0,
-        postscale_factor: float = 1.0,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `reduce`."""
-        handle: int = self.elementwise(
-            codes.REDUCE,
-            _one(tensor),
-            False,
-            name,
-            process_set,
-            op,
-            prescale_factor,
-            postscale_factor,
-            root=root_rank,
-        )
-        return handle
-
-    @fast_path(codes.GATHER)
+    @fast_path(GATHER)
     def gather(
         self,
         tensor: T,
         root_rank: int,
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> T | None:
-        """All ranks' rows on the root, and None elsewhere."""
-        result: T | None = self.by_rows(
-            codes.GATHER, _one(tensor), True, name, process_set, root_rank
-        )
-        return result
+        """Return all ranks' rows in rank order on the root, and None on the other ranks."""
+        return self.by_rows(GATHER, _one(tensor), _waits, name, process_set, root_rank)
 
-    @fast_path(codes.GATHER)
-    def gather_async(
-        self,
-        tensor: T,
-        root_rank: int,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `gather`."""
-        handle: int = self.by_rows(codes.GATHER, _one(tensor), False, name, process_set, root_rank)
-        return handle
-
-    @fast_path(codes.SCATTER)
+    @fast_path(SCATTER)
     def scatter(
         self,
         tensor: T,
@@ -395,38 +196,35 @@ class Collectives(Framework[T]):
         splits: Any = None,
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        _waits: bool = True,
     ) -> T:
-        """This rank's share of the root's rows. Other ranks pass a tensor with rows like them."""
-        result: T = self.by_rows(
-            codes.SCATTER, _one(tensor), True, name, process_set, root_rank, splits
-        )
-        return result
+        """Divide the root's rows among the ranks, and return this rank's share.
 
-    @fast_path(codes.SCATTER)
-    def scatter_async(
-        self,
-        tensor: T,
-        root_rank: int,
-        splits: Any = None,
-        name: str | None = None,
-        process_set: ProcessSet = global_process_set,
-    ) -> int:
-        """Start `scatter`."""
-        handle: int = self.by_rows(
-            codes.SCATTER, _one(tensor), False, name, process_set, root_rank, splits
-        )
-        return handle
+        The set's i-th rank gets `splits[i]` rows, or an even share without `splits`. The other
+        ranks' tensors give only the dtype and the shape of a row.
+        """
+        return self.by_rows(SCATTER, _one(tensor), _waits, name, process_set, root_rank, splits)
+
+    allreduce_async = async_form(allreduce)
+    grouped_allreduce_async = async_form(grouped_allreduce)
+    allgather_async = async_form(allgather)
+    grouped_allgather_async = async_form(grouped_allgather)
+    reducescatter_async = async_form(reducescatter)
+    grouped_reducescatter_async = async_form(grouped_reducescatter)
+    broadcast_async = async_form(broadcast)
+    alltoall_async = async_form(alltoall, "The result is always the pair of rows and splits.")
+    reduce_async = async_form(reduce)
+    gather_async = async_form(gather)
+    scatter_async = async_form(scatter)
 
     def send(self, tensor: T, destination_rank: int, name: str | None = None) -> None:
-        """Give the tensor to a rank, which must `receive` it."""
+        """Send the tensor to another rank, which must call `receive`."""
         self._send(tensor, destination_rank, name, True)
 
     def send_async(self, tensor: T, destination_rank: int, name: str | None = None) -> int:
-        """Start `send`."""
-        handle: int = self._send(tensor, destination_rank, name, False)
-        return handle
+        """Start `send`, and return a handle for `synchronize`."""
+        return self._send(tensor, destination_rank, name, False)
 
     def _send(self, tensor: T, peer: int, name: str | None, waits: bool) -> Any:
-        return submit(
-            codes.SEND, self.readable(tensor), None, lambda *_: None, waits, name, 0, root=peer
-        )
+        return submit(SEND, self.readable(tensor), None, lambda *_: None, waits, name, 0, root=peer)
