@@ -17,13 +17,13 @@ import roundel.torch as hvd
 
 
 def learning_rate(progress):
-    """It follows the share of the samples that is done, since steps vary with the job's size."""
+    """It follows the fraction of samples done, since the step count depends on the job's size."""
     return 0.01 * min(0.04 + progress / 0.3, (1 - progress) / 0.7)
 
 
 @hvd.elastic.run
 def train(state, dataset, test, epochs):
-    """It is called again after each change of ranks, so it takes its position from `state`."""
+    """It is called again after each change of ranks, so it reads its position from `state`."""
     processes = hvd.allgather_object(os.getpid())
     if hvd.rank() == 0:
         done = state.sampler.processed_num
@@ -55,7 +55,7 @@ def main():
     if epochs < 1:
         parser.error("--epochs must be at least 1")
 
-    # What is slow comes before `init`, from which on the other ranks wait for this one.
+    # Do slow set-up before `init`, since from then on the other ranks wait for this one.
     device = torch.device("cpu")
     if torch.cuda.is_available() and hvd.cuda_built():
         slot = int(os.environ.get("ROUNDEL_SLOT") or os.environ.get("LOCAL_RANK") or 0)

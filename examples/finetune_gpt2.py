@@ -71,7 +71,7 @@ def split(text, tokenizer, arguments):
 
 
 def loss_of(model, batch):
-    """The mean over the tokens that this rank predicts, and their number, which differs by rank."""
+    """Return the mean loss over this rank's tokens, and their number, which differs by rank."""
     own = batch[hvd.rank() :: hvd.size()]
     tokens = pad_sequence(own, batch_first=True, padding_value=PADDING).to(model.device)
     logits = model(tokens.clamp(min=0), attention_mask=tokens != PADDING, use_cache=False).logits

@@ -3,5 +3,5 @@
 from horovod.runner import run
 
 __all__ = ["__version__", "run"]
-# The release whose interface this is. Programs compare it with the oldest that they support.
+# The Horovod release whose interface this is. Programs check it against their minimum version.
 __version__ = "0.28.1"

@@ -1,4 +1,4 @@
-"""Tells the runtime where a blocked thread stands, and whether another could still help it."""
+"""Tells deadlock detection where a thread is blocked, and which others could still submit."""
 
 import os
 import signal
@@ -8,14 +8,17 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-# A line in these is not the one that the user has to change.
+# Frames in these packages are skipped, so that a message points at the user's own code.
 _LIBRARIES = ("roundel", "horovod", "torch", "contextlib")
-# Stands among the threads for a pending alarm, whose handler is as good as another thread.
+# A pending SIGALRM counts as a thread with this id, since its handler may submit an operation.
 _ALARM = -1
 
 
 def describe() -> tuple[str, list[int]]:
-    """The calling thread's place in the program, and the ids of threads that might call Roundel."""
+    """Return the caller's file and line, and the ids of the threads that might call Roundel.
+
+    native/lifecycle.cc calls this.
+    """
     threads = [threading.get_native_id()]
     threads += [t.native_id for t in threading.enumerate() if t.native_id and _is_user_thread(t)]
     if signal.getitimer(signal.ITIMER_REAL)[0] > 0:
@@ -24,7 +27,7 @@ def describe() -> tuple[str, list[int]]:
 
 
 def locate(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
-    """The innermost line that is the program's own, such as "train.py:42"."""
+    """Return the innermost line of the user's own code, such as "train.py:42"."""
     for frame, line in innermost_first:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             return printable(f"{os.path.normpath(frame.f_code.co_filename)}:{line}")
@@ -32,11 +35,11 @@ def locate(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def printable(text: str) -> str:
-    """Without the lone surrogates that stand for a file name's odd bytes."""
+    """Escape the lone surrogates that Python uses for undecodable bytes in a file name."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def _is_user_thread(thread: threading.Thread) -> bool:
-    # A thread that C started stays listed when it has left Python, or has even ended.
+    # `threading` still lists a thread that C code started after it has left Python or ended.
     is_in_python = thread.ident in sys._current_frames() and thread.is_alive()
     return is_in_python and not thread.name.startswith("roundel-")

@@ -25,8 +25,8 @@ Product: Final = 5
 
 UNCOMPRESSED, FP16, BF16, INT8 = range(4)
 
-# Some of ErrorCode.
+# The values of ErrorCode that Python uses.
 MISMATCH, PEER_LOST, DEVICE, SYSTEM, STALLED = 2, 3, 7, 8, 9
 
-# Some of OnNonFinite.
+# The values of OnNonFinite that Python uses.
 IGNORE, RAISE = 1, 4

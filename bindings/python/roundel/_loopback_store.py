@@ -1,6 +1,6 @@
-"""Keeps torch.distributed's store on the loopback in a job that `roundel run` has put on one host.
+"""Binds torch.distributed's store to the loopback if `roundel run` put the job on one host.
 
-A TCPStore listens on all addresses and checks no secret, unless it is handed a listening socket.
+A TCPStore listens on all addresses unless it is given a listening socket, and checks no secret.
 """
 
 import functools
@@ -14,17 +14,20 @@ _LOOPBACK = "127.0.0.1"
 
 @functools.cache
 def install() -> None:
-    """PyTorch must be loaded. It calls this while it is, so the module cannot import it itself."""
+    """Patch PyTorch's rendezvous, if it is imported.
+
+    PyTorch calls this during its own import, so this module must not import PyTorch.
+    """
     module = sys.modules.get("torch.distributed.rendezvous")
     if "ROUNDEL_LAUNCHER" not in os.environ or module is None:
         return
     rendezvous = vars(module)
     if (create_store := rendezvous.get("_create_c10d_store")) is None:
-        return  # A private name that has moved must not break `import torch`.
+        return  # `import torch` must still work if this private function has moved.
 
     def create_on_loopback(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
         is_local_server = rank == 0 and hostname in (_LOOPBACK, "localhost") and _is_one_host()
-        # PyTorch's own store shares the server that this process already has on the port.
+        # PyTorch's store reuses a server that this process already runs on the port.
         server = _serve(port) if is_local_server else None
         store = create_store(hostname, port, rank, *args, **kwargs)
         del server
@@ -39,7 +42,10 @@ def _is_one_host() -> bool:
 
 
 def _serve(port: int) -> Any:
-    """None if the port is taken: by an earlier store, or by something that PyTorch will name."""
+    """Start the store's server, or return None if the port is taken.
+
+    Then either an earlier store serves it, or PyTorch reports the error.
+    """
     try:
         listener = socket.create_server((_LOOPBACK, port), backlog=socket.SOMAXCONN)
     except OSError:

@@ -1,8 +1,8 @@
-"""cloudpickle, except that a class which the receiver has too keeps its identity.
+"""cloudpickle, except that the receiver reuses its own class if it has the same one.
 
-cloudpickle sends a script's own classes by value. The receiver would get a second class of the same
-name, whose instances equal none of its own. Commit files name the two `find_` functions, so those
-must stay importable from here.
+cloudpickle sends a script's classes by value, so the receiver would get a second class of the same
+name, whose instances never equal those of its own class. Commit files refer to the two `find_`
+functions, so they must stay importable from this module.
 """
 
 import dataclasses
@@ -21,8 +21,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             name = item.__qualname__
             if item.__module__ == "__main__" and _look_up_in_main(name) is item:
                 return find_script_class, (name, self.definition_of(item))
-            # A function's local class has no name to look up. One that only holds data is known by
-            # its fields, whereas another may depend on the arguments of the call that made it.
+            # A class defined inside a function cannot be looked up by name. A pure data class can
+            # be recognized by its fields. Any other may depend on the arguments of the call that
+            # defined it, so it is sent by value.
             if "<locals>" in name and _fields_of(item):
                 where = item.__bases__[0], _key_of(item)
                 if _only_subclass(*where) is item:
@@ -30,7 +31,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(item)
 
     def definition_of(self, script_class: type) -> bytes | None:
-        """For a receiver that lacks the class. Its methods may use what cannot be pickled."""
+        """Pickle the class for a receiver that lacks it, or return None if that is impossible."""
         try:
             return bytes(cloudpickle.dumps(script_class))
         except Exception:

@@ -8,7 +8,11 @@ from roundel import _core
 
 
 class ProcessSet:
-    """A list of ranks, or the ranks of an mpi4py communicator. Register it before use."""
+    """A group of ranks that run collectives among themselves.
+
+    It takes a list of ranks, or an mpi4py communicator. Register it with `init` or
+    `add_process_set` before use.
+    """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
         self.process_set_id: int | None = None
@@ -16,25 +20,25 @@ class ProcessSet:
         self.ranks: list[int] | None = None
         if self.mpi_comm is None:
             self.ranks = sorted(map(operator.index, ranks_or_comm))
-        # In an elastic job, `ranks` has only those of them that exist at present.
+        # In an elastic job, `ranks` omits the declared ranks that do not exist at present.
         self._declared = self.ranks
 
     def size(self) -> int | None:
-        """The number of ranks, or None while it is not registered."""
+        """Return the number of members, or None if the set is not registered."""
         if self.process_set_id is None:
             return None
         _core.rank()  # Raises before init.
         return len(self.ranks or ())
 
     def rank(self) -> int | None:
-        """This rank's place in the set, or None while it is not registered."""
+        """Return this rank's index in the set, or None if the set is not registered."""
         return None if self.process_set_id is None else rank_and_size_in(self)[0]
 
     def included(self) -> bool | None:
-        """Whether this rank is a member, or None while the ranks are unknown."""
+        """Return whether this rank is a member, or None if the set's ranks are not known yet."""
         return None if self.ranks is None else _core.rank() in self.ranks
 
-    # A copy of a model that holds a set must follow the set's registration.
+    # Never copied, so that a copy of a model still sees the set being registered or removed.
     def __deepcopy__(self, _memo: Any) -> "ProcessSet":
         return self
 
@@ -51,11 +55,11 @@ global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
 _registered: list[ProcessSet] = []
-# The id of a set that has none of its ranks in this generation of an elastic job.
+# The id of a set none of whose ranks exist in this generation of an elastic job.
 _EMPTY_SET_ID = -1
 
 
-def _not_a_set(value: Any) -> ValueError:
+def _not_a_set_error(value: Any) -> ValueError:
     return ValueError(
         f"process_set must be a ProcessSet, as add_process_set returns, not {value!r}"
     )
@@ -65,7 +69,7 @@ def id_of(process_set: ProcessSet) -> int:
     try:
         set_id = process_set.process_set_id
     except AttributeError:
-        raise _not_a_set(process_set) from None
+        raise _not_a_set_error(process_set) from None
     if set_id is None:
         raise ValueError(f"{process_set} is not registered; pass it to init or add_process_set")
     return set_id
@@ -81,7 +85,10 @@ def rank_and_size_in(process_set: ProcessSet) -> tuple[int, int]:
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Register a set. Every rank of the job calls this, members or not."""
+    """Register a `ProcessSet` or a list of ranks, and return the set.
+
+    Every rank of the job must call it, whether or not it is a member.
+    """
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     if process_set.ranks is None:
@@ -97,9 +104,12 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Unregister a set, on every rank. False for the global set or one that is not registered."""
+    """Unregister a set. Every rank of the job must call it.
+
+    Returns False for the global set, and for a set that is not registered.
+    """
     if not isinstance(process_set, ProcessSet):
-        raise _not_a_set(process_set)
+        raise _not_a_set_error(process_set)
     if not process_set.process_set_id:
         return False
     if process_set.process_set_id != _EMPTY_SET_ID:

@@ -1,7 +1,8 @@
-"""How ranks that share only one of PyTorch's stores agree on a secret and a port.
+"""Agrees on a secret and a port among ranks that share only a PyTorch store.
 
-Whoever reaches such a store can read and write it. So the secret is derived from a file in the
-user's home if all ranks see that file, and lies in the store only if they do not.
+Anyone who can reach such a store can read and write it. So if all ranks see the same secret file in
+the user's home, the job's secret is derived from that file. Otherwise it has to go through the
+store.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from typing import Any
 
 from roundel._runtime import settings
 
-# Below the ports that Linux hands out, so that it is still free after a restart.
+# Below Linux's ephemeral ports, so that the chosen port is still free after a restart.
 _PORTS = range(20000, 29000)
 
 
@@ -37,8 +38,8 @@ def free_port() -> int:
     raise ValueError("Roundel found no free port; name some in ROUNDEL_PORTS")
 
 
-class Agreement:
-    """Each value is set once, and stays in the store for later inits and for restarts."""
+class StoreRendezvous:
+    """Each key is written once, and stays in the store for later `init` calls and for restarts."""
 
     def __init__(self, store: Any, rank: int, size: int, start_timeout: str | None) -> None:
         self._store, self._rank, self._size = store, rank, size
@@ -47,11 +48,14 @@ class Agreement:
         )
 
     def propose(self, key: str, value: str) -> str:
-        """The first proposal wins. An empty one only reads, since PyTorch 2.1 has no `check`."""
+        """Set the key unless it is set, and return its value.
+
+        An empty value only reads the key, since PyTorch 2.1's store has no `check`.
+        """
         return bytes(self._store.compare_set(f"roundel/{key}", "", value)).decode()
 
     def wait_for(self, key: str, rank: int) -> str:
-        """Polled, since the store's own wait ignores Ctrl-C."""
+        """Poll for a key that `rank` sets. The store's own wait would ignore Ctrl-C."""
         while not (value := self.propose(key, "")):
             if time.monotonic() > self._deadline:
                 raise ValueError(
@@ -77,22 +81,22 @@ class Agreement:
 
 
 def _home_secret() -> Path:
-    """The same file as for jobs under srun."""
+    """Jobs under srun use the same file."""
     return Path.home() / ".roundel-secret"
 
 
 def _create_home_secret() -> None:
-    """It appears whole, with mode 0600, and an existing one stands."""
+    """Create the file atomically, with mode 0600. An existing file is kept."""
     if _home_secret().exists():
         return
-    with tempfile.NamedTemporaryFile("w", dir=Path.home(), prefix=".roundel-secret.") as draft:
-        draft.write(secrets.token_hex(32))
-        draft.flush()
-        os.link(draft.name, _home_secret())
+    with tempfile.NamedTemporaryFile("w", dir=Path.home(), prefix=".roundel-secret.") as temporary:
+        temporary.write(secrets.token_hex(32))
+        temporary.flush()
+        os.link(temporary.name, _home_secret())
 
 
 def _read_home_secret() -> bytes:
-    """Or bytes that no other rank has, if there is no file that is the user's alone."""
+    """Return random bytes if the file is missing or other users can access it."""
     with contextlib.suppress(OSError, RuntimeError):
         if _home_secret().stat().st_mode & 0o077 == 0 and (text := _home_secret().read_bytes()):
             return text
@@ -104,7 +108,7 @@ def _sign(key: bytes, purpose: str, nonce: str) -> str:
 
 
 def torchrun_settings(start_timeout: str | None = None) -> dict[str, str]:
-    """What the user has not set."""
+    """For a multi-node torchrun job, agree on the secret and the address unless they are set."""
     wants_port = not getenv("ROUNDEL_RENDEZVOUS") and getenv("ROUNDEL_PORTS") in ("", "0")
     if (has_user_secret() and not wants_port) or not _has_store_across_nodes():
         return {}
@@ -112,15 +116,15 @@ def torchrun_settings(start_timeout: str | None = None) -> dict[str, str]:
 
     host, rank = getenv("MASTER_ADDR"), int(getenv("RANK"))
     store = TCPStore(host, int(getenv("MASTER_PORT")), is_master=False)
-    agreement = Agreement(store, rank, int(getenv("WORLD_SIZE")), start_timeout)
-    agreed = {} if has_user_secret() else {"ROUNDEL_SECRET": agreement.secret()}
+    rendezvous = StoreRendezvous(store, rank, int(getenv("WORLD_SIZE")), start_timeout)
+    agreed = {} if has_user_secret() else {"ROUNDEL_SECRET": rendezvous.secret()}
     if wants_port:
         hosts = f"[{host}]" if ":" in host else host
         if rank == 0:
-            # It listens beyond the loopback even if it was told "localhost".
-            hosts, port = f"0.0.0.0,{hosts}", agreement.propose("port", str(free_port()))
+            # Rank 0 listens on all addresses, even if MASTER_ADDR is "localhost".
+            hosts, port = f"0.0.0.0,{hosts}", rendezvous.propose("port", str(free_port()))
         else:
-            port = agreement.wait_for("port", 0)
+            port = rendezvous.wait_for("port", 0)
         agreed["ROUNDEL_RENDEZVOUS"] = f"tcp://{hosts}:{port}"
     return agreed
 

@@ -62,11 +62,11 @@ torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 def test_a_store_holds_the_secret_only_if_the_ranks_share_no_home(homes, tmp_path):
     source = f"""
 import os, torch, torch.distributed as dist
-from roundel._store import Agreement
+from roundel._store import StoreRendezvous
 def main(rank):
     os.environ["HOME"] = "{tmp_path}/" + {homes!r}[rank]
     os.makedirs(os.environ["HOME"], exist_ok=True)
-    secret = Agreement(dist.FileStore("{tmp_path}/store"), rank, 3, "60").secret()
+    secret = StoreRendezvous(dist.FileStore("{tmp_path}/store"), rank, 3, "60").secret()
     os.write(1, f"{{secret}}\\n".encode())
 torch.multiprocessing.start_processes(main, nprocs=3, start_method="fork")
 """

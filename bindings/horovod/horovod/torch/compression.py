@@ -1,4 +1,4 @@
-"""Ways to make gradients smaller on their way between ranks."""
+"""Compressors, which make gradients smaller before they are sent."""
 
 import roundel.torch.compression as _own
 from roundel.torch.compression import BF16Compressor, Compressor, Int8Compressor, NoneCompressor
@@ -14,7 +14,7 @@ __all__ = [
 
 
 class FP16Compressor(_own.FP16Compressor):
-    """Casts each rank's input, as Horovod does. Roundel's own casts only between hosts."""
+    """Casts each rank's input to float16, as Horovod does. Roundel's casts only between hosts."""
 
 
 class Compression(_own.Compression):

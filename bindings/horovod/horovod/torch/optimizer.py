@@ -1,4 +1,4 @@
-"""Roundel's optimizer with `sync="step"`, and the habits by which programs know Horovod's."""
+"""Roundel's optimizer with `sync="step"`, and the Horovod behaviour that programs rely on."""
 
 import functools
 import warnings
@@ -14,11 +14,12 @@ import roundel.torch
 from roundel.torch import Adasum, Average, Compression, ProcessSet, global_process_set
 from roundel.torch._optimizer.distributed import DistributedMixin
 from roundel.torch._optimizer.mixin import COPY_FLAG
+from roundel.torch._reducer.registry import parameters_of
 from roundel.torch._reducer.zero_gradients import zero_gradient
 
 
 def _client_option(name: str) -> Any:
-    """An attribute that takes effect when it is assigned."""
+    """A property that reconfigures the reducer when it is assigned."""
     return property(
         lambda self: getattr(self._synchronizer.client, name),
         lambda self, value: self._synchronizer.client.configure(**{name: value}),
@@ -64,7 +65,7 @@ class _HorovodMixin(_SharedStateMixin, DistributedMixin):
 
     def _complete_gradients(self) -> None:
         needs_sparse = isinstance(self, SparseAdam)
-        # Zeros from every rank would reduce to zeros, so none travelled.
+        # No rank had a gradient for these, so nothing was sent. Horovod gives them zeros.
         is_unused = map(is_, map(attrgetter("grad"), self._trained), repeat(None))
         for parameter in compress(self._trained, is_unused) if self._synchronizer.is_active else ():
             parameter.grad = zero_gradient(parameter, needs_sparse)
@@ -128,7 +129,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """A new optimizer like `optimizer`, whose `step()` first reduces the gradients."""
+    """Return a new optimizer like `optimizer`, whose `step()` first reduces the gradients."""
     wrapped = roundel.torch.DistributedOptimizer(
         _shallow_copy(optimizer) if isinstance(optimizer, Optimizer) else optimizer,
         named_parameters,
@@ -143,12 +144,10 @@ def DistributedOptimizer(
         sync="step",
     )
     distributed: type = type(wrapped)
-    if op == Adasum:  # It combines steps, so the habits with gradients do not apply.
+    if op == Adasum:  # It combines steps, so the rules about gradients do not apply.
         wrapped.__class__ = _class_with(_SharedStateMixin, distributed)
         return wrapped
     wrapped.__class__ = _class_with(_HorovodMixin, distributed)
     wrapped._synchronizer.client.configure(limits_passes=True)
-    wrapped._trained = [
-        p for group in wrapped.param_groups for p in group["params"] if p.requires_grad
-    ]
+    wrapped._trained = [p for p in parameters_of(wrapped.param_groups) if p.requires_grad]
     return wrapped

@@ -1,4 +1,4 @@
-"""Collectives on any Python object that cloudpickle can store."""
+"""Collectives on any Python object that cloudpickle can serialize."""
 
 import io
 import itertools
@@ -14,7 +14,7 @@ from roundel._codes import ALLGATHER
 from roundel._pickling import Pickler
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 
-# Whom the sender takes for the root, and whether an error's text follows in place of a pickle.
+# The root that the sender was given, and whether an error message follows instead of a pickle.
 _HEADER = struct.Struct("<i?")
 _NO_ROOT = -1
 
@@ -30,7 +30,10 @@ class _Message(NamedTuple):
 def _exchange(
     dump: Dump, root: int, name: str | None, process_set: ProcessSet
 ) -> list[_Message | None]:
-    """Every member's part, or None if it has joined. A failure to pickle is an error on all."""
+    """Allgather the members' messages, with None for a rank that has joined.
+
+    If one rank cannot pickle its object, all ranks raise.
+    """
     problem, file = None, io.BytesIO()
     file.write(_HEADER.pack(root, False))
     try:
@@ -38,7 +41,7 @@ def _exchange(
     except Exception as error:
         problem, text = error, f"rank {_core.rank()} cannot pickle its object: {error!r}"
         file = io.BytesIO(_HEADER.pack(root, True) + text.encode(errors="backslashreplace"))
-    (joined,), (sizes,) = _core.submit(
+    (gathered,), (sizes,) = _core.submit(
         ALLGATHER,
         np.frombuffer(file.getvalue(), np.uint8),
         None,
@@ -50,7 +53,7 @@ def _exchange(
     if problem is not None:
         raise problem
     ends = itertools.accumulate(sizes)
-    parts = [_parse(joined.data[end - size : end]) for end, size in zip(ends, sizes, strict=True)]
+    parts = [_parse(gathered.data[end - size : end]) for end, size in zip(ends, sizes, strict=True)]
     for part in filter(None, parts):
         if part.has_failed:
             raise _core.RoundelInternalError(bytes(part.data).decode())
@@ -67,14 +70,14 @@ def _parse(data: memoryview) -> _Message | None:
 def broadcast_pickle(
     dump: Dump, root_rank: int, name: str | None, process_set: ProcessSet = global_process_set
 ) -> memoryview:
-    """What the root's `dump` has written. The other ranks' is not called."""
+    """Call `dump` on the root only, and return what it wrote on every rank."""
     ranks = process_set.ranks or []
     is_root = _core.rank() == root_rank
     if root_rank not in ranks:
         raise ValueError(
             f"the root, rank {root_rank}, is not among the process set's ranks {ranks}"
         )
-    # Every rank says whom it takes for the root, so that a disagreement is an error on all.
+    # This is an allgather, so that every rank notices if the ranks name different roots.
     parts = _exchange(dump if is_root else lambda _: None, root_rank, name, process_set)
     for rank, part in zip(ranks, parts, strict=True):
         if part is not None and part.root != root_rank:
@@ -96,7 +99,7 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return the root's `obj` on every rank."""
+    """Return the root's `obj` on every rank. It may be anything that cloudpickle can serialize."""
     data = broadcast_pickle(lambda file: Pickler(file).dump(obj), root_rank, name, process_set)
     return obj if _core.rank() == root_rank else pickle.loads(data)
 
@@ -104,7 +107,7 @@ def broadcast_object(
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
-    """Return every rank's `obj`, in rank order. A rank that has joined gives None."""
+    """Return a list of every rank's `obj`, in rank order, with None for a rank that has joined."""
     parts = _exchange(lambda file: Pickler(file).dump(obj), _NO_ROOT, name, process_set)
     if any(part and part.root != _NO_ROOT for part in parts):
         raise _core.RoundelInternalError(

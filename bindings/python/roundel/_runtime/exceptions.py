@@ -1,4 +1,4 @@
-"""Passes a rank's exception on to the other ranks, whose errors then name it."""
+"""Reports a rank's uncaught exception to the other ranks, so that their errors name it."""
 
 import multiprocessing
 import os
@@ -11,11 +11,14 @@ from roundel import _callers, _core
 from roundel._codes import PEER_LOST
 from roundel._runtime import settings
 
-_LONGEST_MESSAGE = 4000
+_MAX_MESSAGE_LENGTH = 4000
 
 
 def report_uncaught() -> None:
-    """From now on, end the job at once, rather than when the last thread has ended."""
+    """Install a hook that aborts the job on an uncaught exception.
+
+    Without it, the other ranks would wait until this process's last thread has ended.
+    """
     previous = sys.excepthook
     if getattr(previous, "__module__", None) == __name__:
         return
@@ -23,8 +26,8 @@ def report_uncaught() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         abort_because_of(error)
         previous(kind, error, trace)
-        if not _is_interactive() and _holding_up_exit():
-            timer = threading.Timer(settings.seconds("ROUNDEL_GRACE_PERIOD"), _exit_if_held_up)
+        if not _is_interactive() and _exit_blockers():
+            timer = threading.Timer(settings.seconds("ROUNDEL_GRACE_PERIOD"), _exit_if_blocked)
             timer.daemon = True
             timer.start()
 
@@ -35,14 +38,14 @@ def _is_interactive() -> bool:
     return bool(sys.flags.inspect) or hasattr(sys, "ps1")
 
 
-def _holding_up_exit() -> list[threading.Thread | multiprocessing.process.BaseProcess]:
-    """Python waits for these before it exits, and a logger may never end."""
+def _exit_blockers() -> list[threading.Thread | multiprocessing.process.BaseProcess]:
+    """Return the threads and children that Python waits for at exit. A logger may never end."""
     threads = [each for each in threading.enumerate() if each is not threading.main_thread()]
     return [each for each in threads + multiprocessing.active_children() if not each.daemon]
 
 
-def _exit_if_held_up() -> None:
-    if names := ", ".join(each.name for each in _holding_up_exit()):
+def _exit_if_blocked() -> None:
+    if names := ", ".join(each.name for each in _exit_blockers()):
         try:
             print(f"roundel: exiting after an error without waiting for {names}", file=sys.stderr)
             sys.stdout.flush()
@@ -56,7 +59,7 @@ def abort_because_of(error: BaseException) -> None:
 
 
 def _is_caused_by_lost_peer(error: BaseException) -> bool:
-    """Whether it is the error for a lost peer, or was raised from one."""
+    """Whether it is the error for a lost peer, or has that error in its chain of causes."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and not any(cause is other for other in seen):
@@ -71,7 +74,7 @@ def error_code_of(error: BaseException) -> int | None:
 
 
 def exception_in_progress() -> str:
-    """What a rank is in the middle of, if it shuts down in an `except` or `finally` block."""
+    """Describe the exception being handled, for a rank that shuts down in `except` or `finally`."""
     error = sys.exc_info()[1]
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return ""
@@ -79,7 +82,7 @@ def exception_in_progress() -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """Such as "KeyError: 'label' (at train.py:42)"."""
-    text = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_MESSAGE]
+    """Return a line such as "KeyError: 'label' (at train.py:42)"."""
+    text = "".join(traceback.format_exception_only(error)).strip()[:_MAX_MESSAGE_LENGTH]
     location = _callers.locate(reversed(list(traceback.walk_tb(error.__traceback__))))
     return _callers.printable(text) + (f" (at {location})" if location else "")

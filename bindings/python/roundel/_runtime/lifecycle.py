@@ -1,4 +1,4 @@
-"""Starting and stopping the default runtime, and asking where this rank stands."""
+"""Starting, stopping and joining the default runtime."""
 
 import atexit
 import os
@@ -15,9 +15,9 @@ from roundel._process_sets import ProcessSet, add_process_set, global_process_se
 from roundel._runtime import exceptions
 
 _starting = threading.Lock()
-# Whether only torch.distributed has asked for the runtime.
+# True if torch.distributed started the runtime, and the program has not called `init`.
 _is_only_for_c10d = False
-# What the frameworks do for their optimizers.
+# Callbacks that the frameworks register for their optimizers.
 after_shutdown: list[Callable[[], object]] = []
 before_join: list[Callable[[], None]] = []
 after_join: list[Callable[[], None]] = []
@@ -27,10 +27,11 @@ def init(
     comm: Sequence[int] | Any = None,
     process_sets: Sequence[ProcessSet | Sequence[int]] | str | None = None,
 ) -> None:
-    """Meet the job's other ranks. Calling it again is harmless.
+    """Connect to the job's other ranks. A second call does nothing.
 
-    `comm` is an mpi4py communicator or a list of world ranks to run on. `process_sets` are
-    registered at once; more can always be added, so "dynamic" changes nothing.
+    `comm` limits the job to an mpi4py communicator or a list of world ranks. `process_sets` lists
+    the sets to register at once. Sets can always be added later, so Horovod's value "dynamic" is
+    accepted and has no effect.
     """
     global _is_only_for_c10d
     sets = _sets_to_register(process_sets)
@@ -42,14 +43,14 @@ def init(
 
 
 def init_for_c10d(settings: dict[str, str]) -> None:
-    """Start the runtime for torch.distributed. `settings` replace what a launcher would give."""
+    """Start the runtime for torch.distributed. `settings` replace a launcher's variables."""
     global _is_only_for_c10d
     _start(None, [], settings)
     _is_only_for_c10d = True
 
 
 def shutdown_for_c10d() -> None:
-    """End a borrowed runtime, unless the program has called `init` too."""
+    """Stop a runtime that torch.distributed started, unless the program has called `init` too."""
     if _is_only_for_c10d:
         shutdown()
 
@@ -68,7 +69,7 @@ def _start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> N
 
 
 def _try_start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> bool:
-    """False if an elastic job has lost a rank before it could register the sets."""
+    """Return False if an elastic job lost a rank before the process sets were registered."""
     _core.init(*_mpi_arguments(comm), settings)
     os.environ.update(_core.seat_variables())
     if _core.size() > 1:
@@ -90,7 +91,10 @@ def _try_start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) 
 
 
 def join_next_generation(sets: Sequence[ProcessSet]) -> None:
-    """Go on to the next generation of an elastic job. Raises `SystemExit` if dismissed."""
+    """Restart the runtime in the next generation of an elastic job.
+
+    Raises `SystemExit` if the launcher removes this worker from the job.
+    """
     shutdown()
     _start(None, sets, {})
 
@@ -109,9 +113,9 @@ def _sets_to_register(process_sets: Any) -> list[ProcessSet]:
 
 
 def _delay_exit_after_lost_peer() -> None:
-    """Launchers report the first rank to exit, which must not be one that only lost a peer."""
+    """Let the rank that failed exit first, since launchers such as mpirun blame the first exit."""
     if "ROUNDEL_LAUNCHER" in os.environ:
-        return  # It has been told.
+        return  # Roundel's launcher is told the cause directly.
     if isinstance(getattr(sys, "last_value", None), _core.RoundelInternalError):
         time.sleep(1)
 
@@ -140,7 +144,7 @@ def _register(process_sets: Sequence[ProcessSet]) -> None:
 
 
 def shutdown() -> None:
-    """Leave the job. It also happens at exit, and `init` may be called again."""
+    """Leave the job. This also happens at exit. `init` may be called again afterwards."""
     atexit.unregister(_shut_down_at_exit)
     _core.shutdown(exceptions.exception_in_progress())
     _process_sets.forget_all()
@@ -149,26 +153,27 @@ def shutdown() -> None:
 
 
 def _shut_down_at_exit() -> None:
-    # The program may have put an exception hook of its own in place of Roundel's.
+    # The program may have replaced Roundel's exception hook with its own.
     if (error := getattr(sys, "last_value", None)) is not None and error.__traceback__ is not None:
         exceptions.abort_because_of(error)
     shutdown()
 
 
 def should_stop() -> bool:
-    """Whether any rank has been sent SIGTERM or SIGUSR1, so that it is time for a checkpoint.
+    """Return whether any rank has received SIGTERM or SIGUSR1, so that a checkpoint is due.
 
-    Every rank calls it once a step, and all get the same answer. From the first call on, those
+    Every rank must call it once per step, and all get the same answer. After the first call, those
     signals no longer end the process.
     """
     return _core.should_stop()
 
 
 def join(device: int = -1) -> int:
-    """Stand in for this rank in the others' reductions until all have joined.
+    """Wait until all ranks have joined, and return the rank that joined last.
 
-    Returns the rank that joined last. `device` is the GPU to use, if this rank has used none yet.
-    A rank whose distributed optimizers have missed steps then gets the others' weights and state.
+    A rank calls it when it runs out of data. While it waits, the other ranks' reductions go on
+    without its input. If its distributed optimizers have missed steps, it then receives the others'
+    weights and optimizer state. `device` is the GPU to use if this rank has not used one yet.
     """
     for callback in before_join:
         callback()

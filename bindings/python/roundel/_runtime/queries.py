@@ -1,4 +1,4 @@
-"""What this installation has, and what this job uses."""
+"""Which backends are built and in use, and the diagnostics of a running job."""
 
 import ctypes
 import os
@@ -13,20 +13,21 @@ _MPI_THREAD_MULTIPLE = 3
 
 
 def mpi_enabled() -> bool:
-    """Whether the ranks met through MPI."""
+    """Return whether the job was started through MPI."""
     return _core.is_initialized() and _core.uses_mpi()
 
 
 def gloo_enabled() -> bool:
-    """Whether the ranks met without MPI, which Horovod's programs know as Gloo."""
+    """Return whether the job was started without MPI, which is what Gloo means in Horovod."""
     return _core.is_initialized() and not _core.uses_mpi()
 
 
 def mpi_threads_supported() -> bool:
-    """Whether any thread of the program may call MPI."""
+    """Return whether MPI runs with `MPI_THREAD_MULTIPLE`. It is an error without MPI."""
     if not _core.uses_mpi():
         raise ValueError("MPI is not enabled: this job's ranks met without it")
-    if "mpi4py.MPI" in sys.modules:  # It may have loaded the library out of our sight.
+    # mpi4py may have loaded the library without making its symbols global.
+    if "mpi4py.MPI" in sys.modules:
         return bool(sys.modules["mpi4py.MPI"].Query_thread() == _MPI_THREAD_MULTIPLE)
     return _read_int(ctypes.CDLL(None).MPI_Query_thread) == _MPI_THREAD_MULTIPLE
 
@@ -42,17 +43,17 @@ def _is_built(name: str) -> bool:
 
 
 def mpi_built() -> bool:
-    """Whether this installation has a module for Open MPI or for the MPICH family."""
+    """Return whether this installation has a module for Open MPI or for the MPICH family."""
     return _is_built("mpi") or _is_built("mpich")
 
 
 def cuda_built() -> bool:
-    """Whether this installation has the CUDA module."""
+    """Return whether this installation has the CUDA module."""
     return _is_built("cuda")
 
 
 def nccl_built() -> int:
-    """The version code of the NCCL that the CUDA module would load, or 0."""
+    """Return the version code of the NCCL that the CUDA module would load, or 0 without one."""
     try:
         return _read_int(ctypes.CDLL("libnccl.so.2").ncclGetVersion) if cuda_built() else 0
     except OSError:
@@ -60,35 +61,36 @@ def nccl_built() -> int:
 
 
 def gloo_built() -> bool:
-    """Whether ranks can meet without MPI. They always can."""
+    """Return True, since a job can always be started without MPI."""
     return True
 
 
 def ddl_built() -> bool:
-    """Roundel has no backend for IBM's DDL."""
+    """Return False, since Roundel has no backend for IBM's DDL."""
     return False
 
 
 def ccl_built() -> bool:
-    """Roundel has no backend for Intel's oneCCL."""
+    """Return False, since Roundel has no backend for Intel's oneCCL."""
     return False
 
 
 def rocm_built() -> bool:
-    """Roundel has no backend for AMD's GPUs."""
+    """Return False, since Roundel has no backend for AMD's GPUs."""
     return False
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Record a timeline of all ranks in one file on rank 0's host, and end any earlier one.
+    """Start recording a timeline of all ranks in one file on rank 0's host.
 
-    Rank 0's call does it for the job. The other ranks may make the call too, to no effect.
+    This ends any earlier timeline. Only rank 0's call has an effect, but all ranks may call it.
+    `mark_cycles` also marks the start of each negotiation round.
     """
     _core.start_timeline(os.fspath(file_path), bool(mark_cycles))
 
 
 def stop_timeline() -> None:
-    """End the timeline, if there is one. When this returns on rank 0, the file is complete."""
+    """End the timeline, if there is one. The file is complete when this returns on rank 0."""
     _core.stop_timeline()
 
 
@@ -98,8 +100,8 @@ def stats() -> dict[str, Any]:
 
 
 def dump_recorder(folder: str | os.PathLike[str] = "") -> str:
-    """Write this rank's last operations for `roundel report`, and return the file's path.
+    """Write this rank's recent operations for `roundel report`, and return the file's path.
 
-    The default folder is ROUNDEL_DUMP_DIR.
+    The default folder is `ROUNDEL_DUMP_DIR`.
     """
     return _core.dump_recorder(os.fspath(folder))

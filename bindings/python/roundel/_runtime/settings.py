@@ -4,7 +4,7 @@ from roundel import _core
 
 
 def text(name: str) -> str:
-    """Its value in this process, or its default."""
+    """Return the setting's value in this process, or its default."""
     (setting,) = (each for each in _core.settings() if each.name == name)
     if setting.problem:
         raise ValueError(setting.problem)

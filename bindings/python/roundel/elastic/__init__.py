@@ -1,4 +1,4 @@
-"""Training that goes on when ranks come and go. `roundel.torch.elastic` adds PyTorch's state."""
+"""Training that continues as ranks come and go. `roundel.torch.elastic` adds PyTorch's state."""
 
 from roundel.elastic._loop import generation, run
 from roundel.elastic._state import HostsUpdatedInterrupt, ObjectState, State

@@ -1,7 +1,7 @@
-"""Writes the last commit to a file when this worker gives up, and resumes a new job from one.
+"""Writes the last commit to a file when this worker stops early, and resumes a job from one.
 
-A thread does the writing, since the program may be busy or stuck when the job ends. It talks to the
-host's agent, whose end is roundel_launcher/elastic/rescue.py.
+A background thread writes the file, since the program may be busy or stuck when the job ends. The
+thread takes its requests from the launcher's agent on this host.
 """
 
 import contextlib
@@ -26,31 +26,33 @@ from roundel.elastic._state import State, commit_lock
 
 
 def _absolute(path: str) -> Path:
-    """From where the job was launched, since the program may have changed its directory."""
+    """Resolve a path against the launch directory, since the program may have changed its own."""
     start = os.environ.get("PWD", "") if "ROUNDEL_LAUNCHER" in os.environ else ""
     return Path(start, path).absolute()
 
 
 class CommitWriter:
-    """While it is entered, the last commit is written if the agent asks for that or is lost.
+    """A context in which the last commit is written to a file if the worker has to stop.
 
-    So it is before SIGTERM ends the process, and when an error leaves the context, unless the
-    launcher has sent this worker away.
+    That happens when the agent requests it or is lost, before SIGTERM ends the process, and when an
+    exception leaves the context. It does not happen if the launcher has removed this worker from
+    the job.
     """
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._folder = _absolute(settings.text("ROUNDEL_COMMIT_DIR"))
-        # Names the files. All workers take that of the rank whose state they get.
+        # Part of the file names. All workers adopt the id of the rank whose state they receive.
         self.run = secrets.token_hex(4)
         self._thread = threading.Thread(target=self._serve, name="roundel-rescue", daemon=True)
-        self._is_needed, self._is_leaving = True, False
+        self._must_write, self._is_exiting = True, False
         self._process = os.getpid()
 
     def __enter__(self) -> None:
         self._agent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._sigterm = os.eventfd(0)
-        with contextlib.suppress(KeyError, OSError):  # Another launcher may not listen.
+        # Another launcher may have no such socket.
+        with contextlib.suppress(KeyError, OSError):
             self._agent.connect(f"\0{os.environ['ROUNDEL_LAUNCHER']}-rescue")
             self._agent.send(os.environ["ROUNDEL_ELASTIC"].encode())
             _core.defer_sigterm(self._sigterm)
@@ -58,10 +60,10 @@ class CommitWriter:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if os.getpid() != self._process:
-            return  # A child that the program forked shares the connection.
+            return  # This is a forked child, and the connection belongs to its parent.
         is_failed_exit = isinstance(error, SystemExit) and bool(error.code)
-        self._is_needed = isinstance(error, Exception | KeyboardInterrupt) or is_failed_exit
-        self._is_leaving = True
+        self._must_write = isinstance(error, Exception | KeyboardInterrupt) or is_failed_exit
+        self._is_exiting = True
         if self._thread.is_alive():
             self._agent.shutdown(socket.SHUT_RD)
             self._thread.join()
@@ -81,19 +83,19 @@ class CommitWriter:
 
     def _answer_request(self) -> None:
         request = self._receive()
-        if request == b"release" or not (request or self._is_needed):
+        if request == b"release" or not (request or self._must_write):
             self._send({})
             return
-        # A commit that returned after this would be undone, so none does.
+        # The lock blocks further commits, which resuming from this file would undo.
         with commit_lock:
             self._send(self._write())
             while self._receive():
                 pass
-            if not self._is_leaving:
+            if not self._is_exiting:
                 self._state._closing_reason = "this worker leaves the job, whose launcher is gone"
 
     def _receive(self) -> bytes:
-        """Nothing if the agent is lost, the context is left, or SIGTERM has come."""
+        """Return no bytes if the agent is lost, the context has exited, or SIGTERM has arrived."""
         poller = select.poll()
         poller.register(self._agent, select.POLLIN)
         poller.register(self._sigterm, select.POLLIN)
@@ -117,7 +119,8 @@ class CommitWriter:
 
         for folder in self._folder, Path(tempfile.gettempdir()):
             try:
-                # The commit that is under way may have returned on a rank that is gone.
+                # Finish the commit in progress, since it may have returned on a rank that is now
+                # lost.
                 state._finish_commit()
                 if (commits := state._saved_id.commits) == 0:
                     return {}
@@ -133,14 +136,17 @@ def resume_path() -> Path | None:
 
 
 def resume(state: State, path: Path) -> tuple[int, CommitId]:
-    """Have one rank load the file, which need not be on every host. Returns it and the commit."""
+    """Load the file on one rank, since it need not be on every host.
+
+    Returns that rank and the commit's id.
+    """
     found, commits, problem = path, -1, None
     try:
         found, commits = _commit_file.find(path)
     except (OSError, ValueError) as error:
         problem = error
     found_by_rank = allgather_object((commits, problem), "elastic.commit_files")
-    # If none can, a file that is there has more to say than one that is not.
+    # If no rank can read it, prefer an error about a bad file to one about a missing file.
     preference = [
         (count, not isinstance(error, FileNotFoundError)) for count, error in found_by_rank
     ]

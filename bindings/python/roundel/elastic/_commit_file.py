@@ -1,4 +1,4 @@
-"""The file in which a job that gives up leaves its last commit. See docs/reference/formats.md."""
+"""The file that holds the last commit of a job that stopped early. See docs/reference/formats.md."""
 
 import contextlib
 import fcntl
@@ -19,7 +19,7 @@ _NAME = re.compile(r"roundel-(\w+)-commit-(\d+)\.zip")
 
 
 def write(folder: Path, run: str, commits: int, dump: Callable[[IO[bytes]], object]) -> Path:
-    """All survivors call it. Of those that share the folder, only the first has to write."""
+    """Every surviving rank calls it. Of the ranks that share the folder, only the first writes."""
     path = folder / f"roundel-{run}-commit-{commits}.zip"
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(path.with_name(f"{path.name}.lock")):
@@ -34,7 +34,7 @@ def write(folder: Path, run: str, commits: int, dump: Callable[[IO[bytes]], obje
 
 
 def remove_older(folder: Path, run: str, commits: float) -> None:
-    """A worker that is cut off or fails cannot know that the job goes on, and leaves a file."""
+    """A worker that fails or is disconnected writes a file, even if the job continues."""
     with contextlib.suppress(OSError):
         for path in folder.glob(f"roundel-{run}-commit-*"):
             if (match := _NAME.match(path.name)) and int(match[2]) < commits:
@@ -42,7 +42,10 @@ def remove_older(folder: Path, run: str, commits: float) -> None:
 
 
 def find(path: Path) -> tuple[Path, int]:
-    """The file and its number of commits. In a folder, it is the latest run's last."""
+    """Return the file and its number of commits.
+
+    If `path` is a folder, this is the last commit of the most recent run.
+    """
     if path.is_dir():
         matches = {file: m for file in path.iterdir() if (m := _NAME.fullmatch(file.name))}
         if not matches:
@@ -61,7 +64,7 @@ def find(path: Path) -> tuple[Path, int]:
 
 def read(path: Path) -> Any:
     with _opened(path) as archive:
-        # Before anything is unpickled, since a damaged pickle can do anything.
+        # Verify before unpickling, since a damaged pickle can do anything.
         if (damaged := archive.testzip()) is not None:
             raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
         archive.getinfo(_STATE)
@@ -80,7 +83,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """It only saves work, so a file system without locks will do."""
+    """The lock only avoids duplicate work, so a file system without locks is fine."""
     with path.open("w") as file:
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -92,17 +95,17 @@ def _locked(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The file appears whole and on disk, or not at all."""
-    descriptor, draft = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
+    """Write a file atomically, and flush it to disk."""
+    descriptor, temporary = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
     try:
         with open(descriptor, "wb") as file:
             yield file
             file.flush()
             os.fsync(file)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # Not every file system can.
+    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
         os.fsync(folder)
     os.close(folder)

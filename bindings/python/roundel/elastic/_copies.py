@@ -1,4 +1,4 @@
-"""Deep copies that write into the arrays of an earlier copy, so that a commit allocates none."""
+"""Deep copies that reuse the arrays of an earlier copy, so that a commit allocates none."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def copy_of(value: T, target: Any = None) -> T:
-    """A deep copy. Arrays at the same keys and indices of `target` are overwritten to make it."""
+    """Deep-copy `value`, reusing the arrays that `target` has at the same keys and indices."""
     copies: dict[int, Any] = {}
     used: set[int] = set()
 
@@ -27,7 +27,7 @@ def copy_of(value: T, target: Any = None) -> T:
             olds = old if isinstance(old, list | tuple) else ()
             for index, child in enumerate(item):
                 visit(child, olds[index] if index < len(olds) else None)
-        # What was one array under two names may have become two.
+        # An array that `target` holds under two names can be reused for only one of them.
         elif (made := copy_into(item, None if id(old) in used else old)) is not None:
             copies[id(item)] = made
             used.add(id(made))
@@ -38,7 +38,7 @@ def copy_of(value: T, target: Any = None) -> T:
 
 @functools.singledispatch
 def copy_into(item: Any, target: Any) -> Any:
-    """A copy of an array, in `target` if that is of its kind. None leaves it to `deepcopy`."""
+    """Copy an array, into `target` if that matches it. None leaves the item to `deepcopy`."""
     return None
 
 

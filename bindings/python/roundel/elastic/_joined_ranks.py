@@ -1,7 +1,8 @@
-"""Gives each commit to the ranks that are in `join()`, which may be the only ones to survive.
+"""Sends each commit to the ranks that wait in `join()`, since they may be the only survivors.
 
-A rank in `join()` runs no Python until all have joined. So the ranks that commit join too, for a
-moment, and the others then go back to waiting. Only their saved copy changes.
+A rank in `join()` runs no Python until all ranks have joined. So the committing ranks briefly join
+too, and broadcast the commit. The waiting ranks store it without touching their live state, and
+then join again.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ _ANY_DEVICE = -1
 
 
 class _JoinReason(NamedTuple):
-    # The commit that the rank has come to hand out, or None if its program has called `join`.
+    # The commit that this rank wants to broadcast, or None if its program has called `join`.
     commit_id: CommitId | None
     has_rejoined: bool
 
@@ -61,16 +62,16 @@ def _wait_for_all(state: State) -> None:
         has_rejoined = True
     if reasons[last].has_rejoined:
         last = max(rank for rank, reason in enumerate(reasons) if not reason.has_rejoined)
-    # The program's own join follows, and must name the same rank. This allreduce returns once all
-    # other ranks have joined, so this rank joins last.
+    # The program's own `join` comes next, and must return the same last rank. This allreduce
+    # returns only after all other ranks have joined, which makes this rank the last.
     if _core.rank() == last:
-        nothing = np.zeros(1)
-        _core.submit(ALLREDUCE, nothing, nothing, None, True, "elastic.last", 0)
+        dummy = np.zeros(1)
+        _core.submit(ALLREDUCE, dummy, dummy, None, True, "elastic.last", 0)
 
 
 def _broadcast_commit(state: State, reasons: list[_JoinReason]) -> None:
     source, commit_id = next(
-        (rank, a.commit_id) for rank, a in enumerate(reasons) if a.commit_id is not None
+        (rank, each.commit_id) for rank, each in enumerate(reasons) if each.commit_id is not None
     )
     data = broadcast_pickle(
         lambda file: StatePickler(file).dump(state._export()), source, "elastic.last_commit"

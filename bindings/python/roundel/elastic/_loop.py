@@ -1,4 +1,4 @@
-"""Calls a training function again in each generation of the job, until it has returned in one."""
+"""Calls the training function once in each generation of the job, until it returns."""
 
 import contextlib
 import functools
@@ -24,31 +24,32 @@ from roundel.elastic._state import HostsUpdatedInterrupt, State, commit_lock
 
 T = TypeVar("T")
 
-# A loss may first show as one of these, in NCCL, on a socket or as a rank that hangs.
+# A lost rank may first show up as one of these errors: in NCCL, on a socket, or as a stall.
 _RETRIED_CODES = (DEVICE, SYSTEM, STALLED, None)
-# Those get this many more tries, and as many again after each stretch of commits without one.
+# Such errors are retried this often. The count resets after enough commits without one.
 _MAX_RETRIES = 2
 _COMMITS_TO_RESET_RETRIES = 10
 
-# A framework's way to drop the steps that were under way when a generation ended.
+# Frameworks' callbacks that discard the steps that were in progress when a generation ended.
 abandon_steps: list[Callable[[], None]] = []
-# Its way to make survivors and newcomers agree, whichever parameters each has had in the past.
+# Frameworks' callbacks that make surviving and new workers number their parameters alike.
 renumber_parameters: list[Callable[[], None]] = []
-# ROUNDEL_RESUME is for the first state that this process runs with.
+# ROUNDEL_RESUME applies only to the first state that this process runs with.
 _has_started = False
 
 
 def generation() -> int | None:
-    """How often the membership has changed, or None in a job that is not elastic."""
+    """Return how often the job's membership has changed, or None if the job is not elastic."""
     number = _core.generation()
     return None if number < 0 else number
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
-    """Decorate a training function whose first argument is its `State`.
+    """Make a training function elastic. Its first argument must be a `State`.
 
-    All ranks start from one state. After a loss the function is called again with the state of the
-    last commit, and when ranks come or go by plan, with the state as it is.
+    The state is synchronized across the ranks before the function starts. If a rank is lost, the
+    function is called again with the state of the last commit. If ranks are added or removed on
+    purpose, it is called again with the current state.
     """
 
     @functools.wraps(func)
@@ -61,7 +62,10 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
 
 
 def _gather_statuses(own: RankStatus) -> list[RankStatus]:
-    """A newcomer may still be in `broadcast_parameters`, which it leaves on seeing votes."""
+    """Retry while a new worker is still in `broadcast_parameters`.
+
+    That function returns as soon as it receives a `RankStatus`.
+    """
     while True:
         statuses = allgather_object(own, STATUS_EXCHANGE)
         if all(isinstance(status, RankStatus) for status in statuses):
@@ -84,14 +88,15 @@ class _ElasticLoop:
         self._is_elastic = generation() is not None
         self._was_rank_zero = _core.rank() == 0
         self._writer = _checkpoint.CommitWriter(state)
-        # A newcomer registers the same ones on its way here. The function adds later ones again.
+        # A new worker has registered the same sets by now. The training function adds later ones
+        # again itself.
         self._process_sets = _process_sets.registered()
-        # How the last generation ended here.
+        # How the previous generation ended on this rank.
         self._is_restart = self._has_failed = self._may_skip_sync = False
         self._retries = 0
         self._commits_at_retry = 0
         self._last_size = 0
-        # Whether the ranks' states were not of one shape.
+        # Whether the last `sync` failed because the ranks' states differ in structure.
         self._has_state_mismatch = False
 
     def run(self, train: Callable[[], T]) -> T:
@@ -111,7 +116,8 @@ class _ElasticLoop:
             try:
                 self._begin_generation()
                 result = train()
-                # Or the loss of a rank with a last duty, like saving the model, would go unseen.
+                # Wait for all ranks, so that losing one during a final task, such as saving the
+                # model, is noticed.
                 if self._is_elastic:
                     allgather_object(None, "elastic.finished")
                 return result
@@ -171,11 +177,11 @@ class _ElasticLoop:
         last_size, self._last_size = self._last_size, _core.size()
         statuses = _gather_statuses(own)
         if sum(status.has_failed for status in statuses) < last_size:
-            self._retries = 0  # Whatever it looked like, it was a loss or a planned change.
+            self._retries = 0  # The membership has changed, which explains the error.
         return statuses
 
     def _save_or_restore(self, plan: RecoveryPlan) -> None:
-        """Complete the commit that a loss has cut short, or go back to the one before."""
+        """Finish a commit that a lost rank interrupted, or restore the one before it."""
         state = self._state
         with commit_lock:
             if state._saved_id < state._prepared_id == plan.commit_id:
@@ -186,7 +192,7 @@ class _ElasticLoop:
             state._prepared_id = state._saved_id
 
     def _sync_from(self, source: int, commit_id: CommitId) -> None:
-        """End in a commit, so that a second loss finds the state whole on all ranks or on none."""
+        """Sync, and then commit, so that after another failure all ranks have the state or none."""
         state = self._state
         state._source = source
         try:
@@ -206,7 +212,7 @@ class _ElasticLoop:
             return False
         is_mismatch, self._has_state_mismatch = self._has_state_mismatch, False
         if is_mismatch and self._state._saved_id == CommitId():
-            return False  # A newcomer must not take those who hold the state down with it.
+            return False  # A mismatched new worker fails alone, and the others keep training.
         if code not in _RETRIED_CODES and not is_mismatch:
             return code == PEER_LOST
         commits = self._state._saved_id.commits

@@ -1,4 +1,4 @@
-"""Finds the NaNs that a commit would put in place of good values."""
+"""Finds NaNs that a commit would save over finite values."""
 
 import cmath
 import functools
@@ -18,17 +18,17 @@ class StateArray(NamedTuple):
     name: str
     live: Any
     saved: Any
-    # In a model or an optimizer a NaN is never meant, even if it replaces nothing.
+    # True in a model or an optimizer, where a NaN is an error even if it replaces no value.
     is_trained: bool = False
-    # Only in a trainable weight is an Inf a failure. Elsewhere it may be a mask or a best loss.
+    # True for a trainable weight. Elsewhere an Inf may be intended, as in a mask or a best loss.
     refuses_inf: bool = False
 
 
 class NonFiniteReport(NamedTuple):
     rank: int
-    # Of the array.
+    # The array's name.
     name: str
-    # Which gradient has caused it, if this rank knows.
+    # The gradient that caused it, if this rank knows.
     cause: str
 
 
@@ -41,9 +41,9 @@ def refused_commit_error(problems: Iterable[NonFiniteReport | None]) -> Exceptio
 
 
 class ArrayOps(NamedTuple):
-    # Takes arrays of floats. It is one pass over each, and one wait for each device.
+    # Sums each of the arrays, with one pass over each and one synchronization per device.
     sums: Callable[[Sequence[Any]], Sequence[complex]]
-    # Which elements are NaN, or with `counts_inf` not finite.
+    # Marks the elements that are NaN. If the second argument is true, it also marks Infs.
     mask: Callable[[Any, bool], Any]
 
 
@@ -57,12 +57,15 @@ _NUMPY = ArrayOps(_numpy_sums, lambda array, inf: ~np.isfinite(array) if inf els
 
 @functools.singledispatch
 def array_ops_of(item: Any) -> ArrayOps | None:
-    """None unless it is an array of floats."""
-    return _NUMPY if type(item) is np.ndarray and item.dtype.ops in "fc" else None
+    """Return None unless the item is an array of floats."""
+    return _NUMPY if type(item) is np.ndarray and item.dtype.kind in "fc" else None
 
 
 def arrays_in(name: str, live: Any, saved: Any, is_trained: bool = False) -> Iterator[StateArray]:
-    """The arrays in nested containers and objects. A single number outside a model is a metric."""
+    """Yield the float arrays in nested containers and objects.
+
+    Scalars outside a model are skipped, since they are metrics that may well be NaN.
+    """
     pending, seen = [(name, live, saved)], {}
     while pending:
         name, item, old = pending.pop()
@@ -106,7 +109,7 @@ def _is_newly_non_finite(entry: StateArray, ops: ArrayOps) -> bool:
     if array_ops_of(entry.saved) is not ops:
         return entry.is_trained and bool(ops.mask(entry.live, False).any())
     if entry.saved.shape != entry.live.shape:
-        # It may be a history that has grown by a NaN, so only the loss of every number counts.
+        # It may be a history to which a NaN was appended, so it counts only if all is NaN.
         nans, numbers_before = ops.mask(entry.live, False), ~ops.mask(entry.saved, False)
         return bool(nans.any() if entry.is_trained else nans.all() and numbers_before.any())
     return any(

@@ -1,9 +1,12 @@
-"""Decides which commit a new generation goes on from.
+"""Decides which commit a new generation continues from.
 
-A commit has two phases. A rank *prepares* it by entering `commit()`, and *saves* once it has heard
-that all ranks have. If a loss comes between the two, the rank's live state is still the prepared
-one, so no second copy is needed: the survivors vote, and then all save or all restore. A rank that
-has returned from `commit()` knows that all were prepared, so the commit stands even if it dies.
+A commit has two phases. A rank *prepares* it by entering `commit()`, and *saves* it after learning
+that all ranks have prepared it. If a rank is lost between the phases, each survivor's live state is
+still the prepared one, so no second copy is needed. The survivors exchange their statuses, and then
+either all save or all restore.
+
+If `commit()` has returned on any rank, all ranks had prepared. So that commit holds even if the
+rank is lost.
 """
 
 from collections.abc import Sequence
@@ -11,14 +14,14 @@ from typing import NamedTuple
 
 from roundel.elastic._nan_check import NonFiniteReport
 
-# The name of the collective that opens each generation.
+# The name of the first collective of each generation.
 STATUS_EXCHANGE = "elastic.vote"
 
 
 class CommitId(NamedTuple):
-    """A point in the job's history. That of a worker which has yet to get the state is (0, 0)."""
+    """Identifies a commit. A worker that has not received the state yet has (0, 0)."""
 
-    # Unlike `commits`, it also counts the commit that ends each spreading of the state.
+    # Unlike `commits`, this also counts the internal commit after each `sync`.
     serial: int = 0
     commits: int = 0
 
@@ -29,9 +32,10 @@ class RankStatus(NamedTuple):
     prepared: CommitId
     has_failed: bool
     may_skip_sync: bool
-    # Whether it was rank 0 when it called the function. Only then has it loaded a checkpoint.
+    # Whether it was rank 0 when it called the function. Only that rank may have loaded a
+    # checkpoint.
     was_rank_zero: bool = False
-    # What is not finite in a state that was never committed, and is about to spread as it is.
+    # Set if the state has a NaN, and is about to be synchronized without a commit.
     non_finite: NonFiniteReport | None = None
     # The id in the names of commit files.
     run: str = ""
@@ -39,7 +43,7 @@ class RankStatus(NamedTuple):
 
 class RecoveryPlan(NamedTuple):
     commit_id: CommitId
-    # The lowest rank that has the state of that mark.
+    # The lowest rank that has the state of that commit.
     source: int
     must_restore: bool
     must_sync: bool
@@ -47,7 +51,7 @@ class RecoveryPlan(NamedTuple):
 
 def plan_recovery(statuses: Sequence[RankStatus]) -> RecoveryPlan:
     newest = max(status.saved for status in statuses)
-    # Ranks that are further behind are newcomers, or were in `join` and had yet to get it.
+    # Ranks that are further behind are new, or were in `join` and have not received it yet.
     commit_id = min(status.prepared for status in statuses if status.prepared >= newest)
     holds = [commit_id in (status.saved, status.prepared) for status in statuses]
     has_failed = any(status.has_failed for status in statuses)

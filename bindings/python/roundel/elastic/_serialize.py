@@ -12,15 +12,15 @@ from roundel._collectives.objects import broadcast_pickle
 from roundel._pickling import Pickler
 from roundel.elastic._copies import copy_of
 
-# Objects that both processes have, by a key that both know.
+# Objects that both processes have, by a key that both know. A pickle holds only their keys.
 Shared = Mapping[Any, Any]
-# The only key of a dict that stands for an object with that `state_dict`.
+# An object with a `state_dict` is stored as a dict with this one key.
 _STATE_DICT = "roundel.state_dict"
 
 
 class _OwnGpuPickler(Pickler):
     def reducer_override(self, item: Any) -> Any:
-        # A tensor would otherwise be loaded onto the sender's GPU, which is another rank's there.
+        # By default the tensor would be loaded onto the sender's GPU, which is another rank's.
         if (type(item).__module__, type(item).__name__) == ("torch", "Tensor") and item.is_cuda:
             return operator.methodcaller("cuda"), (item.detach().cpu(),)
         return super().reducer_override(item)
@@ -28,17 +28,20 @@ class _OwnGpuPickler(Pickler):
 
 class StatePickler(_OwnGpuPickler):
     def definition_of(self, script_class: type) -> None:
-        """The program has it. A definition would include all the globals that its methods use."""
+        """Omit it.
+
+        The receiver has the class, and a definition would include the globals it uses.
+        """
 
 
 def broadcast_state(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
-    """As `broadcast_object`, but each rank gets CUDA tensors on its own GPU."""
+    """Like `broadcast_object`, but each rank gets CUDA tensors on its own GPU."""
     data = broadcast_pickle(lambda file: _OwnGpuPickler(file).dump(obj), root_rank, name)
     return obj if _core.rank() == root_rank else pickle.loads(data)
 
 
 def try_dumps(value: Any, shared: Shared) -> bytes | None:
-    """None if it cannot be pickled. What it refers to in `shared` travels as a key."""
+    """Pickle a value, with keys in place of the objects in `shared`. Return None on failure."""
     keys = {id(item): key for key, item in shared.items()}
     pickler = type("Pickler", (StatePickler,), {"persistent_id": lambda _, x: keys.get(id(x))})
     with contextlib.suppress(Exception):
@@ -55,13 +58,14 @@ def loads(data: bytes, shared: Shared) -> Any:
 def dump_attributes(
     owner: object, skipped: Collection[str], copies: Collection[str] = ()
 ) -> dict[str, bytes]:
-    """For a program's own State or handler, whose `save` keeps its copy in unknown attributes.
+    """Pickle the attributes of a user's State or handler, whose `save` may use any of them.
 
-    Those that cannot be pickled, such as a logger, are left out, unless they are known `copies`.
+    An attribute that cannot be pickled, such as a logger, is left out. That is an error only for
+    the `copies`, which `save` is known to assign.
     """
     dumped = {}
     for name, value in list(vars(owner).items()):
-        # It may be the live module or a copy of it. If it is live, `restore` overwrites it.
+        # This may be the live module or a saved copy. If it is live, `restore` overwrites it.
         has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
         if name in skipped or (callable(value) and not has_state and name not in copies):
             continue

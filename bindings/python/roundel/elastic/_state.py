@@ -1,4 +1,4 @@
-"""What a job must not lose, and how it is committed."""
+"""The state of an elastic job, and how it is committed."""
 
 import dataclasses
 import enum
@@ -18,18 +18,21 @@ from roundel.elastic._copies import copy_of, is_array
 from roundel.elastic._recovery import CommitId
 from roundel.elastic._serialize import broadcast_state, dump_attributes, load_attributes
 
-# The values of HostChange. They are bits, and both together mean a mixed change.
+# The bits of HostChange. Both are set if hosts were added and removed.
 _REMOVED, _ADDED = 1, 2
 
-# Guards every state's marks and saved copy, which another thread writes out when the job gives up.
+# Guards every state's commit ids and saved copy, which the checkpoint thread reads.
 commit_lock = threading.RLock()
-# A framework's way to tell why a step was not finite, and whether its weights hold NaNs. That also
-# protects a state whose arrays cannot be inspected, since the program's own `save` copies them.
+# Frameworks' callbacks that return why a step was not finite, and whether the weights hold NaNs.
+# They also protect a state with a user's own `save`, whose arrays cannot be inspected.
 find_non_finite_step: list[Callable[[], tuple[str, bool] | None]] = []
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """The hosts of an elastic job have changed. `skip_sync` says that none was added."""
+    """Raised on all ranks when hosts are added or removed, and caught by `run`.
+
+    `skip_sync` is true if no host was added, so that the state need not be synchronized.
+    """
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)
@@ -37,7 +40,10 @@ class HostsUpdatedInterrupt(RuntimeError):
 
 
 class State:
-    """A subclass supplies `save`, `restore` and `sync`, and may supply `reset`."""
+    """The base class for what an elastic job keeps when its ranks change.
+
+    A subclass implements `save`, `restore` and `sync`, and may implement `reset`.
+    """
 
     def __init__(
         self,
@@ -49,24 +55,25 @@ class State:
         self._reset_callbacks: list[Callable[[], Any]] = []
         self._known_change = 0
         self._saved_id = self._prepared_id = CommitId()
-        # The rank whose state spreads, while `run` is calling `sync`.
+        # The rank to synchronize from, while `run` is calling `sync`.
         self._source: int | None = None
         self._is_running = False
         # The attributes that `save` has been seen to assign.
         self._copies: set[str] = set()
-        # Set by `run` in an elastic job: gives the last commit to the ranks that are in `join`.
+        # Set by `run` in an elastic job. It sends the last commit to the ranks that wait in `join`.
         self._send_to_joined: Callable[[], None] | None = None
-        # The pickled commit that this rank got that way. It is newer than the saved copy.
+        # The pickled commit that this rank received while in `join`. It is newer than the saved
+        # copy.
         self._received: bytes | None = None
-        # Why no more commits can be made, once the last has been written to a file.
+        # Why commits are refused, after the last one has been written to a file.
         self._closing_reason: str | None = None
 
     def save(self) -> None:
-        """Copy the state, without communicating."""
+        """Save a copy of the state in memory, without communicating."""
         raise NotImplementedError
 
     def restore(self) -> None:
-        """Go back to that copy."""
+        """Return to the state that `save` copied last."""
         raise NotImplementedError
 
     def sync(self) -> None:
@@ -74,13 +81,14 @@ class State:
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Adapt to a new rank and size."""
+        """Adapt to a new rank and size, after the job's membership has changed."""
 
     def commit(self) -> None:
-        """Make this the state to go back to after a loss, and let waiting hosts in or out.
+        """Save the state to return to if a rank is lost, and apply pending changes of hosts.
 
-        Every rank calls it, between two steps. Once it has returned on any rank, it is not undone.
-        If a NaN has got into any rank's state, all raise `NonFiniteError` and keep the last commit.
+        Every rank must call it, between two steps. Once it has returned on any rank, the commit is
+        never undone. If any rank's state has gained a NaN, all ranks raise `NonFiniteError` and
+        keep the previous commit.
         """
         problem = self._find_non_finite()
         with commit_lock:
@@ -89,7 +97,8 @@ class State:
             if problem is None:
                 serial, commits = self._saved_id
                 self._prepared_id = CommitId(serial + 1, commits + 1)
-        # A rank that has joined adds zeros. It shares a round of negotiation with the next call.
+        # Count the ranks that have not joined, and those with NaNs. The allreduce is asynchronous,
+        # so that it shares a negotiation round with the host check.
         counts = np.array([1, problem is not None], np.int32)
         handle = _core.submit(ALLREDUCE, counts, counts, None, False, "elastic.commit", 0, Sum)
         interrupt = None
@@ -128,7 +137,7 @@ class State:
         yield from ()
 
     def _export(self) -> dict[str, Any]:
-        """The saved copy, for a file or for another rank. See docs/reference/formats.md."""
+        """Return the saved copy, for a file or for another rank. See docs/reference/formats.md."""
         if not self._has_own_save():
             return {}
         built_in = {*vars(self._built_in_class()()), *self._names()}
@@ -138,9 +147,9 @@ class State:
         return {"attributes": attributes}
 
     def _import(self, exported: dict[str, Any]) -> None:
-        """Make that the live state and the saved copy."""
+        """Make the result of `_export` both the live state and the saved copy."""
         if self._has_own_save():
-            self.save()  # Makes the objects that are to be filled.
+            self.save()  # Creates the objects that `load_attributes` fills.
             load_attributes(self, exported["attributes"])
             self.restore()
         self.save()
@@ -162,35 +171,46 @@ class State:
         return ()
 
     def _track_new_attributes(self) -> None:
-        """Those that the program has assigned since the next method was called become state."""
+        """Add to the state the attributes assigned since the last `_ignore_new_attributes`."""
 
     def _ignore_new_attributes(self) -> None:
-        """What set-up code and reset callbacks have assigned is this worker's own."""
+        """Keep out of the state the attributes that set-up code and reset callbacks assigned."""
 
     def check_host_updates(self) -> None:
-        """Raise `HostsUpdatedInterrupt` on all ranks if ranks are to come or go. All call it."""
+        """Raise `HostsUpdatedInterrupt` on all ranks if ranks are about to be added or removed.
+
+        Every rank must call it. `commit` calls it too.
+        """
         known, self._known_change = self._known_change, 0
         if change := _core.check_hosts(known):
             raise HostsUpdatedInterrupt(skip_sync=change == _REMOVED)
 
     def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
-        """Have the next check regroup all ranks, for hosts removed (1), added (2) or both (3)."""
+        """Make the next `check_host_updates` raise on all ranks.
+
+        `update_res` is 1 if hosts were removed, 2 if hosts were added, and 3 for both.
+        """
         self._known_change |= int(update_res) & (_REMOVED | _ADDED)
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
-        """They run on the survivors in each new generation, and so must not use collectives."""
+        """Add functions to call on the surviving ranks after each change of membership.
+
+        New workers do not call them, so they must not use collectives.
+        """
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
+        """Call `reset`, and then the reset callbacks."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
 
 class ObjectState(State):
-    """Each keyword becomes an attribute, whose value may be anything that can be pickled.
+    """A state of Python objects. Each keyword argument becomes an attribute.
 
-    An attribute that the training function adds is part of the state too, if it holds plain data.
+    The values may be anything that can be pickled. An attribute that the training function adds
+    later is part of the state too, if it holds plain data.
     """
 
     def __init__(
@@ -202,7 +222,8 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         self._declared: list[str] = []
         self._added: list[str] = []
-        # The other attributes, as the training function found them.
+        # The attributes that are not part of the state, as they were when the training function
+        # began.
         self._ignored: dict[str, Any] = {}
         self._saved_state: dict[str, Any] = {}
         for name, value in kwargs.items():
@@ -231,7 +252,8 @@ class ObjectState(State):
         return _is_data(value, set())
 
     def _track_new_attributes(self) -> None:
-        if not self._has_own_save():  # Otherwise they are probably that method's copies.
+        # With a user's own `save`, new attributes are probably its copies.
+        if not self._has_own_save():
             self._added = [
                 name
                 for name, value in self._undeclared().items()
@@ -243,7 +265,7 @@ class ObjectState(State):
         self._ignored = {k: v for k, v in self._undeclared().items() if k not in self._added}
 
     def _keep_only(self, names: Iterable[str]) -> None:
-        """Take back the attributes that another version of the state did not have."""
+        """Remove the attributes that the state being restored or received does not have."""
         kept = list(names)
         self._track_new_attributes()
         for name in set(self._names()).difference(kept):
@@ -253,7 +275,7 @@ class ObjectState(State):
         self._added = [name for name in kept if name not in self._declared]
 
     def _object_names(self) -> list[str]:
-        """The attributes that are not copied as values."""
+        """The attributes that have a handler, and so are not copied as values."""
         return []
 
     def _values(self) -> dict[str, Any]:
@@ -298,12 +320,12 @@ class ObjectState(State):
         options = {"root_rank": self._source} if self._source else {}
         self._track_new_attributes()
         self._assign(self._bcast_object(self._values(), **options))
-        if self._source is None:  # `run` saves only once all ranks have it.
+        if self._source is None:  # Under `run`, it is saved only after all ranks have it.
             self.save()
 
 
 def _is_data(value: Any, seen: set[int]) -> bool:
-    """Unlike a file, a logger or a data loader, it means the same on another rank."""
+    """Whether the value means the same on another rank, unlike a file, logger or data loader."""
     if value is None or isinstance(value, str | bytes | numbers.Number | np.generic | enum.Enum):
         return True
     if is_array(value) or id(value) in seen:

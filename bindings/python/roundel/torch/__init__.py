@@ -28,7 +28,7 @@ from roundel.torch.compression import Compression as Compression
 
 _core.register_gradient_types(_PendingGradient, _ShardedGradient)
 _loader_workers.install()
-_loopback_store.install()  # PyTorch has done it since its release 2.5.
+_loopback_store.install()  # From release 2.5 on, PyTorch has already called it.
 
 HorovodInternalError = _core.RoundelInternalError
 

@@ -1,7 +1,6 @@
 """Keeps a DataLoader's workers alive when a scheduler signals every process of the job.
 
-A worker that dies raises an error in its rank, at whatever line that is on, and so before the rank
-has reached its checkpoint.
+If a worker dies, its rank raises an error at an arbitrary line, before it can write a checkpoint.
 """
 
 import ctypes
@@ -21,7 +20,7 @@ def install() -> None:
 
 
 def _worker_loop(*args: Any, **kwargs: Any) -> None:
-    """It is pickled by name, so a spawned worker comes here too, whatever its script imports."""
+    """It is pickled by name, so a spawned worker runs it whatever its script imports."""
     vars(signal_handling)["_set_worker_signal_handlers"] = _set_handlers
     _torch_worker_loop(*args, **kwargs)
 

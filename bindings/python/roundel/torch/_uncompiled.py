@@ -1,4 +1,4 @@
-"""Keeps torch.compile out of a function or a class's methods, as it is out of C++ code."""
+"""Keeps torch.compile from tracing a function or a class's methods."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ _frames: Any = torch._C._dynamo.eval_frame
 
 
 def uncompiled(code: Code) -> Code:
-    """`torch.compiler.disable` would import the compiler, and slow every call."""
+    """Like `torch.compiler.disable`, which would import the compiler and slow down every call."""
     if isinstance(code, type):
         for name, item in list(vars(code).items()):
             if inspect.isfunction(item):
@@ -26,7 +26,7 @@ def uncompiled(code: Code) -> Code:
 
 
 def _with_tracing_off(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Older releases can skip a function, but not those that it calls."""
+    """Older PyTorch releases can skip a function, but still trace the functions that it calls."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         tracer = _frames.set_eval_frame(None)

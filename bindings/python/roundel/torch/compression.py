@@ -1,4 +1,4 @@
-"""Ways to make gradients smaller on their way between ranks."""
+"""Compressors, which make gradients smaller before they are sent."""
 
 from typing import Any
 
@@ -18,19 +18,21 @@ __all__ = [
 
 
 class Compressor:
-    """The interface. What `compress` returns is reduced, and then given to `decompress`."""
+    """The base class for a compressor of your own."""
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        """Return the tensor to reduce, and a context for `decompress`."""
         raise NotImplementedError
 
     @staticmethod
     def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        """Turn the reduced tensor into the result. `ctx` is the context from `compress`."""
         raise NotImplementedError
 
 
 class NoneCompressor(Compressor):
-    """Leaves tensors as they are."""
+    """Sends tensors uncompressed."""
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
@@ -53,7 +55,7 @@ class _CastCompressor(Compressor):
 
 
 class FP16Compressor(_CastCompressor):
-    """float32 crosses between hosts as float16."""
+    """Sends float32 between hosts as float16."""
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
@@ -61,7 +63,7 @@ class FP16Compressor(_CastCompressor):
 
 
 class BF16Compressor(_CastCompressor):
-    """float32 crosses between hosts as bfloat16."""
+    """Sends float32 between hosts as bfloat16."""
 
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
@@ -69,11 +71,14 @@ class BF16Compressor(_CastCompressor):
 
 
 class Int8Compressor(NoneCompressor):
-    """float32 crosses between hosts in blocks of int8. All of that happens inside the runtime."""
+    """Sends float32 between hosts as blocks of int8.
+
+    The runtime does this, so `compress` and `decompress` leave a tensor unchanged.
+    """
 
 
 class Compression:
-    """The compressors that come with Roundel."""
+    """The built-in compressors, for the `compression` argument."""
 
     none = NoneCompressor
     fp16 = FP16Compressor
@@ -88,7 +93,7 @@ _CASTS: dict[type, int] = {
 
 
 def _native_code(compressor: Any, *tensors: Tensor) -> int | None:
-    """How the runtime can do a compressor's work on its own passes, or None if it cannot."""
+    """Return the code with which the runtime compresses, or None if Python has to do it."""
     if compressor is NoneCompressor:
         return _codes.UNCOMPRESSED
     if compressor is Int8Compressor:

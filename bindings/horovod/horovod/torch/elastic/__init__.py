@@ -1,4 +1,4 @@
-"""Training that goes on when ranks come and go."""
+"""Training that continues as ranks come and go."""
 
 from horovod.torch.elastic import sampler as sampler
 from horovod.torch.elastic import state as state

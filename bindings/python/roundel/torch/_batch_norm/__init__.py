@@ -19,9 +19,10 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class SyncBatchNorm(_BatchNorm, CheckedLayer):
-    """BatchNorm for inputs of shape (N, C, ...), as if the set's batches were one.
+    """Batch normalization whose statistics cover the batches of all ranks in the process set.
 
-    The batches may differ in size, or be empty. On a rank outside the set, the layer is local.
+    Inputs have the shape (N, C, ...). The ranks' batches may differ in size, or be empty. On a rank
+    outside the set, the layer uses only the local batch.
     """
 
     def __init__(
@@ -42,9 +43,9 @@ class SyncBatchNorm(_BatchNorm, CheckedLayer):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: M, process_set: ProcessSet = global_process_set) -> M:
-        """Turn every BatchNorm in `module` into this class, in place, and return `module`.
+        """Turn every BatchNorm layer in `module` into this class, in place, and return `module`.
 
-        The layers keep their parameters, buffers and hooks, so an optimizer may exist already.
+        The layers keep their parameters, buffers and hooks, so an existing optimizer stays valid.
         """
         layers = {name: m for name, m in module.named_modules() if isinstance(m, _BatchNorm)}
         for name, layer in layers.items():
@@ -67,7 +68,7 @@ class SyncBatchNorm(_BatchNorm, CheckedLayer):
         with torch.no_grad():
             gathered = self._gather(_own_statistics(input), self.process_set)
             count, mean, variance = _joint_statistics(gathered)
-            # Reading the count waits for a GPU, so only a rank that cannot know it is enough does.
+            # Reading the count synchronizes with the GPU, so skip it if this rank alone has enough.
             total = 2 if _values_per_channel(input) > 1 else int(count)
             if total == 1:
                 raise ValueError("expected more than 1 value per channel over all ranks")
@@ -117,9 +118,10 @@ def _along_channels(values: Tensor, batch: Tensor) -> Tensor:
 
 
 def _own_statistics(batch: Tensor) -> Tensor:
-    """One row: the count, and each channel's mean and squared deviations, in float32 or wider.
+    """Return one row: the count, each channel's mean, and each channel's sum of squared deviations.
 
-    Sums of squares would cancel wherever the mean is large beside the spread.
+    The dtype is float32 or wider. Plain sums of squares would lose precision wherever the mean is
+    much larger than the standard deviation.
     """
     dtype = torch.promote_types(batch.dtype, torch.float32)
     channels, dimensions = batch.shape[1], _all_but_channels(batch)
@@ -133,7 +135,7 @@ def _own_statistics(batch: Tensor) -> Tensor:
 
 
 def _joint_statistics(gathered: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, and each channel's mean and biased variance."""
+    """Return the count over all ranks, and each channel's mean and biased variance."""
     channels = gathered.shape[1] // 2
     counts, means, squares = torch.split(gathered, [1, channels, channels], dim=1)
     count = counts.sum()
@@ -144,7 +146,7 @@ def _joint_statistics(gathered: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Normalize(torch.autograd.Function):
-    """The input's gradient is that of the sum of all ranks' losses. The parameters' stay local."""
+    """The input gets the gradient of the sum of all ranks' losses. The parameters' stay local."""
 
     @staticmethod
     def forward(

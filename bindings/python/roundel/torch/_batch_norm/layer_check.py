@@ -1,9 +1,9 @@
 """Checks that the ranks which exchange batch statistics are all running the same layer.
 
-No local name for a layer is the same on all ranks: one rank may have built more models, wrapped
-its model, or replaced it by a copy. So the ranks give a layer a random id when they first run it
-together, and send that with its statistics. Only if the ids differ, or a rank has none, do they
-compare where their layers are in their models.
+A layer has no local name that is the same on all ranks: one rank may have built more models,
+wrapped its model, or replaced it with a copy. So the ranks give a layer a random id when they first
+run it together, and send that id with its statistics. If the ids differ, or a rank has none, they
+compare the layers' paths in their models.
 """
 
 import gc
@@ -23,7 +23,7 @@ from roundel._process_sets import ProcessSet
 from roundel.torch._collectives.tensors import collectives
 from roundel.torch._uncompiled import uncompiled
 
-# Ids travel as row counts, so a rank that has joined gives 0.
+# Ids are sent as row counts, so a rank that has joined has the id 0.
 _JOINED, _NO_ID = 0, 1
 _ID_LIMIT = 2**40
 _OUTSIDE = frozenset({""})
@@ -31,7 +31,7 @@ _serials = itertools.count(1)
 
 
 class _Serial(int):
-    """Orders the layers that one process has made. It is 0 for a layer that was unpickled."""
+    """The order in which this process created its layers. It is 0 for an unpickled layer."""
 
     def __deepcopy__(self, _memo: Any) -> "_Serial":
         return _Serial(next(_serials))
@@ -47,13 +47,14 @@ class CheckedLayer(nn.Module):
     _serial: int = 0
 
     def _assign_serial(self) -> None:
-        """A subclass calls this when it is made."""
+        """A subclass calls this from its constructor."""
         self._serial = _Serial(next(_serials))
 
     def _gather(self, own: Tensor, process_set: ProcessSet) -> Tensor:
-        """All members' rows. If they run different layers, it raises on all of them."""
+        """Allgather the statistics. All members raise if they are running different layers."""
         info = _infos.get(self)
-        # An id travels as a number of empty rows, which the host learns without waiting for a GPU.
+        # The id is sent as a number of empty rows, which the host learns without a GPU
+        # synchronization.
         tensors = own, own.new_empty(_NO_ID if info is None else info.id, 0)
         (gathered, _), (_, ids) = collectives.by_rows(
             ALLGATHER, tensors, True, "sync_batch_norm", process_set, with_splits=True
@@ -63,7 +64,10 @@ class CheckedLayer(nn.Module):
         return cast(Tensor, gathered)
 
     def _agreed_name(self) -> str:
-        """After `_gather`, it is the same on all members, and no other layer has it."""
+        """Return a name that is unique to this layer and equal on all members.
+
+        Call `_gather` first.
+        """
         return _infos[self].name
 
 
@@ -71,9 +75,9 @@ class CheckedLayer(nn.Module):
 class _LayerInfo:
     serial: int
     width: int
-    # The layer's names in the outermost modules that hold it, or `_OUTSIDE` if none does.
+    # The layer's paths in the root modules that contain it, or `_OUTSIDE` if there is none.
     paths: frozenset[str] = frozenset()
-    # The names of all layers in each of those modules.
+    # The paths of all layers in each of those modules.
     models: tuple[frozenset[str], ...] = ()
     id: int = _NO_ID
     name: str = ""
@@ -83,9 +87,10 @@ class _LayerIdentity(NamedTuple):
     """What a rank tells the others about its layer."""
 
     paths: frozenset[str]
-    # The names of the other layers in its models. Sent only if the ranks seem to disagree.
+    # The paths of the other layers in its models. Sent only if the ranks seem to disagree.
     others: frozenset[str]
-    # For layers that their paths do not tell apart: (which of them in order of creation, how many).
+    # Among the layers with the same paths: this one's position in order of creation, and their
+    # count.
     order: tuple[int, int] | None
     is_new: bool
     proposed_id: int
@@ -98,8 +103,8 @@ class _LayerIdentity(NamedTuple):
         return f"{text} (number {self.order[0]} of {self.order[1]} alike, in order of creation)"
 
 
-# Not on the layers, so that a copy starts without an id.
-_infos: "weakref.WeakKeyDictionary[nn.Module, _Record]" = weakref.WeakKeyDictionary()
+# Kept outside the layers, so that a copy of a layer starts without an id.
+_infos: "weakref.WeakKeyDictionary[nn.Module, _LayerInfo]" = weakref.WeakKeyDictionary()
 
 
 def _agree_on_id(layer: nn.Module, process_set: ProcessSet) -> None:
@@ -116,10 +121,13 @@ def _agree_on_id(layer: nn.Module, process_set: ProcessSet) -> None:
 
 
 def _find_layers(wanted: Any) -> None:
-    """Record the paths of all layers at once. A module has no reference to those that hold it."""
-    # Not `isinstance`, which a proxy would pass on to an object that may be gone.
+    """Record the paths of all layers.
+
+    This searches the heap, as modules do not know their parents.
+    """
+    # Not `isinstance`, which a weak proxy would forward to an object that may be gone.
     found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    # Another thread may be half way through making a module.
+    # Another thread may be halfway through constructing a module.
     modules = [module for module in found if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in _children(module).values()}
     occurrences: dict[Any, list[tuple[str, frozenset[str]]]] = {wanted: []}
@@ -143,7 +151,7 @@ def _children(module: nn.Module) -> dict[str, nn.Module]:
 def _layers_in(
     module: nn.Module, path: tuple[str, ...], ancestors: tuple[int, ...]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """`named_modules` would give a shared layer only one of its paths, or never leave a cycle."""
+    """`named_modules` would give a shared layer only one path, or loop forever on a cycle."""
     if isinstance(module, CheckedLayer) and "num_features" in vars(module):
         yield ".".join(path), module
     if id(module) not in ancestors:
@@ -154,10 +162,10 @@ def _layers_in(
 def _gather_identities(
     layer: nn.Module, process_set: ProcessSet, with_others: bool
 ) -> dict[int, _LayerIdentity]:
-    """By rank, without those that have joined."""
+    """Return the members' identities by rank, without the ranks that have joined."""
     info = _infos[layer]
     others = frozenset().union(*info.models if with_others else ()) - info.paths
-    # Not from `random`, whose sequence is the program's.
+    # Not from `random`, since that would advance the program's generator.
     proposed_id = _NO_ID + 1 + secrets.randbelow(_ID_LIMIT)
     own = _LayerIdentity(info.paths, others, _order_of(info), info.id == _NO_ID, proposed_id)
     answers = allgather_object(own, "sync_batch_norm.layer", process_set)
@@ -166,7 +174,7 @@ def _gather_identities(
 
 
 def _order_of(info: _LayerInfo) -> tuple[int, int] | None:
-    # A layer of a model that has never run may belong to a copy that only this rank has.
+    # Ignore layers that have never run, since they may belong to a copy that only this rank has.
     serials = [
         other.serial
         for other in list(_infos.values())
@@ -190,11 +198,11 @@ def _refuse_different_layers(identities: dict[int, _LayerIdentity]) -> None:
 
 
 def _are_different(left: _LayerIdentity, right: _LayerIdentity) -> bool:
-    """Only on evidence: paths also differ if one rank has put its model inside another module."""
+    """True only on clear evidence, since paths also differ if one rank has wrapped its model."""
     if left.paths.isdisjoint(right.paths):
         return bool(left.paths & right.others and right.paths & left.others)
     if left.order is None or right.order is None:
         return False
     if left.is_new != right.is_new and left.paths != _OUTSIDE:
-        return False  # One rank has replaced a model by a copy, which changes the order there.
+        return False  # One rank has replaced a model with a copy, which changes its order.
     return left.order[1] == right.order[1] and left.order[0] != right.order[0]

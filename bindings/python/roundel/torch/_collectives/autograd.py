@@ -1,6 +1,7 @@
-"""The blocking, out-of-place collectives, through which gradients flow.
+"""The blocking, out-of-place collectives, which are differentiable.
 
-The gradients are Horovod's, except that those through Min, Max and Product are the derivatives.
+The gradients are the same as in Horovod, except for Min, Max and Product, which get their true
+derivatives.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +23,7 @@ from roundel.torch.compression import Compression, _check_compressor, _native_co
 
 Tensors = tuple[Tensor, ...]
 Forward = Callable[[Tensors], Sequence[Tensor]]
-# Takes the outputs' gradients, and then the inputs if they were saved.
+# Takes the outputs' gradients, followed by the inputs if they were saved.
 Backward = Callable[..., Sequence[Tensor | None]]
 
 _AUTOGRAD = Autograd(collectives, torch.is_grad_enabled, Compression.none)
@@ -70,7 +71,7 @@ def _reduce(
     prescale: float,
     postscale: float,
 ) -> list[Tensor]:
-    """An allreduce or a reducescatter."""
+    """Run a differentiable allreduce or reducescatter."""
     code = _native_code(compression, *tensors)
     is_linear = type(op) is not int or op not in (Min, Max, Product)
 
@@ -107,7 +108,7 @@ def _reduce(
 
 
 def _pad_shard(shard: Tensor, rows: int, process_set: ProcessSet) -> Tensor:
-    """This rank's share of a reducescatter, with zeros for the other ranks' rows."""
+    """Pad this rank's output of a reducescatter with zeros for the other ranks' rows."""
     rank, size = rank_and_size_in(process_set)
     before = rank * (rows // size) + min(rank, rows % size)
     return functional.pad(shard, (*[0, 0] * (shard.dim() - 1), before, rows - before - len(shard)))
@@ -124,9 +125,9 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    """`allreduce` for tensors that are matched and completed together."""
-    arithmetic = resolve_op(average, op), prescale_factor, postscale_factor
-    return _reduce(codes.ALLREDUCE, tuple(tensors), compression, name, process_set, *arithmetic)
+    """Run `allreduce` on several tensors as one operation. It is differentiable."""
+    reduction = resolve_op(average, op), prescale_factor, postscale_factor
+    return _reduce(codes.ALLREDUCE, tuple(tensors), compression, name, process_set, *reduction)
 
 
 @fast_path(codes.ALLREDUCE, _AUTOGRAD)
@@ -140,7 +141,11 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """The reduction of all ranks' tensors: their average, unless `op` says otherwise."""
+    """Return the reduction of all ranks' tensors. It is differentiable.
+
+    The default `op` is `Average`, and `average` is a deprecated way to choose it or `Sum`. The
+    inputs are multiplied by `prescale_factor`, and the result by `postscale_factor`.
+    """
     op = resolve_op(average, op)
     return grouped_allreduce(
         (tensor,), None, name, compression, op, prescale_factor, postscale_factor, process_set
@@ -157,7 +162,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
-    """`reducescatter` for tensors that are matched and completed together."""
+    """Run `reducescatter` on several tensors as one operation. It is differentiable."""
     arguments = name, process_set, op, prescale_factor, postscale_factor
     return _reduce(codes.REDUCESCATTER, tuple(tensors), compression, *arguments)
 
@@ -172,7 +177,10 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """This rank's share of the reduction's rows. Low ranks get the odd ones."""
+    """Reduce all ranks' tensors, and return this rank's share of the rows. It is differentiable.
+
+    If the rows do not divide evenly, the lowest ranks get one more each.
+    """
     return grouped_reducescatter(
         (tensor,), name, compression, op, process_set, prescale_factor, postscale_factor
     )[0]
@@ -182,7 +190,7 @@ def reducescatter(
 def grouped_allgather(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensors:
-    """`allgather` for tensors that are matched and completed together."""
+    """Run `allgather` on several tensors as one operation. It is differentiable."""
     own_rows: list[tuple[slice, torch.Size]] = []
 
     def forward(inputs: Tensors) -> Tensors:
@@ -207,7 +215,10 @@ def grouped_allgather(
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """All ranks' rows, in rank order. Their numbers may differ."""
+    """Concatenate all ranks' tensors in rank order. It is differentiable.
+
+    The tensors may differ in their first dimension, along which they are concatenated.
+    """
     return grouped_allgather((tensor,), name, process_set)[0]
 
 
@@ -218,7 +229,7 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """A copy of the root's tensor."""
+    """Return a copy of the root's tensor. It is differentiable."""
 
     def forward(inputs: Tensors) -> Tensors:
         return (collectives.broadcast(inputs[0], root_rank, name, process_set),)
@@ -237,7 +248,11 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send `splits[i]` rows to member i. With splits, also return how many came from each."""
+    """Send `splits[i]` rows to the set's i-th rank, and return the rows received.
+
+    Without `splits`, the rows are divided evenly. With them, the result is a pair: the rows, and
+    how many came from each rank. It is differentiable.
+    """
     if isinstance(tensor, Tensor) and not _needs_gradient(tensor):
         return collectives.alltoall(tensor, splits, name, process_set)
     sent = split_list(splits)

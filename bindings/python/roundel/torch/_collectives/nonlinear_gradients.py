@@ -1,7 +1,7 @@
 """The gradients through Min, Max and Product, which depend on all ranks' inputs.
 
-They are found with reductions, so the memory does not grow with the number of ranks, and a rank
-that has joined contributes nothing. The forward result is not used: it may have been scaled,
+They are computed with reductions, so memory does not grow with the number of ranks, and a rank that
+has joined contributes nothing. The forward result is not used, since it may have been scaled,
 compressed or overwritten.
 """
 
@@ -24,8 +24,8 @@ def input_gradients(
     prescale: float,
     postscale: float,
 ) -> list[Tensor | None]:
-    """The derivatives of the sum of the ranks' losses, given this rank's incoming gradients."""
-    # By dtype, since the ranks need not agree on which inputs require a gradient.
+    """Return the gradients of the sum of all ranks' losses, given this rank's output gradients."""
+    # Chosen by dtype, since the ranks need not agree on which inputs require a gradient.
     chosen = [index for index, tensor in enumerate(inputs) if tensor.is_floating_point()]
     own = [_widen(inputs[index]) for index in chosen]
     totals = allreduce([_widen(gradients[index]) for index in chosen], Sum)
@@ -40,7 +40,7 @@ def input_gradients(
 
 
 def _widen(tensor: Tensor) -> Tensor:
-    """Ranks are counted in this dtype, and bfloat16 counts only to 256."""
+    """Ranks are counted in this dtype, and bfloat16 is exact only up to 256."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -55,7 +55,7 @@ def _products_of_others(allreduce: Allreduce, inputs: list[Tensor]) -> list[Tens
     """Zeros cannot be divided out of a product, so they are left out of it and counted."""
     are_zero = [(tensor == 0).to(tensor.dtype) for tensor in inputs]
     nonzeros = [tensor.masked_fill(tensor == 0, 1) for tensor in inputs]
-    # Always 0, but where one other rank has a zero, the second derivative flows through it.
+    # These are always 0, but carry the second derivative where exactly one other rank has a zero.
     zeros = [tensor.masked_fill(tensor != 0, 0) for tensor in inputs]
     products = allreduce(nonzeros, Product)
     counts, sums = allreduce(are_zero, Sum), allreduce(zeros, Sum)

@@ -1,4 +1,4 @@
-"""Sums of sparse tensors, which travel as their indices and values."""
+"""Allreduce of sparse tensors, by an allgather of their indices and values."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,10 @@ def sparse_zeros(like: Tensor, sparse_dim: int, device: torch.device) -> Tensor:
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
-    """Start the sum or average of sparse COO tensors. Call what it returns for the result."""
+    """Start an allreduce of a sparse COO tensor, with `Sum` or `Average`.
+
+    Returns a function that waits for the result and returns it.
+    """
     if not isinstance(tensor, Tensor) or not tensor.is_sparse:
         raise ValueError("sparse_allreduce_async needs a sparse COO tensor")
     if op not in (Average, Sum):
@@ -37,7 +40,8 @@ def sparse_allreduce_async(
             if op == Average:
                 values = (values / size).to(values.dtype)
             joined = torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=False)
-            # A GPU would add repeated indices in any order, and the replicas would drift apart.
+            # Coalesce, or a GPU would add repeated indices in any order and the replicas would
+            # diverge.
             results.append(joined.coalesce())
         return results[0]
 

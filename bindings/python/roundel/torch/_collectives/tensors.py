@@ -1,4 +1,4 @@
-"""How the collectives make and read PyTorch's tensors."""
+"""How the collectives read and allocate PyTorch's tensors."""
 
 import functools
 from typing import Any
@@ -21,10 +21,10 @@ class _Torch(Collectives[Tensor]):
         return tensor.resolve_conj().resolve_neg()
 
     def empty(self, like: Tensor, shape: list[int]) -> Tensor:
-        return like.new_empty(*shape)  # PyTorch parses integers far quicker than a sequence.
+        return like.new_empty(*shape)  # PyTorch parses integers much faster than a sequence.
 
     def adopt(self, output: Tensor) -> Tensor:
-        # On a GPU, only memory from PyTorch's own allocator follows record_stream.
+        # On a GPU, `record_stream` protects only memory from PyTorch's own allocator.
         return output.clone() if output.is_cuda else output
 
     def row_counts(self, counts: list[int]) -> Tensor:
@@ -33,7 +33,10 @@ class _Torch(Collectives[Tensor]):
 
 
 def refuse_sharing_in_flight() -> None:
-    """`share_memory_()` and a `multiprocessing.Queue` both go through one of these methods."""
+    """Forbid moving a tensor to shared memory while an operation uses it.
+
+    `share_memory_()` and `multiprocessing.Queue` both call one of the patched methods.
+    """
     for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
         setattr(torch.UntypedStorage, name, _unless_in_flight(getattr(torch.UntypedStorage, name)))
 

@@ -1,4 +1,4 @@
-"""The optimizer for Adasum, in which each rank steps by itself and the steps are combined."""
+"""The optimizer for Adasum, in which each rank steps locally and the steps are combined."""
 
 import contextlib
 from collections.abc import Callable
@@ -16,33 +16,34 @@ from roundel.torch._reducer.synchronizer import GradientSynchronizer
 class AdasumMixin(OptimizerMixin):
     _synchronizer: GradientSynchronizer
     _parameter_names: dict[Tensor, str]
-    # For each parameter, a tensor on the same memory. The reducer takes its `.grad`, which is the
-    # change that this rank's step has made.
+    # For each parameter, an alias whose `.grad` holds the change that this rank's step made. The
+    # reducer reduces that instead of the gradient.
     _deltas: dict[Tensor, Tensor]
     _is_stepping = False
 
-    # With this, a GradScaler always calls `step`. It would skip that on the ranks that overflowed.
+    # Makes a GradScaler always call `step`. It would otherwise skip it on the ranks that
+    # overflowed.
     _step_supports_amp_scaling = property(
         lambda self: True, OptimizerMixin._set_supports_amp_scaling
     )
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """It changes nothing, since every backward pass is local."""
+        """Has no effect, since every backward pass is local."""
         self.backward_passes_per_step = arguments.check_passes(passes)
 
     def set_batch_weight(self, items: Any) -> None:
-        """An error, since gradients are never reduced."""
+        """Raises, since gradients are never reduced."""
         raise ValueError("set_batch_weight needs op=Average, since its result is a mean")
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """It changes nothing, since every backward pass is local."""
+        """Has no effect, since every backward pass is local."""
         return contextlib.nullcontext()
 
     def synchronize(self) -> None:
-        """It does nothing, since gradients are never reduced."""
+        """Has no effect, since gradients are never reduced."""
 
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
-        """An error, unless this rank is alone."""
+        """Raises, unless this rank has no peers."""
         if self._has_peers():
             raise AssertionError(
                 "with op=Adasum, step() must synchronize, as it combines the steps"
@@ -50,7 +51,7 @@ class AdasumMixin(OptimizerMixin):
         return contextlib.nullcontext()
 
     def _renumber_parameters(self) -> None:
-        """The next step attaches them again."""
+        """Unregister the deltas. The next step registers them again."""
         self._synchronizer.renumber([])
         for delta in self._deltas.values():
             del self._synchronizer.names[delta]
@@ -66,7 +67,7 @@ class AdasumMixin(OptimizerMixin):
         starts = {p: p.detach().clone() for p in self._trained()} if self._has_peers() else {}
         self._is_stepping = True
         try:
-            result = self._step_alone(lambda: step(*args, **kwargs))
+            result = self._step_locally(lambda: step(*args, **kwargs))
         finally:
             self._is_stepping = False
         if self._synchronizer.is_active:
@@ -85,8 +86,8 @@ class AdasumMixin(OptimizerMixin):
                     trained.append(parameter)
         return trained
 
-    def _step_alone(self, step: Callable[[], Any]) -> Any:
-        """Step, and do what a GradScaler has left to an optimizer that cannot do it itself."""
+    def _step_locally(self, step: Callable[[], Any]) -> Any:
+        """Step. For a GradScaler, also unscale or skip if the wrapped optimizer cannot do that."""
         if "found_inf" not in vars(self) or self._plain_supports_amp_scaling():
             return step()
         found_inf, scale = vars(self)["found_inf"], vars(self)["grad_scale"]
@@ -99,8 +100,11 @@ class AdasumMixin(OptimizerMixin):
         return step()
 
     def _combine(self, starts: dict[Tensor, Tensor]) -> None:
-        """Replace each parameter's own step by all ranks'. After an error, none has moved."""
-        while starts:  # Each change takes a start's room.
+        """Replace each parameter's local step with the combined step.
+
+        After an error, all parameters have their values from before the step.
+        """
+        while starts:  # Popping frees each start as its delta is allocated.
             parameter, start = starts.popitem()
             if parameter not in self._deltas:
                 self._deltas[parameter] = parameter.detach()

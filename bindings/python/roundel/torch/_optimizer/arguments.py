@@ -29,8 +29,8 @@ def check_skips(limit: Any, op: int) -> int:
         )
     if limit and op == Adasum:
         raise ValueError(
-            "skip_nonfinite cannot be used with op=Adasum, where each rank has stepped before any "
-            "hears from another; use a GradScaler, or ROUNDEL_CHECK_FINITE"
+            "skip_nonfinite cannot be used with op=Adasum, where each rank steps before the ranks "
+            "communicate; use a GradScaler, or ROUNDEL_CHECK_FINITE"
         )
     return operator.index(limit)
 

@@ -28,8 +28,8 @@ from roundel.torch._uncompiled import uncompiled
 from roundel.torch.compression import Compression
 
 
-class _Skip(Exception):
-    """Leaves a step, even from inside its closure. The argument is what `step` returns."""
+class _SkipStep(Exception):
+    """Aborts a step, even from inside its closure. The argument is what `step` returns."""
 
 
 class DistributedMixin(OptimizerMixin):
@@ -39,13 +39,14 @@ class DistributedMixin(OptimizerMixin):
     _skipper: NonFiniteSkipper | None
     _skips_synchronize = False
     _is_stepping = False
-    # Set if a GradScaler's step has finished the gradients already: whether to skip them.
+    # Whether to skip the step, if `GradScaler.step` has already finished the gradients.
     _skips_scaled_step: bool | None = None
-    # The last GradScaler to have called it.
+    # A weak reference to the last GradScaler that stepped this optimizer.
     _scaler: Callable[[], Any] | None = None
 
     @property
     def backward_passes_per_step(self) -> int:
+        """The number of backward passes in each step. It can be assigned."""
         return self._synchronizer.client.passes_per_step
 
     @backward_passes_per_step.setter
@@ -54,38 +55,43 @@ class DistributedMixin(OptimizerMixin):
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps `skip_nonfinite` has skipped so far."""
+        """The number of steps that `skip_nonfinite` has skipped so far."""
         return self._skipper.skipped if self._skipper else 0
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """Keep the first `passes - 1` backward passes of each step local."""
+        """Accumulate the first `passes - 1` backward passes of each step without communicating."""
         self._synchronizer.client.configure(passes_per_step=arguments.check_passes(passes))
 
     def set_batch_weight(self, items: float | Tensor) -> None:
-        """Declare that the loss of the next backward pass is a mean over that many items.
+        """Declare that the loss of the next backward pass is a mean over `items` items.
 
-        The gradient is then the mean over all items, of all ranks and of all passes of the step.
+        The reduced gradient is then the mean over the items of all ranks and of all the step's
+        passes.
         """
         if self._synchronizer.client.op != Average:
             raise ValueError("set_batch_weight needs op=Average, since its result is a mean")
         self._synchronizer.set_batch_weight(items)
 
     def set_loss_scale(self, scale: Any) -> None:
-        """Tell `Compression.int8` what the loss is multiplied by: a number, or a GradScaler's."""
+        """Tell `Compression.int8` the loss scale, as a number or as a `GradScaler`."""
         is_scaler = hasattr(scale, "get_scale")
         if not is_scaler and not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
             raise ValueError(f"the loss scale must be positive, or a GradScaler, not {scale!r}")
         self._synchronizer.client.follow_loss_scale(scale.get_scale if is_scaler else lambda: scale)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The plain optimizer's state, and with `Compression.int8` this rank's residuals."""
+        """Return the optimizer's state, with this rank's residuals of `Compression.int8`."""
         state = super().state_dict(*args, **kwargs)
         if self._synchronizer.client.compression is Compression.int8:
             state[STATE_KEY] = residuals.save(self._synchronizer.client, self._parameters())
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """Residuals start from zero, unless this rank has saved them, on the same layout."""
+        """Load the state.
+
+        Residuals of `Compression.int8` are loaded only if this same rank saved them, in a job with
+        the same topology. Otherwise they start from zero.
+        """
         has_residuals = self._synchronizer.client.compression is Compression.int8
         if has_residuals:
             residuals.check_version(state_dict.get(STATE_KEY))
@@ -98,7 +104,7 @@ class DistributedMixin(OptimizerMixin):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in this context add to the gradients without communicating."""
+        """Return a context in which backward passes accumulate without communicating."""
         clients = self._synchronizer.all_clients()
         for client in clients:
             client.configure(no_sync_depth=client.no_sync_depth + 1)
@@ -110,7 +116,7 @@ class DistributedMixin(OptimizerMixin):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """`step()` in this context does not call `synchronize()`."""
+        """Return a context in which `step()` does not call `synchronize()`."""
         before, self._skips_synchronize = self._skips_synchronize, True
         try:
             yield
@@ -130,7 +136,7 @@ class DistributedMixin(OptimizerMixin):
         super().zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, on every rank."""
+        """Add a group of parameters. Every rank of the process set must call it."""
         super().add_param_group(param_group)
         self._synchronizer.register_new_parameters(self.param_groups)
 
@@ -150,19 +156,19 @@ class DistributedMixin(OptimizerMixin):
         self._is_stepping = True
         try:
             if must_skip:
-                raise _Skip(None)
+                raise _SkipStep(None)
             result = step(*args, **kwargs)
-        except _Skip as skip:
+        except _SkipStep as skip:
             self._end_step(is_taken=False)
             return skip.args[0]
         finally:
             self._is_stepping = False
-        # A scaler leaves it to a fused optimizer to skip the step. Asking waits for a GPU.
-        is_skipped_by_scaler = self._synchronizer.client.keeps_residuals and vars(self).get(
-            "found_inf"
-        )
+        # A GradScaler lets a fused optimizer skip the step itself. Only residuals need to know, and
+        # reading the flag synchronizes with the GPU.
+        keeps_residuals = self._synchronizer.client.keeps_residuals
+        is_skipped_by_scaler = keeps_residuals and vars(self).get("found_inf")
         if self._skipper:
-            self._skipper.in_a_row = 0
+            self._skipper.consecutive = 0
         self._end_step(is_taken=not is_skipped_by_scaler)
         return result
 
@@ -171,21 +177,17 @@ class DistributedMixin(OptimizerMixin):
 
     @uncompiled
     def _finish_gradients(self, scaled: ScalerStep | None) -> bool:
-        """Returns whether the step is to be skipped."""
-        synchronizer, has_overflowed = self._synchronizer, False
+        """Synchronize, and return whether to skip the step."""
+        client, has_overflowed = self._synchronizer.client, False
         if self._skips_synchronize:
-            synchronizer.skip_synchronize()
+            self._synchronizer.skip_synchronize()
             return self._is_not_finite(scaled)
-        # A rank that has skipped the pass may not call the scaler, so it gets unscaled gradients.
-        if (
-            scaled
-            and not synchronizer.client.are_ranks_in_step
-            and not synchronizer.client.is_sharded
-        ):
+        # A rank that skipped the pass may not call the scaler, so it must get unscaled gradients.
+        if scaled and not client.are_ranks_in_step and not client.is_sharded:
             scaled.unscale()
         source = self._synchronize(is_step=True)
-        if source is not None and not synchronizer.client.is_sharded:
-            has_overflowed = share_overflow(scaled, source, synchronizer.client.process_set)
+        if source is not None and not client.is_sharded:
+            has_overflowed = share_overflow(scaled, source, client.process_set)
         return self._is_not_finite(scaled) or has_overflowed
 
     def _is_not_finite(self, scaled: ScalerStep | None) -> bool:
@@ -204,7 +206,7 @@ class DistributedMixin(OptimizerMixin):
 
     def _on_scaler_step(self) -> bool:
         is_fused = self._plain_supports_amp_scaling()
-        # A GradScaler tells an optimizer nothing of itself, but it is the caller.
+        # A GradScaler does not pass itself to the optimizer, so find it in the caller's frame.
         scaled = ScalerStep.running_in(sys._getframe(1))
         if scaled is None:
             return is_fused
@@ -220,7 +222,7 @@ class DistributedMixin(OptimizerMixin):
             self._skips_scaled_step = must_skip
         return is_fused
 
-    # GradScaler.step reads this first. It is the only sign of a scaler, which may skip `step`.
+    # `GradScaler.step` reads this first. There is no other hook, since it may skip `step`.
     _step_supports_amp_scaling = property(_on_scaler_step, OptimizerMixin._set_supports_amp_scaling)
 
     def _evaluate(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -234,17 +236,17 @@ class DistributedMixin(OptimizerMixin):
         if self._reduces_loss() and not self._skips_synchronize and self._synchronizer.is_active:
             loss = _reduce_loss(loss, weight, self._synchronizer.client)
         if must_skip:
-            raise _Skip(loss)
+            raise _SkipStep(loss)
         return loss
 
     def _reduces_loss(self) -> bool:
-        """A closure's loss is reduced too, or line searches would make the replicas diverge."""
+        """Whether to reduce a closure's loss. Without that, line searches make replicas diverge."""
         return True
 
 
 def _reduce_loss(loss: Any, weight: Tensor, client: ReducerClient) -> Any:
     def reduce(tensors: Any, name: str, op: int) -> None:
-        # It is the gradients that are judged. A line search may well meet an infinite loss.
+        # Only gradients are checked for being finite. A line search may try an infinite loss.
         where = f"optimizer.{name}", id_of(client.process_set)
         _core.submit(ALLREDUCE, tensors, tensors, None, True, *where, op, on_non_finite=IGNORE)
 

@@ -16,6 +16,7 @@ from roundel.torch._optimizer.mixin import add_mixin
 from roundel.torch._optimizer.skip_nonfinite import NonFiniteSkipper
 from roundel.torch._reducer.client import ReducerClient
 from roundel.torch._reducer.reducers import reducer_of
+from roundel.torch._reducer.registry import parameters_of
 from roundel.torch._reducer.synchronizer import GradientSynchronizer
 from roundel.torch.compression import Compression
 
@@ -35,19 +36,27 @@ def DistributedOptimizer(
     sync: Literal["backward", "step"] = "backward",
     skip_nonfinite: int = 0,
 ) -> Any:
-    """Make `optimizer` reduce its gradients over the ranks during the backward pass, and return it.
+    """Make `optimizer` reduce its gradients across the ranks during the backward pass.
 
-    With `sync="backward"` they are reduced when `backward()` returns; with `sync="step"`, only
-    once `step()` or `synchronize()` has been called. Every rank of the process set must wrap the
-    same optimizers in the same order.
+    It changes the optimizer in place, and returns it. Every rank of the process set must wrap the
+    same optimizers in the same order. `named_parameters` gives the names that errors and timelines
+    use.
 
-    With `skip_nonfinite=N`, all ranks skip a step whose gradients hold a NaN or Inf, and the N-th
-    such step in a row raises `NonFiniteError`. With `op=Adasum`, each rank steps on its own
-    gradients, and the steps are combined.
+    With `sync="backward"`, the gradients are reduced by the time `backward()` returns. With
+    `sync="step"`, `step()` or `synchronize()` waits for them. The first `backward_passes_per_step -
+    1` passes of each step accumulate locally.
+
+    With `op=Adasum`, each rank steps on its own gradients, and the steps are combined. With
+    `skip_nonfinite=N`, all ranks skip a step whose gradients hold a NaN or Inf, and the N-th such
+    step in a row raises `NonFiniteError`.
+
+    The gradients are divided by `gradient_predivide_factor` before averaging, and multiplied by it
+    afterwards. `groups` replaces the buckets with lists of parameters, or with that many lists;
+    `num_groups` is its deprecated name. `sparse_as_dense` makes sparse gradients dense.
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    # Not by its class, which the copy that the `horovod` alias passes has lost.
+    # Not checked by class, since the `horovod` alias passes a copy with the plain class.
     if getattr(vars(optimizer).get("_client"), "is_sharded", False):
         raise ValueError(
             "the optimizer is a ShardedOptimizer, which already reduces its gradients and holds "
@@ -58,8 +67,7 @@ def DistributedOptimizer(
     passes = arguments.check_passes(backward_passes_per_step)
     skips = arguments.check_skips(skip_nonfinite, op)
     names = arguments.check_names(named_parameters, optimizer.param_groups)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    buckets = arguments.check_groups(groups, num_groups, parameters)
+    buckets = arguments.check_groups(groups, num_groups, parameters_of(optimizer.param_groups))
 
     predivide, waits = gradient_predivide_factor, sync == "backward"
     name = reducer_of(process_set).name_optimizer()

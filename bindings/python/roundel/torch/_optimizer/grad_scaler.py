@@ -1,4 +1,4 @@
-"""Keeps the ranks' `GradScaler`s in step, when some ranks have skipped a backward pass."""
+"""Keeps the ranks' `GradScaler`s consistent when some ranks have skipped a backward pass."""
 
 from types import FrameType
 from typing import Any, Optional
@@ -11,7 +11,7 @@ from roundel._process_sets import ProcessSet
 
 
 class ScalerStep:
-    """A call of `scaler.step(optimizer)` that has yet to look at the gradients."""
+    """A call of `scaler.step(optimizer)` that has not checked the gradients yet."""
 
     def __init__(self, scaler: Any, optimizer: Optimizer) -> None:
         self.scaler, self._optimizer = scaler, optimizer
@@ -25,12 +25,15 @@ class ScalerStep:
         return cls(scaler, optimizer)
 
     def unscale(self) -> None:
-        """As the scaler is about to, unless the program has."""
+        """Unscale now, as the scaler is about to, unless the program already has."""
         if self._state["stage"].name == "READY":
             self.scaler.unscale_(self._optimizer)
 
     def check_late_gradients(self) -> None:
-        """The scaler refuses to step if this rank had no gradients when it unscaled them."""
+        """Check gradients that arrived after `unscale_`.
+
+        The scaler refuses to step without a check.
+        """
         if self._state["stage"].name == "READY" or self._state["found_inf_per_device"]:
             return
         if not self.scaler._check_inf_per_device(self._optimizer):
@@ -40,7 +43,7 @@ class ScalerStep:
         return any(found.item() for found in self._state["found_inf_per_device"].values())
 
     def set_overflow(self, has_overflowed: bool) -> None:
-        """The gradients are another rank's, which has unscaled them."""
+        """Mark the gradients as unscaled and checked, since they come from a rank that did both."""
         device = self.scaler._scale.device
         found = torch.full((), float(has_overflowed), dtype=torch.float32, device=device)
         stage = type(self._state["stage"]).UNSCALED
@@ -48,7 +51,7 @@ class ScalerStep:
 
 
 def share_overflow(step: ScalerStep | None, source: int, process_set: ProcessSet) -> bool:
-    """After the gradients were copied from `source`: whether its scaler skips the step."""
+    """Return whether the scaler of `source`, whose gradients were copied, skips the step."""
     own = None if step is None else step.has_overflowed()
     has_overflowed = broadcast_object(own, source, "optimizer.overflow", process_set)
     if step is not None and has_overflowed is not None:

@@ -1,4 +1,4 @@
-"""Brings a rank that has joined up to date, since its optimizers have missed the others' steps."""
+"""Updates a rank after `join`, since its optimizers have missed the other ranks' steps."""
 
 import gc
 import weakref
@@ -29,14 +29,14 @@ def register(optimizer: Any) -> None:
 
 
 def _complete_passes() -> None:
-    """A pass that has begun to communicate must count whole."""
+    """Finish any pass that has begun to communicate, so that all its gradients count."""
     for reducer in all_reducers():
         numbers = [client.number for client in reducer.live_clients()]
         if pending := list(filter(reducer.native.is_pending, numbers)):
             reducer.native.reduce(pending)
 
 
-def _catch_up() -> None:
+def _update_joined_ranks() -> None:
     for reducer in filter(lambda each: each.is_active, all_reducers()):
         own = {number: each for (owner, number), each in optimizers.items() if owner is reducer}
         counts = {number: each._synchronizer.client.steps for number, each in own.items()}
@@ -61,14 +61,14 @@ def _copy_optimizer(optimizer: Any, source: int) -> None:
     broadcast_tensors(
         process_set, ((f"optimizer.weights.{i}", p) for i, p in enumerate(ready)), source
     )
-    if client.op != Adasum:  # There each rank has its own state and gradients.
+    if client.op != Adasum:  # With Adasum, each rank has its own state and gradients.
         broadcast_state_of(process_set, optimizer, source)
         client.reducer.native.copy_gradients(client.number, source)
     _copy_schedulers_and_scaler(optimizer, source)
 
 
 def _copy_schedulers_and_scaler(optimizer: Any, source: int) -> None:
-    """Its schedulers, its scaler and its count of skipped steps, which have fallen behind too."""
+    """Copy the schedulers, the scaler and the count of skipped steps, which are behind too."""
     process_set, is_source = optimizer._synchronizer.client.process_set, _core.rank() == source
     stateful = _schedulers_of(optimizer)
     if (scaler := _scaler_of(optimizer, is_source)) is not None:
@@ -85,7 +85,7 @@ def _copy_schedulers_and_scaler(optimizer: Any, source: int) -> None:
 
 
 def _scaler_of(optimizer: Any, is_source: bool) -> Any:
-    """A rank that joined before its first step has not seen it, but probably has only one."""
+    """A rank that joined before its first step never saw the scaler, but probably has only one."""
     if getattr(optimizer, "_scaler", None) is not None:
         return optimizer._scaler()
     found = [] if is_source else [o for o in gc.get_objects() if issubclass(type(o), _GradScaler)]
@@ -93,7 +93,10 @@ def _scaler_of(optimizer: Any, is_source: bool) -> Any:
 
 
 def _schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
-    """By the name of their class, where that tells them apart. An optimizer does not know them."""
+    """Search the heap for the optimizer's schedulers, and return them by class name.
+
+    Schedulers that share a class name cannot be matched across ranks, and are left out.
+    """
     found = [
         each
         for each in gc.get_objects()
@@ -105,4 +108,4 @@ def _schedulers_of(optimizer: Optimizer) -> dict[str, Any]:
 
 
 lifecycle.before_join.append(_complete_passes)
-lifecycle.after_join.append(_catch_up)
+lifecycle.after_join.append(_update_joined_ranks)

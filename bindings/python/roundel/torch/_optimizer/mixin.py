@@ -1,4 +1,4 @@
-"""Puts a class of Roundel's in front of an optimizer's own."""
+"""Adds Roundel's methods to an existing optimizer, by giving it a subclass with a mixin."""
 
 import functools
 import weakref
@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from roundel import _core
 
-# An attribute of a copied or unpickled optimizer, until it is wrapped.
+# An attribute that marks a copied or unpickled optimizer, until it is wrapped again.
 COPY_FLAG = "_is_copy_of_distributed"
 
 
@@ -19,15 +19,15 @@ class OptimizerMixin(Optimizer):
     _plain_class: type[Optimizer]
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """Update the parameters, together with the other ranks."""
+        """Update the parameters. Every rank of the process set must call it."""
         return self._step_with(super().step, *args, **kwargs)
 
-    # The plain class's step runs the step hooks. This keeps PyTorch from adding them here too.
+    # The plain class's `step` runs the step hooks. This keeps PyTorch from running them twice.
     step.hooked = True  # type: ignore[attr-defined]
 
     @abstractmethod
     def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Take a step by way of the plain one, which may in turn come through here again."""
+        """Take a step by calling the plain `step`, which may call this method again."""
 
     def _plain_supports_amp_scaling(self) -> bool:
         inherited = getattr(super(), "_step_supports_amp_scaling", False)
@@ -37,7 +37,7 @@ class OptimizerMixin(Optimizer):
         vars(self)["_step_supports_amp_scaling"] = supports
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # Often one rank alone makes a copy, so a copy cannot take part in the job.
+        # A copy gets the plain class and does not communicate, since often only one rank makes it.
         return object.__new__, (self._plain_class,), self.__getstate__() | {COPY_FLAG: True}
 
 
@@ -69,7 +69,7 @@ def _class_with_mixin(mixin: type, plain: type) -> type[Optimizer]:
 
 
 def _wrap_instance_step(optimizer: Any) -> None:
-    """A scheduler that was made earlier has put a `step` on the object that would hide ours."""
+    """An earlier scheduler has set a `step` on the instance, which would hide the mixin's."""
     inner, reference = optimizer.step, weakref.ref(optimizer)
 
     @functools.wraps(inner)

@@ -1,7 +1,7 @@
 """The arithmetic of `set_batch_weight`.
 
-Each pass's gradient is multiplied by its weight as autograd makes it. The weights are averaged
-with the buckets, and the averaged gradients are then divided by that.
+Each pass's gradient is multiplied by its batch weight as soon as autograd produces it. The weights
+are averaged along with the buckets, and the averaged gradients are divided by the average weight.
 """
 
 import math
@@ -32,22 +32,22 @@ class BatchWeights:
         self._process_set = process_set
         self._find_device, self._has_float16 = find_device, has_float16
         self.was_ever_set = False
-        # Weights count in multiples of this, where a number of tokens would overflow float16.
+        # Weights are divided by this, since multiplying by a token count could overflow float16.
         self._unit: float | None = None
-        # The weight of the passes that `.grad` is the mean of.
+        # The total weight of the passes that `.grad` is currently the mean of.
         self._total: Tensor | None = None
-        # One of those gradients, with its version and whether it had any value but 0.
+        # One of those gradients, with its version and whether it was nonzero, to detect clearing.
         self._sample: Callable[[], Tensor | None] = lambda: None
         self._sample_state: tuple[int, Tensor | None] = 0, None
         # The sum of the weights since a closure began, and None outside one.
         self.closure_weight: Tensor | None = None
-        # A total on its way from the GPU, to be checked once it is there.
+        # A total that may still be being copied from the GPU. It is checked once it has arrived.
         self._unchecked: tuple[Tensor, Any] | None = None
-        # The latest such totals, each with its unit, that `adapt_unit` has not used yet.
+        # The latest totals that `adapt_unit` has not used yet, each with its event and unit.
         self._recent: list[tuple[Tensor, Any, float]] = []
 
     def prepare(self, items: Any) -> tuple[Tensor, Tensor | float, Tensor | None]:
-        """The weight to reduce, the factor for the gradients, and whether to zero them first."""
+        """Return the weight to reduce, the gradients' factor, and whether to zero them first."""
         self._check(items)
         self.was_ever_set, device = True, self._find_device()
         prepared: tuple[Tensor, Tensor | float, Tensor | None]
@@ -93,7 +93,7 @@ class BatchWeights:
         return self._unit or 1.0
 
     def agree_on_unit(self, local_parts: list[Tensor]) -> None:
-        """Until the first reduction, each rank counts in a unit of its own."""
+        """Switch to a common unit. Until the first reduction, each rank has chosen its own."""
         if not self._has_float16():
             return
         largest = torch.tensor(self._unit or 0.0, dtype=torch.float64, device="cpu")
@@ -103,7 +103,7 @@ class BatchWeights:
         _multiply(local_parts, own / self._unit)
 
     def divide(self, sums: list[Tensor], means: list[Tensor], weight: Tensor) -> None:
-        """Scale new weighted sums and earlier means, so that they add up to the mean of all."""
+        """Scale the new weighted sums and the earlier means so that they add up to the mean."""
         earlier = self._earlier_weight(means)
         total = self._total = weight if earlier is None else earlier + weight
         inverse = total.reciprocal().where(total > 0, 0)
@@ -121,7 +121,10 @@ class BatchWeights:
         self._recent = [*self._recent[-1:], (on_host, event, self._unit or 1.0)]
 
     def _earlier_weight(self, means: list[Tensor]) -> Tensor | None:
-        """Zero if the program has cleared them in place, which it may have done through `.data`."""
+        """Return the weight of `means`.
+
+        It is zero if the program has cleared them in place, possibly through `.data`.
+        """
         sample, (version, was_nonzero) = self._sample(), self._sample_state
         if self._total is None or not means:
             return None
@@ -138,7 +141,10 @@ class BatchWeights:
             self._sample_state = sample._version, sample.any() if is_plain else None
 
     def adapt_unit(self) -> None:
-        """After a step, alike on all ranks. A GPU's total is an earlier one, so it has arrived."""
+        """Choose the next step's unit from a reduced total, so that all ranks choose the same.
+
+        On a GPU this uses the previous total, which has already reached the host.
+        """
         on_gpu = bool(self._recent) and self._recent[-1][1] is not None
         if len(self._recent) <= on_gpu or not self._has_float16():
             return
@@ -157,7 +163,10 @@ class BatchWeights:
         self._total = None
 
     def raise_if_invalid(self) -> None:
-        """A weight on a GPU is checked without waiting for it. Its step has had zero gradients."""
+        """Report an invalid weight that was on a GPU, without synchronizing.
+
+        The error may therefore come late. The affected step used zero gradients.
+        """
         if self._unchecked is None:
             return
         total, event = self._unchecked
@@ -172,7 +181,7 @@ def _power_of_two_near(value: float) -> float:
 
 
 def is_on_device(items: Tensor, device: torch.device) -> bool:
-    """Whether reading the tensor would make the host wait, and is not needed."""
+    """Whether to keep the weight on the GPU, since reading it would make the host wait."""
     return not items.is_cpu and device.type != "cpu"
 
 
@@ -182,7 +191,8 @@ def _multiply(tensors: list[Tensor], factor: Tensor | float) -> None:
     if not isinstance(factor, Tensor) or factor.is_cpu:
         factor = float(factor)
     own = list(map(getattr, tensors, repeat("shard"), tensors))
-    if any(map(attrgetter("is_sparse"), own)):  # Older releases refuse those in a list.
+    # Older PyTorch releases refuse sparse tensors in a `_foreach_` list.
+    if any(map(attrgetter("is_sparse"), own)):
         for tensor in own:
             tensor.mul_(factor)
     else:

@@ -1,7 +1,7 @@
 """How and when one optimizer's gradients are reduced.
 
-The reducer in C++ reads its options from a `ReducerClient`, and calls it for what a dense gradient in a
-steady step does not need.
+The C++ reducer reads its options from a `ReducerClient`. It handles dense gradients in a steady
+step by itself, and calls the client for everything else.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from roundel.torch._reducer.reducers import ProcessSetReducer, reducer_of
 from roundel.torch._uncompiled import uncompiled
 from roundel.torch.compression import Compression, _native_code
 
-# The tensor to reduce in place, and unless that is the result, a function that then returns it.
+# The tensor to reduce in place, and a function that decodes it if it is not the result itself.
 Encoded = tuple[Tensor, Callable[[], Tensor] | None]
 
 
@@ -43,8 +43,9 @@ class ReducerClient:
     skips_non_finite: bool = False
     # As under Horovod, refuse more than `passes_per_step` passes between synchronizations.
     limits_passes: bool = False
-    # For the named parameters that an optimizer does not hold: the policy of those that it does.
-    # Their gradients stay local unless they are clipped together with that one's.
+    # Set if this client is for the named parameters that an optimizer does not hold. It is then
+    # that optimizer's client. These gradients stay local, unless they are clipped together with the
+    # parent's.
     parent: "ReducerClient | None" = None
 
     def __post_init__(self) -> None:
@@ -54,17 +55,18 @@ class ReducerClient:
         self._names: dict[int, str] = {}
         self.weights = BatchWeights(self.process_set, self._find_device, self._has_float16)
         self.loss_scale = 1.0
-        # If set, it is asked for the loss scale once in each step, since that waits for a GPU.
+        # If set, it is called only once per step, since reading the scale synchronizes with the
+        # GPU.
         self.get_loss_scale: Callable[[], float] | None = None
         self._knows_loss_scale = False
         self.no_sync_depth = 0
         self.shows_placeholders = self.parent is None
         self.has_optimizer = True
         self.steps = 0
-        # Of the last reduction.
+        # What the last reduction found.
         self.are_ranks_in_step, self.has_joined_ranks = True, False
         # Since the last pass: whether the program has computed something like a norm of the local
-        # gradients, and whether it has made something like clipped gradients of them.
+        # gradients, and whether it has made something like clipped copies of them.
         self.was_norm_taken = self.was_clipped_copy_made = False
         self._non_finite_reason: str | None = None
         self._has_checked_inputs = False
@@ -108,7 +110,7 @@ class ReducerClient:
             del self.reducer.clients[self.number]
 
     def on_init(self) -> None:
-        """After each `init`, which may have dealt the blocks of int8 to other ranks."""
+        """Reset after each `init`, which may have assigned the int8 blocks to other ranks."""
         self.steps = 0
         self.are_ranks_in_step, self.has_joined_ranks = True, False
         self.reset_step()
@@ -126,24 +128,21 @@ class ReducerClient:
             self.configure(get_loss_scale=get_scale, loss_scale=float(get_scale()))
 
     def reset_step(self) -> None:
-        """The gradients have been used or cleared."""
+        """Forget the step, after its gradients have been used or cleared."""
         self.weights.reset_step()
         self.nan_trace.reset_step()
-        self._non_finite_reason, self._has_checked_inputs, self._knows_loss_scale = (
-            None,
-            False,
-            False,
-        )
+        self._non_finite_reason = None
+        self._has_checked_inputs = self._knows_loss_scale = False
 
     def non_finite_reason(self) -> str | None:
-        """Why this step's gradients were not finite when they were reduced, if they were not."""
+        """Return why this step's gradients were not finite when they were reduced, or None."""
         found = self.reducer.native.non_finite(self.number)
         if found and self._has_checked_inputs:
             found += ". The gradients were finite before they were compressed"
         return self._non_finite_reason or found
 
     def trace_non_finite(self) -> None:
-        """Before a step that nothing will skip if its gradients are not finite."""
+        """Call it before a step that would not be skipped for gradients that are not finite."""
         self.nan_trace.note_step(self.steps + 1, self.non_finite_reason(), self.parameters)
 
     def _find_device(self) -> torch.device:
@@ -154,7 +153,7 @@ class ReducerClient:
         dtypes = map(attrgetter("dtype"), self.parameters.values())
         return self.compression is Compression.fp16 or self.has_compressor or torch.half in dtypes
 
-    # The reducer calls the rest.
+    # The C++ reducer calls the following methods.
 
     def end_reduction(self, are_ranks_in_step: bool, has_joined_ranks: bool) -> None:
         self.has_joined_ranks = has_joined_ranks
@@ -162,14 +161,14 @@ class ReducerClient:
         self.weights.end_reduction()
 
     def note_inputs(self, gradients: dict[int, Tensor]) -> None:
-        """A bucket on a GPU is about to be reduced in place."""
+        """Called before a bucket on a GPU is reduced in place."""
         live = (index for index in gradients if index in self.parameters)
         self.nan_trace.note_inputs(
             {self._names[i]: (self.parameters[i], gradients[i]) for i in live}
         )
 
     def add_post_accumulate_hook(self, parameter: Any, hook: Callable[[Tensor], None]) -> Any:
-        # PyTorch refuses hooks on a frozen or lazy parameter, but keeps them for later.
+        # PyTorch refuses to add a hook to a frozen or lazy parameter, but keeps one that it has.
         with torch._C.DisableTorchFunctionSubclass():
             requires_grad, parameter.requires_grad = parameter.requires_grad, True
             handle = parameter.register_post_accumulate_grad_hook(hook)
@@ -192,7 +191,7 @@ class ReducerClient:
         return torch.zeros_like(parameter, dtype=_gradient_dtype(parameter), device=device)
 
     def placeholder(self, parameter: Tensor) -> Tensor | None:
-        """Zeros that take no memory, if the parameter can have such a gradient."""
+        """Return zeros that take no memory, or None if they cannot be its gradient."""
         if type(parameter) not in (Tensor, torch.nn.Parameter) or parameter.layout != torch.strided:
             return None
         return parameter.new_zeros((), dtype=_gradient_dtype(parameter)).expand(parameter.shape)
@@ -204,7 +203,7 @@ class ReducerClient:
         return torch.zeros(2, gradient.numel(), dtype=torch.bfloat16, device=gradient.device)
 
     def encode(self, name: str, gradient: Tensor, is_copy: bool) -> Encoded:
-        """For a compressor, or a gradient whose memory cannot be reduced as it is."""
+        """Prepare a gradient that needs a Python compressor, or that cannot be reduced in place."""
         dense = _as_plain_memory(gradient)
         is_same_kind = (dense.dtype, dense.layout) == (gradient.dtype, gradient.layout)
         if is_copy or self.is_sharded or _native_code(self.compression, dense) is not None:
@@ -214,7 +213,7 @@ class ReducerClient:
 
         def decode() -> Tensor:
             dense.detach().copy_(self.compression.decompress(compressed, context))
-            if self._has_failed_check(check):  # A compressor that quantizes would have hidden it.
+            if self._has_failed_check(check):  # A quantizing compressor may hide the NaN.
                 dense.detach().fill_(torch.nan)
             return dense if is_same_kind else _like(gradient, dense)
 
@@ -245,7 +244,7 @@ class ReducerClient:
         return finish
 
     def _start_finite_check(self, gradient: Tensor, name: str) -> int | None:
-        """Have the runtime judge a gradient that it will not see, by one number made from it."""
+        """The runtime will not see this gradient, so let it check one number made from it."""
         if not self.skips_non_finite:
             return None
         self._has_checked_inputs |= not gradient.is_sparse

@@ -1,4 +1,4 @@
-"""What only autograd's private functions can tell, above all when a backward pass is over."""
+"""Detects when a backward pass begins and ends, which takes autograd's private functions."""
 
 import sys
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def _on_backward_begin(first: Tensor) -> None:
 
 
 def _on_backward_end(is_complete: bool) -> None:
-    # Each reducer must give its gradients back, even if an earlier one raises.
+    # Every reducer must finish its pass, even if an earlier one raises.
     errors = []
     for reducer in all_reducers():
         try:
@@ -54,8 +54,8 @@ def _is_compiled() -> bool:
 class BackwardTracker:
     """Calls `on_end(is_complete)` when the outermost backward pass returns or raises.
 
-    The hooks call `track_current_task()` whenever they find themselves in another of autograd's tasks. `on_inner_end`
-    is called when an inner pass has ended, and the outer one is not being watched yet.
+    The hooks call `track_current_task()` whenever they run in a new autograd task. `on_inner_end`
+    is called when a nested pass has ended and the outer pass is not tracked yet.
     """
 
     def __init__(self, on_end: Callable[[bool], None], on_inner_end: Callable[[], None]) -> None:
@@ -72,7 +72,7 @@ class BackwardTracker:
             _queue_callback(_TaskEndCallback(self, task, _is_compiled()))
 
     def handle_deferred(self) -> None:
-        """End a pass that failed in a gap. Raise an error that a compiled pass could not."""
+        """End a pass that failed between two tasks, and raise an error left by a compiled pass."""
         if self._is_between_tasks and current_task() < 0:
             self._is_between_tasks = False
             self._on_end(False)
@@ -98,10 +98,10 @@ class BackwardTracker:
             self._deferred_error = error
 
     def _track_outer_task(self, node: Any) -> None:
-        """Follow a pass that ran inside `node`, as a reentrant checkpoint's does, to the outer one.
+        """Track the outer pass, after a nested pass has run inside `node`.
 
-        A callback can be queued only on the running task, and the node's successors are the next
-        places that are sure to run in the outer one.
+        Reentrant checkpointing does that. A callback can be queued only on the running task, and
+        the node's successors are the next places that are sure to run in the outer task.
         """
 
         def resume(_gradients: Any) -> None:
@@ -113,9 +113,9 @@ class BackwardTracker:
 
 
 class _TaskEndCallback:
-    """Autograd calls this after a task that completes, and only drops it after one that raises.
+    """Autograd calls this after a task that completes, but only destroys it after one that raises.
 
-    Compiled autograd drops it in both cases, before `backward()` returns.
+    Compiled autograd only destroys it in both cases, before `backward()` returns.
     """
 
     def __init__(self, tracker: BackwardTracker, task: int, is_compiled: bool) -> None:

@@ -15,7 +15,7 @@ _UNKNOWN = "this rank's own were finite. If no other rank names its own, their s
 
 
 class _Scan:
-    """Finds out which of some gradients are not finite, without waiting for their device."""
+    """Finds out which gradients are not finite, without synchronizing with their device."""
 
     @torch.no_grad()
     def __init__(self, gradients: Mapping[str, Tensor]) -> None:
@@ -34,7 +34,7 @@ class _Scan:
     def is_ready(self) -> bool:
         return all(event.query() for event in self._events)
 
-    def first_bad(self) -> str | None:
+    def first_non_finite(self) -> str | None:
         for event in self._events:
             event.synchronize()
         for names, largest in self._largest:
@@ -45,24 +45,26 @@ class _Scan:
 
 class _Step(NamedTuple):
     number: int
-    # What the reduction has found, which is the same on all ranks.
+    # What the reduction found, which is the same on all ranks.
     reason: str | None
     inputs: list[_Scan]
     results: _Scan
 
 
 class NanTrace:
-    """The runtime checks dense CPU gradients as it reduces them, and tells every rank the cause.
+    """Warns of a step on gradients that are not finite, and names their source.
 
-    It never sees the values of sparse gradients, and would have to wait for a GPU. So each rank
-    scans those itself, before and after the reduction, and reads the result when it is there.
+    The runtime checks dense CPU gradients as it reduces them, and tells every rank the cause. But
+    it never sees the values of sparse gradients, and checking GPU gradients would make it wait. So
+    each rank scans those itself, before and after the reduction, and reads the result when it is
+    ready.
     """
 
     def __init__(self, is_sharded: bool) -> None:
         self._is_sharded = is_sharded
-        # False while a GradScaler, which overflows on purpose, or `skip_nonfinite` does the check.
+        # False while `skip_nonfinite` or a GradScaler, which overflows on purpose, does the check.
         self.is_on = True
-        # Of the latest run of bad steps. Only its first step tells where the value came from.
+        # The cause of the latest series of non-finite steps. Only the first step shows the source.
         self.cause: str | None = None
         self._has_seen_nan = False
         self._inputs: list[_Scan] = []
@@ -70,7 +72,10 @@ class NanTrace:
         self._steps: collections.deque[_Step] = collections.deque()
 
     def note_inputs(self, inputs: Mapping[str, tuple[Tensor, Tensor | None]]) -> None:
-        """By name: a parameter, and this rank's gradient that is about to be reduced."""
+        """Scan local gradients before they are reduced.
+
+        `inputs` has (parameter, gradient) by name.
+        """
         if self.is_on:
             self._inputs.append(_Scan({n: g for n, (_, g) in inputs.items() if g is not None}))
             self._scanned.update((name, parameter) for name, (parameter, _) in inputs.items())
@@ -79,7 +84,7 @@ class NanTrace:
         self._inputs, self._scanned = [], {}
 
     def note_step(self, number: int, reason: str | None, parameters: Mapping[int, Tensor]) -> None:
-        """The optimizer is about to use the gradients, which the program may have repaired."""
+        """Scan the gradients that the optimizer will use, which the program may have repaired."""
         self.is_on = True
         if reason is None and not self._scanned and not self._steps:
             self._has_seen_nan = False
@@ -100,14 +105,14 @@ class NanTrace:
                 warnings.warn(text, RuntimeWarning, stacklevel=8)
 
     def _cause_in(self, step: _Step) -> str | None:
-        """None if the step was good, and empty if only another rank knows why it was not."""
-        result = step.results.first_bad()
-        # With shards, the bad element of the result may be another rank's.
+        """Return None if the step was finite, and "" if only another rank knows why it was not."""
+        result = step.results.first_non_finite()
+        # With sharding, the non-finite element of the result may be on another rank.
         if result is None and not self._is_sharded:
             return None
         if step.reason is not None:
             return step.reason if result else None
-        if own := next(filter(None, (scan.first_bad() for scan in step.inputs)), None):
+        if own := next(filter(None, (scan.first_non_finite() for scan in step.inputs)), None):
             return f"the gradient {own!r} of rank {_core.rank()} holds a NaN or Inf"
         return None if result is None else ""
 

@@ -1,7 +1,8 @@
 """Parameters that are in `named_parameters`, but not in the optimizer.
 
-Their gradients stay local, and cost no traffic. But `clip_grad_norm_(model.parameters())` would mix
-them into each rank's norm, so it has them reduced, unless another optimizer holds them.
+Their gradients stay local, and cost no traffic. But `clip_grad_norm_(model.parameters())` would
+then compute a different norm on each rank. So clipping reduces them first, unless another optimizer
+holds them.
 """
 
 import functools
@@ -22,7 +23,8 @@ from roundel.torch._reducer import registry
 from roundel.torch._reducer.client import ReducerClient
 from roundel.torch._uncompiled import uncompiled
 
-# The policies of each one's parameters, and the generation of `_hooks` at which they were found.
+# For each plain optimizer: the `registry.version` when it was last checked, and the clients of its
+# parameters.
 _clients: weakref.WeakKeyDictionary[Optimizer, tuple[int, list[ReducerClient]]]
 _clients = weakref.WeakKeyDictionary()
 
@@ -34,7 +36,7 @@ def register(named: Iterable[tuple[Tensor, str]], client: ReducerClient) -> None
 
 
 def are_clipped_together(client: ReducerClient, clipping: FrameType) -> bool:
-    """Whether that frame takes one norm of their gradients and the optimizer's."""
+    """Whether the clipping frame takes one norm over this client's gradients and its parent's."""
     assert client.parent is not None
     listed = clipping.f_locals.get("tensors", clipping.f_locals.get("grads", ()))
     own = (parameter.grad for parameter in client.parent.parameters.values())
@@ -47,14 +49,14 @@ def are_clipped_together(client: ReducerClient, clipping: FrameType) -> bool:
 
 
 def release_those_of_other_optimizers() -> None:
-    """An optimizer that has yet to take its first step can be found in no other way."""
+    """Search the heap, which is the only way to find an optimizer that has not stepped yet."""
     for candidate in gc.get_objects():
         if issubclass(type(candidate), Optimizer):
             release_parameters_of(candidate)
 
 
 def release_parameters_of(optimizer: Optimizer) -> None:
-    """They are local on purpose."""
+    """Stop tracking parameters that another optimizer holds, since they are local on purpose."""
     registry.unregister(
         each.parameter for each in registry.registrations_of(optimizer) if each.client.parent
     )
@@ -78,6 +80,6 @@ def _before_step(optimizer: Optimizer, *_step_arguments: Any) -> None:
 
 @uncompiled
 def _after_step(optimizer: Optimizer, *_step_arguments: Any) -> None:
-    """The weights must be compared even if the wrapped `step` is never called, as under SAM."""
+    """Have the reducer compare the weights even if the wrapped `step` is not called, as in SAM."""
     for client in _clients.get(optimizer, (-1, []))[1]:
         client.reducer.native.note_update(client.number)

@@ -1,4 +1,4 @@
-"""Wraps the two functions of PyTorch that would bypass the reducer's hooks without a sign."""
+"""Patches the two PyTorch functions that would silently bypass the reducer's hooks."""
 
 import functools
 import importlib
@@ -14,8 +14,8 @@ from roundel.torch._reducer.pending_gradient import PendingGradient
 
 @functools.cache
 def install() -> None:
-    """Called for the first distributed optimizer, so that importing Roundel changes nothing."""
-    # So that clipping takes the same path, and rounds alike, on ranks whose gradients are plain.
+    """Called for the first distributed optimizer, so that importing Roundel patches neither."""
+    # Clipping must take the same code path, and round alike, as on ranks with plain gradients.
     getattr(_foreach_utils, "_foreach_supported_types", []).append(PendingGradient)
     if hasattr(torch.utils, "swap_tensors"):
         _keep_hooks_when_swapping()
@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def _keep_hooks_when_swapping() -> None:
-    """With `set_swap_module_params_on_conversion`, a parameter loses the tensor that has them."""
+    """With `set_swap_module_params_on_conversion`, a parameter would lose its hooks in a swap."""
     swap: Any = torch.utils.swap_tensors
 
     @functools.wraps(swap)
@@ -34,13 +34,13 @@ def _keep_hooks_when_swapping() -> None:
             registry.registered[id(t)] for t in (t1, t2) if id(t) in registry.registered
         ]
         for each in registrations:
-            # PyTorch refuses to swap a gradient that the reducer knows by a weak reference.
+            # PyTorch refuses to swap a gradient to which the reducer has a weak reference.
             each.client.gradients.forget_result(each.index)
         try:
             swap(t1, t2)
         finally:
             for each in registrations:
-                # Assigning the dictionaries is what hands them to the new tensor.
+                # Assigning the dictionaries again attaches them to the new tensor.
                 parameter: Any = each.parameter
                 parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
                 parameter._backward_hooks = parameter._backward_hooks

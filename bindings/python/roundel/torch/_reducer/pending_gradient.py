@@ -1,6 +1,7 @@
-"""What `.grad` holds while a gradient has yet to be reduced, or is being reduced.
+"""What `.grad` holds while a gradient is waiting to be reduced, or is being reduced.
 
-It is the very tensor that autograd made, with its class changed, so that each use comes here first.
+It is the same tensor that autograd made, with its class changed so that this module intercepts
+every use.
 """
 
 import math
@@ -20,30 +21,33 @@ from roundel.torch._reducer.client import ReducerClient
 from roundel.torch._reducer.hooks import current_task
 from roundel.torch._uncompiled import uncompiled
 
-# PyTorch's functions by name, without "_foreach_". These say nothing of the values:
+# PyTorch's functions by name, without "_foreach_". These do not read the values:
 _METADATA = {
     *("device", "dtype", "layout", "shape", "ndim", "dim", "size", "numel", "nelement", "stride"),
     *("is_cpu", "is_cuda", "is_sparse", "is_complex", "is_contiguous", "is_floating_point"),
     *("element_size", "grad_fn", "is_leaf", "requires_grad", "requires_grad_", "detach_"),
     *("_is_view", "_version", "__hash__", "__len__"),
 }
-# The rest are also without "_" and "__", so that in-place forms and operators have the same name.
+# The following names also lack "_" and "__", so that they cover in-place forms and operators.
 _OVERWRITES = {"zero", "fill", "copy", "set"}
 # These give the same result before an average as after it.
 _SCALINGS = {"mul", "imul", "rmul", "div", "idiv", "truediv", "itruediv", "true_divide", "neg"}
 _SUMS = {"add", "iadd", "radd", "sub", "isub", "rsub", "addcmul", "setitem", "masked_fill"}
-# Nothing is computed from the values.
+# These copy or inspect the values, and are not steps of clipping.
 _COPIES = {"clone", "to", "float", "double", "cpu", "isfinite", "isnan", "isinf", "repr", "format"}
 
 
 class PendingGradient(Tensor):
-    """Any use of a gradient in flight waits for it. One that is only local stays so, except that
-    clipping and a `GradScaler` reduce it first, since they must see what one process would.
+    """A gradient that has not been reduced yet.
+
+    If it is in flight, any use waits for the reduction. If it is only local, it stays local, except
+    that clipping and a `GradScaler` reduce it first, since they must see what a single process
+    would.
     """
 
-    # The parameter's policy, and its index there.
+    # The parameter's client, and its index there.
     _owner: tuple[ReducerClient, int]
-    # Set in place of that, if this tensor only stands for another.
+    # Set instead of `_owner` if this tensor is only an alias of another.
     _target: Tensor
 
     @classmethod
@@ -60,7 +64,7 @@ class PendingGradient(Tensor):
             _reduce(unready)
             args, kwargs = tree_map(_resolve_alias, (args, kwargs))
             written = []
-        # Choosing them may also have let go of a parameter that another optimizer holds.
+        # Choosing the clients may have released a parameter that another optimizer holds.
         pending = _pending_in((args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             if name in _METADATA or not pending:
@@ -118,9 +122,9 @@ def _value_of(value: Any, is_written: bool) -> Any:
     # Without a local part it may be a placeholder, whose elements share their memory.
     local = value.as_subclass(Tensor) if _is_local(value) else torch.zeros_like(value)
     if client.parent is not None and (weight := client.gradients.local_weight()) is not None:
-        local = local / weight.where(weight > 0, 1).to(local.dtype)  # No step will divide it.
+        local = local / weight.where(weight > 0, 1).to(local.dtype)  # No step will divide it later.
     earlier = client.gradients.hidden_part(index)
-    # The program may assign the value back, and a sum would then count `earlier` for each rank.
+    # The program may assign the value back, and Sum would then count `earlier` once per rank.
     if earlier is None or (client.op == Sum and client.process_set.rank() != 0):
         return local
     return earlier + local
@@ -166,12 +170,16 @@ def _needs_reduced_values(name: str, client: ReducerClient, written: list[Pendin
 
 
 def _commutes(operation: str, client: ReducerClient) -> bool:
-    """With the reduction. A weighted gradient is not yet in the unit of what would be added."""
+    """Whether the operation commutes with the reduction.
+
+    Adding does not if batch weights are in use, since the gradient is then still multiplied by its
+    weight.
+    """
     return operation in _SCALINGS or (operation in _SUMS and not client.weights.was_ever_set)
 
 
 def _is_constant(factor: Any) -> bool:
-    """Whether it is a simple fraction, such as a count of passes gives and a norm does not."""
+    """Whether it is a simple fraction, such as 1 / passes. A factor made from a norm is not."""
     if not isinstance(factor, int | float) or not math.isfinite(factor):
         return False
     return float(Fraction(factor).limit_denominator(4096)) == factor

@@ -1,4 +1,4 @@
-"""The reducer of each process set, kept in step with `init`, `shutdown` and the set itself."""
+"""The reducer of each process set, which follows `init`, `shutdown` and the set's registration."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ class ProcessSetReducer:
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set = process_set
         self.native = _core.Reducer()
-        # False where there is nobody to reduce with.
+        # False if this rank has no peers to reduce with.
         self.is_active = False
         # By their numbers in `native`.
         self.clients: dict[int, ReducerClient] = {}
-        # Whatever decides which blocks of int8 this rank rounds.
+        # The topology that decides which int8 blocks this rank rounds.
         self.layout: list[int] = []
         self._optimizer_count = 0
         self._job: list[int] | None = None
@@ -33,12 +33,15 @@ class ProcessSetReducer:
         return f"optimizer{self._optimizer_count - 1}"
 
     def live_clients(self) -> Iterator["ReducerClient"]:
-        """Those that have parameters. The garbage collector may take them away at any time."""
+        """Yield the clients that have parameters.
+
+        Garbage collection may remove them at any time.
+        """
         return (client for client in list(self.clients.values()) if client.parameters)
 
     @contextlib.contextmanager
     def disconnected(self) -> Iterator[None]:
-        """The other ranks do not notice, provided that nothing has been reduced since `init`."""
+        """Disconnect briefly. Other ranks do not notice, if nothing was reduced since `init`."""
         self.native.disconnect()
         try:
             yield
@@ -74,14 +77,14 @@ def reducer_of(process_set: ProcessSet) -> ProcessSetReducer:
 
 
 def all_reducers() -> list[ProcessSetReducer]:
-    """Refreshed, and in the same order on all ranks, since their calls block."""
+    """Refresh and return the reducers. All ranks get the same order, since their calls block."""
     for reducer in _reducers.values():
         reducer.refresh()
     return sorted(_reducers.values(), key=lambda each: each.process_set.process_set_id or 0)
 
 
 def _report_pending_nans() -> None:
-    """A program that sees a NaN loss may exit before the next step would have told the cause."""
+    """A program that sees a NaN loss may exit before the next step reports the cause."""
     for client in (client for reducer in all_reducers() for client in reducer.live_clients()):
         with contextlib.suppress(RuntimeError):  # The GPU may have failed.
             client.nan_trace.report(waits=False)

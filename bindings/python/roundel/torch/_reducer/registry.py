@@ -13,7 +13,7 @@ from roundel.torch._reducer.client import ReducerClient
 
 
 class Registration:
-    """A parameter's place in a reducer. However many optimizers hold it, it has one."""
+    """A parameter's entry in a reducer. It has only one, however many optimizers hold it."""
 
     def __init__(self, parameter: Tensor, name: str, client: ReducerClient, group: int) -> None:
         self.parameter, self.name, self.client, self.group = parameter, name, client, group
@@ -29,12 +29,12 @@ class Registration:
 
 # By the parameter's id.
 registered: dict[int, Registration] = {}
-# Moves on whenever a parameter changes its policy.
+# Incremented whenever a parameter gets a new client.
 version = 0
 
 
 def register(parameter: Tensor, name: str, client: ReducerClient, group: int = -1) -> None:
-    """Reduce the parameter's gradient until `release`. The latest policy replaces earlier ones."""
+    """Reduce the parameter's gradient until `release`. The new client replaces an earlier one."""
     global version
     version += 1
     earlier = registered.pop(id(parameter), None)
@@ -53,7 +53,7 @@ def release(parameter_ids: Iterable[int]) -> None:
 
 
 def renumber(client: ReducerClient, names: Mapping[Tensor, str], order: Sequence[int]) -> None:
-    """Attach the policy's parameters afresh, in that order of their ids and without gaps."""
+    """Register the client's parameters again, without gaps, in the order of the ids in `order`."""
     positions = {key: position for position, key in enumerate(order)}
     own = [each for each in registered.values() if each.client is client]
     own.sort(key=lambda each: positions.get(id(each.parameter), len(positions)))

@@ -13,7 +13,7 @@ _VERSION = 1
 
 
 def _indices(client: ReducerClient, parameters: Sequence[Tensor]) -> dict[int, int]:
-    """From a parameter's place in the optimizer to its index in the reducer."""
+    """Map each parameter's position in the optimizer to its index in the reducer."""
     registrations = enumerate(registry.registered.get(id(parameter)) for parameter in parameters)
     return {
         position: each.index for position, each in registrations if each and each.client is client
@@ -31,7 +31,7 @@ def save(client: ReducerClient, parameters: Sequence[Tensor]) -> dict[str, Any]:
 
 
 def load(client: ReducerClient, parameters: Sequence[Tensor], state: dict[str, Any] | None) -> None:
-    """Take what this very rank has saved. Any other rank's errors are not its own to repay."""
+    """Load the residuals only if this same rank saved them, since they are its rounding errors."""
     client.reducer.refresh()
     client.gradients.clear_residuals()
     if state is None or state["place"] != client.reducer.layout:

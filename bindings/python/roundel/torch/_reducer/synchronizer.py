@@ -1,4 +1,4 @@
-"""What ties one optimizer's parameters to the job, for as long as the optimizer lives."""
+"""Keeps one optimizer's parameters registered with the reducer for as long as it lives."""
 
 import weakref
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class GradientSynchronizer:
         self.client, self.reducer = client, client.reducer
         self.names = names
         self._groups = {id(p): number for number, group in enumerate(groups) for p in group}
-        # The attached parameters by their ids, and the ids of all that `register_new_parameters` last saw.
+        # The registered parameters by id, and all ids that `register_new_parameters` last saw.
         self.parameters: dict[int, Tensor] = {}
         self._seen: list[int] = []
         self._clients: list[ReducerClient] = []
@@ -42,7 +42,7 @@ class GradientSynchronizer:
         patches.install()
         outside_optimizer.install_step_hooks()
         self.register_new_parameters(param_groups)
-        # Whether its parameters may be numbered otherwise than in a new process.
+        # Whether a new process might number the parameters differently.
         self.has_changed = False
         self._outside = ReducerClient(client.process_set, client.name, client.op, parent=client)
         others = ((p, name) for p, name in names.items() if can_have_gradient(p))
@@ -51,7 +51,6 @@ class GradientSynchronizer:
         weakref.finalize(self, _release, *owned).atexit = False
 
     def register_new_parameters(self, param_groups: list[dict[str, Any]]) -> None:
-        """Attach the parameters that are new."""
         ids = list(map(id, parameters_of(param_groups)))
         if ids == self._seen:
             return
@@ -66,7 +65,7 @@ class GradientSynchronizer:
                     self.parameters[id(parameter)] = parameter
 
     def renumber(self, param_groups: list[dict[str, Any]]) -> None:
-        """Number the parameters as if the optimizer had been wrapped with today's groups."""
+        """Number the parameters as if the optimizer had been wrapped with its current groups."""
         self.register_new_parameters(param_groups)
         if self.has_changed:
             gone = self.parameters.keys() - self._seen
@@ -77,7 +76,7 @@ class GradientSynchronizer:
             self.has_changed, self._registry_version = False, -1
 
     def clients(self) -> list[ReducerClient]:
-        """Its own, and then those of later optimizers that share its parameters."""
+        """Return its own client, then those of later optimizers that share its parameters."""
         if self._registry_version != registry.version:
             owners = (registry.registered[key].client for key in self.parameters)
             self._clients = list(dict.fromkeys([self.client, *owners]))
@@ -85,7 +84,7 @@ class GradientSynchronizer:
         return self._clients
 
     def all_clients(self) -> list[ReducerClient]:
-        """The same, with that of the named parameters that the optimizer does not hold."""
+        """Return `clients()`, and the client of the named parameters outside the optimizer."""
         return [*self.clients(), self._outside]
 
     def _numbers(self) -> list[int]:
@@ -93,7 +92,7 @@ class GradientSynchronizer:
 
     @property
     def is_active(self) -> bool:
-        """Whether there is anybody to reduce with."""
+        """Whether this rank has peers to reduce with."""
         self.reducer.refresh()
         return self.reducer.is_active
 
@@ -101,13 +100,16 @@ class GradientSynchronizer:
         return any(parameter.grad is not None for parameter in self.parameters.values())
 
     def check_job(self) -> None:
-        """Raise where the rank would otherwise train on alone."""
+        """Raise after `shutdown` or `remove_process_set`, or the rank would train on alone."""
         _core.rank()
         id_of(self.client.process_set)
         hooks.tracker.handle_deferred()
 
     def synchronize(self, param_groups: list[dict[str, Any]], is_step: bool) -> int | None:
-        """Finish the gradients. Returns the rank that they were copied from, if they were."""
+        """Finish reducing the gradients.
+
+        If they were copied from another rank, return that rank.
+        """
         self.check_job()
         self.register_new_parameters(param_groups)
         self.reducer.refresh()
@@ -129,9 +131,10 @@ class GradientSynchronizer:
         return source
 
     def _has_only_old_results(self) -> bool:
-        """If no rank had a pass, the program may have refilled `.grad.data`, which leaves no trace.
+        """Whether no rank ran a backward pass, so that the gradients have to be reduced again.
 
-        It is safe to average them again, since equal gradients stay as they are.
+        The program may have refilled `.grad.data`, which cannot be detected. Averaging again is
+        safe, since equal gradients stay as they are.
         """
         client = self.client
         is_repeatable = client.op == Average and not (client.has_joined_ranks or client.is_sharded)
@@ -140,7 +143,10 @@ class GradientSynchronizer:
         return len(self.clients()) == 1 and not client.limits_passes and self.has_gradients()
 
     def _check_unused_weight(self) -> None:
-        """A rank that skips its pass has no gradients, or only the zeros that it has cleared."""
+        """Raise if no backward pass has followed `set_batch_weight`.
+
+        A rank may skip its pass, but then it has no gradients or only zeros.
+        """
         client = self.client
         if not self.is_active or not client.gradients.has_next_weight():
             return
@@ -175,12 +181,12 @@ class GradientSynchronizer:
             outside.reset_step()
 
     def discard(self) -> None:
-        """Take the unfinished gradients out of the way of `zero_grad`."""
+        """Drop the unfinished gradients, before `zero_grad` clears them."""
         hooks.tracker.handle_deferred()
         self.reducer.refresh()
         self.reducer.native.discard(self.client.number)
         self.client.reset_step()
-        # Clearing a shared parameter does not concern the later optimizer's other gradients.
+        # A later optimizer that also has other parameters keeps its gradients.
         for client in self.clients()[1:]:
             if self.parameters.keys() >= set(map(id, client.parameters.values())):
                 client.reducer.native.discard(client.number)

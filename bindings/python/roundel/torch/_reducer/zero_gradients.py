@@ -1,4 +1,4 @@
-"""The zero gradients that `broadcast_optimizer_state` makes, until training begins."""
+"""The zero gradients that `broadcast_optimizer_state` creates, which last until training begins."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from roundel.torch._collectives.sparse import sparse_zeros
+from roundel.torch._reducer.registry import parameters_of
 
 _placeholders: Any = WeakIdKeyDictionary()
 
@@ -27,14 +28,14 @@ def install_zero_gradients(optimizer: Optimizer, model: nn.Module | None) -> Non
         for module in (model.modules() if model is not None else ())
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
     }
-    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+    for parameter in parameters_of(optimizer.param_groups):
         if parameter.requires_grad and parameter.grad is None:
             parameter.grad = zero_gradient(parameter, all_sparse or id(parameter) in sparse)
             _placeholders[parameter.grad] = True
 
 
 def drop_untouched(parameters: Iterable[Tensor]) -> None:
-    """Keep a placeholder from bringing weight decay to a parameter that nothing has used."""
+    """Remove placeholders that are still zero, or unused parameters would get weight decay."""
     if not _placeholders:
         return
     for parameter in parameters:

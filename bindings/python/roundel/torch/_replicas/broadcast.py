@@ -16,6 +16,7 @@ from roundel._collectives.objects import allgather_object, broadcast_pickle
 from roundel._in_place import broadcast_async_
 from roundel._process_sets import ProcessSet, global_process_set
 from roundel.elastic._recovery import STATUS_EXCHANGE, RankStatus
+from roundel.torch._reducer.registry import parameters_of
 from roundel.torch._reducer.residuals import STATE_KEY
 from roundel.torch._reducer.zero_gradients import install_zero_gradients
 from roundel.torch._replicas.load_in_place import load_in_place, loading_in_place
@@ -23,7 +24,10 @@ from roundel.torch._replicas.state_pickler import OptimizerStatePickler
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
-    """Overwrite tensors with the root's: a `state_dict()`, tensors, or (name, tensor) pairs."""
+    """Overwrite each rank's tensors with the root's. Every rank must call it.
+
+    `params` is a `state_dict()`, a list of tensors, or a list of (name, tensor) pairs.
+    """
     if isinstance(params, Mapping):
         # A module's extra state can be any object, and cannot be overwritten in place.
         pairs = [(key, params[key]) for key in sorted(params) if isinstance(params[key], Tensor)]
@@ -54,9 +58,10 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
 
 
 def _check_same_on_all_ranks(own: list[str], what: str, call: str) -> bool:
-    """Compare the ranks' lists, since an operation that some lack would wait for ever.
+    """Compare the ranks' lists, since an operation that only some ranks submit would hang.
 
-    False for a newcomer to an elastic job, whose other ranks made this call long ago.
+    Returns False on a worker that is new to an elastic job, where the other ranks made this call
+    long ago.
     """
     digest = hashlib.sha256(repr(own).encode()).digest()
     answers = allgather_object(digest, STATUS_EXCHANGE if _core.generation() > 0 else "state.check")
@@ -84,7 +89,7 @@ def broadcast_tensors(
     for name, tensor in tensors:
         buffer = own = tensor.detach()
         if _unexpanded(own, own) is not own:
-            # It travels whole, since it need not be expanded on the other ranks.
+            # Broadcast the full tensor, since it need not be an expanded view on the other ranks.
             buffer = own.contiguous()
             copies.append((name, own, buffer))
         handles.append(broadcast_async_(buffer, root_rank, name, process_set))
@@ -103,7 +108,7 @@ def broadcast_tensors(
 
 
 def _unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
-    """`tensor`, cut to one index in each dimension along which `like` is expanded."""
+    """Narrow `tensor` to one index in each dimension along which `like` is expanded."""
     if like.layout == torch.strided and like.numel():
         for dimension, stride in enumerate(like.stride()):
             if stride == 0 and like.shape[dimension] > 1:
@@ -114,10 +119,10 @@ def _unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
 def broadcast_optimizer_state(
     optimizer: Optimizer, root_rank: int, model: nn.Module | None = None
 ) -> None:
-    """Give every rank the root's optimizer state and options. The others need not have any yet.
+    """Give every rank the root's optimizer state and options. Every rank must call it.
 
-    If the root has no state either, trainable parameters get zero gradients, which are sparse for
-    `model`'s sparse embeddings.
+    The other ranks need not have any state yet. If the root has none either, trainable parameters
+    get zero gradients. Pass `model` to make those sparse for its sparse embeddings.
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
@@ -134,7 +139,7 @@ def broadcast_optimizer_state(
 
 
 def broadcast_state_of(process_set: ProcessSet, optimizer: Optimizer, root_rank: int) -> None:
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    parameters = parameters_of(optimizer.param_groups)
     devices = list(dict.fromkeys(p.device for p in parameters if p.device.type != "cpu"))
     pickler = OptimizerStatePickler(devices)
     dump = functools.partial(pickler.dump, optimizer)
@@ -143,6 +148,6 @@ def broadcast_state_of(process_set: ProcessSet, optimizer: Optimizer, root_rank:
     named = ((f"optimizer.state.{index}", each) for index, each in enumerate(pickler.tensors()))
     broadcast_tensors(process_set, named, root_rank)
     if state is not None:
-        if STATE_KEY in state:  # Residuals are each rank's own.
+        if STATE_KEY in state:  # Each rank keeps its own residuals.
             state[STATE_KEY] = optimizer.state_dict().get(STATE_KEY)
         load_in_place(optimizer, state)

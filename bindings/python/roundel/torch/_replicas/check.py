@@ -1,4 +1,4 @@
-"""Finds the parameters in which the ranks' copies of a model have parted."""
+"""Finds the parameters in which the ranks' replicas of a model have diverged."""
 
 import hashlib
 import zlib
@@ -10,17 +10,18 @@ from roundel._collectives.objects import allgather_object
 from roundel._core import RoundelInternalError
 from roundel._process_sets import ProcessSet, global_process_set
 
-# A message lists no more groups of ranks than this, and no more ranks of a group.
+# A message lists at most this many groups of ranks, and this many ranks per group.
 _MAX_SHOWN = 8
 
 
 def check_replicas(
     model: nn.Module, process_set: ProcessSet = global_process_set, *, buffers: bool = False
 ) -> None:
-    """Raise on all ranks, naming the first parameter whose bits differ between them, if any does.
+    """Check that the model's parameters are bitwise equal on all ranks of the process set.
 
-    Every rank of the process set must call it. Only checksums travel. Buffers are left out unless
-    they are asked for, since those of batch normalization differ by design.
+    If they are not, all ranks raise a `RoundelInternalError` that names the first one that differs.
+    Every rank of the set must call it. Only checksums are sent. Buffers are compared only with
+    `buffers=True`, since those of batch normalization differ by design.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -40,7 +41,8 @@ def _checksum(tensor: Tensor) -> str:
     if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) or tensor.is_meta:
         return "no values"
     flat = tensor.detach().to_dense().resolve_conj().cpu().contiguous().view(-1)
-    # PyTorch calls a single element contiguous whatever its stride, but will not view it so.
+    # PyTorch calls a single element contiguous whatever its stride, but a dtype view needs stride
+    # 1.
     octets = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
     dtype = str(tensor.dtype).removeprefix("torch.")
     return f"{dtype} {list(tensor.shape)} with checksum {zlib.crc32(octets.data):08x}"

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from roundel.torch._reducer.registry import parameters_of
+
 
 def load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Load the state with its own dtypes, into the objects that the optimizer already has."""
+    """Load the state into the optimizer's existing objects, keeping the state's dtypes."""
     with loading_in_place(optimizer):
         optimizer.load_state_dict(state)
         _undo_casts(optimizer, state)
@@ -18,8 +20,7 @@ def load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Loading casts to the parameters' dtypes, which would make this rank differ from the root."""
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    for index, parameter in enumerate(parameters):
+    for index, parameter in enumerate(parameters_of(optimizer.param_groups)):
         loaded = optimizer.state.get(parameter, {})
         for key, sent in state.get("state", {}).get(index, {}).items():
             own = loaded.get(key)
@@ -29,9 +30,10 @@ def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def loading_in_place(optimizer: Optimizer) -> Iterator[None]:
-    """Move what is loaded in this context back into the old groups, state dicts and tensors.
+    """On exit, copy what was loaded back into the original groups, state dicts and tensors.
 
-    `load_state_dict` replaces them all, but schedulers and wrappers such as Lookahead hold them.
+    `load_state_dict` replaces them all, but schedulers and wrappers such as Lookahead keep
+    references to them.
     """
     held = [
         (each, name, getattr(each, name))
@@ -39,7 +41,7 @@ def loading_in_place(optimizer: Optimizer) -> Iterator[None]:
         for name in ("param_groups", "state")
         if hasattr(each, name)
     ]
-    copier = _InPlaceCopier([p for group in optimizer.param_groups for p in group["params"]])
+    copier = _InPlaceCopier(parameters_of(optimizer.param_groups))
     try:
         yield
     finally:
@@ -50,7 +52,7 @@ def loading_in_place(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _innermost_first(optimizer: Optimizer, seen: set[int]) -> Iterator[Optimizer]:
-    """A wrapper's `load_state_dict` may point the optimizer inside it at the new objects too."""
+    """Yield nested optimizers too, since a wrapper's `load_state_dict` may also change them."""
     seen.add(id(optimizer))
     for value in vars(optimizer).values():
         if isinstance(value, Optimizer) and id(value) not in seen:
@@ -59,18 +61,19 @@ def _innermost_first(optimizer: Optimizer, seen: set[int]) -> Iterator[Optimizer
 
 
 class _InPlaceCopier:
-    """Pairs old and new objects one to one, so that the result is aliased as the loaded state is.
+    """Pairs old and new objects one to one, so that the result has the loaded state's aliasing.
 
-    Groups share a tensor `lr` by default. They cannot go on sharing it if the root's do not.
+    For example, groups share a tensor `lr` by default, but must stop sharing it if the root's
+    groups do not.
     """
 
     def __init__(self, parameters: list[Tensor]) -> None:
-        # By the new object's id. The entry holds that object, so that the id is not used again.
+        # By the new object's id. The entry keeps that object alive, so that its id is not reused.
         self._pairs: dict[int, tuple[Any, Any]] = {id(p): (p, p) for p in parameters}
         self._taken = set(self._pairs)
 
     def copy_into(self, old: Any, new: Any) -> Any:
-        """`old` with the contents of `new` if it can hold them, and otherwise `new`."""
+        """Copy `new` into `old` and return `old`, or return `new` if it does not fit."""
         if type(old) is type(new) is tuple:
             return tuple(self._copy_items(old, new))
         if id(new) in self._pairs:

@@ -1,4 +1,4 @@
-"""Pickles an optimizer's state apart from its tensors."""
+"""Pickles an optimizer's state separately from its tensors."""
 
 import io
 import pickle
@@ -13,7 +13,7 @@ from roundel.torch._reducer.residuals import STATE_KEY
 
 
 class OptimizerStatePickler:
-    """An optimizer's state without the contents of its dense tensors, which are sent in place."""
+    """Pickles only the metadata of dense tensors. The caller broadcasts their contents in place."""
 
     def __init__(self, devices: list[torch.device]) -> None:
         self._devices = devices
@@ -22,7 +22,7 @@ class OptimizerStatePickler:
         self._numbers: dict[int, int] = {}
 
     def tensors(self) -> list[Tensor]:
-        """Those that `dump` has left out, or that `load` has left empty."""
+        """Return the tensors that `dump` left out, or that `load` left uninitialized."""
         return [self._tensors[number] for number in sorted(self._tensors)]
 
     def dump(self, optimizer: Optimizer, file: IO[bytes]) -> None:
@@ -37,7 +37,7 @@ class OptimizerStatePickler:
     def _describe(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
             return None
-        # A GPU is named by its place among the parameters' GPUs, which differ by rank.
+        # Ranks use different GPUs, so a GPU is identified by its index among the parameters' GPUs.
         gpu_index = self._devices.index(item.device) if item.device in self._devices else None
         is_plain = type(item) is Tensor and item.layout == torch.strided
         if not is_plain or (gpu_index is None and not item.is_cpu):

@@ -1,4 +1,4 @@
-"""The policy that gives each rank only its shard of the reduced gradients."""
+"""The reducer client that gives each rank only its shard of the reduced gradients."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ class ShardedReducerClient(ReducerClient):
     is_sharded = True
 
     def __post_init__(self) -> None:
-        # By id and not weakly, since PyTorch cannot swap a tensor that has a weak reference.
+        # Keyed by id, since PyTorch cannot swap a tensor that has a weak reference.
         self._orders: dict[int, Order] = {}
         super().__post_init__()
 
@@ -24,13 +24,13 @@ class ShardedReducerClient(ReducerClient):
             self.order_of(parameter)
 
     def order_of(self, parameter: Tensor) -> Order:
-        """As when it was first seen, since the state lies so even if the model is converted."""
+        """Return its first order, which the state keeps even if the model is converted."""
         if id(parameter) not in self._orders:
             self._orders[id(parameter)] = order_of(parameter)
         return self._orders[id(parameter)]
 
     def set_steps(self, steps: int) -> None:
-        """The step that the state is from. Ranks that differ in it get an error."""
+        """Set the step that the state is from. Ranks that disagree on it get an error."""
         self.reducer.refresh()
         self.steps = steps
         self.reducer.native.set_step_count(self.number, steps)

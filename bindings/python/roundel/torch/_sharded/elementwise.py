@@ -1,4 +1,4 @@
-"""Finds out by trial whether an optimizer treats each element on its own."""
+"""Checks by a short trial that an optimizer updates each element independently."""
 
 import inspect
 import warnings
@@ -17,7 +17,7 @@ def check_elementwise(
     group: dict[str, Any],
     device: torch.device | None,
 ) -> None:
-    """Raise unless a matrix takes the same steps whole and as two flat shards."""
+    """Raise unless a matrix takes the same steps as a whole and as two flat shards."""
     generator = torch.Generator().manual_seed(0)
     samples = torch.randn(
         1 + _STEPS, *_SHAPE, generator=generator, dtype=torch.float64, device="cpu"
@@ -27,18 +27,20 @@ def check_elementwise(
     try:
         whole, *parts = (_train(plain, defaults, group, each) for each in (samples, *shards))
     except Exception as error:
-        raise _not_elementwise(plain, f"a trial on shards raised {error!r}") from error
+        raise _not_elementwise_error(plain, f"a trial on shards raised {error!r}") from error
     if not torch.allclose(whole.flatten(), torch.cat(parts), rtol=1e-6, atol=1e-9):
-        raise _not_elementwise(plain, "in a trial, a matrix took other steps than its shards did")
+        raise _not_elementwise_error(
+            plain, "in a trial, a matrix took other steps than its shards did"
+        )
 
 
 def _train(
     plain: type[Optimizer], defaults: dict[str, Any], group: dict[str, Any], samples: Tensor
 ) -> Tensor:
-    """How far the first sample moves when the others are its gradients."""
+    """Return how far the first sample moves when the other samples are its gradients."""
     start, *gradients = samples
     weights = torch.nn.Parameter(start.clone())
-    # A scheduler's warm-up may have set the rate to zero, where all optimizers are alike.
+    # A scheduler's warm-up may have set the rate to zero, which would hide any difference.
     options = group | {"params": [weights], "lr": 0.01}
     options.pop("param_names", None)
     accepted = inspect.signature(plain).parameters
@@ -55,7 +57,7 @@ def _train(
     return torch.sub(weights.detach(), start)
 
 
-def _not_elementwise(plain: type[Optimizer], why: str) -> ValueError:
+def _not_elementwise_error(plain: type[Optimizer], why: str) -> ValueError:
     return ValueError(
         f"{plain.__name__} cannot be sharded, since it does not seem to update each element on its "
         f"own: {why}. Use DistributedOptimizer, or pass check_elementwise=False if it does"

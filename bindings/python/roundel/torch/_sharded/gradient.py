@@ -31,13 +31,13 @@ class Sharding:
         return self.partition.bounds(self.shape.numel())
 
     def strides(self) -> tuple[int, ...]:
-        """Of a tensor whose elements lie in this order."""
+        """Return the strides of a tensor whose elements are stored in `order`."""
         return unflatten(
             torch.empty(self.shape.numel(), device="meta"), self.shape, self.order
         ).stride()
 
     def arrange(self, whole: Tensor) -> Tensor:
-        """A copy with those strides."""
+        """Return the tensor with its elements stored in `order`."""
         return unflatten(flatten(whole.detach(), self.order), self.shape, self.order)
 
     def shard_of(self, whole: Tensor) -> Tensor:
@@ -47,9 +47,10 @@ class Sharding:
 class ShardedGradient(Tensor):
     """A reduced gradient, of which this rank holds only `shard`.
 
-    It acts as the whole would under element-wise operations, which are local, and under norms and
-    other reductions to one number, which all ranks must call. So PyTorch's clipping and its
-    `GradScaler` need no changes. Anything else raises, and never gives a shard's answer.
+    It behaves like the whole gradient under element-wise operations, which are local, and under
+    norms and other reductions to one number, which all ranks must call. So PyTorch's clipping and
+    `GradScaler` work unchanged. Any other operation raises, instead of returning a result for one
+    shard only.
     """
 
     shard: Tensor
@@ -66,10 +67,10 @@ class ShardedGradient(Tensor):
         return f"ShardedGradient(shape={list(self.shape)}, shard={self.shard})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise _unsupported("pickling")
+        raise _unsupported_error("pickling")
 
     def gather(self) -> Tensor:  # type: ignore[override]
-        """The whole gradient, as a plain tensor. Every rank must call it."""
+        """Return the whole gradient as a plain tensor. Every rank must call it."""
         return unflatten(_allgather(self.shard, self.sharding), self.shape, self.sharding.order)
 
     @classmethod
@@ -79,7 +80,7 @@ class ShardedGradient(Tensor):
         return _handler_of(op)(op, *args, **kwargs or {})
 
 
-def _unsupported(what: object) -> RuntimeError:
+def _unsupported_error(what: object) -> RuntimeError:
     return RuntimeError(
         f"{what} cannot be used on a gradient that a ShardedOptimizer has divided among the ranks. "
         "Use grad.shard for this rank's elements, or call grad.gather() on all ranks for the whole"
@@ -87,21 +88,21 @@ def _unsupported(what: object) -> RuntimeError:
 
 
 def _refuse(op: Any, *args: Any, **kwargs: Any) -> Any:
-    raise _unsupported(op)
+    raise _unsupported_error(op)
 
 
 def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Plain operands are taken to be the same on all ranks."""
+    """Plain operands are assumed to be the same on all ranks."""
     tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
     sharding = next(tensor.sharding for tensor in tensors if isinstance(tensor, ShardedGradient))
     target = kwargs.get("out", args[0]) if op._schema.is_mutable else None
     if target is not None and not isinstance(target, ShardedGradient):
-        raise _unsupported(f"{op} with a plain tensor as its output")
+        raise _unsupported_error(f"{op} with a plain tensor as its output")
 
     def own(operand: Any) -> Any:
         if isinstance(operand, ShardedGradient):
             if operand.sharding != sharding:
-                raise _unsupported(f"{op} with a gradient of another shape or layout")
+                raise _unsupported_error(f"{op} with a gradient of another shape or layout")
             return operand.shard
         is_array = isinstance(operand, Tensor) and operand.dim()
         return sharding.shard_of(operand) if is_array else operand
@@ -113,7 +114,7 @@ def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_each(op: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-    """A `_foreach_` operation, as that many calls of the method of its name."""
+    """Run a `_foreach_` operation by calling the method of the same name on each tensor."""
     method = op.overloadpacket.__name__.removeprefix("_foreach_")
     results = [
         getattr(tensor, method)(*(a[index] if isinstance(a, list) else a for a in args), **kwargs)
@@ -134,7 +135,7 @@ def _allreduce(tensor: Tensor, sharding: Sharding, name: str, op: int) -> None:
 
 
 def _reduce(op: Any, gradient: ShardedGradient, **kwargs: Any) -> Any:
-    """For an operation that gives the whole's answer when it is applied to the shards' answers."""
+    """Run a reduction such as sum or max on each shard, and then on the shards' results."""
     shard = gradient.shard
     own = op(shard if len(shard) else shard.new_zeros(1), **kwargs)
     return op(_allgather(own.view(1)[: len(shard)], gradient.sharding))
@@ -168,7 +169,7 @@ def _norm(
     op: Any, gradient: Tensor, order: float = 2, dim: Any = None, keep: bool = False, **kwargs: Any
 ) -> Any:
     if keep or (dim and len(dim) < gradient.dim()):
-        raise _unsupported("a norm along some dimensions")
+        raise _unsupported_error("a norm along some dimensions")
     return _norms(op, [gradient], order, **kwargs)[0]
 
 
@@ -224,5 +225,5 @@ def _is_pointwise(name: str) -> bool:
     )
 
 
-# Newer releases then clip through `_foreach_norm`, and so with one allreduce.
+# With this, newer PyTorch releases clip through `_foreach_norm`, which takes one allreduce.
 getattr(_foreach_utils, "_foreach_supported_types", []).append(ShardedGradient)

@@ -33,13 +33,13 @@ class ShardedMixin(DistributedMixin):
     _client: ShardedReducerClient
     _parameter_names: dict[Tensor, str]
     _checks_elementwise: bool
-    # The rank that `state` was cut for.
+    # The rank and size that `state` is sharded for.
     _partition: Partition
-    # All ranks' state by parameter number, from when it was loaded or gathered until the next step.
-    # While a rank has it, the rank can give it out alone, or take another place.
+    # The unsharded state by parameter number, kept from a load or gather until the next step. With
+    # it, a rank can return `state_dict()` without communicating, and can reshard.
     _full_state: dict[Any, Any] | None
     _shard_step: ShardStep
-    # Elastic training reads this, since it needs a `state_dict` that does not communicate.
+    # Elastic training refuses such an optimizer, as it needs a `state_dict` that stays local.
     _is_sharded = True
 
     def _step_with(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ class ShardedMixin(DistributedMixin):
         self._reshard_if_needed()
         shards = self._shard_step
         shards.prepare(self._parameters(), self._partition)
-        # As the innermost hooks, so that the program's own see whole parameters.
+        # These are the innermost hooks, so that the program's hooks see whole parameters.
         with (
             self.register_step_pre_hook(shards.begin),
             self.register_step_post_hook(shards.end) as end,
@@ -69,7 +69,7 @@ class ShardedMixin(DistributedMixin):
         return result if closure is None else loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, on every rank."""
+        """Add a group of parameters. Every rank of the process set must call it."""
         if self._checks_elementwise and isinstance(param_group, dict):
             device = next((parameter.device for parameter in self._parameters()), None)
             options = self.defaults | param_group
@@ -78,7 +78,10 @@ class ShardedMixin(DistributedMixin):
         self._shard_initial_state(self.param_groups[-1]["params"])
 
     def state_dict(self) -> State:
-        """What the plain optimizer would return, in host memory. Every rank must call it."""
+        """Gather the state, and return what the plain optimizer would, in host memory.
+
+        Every rank of the process set must call it.
+        """
         plain = super().state_dict()
         if self._full_state is None:
             self._reshard_if_needed()
@@ -86,7 +89,7 @@ class ShardedMixin(DistributedMixin):
         return plain | {"state": self._full_state}
 
     def shard_state_dict(self) -> State:
-        """This rank's part of the state, without communication or a copy."""
+        """Return this rank's shard of the state, without communicating or copying."""
         if self._full_state is not None:
             self._reshard_if_needed()
         return state_dicts.make_shard(
@@ -94,7 +97,10 @@ class ShardedMixin(DistributedMixin):
         )
 
     def load_state_dict(self, state_dict: State | Sequence[State]) -> None:
-        """Load a plain `state_dict()`, this rank's shard, or the shards of any number of ranks."""
+        """Load a plain `state_dict()`, this rank's shard, or a list of all ranks' shards.
+
+        The list may come from a job of another size.
+        """
         if _core.is_initialized() and self._client.process_set.process_set_id is not None:
             partition = Partition.within(self._client.process_set)
         else:
@@ -114,7 +120,7 @@ class ShardedMixin(DistributedMixin):
             self.load_state_dict([state_dict])
 
     def _recount_steps(self) -> None:
-        """From a plain state, which all ranks have whole."""
+        """Take the step count from the unsharded state, which is the same on all ranks."""
         self._client.set_steps(state_dicts.max_step((self._full_state or {}).values()))
 
     def _is_own(self, shard: State, partition: Partition) -> bool:
@@ -124,11 +130,12 @@ class ShardedMixin(DistributedMixin):
             return True
         if saved.size == 1:
             return False
-        what = (
-            "other shapes or memory formats"
-            if saved == partition
-            else f"rank {saved.rank} of {saved.size}, and this is rank {partition.rank} of {partition.size}"
-        )
+        what = "other shapes or memory formats"
+        if saved != partition:
+            what = (
+                f"rank {saved.rank} of {saved.size}, and this is rank {partition.rank} of "
+                f"{partition.size}"
+            )
         raise ValueError(f"the shard is for {what}; pass a list of all {saved.size} ranks' shards")
 
     def _load_full_state(self, plain: State, partition: Partition) -> None:
@@ -141,10 +148,8 @@ class ShardedMixin(DistributedMixin):
         }
         super().load_state_dict(plain | {"state": {k: v for k, v in own.items() if v != {}}})
         numbers = {key: number for number, key in enumerate(keys)}
-        self._partition, self._full_state = (
-            partition,
-            {numbers.get(key, key): each for key, each in saved},
-        )
+        self._partition = partition
+        self._full_state = {numbers.get(key, key): each for key, each in saved}
 
     def _reshard_if_needed(self) -> None:
         id_of(self._client.process_set)
@@ -153,17 +158,17 @@ class ShardedMixin(DistributedMixin):
             return
         if self._full_state is None:
             raise RuntimeError(
-                f"the optimizer holds the state of rank {self._partition.rank} of {self._partition.size}, "
-                f"but this is now rank {partition.rank} of {partition.size}; load a state_dict() that was "
-                "taken before the ranks changed"
+                f"the optimizer holds the state of rank {self._partition.rank} of "
+                f"{self._partition.size}, but this is now rank {partition.rank} of "
+                f"{partition.size}; load a state_dict() that was taken before the ranks changed"
             )
         self._load_full_state(self.state_dict(), partition)
 
     def _gather(self, own: dict[Any, Any]) -> dict[Any, Any]:
-        """One tensor at a time, since a device need not have room for the whole."""
+        """Gather one tensor at a time, since the whole state may not fit on a device."""
         process_set, parameters, metas = self._client.process_set, self._parameters(), self._metas()
-        is_alone = self._partition.size == 1
-        # The first rank tells the others what there is, since they may have none of it.
+        is_unsharded = self._partition.size == 1
+        # The first rank broadcasts the keys, since other ranks may have no state for a parameter.
         gathered = {
             index: {
                 k: v.new_empty(0, device="cpu") if is_array(v) else on_host(v)
@@ -172,20 +177,20 @@ class ShardedMixin(DistributedMixin):
             for index, state in own.items()
             if isinstance(index, int)
         }
-        if not is_alone:
+        if not is_unsharded:
             name = "state_dict() of a ShardedOptimizer, which every rank must call"
             gathered = broadcast_object(gathered, (process_set.ranks or [])[0], name, process_set)
             state_dicts.check_one_step(allgather_object(self._client.steps, name, process_set))
         for index, state in gathered.items():
             for key in [key for key, value in state.items() if is_array(value)]:
                 flat = own.get(index, {}).get(key, state[key].to(parameters[index].device))
-                if not is_alone:
+                if not is_unsharded:
                     flat = collectives.allgather(flat, "optimizer.state", process_set)
-                state[key] = unflatten(flat.to("cpu", copy=is_alone), *metas[index])
+                state[key] = unflatten(flat.to("cpu", copy=is_unsharded), *metas[index])
         return own | gathered
 
     def _prepare_broadcast(self, root_rank: int) -> None:
-        """Let the root alone call `state_dict()`."""
+        """Gather the state now, so that the root can then call `state_dict()` alone."""
         if broadcast_object(self._full_state is None, root_rank, "optimizer.needs_gathering"):
             self._full_state = None
             self.load_state_dict(self.state_dict())
@@ -200,7 +205,7 @@ class ShardedMixin(DistributedMixin):
         return tuple(parameter.shape), self._client.order_of(parameter)
 
     def _shard_initial_state(self, parameters: Iterable[Tensor]) -> None:
-        """For state that was made for whole parameters, as Adagrad does in advance."""
+        """Shard state that was created for whole parameters, as Adagrad's constructor does."""
         for parameter in parameters:
             state = self.state.pop(parameter, None)
             if state and (own := shard_of_state(state, self._meta_of(parameter), self._partition)):
@@ -225,10 +230,11 @@ def ShardedOptimizer(
     skip_nonfinite: int = 0,
     check_elementwise: bool = True,
 ) -> Any:
-    """Like `DistributedOptimizer`, but each rank keeps and steps 1/N of the state (ZeRO stage 1).
+    """Like `DistributedOptimizer`, but each rank keeps and updates 1/N of the optimizer state.
 
-    Gradients are reduce-scattered during the backward pass, and `step()` ends by gathering the new
-    weights. The optimizer must update each element on its own, which a short trial checks.
+    This is ZeRO stage 1. Gradients are reduce-scattered during the backward pass, and `step()` ends
+    by gathering the new weights. The optimizer must update each element independently. A short
+    trial checks that, unless `check_elementwise` is false.
     """
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")

@@ -13,25 +13,25 @@ Order = tuple[int, ...]
 
 
 class Partition(NamedTuple):
-    """A rank's place among those that divide the parameters."""
+    """A rank's index among the ranks that shard the parameters, and their number."""
 
     rank: int
     size: int
 
     @classmethod
     def within(cls, process_set: ProcessSet) -> "Partition":
-        """A rank outside the set is on its own."""
+        """A rank outside the set keeps everything itself."""
         rank, ranks = _core.rank(), process_set.ranks or []
         return cls(ranks.index(rank), len(ranks)) if rank in ranks else cls(0, 1)
 
     def bounds(self, elements: int) -> tuple[int, int]:
-        """Where this rank's shard starts and stops, as in a reducescatter."""
-        even, odd = divmod(elements, self.size)
-        start = self.rank * even + min(self.rank, odd)
-        return start, start + even + (self.rank < odd)
+        """Return where this rank's shard starts and stops, as in a reducescatter."""
+        even, remainder = divmod(elements, self.size)
+        start = self.rank * even + min(self.rank, remainder)
+        return start, start + even + (self.rank < remainder)
 
     def has_state_for(self, elements: int) -> bool:
-        """Not without an element, except that the first rank has state for every parameter."""
+        """A rank with an empty shard has no state, except that rank 0 always has state."""
         return self.rank < max(elements, 1)
 
     def shard_of(self, flat: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def order_of(tensor: Tensor) -> Order:
 
 
 def flatten(tensor: Tensor, order: Order) -> Tensor:
-    """The elements in that order: a view if they lie so, and otherwise a copy."""
+    """Return the elements in that order: a view if they are stored so, and otherwise a copy."""
     if order != tuple(range(len(order))):
         tensor = tensor.permute(order)
     return tensor.contiguous().view(-1)

@@ -1,6 +1,6 @@
 """Converts between an optimizer's plain `state_dict()` and the ranks' shards of it.
 
-A shard is laid out in docs/reference/formats.md. Nothing here communicates.
+docs/reference/formats.md describes a shard. Nothing here communicates.
 """
 
 import math
@@ -25,9 +25,9 @@ def is_array(value: Any) -> bool:
 
 
 def shard_of_state(state: State, meta: TensorMeta, partition: Partition) -> State:
-    """One rank's shard of a parameter's state, which shares no memory with the whole.
+    """Return one rank's shard of a parameter's state, as a copy.
 
-    A parameter without dimensions is not flattened, since all its state looks like a step count.
+    A scalar parameter is not flattened, since all its state looks like a step count.
     """
     shape, order = meta
     start, stop = partition.bounds(math.prod(shape))
@@ -45,14 +45,14 @@ def shard_of_state(state: State, meta: TensorMeta, partition: Partition) -> Stat
 
 
 def make_shard(plain: State, metas: Sequence[TensorMeta], partition: Partition, step: int) -> State:
-    """Make a shard of what `Optimizer.state_dict` returns for one rank's part."""
+    """Add the header to what `Optimizer.state_dict` returns for one rank's part."""
     parameters = [{"shape": list(shape), "order": list(order)} for shape, order in metas]
-    heading = {"format": FORMAT, "version": VERSION, "rank": partition.rank, "size": partition.size}
-    return heading | {"step": step, "parameters": parameters, "shard": plain}
+    header = {"format": FORMAT, "version": VERSION, "rank": partition.rank, "size": partition.size}
+    return header | {"step": step, "parameters": parameters, "shard": plain}
 
 
 def step_of(shard: State) -> int:
-    """A shard without that key may still have step counts, where every rank has state."""
+    """Without a "step" key, use the step counts of the parameters that all ranks have state for."""
     if "step" in shard:
         return int(shard["step"])
     states, sizes = shard["shard"]["state"], (math.prod(shape) for shape, _ in metas_of(shard))
@@ -90,9 +90,9 @@ def check_shard(shard: Any) -> None:
 
 
 def merge_optimizer_shards(shards: Iterable[State]) -> State:
-    """The plain optimizer's `state_dict()`, from every rank's `shard_state_dict()` in any order.
+    """Merge every rank's `shard_state_dict()` into the plain optimizer's `state_dict()`.
 
-    It needs no job, and the result is in host memory.
+    The shards may be in any order. It needs no running job, and the result is in host memory.
     """
     ordered = _in_order(list(shards))
     merged = dict(ordered[0]["shard"])

@@ -1,4 +1,4 @@
-"""Lets an optimizer see only this rank's shards for one step, and then shares the new weights."""
+"""Narrows the parameters to this rank's shards for one step, and then gathers the new weights."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -25,13 +25,13 @@ class _Part(NamedTuple):
     parameter: Tensor
     order: Order
     weights: Tensor
-    # The weights in order: a view of them, unless they have gaps or have been converted.
+    # The flattened weights. It is a view, unless they have gaps or their memory format has changed.
     flat: Tensor
     shard: Tensor
 
 
 class _Layout:
-    """The parameters that have gradients, as lists over which a step can map without a loop."""
+    """The parameters that have gradients, in lists, so that a step needs no Python loop."""
 
     def __init__(self, parts: list[_Part], partition: Partition) -> None:
         self.parts = parts
@@ -41,7 +41,7 @@ class _Layout:
         stepped = list(compress(parts, self.is_stepped))
         self.stepped = [part.parameter for part in stepped]
         self.weights = [part.weights for part in stepped]
-        # A scalar stays one, as `shard_of_state` expects.
+        # A scalar stays a scalar, as `shard_of_state` expects.
         self.shards = [part.shard if part.order else part.shard[0] for part in stepped]
         self.scalars = [index for index, part in enumerate(stepped) if not part.order]
         self.addresses = list(map(Tensor.data_ptr, self.shards))
@@ -63,7 +63,7 @@ class ShardStep:
         self._partition = Partition(0, 1)
         # The layout is kept while the parameters and their memory stay the same.
         self._layout, self._key = _Layout([], self._partition), ()
-        # The job and the parameters for which the ranks have compared their memory orders.
+        # The job, and the ids of the parameters whose memory order the ranks have compared in it.
         self._compared: tuple[object, set[int]] = None, set()
         # The whole gradients, while the parameters are narrowed.
         self._gradients: list[Tensor] | None = None
@@ -136,9 +136,8 @@ class ShardStep:
 
     def _own_gradients(self, layout: _Layout, gradients: list[Tensor]) -> Iterable[Tensor]:
         is_sharded = set(map(type, gradients)) == {ShardedGradient}
-        if is_sharded and set(map(attrgetter("sharding.partition"), gradients)) == {
-            self._partition
-        }:
+        get_partition = attrgetter("sharding.partition")
+        if is_sharded and set(map(get_partition, gradients)) == {self._partition}:
             return map(attrgetter("shard"), gradients)
         return map(self._own_gradient, layout.parts, gradients)
 
@@ -160,7 +159,7 @@ def _set_each(tensors: list[Tensor], attribute: str, values: Iterable[Tensor | N
 
 
 def _check_same_layout(parts: list[_Part], process_set: ProcessSet) -> None:
-    """Before anything changes. Shards that do not fit together would mix the weights up."""
+    """Check before any update, since shards in different orders would scramble the weights."""
     own = [(part.name, part.order) for part in parts]
     ranks = process_set.ranks or []
     first, *others = map(dict, allgather_object(own, "optimizer.layouts", process_set))
@@ -168,8 +167,9 @@ def _check_same_layout(parts: list[_Part], process_set: ProcessSet) -> None:
         for name in first | other:
             if first.get(name) != other.get(name):
                 raise _core.RoundelInternalError(
-                    f"ranks disagree on how to shard {name!r}: it has {_describe_order(first.get(name))} on "
-                    f"rank {ranks[0]}, but {_describe_order(other.get(name))} on rank {rank}"
+                    f"ranks disagree on how to shard {name!r}: it has "
+                    f"{_describe_order(first.get(name))} on rank {ranks[0]}, but "
+                    f"{_describe_order(other.get(name))} on rank {rank}"
                 )
 
 

@@ -1,6 +1,6 @@
 """Roundel as a backend of torch.distributed: `init_process_group("roundel")`.
 
-PyTorch finds it through an entry point. With a release that does not look there, import this.
+PyTorch finds it through an entry point. If your release does not, import this module.
 """
 
 import torch.distributed as dist
@@ -11,7 +11,7 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """Make the backend known to PyTorch. Importing this module does it too."""
+    """Register the backend "roundel" with torch.distributed. Importing this module does so too."""
     if not hasattr(dist.Backend, "ROUNDEL"):
         dist.Backend.register_backend(
             "roundel", create_group, extended_api=True, devices=["cpu", "cuda"]

@@ -1,7 +1,8 @@
 """Translates PyTorch's collectives into Roundel's.
 
-Tensors travel flat, since PyTorch asks only that ranks agree on the number of elements. A result
-goes straight into its tensor where it can. Otherwise the runtime allocates it, and it is copied.
+Tensors are flattened, since PyTorch requires only that ranks agree on the number of elements. Where
+possible, a result is written straight into the caller's tensor. Otherwise the runtime allocates it,
+and an `OutputWriter` copies it.
 """
 
 import functools
@@ -17,10 +18,10 @@ from roundel import _codes as codes
 from roundel._core import RoundelInternalError
 from roundel.torch.distributed._group_ranks import GroupRanks
 
-# Takes the outputs that the runtime allocated, and the rows of each that came from each member.
+# Takes the outputs that the runtime allocated, and for each the rows received from each member.
 OutputWriter = Callable[[list[Tensor], list[list[int]]], None]
 
-_ARITHMETIC = {
+_REDUCE_OPS = {
     ReduceOp.SUM: codes.Sum,
     ReduceOp.AVG: codes.Average,
     ReduceOp.MIN: codes.Min,
@@ -52,7 +53,7 @@ BARRIER = Call(codes.BARRIER, (), ())
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """A view if `_is_direct`."""
+    """The result is a view if `_is_direct(tensor)`, and otherwise a copy."""
     return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 
 
@@ -60,25 +61,25 @@ def _is_direct(tensor: Tensor) -> bool:
     return tensor.dim() == 1 or tensor.is_contiguous()
 
 
-def _movable(tensor: Tensor) -> Tensor:
-    """The runtime has no 8-bit floats, but need not know what it moves."""
+def _as_supported(tensor: Tensor) -> Tensor:
+    """View 8-bit floats as bytes. The runtime lacks those dtypes, but only has to move the data."""
     is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
     return tensor.view(torch.uint8) if is_float8 else tensor
 
 
 def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([_flat(_movable(tensor.detach())) for tensor in tensors])
+    return torch.cat([_flat(_as_supported(tensor.detach())) for tensor in tensors])
 
 
 def _writer(write: Callable[..., object]) -> OutputWriter:
-    """It may run on another thread, and must be allowed to write what the caller could."""
+    """The writer may run on another thread, so it carries over the caller's inference mode."""
     is_inference = torch.is_inference_mode_enabled()
 
-    def deliver(outputs: list[Tensor], rows: list[list[int]]) -> None:
+    def writer(outputs: list[Tensor], rows: list[list[int]]) -> None:
         with torch.inference_mode(is_inference), torch.no_grad():
             write(*outputs, *rows)
 
-    return deliver
+    return writer
 
 
 def _into(target: Tensor) -> tuple[Tensor | None, OutputWriter | None]:
@@ -100,13 +101,13 @@ def _into_each(
                     f"ranks disagree on {action}: rank {rank} gave {len(part)} elements, but "
                     f"rank {group.ranks[group.group_rank]} expects {target.numel()} from it"
                 )
-            _movable(target).copy_(part.view(target.shape))
+            _as_supported(target).copy_(part.view(target.shape))
 
     return None, _writer(write)
 
 
 def _no_output(*_: object) -> None:
-    """The delivery on a rank that gets no output."""
+    """The writer for a rank that gets no output."""
 
 
 def _in_place(tensor: Tensor) -> tuple[Tensor, Tensor | None, OutputWriter | None]:
@@ -114,9 +115,9 @@ def _in_place(tensor: Tensor) -> tuple[Tensor, Tensor | None, OutputWriter | Non
     return _flat(tensor) if output is None else output, output, writer
 
 
-def _arithmetic(op: Any) -> tuple[int, float]:
-    """Roundel's op and prescale factor."""
-    if (code := _ARITHMETIC.get(op.op)) is not None:
+def _reduce_op(op: Any) -> tuple[int, float]:
+    """Return Roundel's op and prescale factor for PyTorch's op."""
+    if (code := _REDUCE_OPS.get(op.op)) is not None:
         return code, 1.0
     if op.op == ReduceOp.PREMUL_SUM:
         return codes.Sum, float(op.__getstate__()[1])
@@ -124,7 +125,7 @@ def _arithmetic(op: Any) -> tuple[int, float]:
 
 
 def _reduce_locally(source: Tensor, op: Any, write: Callable[..., object]) -> Call:
-    """For ops that the runtime lacks, every member gathers all inputs."""
+    """For ops that the runtime lacks, every member gathers all inputs and reduces them itself."""
     if source.is_floating_point():
         raise ValueError(f"{op.op} needs integers or bools, not {source.dtype}")
     writer = _writer(lambda rows, _: write(functools.reduce(_BITWISE[op.op], rows)))
@@ -148,14 +149,14 @@ def allreduce(tensor: Tensor, op: Any) -> Call:
         return _sparse_allreduce(tensor, op)
     if op.op in _BITWISE:
         return _reduce_locally(tensor, op, lambda total: tensor.copy_(total.view_as(tensor)))
-    return Call(codes.ALLREDUCE, *_in_place(tensor), *_arithmetic(op))
+    return Call(codes.ALLREDUCE, *_in_place(tensor), *_reduce_op(op))
 
 
 def reduce(group: GroupRanks, tensor: Tensor, op: Any, root: int) -> Call:
     if op.op in _BITWISE:
         call = allreduce(tensor, op)
     else:
-        call = Call(codes.REDUCE, *_in_place(tensor), *_arithmetic(op), group.ranks[root])
+        call = Call(codes.REDUCE, *_in_place(tensor), *_reduce_op(op), group.ranks[root])
     return call if root == group.group_rank else call._replace(output=None, writer=_no_output)
 
 
@@ -164,7 +165,7 @@ def reduce_scatter(group: GroupRanks, output: Tensor, parts: Sequence[Tensor], o
         raise ValueError(f"this rank's part has {count} elements, but the output {output.numel()}")
     source = _concatenate(group.ascending(parts))
     if op.op not in _BITWISE and all(part.numel() == count for part in parts):
-        return Call(codes.REDUCESCATTER, source, *_into(output), *_arithmetic(op))
+        return Call(codes.REDUCESCATTER, source, *_into(output), *_reduce_op(op))
     own_rank = group.ranks[group.group_rank]
     start = sum(p.numel() for p, rank in zip(parts, group.ranks, strict=True) if rank < own_rank)
 
@@ -173,13 +174,13 @@ def reduce_scatter(group: GroupRanks, output: Tensor, parts: Sequence[Tensor], o
 
     if op.op in _BITWISE:
         return _reduce_locally(source, op, write)
-    return Call(codes.ALLREDUCE, source, None, _writer(write), *_arithmetic(op))
+    return Call(codes.ALLREDUCE, source, None, _writer(write), *_reduce_op(op))
 
 
 def reduce_scatter_single(group: GroupRanks, output: Tensor, source: Tensor, op: Any) -> Call:
     _check_whole(group, source, output)
     if group.is_ascending and op.op not in _BITWISE:
-        return Call(codes.REDUCESCATTER, _flat(source), *_into(output), *_arithmetic(op))
+        return Call(codes.REDUCESCATTER, _flat(source), *_into(output), *_reduce_op(op))
     return reduce_scatter(group, output, group.split(_flat(source)), op)
 
 
@@ -192,33 +193,33 @@ def _check_whole(group: GroupRanks, whole: Tensor, part: Tensor) -> None:
 
 
 def broadcast(group: GroupRanks, tensor: Tensor, root: int) -> Call:
-    return Call(codes.BROADCAST, *_in_place(_movable(tensor)), root=group.ranks[root])
+    return Call(codes.BROADCAST, *_in_place(_as_supported(tensor)), root=group.ranks[root])
 
 
 def allgather(group: GroupRanks, outputs: Sequence[Tensor], source: Tensor) -> Call:
     target = _into_each(group, outputs, "all_gather")
-    return Call(codes.ALLGATHER, _flat(_movable(source)), *target)
+    return Call(codes.ALLGATHER, _flat(_as_supported(source)), *target)
 
 
 def allgather_single(group: GroupRanks, output: Tensor, source: Tensor) -> Call:
     _check_whole(group, output, source)
     if not output.is_contiguous():
         return allgather(group, group.split(output), source)
-    # As one row each, so that the runtime compares the ranks' sizes.
-    rows = _movable(output.detach()).view(group.size, source.numel())
+    # Send one row per rank, so that the runtime checks that the ranks' sizes agree.
+    rows = _as_supported(output.detach()).view(group.size, source.numel())
     if not group.is_ascending:
         return allgather(group, rows.unbind(), source)
-    return Call(codes.ALLGATHER, _movable(source).reshape(1, source.numel()), rows)
+    return Call(codes.ALLGATHER, _as_supported(source).reshape(1, source.numel()), rows)
 
 
 def gather(group: GroupRanks, outputs: Sequence[Tensor], source: Tensor, root: int) -> Call:
     is_root = root == group.group_rank
     target = _into_each(group, outputs, "gather") if is_root else (None, _no_output)
-    return Call(codes.GATHER, _flat(_movable(source)), *target, root=group.ranks[root])
+    return Call(codes.GATHER, _flat(_as_supported(source)), *target, root=group.ranks[root])
 
 
 def scatter(group: GroupRanks, output: Tensor, parts: Sequence[Tensor], root: int) -> Call:
-    output = _movable(output)
+    output = _as_supported(output)
     call = Call(codes.SCATTER, output.new_empty(0), *_into(output), root=group.ranks[root])
     if root != group.group_rank:
         return call
@@ -241,12 +242,14 @@ def alltoall_single(
         outputs = group.split(output.detach(), rows_in)
         return alltoall(group, outputs, group.split(source, rows_out))
     splits = [rows * math.prod(source.shape[1:]) for rows in rows_out]
-    return Call(codes.ALLTOALL, _flat(_movable(source)), _flat(_movable(output)), splits=splits)
+    return Call(
+        codes.ALLTOALL, _flat(_as_supported(source)), _flat(_as_supported(output)), splits=splits
+    )
 
 
 def send(tensor: Tensor, peer: int, name: str) -> Call:
-    return Call(codes.SEND, _flat(_movable(tensor)), None, _no_output, root=peer, name=name)
+    return Call(codes.SEND, _flat(_as_supported(tensor)), None, _no_output, root=peer, name=name)
 
 
 def receive(tensor: Tensor, peer: int, name: str) -> Call:
-    return Call(codes.RECEIVE, *_in_place(_movable(tensor)), root=peer, name=name)
+    return Call(codes.RECEIVE, *_in_place(_as_supported(tensor)), root=peer, name=name)

@@ -1,4 +1,4 @@
-"""Completes futures, for which PyTorch waits without calling Roundel."""
+"""Completes futures in the background, since PyTorch waits for them without calling Roundel."""
 
 import atexit
 import contextlib
@@ -35,7 +35,7 @@ class _Promise:
         self._once = threading.Lock()
         devices: list[Any] = list({tensor.device for tensor in result if tensor.is_cuda})
         self._outcome: Future[Any] = Future(devices=devices)
-        # C++ would take an exception that Python sets for a value, but not one that this raises.
+        # C++ would treat an exception set from Python as a value, but sees one raised in `then`.
         self.future: Future[list[Tensor]] = self._outcome.then(_value_or_error)
 
     def fulfill(self) -> None:
@@ -49,12 +49,12 @@ class _Promise:
         self._complete(self._result)
 
     def fulfill_if_ready(self) -> bool:
-        open_ones = [o for o in self.operations if not o.completion.is_over()]
-        if not open_ones:
-            with contextlib.suppress(RuntimeError, ValueError):  # The future has it.
+        pending = [each for each in self.operations if not each.completion.is_over()]
+        if not pending:
+            with contextlib.suppress(RuntimeError, ValueError):  # The future holds the error.
                 self.fulfill()
         elif time.monotonic() > self._deadline:
-            self._complete(open_ones[0].timed_out(self._seconds))
+            self._complete(pending[0].timed_out(self._seconds))
         return self._once.locked()
 
     def _complete(self, outcome: list[Tensor] | Exception) -> None:
@@ -74,7 +74,7 @@ def _value_or_error(future: Future[Any]) -> Any:
 
 
 class _CompletionThread(threading.Thread):
-    """Sleeps until the runtime reports that an operation with a future is over."""
+    """Sleeps until the runtime reports that an operation with a future has completed."""
 
     def __init__(self) -> None:
         super().__init__(name=_THREAD_NAME, daemon=True)
@@ -104,7 +104,8 @@ class _CompletionThread(threading.Thread):
             self._fulfill_promises()
 
     def _fulfill_promises(self) -> None:
-        # The program's callbacks may submit, so meanwhile deadlock detection must count it.
+        # The program's callbacks may submit operations. Deadlock detection ignores threads named
+        # "roundel-*", so change the name while they run.
         self.name = "future callbacks"
         for promise in list(self._promises):
             if promise.fulfill_if_ready():
@@ -128,15 +129,15 @@ def future_of(
     operations: Sequence[Operation], result: list[Tensor], seconds: float
 ) -> Future[list[Tensor]]:
     promise = _Promise(operations, result, seconds)
-    # A callback may wait for the future, and so block the one thread that would complete it.
+    # A callback may wait for the future, which would block the only thread that completes futures.
     if _this_thread.is_in_callback or not operations:
         promise.fulfill()
         return promise.future
     _watch(promise)
     if torch._C._current_graph_task_id() >= 0 and operations[0].collective == codes.ALLREDUCE:
-        # This runs just before DistributedDataParallel waits for its buckets. So the caller waits
-        # inside Roundel instead, which spares a wake-up and lets a deadlock be diagnosed.
+        # This runs just before DistributedDataParallel waits for its buckets. The caller then waits
+        # inside Roundel, which saves a wake-up and lets a deadlock be diagnosed.
         torch.autograd.Variable._execution_engine.queue_callback(promise.fulfill)
     else:
-        operations[0].is_over()
+        operations[0].is_completed()
     return promise.future

@@ -19,13 +19,13 @@ class GroupRanks:
         self.is_ascending = self.ranks == sorted(ranks)
 
     def ascending(self, each: Sequence[T]) -> list[T]:
-        """What is given for each member, in Roundel's order."""
+        """Reorder one value per member from PyTorch's order to Roundel's."""
         if len(each) != self.size:
             raise ValueError(f"there are {len(each)} parts for a group of {self.size} ranks")
         return [each[index] for index in self._ascending_order]
 
     def split(self, tensor: Tensor, rows: Sequence[int] = ()) -> Sequence[Tensor]:
-        """Each member's part of a tensor that was made by concatenating or stacking."""
+        """Split a concatenated or stacked tensor into one part per member."""
         if rows:
             return tensor.split_with_sizes(list(rows))
         if tensor.dim() == 0 or tensor.shape[0] % self.size != 0:

@@ -1,4 +1,4 @@
-"""Runs calls, now or in the background."""
+"""Submits calls to the runtime, and tracks those in flight."""
 
 import collections
 import contextlib
@@ -43,7 +43,7 @@ class Operation:
     """A call in flight. Any thread may finish it, any number of times."""
 
     def __init__(self, call: Call, process_set: int) -> None:
-        _sweep()
+        _release_completed()
         self.collective, self._root, self.process_set = call.collective, call.root, process_set
         self.completion = Completion()
         self.is_finished = False
@@ -55,16 +55,19 @@ class Operation:
         self._done_event: torch.cuda.Event | None = None
         _started.append(self)
 
-    def is_over(self) -> bool:
-        """On the device too. Asking hurries an operation that is being held for a batch."""
+    def is_completed(self) -> bool:
+        """Whether it has completed, on the GPU too. Polling starts one that waits to be batched."""
         if not self.is_finished:
             with contextlib.suppress(ValueError):  # Another thread has just finished it.
                 poll(self._handle)
-            self.finish_if_over()
+            self.finish_if_completed()
         return self.is_finished and (self._done_event is None or self._done_event.query())  # type: ignore[no-untyped-call]
 
     def wait(self, seconds: float) -> None:
-        """Raise its error. For CUDA tensors, make the current stream wait for the result."""
+        """Wait, and raise any error.
+
+        For CUDA tensors, make the current stream wait for the result.
+        """
         with self._lock:
             try:
                 self._finish(seconds)
@@ -75,7 +78,7 @@ class Operation:
         if self._done_event is not None:
             torch.cuda.current_stream(self._gpu).wait_event(self._done_event)
 
-    def finish_if_over(self) -> None:
+    def finish_if_completed(self) -> None:
         if self.completion.is_over() and self._lock.acquire(blocking=False):
             try:
                 self._finish(float("inf"))
@@ -83,8 +86,8 @@ class Operation:
                 self._lock.release()
 
     def abandon(self) -> None:
-        """Its handle means nothing to a later runtime."""
-        self.finish_if_over()
+        """Fail it before the runtime stops, since its handle would be invalid in the next one."""
+        self.finish_if_completed()
         if not self.is_finished:
             self._error = RoundelInternalError("the process group was destroyed")
             self.is_finished = True
@@ -111,11 +114,11 @@ def unfinished() -> list[Operation]:
     return [operation for operation in _started.copy() if not operation.is_finished]
 
 
-def _sweep() -> None:
-    """Programs need not wait for their work, but its tensors must be let go."""
+def _release_completed() -> None:
+    """Release the tensors of completed operations, since a program need not wait for them."""
     with contextlib.suppress(IndexError):
-        for _ in range(2):  # More than each new operation adds.
+        for _ in range(2):  # Each new operation adds one, so checking two keeps up.
             operation = _started.popleft()
-            operation.finish_if_over()
+            operation.finish_if_completed()
             if not operation.is_finished:
                 _started.append(operation)

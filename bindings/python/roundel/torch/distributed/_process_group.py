@@ -1,4 +1,4 @@
-"""The ProcessGroup that PyTorch calls. Where releases differ in a method's name, it has each."""
+"""The ProcessGroup that PyTorch calls. A method that releases name differently has each name."""
 
 import collections
 import datetime
@@ -54,7 +54,7 @@ class ProcessGroupRoundel(_ProcessGroup):  # type: ignore[misc]
         return work
 
     def _call_overload(self, method: str, *args: Any, **kwargs: Any) -> Work:
-        """For short forms such as `broadcast(tensor, 0)`. PyTorch calls back with the long one."""
+        """PyTorch turns a short form such as `broadcast(tensor, 0)` into the long form."""
         work: Work = getattr(_ProcessGroup, method)(self, *args, **kwargs)
         return work
 
@@ -161,7 +161,7 @@ class ProcessGroupRoundel(_ProcessGroup):  # type: ignore[misc]
         self._barrier(timeout.total_seconds()).wait()
 
     def _barrier(self, seconds: float) -> Work:
-        """As elsewhere, it also ends the group's earlier collectives and this stream's work."""
+        """As in other backends, it also waits for earlier collectives and the current stream."""
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.current_stream().synchronize()
         earlier = [
@@ -189,7 +189,7 @@ class ProcessGroupRoundel(_ProcessGroup):  # type: ignore[misc]
         return self.recv(tensors, 1 - self._group.group_rank, tag)
 
     def _next_message(self, sender: int, receiver: int, tag: int) -> str:
-        """Messages match in order within a group and a tag, and independently otherwise."""
+        """Name a message, so that messages match in order within one group and tag only."""
         ranks = self._group.ranks
         if not (0 <= sender < len(ranks) and 0 <= receiver < len(ranks)):
             raise ValueError(f"a group of {len(ranks)} has no rank {max(sender, receiver)}")
@@ -200,7 +200,7 @@ class ProcessGroupRoundel(_ProcessGroup):  # type: ignore[misc]
         )
 
     def _start_coalescing(self, device: torch.device) -> None:
-        """The runtime fuses by itself, so a batch is only something to wait for."""
+        """The runtime fuses operations itself, so a batch only needs one Work for them all."""
         self._before_batch = set(unfinished())
 
     def _end_coalescing(self, device: torch.device) -> Work:
@@ -219,11 +219,11 @@ class ProcessGroupRoundel(_ProcessGroup):  # type: ignore[misc]
 
     abort = shutdown
 
-    # PyTorch keeps the following in the backend of each device, and this is its own backend.
+    # PyTorch keeps the following in a backend object per device. This group is its own backend.
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """None at first, or PyTorch would attach its flight recorder, which needs a C++ backend."""
+        """Empty at first, or PyTorch would attach its flight recorder, which needs C++."""
         is_made = self in dist.distributed_c10d._world.pg_map
         return [torch.device("cpu"), torch.device("cuda")] if is_made else []
 

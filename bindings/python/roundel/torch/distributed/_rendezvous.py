@@ -1,4 +1,4 @@
-"""Makes groups: the default one starts the runtime, and each other one opens a process set."""
+"""Creates groups. The default group starts the runtime, and every other opens a process set."""
 
 import datetime
 import itertools
@@ -22,17 +22,17 @@ from roundel.torch.distributed._operations import run, unfinished
 from roundel.torch.distributed._process_group import ProcessGroupRoundel
 
 _WORLD = 0
-# Where a launcher that Roundel knows gives the size of its job.
+# The variables in which the launchers that Roundel knows give the job's size.
 _SIZE_VARIABLES = ("ROUNDEL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _group_counter = itertools.count()
 
 
 def create_group(options: Any, _backend_options: Any) -> ProcessGroupRoundel:
-    """PyTorch calls it on the members only. The default group comes with no list of ranks."""
+    """PyTorch calls it on the members only. For the default group, the list of ranks is empty."""
     rank, size = options.group_rank, options.group_size
     ranks = options.global_ranks_in_group
     if not ranks:
-        _shutdown_runtime()  # Older releases do not say when they destroy a group.
+        _shutdown_runtime()  # Older PyTorch releases do not call `shutdown` on a group.
         _init_runtime(options, rank, size)
         group = GroupRanks(range(size), rank)
         return ProcessGroupRoundel(
@@ -66,7 +66,7 @@ def _init_runtime(options: Any, rank: int, size: int) -> None:
 
 
 def _start_timeout(timeout: datetime.timedelta) -> dict[str, str]:
-    """A timeout that the program chose also limits its wait for the other ranks."""
+    """A timeout that the program sets for the group also limits the rendezvous."""
     if timeout == default_pg_timeout or os.environ.get("ROUNDEL_START_TIMEOUT"):
         return {}
     return {"ROUNDEL_START_TIMEOUT": f"{min(max(timeout.total_seconds(), 0.1), 1e6):f}"}
@@ -79,7 +79,7 @@ def _shutdown_runtime() -> None:
 
 
 def _has_launcher(size: int) -> bool:
-    """Whether these very ranks were started by something through which Roundel can meet."""
+    """Whether these same ranks were started by a launcher that gives Roundel a rendezvous."""
     variables: tuple[str, ...] = _SIZE_VARIABLES
     if "TORCHELASTIC_RUN_ID" in os.environ or "ROUNDEL_RENDEZVOUS" in os.environ:
         variables = ("ROUNDEL_SIZE", "WORLD_SIZE")
@@ -87,8 +87,8 @@ def _has_launcher(size: int) -> bool:
 
 
 def _rendezvous_settings(store: Store, rank: int, size: int, timeout: str | None) -> dict[str, str]:
-    """The settings with which ranks meet that have only PyTorch's store in common."""
-    # A store may outlive its group, and still hold the keys of the last meeting.
+    """Return the rendezvous settings for ranks that share only PyTorch's store."""
+    # A store may outlive its group, and still hold the keys of the previous rendezvous.
     store = PrefixStore(f"roundel/{store.add(f'roundel/rendezvous/{rank}', 1)}", store)
     store.set(f"machine/{rank}", _this_machine())
     if rank == 0:
@@ -97,18 +97,18 @@ def _rendezvous_settings(store: Store, rank: int, size: int, timeout: str | None
     address = bytes(store.get("address")).decode()
     is_tcp = address.startswith(":")
     if is_tcp:
-        # Rank 0 listens beyond the loopback even if it was told "localhost".
+        # Rank 0 listens on all addresses, even if the store's host is "localhost".
         address = f"tcp://{'0.0.0.0,' * (rank == 0)}{_addresses_of_rank_0(store)}{address}"
     settings = {"ROUNDEL_RANK": str(rank), "ROUNDEL_SIZE": str(size), "ROUNDEL_RENDEZVOUS": address}
     if not _store.has_user_secret():
-        # A local socket lets in only the same user, so there any secret will do.
-        agreement = _store.Agreement(store, rank, size, timeout)
-        settings["ROUNDEL_SECRET"] = agreement.secret() if is_tcp else address
+        # A local socket accepts only the same user, so it needs no protected secret.
+        rendezvous = _store.StoreRendezvous(store, rank, size, timeout)
+        settings["ROUNDEL_SECRET"] = rendezvous.secret() if is_tcp else address
     return settings
 
 
 def _this_machine() -> str:
-    """The host's name, and what decides whether a local socket reaches it."""
+    """Return the host's name, boot id and network namespace, which tell if a local socket works."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return json.dumps([socket.gethostname(), boot, os.readlink("/proc/self/ns/net")])
 
@@ -119,7 +119,7 @@ def _choose_port() -> str:
 
 
 def _addresses_of_rank_0(store: Any) -> str:
-    """It is usually where the store is, which may be known by a better address than its name."""
+    """Rank 0 is usually on the store's host, whose address may work where its hostname does not."""
     name = json.loads(store.get("machine/0"))[0]
     while isinstance(store, PrefixStore):
         store = store.underlying_store
@@ -128,7 +128,7 @@ def _addresses_of_rank_0(store: Any) -> str:
 
 
 def _agree_on_number(group: GroupRanks, seconds: float) -> int:
-    """The first member picks one that no other rank could, and each passes it to the next."""
+    """Agree on a unique number for the group. The first member picks it, and each passes it on."""
     ranks, index = group.ranks, group.group_rank
     number = torch.zeros(1, dtype=torch.int64, device="cpu")
     name = f"new_group of {group.size} ranks, from {ranks[0]} to {ranks[-1]}"

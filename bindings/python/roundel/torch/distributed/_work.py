@@ -12,8 +12,8 @@ from roundel.torch._uncompiled import uncompiled
 from roundel.torch.distributed._futures import future_of
 from roundel.torch.distributed._operations import Operation
 
-# Older releases let a Work lose its Python half while only C++ refers to it. So there, the latest
-# ones are held until they are used.
+# Before release 2.7, PyTorch frees the Python part of a Work that only C++ refers to. So the most
+# recent ones are kept alive here until they are used.
 _MAX_HELD = 64 if torch.__version__ < "2.7" else 0
 _held: dict["Work", None] = {}
 
@@ -33,7 +33,7 @@ class Work(TorchWork):
                 _held.pop(next(iter(_held)), None)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        """With no timeout, or one of zero, the group's applies."""
+        """With no timeout, or a timeout of zero, the group's timeout applies."""
         _held.pop(self, None)
         for operation in self._operations:
             operation.wait(timeout.total_seconds() if timeout else self._seconds)
@@ -46,7 +46,7 @@ class Work(TorchWork):
         self.wait()
 
     def is_completed(self) -> bool:
-        return all(operation.is_over() for operation in self._operations)
+        return all(operation.is_completed() for operation in self._operations)
 
     def is_success(self) -> bool:
         return self.is_completed() and self.exception() is None

@@ -1,4 +1,4 @@
-"""Teaches the framework-neutral states to copy tensors, and to look for NaNs in them."""
+"""Registers how the framework-neutral states copy tensors, and how they find NaNs in them."""
 
 import functools
 from collections import defaultdict
@@ -15,7 +15,7 @@ _FLOATS = (torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, 
 
 
 @copy_into.register(Tensor)
-@torch.inference_mode(False)  # A buffer that was made in that mode could not be refilled.
+@torch.inference_mode(False)  # An inference tensor could not be overwritten later.
 def _copy_tensor_into(item: Tensor, target: Any) -> Tensor | None:
     if type(item) not in (Tensor, nn.Parameter):
         return None
@@ -37,7 +37,7 @@ def _meta_of(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=16)
 def _scalars(count: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Any]:
-    """They are kept, so that a commit allocates nothing."""
+    """Cached, so that a commit allocates nothing."""
     whole = torch.empty(count, dtype=dtype, device=device)
     return whole, whole.unbind()
 
@@ -56,10 +56,10 @@ def _sums(tensors: Sequence[Tensor]) -> list[complex]:
     return [sums[index] for index in range(len(tensors))]
 
 
-_TENSORS = ArrayOps(_sums, lambda tensor, inf: ~tensor.isfinite() if inf else tensor.isnan())
+_TORCH = ArrayOps(_sums, lambda tensor, inf: ~tensor.isfinite() if inf else tensor.isnan())
 
 
 @array_ops_of.register(Tensor)
 def _tensor_ops(item: Tensor) -> ArrayOps | None:
     is_plain = type(item) in (Tensor, nn.Parameter) and item.layout == torch.strided
-    return _TENSORS if is_plain and item.dtype in _FLOATS and not item.is_meta else None
+    return _TORCH if is_plain and item.dtype in _FLOATS and not item.is_meta else None

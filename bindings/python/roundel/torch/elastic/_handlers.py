@@ -1,4 +1,4 @@
-"""The handlers that keep the state of a `TorchState`'s objects, and put it back in place."""
+"""The handlers that save the objects of a `TorchState`, and restore them in place."""
 
 import copy
 import math
@@ -13,6 +13,7 @@ from roundel.elastic._copies import copy_of
 from roundel.elastic._nan_check import StateArray, arrays_in
 from roundel.elastic._serialize import Shared, broadcast_state, dump_attributes, load_attributes
 from roundel.torch._optimizer.distributed import DistributedMixin
+from roundel.torch._reducer.registry import parameters_of
 from roundel.torch._replicas.broadcast import broadcast_optimizer_state, broadcast_parameters
 from roundel.torch._replicas.load_in_place import load_in_place
 from roundel.torch.elastic._model_structure import ModelStructure, apply_changes
@@ -21,7 +22,10 @@ from roundel.torch.elastic.sampler import ElasticSampler
 
 
 class StateHandler:
-    """Saves, restores and spreads one object. `sync` takes the state from `root_rank`."""
+    """Saves, restores and synchronizes one object of a `TorchState`, which it holds as `value`.
+
+    A subclass implements `save`, `restore` and `sync`, and may implement `reset`.
+    """
 
     root_rank = 0
 
@@ -29,27 +33,31 @@ class StateHandler:
         self.value = value
 
     def save(self) -> None:
+        """Save a copy of the object's state in memory, without communicating."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Return the object to the state that `save` copied last."""
         raise NotImplementedError
 
     def sync(self) -> None:
+        """Give every rank the object's state from the rank `self.root_rank`."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Adapt to a new rank and size."""
+        """Adapt to a new rank and size, after the job's membership has changed."""
 
     def set_value(self, value: Any) -> None:
+        """Replace the object, and save its state."""
         self.value = value
         self.save()
 
     def _export(self) -> Any:
-        """The saved copy, for a file or for another rank."""
+        """Return the saved copy, for a file or for another rank."""
         return dump_attributes(self, ("value", "root_rank", "_origin", "_structure"))
 
     def _import(self, exported: Any) -> None:
-        self.save()  # Makes the objects that are to be filled.
+        self.save()  # Creates the objects that `load_attributes` fills.
         load_attributes(self, exported)
         self.restore()
 
@@ -57,17 +65,17 @@ class StateHandler:
         yield from ()
 
     def _parts(self, is_saved: bool) -> dict[str, Any]:
-        """What other objects of the state may refer to, by its path in this one."""
+        """Return the parts that other objects may refer to, by their paths in this one."""
         return {"": self.value}
 
     def _changes(self, is_saved: bool, shared: Shared) -> Any:
-        """How the object's structure differs from the one that every worker starts with."""
+        """Describe how the object's structure differs from what every worker starts with."""
 
     def _apply(self, changes: Any, shared: Shared) -> None:
-        """Give the object that structure."""
+        """Give the object the structure that `_changes` described."""
 
     def _inherit_origin(self, predecessor: "StateHandler") -> None:
-        """Its object has replaced that handler's, which is what newcomers will start with."""
+        """Keep the first structure of a replaced object, since new workers start with that."""
 
 
 class _StateDictHandler(StateHandler):
@@ -92,7 +100,7 @@ class _StateDictHandler(StateHandler):
         self.value.load_state_dict(broadcast_state(own, self.root_rank, "elastic.state_dict"))
 
     def reset(self) -> None:
-        # A GradScaler would take the abandoned step's gradients for unscaled already.
+        # Otherwise a GradScaler would treat the abandoned step's gradients as already unscaled.
         getattr(self.value, "_per_optimizer_states", {}).clear()
 
     def _has_own_save(self) -> bool:
@@ -103,7 +111,7 @@ class _StateDictHandler(StateHandler):
 
     def _import(self, exported: Any) -> None:
         if self._has_own_save():
-            self.save()  # Or `restore` would bring the old structure back.
+            self.save()  # Otherwise `restore` would bring back the old structure.
             super()._import(exported)
         else:
             self._load(exported)
@@ -113,6 +121,11 @@ class _StateDictHandler(StateHandler):
 
 
 class ModelStateHandler(_StateDictHandler):
+    """The handler for a `torch.nn.Module`.
+
+    It keeps the `state_dict`, and also the submodules and which parameters are frozen.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         self._structure = ModelStructure(model)
         self._origin = self._structure.description
@@ -127,7 +140,7 @@ class ModelStateHandler(_StateDictHandler):
         super().restore()
 
     def _load(self, saved: Any) -> None:
-        # Loading copies the tensors, but hands a module's extra state over as it is.
+        # `load_state_dict` copies tensors, but passes a module's extra state on without a copy.
         saved = copy.copy(saved)
         saved.update(copy_of(_extra_state(saved)))
         self.value.load_state_dict(saved)
@@ -172,6 +185,8 @@ def _extra_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class OptimizerStateHandler(_StateDictHandler):
+    """The handler for an optimizer. It keeps the `state_dict` and the parameter groups."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         if getattr(optimizer, "_is_sharded", False):
             raise ValueError(
@@ -179,7 +194,7 @@ class OptimizerStateHandler(_StateDictHandler):
                 "with it; use DistributedOptimizer"
             )
         self._structure = ParamGroups(optimizer)
-        # None once it has taken another rank's groups, which may differ only in their names.
+        # None once it has taken another rank's groups, which may differ only in parameter names.
         self._origin: ParamGroups | None = self._structure
         super().__init__(optimizer)
 
@@ -192,16 +207,16 @@ class OptimizerStateHandler(_StateDictHandler):
         super().restore()
 
     def _load(self, saved: Any) -> None:
-        # Loading adopts the tensors that it is given, so it gets its own back, refilled.
+        # `load_state_dict` keeps the tensors that it is given, so refill the optimizer's own.
         load_in_place(self.value, copy_of(saved, self.value.state_dict()))
 
     def sync(self) -> None:
         broadcast_optimizer_state(self.value, self.root_rank)
 
     def _arrays(self, name: str) -> Iterator[StateArray]:
-        """Not by `state_dict`, which would copy the residuals of int8."""
+        """Avoids `state_dict`, which would copy the int8 residuals."""
         saved = (self._saved or {}).get("state", {})
-        parameters = (p for group in self.value.param_groups for p in group["params"])
+        parameters = parameters_of(self.value.param_groups)
         live = {i: self.value.state.get(p, {}) for i, p in enumerate(parameters)}
         yield from arrays_in(f"{name}.state", live, saved, is_trained=True)
         for i, group in enumerate(self.value.param_groups):
@@ -225,7 +240,7 @@ class OptimizerStateHandler(_StateDictHandler):
                 self.value._synchronizer.has_changed = True
 
     def _parts(self, is_saved: bool) -> dict[str, Any]:
-        # Under Horovod's name, the optimizer that was wrapped is another object.
+        # With the `horovod` alias, the wrapped optimizer is a separate object.
         return {"wrapped": getattr(self.value, "_original", self.value), "": self.value}
 
     def _inherit_origin(self, predecessor: StateHandler) -> None:
@@ -234,6 +249,8 @@ class OptimizerStateHandler(_StateDictHandler):
 
 
 class SamplerStateHandler(_StateDictHandler):
+    """The handler for an `ElasticSampler`. It redivides the epoch when the job's size changes."""
+
     def __init__(self, sampler: ElasticSampler) -> None:
         super().__init__(sampler)
 
@@ -249,11 +266,12 @@ _registry: list[tuple[type, type[StateHandler]]] = [
 
 
 def get_handler_registry() -> list[tuple[type, type[StateHandler]]]:
-    """Pairs of a type and its handler's class. The first that fits a value counts."""
+    """Return the list of (type, handler class) pairs. A value gets the first that matches it."""
     return _registry
 
 
 def set_handler_registry(registry: Iterable[tuple[type, type[StateHandler]]]) -> None:
+    """Replace the list of (type, handler class) pairs, to add or override handlers."""
     global _registry
     _registry = list(registry)
 

@@ -1,7 +1,7 @@
 """What a model's `state_dict` leaves out: its modules, their shapes, and what is frozen.
 
-Training may change those between commits. A survivor gets its own objects back. A newcomer has
-only the model that the program starts with, and builds the rest from a description.
+Training may change those between commits. A surviving rank restores its own objects. A new worker
+has only the model that the program starts with, and builds the rest from a description.
 """
 
 import copy
@@ -33,7 +33,7 @@ class _TensorMeta(NamedTuple):
 
 
 class _ModuleSnapshot:
-    """One module as it was."""
+    """One module's attributes, children and tensor metadata at one moment."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.kind = module, type(module)
@@ -44,7 +44,7 @@ class _ModuleSnapshot:
         self.metas = dict(_metas_in(module))
 
     def signature(self) -> Any:
-        """A module may replace its buffers in every step."""
+        """Buffers are not compared by identity, since a module may replace them in every step."""
         tensors = [
             (name, id(meta.tensor) if meta.is_parameter else None, meta.shape, meta.dtype)
             for name, meta in self.metas.items()
@@ -57,7 +57,7 @@ class _ModuleSnapshot:
             vars(self.module).clear()
             vars(self.module).update(self.attributes)
             for name, content in self.contents.items():
-                self.attributes[name].clear()  # In place, for the handles of hooks.
+                self.attributes[name].clear()  # In place, since hook handles refer to it.
                 self.attributes[name].update(content)
             for meta in self.metas.values():
                 _reshape(meta.tensor, meta.shape, meta.dtype)
@@ -71,7 +71,7 @@ def _children_of(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _metas_in(module: nn.Module) -> Iterator[tuple[str, _TensorMeta]]:
-    """Buffers that are not persistent are caches, which may differ between ranks."""
+    """Skips non-persistent buffers, which are caches and may differ between ranks."""
     caches = getattr(module, "_non_persistent_buffers_set", ())
     for is_parameter, tensors in (True, module._parameters), (False, module._buffers):
         for name, each in tensors.items():
@@ -103,7 +103,7 @@ def _is_setting(value: Any) -> bool:
 
 
 class ModelStructure:
-    """A model's structure at one moment. Each commit makes one, so the rest is done on demand."""
+    """A model's structure at one moment. Every commit makes one, so descriptions are lazy."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = model.named_modules(remove_duplicate=False)
@@ -125,7 +125,10 @@ class ModelStructure:
 
     @functools.cached_property
     def description(self) -> dict[str, Any]:
-        """In plain values, which another process can compare. Tied parts name their first path."""
+        """The structure as plain values that another process can compare.
+
+        A module or tensor that is shared between paths is identified by its first path.
+        """
         first = {id(part): path for path, part in reversed(self.parts().items())}
         modules = {
             path: {
@@ -149,32 +152,32 @@ class ModelStructure:
         return {"modules": modules, "settings": settings, "trainable": trainable}
 
     def changes_since(self, origin: dict[str, Any]) -> dict[str, Any]:
-        """What `apply_changes` needs to turn a model with the outline `origin` into this one."""
+        """Return what `apply_changes` needs to turn a model described by `origin` into this one."""
         now, parts = self.description, self.parts()
         definitions = {
             path: self._define(path, parts)
             for path, entry in now["modules"].items()
-            if not _is_alike(entry, origin["modules"].get(path))
+            if not _is_compatible(entry, origin["modules"].get(path))
         }
         old_settings = origin["settings"]
-        is_as_it_was = all(now[key] == origin[key] for key in ("modules", "trainable"))
+        is_unchanged = all(now[key] == origin[key] for key in ("modules", "trainable"))
         return {
             "origin": origin["modules"],
             "modules": now["modules"],
             "definitions": definitions,
             "settings": {k: v for k, v in now["settings"].items() if old_settings.get(k, v) != v},
-            "trainable": {} if is_as_it_was else now["trainable"],
+            "trainable": {} if is_unchanged else now["trainable"],
         }
 
     def _define(self, path: str, parts: Shared) -> dict[str, bytes | None]:
-        """Attribute by attribute, since a module may hold what its `__setstate__` makes again."""
+        """Pickle each attribute separately, since `__setstate__` may recreate those that fail."""
         snapshot = self._snapshots[path]
         attributes = snapshot.attributes | snapshot.contents | {"__class__": snapshot.kind}
         return {name: try_dumps(value, parts) for name, value in attributes.items()}
 
 
-def _is_alike(entry: dict[str, Any], other: dict[str, Any] | None) -> bool:
-    """Whether a module can become the other just by taking new shapes, children and settings."""
+def _is_compatible(entry: dict[str, Any], other: dict[str, Any] | None) -> bool:
+    """Whether one module can become the other by changing only shapes, children and settings."""
     if other is None or entry["class"] != other["class"]:
         return False
     return set(entry["tensors"]) == set(other["tensors"])
@@ -194,7 +197,7 @@ def apply_changes(model: nn.Module, origin: dict[str, Any], changes: dict[str, A
         _rebuild(own, changes)
     parts = ModelStructure(model).parts()
     for (path, name), value in changes["settings"].items():
-        # One that this rank has changed too may be its own, like a count of its samples.
+        # Keep a setting that this rank has changed too. It may be local, such as a sample count.
         if vars(parts[path]).get(name) == origin["settings"].get((path, name)):
             vars(parts[path])[name] = value
     for path, is_trainable in changes["trainable"].items():
@@ -202,7 +205,7 @@ def apply_changes(model: nn.Module, origin: dict[str, Any], changes: dict[str, A
 
 
 def _rebuild(own: ModelStructure, changes: dict[str, Any]) -> None:
-    """Parts refer to each other in any order, so all are made before any is filled."""
+    """Parts refer to each other in any order, so all are created before any is filled."""
     parts, blank = _make_modules(own, changes)
     _make_tensors(own, changes["modules"], parts)
     for path in blank:
@@ -224,14 +227,14 @@ def _rebuild(own: ModelStructure, changes: dict[str, Any]) -> None:
 
 
 def _make_modules(own: ModelStructure, changes: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """By their paths, and the paths of those that are still blank."""
+    """Return the modules by path, and the paths of those that still have to be filled."""
     old_parts, old_entries = own.parts(), own.description["modules"]
     modules: dict[str, Any] = {}
     blank = []
     for path, entry in changes["modules"].items():
         if entry["first"] != path:
             modules[path] = modules[entry["first"]]
-        elif _is_alike(entry, old_entries.get(path)):
+        elif _is_compatible(entry, old_entries.get(path)):
             was_shared = old_entries[path]["first"] != path
             modules[path] = copy.deepcopy(old_parts[path]) if was_shared else old_parts[path]
         elif path in changes["definitions"]:
@@ -243,7 +246,7 @@ def _make_modules(own: ModelStructure, changes: dict[str, Any]) -> tuple[dict[st
 
 
 def _make_tensors(own: ModelStructure, entries: dict[str, Any], parts: dict[str, Any]) -> None:
-    """A tensor that is still in its place is kept, since the program may hold it."""
+    """Reuse a tensor that is still at the same path, since the program may refer to it."""
     old_parts, old_entries = own.parts(), own.description["modules"]
     devices = (part.device for part in old_parts.values() if isinstance(part, Tensor))
     device = next(devices, torch.device("cpu"))

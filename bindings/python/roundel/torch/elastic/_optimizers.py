@@ -1,4 +1,4 @@
-"""What the elastic loop asks of the distributed optimizers."""
+"""The elastic loop's callbacks for distributed optimizers."""
 
 from roundel.torch._optimizer.join import optimizers
 from roundel.torch._reducer.nan_trace import local_values
@@ -6,20 +6,21 @@ from roundel.torch._reducer.reducers import all_reducers
 
 
 def abandon_steps() -> None:
-    """Forget every gradient and count of passes, which a rank that is new to the job lacks."""
+    """Discard all gradients and pass counts, since a new worker has none."""
     for reducer in all_reducers():
         for client in reducer.live_clients():
             reducer.native.discard(client.number)
             client.reset_step()
             for parameter in client.parameters.values():
                 gradient = parameter.grad
-                # A view is of a buffer through which the program reads its gradients.
+                # Zero a view in place, since the program reads its gradients through the base
+                # buffer.
                 is_view = gradient is not None and gradient._is_view()
                 parameter.grad = gradient.zero_() if gradient is not None and is_view else None
 
 
 def find_non_finite_step() -> tuple[str, bool] | None:
-    """The cause of a step on non-finite gradients, and whether it has left NaNs in the weights."""
+    """Return why a step had non-finite gradients, and whether it left NaNs in the weights."""
     for client in (client for reducer in all_reducers() for client in reducer.live_clients()):
         client.nan_trace.report(waits=True)
         if (cause := client.nan_trace.cause) is not None:
@@ -32,6 +33,6 @@ def find_non_finite_step() -> tuple[str, bool] | None:
 
 
 def renumber_parameters() -> None:
-    """For each new generation of an elastic job, whose newcomers have no past."""
+    """Number the parameters as a new worker does, at the start of each generation."""
     for optimizer in list(optimizers.values()):
         optimizer._renumber_parameters()

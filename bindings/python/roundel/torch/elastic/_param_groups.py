@@ -34,7 +34,7 @@ class ParamGroups:
 
 
 def has_lost_parameters(optimizer: Optimizer, described: list[list[Any]], shared: Shared) -> bool:
-    """Whether this rank's model has been given new tensors in place of the optimizer's."""
+    """Whether this rank's model has replaced tensors that the optimizer still holds."""
     known = set(map(id, shared.values()))
     return any(
         key in shared and id(parameter) not in known
@@ -72,7 +72,7 @@ def apply_groups(optimizer: Optimizer, described: list[list[Any]], shared: Share
 
 
 def _install(optimizer: Optimizer, groups: list[tuple[dict[str, Any], list[Tensor]]]) -> None:
-    """Into the optimizer's own lists, which schedulers and wrappers hold."""
+    """Change the optimizer's own lists in place, since schedulers and wrappers refer to them."""
     own = [id(group) for group in optimizer.param_groups]
     if own == [id(group) for group, _ in groups] and all(
         list(map(id, group["params"])) == list(map(id, wanted)) for group, wanted in groups

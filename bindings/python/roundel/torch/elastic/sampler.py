@@ -1,6 +1,7 @@
-"""Shares out what is left of an epoch among the ranks that there are now."""
+"""Divides the rest of an epoch among the job's current ranks."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sized
 from typing import Any
@@ -13,10 +14,11 @@ __all__ = ["ElasticSampler"]
 
 
 class ElasticSampler(Sampler[int]):
-    """Give it to a `TorchState`, and call `record_batch` after each step.
+    """A distributed sampler that continues an epoch when the job's size changes.
 
-    All ranks walk one order of the epoch together, so its whole progress is one number. The last
-    batch is padded with the first of the remaining samples, so that all ranks get as many.
+    Put it in a `TorchState`, and call `record_batch` after each step. All ranks follow the same
+    order of samples, so the epoch's progress is one number. The last batch is padded with repeated
+    samples, so that all ranks get the same number.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -27,40 +29,47 @@ class ElasticSampler(Sampler[int]):
         self.processed_num = 0
         self._divide()
         self._is_resuming = False
-        # Of the latest pass: the last batch that it recorded, over all ranks, and whether it ended.
+        # For the latest iteration: the last recorded batch size over all ranks, and whether it
+        # ended.
         self._last_batch = 0
         self._has_pass_ended = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin an epoch. One that was interrupted and is now resumed keeps its progress."""
+        """Begin an epoch. If it is the interrupted epoch being resumed, its progress is kept."""
         if epoch != self.epoch or not self._is_resuming:
             self.processed_num = 0
         self.epoch = epoch
         self._divide()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Count the next batch as done. `batch_size` is one rank's, and all call this alike."""
+        """Count one batch as done.
+
+        `batch_size` is the size on one rank, and all ranks must pass the same. `batch_idx` is
+        ignored.
+        """
         if batch_size < 0:
             raise ValueError(f"batch_size is {batch_size}, but cannot be negative")
         self._last_batch = batch_size * self.num_replicas
         self.processed_num += self._last_batch
 
     def state_dict(self) -> dict[str, int]:
+        """Return the epoch and the number of samples done in it."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a `state_dict()`, which may come from a job of another size."""
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         self.reset()
 
     def reset(self) -> None:
-        """Share out the rest of the epoch anew."""
+        """Divide the rest of the epoch among the current ranks."""
         self._divide()
         self._is_resuming = True
 
     def _divide(self) -> None:
         self.rank, self.num_replicas = _core.rank(), _core.size()
         remaining = max(0, len(self.dataset) - self.processed_num)
-        self.num_samples = -(-remaining // self.num_replicas)
+        self.num_samples = math.ceil(remaining / self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
@@ -78,12 +87,12 @@ class ElasticSampler(Sampler[int]):
         self._has_pass_ended = True
 
     def _is_epoch_over(self) -> bool:
-        """With `drop_last`, a loader never delivers a rest that is shorter than a batch."""
+        """With `drop_last`, a loader never delivers a remainder that is shorter than a batch."""
         remaining = len(self.dataset) - self.processed_num
         if self._last_batch == 0:
             return remaining <= 0 or self._has_pass_ended
         return remaining <= self._last_batch - self.num_replicas
 
     def __len__(self) -> int:
-        """This rank's share of what was left when the pass began."""
+        """This rank's share of the samples that were left when the iteration began."""
         return self.num_samples

@@ -38,10 +38,10 @@ Handlers = dict[str, StateHandler]
 
 
 class TorchState(ObjectState):
-    """Each argument becomes an attribute.
+    """The state of a PyTorch job. Each argument becomes an attribute.
 
-    Models, optimizers, samplers and whatever else has a `state_dict` keep their identity, and get
-    their state back in place. Other values are copied.
+    Models, optimizers, samplers and other objects with a `state_dict` are restored in place, so
+    references to them stay valid. Other values are copied.
     """
 
     def __init__(
@@ -53,21 +53,21 @@ class TorchState(ObjectState):
         super().__init__()
         for name, value in {"model": model, "optimizer": optimizer, **kwargs}.items():
             self._declare(name, value)
-        # Those that every worker has made for itself.
+        # The classes of the objects that every worker creates itself.
         self._first_kinds = _kinds(self._handlers)
         super().save()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_declared", ()) or name in vars(self).get("_handlers", ()):
-            self._handle(name, value)
+            self._set_handler(name, value)
         object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
         self._handlers.pop(name, None)
 
-    def _handle(self, name: str, value: Any) -> None:
-        """Outside the training function, an object counts as saved when it is assigned."""
+    def _set_handler(self, name: str, value: Any) -> None:
+        """Give the value a handler. Outside the training function, assigning it also saves it."""
         kind, old = handler_class_for(value), self._handlers.get(name)
         if kind is None:
             self._handlers.pop(name, None)
@@ -82,7 +82,7 @@ class TorchState(ObjectState):
             self._saved_state.pop(name, None)
 
     def _can_hold(self, value: Any) -> bool:
-        """Not everything with a `state_dict`, since a data loader's is its rank's own."""
+        """Not everything with a `state_dict` qualifies, since a data loader's differs by rank."""
         kinds = (LRScheduler, ReduceLROnPlateau, *(kind for kind, _ in get_handler_registry()))
         is_object = isinstance(value, kinds) and not getattr(value, "_is_sharded", False)
         return is_object or super()._can_hold(value)
@@ -157,7 +157,7 @@ class TorchState(ObjectState):
         super()._import(exported)
 
     def _describe(self, is_saved: bool, missing: Container[str]) -> list[dict[str, Any]]:
-        """The objects, in an order in which each refers only to parts of earlier ones."""
+        """Describe the objects, in an order in which each refers only to parts of earlier ones."""
         shared: dict[Hashable, Any] = {}
         described = []
         for name, handler in _models_first(self._saved_handlers if is_saved else self._handlers):
@@ -188,7 +188,7 @@ class TorchState(ObjectState):
                 "cannot be pickled; make it before the elastic function is called"
             )
         value = loads(entry["pickle"], shared)
-        self._handle(name, value)
+        self._set_handler(name, value)
         object.__setattr__(self, name, value)
         if name not in (*self._declared, *self._added):
             self._added.append(name)
