@@ -7,7 +7,8 @@ import torch
 from horovod.torch.compression import Compressor
 from outcomes import error_of, numbers, warnings_of
 
-# Horovod numbers unnamed operations by a counter that an error or a subset puts out of step.
+# Horovod numbers unnamed operations with a counter, which differs between ranks after an error or
+# an operation on a subset.
 names = map("op{}".format, itertools.count())
 
 
@@ -123,7 +124,7 @@ def case_handles():
     order = sorted("abc", reverse=hvd.rank() == 1)
     handles = {name: hvd.allreduce_async(numbers(ord(name) - 96), name=name) for name in order}
     yield "any order", [hvd.synchronize(handles[name]) for name in "abc"]
-    call(hvd.allreduce_async, numbers(2))  # Nobody waits for it.
+    call(hvd.allreduce_async, numbers(2))  # It is never synchronized.
 
 
 def case_disagreement():

@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 def plain(value):
-    """The value as JSON, with the types that a program could tell apart."""
+    """Convert the value to JSON, keeping the type differences that a program could observe."""
     if isinstance(value, torch.Tensor):
         kind = ("sparse " if value.is_sparse else "") + str(value.dtype).removeprefix("torch.")
         return {f"{kind}{list(value.shape)}": plain(value.to_dense().flatten().tolist())}
@@ -68,7 +68,7 @@ def main(path, *modules):
         lines = [f'"format": {FORMAT}']
         for label in dict.fromkeys(label for rank in ranks for label in rank):
             values = [rank.get(label) for rank in ranks]
-            # One value stands for all ranks.
+            # If all ranks have the same value, it is written once.
             values = values[:1] if all(value == values[0] for value in values) else values
             lines.append(f"{json.dumps(label)}: {json.dumps(values, separators=(',', ':'))}")
         Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,4 +1,4 @@
-"""The shortcuts for many small tensors behave as the general path does."""
+"""The native fast paths behave like the general path."""
 
 import gc
 import inspect
@@ -29,7 +29,7 @@ def blocking(form):
 
 
 @each_form
-def test_the_native_front_passes_for_its_function(form):
+def test_the_native_wrapper_looks_like_its_function(form):
     function = getattr(rd, form)
     assert list(inspect.signature(function).parameters) == [
         *("tensor", "average", "name", "op"),
@@ -98,17 +98,17 @@ def test_wrong_calls_get_the_general_errors(form):
         function(x)
 
 
-def fronts(module):
-    """By name, each collective that has a fast path, and the Python function behind it."""
-    for name, front in sorted(vars(module).items()):
-        if inspect.ismethod(front) and hasattr(front, "__wrapped__"):
-            yield name, front, front.__wrapped__.__get__(front.__self__)
-        elif type(front) is type(rd.allreduce_):
-            yield name, front, front.__wrapped__
+def fast_paths(module):
+    """Yield each collective with a fast path: its name, its wrapper and its Python function."""
+    for name, wrapper in sorted(vars(module).items()):
+        if inspect.ismethod(wrapper) and hasattr(wrapper, "__wrapped__"):
+            yield name, wrapper, wrapper.__wrapped__.__get__(wrapper.__self__)
+        elif type(wrapper) is type(rd.allreduce_):
+            yield name, wrapper, wrapper.__wrapped__
 
 
 def outcome(module, name, function, tensor, keywords):
-    """All that a program could tell of a call."""
+    """Return everything that a program could observe about a call."""
 
     def describe(value):
         if isinstance(value, list | tuple):
@@ -152,29 +152,29 @@ def test_every_collective_agrees_with_its_general_path(framework):
         {"process_set": alone, "root_rank": rank},
         {"process_set": rd.ProcessSet([0])},
     ]
-    found = list(fronts(module))
+    found = list(fast_paths(module))
     assert len(found) == 32
-    for (name, front, general), tensor, option in itertools.product(found, tensors, options):
-        known = inspect.signature(front).parameters
+    for (name, wrapper, general), tensor, option in itertools.product(found, tensors, options):
+        known = inspect.signature(wrapper).parameters
         keywords = {k: v for k, v in ({"root_rank": 1} | option).items() if k in known}
         expected = outcome(module, name, general, tensor, keywords)
         # The ranks take different paths, which must submit the same request.
-        for function in front, (front, general)[rank]:
+        for function in wrapper, (wrapper, general)[rank]:
             assert outcome(module, name, function, tensor, keywords) == expected, (name, keywords)
 
 
 @each_framework
 @on_ranks(1, transports=["shm"])
-def test_usual_calls_skip_their_function_and_leak_nothing(framework):
+def test_usual_calls_skip_the_python_function_and_leak_nothing(framework):
     module, wrap = interface(framework)
     tensor, entered = wrap([1.0, 2.0]), set()
     references = sys.getrefcount(tensor)
-    for name, front, general in fronts(module):
-        assert inspect.signature(front) == inspect.signature(general)
-        assert pickle.loads(pickle.dumps(front)).__name__ == name
-        root = [0] if "root_rank" in inspect.signature(front).parameters else []
+    for name, wrapper, general in fast_paths(module):
+        assert inspect.signature(wrapper) == inspect.signature(general)
+        assert pickle.loads(pickle.dumps(wrapper)).__name__ == name
+        root = [0] if "root_rank" in inspect.signature(wrapper).parameters else []
         sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_name))
-        value = front([tensor] if "grouped" in name else tensor, *root, name="n")
+        value = wrapper([tensor] if "grouped" in name else tensor, *root, name="n")
         sys.setprofile(None)
         value = module.synchronize(value) if "async" in name else value
         assert name not in entered
@@ -198,7 +198,7 @@ def test_handles_and_names_in_any_number_and_order():
                 taken = name
         with pytest.raises(ValueError, match="already in flight"):
             rd.allreduce_async_(np.zeros(1), name=taken)
-        # Two stay open each time, so that later handles have to pass them.
+        # Two stay pending each time, so that later handles have to skip their slots.
         for handle in random.permutation(list(open_))[2 * (step + 1) :].tolist():
             assert rd.synchronize(handle) is open_.pop(handle)
         assert all(rd.synchronize(handle) is None for handle in [0, -1, *used - open_.keys()])
@@ -206,7 +206,7 @@ def test_handles_and_names_in_any_number_and_order():
 
 
 @on_ranks(2, 3, settings={"ROUNDEL_BATCH_DELAY_US": "1000000"})
-def test_ranks_whose_orders_begin_alike():
+def test_ranks_whose_submission_orders_share_a_prefix():
     inputs = [everyones(3, "int64", seed=index) for index in range(9)]
     for alike in 9, 9, 5, 1, 0, 9:
         order = [*range(alike), *np.roll(range(alike, 9), rd.rank()).tolist()]
@@ -227,14 +227,14 @@ def test_a_borrowed_tensor_outlives_the_programs_reference():
         view = [base, base[1], base[:, 1], base.transpose(0, 2), base[1, 2, 3]][index % 5]
         return 2 * view, weakref.ref(view), hvd.allreduce_async_(view, op=hvd.Sum)
 
-    # Rank 0's cannot finish before it has dropped its tensors and reused what memory it can.
+    # Rank 0's operations cannot finish until it has dropped its tensors and reused freed memory.
     if hvd.rank() == 1:
         hvd.allreduce_(torch.zeros(1), name="dropped")
     submitted = [submit(index) for index in range(50)]
     if hvd.rank() == 0:
         gc.collect()
-        litter = [torch.full((24,), -1.0) for _ in range(100)]
-        hvd.allreduce_(litter[0][:1], name="dropped")
+        fillers = [torch.full((24,), -1.0) for _ in range(100)]
+        hvd.allreduce_(fillers[0][:1], name="dropped")
     for expected, tensor, handle in submitted:
         assert torch.equal(hvd.synchronize(handle), expected)
         assert tensor() is None
@@ -258,21 +258,21 @@ def test_queued_operations_start_with_no_wait_or_poll():
     other = rd.add_process_set([1])
     for count, sets in (1, []), (3000, []), (200, [other] if other.included() else []):
         arrays = [np.ones(1) for _ in range(count + len(sets))]
-        places = [*sets, *[rd.global_process_set] * count]
+        process_sets = [*sets, *[rd.global_process_set] * count]
         handles = [
-            rd.allreduce_async_(array, op=rd.Sum, postscale_factor=3.0, process_set=place)
-            for array, place in zip(arrays, places, strict=True)
+            rd.allreduce_async_(array, op=rd.Sum, postscale_factor=3.0, process_set=members)
+            for array, members in zip(arrays, process_sets, strict=True)
         ]
         deadline = time.monotonic() + 60
         while any(array == 1 for array in arrays):
             assert time.monotonic() < deadline
             time.sleep(0.005)
-        for handle, place in zip(handles, places, strict=True):
-            assert rd.synchronize(handle) == (3 if place is other else 6)
+        for handle, members in zip(handles, process_sets, strict=True):
+            assert rd.synchronize(handle) == (3 if members is other else 6)
 
 
 @on_ranks(1, transports=["shm"], settings={"ROUNDEL_BATCH_DELAY_US": "1000000"})
-def test_a_wait_that_comes_in_time_leaves_the_background_thread_asleep():
+def test_a_prompt_wait_leaves_the_background_thread_asleep():
     def sleeps():
         texts = [path.read_text() for path in Path("/proc/self/task").glob("*/status")]
         (status,) = [text for text in texts if text.startswith("Name:\troundel-engine\n")]

@@ -11,11 +11,6 @@ from harness import ROOT, ROUNDEL, assert_succeeded, each_launch, run_command
 
 
 def build(source, folder):
-    for tools in (["cmake"], ["cc"], ["c++"], ["ninja", "make"]):
-        if not any(map(shutil.which, tools)):
-            pytest.skip(f"{' or '.join(tools)} is not installed")
-    if not source.exists():
-        pytest.skip(f"the tests were copied without {source.name}")
     prefix = run_command([*ROUNDEL, "info", "--cmake-prefix"]).stdout.strip()
     options = [f"-DCMAKE_PREFIX_PATH={prefix}", *(["-GNinja"] if shutil.which("ninja") else [])]
     assert_succeeded(run_command(["cmake", "-S", source, "-B", folder, *options]))

@@ -37,7 +37,7 @@ def test_no_change_to_a_tensor_in_flight_frees_its_memory():
                 else:
                     with pytest.raises(RuntimeError, match=r"not resizable|in flight"):
                         replace(tensor)
-            # Had the memory been freed, one of these would most likely have it now.
+            # If the memory had been freed, one of these would most likely reuse it.
             others = [torch.full((4096,), 7.0) for _ in range(200)]
             hvd.barrier()
             if hvd.rank() == 1:
@@ -48,7 +48,7 @@ def test_no_change_to_a_tensor_in_flight_frees_its_memory():
 
 
 @on_ranks(2, transports=("shm",))
-def test_a_tensor_can_be_resized_once_its_last_operation_is_over():
+def test_a_tensor_can_be_resized_once_its_last_operation_has_completed():
     tensor = torch.ones(8)
     handles = [hvd.allreduce_async_(half) for half in tensor.chunk(2)]
     hvd.synchronize(handles[0])
@@ -64,7 +64,7 @@ def test_a_tensor_can_be_resized_once_its_last_operation_is_over():
 
 
 @on_ranks(2, transports=("shm",))
-def test_a_dropped_handle_lets_go():
+def test_a_dropped_handle_releases_its_tensor():
     for is_polled in True, False:
         arrays = []
         for _ in range(300):

@@ -45,8 +45,8 @@ def test_the_collective():
         np.testing.assert_allclose(result, adasum(inputs[ends.ranks]))
 
 
-def train_apart(make_optimizer, steps, idle=()):
-    """Every rank's steps, taken in one process. `idle` holds the (step, rank) that take none."""
+def simulate_ranks(make_optimizer, steps, idle=()):
+    """Simulate all ranks' steps in one process. `idle` holds the (step, rank) pairs that skip."""
     torch.manual_seed(0)
     models = [copy.deepcopy(model) for model in [mlp()] * hvd.size()]
     optimizers = [make_optimizer(model) for model in models]
@@ -84,7 +84,7 @@ def test_the_optimizer_combines_the_ranks_steps():
             optimizer.synchronize()
             optimizer.step()
             scheduler.step()
-        expected = train_apart(make_optimizer, 3)
+        expected = simulate_ranks(make_optimizer, 3)
         torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=tolerance)
         assert_same_bits(model.state_dict())
     assert type(copy.deepcopy(optimizer)) is torch.optim.Adam
@@ -106,7 +106,7 @@ def test_a_rank_that_overflows_adds_no_step():
         scaler.scale(loss * (torch.inf if step == hvd.rank() == 1 else 1)).backward()
         scaler.step(optimizer)
         scaler.update()
-    expected = train_apart(sgd, 3, idle={(1, 1)})
+    expected = simulate_ranks(sgd, 3, idle={(1, 1)})
     torch.testing.assert_close(model.state_dict(), expected)
 
     model[2].bias.grad.fill_(torch.nan if hvd.rank() else 0)

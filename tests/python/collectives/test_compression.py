@@ -1,4 +1,4 @@
-"""Compressed reductions, against a model of their formats, and the bytes that they send."""
+"""Compressed reductions, compared with a model of their formats, and the bytes that they send."""
 
 import json
 
@@ -80,7 +80,7 @@ def test_int8_follows_its_format_however_it_is_fused():
 
 
 @shm(2, 3)
-def test_int8_at_the_ends_of_float32():
+def test_int8_at_the_limits_of_float32():
     magnitudes = F32([0, 1e-44, 1e-36, 1e-35, 1, 1e37, 1, 1, 1])
     for layout in each_layout():
         inputs = [(values * magnitudes[:, None]).ravel() for values in everyones((9, 256))]

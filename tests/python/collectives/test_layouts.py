@@ -18,11 +18,11 @@ from answers import (
     ops_for,
     reduction,
 )
-from harness import on_ranks, run_on_ranks
+from harness import on_ranks, requires, run_on_ranks
 
 
 def laid_out(array, order, steps):
-    """The same values with permuted and stepped axes, and the buffer that they lie in."""
+    """Return the same values with permuted and strided axes, and their underlying buffer."""
     sizes = [array.shape[axis] * abs(steps[axis]) for axis in order]
     buffer = np.zeros(sizes, array.dtype)
     view = buffer.transpose(np.argsort(order))[(*(slice(None, None, step) for step in steps), ...)]
@@ -99,7 +99,7 @@ def test_unusual_numpy_inputs():
     assert rd.allgather((rd.rank(), 7)).tolist() == [0, 7, 1, 7]
     assert rd.allreduce(float(rd.rank())) == 0.5
     assert_close(rd.allreduce(np.broadcast_to(own, (3, 5))), np.tile(expected, (3, 1)))
-    # In place, there is no copy that could mend them.
+    # An in-place collective cannot convert them by copying.
     for form in [own.tolist(), tuple(own), own.astype(">f8"), record["value"], unaligned]:
         with pytest.raises(ValueError, match="cannot use"):
             rd.allreduce_(form)
@@ -143,7 +143,7 @@ def test_empty_tensors_and_scalars(framework):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(psutil.virtual_memory().available < 6 << 30, reason="it needs 6 GiB of memory")
+@requires(psutil.virtual_memory().available >= 6 << 30, "6 GiB of free memory")
 @on_ranks(2, transports=["shm"])
 def test_more_than_2_to_the_31_elements():
     row = data(rd.rank(), 1_000_003, "int8")

@@ -133,3 +133,11 @@ def test_the_average_argument(framework):
         assert api.allreduce_(make(1.0), True) == 1
     with pytest.raises(ValueError, match="not both"):
         api.allreduce(make(data(0, 1)), average=True, op=api.Sum)
+
+
+@on_ranks(2, 3)
+def test_a_tensor_that_is_twice_in_a_group_is_reduced_once():
+    for count in (2, 300_000):
+        tied = np.arange(count) + rd.rank()
+        rd.grouped_allreduce_([tied, np.ones(5, tied.dtype), tied], op=rd.Sum)
+        assert np.array_equal(tied, np.arange(count) * rd.size() + sum(range(rd.size())))

@@ -20,7 +20,7 @@ from testbed import needs_hosts, run_script_on_hosts
 
 
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
-def test_every_survivor_names_the_victim(fault, tmp_path):
+def test_every_survivor_names_the_lost_rank(fault, tmp_path):
     command = [sys.executable, SUPPORT / "strike.py", fault]
     result = run_command(command, env={"ROUNDEL_DUMP_DIR": str(tmp_path)})
     assert_succeeded(result)
@@ -83,27 +83,27 @@ def test_a_signal_is_known_on_other_hosts():
     assert "died: it was killed by signal 9" in result.stdout, result
 
 
-@pytest.mark.parametrize("absentee", [0, 1])
-def test_a_rank_that_exits_before_init_is_not_waited_for(absentee):
+@pytest.mark.parametrize("absent_rank", [0, 1])
+def test_a_rank_that_exits_before_init_is_not_waited_for(absent_rank):
     source = f"""
     import os
-    if os.environ["RANK"] != "{absentee}":
+    if os.environ["RANK"] != "{absent_rank}":
         import roundel.numpy as rd
         rd.init()
     """
     result = run_script(2, source, "--no-mpi", timeout=60)
-    who = rf"rank {absentee} \(\S+, pid \d+\) exited with status 0"
+    who = rf"rank {absent_rank} \(\S+, pid \d+\) exited with status 0"
     assert re.search(rf"ValueError: .*{who} while rank . waited for it in init", result.stderr)
     assert re.search(rf"the job failed: {who} while other ranks needed it", result.stderr)
 
 
 @needs_mpi
 def test_a_rank_that_exits_before_init_is_named_when_mpi_ends_the_job(tmp_path):
-    os.mkfifo(tmp_path / "meeting")
+    os.mkfifo(tmp_path / "fifo")
     source = f"""
     import os, roundel.numpy as rd
     rank = int(os.environ["RANK"])
-    open("{tmp_path}/meeting", "rw"[rank]).close()  # Or rank 0 might be too late for MPI to mind.
+    open("{tmp_path}/fifo", "rw"[rank]).close()  # Rank 0 must be running for MPI to notice.
     if rank == 0:
         rd.init()
     """
@@ -113,15 +113,15 @@ def test_a_rank_that_exits_before_init_is_named_when_mpi_ends_the_job(tmp_path):
     assert result.returncode == 1
 
 
-def test_an_error_that_all_ranks_raise_is_blamed_on_none(tmp_path):
-    os.mkfifo(tmp_path / "meeting")
+def test_an_error_that_all_ranks_raise_is_blamed_on_no_rank(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
     source = f"""
     import time, numpy as np, roundel.numpy as rd
     rd.init()
     try:
         rd.allreduce(np.full(1, [0, np.nan][rd.rank()]))
     finally:
-        open("{tmp_path}/meeting", "rw"[rd.rank()]).close()  # Both have their error by now.
+        open("{tmp_path}/fifo", "rw"[rd.rank()]).close()  # Both have their error by now.
         time.sleep(0.3 * rd.rank())
     """
     result = run_script(2, source, "--no-mpi", "--check-finite", "raise", "--dump-dir", tmp_path)

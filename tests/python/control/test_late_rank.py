@@ -1,4 +1,4 @@
-"""A rank that arrives after the others have given up gets their error, not a result."""
+"""A rank that arrives after the others have timed out gets their error, not a result."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Lost ranks, cut links and strangers, between ranks that share no memory."""
+"""Lost ranks, cut links and foreign connections, between ranks that share no memory."""
 
 import re
 import socket
@@ -38,12 +38,12 @@ def test_a_death_on_another_host_is_named_although_a_forked_child_lives_on():
 def test_a_cut_link_is_an_error_on_both_sides():
     fault = "subprocess.run('ip link set eth0 down'.split())"
     source = SURVIVORS.format(culprit=0, fault=fault)
-    # Mended later, so that the far side's output can reach the launcher.
+    # The link is restored later, so that the other host's output can reach the launcher.
     source += "    time.sleep(2), os.system('ip link set eth0 up')\n"
     result = run_script_on_hosts([1, 2], source, "--no-mpi", "--peer-timeout", "3")
     assert_succeeded(result)
-    verdicts = re.findall(r"\[(\d)\]<stdout>:rank .* no heartbeat for 3 s", result.stdout)
-    assert sorted(verdicts) == ["0", "1", "2"], result.stdout
+    reporters = re.findall(r"\[(\d)\]<stdout>:rank .* no heartbeat for 3 s", result.stdout)
+    assert sorted(reporters) == ["0", "1", "2"], result.stdout
 
 
 @pytest.fixture
@@ -52,22 +52,22 @@ def port():
         return probe.getsockname()[1]
 
 
-def test_strangers_are_dropped_and_the_job_goes_on(port):
+def test_foreign_connections_are_dropped_and_the_job_continues(port):
     source = f"""
     import os, random, socket, numpy as np, roundel.numpy as rd
     if os.environ["ROUNDEL_RANK"] == "1":
         os.environ["ROUNDEL_PORTS"] = "{port}"
     rd.init()
-    def stranger(words):
-        line = socket.create_connection(("127.0.0.1", {port}), timeout=30)
-        assert line.recv(100).startswith(b"Roundel ")
-        line.sendall(words)
-        return line
+    def connect(words):
+        connection = socket.create_connection(("127.0.0.1", {port}), timeout=30)
+        assert connection.recv(100).startswith(b"Roundel ")
+        connection.sendall(words)
+        return connection
     if rd.rank() == 0:
-        silent = [stranger(b"") for _ in range(200)]
+        silent = [connect(b"") for _ in range(200)]
         for words in (b"\\xff" * 64, b"GET / HTTP/1.1\\r\\n" * 4, random.Random(1).randbytes(4000)):
             try:
-                assert stranger(words).makefile("rb").read() == bytes(32)
+                assert connect(words).makefile("rb").read() == bytes(32)
             except ConnectionResetError:
                 pass
         assert silent[0].recv(1) == b""

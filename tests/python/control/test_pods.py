@@ -1,4 +1,4 @@
-"""Ranks that something other than a launcher starts, told only by variables where to meet."""
+"""Ranks that are started without a launcher, and find the rendezvous through variables."""
 
 import os
 import shlex
@@ -34,16 +34,16 @@ def free_port():
         return server.getsockname()[1]
 
 
-def by_hand(rank, port, **others):
-    place = {"ROUNDEL_RENDEZVOUS": f"tcp://127.0.0.1:{port}", "ROUNDEL_SECRET": "s3cret"}
-    return {"ROUNDEL_RANK": str(rank), "ROUNDEL_SIZE": "2"} | place | others
+def rank_variables(rank, port, **others):
+    rendezvous = {"ROUNDEL_RENDEZVOUS": f"tcp://127.0.0.1:{port}", "ROUNDEL_SECRET": "s3cret"}
+    return {"ROUNDEL_RANK": str(rank), "ROUNDEL_SIZE": "2"} | rendezvous | others
 
 
 @needs_hosts
 def test_a_name_that_resolves_late_and_a_firewalls_few_ports(tmp_path):
     (secret := tmp_path / "secret").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
     script = f"""
-    # Ports that the kernel hands out lead nowhere, as if a firewall let only the range through.
+    # Drop traffic between ephemeral ports, like a firewall that opens only the given range.
     for node in node1 node2; do
       ip -n $node rule add sport 32768-65535 dport 32768-65535 blackhole
     done
@@ -78,7 +78,7 @@ def test_a_heterogeneous_slurm_step_whose_first_task_is_not_on_the_first_node(tm
     assert [file.name for file in tmp_path.iterdir()] == [".roundel-secret"]
 
 
-def test_a_program_that_is_typed_into_sruns_shell_is_a_job_of_one():
+def test_a_program_started_from_sruns_shell_is_a_job_of_one_rank():
     typed = f"SLURM_TASK_PID=$$ {RANK}; exit\n"
     variables = os.environ | SLURM | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
     result = subprocess.run(
@@ -94,9 +94,9 @@ def test_one_host_needs_no_secret():
 
 
 @needs_hosts
-def test_the_error_says_what_became_of_each_address():
-    place = {"ROUNDEL_RENDEZVOUS": "tcp://nowhere,node1,10.77.0.99,10.88.0.1:22"}
-    result = run_on_hosts(1, INIT, env=by_hand(1, 0, ROUNDEL_START_TIMEOUT="2") | place)
+def test_the_error_gives_the_outcome_for_each_address():
+    rendezvous = {"ROUNDEL_RENDEZVOUS": "tcp://nowhere,node1,10.77.0.99,10.88.0.1:22"}
+    result = run_on_hosts(1, INIT, env=rank_variables(1, 0, ROUNDEL_START_TIMEOUT="2") | rendezvous)
     assert result.returncode == 1
     assert "rank 0 could not be reached" in result.stderr
     for outcome in [
@@ -131,7 +131,7 @@ def test_rank_0_listens_only_on_loopback_and_ctrl_c_ends_its_wait():
     port = free_port()
     with subprocess.Popen(
         INIT,
-        env=os.environ | by_hand(0, port),
+        env=os.environ | rank_variables(0, port),
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -149,18 +149,18 @@ def test_rank_0_listens_only_on_loopback_and_ctrl_c_ends_its_wait():
 
 
 def test_more_ranks_than_rank_0_may_open_files():
-    variables = by_hand(0, free_port(), ROUNDEL_SIZE="2000", ROUNDEL_START_TIMEOUT="30")
+    variables = rank_variables(0, free_port(), ROUNDEL_SIZE="2000", ROUNDEL_START_TIMEOUT="30")
     result = run_command(["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", *INIT], env=variables)
     assert "raise `ulimit -n`" in result.stderr
 
 
 @needs_mpi
-def test_mpirun_comes_before_variables_that_it_inherited():
+def test_mpirun_takes_precedence_over_inherited_variables():
     inherited = {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "1", "SLURM_STEP_NUM_TASKS": "3"}
     check_job(run_script(2, SOURCE, env=inherited), [socket.gethostname()] * 2, mpi=True)
 
 
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        variables = by_hand(0, server.getsockname()[1], ROUNDEL_START_TIMEOUT="0.1")
+        variables = rank_variables(0, server.getsockname()[1], ROUNDEL_START_TIMEOUT="0.1")
         assert "the port is in use" in run_command(INIT, env=variables).stderr

@@ -1,4 +1,4 @@
-"""Binding, the log's file and the start-up report, on real processes."""
+"""CPU binding, the log file and the start-up report, on real processes."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import roundel.numpy as rd
-from harness import HAS_MPI, assert_succeeded, run_on_ranks, run_script
+from harness import HAS_MPI, assert_succeeded, requires, run_on_ranks, run_script
 
 NUMA_MAPS = Path("/proc/self/numa_maps")
 LINE = re.compile(r"\d\d:\d\d:\d\d\.\d{6} roundel rank \d \w+: (?!.*roundel rank).*")
@@ -39,8 +39,7 @@ def confine(cpus):
 def on_two_cpus(ranks, body):
     """Run `body(cpus)` on ranks that may use only two CPUs, and return what they printed."""
     allowed = os.sched_getaffinity(0)
-    if len(allowed) < 2:
-        pytest.skip("binding needs two CPUs")
+    assert len(allowed) >= 2, "binding needs two CPUs"
     cpus = set(sorted(allowed)[:2])
 
     def confined():
@@ -71,8 +70,8 @@ def test_binding_covers_every_thread_and_survives_another_init():
     assert "already bound" not in on_two_cpus(2, body)
 
 
-@pytest.mark.skipif(not has_memory_policies(), reason="the kernel or a seccomp filter bars mbind")
-def test_a_bound_ranks_outboxes_prefer_its_node():
+@requires(has_memory_policies(), "mbind, which the kernel or a seccomp filter forbids")
+def test_a_bound_ranks_shared_memory_prefers_its_numa_node():
     def body(cpus):
         restart(BIND="cores")
         rd.barrier()  # It opens the channel.
@@ -84,7 +83,7 @@ def test_a_bound_ranks_outboxes_prefer_its_node():
     on_two_cpus(2, body)
 
 
-def test_ranks_that_were_bound_stay_where_they_are():
+def test_ranks_that_are_already_bound_keep_their_binding():
     def body(cpus):
         own = frozenset({sorted(cpus)[1 - rd.rank()]})
         confine(own)
@@ -143,7 +142,7 @@ def test_a_log_file_that_one_rank_cannot_open_is_an_error_on_all(tmp_path):
     run_on_ranks(2, body)
 
 
-def test_the_report_tells_the_truth(tmp_path):
+def test_the_report_matches_the_job(tmp_path):
     def body():
         restart(LOG_FILE=tmp_path / "info", LOG_LEVEL="info", FUSION_BYTES="8M")
         places = rd.allgather_object((os.getpid(), min(os.sched_getaffinity(0))))
@@ -163,7 +162,7 @@ def test_the_report_tells_the_truth(tmp_path):
     run_on_ranks(2, body)
 
 
-def test_the_report_keeps_the_secret():
+def test_the_report_does_not_show_the_secret():
     script = """
         import os, roundel.numpy as rd
         rd.init()

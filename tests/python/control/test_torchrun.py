@@ -1,6 +1,5 @@
 """Jobs that torchrun starts. They run on test hosts, since its store listens on all addresses."""
 
-import importlib.util
 import shlex
 import sys
 
@@ -9,15 +8,12 @@ import pytest
 from reports import SOURCE, check_job
 from testbed import needs_hosts, run_on_hosts
 
-pytestmark = [
-    needs_hosts,
-    pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed"),
-]
+pytestmark = needs_hosts
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
 
 
 def test_one_node_with_a_restart():
-    # In their first life, rank 1 dies after the ranks have met.
+    # In the first attempt, rank 1 dies after the rendezvous.
     source = """
 import os, roundel.numpy as rd
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

@@ -1,4 +1,4 @@
-"""Runs tests on real GPUs. Where ranks outnumber them, the ranks share."""
+"""Runs tests on real GPUs. Ranks share GPUs if there are too few."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ needs_gpu = pytest.mark.skipif(
     reason="there is no GPU, or no CUDA module",
 )
 
-# NCCL accepts several ranks on one GPU if it takes them for different hosts.
+# NCCL accepts several ranks on one GPU if it believes that they are on different hosts.
 AS_HOSTS = {"NCCL_HOSTID": "host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
@@ -32,7 +32,7 @@ def own_gpu():
 
 
 def values(rank, *shape, dtype=torch.float32):
-    """Small whole numbers on the CPU, which any rank can make again."""
+    """Small whole numbers on the CPU, which any rank can reproduce."""
     generator = torch.Generator().manual_seed(rank)
     return torch.randint(0, 4, shape, generator=generator).to(dtype)
 

@@ -1,4 +1,4 @@
-"""SyncBatchNorm on GPUs is BatchNorm on the whole batch."""
+"""SyncBatchNorm on GPUs equals BatchNorm on the whole batch."""
 
 import torch
 from on_gpus import on_gpus, own_gpu

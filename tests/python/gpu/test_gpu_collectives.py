@@ -1,4 +1,4 @@
-"""Every collective on CUDA tensors, against answers worked out on the CPU."""
+"""Every collective on CUDA tensors, compared with results computed on the CPU."""
 
 import os
 
@@ -58,7 +58,7 @@ def check_fusion():
         assert torch.equal(large.cpu(), scale * total(5_000_003))
 
 
-def check_moves():
+def check_data_movement():
     gpu, rank, size = own_gpu(), hvd.rank(), hvd.size()
     last = size - 1
     for step in (0, 1):
@@ -70,8 +70,8 @@ def check_moves():
         whole = values(rank, 2 * size + step, 3).to(gpu)
         share = total(*whole.shape).tensor_split(size)[rank]
         assert torch.equal(hvd.reducescatter(whole, op=hvd.Sum).cpu(), share)
-        dealt = values(last, *whole.shape).tensor_split(size)[rank]
-        assert torch.equal(hvd.scatter(whole, last).cpu(), dealt)
+        scattered = values(last, *whole.shape).tensor_split(size)[rank]
+        assert torch.equal(hvd.scatter(whole, last).cpu(), scattered)
     splits = list(range(size))
     output, received = hvd.alltoall(values(rank, sum(splits), 2).to(gpu), splits)
     parts = [values(r, sum(splits), 2).split(splits)[rank] for r in range(size)]
@@ -100,7 +100,7 @@ def check_join():
 def check_everything():
     check_reductions()
     check_fusion()
-    check_moves()
+    check_data_movement()
     check_join()
 
 

@@ -17,7 +17,7 @@ SEARCH_PATH = [str(Path(__file__).parent), *sys.path]
 
 
 def errors_of(body, **settings):
-    """Run on two ranks of their own, after one good allreduce, and return the errors they print."""
+    """Run `body` in a new job of two ranks, and return the errors that they print."""
     source = f"""
 import os, sys, time
 sys.path[:] = {SEARCH_PATH!r}
@@ -62,7 +62,7 @@ def test_a_fault_in_the_programs_kernel_is_not_blamed_on_the_collective():
         assert "fine was allreduce 'fine'" in error
 
 
-def wedge_rank_one(tensor, finish):
+def hang_rank_one(tensor, finish):
     torch.cuda._sleep(1)
     finish("fine")
     if hvd.rank() == 1:
@@ -70,8 +70,8 @@ def wedge_rank_one(tensor, finish):
     finish("stuck")
 
 
-def test_a_wedged_kernel_is_reported_with_its_rank():
-    errors = errors_of(wedge_rank_one, ROUNDEL_STALL_TIMEOUT="3")
+def test_a_hung_kernel_is_reported_with_its_rank():
+    errors = errors_of(hang_rank_one, ROUNDEL_STALL_TIMEOUT="3")
     assert len(errors) == 2
     for error in errors:
         assert "allreduce 'stuck' has stood still" in error and "of rank 1" in error

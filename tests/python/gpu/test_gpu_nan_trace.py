@@ -1,4 +1,4 @@
-"""The default trace of NaNs, and the commit that it protects."""
+"""NaN tracing on GPUs, and the commit that it protects."""
 
 import warnings
 

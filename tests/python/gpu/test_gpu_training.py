@@ -1,4 +1,4 @@
-"""DistributedOptimizer on GPUs gives the weights that one process gives on the joined batch."""
+"""DistributedOptimizer on GPUs gives the same weights as one process on the combined batch."""
 
 import torch
 from on_gpus import on_gpus, own_gpu

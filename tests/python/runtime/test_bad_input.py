@@ -1,4 +1,4 @@
-"""Mistakes give errors that name the cause, and the job goes on."""
+"""Mistakes give errors that name the cause, and the job stays usable."""
 
 from unittest import mock
 
@@ -45,7 +45,7 @@ def test_ranks_that_disagree(framework):
 
 
 @on_ranks(2)
-def test_one_disagreement_spares_its_neighbours():
+def test_one_mismatch_does_not_affect_neighbouring_operations():
     sizes = [3, 3 + rd.rank(), 3]
     before, bad, after = [rd.allreduce_async(np.ones(size), op=rd.Sum) for size in sizes]
     with pytest.raises(rd.RoundelInternalError, match="unnamed allreduce"):
@@ -128,9 +128,9 @@ def test_arguments_of_the_wrong_kind(framework):
     api, make = interface(framework)
     x = make(np.ones(2))
     for function in api.allreduce, api.allreduce_, api.allreduce_async_:
-        for slip, advice in (api.Sum, "op="), (api.Max, "op="), ("loss", "name="):
+        for mistake, advice in (api.Sum, "op="), (api.Max, "op="), ("loss", "name="):
             with pytest.raises(ValueError, match=f"average.* must be a bool.*{advice}"):
-                function(x, slip)
+                function(x, mistake)
         with pytest.raises(ValueError, match="must be a ProcessSet"):
             function(x, process_set=[0, 1])
     with pytest.raises(ValueError, match="must be a ProcessSet"):
@@ -165,3 +165,23 @@ def test_process_sets_given_to_init():
     assert not rd.is_initialized()
     rd.init(process_sets=[[0]])
     assert rd.allreduce(np.ones(1), op=rd.Sum) == 2
+
+
+@on_ranks(1, transports=("shm",))
+def test_arguments_of_the_wrong_kind_are_named():
+    import torch
+
+    import roundel.torch as hvd
+
+    tensor = torch.ones(2)
+    for op in (torch.distributed.ReduceOp.SUM, "sum", True):
+        with pytest.raises(ValueError, match="is not a reduce op"):
+            hvd.allreduce_(tensor, op=op)
+    with pytest.raises(ValueError, match="3 is not a name"):
+        hvd.allreduce_(tensor, name=3)
+    with pytest.raises(ValueError, match="None is not a rank"):
+        hvd.broadcast_(tensor, None)
+    negated = (tensor * 2j).conj().imag
+    with pytest.raises(ValueError, match="lazily negated"):
+        hvd.allreduce_(negated)
+    assert hvd.allreduce(negated).tolist() == [-2, -2]

@@ -1,8 +1,8 @@
-"""Starting, stopping and forking, and what the runtime takes from its process."""
+"""Starting, stopping and forking, and the resources that the runtime uses."""
 
 import gc
+import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from harness import (
     assert_succeeded,
     each_launch,
     on_ranks,
+    requires,
     run_command,
     run_script,
 )
@@ -23,7 +24,7 @@ from harness import (
 INIT = [sys.executable, "-c", "import roundel.numpy as rd; rd.init()"]
 
 
-def test_no_launcher_is_a_job_of_one():
+def test_without_a_launcher_the_job_has_one_rank():
     source = """import roundel.numpy as rd, sys
 rd.init(); rd.init()
 print(rd.rank(), rd.size(), rd.allreduce([1.0]), rd.mpi_enabled(), "torch" in sys.modules)"""
@@ -32,9 +33,8 @@ print(rd.rank(), rd.size(), rd.allreduce([1.0]), rd.mpi_enabled(), "torch" in sy
 
 
 @pytest.mark.parametrize("variable", ["WORLD_SIZE", "ROUNDEL_SIZE", "PMI_SIZE"])
-def test_several_ranks_never_become_jobs_of_one(variable):
-    if variable == "PMI_SIZE" and not shutil.which("ssh"):
-        pytest.skip("without ssh, Open MPI aborts a process that starts it alone")
+def test_ranks_of_a_larger_job_never_run_alone(variable):
+    # This needs ssh, without which Open MPI aborts a process that initializes it on its own.
     result = run_command(INIT, env={variable: "2"})
     assert result.returncode == 1
     assert "ValueError" in result.stderr
@@ -44,7 +44,7 @@ def test_several_ranks_never_become_jobs_of_one(variable):
 def test_a_rank_that_never_starts():
     source = """
     import os, roundel.numpy as rd
-    del os.environ["ROUNDEL_LAUNCHER"]  # It would tell of the other rank's exit.
+    del os.environ["ROUNDEL_LAUNCHER"]  # The launcher would report the other rank's exit.
     if os.environ["ROUNDEL_RANK"] == "0":
         rd.init()
     """
@@ -54,7 +54,7 @@ def test_a_rank_that_never_starts():
 
 
 @on_ranks(1, 4)
-def test_places():
+def test_ranks_and_sizes():
     assert (rd.local_rank(), rd.local_size()) == (rd.rank(), rd.size())
     assert (rd.cross_rank(), rd.cross_size(), rd.is_homogeneous()) == (0, 1, True)
     assert rd.allgather(rd.rank()).tolist() == list(range(rd.size()))
@@ -131,8 +131,8 @@ def test_exit_with_operations_in_flight(launch):
 def test_a_small_dev_shm(launch):
     mounted = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     sandbox = ["unshare", "--map-root-user", "--mount", "sh", "-c", mounted, "sh"]
-    if not shutil.which("unshare") or run_command([*sandbox, "true"]).returncode != 0:
-        pytest.skip("this user may not mount a tmpfs in a namespace of its own")
+    if os.geteuid() != 0 and run_command([*sandbox, "true"]).returncode != 0:
+        pytest.skip("mounting a tmpfs needs root or user namespaces")
     source = """import numpy as np, roundel.numpy as rd
 rd.init()
 assert (rd.allreduce_(np.ones(80 << 20, "int8"), op=rd.Sum) == 4).all()"""
@@ -141,7 +141,7 @@ assert (rd.allreduce_(np.ones(80 << 20, "int8"), op=rd.Sum) == 4).all()"""
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(psutil.virtual_memory().available < 3 << 30, reason="it needs 3 GiB of memory")
+@requires(psutil.virtual_memory().available >= 3 << 30, "3 GiB of free memory")
 @each_launch
 def test_memory_does_not_grow_with_the_tensor(launch):
     source = """

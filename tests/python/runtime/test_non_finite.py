@@ -1,4 +1,4 @@
-"""NaNs and Infs in reductions and in training, and replicas that have parted."""
+"""NaNs and Infs in reductions and in training, and replicas that have diverged."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from torch import nn
 
 import roundel.numpy
 import roundel.torch as hvd
-from compressed import APART
+from compressed import SEPARATE_HOSTS
 from harness import on_ranks, run_on_ranks, shares_pools
 from loops import assert_same_bits, check, error_of, mlp, needs_scaler, sgd, shm, snapshot
 
@@ -19,7 +19,7 @@ pytestmark = shares_pools
 
 
 @on_ranks(3, settings={"ROUNDEL_CHECK_FINITE": "raise"})
-def test_all_ranks_learn_the_cause_and_go_on():
+def test_all_ranks_learn_the_cause_and_continue():
     for count in 1, 300_000:
         values = np.ones(count, np.float32)
         values[-1] = np.nan if hvd.rank() == 2 else 1
@@ -33,7 +33,7 @@ def test_all_ranks_learn_the_cause_and_go_on():
     model = mlp()
     optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
     with pytest.raises(hvd.NonFiniteError, match=r"2\.(bias|weight)' .* of rank 1 holds"):
-        spoilt(error_of(model), on=1)(hvd.rank()).backward()
+        with_nan(error_of(model), on=1)(hvd.rank()).backward()
     optimizer.zero_grad()
     error_of(model)(hvd.rank()).backward()
     optimizer.step()
@@ -50,12 +50,12 @@ def test_warnings_do_not_flood_the_log():
     assert output.count("'step0' is not finite: the input of rank 1 holds") == 2
 
 
-def spoilt(of_rank, on):
+def with_nan(of_rank, on):
     return lambda rank: of_rank(rank) * (torch.nan if rank == on else 1)
 
 
 class Signs(hvd.Compression.none):
-    """A compressor through which no NaN can pass."""
+    """A compressor that hides NaNs."""
 
     @staticmethod
     def compress(tensor):
@@ -72,7 +72,7 @@ def test_a_skipped_step_leaves_no_trace():
         def passes(step):
             (model if step % 2 else optimizer).zero_grad()
             is_bad = step in (1, 2, 4, 5)
-            job.backward(spoilt(error_of(model, step), on=hvd.size() - 1 if is_bad else None))
+            job.backward(with_nan(error_of(model, step), on=hvd.size() - 1 if is_bad else None))
             return job.backward(error_of(model, step, 1))
 
         for step in (0, 3, 6) if is_plain else range(7):
@@ -88,7 +88,7 @@ def test_a_skipped_step_leaves_no_trace():
         check(loop, skip_nonfinite=3, sync=sync, backward_passes_per_step=passes)
 
 
-@shm(3, settings=APART)
+@shm(3, settings=SEPARATE_HOSTS)
 def test_too_many_skips_stop_all_ranks_with_the_diagnosis():
     def diagnosis(model, loss, **options):
         hvd.broadcast_parameters(model.state_dict(), 0)
@@ -142,7 +142,7 @@ def test_the_steps_that_a_scaler_skips_count_once():
         with pytest.raises(hvd.NonFiniteError, match=r"2\.bias' .*rank 0"):
             for step in range(9):
                 model.zero_grad()
-                loss = spoilt(error_of(model, dtype=torch.float32), on=None if step == 2 else 0)
+                loss = with_nan(error_of(model, dtype=torch.float32), on=None if step == 2 else 0)
                 scaler.scale(loss(hvd.rank())).backward()
                 scaler.step(optimizer)
                 scaler.update()
@@ -156,12 +156,12 @@ def test_a_rank_without_a_backward_pass_skips_too():
     model = mlp()
     optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters(), skip_nonfinite=5)
     if hvd.rank() != 0:
-        spoilt(error_of(model), on=2)(hvd.rank()).backward()
+        with_nan(error_of(model), on=2)(hvd.rank()).backward()
     with pytest.warns(RuntimeWarning, match="rank 2 holds"):
         optimizer.step()
 
     optimizer.zero_grad()
-    spoilt(error_of(model), on=2)(hvd.rank()).backward()
+    with_nan(error_of(model), on=2)(hvd.rank()).backward()
     for parameter in model.parameters():
         parameter.grad.nan_to_num_(nan=1)
     optimizer.step()
@@ -177,7 +177,7 @@ def warnings_of(action):
 
 
 @shm(3)
-def test_by_default_the_first_bad_step_names_its_rank_and_parameter():
+def test_by_default_the_first_non_finite_step_names_its_rank_and_parameter():
     for wrap, options in [
         (hvd.DistributedOptimizer, {}),
         (hvd.DistributedOptimizer, {"sync": "step"}),
@@ -201,7 +201,7 @@ def test_by_default_the_first_bad_step_names_its_rank_and_parameter():
 
 @shm(3)
 def test_gradients_that_the_runtime_cannot_check_are_traced_by_their_own_rank():
-    """Sparse gradients take the path of those on a GPU."""
+    """Sparse gradients take the same path as gradients on a GPU."""
     torch.manual_seed(0)
     table = nn.Embedding(5, 2, sparse=True)
     optimizer = hvd.DistributedOptimizer(
@@ -226,7 +226,7 @@ def test_gradients_that_a_scaler_or_the_program_handles_are_not_reported():
     torch.manual_seed(0)
     model = mlp(torch.float32)
     optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
-    loss, scaler = spoilt(error_of(model, dtype=torch.float32), on=1), torch.amp.GradScaler("cpu")
+    loss, scaler = with_nan(error_of(model, dtype=torch.float32), on=1), torch.amp.GradScaler("cpu")
 
     def train():
         scaler.scale(loss(hvd.rank())).backward()

@@ -1,4 +1,4 @@
-"""A process is one rank: for its threads, for its C extensions, and not for its children."""
+"""A process is one rank, which its threads and C extensions share, but its children do not."""
 
 import concurrent.futures
 

@@ -70,12 +70,12 @@ def test_a_name_is_taken_until_the_program_has_waited():
 
 
 @on_ranks(3)
-def test_a_barrier_passes_an_unmatched_operation():
+def test_a_barrier_overtakes_an_unmatched_operation():
     pair = rd.add_process_set([0, 1])
     early = rd.allreduce_async(1.0, name="late") if rd.rank() == 0 else None
     rd.barrier()
     assert not (early and rd.poll(early))
-    # Rank 0 sits in the pair's barrier until ranks 1 and 2 have talked.
+    # Rank 0 waits in the pair's barrier until rank 2 has sent to rank 1.
     if rd.rank() == 1:
         rd.receive(np.zeros(1), 2)
     rd.barrier(pair) if pair.included() else rd.send(np.ones(1), 1)

@@ -15,11 +15,11 @@ def test_collectives_in_disjoint_sets():
     assert (own.included(), other.included(), own.rank()) == (True, False, rd.rank() // 2)
     assert (sets[0].ranks, sets[0].size()) == ([0, 2, 4], 3)
     inputs = [data(rank, (6, 2)) for rank in own.ranks]
-    x, root, place = inputs[own.rank()], own.ranks[-1], own.rank()
+    x, root, index = inputs[own.rank()], own.ranks[-1], own.rank()
     assert_close(rd.allreduce(x, name="same", process_set=own), reduction(inputs))
     assert_equal(rd.allgather(x, process_set=own), np.concatenate(inputs))
     assert_equal(rd.broadcast(x, root, process_set=own), inputs[-1])
-    shares = [np.split(array, own.size())[place] for array in inputs]
+    shares = [np.split(array, own.size())[index] for array in inputs]
     assert_equal(rd.alltoall(x, process_set=own), np.concatenate(shares))
     assert_equal(rd.scatter(x, root, process_set=own), shares[-1])
     assert_close(rd.reducescatter(x, process_set=own), reduction(shares))

@@ -31,7 +31,7 @@ def without_times(operation):
 
 
 @on_ranks(2, transports=("shm", "tcp"))
-def test_a_dump_tells_what_each_operation_was(tmp_path):
+def test_a_dump_describes_each_operation(tmp_path):
     awkward = 'a "name"\\\n\x00é'
     rd.allreduce(np.ones((3, 1, 2, 1, 2), np.float16), name=awkward, op=rd.Max)
     rd.broadcast(np.ones(5), root_rank=1)
@@ -58,7 +58,7 @@ def test_a_dump_tells_what_each_operation_was(tmp_path):
     assert (broadcast["op"], broadcast["root"], broadcast["seq"]) == ("broadcast", 1, 1)
     assert (refused["state"], refused["error"], refused["seq"]) == ("failed", "mismatch", 2)
     assert refused["message"] in str(refusal.value)
-    assert refused["name"] == "x" + "é" * 127 + "\ufffd"  # Cut within a letter.
+    assert refused["name"] == "x" + "é" * 127 + "\ufffd"  # Truncated inside a character.
     assert added["op"] == "add_process_set"
     assert (rest[-1]["set"], rest[-1]["op"]) == ("1>0", ("receive", "send")[rd.rank()])
     if rd.rank() == 1:
@@ -74,7 +74,7 @@ def test_members_number_operations_alike_whatever_their_order(tmp_path):
     if rd.rank() == 0:
         rd.allreduce(np.ones(2), name="alone")
     rd.join()
-    for _ in range(20):  # Shortcuts, if both ranks are on time.
+    for _ in range(20):  # These take the eager path if both ranks are on time.
         rd.allreduce_(np.ones(2), name="last")
     operations = dumped(tmp_path)["operations"]
     assert [operation["name"] for operation in operations[:3]] == names
@@ -152,7 +152,7 @@ def test_survivors_dump_when_a_rank_is_killed_even_one_that_makes_no_call(tmp_pa
     assert [one["name"] for one in dumps[1]["operations"]] == ["first", ""]
 
 
-def test_a_program_that_ends_on_a_mismatch_leaves_dumps_and_one_that_goes_on_does_not(tmp_path):
+def test_a_mismatch_leaves_dumps_only_if_the_program_ends_on_it(tmp_path):
     def disagree(goes_on):
         with pytest.raises(rd.RoundelInternalError):
             rd.allreduce(np.ones(1 + rd.rank()), name="weights")

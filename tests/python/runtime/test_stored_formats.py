@@ -1,4 +1,4 @@
-"""Files that Roundel 0.1.0 wrote still open, and take effect. Never write the samples anew."""
+"""Files that Roundel 0.1.0 wrote still open and take effect. Never regenerate the samples."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from torch import nn
 import roundel.numpy as rd
 import roundel.torch as hvd
 from answers import assert_equal
-from compressed import APART, F32, Int8
+from compressed import F32, SEPARATE_HOSTS, Int8
 from harness import DATA, on_ranks, run_on_ranks
 
 RESIDUALS = DATA / "residuals-version-1"
@@ -37,8 +37,8 @@ class ExpectedParameter:
         return -F32(RATE) * self.momentum
 
 
-@on_ranks(2, transports=["shm"], settings=APART)
-def test_training_goes_on_from_version_1_residuals():
+@on_ranks(2, transports=["shm"], settings=SEPARATE_HOSTS)
+def test_training_continues_from_version_1_residuals():
     rank = hvd.rank()
     expected = [ExpectedParameter(count) for count in COUNTS]
     values = [sum(each.step(step) for step in range(SAVED_STEPS)) for each in expected]

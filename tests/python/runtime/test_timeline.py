@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import signal
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -123,7 +121,7 @@ def test_it_does_not_grow_past_its_limit(tmp_path):
 
 
 @on_ranks(1, transports=("shm",))
-def test_a_bad_path_is_an_error_and_the_job_goes_on(tmp_path):
+def test_a_bad_path_is_an_error_and_the_job_continues(tmp_path):
     with pytest.raises(ValueError, match=r"cannot create the timeline .*: No such file"):
         rd.start_timeline(tmp_path / "missing" / "timeline.json")
     for path in ("", "a\0b"):
@@ -134,7 +132,7 @@ def test_a_bad_path_is_an_error_and_the_job_goes_on(tmp_path):
     assert rd.allreduce(np.ones(1)) == 1
 
 
-def test_a_frozen_rank_holds_up_neither_call_and_is_in_the_next_timeline(tmp_path):
+def test_a_frozen_rank_blocks_neither_start_nor_stop_and_is_in_the_next_timeline(tmp_path):
     def body():
         other = int(rd.allgather(np.array([os.getpid()]))[1])
         if rd.rank() == 0:
@@ -173,15 +171,9 @@ def test_it_can_be_read_while_the_job_runs_and_after_it_is_killed(tmp_path):
     assert "allreduce" in report.stdout
 
 
-def _has_time_namespaces():
-    trial = ["unshare", "--time", "--monotonic", "1", "true"]
-    return shutil.which("unshare") and subprocess.run(trial, capture_output=True).returncode == 0
-
-
 @needs_hosts
-@pytest.mark.skipif(not _has_time_namespaces(), reason="`unshare --time` does not work here")
 def test_hosts_with_their_own_clocks_and_files_share_one_timeline(tmp_path):
-    # The date is the same on both, which tells when each operation was really submitted.
+    # Both hosts have the same wall clock, which shows when each operation was really submitted.
     source = """if True:
     import time, numpy as np, roundel.numpy as rd
     rd.init()

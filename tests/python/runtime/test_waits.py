@@ -1,4 +1,4 @@
-"""Deadlocks, slow ranks and requests to stop, as a Python program meets them."""
+"""Deadlocks, slow ranks and requests to stop, as a Python program sees them."""
 
 import re
 import threading
@@ -95,7 +95,7 @@ def test_the_warning_and_the_error_show_the_slow_ranks_stack(call):
     assert re.search("ROUNDEL_STALL_TIMEOUT has passed: .*" + stack, text), text
 
 
-def test_a_signal_handler_within_a_wait_does_not_hold_up_the_peers(tmp_path):
+def test_a_signal_handler_within_a_wait_does_not_block_the_peers(tmp_path):
     source = f"""
     import os, signal, time, numpy as np, roundel.numpy as rd
     rd.init()
@@ -117,7 +117,7 @@ def test_a_signal_handler_within_a_wait_does_not_hold_up_the_peers(tmp_path):
     assert_succeeded(run_script(2, source, "--no-mpi", timeout=60))
 
 
-def test_another_thread_makes_it_a_warning():
+def test_another_running_thread_turns_the_deadlock_error_into_a_warning():
     def body():
         names = ["a", "b"][:: 1 if rd.rank() == 0 else -1]
         late = threading.Timer(1.5, rd.allreduce, [np.ones(2)], {"name": names[1], "op": rd.Sum})
@@ -147,7 +147,7 @@ def test_a_slow_rank_gets_one_warning_and_no_error(transport):
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
-def test_should_stop_turns_true_at_one_step(name):
+def test_should_stop_turns_true_at_the_same_step_on_all_ranks(name):
     source = f"""
     import multiprocessing, os, signal, time, roundel.numpy as rd
     heard = []
@@ -167,14 +167,14 @@ def test_should_stop_turns_true_at_one_step(name):
     assert_succeeded(run_script(3, source, "--no-mpi"))
 
 
-def test_should_stop_outlasts_handlers_that_are_set_later():
+def test_should_stop_survives_handlers_that_are_set_later():
     source = """
     import faulthandler, signal, roundel.numpy as rd
     rd.init()
     heard = []
     rd.should_stop()
     signal.signal(signal.SIGTERM, lambda *_: heard.append("SIGTERM"))
-    faulthandler.register(signal.SIGUSR1, chain=True)  # It passes the signal back.
+    faulthandler.register(signal.SIGUSR1, chain=True)  # It calls the previous handler.
     assert not rd.should_stop()
     signal.raise_signal(signal.SIGTERM)
     assert rd.should_stop() and heard == ["SIGTERM"]

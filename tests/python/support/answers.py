@@ -1,4 +1,4 @@
-"""Seeded inputs that every rank can make again, and what NumPy says the results are."""
+"""Seeded inputs that every rank can reproduce, and the expected results from NumPy."""
 
 import importlib
 
@@ -42,7 +42,7 @@ def ops_for(dtype):
 
 
 def reduction(arrays, op=rd.Average):
-    """In rank order. Integers wrap, but their average is exact and rounds toward zero."""
+    """Reduce in rank order. Integers wrap, but their average is exact and rounds toward zero."""
     dtype = arrays[0].dtype
     if op == rd.Average and dtype.kind in "iu":
         total = np.asarray(sum(array.astype(object) for array in arrays), object)
@@ -59,7 +59,7 @@ def assert_equal(actual, expected):
 
 
 def assert_close(actual, expected):
-    """Equal but for the last bits of floats, since an average may multiply or divide."""
+    """Compare floats except for their last bits, since an average may multiply or divide."""
     actual = np.asarray(actual)
     if expected.dtype.kind not in "fc":
         return assert_equal(actual, expected)

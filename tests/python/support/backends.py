@@ -13,7 +13,7 @@ import roundel.torch as hvd
 import roundel.torch.distributed  # noqa: F401
 from harness import on_ranks
 
-NEEDS = {"GLOO_SOCKET_IFNAME": "lo"}
+GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 def needs_torch(version, feature):
@@ -46,13 +46,13 @@ def in_group(*sizes, transports=("shm",)):
             with default_group():
                 body(**arguments)
 
-        return on_ranks(*sizes, transports=transports, settings=NEEDS)(within)
+        return on_ranks(*sizes, transports=transports, settings=GLOO_ON_LOOPBACK)(within)
 
     return decorate
 
 
 def assert_trains_as_on_gloo(train, **tolerances):
-    """`train` returns the weights, from the default group that it finds."""
+    """`train` uses the current default group, and returns the weights."""
     weights = {}
     for backend in ("roundel", "gloo"):
         with default_group(backend):

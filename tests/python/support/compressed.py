@@ -1,4 +1,4 @@
-"""What docs/reference/formats.md says that a compressed allreduce does, in NumPy."""
+"""A NumPy model of the compressed allreduce that docs/reference/formats.md specifies."""
 
 import os
 
@@ -8,12 +8,12 @@ import roundel.numpy as rd
 
 BLOCK = 256
 F32 = np.float32
-# Settings for a pool, with which each rank is a host of its own.
-APART = {"ROUNDEL_TRANSPORT": "auto", "ROUNDEL_HOST_ID": "{rank}"}
+# Settings with which each rank of a pool counts as its own host.
+SEPARATE_HOSTS = {"ROUNDEL_TRANSPORT": "auto", "ROUNDEL_HOST_ID": "{rank}"}
 
 
 def move_to_hosts(layout, **settings):
-    """Start the pool's job anew on other hosts: `layout` has a letter for each rank."""
+    """Restart the pool's job on simulated hosts. `layout` has a host letter for each rank."""
     host = layout[rd.rank()]
     rd.shutdown()
     os.environ.update(settings, ROUNDEL_HOST_ID=host)
@@ -62,17 +62,17 @@ class Int8:
         blocks, rails = -(-len(result) // BLOCK), min(map(len, self.hosts))
         for block in range(blocks):
             part = slice(block * BLOCK, (block + 1) * BLOCK)
-            owner, seat = divmod(block * len(self.hosts) * rails // blocks, rails)
+            owner, rail = divmod(block * len(self.hosts) * rails // blocks, rails)
             sums = [
-                sum(inputs[rank][part] for rank in host) + self.residuals[host[seat], part]
+                sum(inputs[rank][part] for rank in host) + self.residuals[host[rail], part]
                 for host in self.hosts
             ]
             total = sums[owner]
             for index, host in enumerate(self.hosts):
                 if index != owner:
-                    step, steps = self._round(sums[index], host[seat], part)
+                    step, steps = self._round(sums[index], host[rail], part)
                     total = total + steps * step
-            step, steps = self._round(total, self.hosts[owner][seat], part)
+            step, steps = self._round(total, self.hosts[owner][rail], part)
             result[part] = steps * (step * F32(scale))
         return result
 

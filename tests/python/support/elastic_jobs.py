@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from harness import ROUNDEL, assert_gone, end_tree
+from harness import ROUNDEL, assert_gone, time_limit
 
-# It counts steps until the file `stop` appears. What follows the file's name is run in each step.
+# It counts steps until the file `stop` appears. Each step runs its first argument as code.
 PROGRAM = """
 import os, subprocess, sys, time
 import roundel.numpy as rd
@@ -57,7 +57,7 @@ class Job:
         return None
 
     def resumed(self, size):
-        """The pids by rank, once a generation of that size is training."""
+        """Wait until a generation of that size is training, and return its pids by rank."""
         found = sorted(self.expect(rf"resumed \d/{size} pids (\d+) (\d+)")[0] for _ in range(size))
         self.pids += [int(pid) for line in found for pid in line.split()[3:]]
         return [int(line.split()[3]) for line in found]
@@ -81,21 +81,16 @@ class Job:
 @contextlib.contextmanager
 def started(folder, flags, step="", hosts=None, launcher=(*ROUNDEL, "run")):
     command = [*launcher, *shlex.split(flags), sys.executable, "-c", PROGRAM, step]
-    with subprocess.Popen(
+    process = subprocess.Popen(
         hosts.on_node1(command, folder) if hosts else command,
         cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-    ) as process:
-        watchdog = threading.Timer(150, end_tree, [process])
-        watchdog.start()
-        try:
-            yield (job := Job(process, folder))
-        finally:
-            watchdog.cancel()
-            end_tree(process)
+    )
+    with process, time_limit(process, 150):
+        yield (job := Job(process, folder))
     if not hosts:
         assert_ended(job.pids)
 

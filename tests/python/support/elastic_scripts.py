@@ -1,4 +1,4 @@
-"""Runs a script as an elastic job, and gathers the facts that its workers print."""
+"""Runs a script as an elastic job, and collects the records that its workers print."""
 
 import inspect
 import json
@@ -13,8 +13,8 @@ from roundel import elastic
 
 WORKER = int(os.environ["ROUNDEL_ELASTIC"])
 
-def say(**facts):
-    os.write(1, (json.dumps(facts | {"worker": WORKER}) + "\\n").encode())
+def emit(**record):
+    os.write(1, (json.dumps(record | {"worker": WORKER}) + "\\n").encode())
 
 def die_if(worker, holds=True):
     if worker == WORKER and holds:
@@ -28,12 +28,12 @@ def wait_for_size(state, size):
 
 
 def run_elastic(ranks, source, *flags, fewest=1, **options):
-    """The result, and all that the workers said."""
+    """Return the result, and all records that the workers emitted."""
     script = PRELUDE + inspect.cleandoc(source)
     result = run_script(ranks, script, "--min-np", fewest, *flags, **options)
     lines = [line[line.index("{") :] for line in result.stdout.splitlines() if "{" in line]
     return result, [json.loads(line) for line in lines]
 
 
-def having(key, said):
-    return [facts for facts in said if key in facts]
+def with_key(key, records):
+    return [record for record in records if key in record]

@@ -28,16 +28,32 @@ SUPPORT = Path(__file__).resolve().parent
 ROOT = SUPPORT.parents[2]
 DATA = SUPPORT.parent / "data"
 ROUNDEL = [sys.executable, "-m", "roundel"]
+
+
+class _Missing:
+    """A condition that fails the test when pytest evaluates it, just before the test would run."""
+
+    def __init__(self, dependency):
+        self._dependency = dependency
+
+    def __bool__(self):
+        pytest.fail(f"this test needs {self._dependency}", pytrace=False)
+
+
+def requires(is_present, dependency):
+    """Fail a test if a dependency that CI installs is missing. A skip would go unnoticed."""
+    return pytest.mark.skipif(False if is_present else _Missing(dependency), reason=dependency)
+
+
 HAS_MPI = mpirun.is_usable()
-needs_mpi = pytest.mark.skipif(not HAS_MPI, reason="Open MPI or Roundel's MPI module is missing")
+needs_mpi = requires(HAS_MPI, "Open MPI and Roundel's MPI module")
 HYDRA = shutil.which("mpirun.mpich")
 HAS_MPICH_MODULE = any(backend.name == "mpich" and backend.built for backend in _core.backends())
 HAS_MPICH = HYDRA and HAS_MPICH_MODULE
-needs_mpich = pytest.mark.skipif(not HAS_MPICH, reason="MPICH or Roundel's module is missing")
-needs_mpi4py = pytest.mark.skipif(
-    importlib.util.find_spec("mpi4py") is None, reason="mpi4py is not installed"
-)
-# Such tests run in one process, so that only its pools import PyTorch. `on_ranks` implies it.
+needs_mpich = requires(HAS_MPICH, "MPICH and Roundel's MPICH module")
+needs_mpi4py = requires(importlib.util.find_spec("mpi4py"), "mpi4py")
+# These tests run in one pytest process, so that only its pools import PyTorch. `on_ranks` adds this
+# mark.
 shares_pools = pytest.mark.xdist_group("pools")
 
 # The flags of `roundel run` for each way to start ranks.
@@ -48,7 +64,7 @@ each_launch = pytest.mark.parametrize(
 
 
 def path_with_mpich(folder):
-    """A PATH on which `mpirun` is MPICH's, by way of a script in `folder`."""
+    """Return a PATH on which `mpirun` is MPICH's, through a script in `folder`."""
     (folder / "mpirun").write_text(f'#!/bin/sh\nexec {HYDRA} "$@"\n')
     (folder / "mpirun").chmod(0o755)
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
@@ -57,13 +73,25 @@ def path_with_mpich(folder):
 def end_tree(process):
     """Kill a process that a test started, with all its descendants."""
     if process.poll() is not None:
-        return  # Its id may be a stranger's by now.
+        return  # Its pid may have been reused by now.
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
     process.kill()
     process.wait()
+
+
+@contextlib.contextmanager
+def time_limit(process, timeout):
+    """Kill the process and its descendants after `timeout`, or when the context exits."""
+    watchdog = threading.Timer(timeout, end_tree, [process])
+    watchdog.start()
+    try:
+        yield process
+    finally:
+        watchdog.cancel()
+        end_tree(process)
 
 
 def assert_gone(processes):
@@ -76,7 +104,7 @@ def assert_gone(processes):
 
 
 def run_command(command, *, env=None, timeout=120, **options):
-    """Run to the end, and return the CompletedProcess with its text."""
+    """Run a command to its end, and return the CompletedProcess with its output as text."""
     command = [str(word) for word in command]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     environment = os.environ | (env or {})
@@ -99,20 +127,14 @@ def run_script(ranks, source, *flags, **options):
 
 @contextlib.contextmanager
 def started_script(ranks, source, *flags, env=None, timeout=60, **options):
-    """Like `run_script`, but give the running launcher. It is killed if it outlasts `timeout`."""
+    """Like `run_script`, but yield the running launcher. It is killed after `timeout`."""
     script = inspect.cleandoc(source)
     command = [*ROUNDEL, "run", "-np", str(ranks), *flags, sys.executable, "-c", script]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     environment = os.environ | (env or {})
-    with subprocess.Popen(command, env=environment, text=True, **pipes | options) as process:
-        watchdog = threading.Timer(timeout, end_tree, [process])
-        watchdog.start()
-        try:
-            yield process
-        finally:
-            watchdog.cancel()
-            if process.poll() is None:
-                end_tree(process)
+    process = subprocess.Popen(command, env=environment, text=True, **pipes | options)
+    with process, time_limit(process, timeout):
+        yield process
 
 
 def assert_succeeded(result):
@@ -166,9 +188,9 @@ class Pool:
                     problems[connection] = "the process died"
         return [f"rank {rank}: {text}" for rank, text in enumerate(problems.values()) if text]
 
-    def output_from(self, start, patience):
-        """The ranks' lines pass through the launcher, so they may come after their answers."""
-        deadline = time.monotonic() + patience
+    def output_from(self, start, timeout):
+        """Output passes through the launcher, so it may arrive after the ranks' replies."""
+        deadline = time.monotonic() + timeout
         while True:
             text = self.log.read_bytes()[start:].decode(errors="replace")
             if (
@@ -178,11 +200,11 @@ class Pool:
                 return re.sub(rf"(\[\d+\]<\w+>:)?{re.escape(END_OF_OUTPUT)}\n", "", text)
             time.sleep(0.002)
 
-    def close(self, patience=20):
+    def close(self, timeout=20):
         for connection in self.connections:
             connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience)
+            self.process.wait(timeout)
         end_tree(self.process)
         self.folder.cleanup()
 
@@ -210,9 +232,9 @@ def run_on_ranks(ranks, function, *, settings=None, env=None, timeout=90):
     pool = _pools[key]
     start = pool.log.stat().st_size
     problems = pool.run(function, settings or {}, timeout)
-    output = pool.output_from(start, patience=1 if problems else 10)
+    output = pool.output_from(start, timeout=1 if problems else 10)
     if problems:
-        _pools.pop(key).close(patience=0)
+        _pools.pop(key).close(timeout=0)
         pytest.fail("\n".join([*problems, output]), pytrace=False)
     return output
 

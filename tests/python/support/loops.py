@@ -1,4 +1,4 @@
-"""Runs a training loop twice: on the job's ranks, and in one process on their joined batch."""
+"""Runs a training loop twice: on the job's ranks, and in one process on their combined batch."""
 
 import contextlib
 import functools
@@ -18,8 +18,10 @@ needs_scaler = pytest.mark.skipif(
 )
 
 
-class Alone:
-    """Plain PyTorch. It supplies the expected answer, and never communicates."""
+class SingleProcess:
+    """Plain PyTorch. It supplies the expected result, and never communicates."""
+
+    is_distributed = False
 
     def __init__(self, ranks, options):
         self.ranks = ranks
@@ -39,14 +41,16 @@ class Alone:
             loss.backward(**options)
         return loss
 
-    def settle(self, optimizer):
-        """What a loop must do before it looks at its gradients."""
+    def finish_gradients(self, optimizer):
+        """Do what a loop must do before it reads its gradients."""
 
     def no_sync(self, optimizer):
         return contextlib.nullcontext()
 
 
-class Together(Alone):
+class Distributed(SingleProcess):
+    is_distributed = True
+
     def __init__(self, options):
         self.ranks, self.divisor, self.options = [hvd.rank()], 1, options
 
@@ -54,7 +58,7 @@ class Together(Alone):
         names = model.named_parameters() if model else None
         return hvd.DistributedOptimizer(optimizer, names, **self.options)
 
-    def settle(self, optimizer):
+    def finish_gradients(self, optimizer):
         if self.options.get("sync") == "step":
             optimizer.synchronize()
 
@@ -66,7 +70,7 @@ def check(loop, tolerance=1e-9, **options):
     """`loop(job)` returns its model. Both runs must give the same weights and gradients."""
     process_set = options.get("process_set", hvd.global_process_set)
     outcomes = []
-    for job in Together(options), Alone(process_set.ranks, options):
+    for job in Distributed(options), SingleProcess(process_set.ranks, options):
         torch.manual_seed(0)
         outcomes.append(snapshot(loop(job)))
     actual, expected = outcomes
@@ -97,7 +101,7 @@ def mlp(dtype=torch.float64):
 
 
 def sgd(model):
-    """Unlike Adam it is sensitive to scale. Decay tells a gradient of zeros from None."""
+    """Unlike Adam, SGD is sensitive to scale. Weight decay tells a zero gradient from None."""
     return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1)
 
 
@@ -117,7 +121,7 @@ def plain_loop(job, dtype=torch.float64):
 
 
 def in_every_mode(loop):
-    """Make a test of a loop, for both timings and for both averages and sums."""
+    """Turn a loop into a test, for both values of `sync` and for both Average and Sum."""
 
     def test():
         for sync in "backward", "step":

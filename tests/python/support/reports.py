@@ -1,4 +1,4 @@
-"""A program for tests of how ranks meet, and the check of what it prints."""
+"""A program for tests of the rendezvous, and the check of what it prints."""
 
 import json
 import re

@@ -1,12 +1,12 @@
-"""Runs a training loop twice: under ShardedOptimizer, and in one process on the joined batch."""
+"""Runs a training loop twice: under ShardedOptimizer, and in one process on the whole batch."""
 
 import torch
 
 import roundel.torch as hvd
-from loops import Alone, Together, assert_same_bits, error_of
+from loops import Distributed, SingleProcess, assert_same_bits, error_of
 
 
-class Sharded(Together):
+class Sharded(Distributed):
     def wrap(self, optimizer, model=None):
         names = model.named_parameters() if model else None
         return hvd.ShardedOptimizer(optimizer, names, **self.options)
@@ -16,7 +16,7 @@ def check(loop, tolerance=1e-9, **options):
     """`loop(job)` returns a model and its optimizer. Both runs must leave them alike."""
     process_set = options.get("process_set", hvd.global_process_set)
     outcomes = []
-    for job in Sharded(options), Alone(process_set.ranks, options):
+    for job in Sharded(options), SingleProcess(process_set.ranks, options):
         torch.manual_seed(0)
         model, optimizer = loop(job)
         state = {

@@ -6,30 +6,30 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 
 import psutil
 import pytest
 
-from harness import ROOT, ROUNDEL, end_tree, run_command
+from harness import ROOT, ROUNDEL, requires, run_command, time_limit
 
 HOSTS = ROOT / "tests/testbed/hosts"
 
 
-def _obstacle():
-    if os.geteuid() != 0:
-        return "test hosts need root"
+def _missing_dependency():
     for program in ("ip", "tc", "ssh", "/usr/sbin/sshd", "unshare", "nsenter"):
         if shutil.which(program) is None:
-            return f"test hosts need {program} (iproute2, openssh-client, openssh-server)"
+            return f"{program} (iproute2, openssh-client, openssh-server)"
     namespaces = ["--net", "--mount", "--uts", "--pid", "--fork", "--mount-proc"]
     trial = ["unshare", *namespaces, "ip", "link", "add", "type", "veth"]
     result = subprocess.run(trial, capture_output=True, text=True, timeout=60)
-    return f"test hosts need namespaces: {result.stderr.strip()}" if result.returncode else ""
+    return f"namespaces: {result.stderr.strip()}" if result.returncode else ""
 
 
-_OBSTACLE = _obstacle()
-needs_hosts = pytest.mark.skipif(bool(_OBSTACLE), reason=_OBSTACLE)
+if os.geteuid() == 0:
+    _MISSING = _missing_dependency()
+    needs_hosts = requires(not _MISSING, _MISSING)
+else:
+    needs_hosts = pytest.mark.skip(reason="test hosts need root")
 
 
 def run_on_hosts(hosts, command, *, network=(), **options):
@@ -49,7 +49,7 @@ def run_script_on_hosts(slots, source, *flags, **options):
     return run_on_hosts(len(slots), [*launcher, *program], **options)
 
 
-class StandingHosts:
+class PersistentHosts:
     """Hosts that stay up for many commands, and can be watched from outside."""
 
     def __init__(self, process):
@@ -63,7 +63,7 @@ class StandingHosts:
         return [*self._namespaces, "env", "-C", os.path.abspath(folder), *map(str, command)]
 
     def processes(self):
-        """What runs on the hosts besides their own daemons, and not as a child of this process."""
+        """Return what runs on the hosts, except their daemons and this process's children."""
         alive = []
         for process in set(self._top.children(recursive=True)) - self._own:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -74,12 +74,7 @@ class StandingHosts:
 @contextlib.contextmanager
 def standing_hosts(hosts, *network, timeout=900):
     command = [HOSTS, "-n", str(hosts), *network, "sh", "-c", "echo up; read -r nothing"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        watchdog = threading.Timer(timeout, end_tree, [process])
-        watchdog.start()
-        try:
-            assert process.stdout.readline() == b"up\n"
-            yield StandingHosts(process)
-        finally:
-            watchdog.cancel()
-            end_tree(process)
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with process, time_limit(process, timeout):
+        assert process.stdout.readline() == b"up\n"
+        yield PersistentHosts(process)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from harness import (
-    HAS_MPICH_MODULE,
     ROOT,
     assert_succeeded,
     needs_mpi,
@@ -25,7 +24,7 @@ PREFIX = Path(_core.__file__).parent
 
 pytestmark = needs_hosts
 needs_intel = pytest.mark.skipif(
-    not (INTEL.exists() and HAS_MPICH_MODULE), reason="`./dev test-clusters` fetches Intel MPI"
+    not INTEL.exists(), reason="`./dev test-clusters` fetches Intel MPI"
 )
 
 

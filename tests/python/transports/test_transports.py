@@ -4,13 +4,11 @@ import re
 
 import pytest
 
-from harness import ROOT, ROUNDEL, assert_succeeded, needs_mpi, run_command
+from harness import ROOT, ROUNDEL, assert_succeeded, needs_mpi, requires, run_command
 from testbed import needs_hosts, run_on_hosts, run_script_on_hosts
 
 CONFORMANCE = ROOT / "build/release/bin/test_conformance"
-needs_suite = pytest.mark.skipif(
-    not CONFORMANCE.exists(), reason="test_conformance is not built; `./dev test` builds it"
-)
+needs_suite = requires(CONFORMANCE.exists(), "test_conformance, which `./dev test` builds")
 
 
 def assert_conforms(result, transport):
@@ -87,14 +85,14 @@ def test_each_byte_leaves_a_host_once_by_the_interface_that_works():
 def test_the_interface_can_be_chosen_by_name_or_subnet():
     source = """
     import os, roundel.numpy as rd
-    for wish in ("10.77.0.0/24", "^spare0, docker*", "wlan0", "docker0", "10.77/16"):
-        os.environ["ROUNDEL_IFACE"] = wish
+    for iface in ("10.77.0.0/24", "^spare0, docker*", "wlan0", "docker0", "10.77/16"):
+        os.environ["ROUNDEL_IFACE"] = iface
         try:
             rd.init()
             rd.barrier()
-            print(wish, "works")
+            print(iface, "works")
         except ValueError as error:
-            print(wish, error)
+            print(iface, error)
         rd.shutdown()
     """
     result = run_script_on_hosts([1, 1], source, "--no-mpi", network=["-d", "-x"])

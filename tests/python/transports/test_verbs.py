@@ -1,6 +1,6 @@
 """The verbs transport on real libibverbs, with Soft-RoCE devices in a virtual machine.
 
-Booting is slow, so one boot runs the steps of all selected tests, and each then looks at its own.
+Booting is slow, so one boot runs the steps of all selected tests. Each test then checks its own.
 """
 
 import os
@@ -27,7 +27,7 @@ CONFORMANCE = "verbs_by_name env ROUNDEL_RDMA_DEVICE=rxe0,rxe1 test_conformance 
 DOWN = "two_hosts env ROUNDEL_RDMA_DEVICE=down0"
 MEMLOCK = "two_hosts obeying_memlock prlimit --memlock"
 STEPS = {
-    # The first four mostly wait for retries to run out, so they do that beside the others.
+    # The first four mostly wait for retries to run out, so they run in the background.
     "exit": "test_verbs '[exit]' &",
     "cut": "test_verbs '[cut]' &",
     "stray": "two_hosts env ROUNDEL_RDMA_DEVICE=stray0 &",
@@ -67,11 +67,10 @@ def outcomes(request):
     """The exit status and the output of each selected test's `step`."""
     if platform.machine() != "x86_64":
         pytest.skip("the RDMA guest runs this machine's programs, which must be for x86-64")
-    if not (ROOT / PROGRAMS / "test_verbs").exists():
-        pytest.skip("test_verbs is not built; `./dev test` builds it")
+    assert (ROOT / PROGRAMS / "test_verbs").exists(), "`./dev test` builds test_verbs"
     for tool in ("qemu-system-x86_64", "busybox", "modprobe", "rdma", "apt-get"):
-        if not shutil.which(tool, path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
-            pytest.skip(f"the RDMA guest needs {tool}; `./dev test` installs it on Debian")
+        path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+        assert shutil.which(tool, path=path), f"`./dev test` installs {tool} on Debian"
     selected = [item for item in request.session.items if item.path == request.path]
     script = script_for({item.callspec.params["step"] for item in selected})
     guest = subprocess.run(
@@ -81,8 +80,6 @@ def outcomes(request):
         capture_output=True,
         text=True,
     )
-    if guest.returncode == 126:
-        pytest.skip(guest.stderr.strip())
     assert guest.returncode == 0, guest.stdout + guest.stderr
     found = re.findall(r"(.*?)^=== (\S+) ended with (\d+)[^\n]*\n", guest.stdout, re.S | re.M)
     return {name: (int(status), output) for output, name, status in found}
@@ -115,7 +112,7 @@ def test_the_default_is_chosen_by_a_measurement(outcomes, step):
 
 
 @pytest.mark.parametrize("step", ["rails"])
-def test_ranks_on_rails_that_do_not_meet_use_tcp(outcomes, step):
+def test_ranks_on_disconnected_rails_use_tcp(outcomes, step):
     status, output = outcomes[step]
     assert status == 0, output
     assert "rails: separate" in output and "verbs for data" in output
@@ -127,7 +124,7 @@ def test_packets_have_the_traffic_class_that_nccl_was_given(outcomes, step):
 
 
 @pytest.mark.parametrize("step", ["down", slow("memlock"), "stray"])
-def test_one_ranks_fault_sends_all_to_tcp_with_one_warning(outcomes, step):
+def test_a_fault_on_one_rank_makes_all_fall_back_to_tcp_with_one_warning(outcomes, step):
     _, output = outcomes[step]
     assert "conforms" in output
     assert "exited with 0 and 0" in output
@@ -140,7 +137,7 @@ def test_one_ranks_fault_sends_all_to_tcp_with_one_warning(outcomes, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("step", ["down_by_name", "memlock_by_name"])
-def test_verbs_asked_for_by_name_fails_on_all_ranks(outcomes, step):
+def test_explicitly_requested_verbs_fails_on_all_ranks(outcomes, step):
     _, output = outcomes[step]
     assert "exited with 1 and 1" in output
     for words in ["ROUNDEL_TRANSPORT is verbs", *EXPLANATIONS[step.removesuffix("_by_name")]]:

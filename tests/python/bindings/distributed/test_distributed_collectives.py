@@ -1,4 +1,4 @@
-"""torch.distributed's collectives, against what each rank can work out from all ranks' inputs."""
+"""torch.distributed's collectives, compared with results computed from all ranks' inputs."""
 
 import functools
 
@@ -37,7 +37,7 @@ def transposed(tensor):
 
 def check_every_collective(group, ranks):
     """`ranks` are the members in the group's order."""
-    size, place, root = len(ranks), ranks.index(dist.get_rank()), ranks[-1]
+    size, group_rank, root = len(ranks), ranks.index(dist.get_rank()), ranks[-1]
     for is_async in (False, True):
         for lay_out in (torch.clone, transposed):
 
@@ -46,12 +46,12 @@ def check_every_collective(group, ranks):
                 assert work.wait() if is_async else work is None
 
             inputs = [input_of(rank, 2 * size, 3) for rank in ranks]
-            check_reductions(call, lay_out, inputs, place, root)
-            check_moves(call, lay_out, inputs, place, root)
+            check_reductions(call, lay_out, inputs, group_rank, root)
+            check_data_movement(call, lay_out, inputs, group_rank, root)
 
 
-def check_reductions(call, lay_out, inputs, place, root):
-    own = inputs[place]
+def check_reductions(call, lay_out, inputs, group_rank, root):
+    own = inputs[group_rank]
     for name, combine in COMBINE.items():
         op, total = getattr(ReduceOp, name), functools.reduce(combine, inputs)
         call(dist.all_reduce, tensor := lay_out(own), op)
@@ -59,15 +59,15 @@ def check_reductions(call, lay_out, inputs, place, root):
         call(dist.reduce, tensor := lay_out(own), root, op)
         assert_close(tensor, total if dist.get_rank() == root else own)
         call(dist.reduce_scatter_tensor, share := lay_out(blank(2, 3)), lay_out(own), op)
-        assert_close(share, total.split(2)[place])
+        assert_close(share, total.split(2)[group_rank])
         call(dist.reduce_scatter, share := lay_out(blank(2, 3)), list(own.split(2)), op)
-        assert_close(share, total.split(2)[place])
+        assert_close(share, total.split(2)[group_rank])
     call(dist.all_reduce, tensor := lay_out(own.float()), ReduceOp.AVG)
     assert_close(tensor, torch.stack(inputs).float().mean(0))
 
 
-def check_moves(call, lay_out, inputs, place, root):
-    own, size, is_root = lay_out(inputs[place]), len(inputs), dist.get_rank() == root
+def check_data_movement(call, lay_out, inputs, group_rank, root):
+    own, size, is_root = lay_out(inputs[group_rank]), len(inputs), dist.get_rank() == root
 
     def blanks(*shape):
         return [lay_out(blank(*shape)) for _ in inputs]
@@ -81,17 +81,19 @@ def check_moves(call, lay_out, inputs, place, root):
     call(dist.gather, own, parts := blanks(*own.shape) if is_root else None, root)
     assert_close(parts, inputs if is_root else None)
     call(dist.scatter, share := lay_out(blank(2, 3)), list(own.split(2)) if is_root else None, root)
-    assert_close(share, inputs[-1].split(2)[place])
-    dealt = [tensor.split(2)[place] for tensor in inputs]
+    assert_close(share, inputs[-1].split(2)[group_rank])
+    scattered = [tensor.split(2)[group_rank] for tensor in inputs]
     call(dist.all_to_all, parts := blanks(2, 3), list(own.split(2)))
-    assert_close(parts, dealt)
+    assert_close(parts, scattered)
     call(dist.all_to_all_single, whole := lay_out(blank(*own.shape)), own)
-    assert_close(whole, torch.cat(dealt))
+    assert_close(whole, torch.cat(scattered))
     # Member k gets k rows from each.
     rows = list(range(size))
-    whole = lay_out(blank(size * place, 3))
-    call(dist.all_to_all_single, whole, own[: sum(rows)], [place] * size, rows)
-    assert_close(whole, torch.cat([tensor[: sum(rows)].split(rows)[place] for tensor in inputs]))
+    whole = lay_out(blank(size * group_rank, 3))
+    call(dist.all_to_all_single, whole, own[: sum(rows)], [group_rank] * size, rows)
+    assert_close(
+        whole, torch.cat([tensor[: sum(rows)].split(rows)[group_rank] for tensor in inputs])
+    )
     call(dist.barrier)
 
 
@@ -119,7 +121,7 @@ def test_a_group_keeps_its_order():
 
 
 @in_group(3)
-def test_a_group_that_only_its_members_ask_for():
+def test_a_group_that_only_its_members_create():
     if dist.get_rank() > 0:
         check_every_collective(dist.new_group([1, 2], use_local_synchronization=True), [1, 2])
 
@@ -144,7 +146,7 @@ def test_parts_of_unequal_sizes():
 
 
 @in_group(2, 3, transports=("shm", "tcp"))
-def test_a_part_may_lie_within_its_whole():
+def test_a_part_may_be_a_view_of_the_whole_tensor():
     rank, size, count = dist.get_rank(), dist.get_world_size(), 300_000
     whole = blank(size, count)
     whole[rank] = input_of(rank, count)

@@ -1,5 +1,7 @@
-"""The ways to start a program that uses torch.distributed. PyTorch's TCP store listens on all
-addresses, so those with one run on test hosts. test_torchrun.py has torchrun."""
+"""The ways to start a program that uses torch.distributed, except torchrun.
+
+PyTorch's TCP store listens on all addresses, so the tests that use one run on test hosts.
+"""
 
 import sys
 
@@ -46,7 +48,7 @@ dist.barrier()
     assert_added_up_twice(run_script_on_hosts([1, 1], source))
 
 
-def test_spawned_ranks_start_again_and_learn_of_a_death(tmp_path):
+def test_spawned_ranks_can_restart_and_detect_a_dead_rank(tmp_path):
     source = f"""{IMPORTS}{ADD_UP}
 def main(rank):
     store = dist.FileStore({str(tmp_path / "store")!r})

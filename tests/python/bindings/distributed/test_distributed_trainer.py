@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from backends import NEEDS, assert_trains_as_on_gloo, shared_folder
+from backends import GLOO_ON_LOOPBACK, assert_trains_as_on_gloo, shared_folder
 from harness import on_ranks
 
 pytestmark = pytest.mark.skipif(
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@on_ranks(2, transports=("shm",), settings=NEEDS, timeout=280)
+@on_ranks(2, transports=("shm",), settings=GLOO_ON_LOOPBACK, timeout=280)
 def test_trainer():
     import transformers
     from accelerate.state import AcceleratorState

@@ -6,12 +6,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from backends import NEEDS, assert_trains_as_on_gloo, needs_torch, shared_folder
+from backends import GLOO_ON_LOOPBACK, assert_trains_as_on_gloo, needs_torch, shared_folder
 from harness import on_ranks
 
 
 def with_gloo(ranks):
-    return on_ranks(ranks, transports=("shm",), settings=NEEDS)
+    return on_ranks(ranks, transports=("shm",), settings=GLOO_ON_LOOPBACK)
 
 
 class Classifier(nn.Module):

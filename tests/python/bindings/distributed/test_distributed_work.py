@@ -15,29 +15,29 @@ from backends import default_group, in_group
 from harness import on_ranks
 from roundel import RoundelInternalError
 
-MOMENT = datetime.timedelta(seconds=0.1)
+SHORT_TIMEOUT = datetime.timedelta(seconds=0.1)
 
 
-def meet():
-    """By name, so that it passes whatever is in flight."""
+def named_barrier():
+    """A named allreduce, so that it can overtake the operations in flight."""
     hvd.allreduce(torch.zeros(1), name="meet")
 
 
 def keep_busy_until(work):
-    """A rank that waited instead could be part of a deadlock, which Roundel would report."""
+    """Poll, since a rank that blocked instead could be reported as deadlocked."""
     while not work.is_completed():
         time.sleep(0.001)
 
 
 @in_group(2)
-def test_work_completes_with_nobody_waiting():
+def test_work_completes_without_a_wait():
     parts = [torch.zeros(1), torch.zeros(1)]
     if dist.get_rank() == 1:
-        meet()
+        named_barrier()
     work = dist.all_gather(parts, torch.ones(1) + dist.get_rank(), async_op=True)
     if dist.get_rank() == 0:
         assert not work.is_completed()
-        meet()
+        named_barrier()
     keep_busy_until(work)
     assert parts == work.result() == [1, 2]
     assert work.is_success() and work.wait() and work.wait()
@@ -53,13 +53,13 @@ def test_futures_chain_and_may_wait_within_a_callback():
 
 
 @in_group(2)
-def test_a_late_future_does_not_hold_up_another():
+def test_a_late_future_does_not_block_another():
     rank, message = dist.get_rank(), torch.zeros(1)
     late = dist.irecv(message, 1).get_future() if rank == 0 else None
     assert dist.all_reduce(torch.ones(1), async_op=True).get_future().wait() == [2]
     if rank == 0:
         assert not late.done()
-    meet()
+    named_barrier()
     if rank == 0:
         assert late.wait() == [5]
     else:
@@ -67,7 +67,7 @@ def test_a_late_future_does_not_hold_up_another():
 
 
 @in_group(2)
-def test_work_that_is_dropped_ends_by_the_next_barrier_and_lets_its_tensors_go():
+def test_dropped_work_completes_by_the_next_barrier_and_releases_its_tensors():
     dist.all_gather(parts := [torch.zeros(1), torch.zeros(1)], torch.ones(1), async_op=True)
     dist.barrier()
     assert parts == [1, 1]
@@ -88,7 +88,7 @@ def test_a_wait_with_a_timeout_can_be_repeated():
     work = dist.all_reduce(tensor, async_op=True)
     if dist.get_rank() == 0:
         with pytest.raises(RoundelInternalError, match=r"allreduce timed out after 0\.1 s"):
-            work.wait(MOMENT)
+            work.wait(SHORT_TIMEOUT)
         dist.send(torch.zeros(1), 1)
     assert work.wait() and tensor == 2
 
@@ -96,7 +96,7 @@ def test_a_wait_with_a_timeout_can_be_repeated():
 @in_group(2)
 def test_the_timeout_of_a_group():
     group = dist.new_group()
-    group.set_timeout(MOMENT)
+    group.set_timeout(SHORT_TIMEOUT)
     if dist.get_rank() == 0:
         with pytest.raises(RoundelInternalError, match=r"broadcast timed out after 0\.1 s"):
             dist.broadcast(torch.ones(1), 1, group)
@@ -105,8 +105,8 @@ def test_the_timeout_of_a_group():
         dist.barrier()
     else:
         keep_busy_until(dist.barrier(async_op=True))
-        dist.broadcast(torch.ones(1), 1, group, async_op=True).wait(600 * MOMENT)
-        dist.isend(torch.ones(1), 0, group).wait(600 * MOMENT)
+        dist.broadcast(torch.ones(1), 1, group, async_op=True).wait(600 * SHORT_TIMEOUT)
+        dist.isend(torch.ones(1), 0, group).wait(600 * SHORT_TIMEOUT)
 
 
 @on_ranks(1, transports=("shm",))
@@ -115,12 +115,12 @@ def test_the_timeout_limits_the_wait_for_a_rank_that_never_starts():
     os.environ.update(ROUNDEL_RANK="0", ROUNDEL_SIZE="2", ROUNDEL_RENDEZVOUS=secrets.token_hex())
     os.environ.update(ROUNDEL_SECRET=secrets.token_hex(16))
     with pytest.raises(ValueError, match=r"rank 1 .*within"):
-        dist.init_process_group("roundel", None, MOMENT, 2, 0, dist.HashStore())
+        dist.init_process_group("roundel", None, SHORT_TIMEOUT, 2, 0, dist.HashStore())
     dist.distributed_c10d._world.group_count = 0  # PyTorch has counted the group that failed.
 
 
 @in_group(2)
-def test_a_mismatch_names_both_ranks_and_the_group_goes_on():
+def test_a_mismatch_names_both_ranks_and_the_group_stays_usable():
     rank = dist.get_rank()
     shapes = r"shape is \[2\] on rank 0, but \[3\] on rank 1"
     with pytest.raises(RoundelInternalError, match=shapes):

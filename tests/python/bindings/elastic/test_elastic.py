@@ -2,19 +2,19 @@
 
 import pytest
 
-from elastic_scripts import having, run_elastic
+from elastic_scripts import run_elastic, with_key
 from harness import assert_succeeded
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_losses_at_every_stage_cost_no_committed_step(transport, tmp_path):
+def test_losing_ranks_at_every_stage_costs_no_committed_step(transport, tmp_path):
     source = """
         class Counting(elastic.ObjectState):
-            # It is saved but never spread, so it shows what each survivor decided by itself.
+            # It is saved but never synchronized, so it shows each survivor's own decision.
             own = saved_own = 0
 
             def save(self):
-                die_if(4, self.step == 12)  # All have agreed to this commit.
+                die_if(4, self.step == 12)  # All ranks have prepared this commit.
                 super().save()
                 self.saved_own = self.own
 
@@ -32,7 +32,7 @@ def test_losses_at_every_stage_cost_no_committed_step(transport, tmp_path):
 
         @elastic.run
         def train(state):
-            say(resumed=state.step, own=state.own, generation=elastic.generation())
+            emit(resumed=state.step, own=state.own, generation=elastic.generation())
             assert os.environ["WORLD_SIZE"] == str(rd.size())
             while state.step < 16:
                 die_if(0, state.step == 7)
@@ -44,22 +44,22 @@ def test_losses_at_every_stage_cost_no_committed_step(transport, tmp_path):
                     die_if(3, state.step == 8)
             return state.total
 
-        say(total=np.unique(train(state)).tolist())
+        emit(total=np.unique(train(state)).tolist())
     """
     settings = {"ROUNDEL_TRANSPORT": transport, "TMPDIR": str(tmp_path)}
-    result, said = run_elastic(7, source, env=settings)
+    result, records = run_elastic(7, source, env=settings)
     assert_succeeded(result)
     for worker in (5, 6):
-        own = [facts for facts in said if facts["worker"] == worker]
-        resumptions = having("resumed", own)
-        assert {0, 4, 8, 12} <= {facts["resumed"] for facts in resumptions} <= {0, 4, 8, 12, 16}
-        assert all(facts["own"] == facts["resumed"] for facts in resumptions)
+        own = [record for record in records if record["worker"] == worker]
+        resumptions = with_key("resumed", own)
+        assert {0, 4, 8, 12} <= {record["resumed"] for record in resumptions} <= {0, 4, 8, 12, 16}
+        assert all(record["own"] == record["resumed"] for record in resumptions)
         assert own[-1]["total"] == [2**16 - 1]
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.rglob("*.json")), "the flight recorder was dumped"
 
 
-def test_a_newcomer_gets_the_state_and_the_process_sets(tmp_path):
+def test_a_new_worker_gets_the_state_and_the_process_sets(tmp_path):
     source = """
         while WORKER == 3 and not os.path.exists("has shrunk"):
             time.sleep(0.02)
@@ -75,7 +75,7 @@ def test_a_newcomer_gets_the_state_and_the_process_sets(tmp_path):
                 for one in (low, high, last)
             ]
             sums = rd.allgather_object(sums)
-            say(sums=sums, origin=state.origin)
+            emit(sums=sums, origin=state.origin)
             if elastic.generation() == 0:
                 state.origin += 100
                 state.commit()
@@ -90,16 +90,16 @@ def test_a_newcomer_gets_the_state_and_the_process_sets(tmp_path):
 
         train(state)
     """
-    result, said = run_elastic(3, source, cwd=tmp_path)
+    result, records = run_elastic(3, source, cwd=tmp_path)
     assert_succeeded(result)
     full, short = [[2, 0, 0], [2, 2, 0], [0, 2, 1]], [[2, 0, 0], [2, 1, 0]]
-    assert [facts["sums"] for facts in said if facts["worker"] == 1] == [full, short, full]
-    assert [facts for facts in said if facts["worker"] == 3] == [
+    assert [record["sums"] for record in records if record["worker"] == 1] == [full, short, full]
+    assert [record for record in records if record["worker"] == 3] == [
         {"sums": full, "origin": 100, "worker": 3}
     ]
 
 
-def test_planned_regroupings_lose_nothing_and_leak_nothing():
+def test_planned_membership_changes_lose_nothing_and_leak_nothing():
     source = """
         rd.init()
 
@@ -107,7 +107,7 @@ def test_planned_regroupings_lose_nothing_and_leak_nothing():
         def train(state):
             rd.allreduce(np.ones(1000))
             held = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
-            say(step=state.step, own=state.own, held=held)
+            emit(step=state.step, own=state.own, held=held)
             state.step, state.own = state.step + 1, WORKER
             if state.step < 12:
                 state.on_hosts_updated(0, 2 if state.step == 6 else 1)
@@ -115,17 +115,17 @@ def test_planned_regroupings_lose_nothing_and_leak_nothing():
 
         train(elastic.ObjectState(step=0, own=0))
     """
-    result, said = run_elastic(2, source, env={"ROUNDEL_TRANSPORT": "tcp"})
+    result, records = run_elastic(2, source, env={"ROUNDEL_TRANSPORT": "tcp"})
     assert_succeeded(result)
-    said = [facts for facts in said if facts["worker"] == 1]
-    assert [facts["step"] for facts in said] == list(range(12))
-    # The state spreads only at the start, and when hosts are said to have been added.
-    assert [facts["step"] for facts in said if facts["own"] == 0] == [0, 6]
+    records = [record for record in records if record["worker"] == 1]
+    assert [record["step"] for record in records] == list(range(12))
+    # The state is synchronized only at the start, and when hosts are reported as added.
+    assert [record["step"] for record in records if record["own"] == 0] == [0, 6]
     for kind in range(2):
-        assert said[-1]["held"][kind] <= said[1]["held"][kind] + 4  # Some come and go.
+        assert records[-1]["held"][kind] <= records[1]["held"][kind] + 4  # Some are short-lived.
 
 
-def test_the_last_duty_of_a_lost_rank_0_falls_to_the_next():
+def test_the_next_rank_takes_over_the_final_task_of_a_lost_rank_0():
     source = """
         rd.init()
 
@@ -134,13 +134,13 @@ def test_the_last_duty_of_a_lost_rank_0_falls_to_the_next():
             state.commit()
             if rd.rank() == 0:
                 die_if(0)
-                say(saved=True)
+                emit(saved=True)
 
         train(elastic.ObjectState())
     """
-    result, said = run_elastic(3, source)
+    result, records = run_elastic(3, source)
     assert_succeeded(result)
-    assert said == [{"saved": True, "worker": 1}]
+    assert records == [{"saved": True, "worker": 1}]
 
 
 def test_a_worker_keeps_its_local_rank_and_its_replacement_inherits_it():
@@ -156,14 +156,14 @@ def test_a_worker_keeps_its_local_rank_and_its_replacement_inherits_it():
             wait_for_size(state, 3)
 
         train(elastic.ObjectState())
-        say(gpu=gpu)
+        emit(gpu=gpu)
     """
-    result, said = run_elastic(3, source)
+    result, records = run_elastic(3, source)
     assert_succeeded(result)
-    assert {facts["worker"]: facts["gpu"] for facts in said} == {1: 1, 2: 2, 3: 0}
+    assert {record["worker"]: record["gpu"] for record in records} == {1: 1, 2: 2, 3: 0}
 
 
-def test_a_frozen_worker_is_left_behind():
+def test_a_frozen_worker_is_removed_from_the_job():
     source = """
         rd.init()
 
@@ -174,12 +174,12 @@ def test_a_frozen_worker_is_left_behind():
             state.commit()
 
         train(elastic.ObjectState())
-        say(rank=rd.rank())
+        emit(rank=rd.rank())
     """
-    result, said = run_elastic(2, source, env={"ROUNDEL_PEER_TIMEOUT": "2"})
+    result, records = run_elastic(2, source, env={"ROUNDEL_PEER_TIMEOUT": "2"})
     assert_succeeded(result)
-    assert {"rank": 0, "worker": 1} in said
-    assert all(facts["worker"] != 0 for facts in said)
+    assert {"rank": 0, "worker": 1} in records
+    assert all(record["worker"] != 0 for record in records)
 
 
 @pytest.mark.parametrize(
@@ -190,13 +190,13 @@ def test_a_frozen_worker_is_left_behind():
         ("raise rd.RoundelInternalError('of unknown cause')", "of unknown cause", 3),
     ],
 )
-def test_what_is_no_loss_is_not_retried_for_ever(mistake, message, calls):
+def test_an_error_without_a_lost_rank_is_not_retried_forever(mistake, message, calls):
     source = f"""
         rd.init()
 
         @elastic.run
         def train(state):
-            say(called=True)
+            emit(called=True)
             try:
                 {mistake}
             finally:
@@ -204,14 +204,16 @@ def test_what_is_no_loss_is_not_retried_for_ever(mistake, message, calls):
 
         train(elastic.ObjectState())
     """
-    result, said = run_elastic(2, source, fewest=2)
+    result, records = run_elastic(2, source, fewest=2)
     assert result.returncode != 0
     assert message in result.stderr
-    assert calls <= max(sum(facts["worker"] == w for facts in said) for w in (0, 1)) <= calls + 1
+    assert (
+        calls <= max(sum(record["worker"] == w for record in records) for w in (0, 1)) <= calls + 1
+    )
 
 
-def test_losses_that_look_like_errors_are_not_counted():
-    """That is how NCCL shows them, and a job that commits once an epoch may meet many."""
+def test_errors_caused_by_lost_ranks_do_not_count_as_retries():
+    """NCCL reports lost ranks as errors, and a job that commits once an epoch may see many."""
     source = """
         rd.init()
 
@@ -225,14 +227,14 @@ def test_losses_that_look_like_errors_are_not_counted():
                 raise rd.RoundelInternalError("of unknown cause") from None
 
         train(elastic.ObjectState())
-        say(done=True)
+        emit(done=True)
     """
-    result, said = run_elastic(4, source)
+    result, records = run_elastic(4, source)
     assert_succeeded(result)
-    assert {"done": True, "worker": 3} in said
+    assert {"done": True, "worker": 3} in records
 
 
-def test_a_newcomer_whose_state_does_not_fit_ends_alone():
+def test_a_new_worker_with_a_mismatched_state_fails_alone():
     source = """
         class Weights(elastic.ObjectState):
             def sync(self):
@@ -247,15 +249,15 @@ def test_a_newcomer_whose_state_does_not_fit_ends_alone():
             wait_for_size(state, 2)
 
         train(Weights())
-        say(done=True)
+        emit(done=True)
     """
-    result, said = run_elastic(2, source)
+    result, records = run_elastic(2, source)
     assert_succeeded(result)
     assert "ranks disagree" in result.stderr
-    assert {facts["worker"] for facts in said} == {0, 3}
+    assert {record["worker"] for record in records} == {0, 3}
 
 
-def test_pytorch_goes_on_as_if_nothing_had_happened():
+def test_pytorch_training_is_unchanged_by_a_lost_rank():
     """The reference is one process that takes the committed batches whole."""
     source = """
         import torch
@@ -278,7 +280,7 @@ def test_pytorch_goes_on_as_if_nothing_had_happened():
         hvd.init()
         model, optimizer, scheduler = assemble(hvd.SyncBatchNorm, WORKER)
         optimizer = hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2)
-        hvd.broadcast_parameters(model.state_dict(), 0)  # The newcomer calls these alone.
+        hvd.broadcast_parameters(model.state_dict(), 0)  # The new worker calls these alone.
         roundel.torch.broadcast_optimizer_state(optimizer, 0)
         sampler = hvd.elastic.ElasticSampler(data)
         state = hvd.elastic.TorchState(
@@ -312,14 +314,13 @@ def test_pytorch_goes_on_as_if_nothing_had_happened():
             plain.zero_grad()
             schedule.step()
         torch.testing.assert_close(model.state_dict(), alone.state_dict())
-        say(seen=sorted(torch.cat(sum(state.steps, [])).tolist()))
+        emit(seen=sorted(torch.cat(sum(state.steps, [])).tolist()))
     """
-    pytest.importorskip("horovod")
-    result, said = run_elastic(3, source, timeout=300)
+    result, records = run_elastic(3, source, timeout=300)
     assert_succeeded(result)
     assert "Traceback" not in result.stderr
     assert "going back to the last commit" not in result.stderr
     assert result.stderr.count("is skipped, since the job is under way") == 2
-    assert {facts["worker"]: facts["seen"] for facts in said} == {
+    assert {record["worker"]: record["seen"] for record in records} == {
         w: list(range(60)) for w in (1, 2, 3)
     }

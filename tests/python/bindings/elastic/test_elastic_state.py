@@ -1,4 +1,4 @@
-"""States, handlers and the sampler, in jobs that are not elastic, and the vote on commits."""
+"""States, handlers and the sampler in jobs that are not elastic, and the recovery plan."""
 
 import collections
 import copy
@@ -93,20 +93,20 @@ def test_later_commits_allocate_no_tensor():
 
 @on_two_ranks
 def test_a_nan_never_replaces_the_last_commit():
-    def spoil(get, value=torch.nan):
+    def corrupt(get, value=torch.nan):
         def change(state):
             get(state)[..., 0] = value
 
         return change
 
     changes = {
-        "model.0.weight": spoil(lambda state: state.model[0].weight.data),
-        "model.2.bias": spoil(lambda state: state.model[2].bias.data, -torch.inf),
-        "model.1.running_var": spoil(lambda state: state.model[1].running_var),
-        "optimizer.state[0]['exp_avg']": spoil(
+        "model.0.weight": corrupt(lambda state: state.model[0].weight.data),
+        "model.2.bias": corrupt(lambda state: state.model[2].bias.data, -torch.inf),
+        "model.1.running_var": corrupt(lambda state: state.model[1].running_var),
+        "optimizer.state[0]['exp_avg']": corrupt(
             lambda state: state.optimizer.state[state.model[0].weight]["exp_avg"]
         ),
-        "losses[1]": spoil(lambda state: state.losses[1]),
+        "losses[1]": corrupt(lambda state: state.losses[1]),
         "optimizer.param_groups[0]['lr']": lambda state: state.optimizer.param_groups[0].update(
             lr=torch.nan
         ),
@@ -164,7 +164,7 @@ def test_values_that_are_not_finite_on_purpose_are_committed():
 
 
 @on_two_ranks
-def test_a_nan_gradient_is_refused_by_a_state_that_saves_by_itself():
+def test_a_nan_gradient_is_refused_by_a_state_with_its_own_save():
     class Own(hvd.elastic.State):
         def save(self):
             self.saved = weight.detach().clone()
@@ -193,7 +193,7 @@ def test_sync_fills_an_empty_optimizer_and_counts_as_saved():
 
 
 @on_two_ranks
-def test_the_state_spreads_from_the_rank_with_the_newest_commit():
+def test_the_state_is_synchronized_from_the_rank_with_the_newest_commit():
     state, twin = make_state(hvd.rank()), make_state(1)
     for one in [twin, state][: 1 + hvd.rank()]:
         take_step(one)
@@ -243,7 +243,7 @@ def test_handlers():
         handlers.set_handler_registry(before)
     state.commit()
     items.append(2)
-    for _ in range(2):  # The first model takes the place of None, and the second that of a model.
+    for _ in range(2):  # The first model replaces None, and the second replaces a model.
         state.model = model = nn.Linear(1, 1)
         weight = model.weight.item()
         nn.init.zeros_(model.weight)
@@ -271,7 +271,7 @@ def test_a_scaler_forgets_the_abandoned_step():
     assert weight.item() == 0
 
 
-def test_copies_reuse_arrays_and_keep_apart_what_has_parted():
+def test_copies_reuse_arrays_and_separate_those_no_longer_shared():
     shared = np.zeros(3)
     first = copy_of({"a": shared, "b": [shared], "c": np.zeros(2)})
     assert first["a"] is first["b"][0] is not shared
@@ -283,18 +283,18 @@ def test_copies_reuse_arrays_and_keep_apart_what_has_parted():
     assert [second["a"].sum(), second["b"][0].sum(), second["c"].sum()] == [3, 6, 5]
 
 
-def test_the_vote_after_any_cut_through_a_commit():
+def test_the_recovery_plan_after_a_failure_at_any_stage_of_a_commit():
     old, new = CommitId(5, 4), CommitId(6, 5)
-    stages = {"stepping": (old, old), "agreeing": (old, new), "through": (new, new)}
-    stages |= {"in the next": (new, CommitId(7, 6)), "newcomer": (CommitId(), CommitId())}
+    stages = {"stepping": (old, old), "prepared": (old, new), "saved": (new, new)}
+    stages |= {"in the next": (new, CommitId(7, 6)), "new worker": (CommitId(), CommitId())}
     for names in itertools.product(stages, repeat=3):
-        is_agreed = {"through", "in the next"} & set(names)
-        if set(names) <= {"newcomer", "in the next"} or (is_agreed and "stepping" in names):
+        is_agreed = {"saved", "in the next"} & set(names)
+        if set(names) <= {"new worker", "in the next"} or (is_agreed and "stepping" in names):
             continue
-        verdict = plan_recovery([RankStatus(*stages[name], True, False) for name in names])
-        # A rank that is lost may have been through, unless a survivor had yet to arrive.
-        assert verdict.mark == (old if "stepping" in names else new), names
-        assert verdict.source == [name == "newcomer" for name in names].index(False)
+        plan = plan_recovery([RankStatus(*stages[name], True, False) for name in names])
+        # A lost rank may have saved the new commit, unless a survivor had not prepared it.
+        assert plan.commit_id == (old if "stepping" in names else new), names
+        assert plan.source == [name == "new worker" for name in names].index(False)
 
 
 def as_rank(rank, size):
@@ -324,7 +324,7 @@ def test_the_sampler_skips_nothing_however_the_size_changes(shuffle):
         assert not length or (Counter(seen) - Counter(range(length))).total() < size
 
 
-def test_the_sampler_s_order_and_epochs():
+def test_the_samplers_order_and_epochs():
     order = list(range(7))
     random.Random(11).shuffle(order)
     with as_rank(1, 2):
@@ -356,10 +356,10 @@ def test_epochs_repeat_as_with_the_distributed_sampler(size, drop_last):
         with as_rank(0, size):
             sampler = hvd.elastic.ElasticSampler(range(length))
             assert [epoch(sampler, length) for _ in range(3)] == [expected] * 3
-            # A newcomer that resumes at the epoch's end has recorded no batch.
-            newcomer = hvd.elastic.ElasticSampler(range(length))
-            newcomer.load_state_dict(sampler.state_dict())
-            assert [epoch(newcomer, length) for _ in range(2)] == [[], expected]
+            # A new worker that resumes at the epoch's end has recorded no batch.
+            new_worker = hvd.elastic.ElasticSampler(range(length))
+            new_worker.load_state_dict(sampler.state_dict())
+            assert [epoch(new_worker, length) for _ in range(2)] == [[], expected]
 
 
 @pytest.mark.parametrize("batch_size", [1, None])

@@ -1,4 +1,4 @@
-"""States whose structure changes between commits. The reference is one process, undisturbed."""
+"""States whose structure changes between commits, compared with one process without failures."""
 
 import copy
 import pickle
@@ -41,7 +41,7 @@ def replace_head(state):
     add_group(state, state.model[2])
 
 
-def replace_head_by_its_like(state):
+def replace_head_with_same_shape(state):
     state.model[2] = nn.Linear(4, 3)
     add_group(state, state.model[2])
 
@@ -106,7 +106,7 @@ def assert_train_alike(state, expected):
 @pytest.mark.parametrize(
     "change",
     [
-        *(unfreeze, append_layers, replace_head, replace_head_by_its_like, remove_layer),
+        *(unfreeze, append_layers, replace_head, replace_head_with_same_shape, remove_layer),
         *(widen_in_place, prune_weights, normalize_weights, add_attributes),
         replace_model_and_optimizer,
     ],
@@ -135,14 +135,14 @@ def test_a_change_is_undone_by_a_restore_and_reaches_others_with_a_commit(change
     assert_train_alike(state, reference(False))
 
     @hvd.elastic.run
-    def spread(state):
+    def synchronize(state):
         if hvd.rank() == 0:
             take_steps(state)
             change(state)
             take_steps(state)
         state.sync()
 
-    spread(state := make_state())
+    synchronize(state := make_state())
     stored = try_dumps(state._export(), {})
     assert_train_alike(state, reference(True))
     (resumed := make_state())._import(pickle.loads(stored))
@@ -150,7 +150,7 @@ def test_a_change_is_undone_by_a_restore_and_reaches_others_with_a_commit(change
 
 
 @on_ranks(2, transports=["shm"])
-def test_what_belongs_to_one_worker_is_left_alone():
+def test_attributes_of_one_worker_stay_out_of_the_state():
     state = hvd.elastic.ObjectState(step=0)
     state.own, state.epoch = hvd.rank(), 5
 
@@ -167,7 +167,7 @@ def test_what_belongs_to_one_worker_is_left_alone():
     train(state)
 
 
-def test_losses_before_and_after_a_change_and_a_newcomer():
+def test_lost_ranks_around_a_change_of_structure_and_a_new_worker():
     source = """
         import torch
         from torch import nn
@@ -215,10 +215,10 @@ def test_losses_before_and_after_a_change_and_a_newcomer():
         for step in range(10):
             take_step(alone, plain, step, slice(None))
         torch.testing.assert_close(model.state_dict(), alone.state_dict())
-        say(done=True)
+        emit(done=True)
     """
-    result, said = run_elastic(3, source, timeout=280)
+    result, records = run_elastic(3, source, timeout=280)
     assert_succeeded(result)
     assert "Traceback" not in result.stderr
     assert "going back" not in result.stderr
-    assert {facts["worker"] for facts in said} == {2, 3, 4}
+    assert {record["worker"] for record in records} == {2, 3, 4}

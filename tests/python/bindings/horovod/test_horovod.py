@@ -13,8 +13,6 @@ import pytest
 import roundel
 from harness import ROOT, assert_succeeded, needs_mpi, run_command
 
-pytest.importorskip("horovod", reason="the alias is not installed: pip install ./bindings/horovod")
-
 PROGRAMS = ROOT / "tests/horovod"
 ALIAS = Path(sys.executable).parent
 JOBS = {
@@ -23,7 +21,7 @@ JOBS = {
 }
 
 WORKS = ["no error"]
-# What the alias gives where Horovod gives something else. docs/start/horovod.md has them all.
+# The alias's outcomes where they differ from Horovod's. docs/start/horovod.md lists them all.
 DIFFERENCES = {
     "signature: allgather_object": ["obj name=None process_set=everyone"],
     "signature: SyncBatchNorm": [

@@ -1,14 +1,14 @@
-"""What the alias's optimizer does where Horovod's fails, so that there is nothing to compare."""
+"""The alias's optimizer in cases where Horovod's fails, so that there is nothing to compare."""
 
 import copy
 
+import horovod.torch as hvd
 import pytest
 import torch
 from torch import nn, optim
 
 from harness import on_ranks
 
-hvd = pytest.importorskip("horovod.torch", reason="the alias is not installed")
 on_two = on_ranks(2, transports=("shm",))
 
 

@@ -1,4 +1,4 @@
-"""With set_batch_weight, the gradient is the mean over all items. Random loops cover the rest."""
+"""With set_batch_weight, the gradient is the mean over all items. See also the random loops."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from torch import nn
 
 import roundel.torch as hvd
 import sharding
-from compressed import APART
+from compressed import SEPARATE_HOSTS
 from loops import SMALL_BUCKETS, batch, check, error_of, mlp, sgd, shm
 from roundel.torch._reducer import batch_weights
 
@@ -26,10 +26,10 @@ def weighted_loop(job, weigh=int, dtype=torch.float64, tokens_per_row=1):
             for rank in job.ranks
             for rows in (2 * rank + step, rank % 2)
         ]
-        for part in parts if hasattr(job, "options") else [torch.cat(parts)]:
-            if hasattr(job, "options"):
+        for part in parts if job.is_distributed else [torch.cat(parts)]:
+            if job.is_distributed:
                 optimizer.set_batch_weight(weigh(len(part) * tokens_per_row))
-            if len(part) or hasattr(job, "options"):
+            if len(part) or job.is_distributed:
                 # Over no rows, the gradient of the last bias is NaN.
                 total = (model(part) - 1).square().sum() + 0 * model[2].bias.sum()
                 (total / len(part)).backward()
@@ -65,7 +65,7 @@ def check_one_rank():
 
 @shm(2)
 def test_a_weight_on_a_device_is_never_read_before_it_is_reduced():
-    """A CPU's tensor stands in for a GPU's."""
+    """A CPU tensor simulates a GPU tensor."""
 
     class Unreadable(torch.Tensor):
         def __float__(self):
@@ -93,7 +93,7 @@ def test_a_weight_on_a_device_is_never_read_before_it_is_reduced():
             optimizer.step()
 
 
-@shm(2, settings=APART)
+@shm(2, settings=SEPARATE_HOSTS)
 def test_many_tokens_do_not_overflow_float16():
     def loop(job):
         return weighted_loop(job, dtype=torch.float32, tokens_per_row=10**6)[0]
@@ -178,7 +178,7 @@ def test_clipping_beyond_the_optimizer_and_passes_that_are_zeroed_through_data()
     check(zeroing_loop)
 
 
-@shm(2, settings=APART)
+@shm(2, settings=SEPARATE_HOSTS)
 def test_the_unit_for_float16_follows_the_weights():
     torch.manual_seed(0)
     model = mlp(torch.float32)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import roundel.torch as hvd
-from compressed import APART
+from compressed import SEPARATE_HOSTS
 from harness import on_ranks
 from loops import assert_same_bits, batch, check, error_of, mlp, plain_loop, sgd, shm
 
@@ -18,7 +18,7 @@ def rounds():
 
 
 @shm(2)
-def test_passes_that_are_put_off_do_not_communicate():
+def test_accumulating_passes_do_not_communicate():
     torch.manual_seed(0)
     model = mlp()
     optimizer = hvd.DistributedOptimizer(sgd(model), backward_passes_per_step=3)
@@ -61,7 +61,7 @@ def test_explicit_synchronize():
 
 
 @shm(2)
-def test_step_timing_allows_a_collective_after_a_skipped_pass():
+def test_sync_at_step_allows_a_collective_after_a_skipped_pass():
     def loop(job):
         model = mlp()
         optimizer = job.wrap(sgd(model), model)
@@ -83,7 +83,7 @@ class Doubling:
         return tensor.view(shape) / 2
 
 
-@shm(3, settings=APART)
+@shm(3, settings=SEPARATE_HOSTS)
 def test_compression_and_predivide():
     check(plain_loop, compression=Doubling)
     check(plain_loop, gradient_predivide_factor=4.0)
@@ -105,7 +105,7 @@ def test_groups():
 @shm(1, 2)
 def test_sparse_as_dense():
     def loop(job):
-        model = nn.Embedding(9, 3, sparse=hasattr(job, "options"), dtype=torch.float64)
+        model = nn.Embedding(9, 3, sparse=job.is_distributed, dtype=torch.float64)
         optimizer = job.wrap(sgd(model), model)
         for step in range(2):
             optimizer.zero_grad()
@@ -152,7 +152,7 @@ def test_join():
             loss = error_of(model[: 3 - step % 2], step)
             job.backward(lambda rank: loss(rank) if step <= rank else None)  # noqa: B023
             optimizer.step()
-        if hasattr(job, "options"):
+        if job.is_distributed:
             hvd.join()
         model.zero_grad()
         return model

@@ -1,4 +1,4 @@
-"""A single-process loop keeps its meaning, however it makes and handles its gradients."""
+"""Distributed training matches one process, however the loop makes and handles its gradients."""
 
 import functools
 import warnings
@@ -31,7 +31,7 @@ def test_checkpointing(job):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About nested checkpoints.
             job.backward(functools.partial(loss, reentrant=reentrant))
-        job.settle(optimizer)
+        job.finish_gradients(optimizer)
         clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
     return model
@@ -65,7 +65,7 @@ def test_create_graph(job):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About the cycle that it makes.
             job.backward(error_of(model, step), create_graph=True)
-        job.settle(optimizer)
+        job.finish_gradients(optimizer)
         penalty = sum(parameter.grad.square().sum() for parameter in model.parameters())
         optimizer.zero_grad()
         penalty.backward()
@@ -94,9 +94,9 @@ def test_gradients_that_share_memory(job):
     parameters = list(model.parameters())
 
     def loss(rank):
-        # Autograd gives one piece of memory to both offsets and to the layers under them.
+        # Autograd gives the same memory to both offsets and to the layers below them.
         hidden = model(batch(rank, shape=(1, 5, 4)))
-        hidden.register_hook(lambda _: hvd.barrier() if hasattr(job, "options") else None)
+        hidden.register_hook(lambda _: hvd.barrier() if job.is_distributed else None)
         shifted = hidden + model.first.unsqueeze(0) + model.second.unsqueeze(0)
         return shifted.square().mean() + model.total.sum() * rank
 
@@ -120,7 +120,7 @@ def test_gradients_in_a_flat_buffer(job):
     for step in range(2):
         flat.zero_()
         job.backward(error_of(model, step))
-        job.settle(optimizer)
+        job.finish_gradients(optimizer)
         flat /= flat.norm()
         optimizer.step()
     return model
@@ -164,7 +164,7 @@ def test_an_exception_in_backward(job):
             job.backward(failing(model))
         (optimizer if step else model).zero_grad(set_to_none=step < 2)
         job.backward(error_of(model, step))
-        job.settle(optimizer)
+        job.finish_gradients(optimizer)
         clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
     return model

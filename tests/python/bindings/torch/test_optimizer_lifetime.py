@@ -124,7 +124,7 @@ def test_an_optimizer_outlives_shutdown():
             hvd.barrier()
             hvd.shutdown()
             error_of(model)(0).backward()
-            if hasattr(job, "options"):
+            if job.is_distributed:
                 with pytest.raises(ValueError, match="not been initialized"):
                     optimizer.step()
             hvd.init()

@@ -1,4 +1,4 @@
-"""A single-process loop keeps its meaning, however it arranges its passes and steps."""
+"""Distributed training matches one process, however the loop arranges its passes and steps."""
 
 import functools
 import random
@@ -39,7 +39,7 @@ def test_clipping_and_skipped_steps(job):
         job.backward(error_of(model, step))
         if step == 1:
             continue
-        job.settle(optimizer)
+        job.finish_gradients(optimizer)
         clip_grad_norm_(model.parameters(), 0.1)
         if step != 3:
             optimizer.step()
@@ -79,7 +79,7 @@ def test_no_sync(job):
             job.backward(error_of(model, step, 1))
         if step:
             job.backward(error_of(model[:2], step, 2))
-            job.settle(optimizer)
+            job.finish_gradients(optimizer)
             clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
     return model

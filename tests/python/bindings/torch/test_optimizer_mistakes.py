@@ -1,4 +1,4 @@
-"""DistributedOptimizer's answers to a program's mistakes."""
+"""The errors that DistributedOptimizer gives for a program's mistakes."""
 
 import pytest
 import torch

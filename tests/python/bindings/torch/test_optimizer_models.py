@@ -1,4 +1,4 @@
-"""A single-process loop keeps its meaning, whatever its parameters and optimizers are."""
+"""Distributed training matches one process, whatever the parameters and optimizers are."""
 
 import torch
 from torch import nn
@@ -77,7 +77,7 @@ def test_unfreezing_and_new_groups(job):
             optimizer.add_param_group({"params": model[1].parameters(), "lr": 0.01})
         model.zero_grad()
         job.backward(error_of(model, step))
-        job.settle(optimizer)
+        job.finish_gradients(optimizer)
         clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 0.1)
         optimizer.step()
     return model

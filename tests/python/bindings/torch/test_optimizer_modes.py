@@ -69,7 +69,7 @@ def test_gradients_are_reduced_when_a_compiled_backward_returns(mode):
             (model(inputs) - 1).square().mean().backward()
             return model[0].bias.grad * 1
 
-        if hasattr(job, "options"):
+        if job.is_distributed:
             backward = torch.compile(backward, backend="aot_eager")
         for step in range(3):
             optimizer.zero_grad()

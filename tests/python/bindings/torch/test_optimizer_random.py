@@ -43,7 +43,7 @@ class Loop:
         self.is_uneven = chance(0.6)
         self.clears_to_none = chance(0.7)
         self.clears_the_model = chance(0.5)
-        # The docs ask for it where a rank that has no gradient would miss a sharded norm.
+        # The docs require it, or a rank without gradients would miss a sharded norm's allreduce.
         self.synchronizes = chance(0.15) or (self.is_sharded and self.is_uneven)
         self.joins = not self.is_sharded and chance(0.3)
         ends = [self.random.randint(0, STEPS) if self.joins else STEPS for _ in range(ranks)]
@@ -111,7 +111,7 @@ def clip(loop, model):
         clip_grad_value_(model.parameters(), 0.1, foreach=None if loop.clips_together else False)
 
 
-def step_together(loop, passes, model, optimizer, scaler):
+def step_distributed(loop, passes, model, optimizer, scaler):
     (model if loop.clears_the_model else optimizer).zero_grad(set_to_none=loop.clears_to_none)
     for one in passes:
         if loop.is_weighted:
@@ -132,7 +132,7 @@ def step_together(loop, passes, model, optimizer, scaler):
         optimizer.step()
 
 
-def step_alone(loop, step, model, optimizer):
+def step_single_process(loop, step, model, optimizer):
     model.zero_grad(set_to_none=loop.clears_to_none)
     passes = [one for own in step for one in own or () if not one.fails]
     if any(one.overflows and one.rows for one in passes):
@@ -171,7 +171,7 @@ def run(loop):
     history = []
     for step in loop.steps:
         if step[hvd.rank()] is not None:
-            step_together(loop, step[hvd.rank()], model, optimizer, scaler)
+            step_distributed(loop, step[hvd.rank()], model, optimizer, scaler)
             history.append([p.grad is not None for p in model.parameters()])
     if loop.joins:
         hvd.join()
@@ -184,10 +184,10 @@ def run(loop):
     ):
         has_failure = any(one.fails for own in step for one in own or ())
         if has_failure and not any(has_gradients):
-            alone.zero_grad()  # Part of the failed pass had been sent, so all ranks drop the step.
+            alone.zero_grad()  # Part of the failed pass was sent, so all ranks drop the step.
         else:
-            step_alone(loop, step, alone, plain)
-            if has_failure:  # The failed rank's zeros go with its pass.
+            step_single_process(loop, step, alone, plain)
+            if has_failure:  # The failed rank's zeros are dropped with its pass.
                 for parameter, is_kept in zip(alone.parameters(), has_gradients, strict=True):
                     assert is_kept or parameter.grad is None or not parameter.grad.any()
     torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-9, atol=1e-9)

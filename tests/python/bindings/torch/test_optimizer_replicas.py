@@ -1,4 +1,4 @@
-"""Replicas stay equal, or all ranks hear which parameter has diverged."""
+"""Replicas stay equal, or all ranks learn which parameter has diverged."""
 
 import functools
 import gc
@@ -79,7 +79,7 @@ def test_master_weights_whose_gradients_are_refilled_through_data():
 
 
 @shm(2)
-def test_the_comparison_refuses_no_right_program():
+def test_the_comparison_accepts_correct_programs():
     for wrap in WRAPPERS[:2]:
         torch.manual_seed(hvd.rank())
         model = nn.Sequential(mlp(), mlp())
@@ -104,7 +104,7 @@ def test_the_comparison_refuses_no_right_program():
 
 
 @shm(2)
-def test_drift_is_found_within_a_rotation_and_named():
+def test_drift_is_found_and_named_within_one_checksum_rotation():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 700), nn.Linear(700, 900), nn.Linear(900, 4)).double()
     optimizer = hvd.DistributedOptimizer(
@@ -177,7 +177,7 @@ def test_join_gives_every_rank_the_weights_state_scheduler_and_scaler():
         model = mlp()
         optimizer = job.wrap(torch.optim.AdamW(model.parameters(), 0.01), model)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
-        gc.collect()  # A rank that has yet to use its scaler must have no other.
+        gc.collect()  # A rank that has not used its scaler yet must find only that one.
         scaler = torch.amp.GradScaler("cpu", growth_interval=2)
         for epoch in range(2):
             ends = [0, 4, 2][:: 1 - 2 * epoch]
@@ -189,7 +189,7 @@ def test_join_gives_every_rank_the_weights_state_scheduler_and_scaler():
                 scaler.step(optimizer)
                 scaler.update()
                 schedule.step()
-            if hasattr(job, "options"):
+            if job.is_distributed:
                 hvd.join()
         return model
 
@@ -210,7 +210,7 @@ def test_a_rank_may_join_between_the_passes_of_a_step():
                     break
                 job.backward(lambda rank: error_of(model, 9)(rank) if rank else None)
             optimizer.step()
-        if hasattr(job, "options"):
+        if job.is_distributed:
             hvd.join()
         return model
 
@@ -241,7 +241,7 @@ def fail(_gradient):
 
 
 @shm(2, settings=SMALL_BUCKETS)
-def test_a_pass_that_fails_on_one_rank_counts_not_at_all():
+def test_a_pass_that_fails_on_one_rank_is_dropped_entirely():
     def loop(job, depth, clears):
         model = nn.Sequential(*(nn.Linear(4, 4, dtype=torch.float64) for _ in range(4)))
         optimizer = job.wrap(sgd(model), model)
@@ -256,7 +256,9 @@ def test_a_pass_that_fails_on_one_rank_counts_not_at_all():
                     checkpoint(model[depth:], hidden, use_reentrant=True).sum().backward()
                 if clears:
                     optimizer.zero_grad()
-            elif job.ranks == [0] or depth == 4:  # Otherwise a bucket has left, and all drop it.
+            elif (
+                job.ranks == [0] or depth == 4
+            ):  # Otherwise a bucket was sent, and all drop the pass.
                 job.backward(lambda rank: None if rank else error_of(model, step)(rank))  # noqa: B023
             optimizer.step()
         return model

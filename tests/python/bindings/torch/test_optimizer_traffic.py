@@ -1,4 +1,4 @@
-"""What a step of the optimizers costs, counted in rounds, transfers and calls of Python."""
+"""The cost of an optimizer's step, in negotiation rounds, transfers and lines of Python."""
 
 import gc
 import sys
@@ -46,7 +46,7 @@ def counted(function):
 
 
 @shm(2, 3)
-def test_a_steady_step_has_only_its_buckets():
+def test_a_steady_step_transfers_only_its_buckets():
     for kind in WRAPPERS:
         for is_weighted in False, True:
             *_, step = trainer(kind, is_weighted=is_weighted)
@@ -102,7 +102,7 @@ def test_buckets_are_reduced_in_place_while_the_backward_pass_runs():
     hidden.register_hook(await_a_bucket)
     model[1:](hidden).sum().backward()
     results = [parameter.grad.data_ptr() for parameter in model.parameters()]
-    assert sorted(results) == sorted(made) or torch.__version__ < "2.2"  # There they are copied.
+    assert sorted(results) == sorted(made) or torch.__version__ < "2.2"  # Older releases copy them.
 
 
 @shm(2)
@@ -137,7 +137,7 @@ def test_bits_do_not_depend_on_buckets_or_timing():
 
 
 @shm(2)
-def test_a_further_pass_on_one_rank_of_a_steady_loop_is_an_error_unless_all_synchronize():
+def test_an_extra_pass_on_one_rank_is_an_error_unless_all_synchronize():
     def train(synchronizes):
         model, optimizer, step = trainer("backward")
         step()

@@ -1,4 +1,4 @@
-"""Using gradients that are still in flight or still local, as after a short group of passes."""
+"""Using gradients that are still in flight, or still local after a partial accumulation."""
 
 import io
 import time
@@ -80,7 +80,7 @@ def test_the_alias_needs_no_synchronize_before_a_scaler_or_the_wrapped_optimizer
     def loop(job):
         model = mlp()
         optimizer = plain = sgd(model)
-        if hasattr(job, "options"):
+        if job.is_distributed:
             optimizer = horovod.torch.DistributedOptimizer(plain, model.named_parameters())
         scaler = torch.amp.GradScaler("cpu")
         for step in range(5):
@@ -101,11 +101,11 @@ def test_the_alias_needs_no_synchronize_before_a_scaler_or_the_wrapped_optimizer
 
 
 @shm(2, 3, settings=SMALL_BUCKETS)
-def test_clipping_after_a_short_group_sees_the_reduced_gradients():
+def test_clipping_after_a_partial_accumulation_sees_the_reduced_gradients():
     for use in CLIPPING:
-        for is_held_back in False, True:
+        for uses_no_sync in False, True:
 
-            def loop(job, use=use, is_held_back=is_held_back):
+            def loop(job, use=use, uses_no_sync=uses_no_sync):
                 model = mlp()
                 model.unused = nn.Parameter(batch(0))
                 optimizer = job.wrap(sgd(model), model)
@@ -114,7 +114,7 @@ def test_clipping_after_a_short_group_sees_the_reduced_gradients():
                     for index in range(passes):
                         # The last layer is unused on rank 0.
                         loss = lambda rank: error_of(model[: 3 if rank else 2], step, index)(rank)  # noqa: B023, E731
-                        if is_held_back and index < 2:
+                        if uses_no_sync and index < 2:
                             with job.no_sync(optimizer):
                                 job.backward(loss)
                         else:
@@ -123,7 +123,7 @@ def test_clipping_after_a_short_group_sees_the_reduced_gradients():
                     optimizer.step()
                 return model
 
-            check(loop, backward_passes_per_step=1 if is_held_back else 3)
+            check(loop, backward_passes_per_step=1 if uses_no_sync else 3)
 
 
 @shm(2)

@@ -1,4 +1,4 @@
-"""Error feedback in DistributedOptimizer, against the model of the int8 format."""
+"""Error feedback in DistributedOptimizer, compared with a NumPy model of the int8 format."""
 
 import copy
 import io
@@ -19,7 +19,7 @@ GradScaler = getattr(torch.amp, "GradScaler", None)
 
 
 class Trainer:
-    """A model whose gradients are given, and what its reduced gradients should be."""
+    """A model with given gradients, and the reduced gradients to expect."""
 
     def __init__(self, layout="ab", *, fused=None, **options):
         self.layout = layout
@@ -47,8 +47,8 @@ class Trainer:
         self.optimizer.step()
         self.expect(seed)
 
-    def spoilt_loss(self):
-        """Huge everywhere, and in one block of one rank infinite."""
+    def overflowing_loss(self):
+        """A loss whose gradients are huge everywhere, and infinite in one block of one rank."""
         return self.loss(99) * 1e30 + self.weights[0][0] * (torch.inf if hvd.rank() else 1)
 
 
@@ -78,7 +78,7 @@ def test_residuals_follow_the_model_however_gradients_are_fused():
 
 
 @shm(2)
-def test_errors_do_not_add_up_even_over_several_passes():
+def test_rounding_errors_do_not_accumulate_even_over_several_passes():
     trainer, steps = start(), 20
     for _ in range(steps):
         trainer.optimizer.zero_grad()
@@ -96,7 +96,7 @@ def test_gradients_that_no_step_uses_leave_no_trace():
     trainer = start(skip_nonfinite=2)
     trainer.step(0)
     trainer.optimizer.zero_grad()
-    trainer.spoilt_loss().backward()
+    trainer.overflowing_loss().backward()
     with pytest.warns(RuntimeWarning, match="the input of rank 1 holds a NaN or Inf"):
         trainer.optimizer.step()
     trainer.step(1)
@@ -131,7 +131,7 @@ def test_residuals_follow_a_grad_scaler_and_its_skips():
         scales = set()
         for seed in range(7):
             trainer.weights.zero_grad(set_to_none=False)
-            scaler.scale(trainer.spoilt_loss() if seed == 3 else trainer.loss(seed)).backward()
+            scaler.scale(trainer.overflowing_loss() if seed == 3 else trainer.loss(seed)).backward()
             if seed != 3:
                 trainer.expect(seed, scaler.get_scale())
             scales.add(scaler.get_scale())
@@ -194,7 +194,7 @@ def test_a_checkpoint_gives_residuals_back_only_to_the_rank_that_saved_them():
 
 
 @shm(3)
-def test_residuals_reset_when_the_job_is_formed_anew():
+def test_residuals_reset_when_the_job_restarts():
     trainer = start("abc")
     trainer.step(0)
     state = through_a_file(trainer.optimizer.state_dict())

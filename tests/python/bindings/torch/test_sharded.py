@@ -1,4 +1,4 @@
-"""ShardedOptimizer gives the weights and the state that one process gives on the joined batch."""
+"""ShardedOptimizer gives the same weights and state as one process on the combined batch."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
-from compressed import APART
+from compressed import SEPARATE_HOSTS
 from loops import SMALL_BUCKETS, batch, error_of, mlp, sgd, shm
 from sharding import Sharded, check, train
 
@@ -46,7 +46,7 @@ def test_pytorchs_optimizers():
 
 
 class Lion(optim.Optimizer):
-    """One from outside PyTorch, in an old style: it assigns to `.data`, and counts in an int."""
+    """A third-party optimizer in an old style: it assigns to `.data`, and counts in an int."""
 
     def __init__(self, params, lr=0.01):
         super().__init__(params, {"lr": lr})
@@ -224,7 +224,7 @@ def test_layouts_and_dtypes():
     check(loop, tolerance=1e-6)
 
 
-@shm(2, settings=APART)
+@shm(2, settings=SEPARATE_HOSTS)
 def test_half_precision():
     def loop(job, dtype):
         return train(job, *wrapped(job, mlp(dtype)), dtype=dtype)

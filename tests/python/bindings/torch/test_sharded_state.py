@@ -1,4 +1,4 @@
-"""ShardedOptimizer's state: its size, its formats, and the answers to mistakes."""
+"""ShardedOptimizer's state: its size, its formats, and the errors for mistakes."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from torch import nn, optim
 
 import roundel.torch as hvd
 from harness import DATA, assert_succeeded, run_script
-from loops import Alone, batch, mlp, sgd, shm
+from loops import SingleProcess, batch, mlp, sgd, shm
 from sharding import Sharded, check, train
 
 SAMPLE = DATA / "sharded-version-1/shards.pt"
@@ -37,7 +37,7 @@ def bytes_of(optimizer):
 def test_each_rank_holds_its_part_of_the_state():
     for make in optim.AdamW, optim.Adagrad:
         sizes = []
-        for job in Sharded({}), Alone([0], {}):
+        for job in Sharded({}), SingleProcess([0], {}):
             torch.manual_seed(0)
             model = nn.TransformerEncoderLayer(20, 2, 37).double()
             _, optimizer = train(job, model, job.wrap(make(model.parameters())), [0], shape=(2, 20))
@@ -48,11 +48,11 @@ def test_each_rank_holds_its_part_of_the_state():
 
 
 @shm(3)
-def test_training_goes_on_from_every_form_of_the_state():
+def test_training_continues_from_every_form_of_the_state():
     def own(optimizer):
         return optimizer.shard_state_dict()
 
-    def everyones(optimizer):
+    def all_shards(optimizer):
         return hvd.allgather_object(own(optimizer))[::-1]
 
     def loop(job, save):
@@ -62,13 +62,13 @@ def test_training_goes_on_from_every_form_of_the_state():
         optimizer.load_state_dict(state)
         return train(job, model, optimizer)
 
-    for save in own, everyones, lambda optimizer: optimizer.state_dict():
+    for save in own, all_shards, lambda optimizer: optimizer.state_dict():
         check(functools.partial(loop, save=save))
 
 
 @shm(3)
 def test_the_state_moves_between_numbers_of_ranks_and_to_a_plain_optimizer():
-    pair, alone = hvd.add_process_set([0, 1]), Alone([0], {})
+    pair, alone = hvd.add_process_set([0, 1]), SingleProcess([0], {})
     _, expected = train(alone, *start(alone), range(4))
     model, _ = start(alone)
     plain = optim.AdamW(model.parameters())
@@ -93,10 +93,10 @@ def test_the_state_moves_between_numbers_of_ranks_and_to_a_plain_optimizer():
 @shm(2)
 def test_wrapping_late_and_broadcasting_the_state():
     def loop(job):
-        alone = Alone([0], {})
+        alone = SingleProcess([0], {})
         model, optimizer = train(alone, *start(alone))
         model.zero_grad()
-        if type(job) is Alone:
+        if type(job) is SingleProcess:
             return train(job, *train(job, model, optimizer))
         optimizer = job.wrap(optimizer if hvd.rank() else optim.AdamW(model.parameters(), lr=5))
         for _ in range(2):  # Once from the root's whole state, and once from all shards.
@@ -109,32 +109,32 @@ def test_wrapping_late_and_broadcasting_the_state():
 
 @shm(3)
 def test_the_ranks_change():
-    alone, pair = Alone([0], {}), hvd.add_process_set([0, 1])
+    alone, pair = SingleProcess([0], {}), hvd.add_process_set([0, 1])
     job = Sharded({"process_set": pair})
     job.ranks = [0]
     model, optimizer = train(job, *start(job))
 
-    def regroup(ranks):
+    def restart(ranks):
         hvd.shutdown()
         hvd.init()
         pair.ranks = ranks
         hvd.add_process_set(pair)
         optimizer.zero_grad()
 
-    regroup([0])
+    restart([0])
     if hvd.rank() < 2:
         with pytest.raises(RuntimeError, match="of 2, but this is now rank 0 of 1; load a state"):
             optimizer.step()
-    regroup([0, 1])
+    restart([0, 1])
     optimizer.state_dict()
-    regroup([1, 2])
+    restart([1, 2])
     train(job, model, optimizer)
     expected, _ = train(alone, *train(alone, *start(alone)))
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
 def test_version_1_still_loads():
-    """The sample is of SGD's first step with a momentum, which is the gradient."""
+    """The sample is from SGD's first step with momentum, so the momentum equals the gradient."""
     shards = torch.load(SAMPLE, weights_only=True)
     parameters = [nn.Parameter(torch.zeros(shape)) for shape in [(2, 3), (1,), ()]]
     optimizer = optim.SGD(parameters, lr=1)
@@ -151,7 +151,7 @@ def test_wrong_state_is_refused():
     earlier = copy.deepcopy(hvd.allgather_object(optimizer.shard_state_dict()))
     train(job, model, optimizer)
     shards = hvd.allgather_object(optimizer.shard_state_dict())
-    other = Alone([0], {})
+    other = SingleProcess([0], {})
     wider = nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 4)).double()
     _, of_wider = train(other, wider, optim.AdamW(wider.parameters()))
     for state, complaint in [
@@ -170,7 +170,7 @@ def test_wrong_state_is_refused():
 
 
 class Normalized(optim.SGD):
-    """Like LARS or LAMB, it has only element-wise state, but looks at a whole layer."""
+    """Like LARS or LAMB, it has only element-wise state, but uses a whole layer's norm."""
 
     def step(self, closure=None):
         for group in self.param_groups:
@@ -214,7 +214,7 @@ def test_sparse_gradients_are_refused():
 
 
 @shm(2)
-def test_ranks_whose_shards_do_not_fit_change_nothing():
+def test_mismatched_shards_change_no_weights():
     weights = nn.Parameter(batch(0).t().contiguous().t() if hvd.rank() else batch(0))
     optimizer = hvd.ShardedOptimizer(optim.SGD([weights], lr=1), [("weights", weights)])
     weights.sum().backward()
@@ -233,7 +233,7 @@ def test_a_rank_cannot_join():
 
 
 @shm(2)
-def test_a_save_on_one_rank_alone_is_explained():
+def test_saving_on_only_one_rank_gives_a_clear_error():
     job = Sharded({})
     model, optimizer = train(job, *start(job))
     with pytest.raises(hvd.RoundelInternalError, match="ShardedOptimizer, which every rank must"):
@@ -287,7 +287,7 @@ def test_elastic_training_from_a_gathered_state():
 
 @shm(2)
 def test_shards_from_different_steps_are_refused_however_they_are_loaded():
-    # SGD's state has no count of steps, and shards without the key "step" have only Adam's.
+    # SGD's state has no step count. Without the key "step", only Adam's own count is left.
     for make, has_key in (
         (functools.partial(optim.SGD, lr=0.1, momentum=0.9), True),
         (optim.Adam, False),

@@ -53,7 +53,7 @@ def trained(make, steps):
 
 
 @shm(3)
-def test_optimizers_go_on_from_the_roots_state():
+def test_optimizers_continue_from_the_roots_state():
     for name in "Adadelta", "Adagrad", "AdamW", "ASGD", "LBFGS", "NAdam", "RMSprop", "Rprop":
         make = functools.partial(getattr(torch.optim, name), lr=0.01)
         expected = trained(make, 3)[0]
@@ -77,7 +77,7 @@ def test_a_checkpoint_on_the_root_only():
         if 0 in job.ranks:
             model.load_state_dict(saved_model.state_dict())
             optimizer.load_state_dict(saved_optimizer.state_dict())
-        if hasattr(job, "options"):
+        if job.is_distributed:
             hvd.broadcast_parameters(model.state_dict(), 0)
             hvd.broadcast_optimizer_state(optimizer, 0)
         for step in range(2):
@@ -103,11 +103,11 @@ def test_a_fresh_optimizer():
 
 
 @shm(1, 2)
-def test_its_zero_gradients_do_not_make_a_parameter_used():
+def test_placeholder_gradients_do_not_make_a_parameter_used():
     def loop(job):
         model = nn.ModuleList([mlp(), mlp(), mlp()])
         optimizer = job.wrap(sgd(model), model)
-        if hasattr(job, "options"):
+        if job.is_distributed:
             hvd.broadcast_optimizer_state(optimizer, 0)
         job.backward(lambda rank: error_of(model[rank])(rank))
         optimizer.step()

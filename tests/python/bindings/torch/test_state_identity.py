@@ -1,8 +1,8 @@
-"""What a program holds of an optimizer is still the optimizer's after its state is replaced."""
+"""References into an optimizer stay valid after its state is replaced."""
 
 import copy
 
-import pytest
+import horovod.torch
 import torch
 from torch import nn
 
@@ -38,7 +38,7 @@ def assert_holds(optimizer, objects, expected):
 
 
 class Wrapper(torch.optim.Optimizer):
-    """Like Lookahead, it shares the inner optimizer's objects, and borrows them anew on loading."""
+    """Like Lookahead, it shares the inner optimizer's objects, and takes them again on loading."""
 
     def __init__(self, inner):
         self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
@@ -62,17 +62,16 @@ def test_a_broadcast_keeps_groups_state_and_tensors():
 
 
 @shm(2)
-def test_the_alias_goes_on_sharing_with_the_optimizer_that_it_wrapped():
-    alias = pytest.importorskip("horovod.torch")
+def test_the_alias_keeps_sharing_state_with_the_optimizer_that_it_wrapped():
     plain = trained(hvd.rank())
-    objects, optimizer = objects_of(plain), alias.DistributedOptimizer(plain)
-    alias.broadcast_optimizer_state(optimizer, 0)
+    objects, optimizer = objects_of(plain), horovod.torch.DistributedOptimizer(plain)
+    horovod.torch.broadcast_optimizer_state(optimizer, 0)
     for each in plain, optimizer:
         assert_holds(each, objects, trained(0).state_dict())
 
 
 @shm(2)
-def test_an_elastic_state_keeps_them_through_sync_and_restore():
+def test_an_elastic_state_keeps_the_objects_through_sync_and_restore():
     optimizer = trained(hvd.rank())
     objects, state = objects_of(optimizer), hvd.elastic.TorchState(optimizer=optimizer)
     state.sync()

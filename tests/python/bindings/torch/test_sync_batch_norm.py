@@ -1,4 +1,4 @@
-"""SyncBatchNorm on shares of a batch is BatchNorm on all of it."""
+"""SyncBatchNorm on shards of a batch equals BatchNorm on the whole batch."""
 
 import copy
 import pickle
@@ -43,7 +43,7 @@ def test_narrow_floats():
 
 
 @on_three
-def test_a_large_mean_does_not_drown_the_variance():
+def test_a_large_mean_does_not_cost_the_variance_its_precision():
     # The squares are near 1e8, where neighbouring float32 values are 8 apart.
     compare([9, 2, 5], (3, 4), torch.float32, tolerance=0.02, offset=1e4)
 

@@ -1,4 +1,4 @@
-"""SyncBatchNorm layers never swap statistics, and the check for that refuses no right program."""
+"""Different SyncBatchNorm layers never mix statistics, and correct programs are accepted."""
 
 import copy
 import gc
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from compressed import APART
+from compressed import SEPARATE_HOSTS
 from loops import shm
 
 WIDTH = 3
@@ -39,7 +39,7 @@ def batches(ranks):
 
 
 def assert_trains(model, ranks=None):
-    """The lowest `ranks` take a step, whose gradient is that of one process."""
+    """The first `ranks` ranks run a pass, whose gradient must match one process."""
     whole = batches(ranks or hvd.size()).requires_grad_()
     own = whole[hvd.rank()].detach().requires_grad_()
     network(nn.BatchNorm1d)(whole.flatten(0, 1)).sin().sum().backward()
@@ -108,8 +108,8 @@ def test_one_rank_replaces_its_model_between_steps():
         assert_trains(teacher)
 
 
-@shm(3, settings=APART)
-def test_ranks_that_joined_before_the_first_use_and_newcomers():
+@shm(3, settings=SEPARATE_HOSTS)
+def test_ranks_that_joined_before_the_first_use_and_new_workers():
     model = network()
     if hvd.rank() < 2:
         assert_trains(model, ranks=2)

@@ -111,7 +111,7 @@ def test_float64_is_compressed_on_each_rank():
 
 
 @on_ranks(2, transports=["shm"])
-def test_a_compressor_of_the_programs_own():
+def test_a_custom_compressor():
     class Rounding(hvd.Compression.none):
         compress = staticmethod(lambda tensor: (tensor.round(), 10))
         decompress = staticmethod(lambda tensor, factor: tensor * factor)

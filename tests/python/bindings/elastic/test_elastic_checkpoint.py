@@ -1,4 +1,4 @@
-"""No committed step is lost: with join(), when a job gives up, and when its source dies."""
+"""No committed step is lost: during join(), when a job stops early, or when the source dies."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from torch import nn
 
 import roundel.torch as hvd
 from elastic_jobs import all_at_once, started
-from elastic_scripts import PRELUDE, having, run_elastic
+from elastic_scripts import PRELUDE, run_elastic, with_key
 from harness import (
     DATA,
     assert_succeeded,
@@ -37,14 +37,14 @@ class Phase(enum.Enum):
 
 @elastic.run
 def train(state):
-    say(resumed=state.step, total=state.total[0], is_late=state.phase is Phase.LATE)
+    emit(resumed=state.step, total=state.total[0], is_late=state.phase is Phase.LATE)
     while state.step < int(os.environ.get("STEPS", 10**9)):
         state.step += 1
         state.total += rd.allreduce(np.full(1000, float(state.step)))
         state.phase = Phase.LATE
         {before_commit}
         state.commit()
-        say(committed=state.step, pid=os.getpid())
+        emit(committed=state.step, pid=os.getpid())
         {after_commit}
         time.sleep(0.02)
 
@@ -58,15 +58,15 @@ def counting(after_commit="", before_commit=""):
 
 
 def assert_resumes(folder, path, step):
-    """A job of another size goes on from that step."""
+    """Check that a job of another size continues from that step."""
     flags = "--resume", path
-    result, said = run_elastic(3, counting(), *flags, env={"STEPS": str(step + 2)}, cwd=folder)
+    result, records = run_elastic(3, counting(), *flags, env={"STEPS": str(step + 2)}, cwd=folder)
     assert_succeeded(result)
-    first = [(f["resumed"], f["total"], f["is_late"]) for f in having("resumed", said)]
+    first = [(f["resumed"], f["total"], f["is_late"]) for f in with_key("resumed", records)]
     assert first == [(step, step * (step + 1) / 2, True)] * 3
 
 
-def assert_gives_up(folder, source, *flags, step, reason, **options):
+def assert_stops_early(folder, source, *flags, step, reason, **options):
     result, _ = run_elastic(2, source, *flags, cwd=folder, **options)
     assert result.returncode != 0
     assert reason in result.stderr
@@ -79,7 +79,7 @@ def assert_gives_up(folder, source, *flags, step, reason, **options):
 def the_reset_limit(folder):
     flags = "--reset-limit", 0, "--commit-dir", "new/folder"
     source = counting("die_if(0, state.step == 5)")
-    assert_gives_up(folder, source, *flags, step=5, reason="--reset-limit 0")
+    assert_stops_early(folder, source, *flags, step=5, reason="--reset-limit 0")
 
 
 def too_few_ranks(folder):
@@ -87,30 +87,30 @@ def too_few_ranks(folder):
     leave = "open('hosts', 'w').write('localhost:1'); time.sleep(3); die_if(1)"
     flags = "--host-discovery-script", "cat hosts", "--elastic-timeout", 1
     source = counting(f"if state.step == 4 and WORKER == 1: {leave}")
-    assert_gives_up(folder, source, *flags, fewest=2, step=4, reason="it needs 2 ranks")
+    assert_stops_early(folder, source, *flags, fewest=2, step=4, reason="it needs 2 ranks")
 
 
 def a_nan(folder):
     source = counting(before_commit="state.total[7] *= np.nan if state.step == 7 else 1")
-    assert_gives_up(folder, source, step=6, reason="state.total is no longer finite")
+    assert_stops_early(folder, source, step=6, reason="state.total is no longer finite")
 
 
 def an_error_on_all_ranks(folder):
     source = counting(before_commit="1 / (state.step - 4)")
-    assert_gives_up(folder, source, step=3, reason="ZeroDivisionError")
+    assert_stops_early(folder, source, step=3, reason="ZeroDivisionError")
 
 
 def a_failing_exit(folder):
     source = counting(before_commit="state.step == 4 and sys.exit(3)")
-    assert_gives_up(folder, source, step=3, reason="status 3")
+    assert_stops_early(folder, source, step=3, reason="status 3")
 
 
 def sigterm_to_every_worker(folder):
     source = counting("if state.step == 3: rd.barrier(); os.kill(os.getpid(), 15); time.sleep(100)")
-    assert_gives_up(folder, source, step=3, reason="signal 15")
+    assert_stops_early(folder, source, step=3, reason="signal 15")
 
 
-def an_error_that_the_job_outlasts_leaves_no_file(folder):
+def an_error_that_the_job_survives_leaves_no_file(folder):
     source = counting("assert (WORKER, state.step) != (0, 3)")
     result, _ = run_elastic(2, source, env={"STEPS": "8"}, cwd=folder)
     assert_succeeded(result)
@@ -118,7 +118,7 @@ def an_error_that_the_job_outlasts_leaves_no_file(folder):
     assert not list(folder.iterdir())
 
 
-def test_survivors_write_the_last_commit_before_they_give_up(tmp_path):
+def test_survivors_write_the_last_commit_before_the_job_stops(tmp_path):
     all_at_once(
         tmp_path,
         the_reset_limit,
@@ -127,7 +127,7 @@ def test_survivors_write_the_last_commit_before_they_give_up(tmp_path):
         an_error_on_all_ranks,
         a_failing_exit,
         sigterm_to_every_worker,
-        an_error_that_the_job_outlasts_leaves_no_file,
+        an_error_that_the_job_survives_leaves_no_file,
     )
 
 
@@ -140,7 +140,7 @@ def await_commit_file(folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
-def test_busy_workers_write_it_when_the_launcher_is_lost(number, tmp_path):
+def test_busy_workers_write_the_commit_when_the_launcher_is_lost(number, tmp_path):
     source = PRELUDE + counting("time.sleep(100 * (state.step == 3))")
     with started_script(2, source, "--min-np", "1", cwd=tmp_path) as launcher:
         third = (line for line in launcher.stdout if '"committed": 3' in line)
@@ -153,7 +153,7 @@ def test_busy_workers_write_it_when_the_launcher_is_lost(number, tmp_path):
 
 
 @needs_hosts
-def test_workers_write_it_when_the_launchers_host_is_cut_off(tmp_path):
+def test_workers_write_the_commit_when_the_launchers_host_is_cut_off(tmp_path):
     step = "open('steps', 'a').write(f'{state.step}\\n')"
     flags = "-np 2 --min-np 1 -H node2:1,node3:1 --peer-timeout 2"
     with standing_hosts(3) as hosts, started(tmp_path, flags, step, hosts) as job:
@@ -169,7 +169,7 @@ def test_workers_write_it_when_the_launchers_host_is_cut_off(tmp_path):
     assert _commit_file.read(path)["values"] == {"step": commits}
 
 
-def test_a_state_that_saves_by_itself_is_written_too(tmp_path):
+def test_a_state_with_its_own_save_is_written_too(tmp_path):
     source = """
         weights = np.zeros(3)
 
@@ -189,7 +189,7 @@ def test_a_state_that_saves_by_itself_is_written_too(tmp_path):
 
         @elastic.run
         def train(state):
-            say(weights=weights.tolist())
+            emit(weights=weights.tolist())
             weights[:] += 1
             state.commit()
             weights[:] = -1
@@ -199,9 +199,9 @@ def test_a_state_that_saves_by_itself_is_written_too(tmp_path):
         train(Own())
     """
     assert run_elastic(2, source, cwd=tmp_path)[0].returncode != 0
-    result, said = run_elastic(2, source, "--resume", ".", cwd=tmp_path)
+    result, records = run_elastic(2, source, "--resume", ".", cwd=tmp_path)
     assert_succeeded(result)
-    assert [facts["weights"] for facts in said] == [[1, 1, 1]] * 2
+    assert [record["weights"] for record in records] == [[1, 1, 1]] * 2
 
 
 def test_a_state_that_saves_a_copy_of_a_module_resumes(tmp_path):
@@ -222,7 +222,7 @@ def test_a_state_that_saves_a_copy_of_a_module_resumes(tmp_path):
 
         @elastic.run
         def train(state):
-            say(weight=model.weight.item())
+            emit(weight=model.weight.item())
             model.weight += 1
             state.commit()
             assert "ROUNDEL_RESUME" in os.environ
@@ -231,19 +231,19 @@ def test_a_state_that_saves_a_copy_of_a_module_resumes(tmp_path):
         train(Own())
     """
     assert run_elastic(2, source, cwd=tmp_path)[0].returncode != 0
-    result, said = run_elastic(2, source, "--resume", ".", cwd=tmp_path)
+    result, records = run_elastic(2, source, "--resume", ".", cwd=tmp_path)
     assert_succeeded(result)
-    assert [facts["weight"] for facts in said] == [1, 1]
+    assert [record["weight"] for record in records] == [1, 1]
 
 
-def test_a_commit_outlasts_the_only_rank_that_had_not_joined():
+def test_a_commit_survives_losing_the_only_rank_that_had_not_joined():
     source = """
         rd.init()
 
         @elastic.run
         def train(state):
             if elastic.generation() > 0:
-                return say(resumed=state.step)
+                return emit(resumed=state.step)
             for epoch, batches in enumerate([[2, 6, 2], [1, 1, 4], [5, 0, 0]]):
                 start = state.step
                 for _ in range(batches[rd.rank()]):
@@ -257,13 +257,13 @@ def test_a_commit_outlasts_the_only_rank_that_had_not_joined():
 
         train(elastic.ObjectState(step=0))
     """
-    result, said = run_elastic(3, source)
+    result, records = run_elastic(3, source)
     assert_succeeded(result)
     assert "Traceback" not in result.stderr
-    assert {facts["resumed"] for facts in said} == {14}
+    assert {record["resumed"] for record in records} == {14}
 
 
-def test_pytorch_trains_on_uneven_data_through_a_loss():
+def test_pytorch_trains_on_uneven_data_despite_a_lost_rank():
     source = """
         import torch
         import horovod.torch as hvd
@@ -296,17 +296,16 @@ def test_pytorch_trains_on_uneven_data_through_a_loss():
         for step in range(5):
             take_step(alone, plain, step, 1 if step < 2 else 3)
         torch.testing.assert_close(model.state_dict(), alone.state_dict())
-        say(step=state.step)
+        emit(step=state.step)
     """
-    pytest.importorskip("horovod")
-    result, said = run_elastic(3, source, timeout=280)
+    result, records = run_elastic(3, source, timeout=280)
     assert_succeeded(result)
     assert "Traceback" not in result.stderr
-    assert {facts["step"] for facts in said} == {5}
+    assert {record["step"] for record in records} == {5}
 
 
 @pytest.mark.parametrize("dies_in_init", [False, True])
-def test_a_job_never_goes_on_without_the_checkpoint_of_a_lost_rank_0(dies_in_init):
+def test_a_job_never_continues_without_the_checkpoint_of_a_lost_rank_0(dies_in_init):
     source = f"""
         if {dies_in_init} and WORKER == 0:
             import roundel._core
@@ -314,13 +313,13 @@ def test_a_job_never_goes_on_without_the_checkpoint_of_a_lost_rank_0(dies_in_ini
         rd.init(process_sets=[[0, 1]])
         state = elastic.ObjectState(weights="checkpoint" if rd.rank() == 0 else "random")
         die_if(0)
-        elastic.run(lambda state: say(weights=state.weights))(state)
+        elastic.run(lambda state: emit(weights=state.weights))(state)
     """
-    result, said = run_elastic(3, source)
-    assert all(facts["weights"] == "checkpoint" for facts in said)
+    result, records = run_elastic(3, source)
+    assert all(record["weights"] == "checkpoint" for record in records)
     if dies_in_init:  # The next rank 0 has yet to look for the checkpoint.
         assert_succeeded(result)
-        assert said
+        assert records
     else:
         assert result.returncode != 0
         assert "rank 0 was lost before its state had reached the other ranks" in result.stderr
@@ -343,7 +342,7 @@ def resume_from(path, state):
 
 @shares_pools
 def test_a_version_1_commit_opens():
-    """It is from three steps of SGD on gradients of 1. After two, a layer with a rate of 2 came."""
+    """The sample has three SGD steps on gradients of 1. A layer with lr=2 was added after two."""
 
     def body():
         state = resume_from(SAMPLE, sample_state())
@@ -359,7 +358,7 @@ def test_a_version_1_commit_opens():
 
 
 @shares_pools
-def test_a_damaged_or_unlike_commit_is_refused_on_all_ranks(tmp_path):
+def test_a_damaged_or_mismatched_commit_is_refused_on_all_ranks(tmp_path):
     whole = SAMPLE.read_bytes()
     (tmp_path / "cut").write_bytes(whole[:-100])
     middle = len(whole) // 2

@@ -1,4 +1,4 @@
-"""A job that has failed ends, whatever else its processes are waiting for."""
+"""A job that has failed exits, whatever else its processes are waiting for."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from harness import needs_mpi, run_script
 
 
 @pytest.mark.parametrize("kind", ["threading.Thread", "multiprocessing.Process"])
-def test_a_logger_that_is_no_daemon_does_not_keep_a_failed_job_alive(kind):
+def test_a_non_daemon_logger_does_not_keep_a_failed_job_alive(kind):
     source = f"""
     import multiprocessing, threading, time, roundel.numpy as rd
     rd.init()
@@ -30,3 +30,13 @@ def test_a_rank_that_waits_in_mpi_init_is_not_given_the_grace_period():
     result = run_script(2, source, "--grace-period", "1000", timeout=60)
     assert result.returncode == 1
     assert "the job failed: rank 1" in result.stderr
+
+
+@needs_mpi
+def test_a_rank_that_never_calls_init_ends_the_job():
+    source = """
+    import os, time, roundel.numpy as rd
+    rd.init() if os.environ["OMPI_COMM_WORLD_RANK"] == "0" else time.sleep(100)
+    """
+    done = run_script(2, source, "--start-timeout", "1", timeout=60)
+    assert done.returncode != 0 and "not all ranks called init" in done.stderr

@@ -1,4 +1,4 @@
-"""Who can get into a job, seen from outside it."""
+"""Only a job's own ranks can connect to it."""
 
 import hmac
 import json
@@ -18,19 +18,19 @@ INIT = [sys.executable, "-c", "import roundel.numpy as rd; rd.init()"]
 SECRET = "correct horse battery staple"
 
 
-def test_a_rank_proves_the_secret_without_sending_it_and_wants_a_proof_in_return():
+def test_both_sides_prove_the_secret_without_sending_it():
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(60)
         variables = {"ROUNDEL_RANK": "1", "ROUNDEL_SIZE": "2", "ROUNDEL_SECRET": SECRET}
         variables["ROUNDEL_RENDEZVOUS"] = f"tcp://127.0.0.1:{server.getsockname()[1]}"
         rank = subprocess.Popen(INIT, env=os.environ | variables, stderr=subprocess.PIPE, text=True)
         try:
-            with server.accept()[0] as line, line.makefile("rb") as stream:
-                line.sendall(
+            with server.accept()[0] as peer, peer.makefile("rb") as stream:
+                peer.sendall(
                     challenge := b"Roundel 2 rendezvous".ljust(50) + b"\n" + os.urandom(16)
                 )
                 body, signature = stream.read(32), stream.read(32)
-                line.sendall(os.urandom(32))
+                peer.sendall(os.urandom(32))
                 assert stream.read() == b""
             assert "differ in ROUNDEL_SECRET" in rank.communicate(timeout=60)[1]
         finally:
@@ -40,14 +40,14 @@ def test_a_rank_proves_the_secret_without_sending_it_and_wants_a_proof_in_return
 
 
 @needs_mpi
-def test_a_secret_counts_under_mpirun_too():
+def test_the_secret_is_checked_under_mpirun_too():
     rank = f"ROUNDEL_SECRET=s$OMPI_COMM_WORLD_RANK exec {shlex.join(INIT)}"
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2]
     result = run_command([*mpirun, "sh", "-c", rank])
     assert "ranks 0 and 1 differ in ROUNDEL_SECRET" in result.stderr
 
 
-def test_a_secret_counts_under_torch_distributed(tmp_path):
+def test_the_secret_is_checked_under_torch_distributed(tmp_path):
     source = f"""
 import os, torch, torch.distributed as dist, roundel.torch.distributed
 def main(rank):

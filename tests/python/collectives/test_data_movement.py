@@ -1,4 +1,4 @@
-"""The collectives that move data and do no arithmetic."""
+"""The collectives that move data without reducing it."""
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def check_broadcasts(api, make, dtype, width):
         assert group[1] == root
 
 
-def check_deals(api, make, dtype, width):
+def check_scatters(api, make, dtype, width):
     rank, ranks, root = api.rank(), range(api.size()), api.size() - 1
     splits = [[(source + 2 * target) % 3 for target in ranks] for source in ranks]
     inputs = [data(r, (2 * api.size() + 1, width), dtype) for r in ranks]  # Some rows stay unsent.
@@ -76,7 +76,7 @@ def check_ring(api, make, dtype, width):
     assert_equal(api.synchronize(handle), expected)
 
 
-CHECKS = [check_gathers, check_broadcasts, check_deals, check_ring]
+CHECKS = [check_gathers, check_broadcasts, check_scatters, check_ring]
 
 
 @each_framework
