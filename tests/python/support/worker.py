@@ -24,9 +24,8 @@ def serve(connection):
         with mock.patch.dict(os.environ, {k: v.format(rank=rank) for k, v in settings.items()}):
             try:
                 body = pickle.loads(function)
-                if (
-                    "torch" in sys.modules
-                ):  # Otherwise a test would inherit the previous test's generator.
+                # Otherwise a test would inherit the previous test's generator.
+                if "torch" in sys.modules:
                     sys.modules["torch"].manual_seed(rank)
                 rd.init()
                 body()

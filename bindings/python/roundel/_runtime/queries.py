@@ -25,7 +25,7 @@ def gloo_enabled() -> bool:
 def mpi_threads_supported() -> bool:
     """Return whether MPI runs with `MPI_THREAD_MULTIPLE`. It is an error without MPI."""
     if not _core.uses_mpi():
-        raise ValueError("MPI is not enabled: this job's ranks met without it")
+        raise ValueError("MPI is not enabled: this job was started without it")
     # mpi4py may have loaded the library without making its symbols global.
     if "mpi4py.MPI" in sys.modules:
         return bool(sys.modules["mpi4py.MPI"].Query_thread() == _MPI_THREAD_MULTIPLE)

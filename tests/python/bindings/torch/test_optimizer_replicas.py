@@ -256,9 +256,8 @@ def test_a_pass_that_fails_on_one_rank_is_dropped_entirely():
                     checkpoint(model[depth:], hidden, use_reentrant=True).sum().backward()
                 if clears:
                     optimizer.zero_grad()
-            elif (
-                job.ranks == [0] or depth == 4
-            ):  # Otherwise a bucket was sent, and all drop the pass.
+            # Otherwise a bucket was already sent, and all ranks drop the pass.
+            elif job.ranks == [0] or depth == 4:
                 job.backward(lambda rank: None if rank else error_of(model, step)(rank))  # noqa: B023
             optimizer.step()
         return model
