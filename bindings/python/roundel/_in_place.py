@@ -27,10 +27,7 @@ def allreduce_(
     *,
     _waits: bool = True,
 ) -> T:
-    """Overwrite the tensor with the reduction of all ranks' tensors, and return it.
-
-    The default `op` is `Average`.
-    """
+    """Reduce all ranks' tensors in place, and return the tensor. The default `op` is `Average`."""
     options = name, id_of(process_set), resolve_op(average, op), prescale_factor, postscale_factor
     return submit(ALLREDUCE, tensor, tensor, tensor, _waits, *options)
 
