@@ -1,4 +1,4 @@
-"""The file that holds the last commit of a job that stopped early. See docs/reference/formats.md."""
+"""The file with the last commit of a job that stopped early. See docs/reference/formats.md."""
 
 import contextlib
 import fcntl
