@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import harness
@@ -9,6 +11,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("xdist_group") is None:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_runtest_setup(item):
+    """Enforce `harness.requires`. The GPU bundle runs on bare machines, so there it skips."""
+    give_up = pytest.skip if "SKIP_MISSING_DEPENDENCIES" in os.environ else pytest.fail
+    for mark in item.iter_markers("requires"):
+        is_present, dependency = mark.args
+        if not is_present:
+            give_up(f"this test needs {dependency}")
 
 
 @pytest.fixture(scope="session", autouse=True)

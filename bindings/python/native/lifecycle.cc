@@ -67,14 +67,29 @@ void define_lifecycle(nb::module_& module) {
   module.def("confirm_state",
              [](std::int64_t commits) { session()->runtime()->confirm_state(commits); });
   module.def("seat_variables", [] { return session()->runtime()->seat_variables(); });
-  module.def("is_initialized", [] { return default_session() != nullptr; });
-  module.def("rank", [] { return session()->runtime()->rank(); });
-  module.def("size", [] { return session()->runtime()->size(); });
-  module.def("local_rank", [] { return session()->runtime()->local_rank(); });
-  module.def("local_size", [] { return session()->runtime()->local_size(); });
-  module.def("cross_rank", [] { return session()->runtime()->cross_rank(); });
-  module.def("cross_size", [] { return session()->runtime()->cross_size(); });
-  module.def("is_homogeneous", [] { return session()->runtime()->is_homogeneous(); });
+  module.def(
+      "is_initialized", [] { return default_session() != nullptr; },
+      "Whether init() has been called, and shutdown() has not.");
+  module.def(
+      "rank", [] { return session()->runtime()->rank(); },
+      "This process's rank, from 0 to size() - 1.");
+  module.def(
+      "size", [] { return session()->runtime()->size(); }, "The number of ranks in the job.");
+  module.def(
+      "local_rank", [] { return session()->runtime()->local_rank(); },
+      "This process's index among the ranks of its host.");
+  module.def(
+      "local_size", [] { return session()->runtime()->local_size(); },
+      "The number of ranks on this host.");
+  module.def(
+      "cross_rank", [] { return session()->runtime()->cross_rank(); },
+      "This rank's index among the ranks that have the same local rank.");
+  module.def(
+      "cross_size", [] { return session()->runtime()->cross_size(); },
+      "The number of ranks that have the same local rank as this one.");
+  module.def(
+      "is_homogeneous", [] { return session()->runtime()->is_homogeneous(); },
+      "Whether all hosts have the same number of ranks.");
   module.def("uses_mpi", [] { return session()->runtime()->uses_mpi(); });
   module.def("join",
              [](int device) { return without_gil([&](Runtime& r) { return r.join(device); }); });

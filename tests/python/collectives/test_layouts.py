@@ -18,7 +18,7 @@ from answers import (
     ops_for,
     reduction,
 )
-from harness import on_ranks, requires, run_on_ranks
+from harness import on_ranks, run_on_ranks
 
 
 def laid_out(array, order, steps):
@@ -143,7 +143,7 @@ def test_empty_tensors_and_scalars(framework):
 
 
 @pytest.mark.slow
-@requires(psutil.virtual_memory().available >= 6 << 30, "6 GiB of free memory")
+@pytest.mark.skipif(psutil.virtual_memory().available < 6 << 30, reason="needs 6 GiB of memory")
 @on_ranks(2, transports=["shm"])
 def test_more_than_2_to_the_31_elements():
     row = data(rd.rank(), 1_000_003, "int8")

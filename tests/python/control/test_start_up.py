@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import roundel.numpy as rd
-from harness import HAS_MPI, assert_succeeded, requires, run_on_ranks, run_script
+from harness import HAS_MPI, assert_succeeded, run_on_ranks, run_script
 
 NUMA_MAPS = Path("/proc/self/numa_maps")
 LINE = re.compile(r"\d\d:\d\d:\d\d\.\d{6} roundel rank \d \w+: (?!.*roundel rank).*")
@@ -70,7 +70,7 @@ def test_binding_covers_every_thread_and_survives_another_init():
     assert "already bound" not in on_two_cpus(2, body)
 
 
-@requires(has_memory_policies(), "mbind, which the kernel or a seccomp filter forbids")
+@pytest.mark.skipif(not has_memory_policies(), reason="the kernel or seccomp forbids mbind")
 def test_a_bound_ranks_shared_memory_prefers_its_numa_node():
     def body(cpus):
         restart(BIND="cores")

@@ -1,16 +1,14 @@
 """The demo, run as a user would run it."""
 
+import importlib.util
 import re
 import sys
 
-import pytest
-
-from harness import ROOT, ROUNDEL, run_command
+from harness import ROOT, ROUNDEL, requires, run_command
 
 
+@requires(importlib.util.find_spec("sklearn"), "scikit-learn")
 def test_digits():
-    for module in ("rich", "sklearn"):
-        pytest.importorskip(module)
     script = ROOT / "examples" / "digits.py"
     result = run_command([*ROUNDEL, "run", "-np", 2, sys.executable, script], timeout=240)
     assert result.returncode == 0, result.stdout + result.stderr

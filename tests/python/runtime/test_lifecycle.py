@@ -16,7 +16,6 @@ from harness import (
     assert_succeeded,
     each_launch,
     on_ranks,
-    requires,
     run_command,
     run_script,
 )
@@ -141,7 +140,7 @@ assert (rd.allreduce_(np.ones(80 << 20, "int8"), op=rd.Sum) == 4).all()"""
 
 
 @pytest.mark.slow
-@requires(psutil.virtual_memory().available >= 3 << 30, "3 GiB of free memory")
+@pytest.mark.skipif(psutil.virtual_memory().available < 3 << 30, reason="needs 3 GiB of memory")
 @each_launch
 def test_memory_does_not_grow_with_the_tensor(launch):
     source = """

@@ -30,19 +30,9 @@ DATA = SUPPORT.parent / "data"
 ROUNDEL = [sys.executable, "-m", "roundel"]
 
 
-class _Missing:
-    """A condition that fails the test when pytest evaluates it, just before the test would run."""
-
-    def __init__(self, dependency):
-        self._dependency = dependency
-
-    def __bool__(self):
-        pytest.fail(f"this test needs {self._dependency}", pytrace=False)
-
-
 def requires(is_present, dependency):
     """Fail a test if a dependency that CI installs is missing. A skip would go unnoticed."""
-    return pytest.mark.skipif(False if is_present else _Missing(dependency), reason=dependency)
+    return pytest.mark.requires(bool(is_present), dependency)
 
 
 HAS_MPI = mpirun.is_usable()
