@@ -21,7 +21,7 @@ from testbed import needs_hosts, run_script_on_hosts
 
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
 def test_every_survivor_names_the_lost_rank(fault, tmp_path):
-    command = [sys.executable, SUPPORT / "strike.py", fault]
+    command = [sys.executable, SUPPORT / "kill_random_rank.py", fault]
     result = run_command(command, env={"ROUNDEL_DUMP_DIR": str(tmp_path)})
     assert_succeeded(result)
     trials = [json.loads(line) for line in result.stdout.splitlines()]

@@ -1,4 +1,4 @@
-"""usage: strike.py SIGNAL [ROUNDS]
+"""usage: kill_random_rank.py SIGNAL [ROUNDS]
 
 Forks jobs of three ranks that repeat one collective, and signals a rank of each at a random moment.
 Prints a line of JSON for each job, with the survivors' errors and how long they took to get them.
@@ -60,7 +60,7 @@ def receive(pipe):
     return pipe.recv()
 
 
-def strike(collective, layout, number, dice):
+def signal_one_rank(collective, layout, number, rng):
     """Start a job and signal a rank. Return a function that collects the outcome."""
     transport, hosts = layout
     job = {
@@ -70,7 +70,7 @@ def strike(collective, layout, number, dice):
         "ROUNDEL_TRANSPORT": transport,
         "ROUNDEL_PEER_TIMEOUT": "2" if number == signal.SIGSTOP else "30",
     }
-    size = RANKS * dice.choice([1, 1000, 200_000])
+    size = RANKS * rng.choice([1, 1000, 200_000])
     ranks, pipes = [], []
     for rank in range(RANKS):
         variables = job | {"ROUNDEL_RANK": str(rank), "ROUNDEL_HOST_ID": hosts[rank]}
@@ -80,10 +80,10 @@ def strike(collective, layout, number, dice):
         pipes.append(ours)
     for pipe in pipes:
         receive(pipe)
-    time.sleep(dice.uniform(0, 0.01))
-    victim = dice.randrange(RANKS)
+    time.sleep(rng.uniform(0, 0.01))
+    victim = rng.randrange(RANKS)
     os.kill(ranks[victim].pid, number)
-    struck = time.monotonic()
+    signalled_at = time.monotonic()
 
     def outcome():
         answers = [receive(pipe) for pipe in pipes if pipe is not pipes[victim]]
@@ -93,7 +93,7 @@ def strike(collective, layout, number, dice):
             "victim": victim,
             "pid": ranks[victim].pid,
             "errors": [error for error, _ in answers],
-            "seconds": max(when for _, when in answers) - struck,
+            "seconds": max(when for _, when in answers) - signalled_at,
         }
 
     return outcome
@@ -103,12 +103,12 @@ FORK = multiprocessing.get_context("fork")
 
 if __name__ == "__main__":
     for seed in range(int(sys.argv[2]) if sys.argv[2:] else 1):
-        dice = random.Random(seed)
+        rng = random.Random(seed)
         try:
             outcomes = [
-                strike(collective, layout, signal.Signals[sys.argv[1]], dice)
+                signal_one_rank(collective, layout, signal.Signals[sys.argv[1]], rng)
                 for collective in COLLECTIVES
-                for layout in dice.sample(LAYOUTS, 2)
+                for layout in rng.sample(LAYOUTS, 2)
             ]
             for outcome in outcomes:
                 print(json.dumps(outcome()), flush=True)
