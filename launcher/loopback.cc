@@ -15,7 +15,7 @@ int real_bind(int socket, const void* address, socklen_t length) {
   return next(socket, static_cast<const sockaddr*>(address), length);
 }
 
-/// A socket for both families is called at 127.0.0.1, and a container may have no ::1.
+/// A socket for both families is reached at 127.0.0.1, and a container may have no ::1.
 in6_addr loopback_for(int socket) {
   int is_ipv6_only = 0;
   socklen_t size = sizeof(is_ipv6_only);

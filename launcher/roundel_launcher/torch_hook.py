@@ -4,7 +4,7 @@ import os
 
 
 def install() -> None:
-    """Every program beside this package pays for the call, so outside a job it loads nothing."""
+    """This runs in every program that imports PyTorch, so outside a job it loads nothing."""
     if "ROUNDEL_LAUNCHER" in os.environ:
         from roundel import _loopback_store
 

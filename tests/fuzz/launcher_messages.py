@@ -19,20 +19,23 @@ from typing import Any
 import atheris
 
 from roundel import __version__
-from roundel_launcher.agent import commit_server as rescue
-from roundel_launcher.agent import mpirun, probe
-from roundel_launcher.agent import server as rank_line
+from roundel_launcher.agent import commit_server, mpirun, probe, server, stream
+from roundel_launcher.agent.messages import Disconnected, Message, Output
 from roundel_launcher.api import caller, messages
-from roundel_launcher.backends import process as remote
-from roundel_launcher.common import channel, dumps, environment, lines
+from roundel_launcher.backends import shell, ssh
+from roundel_launcher.common import dumps, environment, lines
 
 NODES = [mpirun.Node("10.0.0.1", 1), mpirun.Node("10.0.0.2", 1)]
 
 
-def messages_of_a_channel(data: bytes) -> None:
-    line = channel.Channel(io.BytesIO(data), io.BytesIO())
-    while message := line.receive():
-        assert isinstance(message["kind"], str) and len(message["data"]) == message["bytes"]
+def messages_of_a_stream(data: bytes) -> None:
+    incoming = stream.MessageStream(io.BytesIO(data), io.BytesIO())
+    while message := incoming.receive():
+        assert isinstance(message, Message)
+        if isinstance(message, Output):
+            stream.MessageStream(io.BytesIO(), encoded := io.BytesIO()).send(message)
+            encoded.seek(0)
+            assert stream.MessageStream(encoded, io.BytesIO()).receive() == message
 
 
 class EndedProcess:
@@ -42,24 +45,22 @@ class EndedProcess:
 
 def stream_of_an_agent(data: bytes) -> None:
     """The launcher always hears of the end, or it would wait for that host for ever."""
-    events: list[channel.Message] = []
-    incoming = io.BytesIO(data)
-    agent: Any = object.__new__(remote.RemoteAgent)
-    agent.noise, agent.complaints, agent._is_local = "", lambda: "", False
-    agent._channel, agent._process = channel.Channel(incoming, io.BytesIO()), EndedProcess()
-    agent._deliver = lambda _, message: events.append(message)
-    agent._open_sink = lambda rank, stream: len
-    agent.input_is_wanted = threading.Semaphore()
-    agent._listen(incoming)
-    assert events[-1]["kind"] == "gone"
+    events: list[Message] = []
+    channel: Any = object.__new__(ssh.SshChannel)
+    channel._incoming, channel._stderr = io.BytesIO(data), io.BytesIO()
+    channel._stream = stream.MessageStream(channel._incoming, io.BytesIO())
+    channel._login_output, channel._stderr_text = "", lambda: ""
+    channel._process, channel._may_send = EndedProcess(), threading.Event()
+    channel.serve(events.append)
+    assert isinstance(events[-1], Disconnected)
 
 
 def lines_of_a_function(data: bytes) -> None:
-    listener = caller.Listener(None)
-    listener.mark = "MARK"
+    parser = caller.OutputParser(None)
+    parser.mark = "MARK"
     with contextlib.redirect_stdout(io.StringIO()):
         for line in data.split(b"\n"):
-            listener.take("stdout", line)
+            parser.take("stdout", line)
 
 
 def outcome_of_a_function(data: bytes) -> None:
@@ -88,7 +89,7 @@ def command_of_a_daemon(data: bytes) -> None:
 
 
 def output_of_a_rank(data: bytes) -> None:
-    shown = lines.ShownLines(keeps_states=True)
+    shown = lines.TerminalLines(keeps_states=True)
     whole = b"".join([*shown.add(data[:7]), *shown.add(data[7:]), shown.unfinished])
     assert whole.translate(None, b"\r") == data.translate(None, b"\r\n")
 
@@ -100,19 +101,19 @@ def names_of_variables_and_dumps(data: bytes) -> None:
 
 
 def packet_of_a_rank(data: bytes) -> None:
-    if packet := rank_line.decode_packet(1, data):
+    if packet := server.decode_packet(1, data):
         assert packet.numbers and (packet.kind == "lost") == (packet.failure is not None)
 
 
 def report_of_a_written_commit(data: bytes) -> None:
     with contextlib.suppress(ValueError):
-        rescue._parse(data)
+        commit_server._parse(data)
 
 
-OUTPUT = b'{"kind": "output", "bytes": 2, "rank": 0, "stream": "stdout"}\nhi'
+OUTPUT = b'{"type": "Output", "worker": 0, "stream": "stdout", "data": 2}\nhi'
 TARGETS = {
-    messages_of_a_channel: OUTPUT + b'{"kind": "pulse", "bytes": 0}\n',
-    stream_of_an_agent: b"Welcome\n" + channel.GREETING + __version__.encode() + b"\n" + OUTPUT,
+    messages_of_a_stream: OUTPUT + b'{"type": "Heartbeat"}\n',
+    stream_of_an_agent: b"Welcome\n" + stream.GREETING + __version__.encode() + b"\n" + OUTPUT,
     lines_of_a_function: b"[0]<stdout>:textMARKWzBd\n[0]<stdout>:MARK\nroundel: words",
     outcome_of_a_function: b'[2, "error", "traceback", false, 0]\nhi',
     packet_of_a_rank: b"lost 0 1 4711 died\nrank 1 died",
@@ -140,14 +141,14 @@ def instrument(namespace: Any, module: str) -> None:
 
 if __name__ == "__main__":
     for decoder in (
-        channel,
+        stream,
         environment,
         lines,
         mpirun,
         probe,
-        rank_line,
-        remote,
-        rescue,
+        server,
+        shell,
+        commit_server,
         caller,
         messages,
     ):

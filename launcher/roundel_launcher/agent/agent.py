@@ -1,222 +1,131 @@
-"""Acts for the launcher on one host: checks it, tests its network, and runs its ranks.
+"""Answers the driver's requests about this host, and then runs its workers."""
 
-It talks over standard input and output, and ends its ranks when the input closes or falls silent.
-"""
-
-import contextlib
 import dataclasses
-import functools
+import math
 import os
 import queue
 import shutil
 import signal
 import threading
-import time
 from collections.abc import Callable
-from typing import Any
 
-from roundel import __version__
-from roundel_launcher.agent import mpirun
+from roundel_launcher.agent import messages as m
+from roundel_launcher.agent import mpirun, network_config, probe
 from roundel_launcher.agent.cgroups import usable_cores
-from roundel_launcher.agent.probe import Call, Responder, make_calls, spare_port
+from roundel_launcher.agent.elastic import ElasticSupervisor
+from roundel_launcher.agent.stream import Outbox
 from roundel_launcher.agent.supervisor import Supervisor
-from roundel_launcher.common import dumps, environment, signals
-from roundel_launcher.common.channel import GREETING, Channel, Message, Outbox
-from roundel_launcher.common.clock import TICK, Clock, grace_period, longest_silence
-from roundel_launcher.common.errors import LaunchError, Share
-from roundel_launcher.common.interfaces import own_addresses
-from roundel_launcher.driver.output import Sink
-from roundel_launcher.network import libraries
-
-SECONDS_TO_CLEAN_UP = 3.0
-# Without a launcher, ranks that may be saving are killed once they have been idle for this long.
-SECONDS_OF_IDLENESS = 5.0
-# A scheduler that signals every process may reach the ssh session before the agent.
-SECONDS_FOR_A_SIGNAL = 0.25
+from roundel_launcher.common import environment
+from roundel_launcher.common.errors import LaunchError
 
 
 class Agent:
-    def __init__(self) -> None:
-        self._channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
-        # From here on, standard input is what the launcher sends for rank 0.
-        reader, self._input_pipe = os.pipe()
-        os.dup2(reader, 0)
-        os.dup2(2, 1)
-        os.close(reader)
-        self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._responder: Responder | None = None
-        self._has_heard = threading.Event()
-        self._is_suspended = False
-        self._has_callers = False
-        self._forwarded: dict[str, str] = {}
-        # Set once the job is ending in a way that gives the ranks time to save.
-        self._may_be_saving = threading.Event()
-        self._ranks_with_errors: set[int] = set()
-        self._is_busy = threading.Event()
-        self._wants_dumps = False
-        self._sent_dumps: dict[str, int] = {}
+    """It can run on a thread of the launcher. `__main__.py` adds what a separate process needs."""
+
+    def __init__(
+        self, receive: Callable[[], m.Message | None], send: Callable[[m.Message], None]
+    ) -> None:
+        self._receive = receive
+        self._send = send
+        self._probe_server: probe.ProbeServer | None = None
+        self._launcher_environment: dict[str, str] = {}
+        self._late_requests: queue.SimpleQueue[m.Request] = queue.SimpleQueue()
 
     def serve(self) -> None:
-        self._channel.write(b"\n" + GREETING + __version__.encode() + b"\n")
-        handlers = {
-            "listen": self._listen,
-            "check": self._check,
-            "call": self._call,
-            "run": self._run,
-        }
-        while request := self._channel.receive():
-            try:
-                handlers[request["kind"]](request)
-            except LaunchError as error:
-                self._channel.send("problem", text=str(error), status=error.status)
-            if request["kind"] == "run":
+        """Returns once the workers are gone, or if the driver disconnects before it starts any."""
+        while message := self._receive():
+            if isinstance(message, m.Request):
+                self._answer(message)
+            elif isinstance(message, m.WorkerSpec):
+                self._run(message)
                 return
 
-    def _listen(self, _: Message) -> None:
-        self._has_callers = True
-        if self._responder:
-            self._responder.open_to_other_hosts()
-
-    def _check(self, request: Message) -> None:
-        self._forwarded = request["environment"]
-        environment.adopt(self._forwarded)
-        directory, program = os.environ["PWD"], request["program"]
+    def _answer(self, request: m.Request) -> None:
         try:
-            os.chdir(directory)
-        except OSError as error:
-            raise LaunchError(
-                f"cannot enter the working directory {directory}: {error.strerror}"
-            ) from None
-        if shutil.which(program) is None:
-            raise LaunchError(f"cannot run {program!r}: no such executable", 127)
-        mpi = mpirun.find() if (wanted := request["mpi"]) else None
-        if wanted and (mpi is None or mpi.name != wanted):
-            raise LaunchError(f"{wanted} or Roundel's module for it is missing; try --no-mpi")
-        self._responder = Responder(range(*request["ports"]))
-        if self._has_callers:
-            self._responder.open_to_other_hosts()
+            self._send(self._reply_to(request))
+        except LaunchError as error:
+            self._send(m.Rejected(str(error), error.status))
+
+    def _reply_to(self, request: m.Request) -> m.Reply:
+        match request:
+            case m.CheckHost():
+                return self._check_host(request)
+            case m.Listen():
+                return self._listen(request)
+            case m.Probe():
+                return m.ProbeResult(probe.probe(request.targets, request.grace, request.timeout))
+            case m.GatherFacts():
+                return self._gather_facts(request)
+        return m.Reply()
+
+    def _listen(self, request: m.Listen) -> m.Endpoint:
+        self._probe_server = self._probe_server or probe.ProbeServer(range(*request.ports))
+        return self._probe_server.listen(request.is_public, request.padding)
+
+    def _check_host(self, request: m.CheckHost) -> m.HostReport:
+        self._launcher_environment = request.environment
+        environment.adopt(request.environment)
+        if directory := request.environment.get("PWD"):
+            try:
+                os.chdir(directory)
+            except OSError as error:
+                text = f"cannot enter the working directory {directory}: {error.strerror}"
+                raise LaunchError(text) from None
+        if shutil.which(request.program) is None:
+            raise LaunchError(f"cannot run {request.program!r}: no such executable", 127)
+        mpi = mpirun.find() if request.mpi else None
+        if request.mpi and (mpi is None or mpi.name != request.mpi):
+            raise LaunchError(f"{request.mpi} or Roundel's module for it is missing; try --no-mpi")
+        endpoint = self._listen(request.listen) if request.listen else None
+        store_port = probe.free_port(range(*request.listen.ports) if request.listen else range(0))
         open_mpi = mpi.program if isinstance(mpi, mpirun.OpenMpi) else None
-        self._channel.send(
-            "checked",
-            configured=libraries.configured_here(open_mpi),
-            cores=usable_cores(),
-            addresses=[dataclasses.astuple(address) for address in own_addresses()],
-            port=self._responder.port,
-            store_port=spare_port(range(*request["ports"])),
-            word=self._responder.word,
-        )
+        configured = network_config.configured_variables(open_mpi)
+        return m.HostReport(usable_cores(), store_port, configured, endpoint)
 
-    def _call(self, request: Message) -> None:
-        calls = [Call(*call) for call in request["calls"]]
-        self._channel.send("called", problems=make_calls(calls, request["grace"]))
+    def _gather_facts(self, request: m.GatherFacts) -> m.Reply:
+        from roundel_launcher.agent import facts  # It is slow to import, and no job needs it.
 
-    def _run(self, request: Message) -> None:
-        share = Share(**request["share"])
-        variables = os.environ | self._forwarded | share.environment
-        share = dataclasses.replace(share, environment=variables)
-        outbox = Outbox(self._send)
+        # An agent that hangs in a device driver would never notice that the doctor has left.
+        signal.alarm(2 * math.ceil(request.timeout))
+        environment.adopt(request.environment)
+        found = facts.gather(lambda step: self._send(m.Progress(step)))
+        signal.alarm(0)
+        return found
 
-        tell = functools.partial(self._tell, outbox)
-        supervisor = self._supervisor_for(share, request, tell)
-        threading.Thread(target=self._obey, args=[supervisor], daemon=True).start()
-        threading.Thread(target=self._feed_input, daemon=True).start()
-        threading.Thread(target=self._watch_silence, args=[supervisor], daemon=True).start()
-        with signals.caught(signals.ENDING, lambda number: tell("signal", number=number)):
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.PREEMPTION)
-            supervisor.run()
-            outbox.post("done")
-            outbox.close(None)
+    def _run(self, spec: m.WorkerSpec) -> None:
+        variables = os.environ | self._launcher_environment | spec.environment
+        spec = dataclasses.replace(spec, environment=variables)
+        if self._probe_server and not spec.is_elastic:  # An elastic job probes when hosts join.
+            self._probe_server.stop()
+        self._outbox = Outbox(self._send)
+        kind = ElasticSupervisor if spec.is_elastic else Supervisor
+        self._supervisor = kind(spec, self._post, self._send)
+        for task in (self._receive_commands, self._answer_late_requests):
+            threading.Thread(target=task, daemon=True).start()
+        self._supervise()
 
-    def _tell(self, outbox: Outbox, kind: str, **fields: Any) -> None:
-        """Pass an event on, and note what decides the ranks' end should the launcher be lost."""
-        if kind == "busy":
-            self._is_busy.set()
-        elif kind in ("failed", "lost"):
-            self._ranks_with_errors.add(fields["rank"])
-        elif kind in ("hello", "exited"):
-            self._ranks_with_errors.discard(fields["rank"])
-        elif kind == "signal" and fields["number"] in signals.PREEMPTION:
-            self._may_be_saving.set()
-        outbox.post(kind, **fields)
+    def _supervise(self) -> None:
+        self._supervisor.run()
+        self._outbox.post(m.Done())
+        self._outbox.close(None)
 
-    def _send(self, kind: str, **fields: Any) -> None:
-        if kind == "done" and self._wants_dumps:
-            self._send_dumps()
-        self._channel.send(kind, **fields)
-        if kind == "exited" and fields["code"]:  # The host may be gone before the job ends.
-            self._send_dumps()
+    def _post(self, event: m.Message) -> None:
+        self._outbox.post(event)
 
-    def _send_dumps(self) -> None:
-        for dump in dumps.read_new(self._sent_dumps):
-            self._channel.send("dump", **dump)
+    def _receive_commands(self) -> None:
+        while message := self._receive():
+            self._handle(message)
+        self._on_disconnect()
 
-    def _supervisor_for(
-        self, share: Share, request: Message, tell: Callable[..., None]
-    ) -> Supervisor:
-        if self._responder:
-            self._responder.stop()
-        return Supervisor(share, self._open_sink, tell)
+    def _handle(self, message: m.Message) -> None:
+        if isinstance(message, m.Request):
+            self._late_requests.put(message)  # A probe takes seconds, and commands cannot wait.
+        elif not isinstance(message, m.Heartbeat):
+            self._supervisor.submit(message)
 
-    def _open_sink(self, rank: int | None, stream: str) -> Sink:
-        return lambda data: self._channel.send("output", data, rank=rank, stream=stream)
+    def _answer_late_requests(self) -> None:
+        while True:
+            self._answer(self._late_requests.get())
 
-    def _obey(self, supervisor: Supervisor) -> None:
-        while order := self._channel.receive():
-            self._has_heard.set()
-            match order:
-                case {"kind": "suspend" | "resume" as kind}:
-                    self._is_suspended = kind == "suspend"
-                case {"kind": "watch"} | {"kind": "signal", "spares_helpers": True}:
-                    self._may_be_saving.set()
-                case {"kind": "finish", "wants_dumps": True}:
-                    self._wants_dumps = True
-            if order["kind"] == "input":
-                self._input.put(order["data"])
-            elif order["kind"] == "listen":
-                self._listen(order)
-            elif order["kind"] != "pulse":
-                supervisor.obey(order)
-        if self._may_be_saving.wait(SECONDS_FOR_A_SIGNAL):
-            self._let_ranks_save(supervisor)
-        _abandon(supervisor)
-
-    def _watch_silence(self, supervisor: Supervisor) -> None:
-        clock, limit, last_heard = Clock(), longest_silence(), 0.0
-        while clock.now() - last_heard < limit:
-            if self._has_heard.wait(TICK) or self._is_suspended:
-                self._has_heard.clear()
-                last_heard = clock.now()
-        self._preempt_ranks(supervisor)
-        _abandon(supervisor)
-
-    def _preempt_ranks(self, supervisor: Supervisor) -> None:
-        if not (self._ranks_with_errors or self._may_be_saving.is_set()):
-            # Nothing has told them that the job is over.
-            supervisor.obey({"kind": "signal", "number": signal.SIGTERM, "spares_helpers": True})
-        self._let_ranks_save(supervisor)
-
-    def _let_ranks_save(self, supervisor: Supervisor) -> None:
-        supervisor.obey({"kind": "watch"})
-        deadline = time.monotonic() + grace_period()
-        while (left := deadline - time.monotonic()) > 0:
-            self._is_busy.clear()
-            if not self._is_busy.wait(min(left, SECONDS_OF_IDLENESS)):
-                return
-
-    def _feed_input(self) -> None:
-        with contextlib.suppress(OSError), open(self._input_pipe, "wb") as pipe:
-            while data := self._input.get():
-                pipe.write(data)
-                pipe.flush()
-                self._channel.send("input taken")
-
-
-def _abandon(supervisor: Supervisor) -> None:
-    """End this host's part of a job whose launcher is gone, or out of reach."""
-    supervisor.obey({"kind": "finish", "patience": SECONDS_TO_CLEAN_UP})
-    time.sleep(SECONDS_TO_CLEAN_UP + 1)
-    os._exit(1)  # Output that nobody takes would hold this process until TCP gives up.
-
-
-if __name__ == "__main__":
-    Agent().serve()
+    def _on_disconnect(self) -> None:
+        self._supervisor.abandon()

@@ -1,45 +1,43 @@
-"""Has a host's workers write their last commit to a file, before the job's end takes them.
+"""Has a host's workers write their last commit to a file before the job ends.
 
-Each worker that is in its elastic function connects, and says its number. It then gets `write` or
-`release`, and answers in JSON: a `path` and its `commits`, a `problem`, or neither. It also writes
-without being asked, if it fails. Its end is roundel/elastic/_rescue.py.
+Each worker that is in its elastic function connects, and sends its number. It then gets `write` or
+`release`, and answers in JSON: a `path` and its `commits`, a `problem`, or neither. A worker that
+fails writes without being asked. The workers' end is roundel/elastic/_checkpoint.py.
 """
 
 import contextlib
 import json
-import os
 import socket
-import struct
 import threading
 from collections.abc import Callable, Container
-from typing import Any
 
-LONGEST_PACKET = 1 << 14
-CREDENTIALS = struct.Struct("iII")
+from roundel_launcher.agent import local_socket
+from roundel_launcher.agent.messages import CommitReport
+
+MAX_PACKET_BYTES = 1 << 14
 
 
-class RescueServer:
-    """Any thread may use it. `on_report` is called on one of its own."""
+class CommitServer:
+    """Any thread may use it, and `on_report` may be called on any thread."""
 
-    def __init__(self, launcher_socket: str, on_report: Callable[[dict[str, Any]], None]) -> None:
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind(f"\0{launcher_socket}-rescue")
-        self._listener.listen(socket.SOMAXCONN)
+    def __init__(self, agent_socket: str, on_report: Callable[[CommitReport], None]) -> None:
+        self._listener = local_socket.listen(f"{agent_socket}-rescue", socket.SOCK_SEQPACKET)
         self._on_report = on_report
         # The workers that have yet to answer.
         self._waiting: dict[socket.socket, int] = {}
         self._change = threading.Condition()
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def rescue(self, workers: Container[int], seconds: float) -> None:
-        """Returns when they have all answered or ended, or after that long."""
+    def write(self, workers: Container[int], timeout: float) -> None:
+        """Returns when those workers have all answered or exited, or after the timeout."""
         with self._change:
             asked = self._send(b"write", workers)
-            if not self._change.wait_for(lambda: asked.isdisjoint(self._waiting), seconds):
-                self._on_report({"problem": f"it took more than {seconds:g} s (--grace-period)"})
+            if not self._change.wait_for(lambda: asked.isdisjoint(self._waiting), timeout):
+                problem = f"it took more than {timeout:g} s (--grace-period)"
+                self._on_report(CommitReport(problem=problem))
 
     def release(self, worker: int) -> None:
-        """The job goes on without it, so it need not write."""
+        """Tell a worker that it need not write."""
         with self._change:
             self._send(b"release", [worker])
 
@@ -52,19 +50,16 @@ class RescueServer:
 
     def _accept(self) -> None:
         while True:
-            connection, _ = self._listener.accept()
+            connection, _ = local_socket.accept(self._listener)
             threading.Thread(target=self._serve, args=[connection], daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, ValueError):
-            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
-            if CREDENTIALS.unpack(peer)[1] != os.geteuid():
-                return
-            number = int(connection.recv(LONGEST_PACKET))
+            number = int(connection.recv(MAX_PACKET_BYTES))
             with self._change:
                 self._waiting[connection] = number
             try:
-                if report := _parse(connection.recv(LONGEST_PACKET)):
+                if report := _parse(connection.recv(MAX_PACKET_BYTES)):
                     self._on_report(report)
             finally:
                 with self._change:
@@ -73,10 +68,10 @@ class RescueServer:
             connection.recv(1)  # The worker would take a closed connection for a lost agent.
 
 
-def _parse(packet: bytes) -> dict[str, Any] | None:
+def _parse(packet: bytes) -> CommitReport | None:
     match json.loads(packet):
         case {"path": str(path), "commits": int(commits)}:
-            return {"path": path, "commits": commits}
+            return CommitReport(path, commits)
         case {"problem": str(problem)}:
-            return {"problem": problem}
+            return CommitReport(problem=problem)
     return None

@@ -1,4 +1,4 @@
-"""What one host can tell about itself. Judging it is left to the checks."""
+"""What `roundel doctor` learns about a host. Its checks judge it."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,6 @@ import os
 import platform
 import re
 import resource
-import secrets
 import shutil
 import sys
 import tempfile
@@ -15,8 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from roundel import _core
 from roundel_launcher.agent import mpirun
+from roundel_launcher.agent.messages import Reply
 from roundel_launcher.common import environment
 
 NVIDIA_VENDOR = "0x10de"
@@ -24,7 +26,7 @@ DISPLAY_CLASS = "0x03"
 
 
 @dataclass
-class Facts:
+class Facts(Reply):
     """Text is empty for what is absent, and a limit is None where there is none."""
 
     # The same for two names of one host.
@@ -63,7 +65,7 @@ class Facts:
 
 
 def gather(announce: Callable[[str], None]) -> Facts:
-    """`announce` hears of each step that can hang, before it begins."""
+    """`announce` is called before each step that can hang."""
     facts = Facts(python=platform.python_version())
     announce("entering the working directory")
     try:
@@ -101,10 +103,9 @@ def _add_interfaces(facts: Facts) -> None:
     with contextlib.suppress(OSError):
         boot = _read(Path("/proc/sys/kernel/random/boot_id"))
         facts.identity = f"{boot} {os.readlink('/proc/self/ns/net')}"
-    for file in sorted(Path("/sys/class/net").glob("*/mtu")):
-        facts.mtus[file.parent.name] = int(_read(file) or 0)
-        if _read(file.with_name("operstate")).endswith("down"):
-            facts.interfaces_down.append(file.parent.name)
+    interfaces = sorted(psutil.net_if_stats().items())
+    facts.mtus = {name: state.mtu for name, state in interfaces}
+    facts.interfaces_down = [name for name, state in interfaces if not state.isup]
 
 
 def _add_rdma(facts: Facts, verbs: _core.BackendInfo) -> None:
@@ -117,7 +118,7 @@ def _add_rdma(facts: Facts, verbs: _core.BackendInfo) -> None:
     import roundel.numpy as rd
 
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
-        os.environ.update(environment.meeting(1, secrets.token_hex(16)), ROUNDEL_RANK="0")
+        os.environ.update(environment.rendezvous(1), ROUNDEL_RANK="0")
         os.environ.update(
             ROUNDEL_TRANSPORT="verbs", ROUNDEL_LOG_LEVEL="info", ROUNDEL_LOG_FILE=log.name
         )

@@ -1,6 +1,6 @@
-"""What mpirun starts in place of a rank. `mpi_ranks.py` says why, and is the other end.
+"""What mpirun starts in place of a rank. `stub_server.py` says why, and is the other end.
 
-It hands over what MPI has given it, and exits with 0 when the supervisor hangs up.
+It hands over what MPI has given it, and exits with 0 when the supervisor disconnects.
 """
 
 import contextlib
@@ -20,13 +20,13 @@ def main(rank_variable: str) -> None:
     # Hydra's ranks reach it through a socket that they inherit.
     is_hydra = rank_variable == "PMI_RANK"
     inherited = [int(os.environ["PMI_FD"])] if is_hydra and "PMI_FD" in os.environ else []
-    with open(os.memfd_create("spec"), "w+b") as file, socket.socket(socket.AF_UNIX) as line:
+    with open(os.memfd_create("spec"), "w+b") as file, socket.socket(socket.AF_UNIX) as connection:
         marshal.dump(spec, file)
         file.seek(0)
         with contextlib.suppress(ConnectionError):  # The job is over.
-            line.connect(f"\0{os.environ['ROUNDEL_MPI_STUBS']}")
-            socket.send_fds(line, [b"."], [file.fileno(), *inherited])
-            line.recv(1)
+            connection.connect(f"\0{os.environ['ROUNDEL_MPI_STUBS']}")
+            socket.send_fds(connection, [b"."], [file.fileno(), *inherited])
+            connection.recv(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Which mpirun there is, and its command line.
+"""Finds mpirun, and builds its command line.
 
 It runs on the first host. In place of ssh it is given a program that only prints: for each other
 host, a line with its name and the command that starts MPI's daemon. That host's agent runs it.
@@ -38,8 +38,8 @@ OPEN_MPI_ACROSS_HOSTS = {
     "if_base_do_not_resolve": "1",
     "rmaps_base_mapping_policy": "slot",
 }
-# With a host's number. Open MPI takes no IPv6 address for a name, and contacts no host itself.
-MADE_UP_NAME = "roundel-host"
+# Hosts are named with this and their index. Open MPI rejects IPv6 addresses, and contacts no host.
+PLACEHOLDER_NAME = "roundel-host"
 PRINT_COMMAND = os.path.join(os.path.dirname(__file__), "print-command")
 # Intel's Hydra takes a number of ranks for each host only from a regular file.
 HYDRA_START = """
@@ -47,6 +47,8 @@ file=$(command -p mktemp) && echo "$1" >"$file" && exec 8<"$file" && command -p 
 shift
 I_MPI_HYDRA_BRANCH_COUNT=0 exec "$@" 9>&1
 """
+# Where `exec` goes in a daemon's command. A shell that stayed as its parent would die of SIGTERM.
+BEFORE_DAEMON = re.compile(r"(?<![^;\s])(?=[^;\s]*(orted|prted|(pmi|bstrap)_proxy)\"?\s)")
 
 
 class Node(NamedTuple):
@@ -66,7 +68,7 @@ class OpenMpi:
     name = "Open MPI"
 
     def can_span(self, nodes: Sequence[Node]) -> bool:
-        """Not if one machine goes by two names: its two daemons would share their files."""
+        """False if one machine is listed twice, since its two daemons would share their files."""
         return len({node.ip for node in nodes}) == len(nodes)
 
     def command(self, nodes: Sequence[Node]) -> list[str]:
@@ -75,7 +77,7 @@ class OpenMpi:
         if len(nodes) > 1:
             options["leave-session-attached"] = []
             parameters |= OPEN_MPI_ACROSS_HOSTS
-            if "map-by" in given:  # A host's ranks must still be neighbours.
+            if "map-by" in given:  # A host's ranks must still be consecutive.
                 del parameters["rmaps_base_mapping_policy"]
                 options["rank-by"] = ["slot"]
         words = [self.program, *self.arguments]
@@ -83,20 +85,20 @@ class OpenMpi:
             words += [] if name in given else [f"--{name}", *values]
         for name, value in parameters.items():
             words += ["--mca", name, value]
-        slots = [f"{MADE_UP_NAME}{at}:{node.ranks}" for at, node in enumerate(nodes)]
+        slots = [f"{PLACEHOLDER_NAME}{at}:{node.ranks}" for at, node in enumerate(nodes)]
         slots[0] = f"localhost:{nodes[0].ranks}"
         words += ["--host", ",".join(slots), "-np", _size(nodes)]
         return [*words, *helper_command("mpi_stub.py"), "OMPI_COMM_WORLD_RANK"]
 
     def daemon(self, nodes: Sequence[Node], printed: str) -> Daemon | None:
-        match = re.fullmatch(rf"{MADE_UP_NAME}([0-9]{{1,9}}) (.*)", printed)
+        match = re.fullmatch(rf"{PLACEHOLDER_NAME}([0-9]{{1,9}}) (.*)", printed)
         if not match or int(match[1]) >= len(nodes):
             return None
         shell = ["/bin/sh"]
-        with contextlib.suppress(KeyError):  # It writes for the user's shell, and csh is different.
+        with contextlib.suppress(KeyError):  # The command is in the syntax of the user's shell.
             if (own := pwd.getpwuid(os.getuid()).pw_shell).endswith("csh"):
                 shell = [own, "-f"]
-        return Daemon(int(match[1]), [*shell, "-c", match[2]])
+        return Daemon(int(match[1]), [*shell, "-c", BEFORE_DAEMON.sub("exec ", match[2], count=1)])
 
 
 @dataclass(frozen=True)
@@ -123,9 +125,11 @@ class Hydra:
         ip, _, command = printed.partition(" ")
         if ip not in (ips := [node.ip for node in nodes]):
             return None
-        # Intel's ignores -localhost, for a name that the other hosts may not know.
+        # Intel's Hydra ignores -localhost, and uses a name that the other hosts may not know.
         command = re.sub(r"(?<= --upstream-host )\S+", nodes[0].ip, command)
-        return Daemon(ips.index(ip), ["/bin/sh", "-c", command])
+        return Daemon(
+            ips.index(ip), ["/bin/sh", "-c", BEFORE_DAEMON.sub("exec ", command, count=1)]
+        )
 
 
 Mpi = OpenMpi | Hydra
@@ -152,19 +156,19 @@ def is_usable() -> bool:
 
 
 def is_noise(line: bytes) -> bool:
-    """Open MPI 5 warns if what it takes for ssh has started sooner than it expects."""
-    return b"plm:ssh: Warning: setpgid(" in line
+    """Open MPI warns if our stand-in for ssh starts sooner than it expects."""
+    return re.search(rb"plm:[rs]sh: Warning: setpgid\(", line) is not None
 
 
 def with_real_names(message: bytes, hosts: Sequence[str]) -> bytes:
-    names = {f"{MADE_UP_NAME}{at}".encode(): host.encode() for at, host in enumerate(hosts)}
+    names = {f"{PLACEHOLDER_NAME}{at}".encode(): host.encode() for at, host in enumerate(hosts)}
     return re.sub(rb"[\w-]+", lambda word: names.get(word[0], word[0]), message)
 
 
 def _adopt_parameters(arguments: Sequence[str]) -> tuple[str, ...]:
     """Drop the parameters for starting daemons, which is the agents' job, and export the others.
 
-    There, the launcher's choice of a network sees them, and gives way.
+    Once they are in the environment, the launcher does not override them with its own network.
     """
     kept, rest = [], list(arguments)
     while rest:

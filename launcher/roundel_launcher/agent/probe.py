@@ -1,6 +1,6 @@
-"""Connection tests between hosts: each answers with a word of its own, and calls the others.
+"""Connection tests between hosts. Each host listens on a port, and connects to the others' ports.
 
-The word only tells hosts apart. It is no secret, and gives no access to anything.
+A host sends a random token to whoever connects. It only tells hosts apart, and is no secret.
 """
 
 import contextlib
@@ -13,41 +13,37 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from roundel_launcher.agent.messages import Endpoint, Target
 from roundel_launcher.common.errors import LaunchError
-from roundel_launcher.common.interfaces import LOOPBACK, own_addresses, preference
+from roundel_launcher.common.interfaces import LOOPBACK, iface, own_addresses, preference
 
-SECONDS_TO_ANSWER = 8.0
+PROBE_TIMEOUT = 8.0
 NO_ANSWER_YET = "slower to answer than another address"
 
 
-class Call(NamedTuple):
-    ip: str
-    port: int
-    # What the right host answers. Another may have the same address, on a network of its own.
-    word: str
-
-
-class Responder:
-    """Tells its word to whoever connects, and reads nothing from them."""
+class ProbeServer:
+    """Sends its token to whoever connects, and reads nothing from them."""
 
     def __init__(self, ports: range) -> None:
-        self.word = secrets.token_hex(8)
-        # Bytes that follow the word, so that it travels in a packet of full size.
-        self.padding = 0
-        # Rank 0 may take the port later, on any address.
+        self._token = secrets.token_hex(8)
+        self._padding = 0
+        self._is_public = False
+        # Rank 0 may take the port for the rendezvous later, on any address.
         self._reservation, on_loopback = _claim(ports)
-        self.port: int = self._reservation.getsockname()[1]
+        self._port: int = self._reservation.getsockname()[1]
         self._listeners: dict[socket.socket, threading.Thread] = {}
         self._answer_at(on_loopback)
 
-    def open_to_other_hosts(self) -> None:
-        """On the addresses that ROUNDEL_IFACE allows. Until now it listens on the loopback."""
-        wish = os.environ.get("ROUNDEL_IFACE", "")
-        for ip in {a.ip for a in own_addresses() if preference(a, wish) is not None} - {LOOPBACK}:
-            with contextlib.suppress(OSError):  # The callers find out, and take another address.
-                self._answer_at(_listener(ip, self.port))
+    def listen(self, is_public: bool, padding: int) -> Endpoint:
+        """Public means on all addresses that ROUNDEL_IFACE allows, and not only the loopback."""
+        self._padding, addresses = padding, own_addresses()
+        if is_public and not self._is_public:
+            self._is_public = True
+            for ip in {a.ip for a in addresses if preference(a, iface()) is not None} - {LOOPBACK}:
+                with contextlib.suppress(OSError):  # The other hosts will choose another address.
+                    self._answer_at(_listener(ip, self._port))
+        return Endpoint(socket.gethostname(), addresses, self._port, self._token)
 
     def stop(self) -> None:
         """Stop listening, but keep the kernel from handing out the port."""
@@ -65,8 +61,8 @@ class Responder:
     def _serve(self, listener: socket.socket) -> None:
         while True:
             try:
-                with listener.accept()[0] as caller:
-                    caller.sendall(self.word.encode() + bytes(self.padding))
+                with listener.accept()[0] as client:
+                    client.sendall(self._token.encode() + bytes(self._padding))
             except ConnectionError:
                 continue
             except OSError:
@@ -80,7 +76,7 @@ def reserve(ports: range) -> socket.socket:
     return reservation
 
 
-def spare_port(preferred: range = range(0)) -> int:
+def free_port(preferred: range = range(0)) -> int:
     """For torch.distributed's store. From the end of the range, since ranks take from its start."""
     for port in (*reversed(preferred), 0):
         with contextlib.suppress(OSError), _bound(port) as trial:
@@ -88,44 +84,42 @@ def spare_port(preferred: range = range(0)) -> int:
     raise LaunchError("no port is free")
 
 
-def allowed_ports() -> tuple[int, int]:
+def allowed_ports() -> list[int]:
     """The first port in a valid ROUNDEL_PORTS, and the one after the last."""
     ends = re.split("[-:]", os.environ.get("ROUNDEL_PORTS", "").strip() or "0")
-    return int(float(ends[0])), int(float(ends[-1])) + 1
+    return [int(float(ends[0])), int(float(ends[-1])) + 1]
 
 
-def make_calls(
-    calls: Sequence[Call], grace: float, patience: float = SECONDS_TO_ANSWER
-) -> list[str]:
-    """Each call's problem, or "". Once every host has answered, the rest get `grace` seconds."""
-    problems = [NO_ANSWER_YET] * len(calls)
-    unheard = {call.word for call in calls}
-    deadline = limit = time.monotonic() + patience
+def probe(targets: Sequence[Target], grace: float, timeout: float) -> list[str]:
+    """Each target's problem, or "". Once every host has answered, the rest get `grace` seconds."""
+    problems = [NO_ANSWER_YET] * len(targets)
+    unanswered = {target.token for target in targets}
+    deadline = limit = time.monotonic() + timeout
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as sockets:
-        for index, call in enumerate(calls):
+        for index, target in enumerate(targets):
             try:
-                line = socket.socket(socket.AF_INET6 if ":" in call.ip else socket.AF_INET)
-                sockets.enter_context(line).setblocking(False)
+                connection = socket.socket(socket.AF_INET6 if ":" in target.ip else socket.AF_INET)
+                sockets.enter_context(connection).setblocking(False)
                 with contextlib.suppress(BlockingIOError):
-                    line.connect((call.ip, call.port))
-                selector.register(line, selectors.EVENT_READ, index)
+                    connection.connect((target.ip, target.port))
+                selector.register(connection, selectors.EVENT_READ, index)
             except OSError as error:
                 problems[index] = str(error.strerror)
         while selector.get_map() and (ready := selector.select(deadline - time.monotonic())):
             for key, _ in ready:
                 selector.unregister(key.fd)
-                problems[key.data] = _problem(key.fd, calls[key.data].word)
+                problems[key.data] = _problem(key.fd, targets[key.data].token)
                 if not problems[key.data]:
-                    unheard.discard(calls[key.data].word)
-            if not unheard:
+                    unanswered.discard(targets[key.data].token)
+            if not unanswered:
                 deadline = min(deadline, time.monotonic() + grace)
     is_final = deadline == limit
     return ["no answer" if is_final and text == NO_ANSWER_YET else text for text in problems]
 
 
-def _problem(line: int, word: str) -> str:
+def _problem(connection: int, token: str) -> str:
     try:
-        return "" if os.read(line, len(word)) == word.encode() else "something else answers"
+        return "" if os.read(connection, len(token)) == token.encode() else "something else answers"
     except OSError as error:
         return str(error.strerror)
 

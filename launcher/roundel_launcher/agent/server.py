@@ -1,31 +1,36 @@
-"""The socket on which the ranks of a host and their supervisor tell each other of failures.
+"""The socket between an agent and the ranks of its host. Their end is in control/agent/.
 
 A packet is a header of words, a newline, and free text. Unknown headers are ignored both ways.
 
     from a rank   hello RANK PID | failed RANK | lost RANK CULPRIT CULPRITS_PID KIND | note RANK
-    to all ranks  ended RANK PID | absent SIZE RANK
+    to all ranks  ended RANK PID     that rank's process has ended, and the text says how
+                  absent SIZE RANK   that rank will never call `init`; late callers get this too
 
 RANK is -1 from a process whose `init` has failed, and so is a CULPRIT that is not known. KIND says
 what became of the culprit, as `Failure::Kind` does in C++.
 
 An elastic job adds these, in which GEN numbers its generations.
 
-    from a worker  seek WORKER GEN | synced WORKER COMMITS
-    to a worker    wait | seat GEN | void GEN | change GEN added/removed/mixed | dismissed
+    from a worker  seek WORKER GEN                 it has left GEN, and asks to join the next
+                   synced WORKER COMMITS           it holds the training state
+    to a worker    wait                            a heartbeat, until the next generation starts
+                   seat GEN                        GEN starts; the text has the worker's variables
+                   void GEN                        GEN is aborted
+                   change GEN added/removed/mixed  leave GEN at the next commit
+                   dismissed                       the worker is no longer part of the job
 """
 
 import contextlib
-import os
 import re
 import secrets
-import selectors
 import socket
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-LONGEST_PACKET = 32 << 10
-CREDENTIALS = struct.Struct("iII")
+from roundel_launcher.agent import messages as m
+from roundel_launcher.agent.local_socket import LocalServer
+
+MAX_PACKET_BYTES = 32 << 10
 HEADER = re.compile(
     r"(hello|seek) \d{1,9} -?\d{1,9}|(failed|note) -?\d{1,9}|synced \d{1,9} \d{1,19}"
     r"|lost -?\d{1,9} -?\d{1,9} (?P<pid>\d{1,9}) (?P<kind>[a-z]{1,16})",
@@ -38,8 +43,22 @@ class Packet(NamedTuple):
     kind: str
     numbers: list[int]
     text: str
-    # For a loss: the culprit's "pid", and the "kind" of its failure.
-    failure: dict[str, int | str] | None = None
+    # Only for "lost": the culprit's pid, and the kind of its failure.
+    failure: tuple[int, str] | None = None
+
+    def to_event(self, worker: int) -> m.WorkerEvent | None:
+        match self.kind:
+            case "hello":
+                return m.Initialized(worker, *self.numbers)
+            case "note":
+                return m.Note(worker, self.text)
+            case "failed":
+                return m.Failed(worker, self.text)
+            case "lost" if self.failure:
+                return m.PeerLost(worker, self.text, self.numbers[1], *self.failure)
+            case "synced":
+                return m.Synced(worker, self.numbers[1])
+        return None
 
 
 def decode_packet(sender: int, data: bytes) -> Packet | None:
@@ -47,91 +66,52 @@ def decode_packet(sender: int, data: bytes) -> Packet | None:
     if not (fields := HEADER.fullmatch(header)):
         return None
     kind, *numbers = header.split()[:3]
-    failure = {"pid": int(fields["pid"]), "kind": fields["kind"]} if kind == "lost" else None
+    failure = (int(fields["pid"]), fields["kind"]) if kind == "lost" else None
     return Packet(sender, kind, list(map(int, numbers)), text, failure)
 
 
-class RankLine:
-    """It never blocks. A selector sees it as readable when `receive` has something to do."""
-
+class AgentServer(LocalServer):
     def __init__(self) -> None:
-        self.name = f"roundel-launcher-{secrets.token_hex(12)}"
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind("\0" + self.name)
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
-        self._senders: dict[socket.socket, int] = {}
-        self._yet_to_speak: set[socket.socket] = set()
+        super().__init__(f"roundel-launcher-{secrets.token_hex(12)}", socket.SOCK_SEQPACKET)
+        self._silent: set[socket.socket] = set()
         self._absence: tuple[str, str] | None = None
-        self._selector = selectors.EpollSelector()
-        self._selector.register(self._listener, selectors.EVENT_READ)
-
-    def fileno(self) -> int:
-        return self._selector.fileno()
 
     def receive(self) -> Iterator[Packet]:
         """All that has been sent so far, also by processes that have ended since."""
-        self._admit()
-        ready = {key.fileobj for key, _ in self._selector.select(0)}
-        for connection in [connection for connection in self._senders if connection in ready]:
+        for connection in self._readable():
             yield from self._read(connection)
 
     def waiting_in_init(self) -> set[int]:
-        """The ids of the processes that have connected and said nothing yet."""
-        return {self._senders[connection] for connection in self._yet_to_speak}
-
-    def announce_end(self, rank: int, pid: int, text: str) -> None:
-        self.send(f"ended {rank} {pid}", text)
+        """The pids of the processes that have connected and sent nothing yet."""
+        return {self._pids[connection] for connection in self._silent}
 
     def send(self, header: str, text: str, receiver: int | None = None) -> None:
-        """To the process of that id, or to all."""
-        packet = f"{header}\n{text}".encode(errors="replace")[:LONGEST_PACKET]
-        for connection, pid in self._senders.items():
+        """To the process with that pid, or to all."""
+        if header.startswith("absent"):
+            self._absence = header, text
+        packet = f"{header}\n{text}".encode(errors="replace")[:MAX_PACKET_BYTES]
+        for connection, pid in self._pids.items():
             if receiver in (None, pid):
                 with contextlib.suppress(OSError):  # A rank that does not read has no use for it.
                     connection.send(packet, socket.MSG_NOSIGNAL)
 
-    def announce_absence(self, size: int, rank: int, text: str) -> None:
-        """Tell those that are in `init`, and those that come later, that a rank never will."""
-        self._absence = f"absent {size} {rank}", text
-        self.send(*self._absence)
-
-    def close(self) -> None:
-        for connection in (*self._senders, self._listener):
-            connection.close()
-        self._selector.close()
-
-    def _admit(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                connection, _ = self._listener.accept()
-                peer = connection.getsockopt(
-                    socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size
-                )
-                pid, user, _ = CREDENTIALS.unpack(peer)
-                if user != os.geteuid():
-                    connection.close()
-                    continue
-                connection.setblocking(False)
-                self._senders[connection] = pid
-                self._yet_to_speak.add(connection)
-                self._selector.register(connection, selectors.EVENT_READ)
-                if self._absence:
-                    self.send(*self._absence, pid)
+    def _add(self, connection: socket.socket, pid: int) -> None:
+        super()._add(connection, pid)
+        self._silent.add(connection)
+        if self._absence:
+            self.send(*self._absence, pid)
 
     def _read(self, connection: socket.socket) -> Iterator[Packet]:
         while True:
             try:
-                data = connection.recv(LONGEST_PACKET)
+                data = connection.recv(MAX_PACKET_BYTES)
             except BlockingIOError:
                 return
             except ConnectionResetError:
-                continue  # It left an announcement unread. Its own last packets are still here.
-            self._yet_to_speak.discard(connection)
+                continue  # It left a packet of ours unread. Its own can still be read.
+            self._silent.discard(connection)
             if not data:
-                self._selector.unregister(connection)
-                del self._senders[connection]
-                connection.close()
+                self._drop(connection)
                 return
-            if packet := decode_packet(self._senders[connection], data):
+            if packet := decode_packet(self._pids[connection], data):
                 yield packet

@@ -1,13 +1,6 @@
-"""Starts and watches the processes of one host. It tells what happens, and decides nothing.
-
-events  started, hello, failed, lost, note, stopped, exited, busy, suspended, problem
-        and under MPI: stubs killed, starter exited
-orders  signal, watch, announce, absent, suspend, resume, finish
-        and under MPI: release
-"""
+"""Starts and watches the workers of one host. It reports events, and the driver decides."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import os
@@ -17,258 +10,250 @@ import signal
 import subprocess
 from collections.abc import Callable
 
-from roundel_launcher.agent import processes
-from roundel_launcher.agent import workers as ranks
-from roundel_launcher.agent.activity import Activity
-from roundel_launcher.agent.mpi_ranks import RankSpec, Stubs
+from roundel_launcher.agent import messages as m
+from roundel_launcher.agent.cgroups import oom_kills
 from roundel_launcher.agent.mpirun import OpenMpi
-from roundel_launcher.agent.processes import Child
+from roundel_launcher.agent.processes import Child, ancestors
 from roundel_launcher.agent.relay import Relay
-from roundel_launcher.agent.server import Packet, RankLine
-from roundel_launcher.agent.workers import Rank
-from roundel_launcher.common.channel import Message
+from roundel_launcher.agent.server import AgentServer, Packet
+from roundel_launcher.agent.stub_server import RankSetup, StubServer
+from roundel_launcher.agent.workers import ActivityMonitor, Worker, signal_runtimes, signal_trees
 from roundel_launcher.common.clock import TICK, Clock
-from roundel_launcher.common.errors import Share
 from roundel_launcher.common.signals import PREEMPTION
-from roundel_launcher.driver.output import SinkOpener
+
+CLEANUP_SECONDS = 3.0
 
 
 class Supervisor:
-    """`tell` takes an event's kind and fields, and must not block."""
+    """`post` must not block. `send_output` may, which makes the workers wait for a slow reader."""
 
-    def __init__(self, share: Share, open_sink: SinkOpener, tell: Callable[..., None]) -> None:
-        self._line = RankLine()
-        variables = share.environment | {"ROUNDEL_LAUNCHER": self._line.name}
-        self._share = dataclasses.replace(share, environment=variables)
-        self._open_sink = open_sink
-        self._tell = tell
+    def __init__(
+        self,
+        spec: m.WorkerSpec,
+        post: Callable[[m.Message], None],
+        send_output: Callable[[m.Output], None],
+    ) -> None:
+        self._server = AgentServer()
+        spec.environment["ROUNDEL_LAUNCHER"] = self._server.name
+        self._spec = spec
+        self._post = post
+        self._send_output = send_output
         self._relay = Relay()
         self._clock = Clock()
         self._selector = selectors.DefaultSelector()
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._alarm, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._children: list[Child] = []
-        self._stubs: Stubs | None = None
-        self._ranks: dict[int, Rank] = {}
-        self._activity: Activity | None = None
-        self._starter: Child | None = None
-        self._oom_kills = processes.oom_kills()
-        # The last signal for all ranks, which one that MPI starts late gets too.
-        self._standing_signal: int | None = None
+        self._workers: dict[int, Worker] = {}
+        self._activity: ActivityMonitor | None = None
+        self._stubs: StubServer | None = None
+        self._mpirun: Child | None = None
+        self._oom_kills = oom_kills()
+        # The last signal for all workers. One that MPI starts late gets it too.
+        self._last_signal: int | None = None
         self._finish_by = math.inf
 
-    def obey(self, order: Message) -> None:
+    def submit(self, command: m.Message) -> None:
         """Any thread may call this."""
-        self._later(self._carry_out, order)
+        self._call_soon(self._execute, command)
+
+    def abandon(self) -> None:
+        """End the workers of a job whose driver is gone."""
+        self.submit(m.Finish(CLEANUP_SECONDS))
 
     def run(self) -> None:
-        """Return after the order to finish, once the processes are gone and their output is out."""
+        """Returns after `Finish`, once the processes are gone and their output has been sent."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._relay.finish)
-            cleanup.callback(self._sweep)
+            cleanup.callback(self._clean_up)
             try:
                 self._start()
             except OSError as error:
-                self._tell_failure_to_start(error)
-            self._relay.start()
-            self._selector.register(self._alarm, selectors.EVENT_READ)
-            self._selector.register(self._line, selectors.EVENT_READ)
+                self._report_start_failure(error)
+            self._selector.register(self._wake_reader, selectors.EVENT_READ)
+            self._selector.register(self._server, selectors.EVENT_READ)
             while not self._is_finished():
                 self._step()
 
     def _start(self) -> None:
-        share = self._share
-        if share.starter is None:
-            own = {n: share.environment | {"ROUNDEL_RANK": str(n)} for n in share.ranks}
-            self._start_ranks([RankSpec(n, own[n], [], {}) for n in share.ranks])
+        spec = self._spec
+        if not spec.mpirun:
+            self._start_ranks([RankSetup(rank, spec.environment, [], {}) for rank in spec.ranks])
             return
-        self._stubs = Stubs(share)
+        self._stubs = StubServer(spec)
         self._selector.register(self._stubs, selectors.EVENT_READ)
-        starter = Child(
-            share.starter,
-            self._stubs.starter_environment,
+        mpirun = Child(
+            spec.mpirun,
+            self._stubs.mpirun_environment,
             # At SIGTERM Open MPI would end the job, whereas Hydra only passes it on to the stubs.
-            blocked=PREEMPTION if share.mpi == OpenMpi.name else (),
+            blocked=PREEMPTION if spec.mpi == OpenMpi.name else (),
             folders=self._stubs.folders,
         )
-        self._adopt(starter, None, self._on_starter_exit)
-        self._starter = starter
+        self._watch(mpirun, None, self._on_mpirun_exit)
+        self._mpirun = mpirun
 
-    def _tell_failure_to_start(self, error: OSError) -> None:
-        text = f"cannot start {self._share.command[0]!r}: {error}"
-        self._tell("problem", text=text, status=126)
+    def _report_start_failure(self, error: OSError) -> None:
+        self._post(m.HostError(f"cannot start {self._spec.command[0]!r}: {error}", 126))
 
-    def _start_ranks(self, specs: list[RankSpec]) -> None:
-        """All at once, since each keeper takes a moment to start."""
-        share, children = self._share, {}
-        own = {"ROUNDEL_LAUNCHER": self._line.name}
-        for spec in specs:
-            children[spec.rank] = Child(
-                share.command,
-                spec.environment | own | share.seat_of(spec.rank),
-                stdin=None if spec.rank == 0 else subprocess.DEVNULL,
-                cpus=spec.cpus,
-                descriptors=spec.descriptors,
+    def _start_ranks(self, setups: list[RankSetup]) -> None:
+        """Starts all before it waits for any, since each subreaper takes a moment."""
+        spec, children = self._spec, {}
+        for setup in setups:
+            own = spec.rank_environments[spec.ranks.index(setup.rank)]
+            children[setup.rank] = Child(
+                spec.command,
+                setup.environment | {"ROUNDEL_LAUNCHER": self._server.name} | own,
+                stdin=None if setup.rank == 0 else subprocess.DEVNULL,
+                cpus=setup.cpus,
+                descriptors=setup.descriptors,
             )
-            for descriptor in spec.descriptors.values():
+            for descriptor in setup.descriptors.values():
                 os.close(descriptor)
-        for number, child in children.items():
-            self._enrol(number, child)
+        for rank, child in children.items():
+            self._add_worker(rank, child)
 
-    def _spawn(self, number: int, variables: dict[str, str], stdin: int | None) -> Rank:
-        return self._enrol(number, Child(self._share.command, variables, stdin=stdin))
+    def _watch(self, child: Child, number: int | None, on_exit: Callable[[int], None]) -> None:
+        def send(stream: str, data: bytes) -> None:
+            self._send_output(m.Output(number, stream, data))
 
-    def _adopt(self, child: Child, number: int | None, on_exit: Callable[[int], None]) -> None:
-        child.watch(functools.partial(self._later, on_exit))
+        child.watch(functools.partial(self._call_soon, on_exit))
         self._children.append(child)
         for stream, pipe in child.output.items():
-            self._relay.add(pipe, self._open_sink(number, stream))
+            self._relay.add(pipe, functools.partial(send, stream))
 
-    def _enrol(self, number: int, child: Child) -> Rank:
-        rank = self._ranks[number] = Rank(number, child.pid, child.keeper)
-        self._adopt(child, number, functools.partial(setattr, rank, "exit_code"))
-        self._tell("started", rank=number, pid=rank.pid)
-        if self._standing_signal:
-            ranks.signal_everything([rank], self._standing_signal)
-        return rank
+    def _add_worker(self, number: int, child: Child) -> Worker:
+        worker = self._workers[number] = Worker(number, child)
+        self._watch(child, number, functools.partial(setattr, worker, "exit_code"))
+        self._post(m.Started(number, child.pid))
+        if self._last_signal:
+            signal_trees([worker], self._last_signal)
+        return worker
 
-    def _later(self, action: Callable[..., None], argument: object) -> None:
+    def _call_soon(self, action: Callable[..., None], argument: object) -> None:
         self._tasks.put(functools.partial(action, argument))
         with contextlib.suppress(BlockingIOError):
-            os.write(self._waker, b".")
+            os.write(self._wake_writer, b".")
 
     def _step(self) -> None:
         self._selector.select(TICK)
         with contextlib.suppress(BlockingIOError):
-            os.read(self._alarm, 1 << 16)
+            os.read(self._wake_reader, 1 << 16)
         tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
-        # In this order, a rank's last words are told before its end, and a signal finds its target.
+        # The tasks run last, so that a signal finds a worker that has just started, and a worker's
+        # error is reported before its exit.
         if self._stubs:
             self._serve_stubs(self._stubs)
-        for packet in self._line.receive():
-            self._pass_on(packet)
+        for packet in self._server.receive():
+            self._on_packet(packet)
         for task in tasks:
             task()
-        for rank in self._ranks.values():
-            if not rank.has_ended:
-                self._inspect(rank)
-        running = (rank for rank in self._ranks.values() if not rank.has_ended)
-        waiting = self._line.waiting_in_init()
-        if self._activity and self._activity.has_seen_work(running, waiting, self._clock.now()):
-            self._tell("busy")
+        for worker in self._running():
+            self._inspect(worker)
+        in_init = self._server.waiting_in_init()
+        if self._activity and self._activity.is_busy(self._running(), in_init, self._clock.now()):
+            self._post(m.Busy())
 
-    def _serve_stubs(self, stubs: Stubs) -> None:
-        specs = list(stubs.receive())
+    def _running(self) -> list[Worker]:
+        return [worker for worker in self._workers.values() if not worker.has_ended]
+
+    def _serve_stubs(self, stubs: StubServer) -> None:
+        setups = list(stubs.receive())
         if self._finish_by < math.inf:
-            for spec in specs:
-                stubs.release(spec.rank)
+            for setup in setups:
+                stubs.release(setup.rank)
             return
         try:
-            self._start_ranks(specs)
+            self._start_ranks(setups)
         except OSError as error:
-            self._tell_failure_to_start(error)
-        if stubs.killed:
-            for rank in self._ranks.values():
-                rank.is_swept |= rank.exit_code is None and not rank.has_ended
-            stubs.killed.clear()
-            self._tell("stubs killed")
+            self._report_start_failure(error)
+        if stubs.has_lost_stub:
+            stubs.has_lost_stub = False
+            for worker in self._running():
+                worker.is_aborted |= worker.exit_code is None
+            self._post(m.StubsKilled())
 
-    def _pass_on(self, packet: Packet) -> None:
-        if rank := self._sender_of(packet):
+    def _on_packet(self, packet: Packet) -> None:
+        if worker := self._sender_of(packet):
             if packet.kind == "hello":
-                rank.speaker = packet.sender
-            fields = {"numbers": packet.numbers, "text": packet.text, "failure": packet.failure}
-            self._tell(packet.kind, rank=rank.number, **fields)
+                worker.runtime_pid = packet.sender
+            if event := packet.to_event(worker.number):
+                self._post(event)
 
-    def _sender_of(self, packet: Packet) -> Rank | None:
-        by_pid = {pid: rank for rank in self._held() for pid in (rank.pid, rank.keeper)}
-        relatives = (by_pid[pid] for pid in processes.lineage(packet.sender) if pid in by_pid)
-        # Of a rank's child that is gone already, only its own word is left.
-        return next(relatives, None) or self._ranks.get(packet.numbers[0])
+    def _sender_of(self, packet: Packet) -> Worker | None:
+        workers = self._workers.values()
+        by_pid = {pid: w for w in workers for pid in (w.child.pid, w.child.subreaper_pid)}
+        owners = (by_pid[pid] for pid in ancestors(packet.sender) if pid in by_pid)
+        # If the sender has exited already, only the rank in its packet identifies it.
+        return next(owners, None) or self._workers.get(packet.numbers[0])
 
-    def _inspect(self, rank: Rank) -> None:
-        speaker = rank.live_speaker()
+    def _inspect(self, worker: Worker) -> None:
+        state, code = worker.runtime_state(), worker.exit_code
         # A scheduler's signal may have killed only the script around a rank that is still saving.
-        if rank.exit_code is not None and not (speaker and -rank.exit_code in PREEMPTION):
-            self._tell_exit(rank)
-        elif speaker and speaker.is_stopped != rank.is_stopped:
-            rank.is_stopped = speaker.is_stopped
-            self._tell("stopped", rank=rank.number, is_stopped=rank.is_stopped)
-
-    def _tell_exit(self, rank: Rank) -> None:
-        rank.has_ended = True
-        is_oom = False
-        if rank.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            is_oom = processes.oom_kills() > self._oom_kills
+        if code is not None and not (state and -code in PREEMPTION):
+            worker.has_ended = True
+            was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+            is_oom = was_killed and oom_kills() > self._oom_kills
             self._oom_kills += is_oom
-        code = rank.exit_code
-        self._tell("exited", rank=rank.number, code=code, is_oom=is_oom, is_swept=rank.is_swept)
+            self._post(m.Exited(worker.number, code, is_oom, worker.is_aborted))
+        elif state and (state == "stopped") != worker.is_stopped:
+            worker.is_stopped = not worker.is_stopped
+            self._post(m.Stopped(worker.number, worker.is_stopped))
 
-    def _on_starter_exit(self, code: int) -> None:
-        if self._starter is None:
-            return  # The order to finish has killed it.
-        self._starter = None
-        for rank in self._ranks.values():  # Those that ended before it are told of first.
-            if rank.exit_code is not None and not rank.has_ended:
-                self._inspect(rank)
-        self._tell("starter exited", code=code)
+    def _on_mpirun_exit(self, code: int) -> None:
+        if self._mpirun is None:
+            return  # `Finish` has killed it.
+        self._mpirun = None
+        for worker in self._running():  # Workers that exited before it are reported first.
+            if worker.exit_code is not None:
+                self._inspect(worker)
+        self._post(m.MpirunExited(code))
 
-    def _carry_out(self, order: Message) -> None:
-        match order:
-            case {"kind": "signal", "number": number, "spares_helpers": spares_helpers}:
-                self._standing_signal = number
-                send = ranks.signal_speakers if spares_helpers else ranks.signal_everything
-                send(self._held(), number)
-                ranks.signal_everything(self._held(), signal.SIGCONT)
-            case {"kind": "announce", "rank": rank, "pid": pid, "text": text}:
-                self._line.announce_end(rank, pid, text)
-            case {"kind": "absent", "size": size, "rank": rank, "text": text}:
-                self._line.announce_absence(size, rank, text)
-            case {"kind": "watch"}:
-                self._activity = self._activity or Activity()
-            case {"kind": "release", "rank": number} if number in self._ranks:
-                self._release(self._ranks[number])
-            case {"kind": "suspend"}:
-                self._standing_signal = signal.SIGSTOP
-                ranks.signal_everything(self._held(), signal.SIGSTOP)
-                self._tell("suspended")
-            case {"kind": "resume"}:
-                self._standing_signal = None
-                ranks.signal_everything(self._held(), signal.SIGCONT)
-            case {"kind": "finish", "patience": patience}:
-                self._finish(patience)
-
-    def _held(self) -> list[Rank]:
-        return list(self._ranks.values())
-
-    def _release(self, rank: Rank) -> None:
-        if self._stubs:
-            if self._share.mpi != OpenMpi.name:  # Hydra waits until nothing holds a rank's socket.
-                ranks.signal_everything([rank], signal.SIGKILL)
-            self._stubs.release(rank.number)
-
-    def _finish(self, patience: float) -> None:
-        """Kill what is left, and give MPI's launcher that long to have its say."""
-        self._finish_by = min(self._finish_by, self._clock.now() + patience)
-        self._standing_signal = signal.SIGKILL
-        ranks.signal_everything(self._held(), signal.SIGKILL)
-        if self._stubs and self._starter:
-            for number in self._ranks:
+    def _execute(self, command: m.Message) -> None:
+        workers = self._workers.values()
+        match command:
+            case m.SendSignal(number, is_preemption):
+                self._last_signal = number
+                (signal_runtimes if is_preemption else signal_trees)(workers, number)
+                signal_trees(workers, signal.SIGCONT)
+            case m.Notify(header, text, None):
+                self._server.send(header, text)
+            case m.WatchActivity():
+                self._activity = self._activity or ActivityMonitor()
+            case m.ReleaseStub(number) if self._stubs and number in self._workers:
+                if self._spec.mpi != OpenMpi.name:  # Hydra waits until a rank's socket is closed.
+                    signal_trees([self._workers[number]], signal.SIGKILL)
                 self._stubs.release(number)
-            if len(self._ranks) < len(self._share.ranks):
-                self._starter.kill()
-                self._starter = None
+            case m.Suspend():
+                self._last_signal = signal.SIGSTOP
+                signal_trees(workers, signal.SIGSTOP)
+                self._post(m.Suspended())
+            case m.Resume():
+                self._last_signal = None
+                signal_trees(workers, signal.SIGCONT)
+            case m.Finish(timeout):
+                self._finish(timeout)
+
+    def _finish(self, timeout: float) -> None:
+        self._finish_by = min(self._finish_by, self._clock.now() + timeout)
+        self._last_signal = signal.SIGKILL
+        signal_trees(self._workers.values(), signal.SIGKILL)
+        if self._stubs and self._mpirun:
+            for number in self._workers:
+                self._stubs.release(number)
+            if len(self._workers) < len(self._spec.ranks):
+                self._mpirun.kill()
+                self._mpirun = None
 
     def _is_finished(self) -> bool:
         is_overdue = self._clock.now() > self._finish_by
-        return is_overdue or (self._finish_by < math.inf and self._starter is None)
+        return is_overdue or (self._finish_by < math.inf and self._mpirun is None)
 
-    def _sweep(self) -> None:
+    def _clean_up(self) -> None:
         for child in self._children:
             child.kill()
         for child in self._children:
             child.reap()
         if self._stubs:
             self._stubs.close()
-        self._line.close()
+        self._server.close()
         self._selector.close()

@@ -5,29 +5,29 @@ import os
 import pickle
 import re
 import secrets
-import selectors
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import cloudpickle
 
 from roundel_launcher.api.messages import Call as Call
 from roundel_launcher.api.messages import Inbox, Outcome
-from roundel_launcher.common.errors import MOST_RANKS, LaunchError
-from roundel_launcher.common.lines import Lines
-from roundel_launcher.driver.output import STREAMS, RankFiles
+from roundel_launcher.common.errors import LaunchError
+from roundel_launcher.common.hosts import MAX_RANKS
+from roundel_launcher.common.lines import read_in_background
+from roundel_launcher.driver.output import RankFiles
 
 TAG = re.compile(rb"\[(\d{1,9})\]<std(?:out|err)>:")
 BAD_USAGE = 2
 
 
-class Listener:
-    """Sorts the launcher's lines into outcomes, its own words, and the ranks' output."""
+class OutputParser:
+    """Sorts the launcher's lines into outcomes, its own messages, and the ranks' output."""
 
     def __init__(self, files: RankFiles | None) -> None:
         self.mark = secrets.token_hex(16)
@@ -62,7 +62,7 @@ def run(
     # Another Python has packages of its own, and is given only the program's folder.
     search_path = [os.path.abspath(folder) for folder in sys.path[: 1 if executable else None]]
     payload = pickle.dumps((search_path, cloudpickle.dumps(call)))
-    listener = Listener(_files(output_folder, size))
+    parser = OutputParser(_files(output_folder, size))
     python = os.fspath(executable or sys.executable)
     worker = [
         os.path.abspath(python) if os.sep in python else python,
@@ -70,18 +70,18 @@ def run(
         f"{__package__}.worker",
     ]
     command = "horovodrun" if "horovod" in sys.modules else "run"  # This is `horovod.run` too.
-    words = [command, *flags, "--", *worker, listener.mark, os.getcwd()]
-    status = _launch(words, payload, listener.take)
-    outcomes = listener.inbox.outcomes
+    words = [command, *flags, "--", *worker, parser.mark, os.getcwd()]
+    status = _launch(words, payload, parser.take)
+    outcomes = parser.inbox.outcomes
     if any(flag.startswith(("--min-np", "--host-discovery-script")) for flag in flags):
-        return _elastic_results(status, outcomes, listener.notices)
+        return _elastic_results(status, outcomes, parser.notices)
     if status == 0 and len(outcomes) == size and not any(o.error for o in outcomes.values()):
         return [pickle.loads(outcomes[rank].pickled) for rank in range(size)]
-    raise _error(status, size, outcomes, listener.notices)
+    raise _error(status, size, outcomes, parser.notices)
 
 
 def _elastic_results(status: int, outcomes: dict[int, Outcome], notices: list[str]) -> list[Any]:
-    """Those of the last generation. The job may have got over the errors of earlier ones."""
+    """Those of the last generation. The job may have recovered from errors in earlier ones."""
     if status == 0:
         results = sorted((o for o in outcomes.values() if not o.error), key=lambda o: o.rank)
         return [pickle.loads(outcome.pickled) for outcome in results]
@@ -96,7 +96,7 @@ def _elastic_results(status: int, outcomes: dict[int, Outcome], notices: list[st
 
 def _files(folder: str | None, size: int) -> RankFiles | None:
     try:
-        return RankFiles(Path(folder), size) if folder and size <= MOST_RANKS else None
+        return RankFiles(Path(folder), size) if folder and size <= MAX_RANKS else None
     except LaunchError as error:
         raise ValueError(str(error)) from None
 
@@ -113,32 +113,26 @@ def _launch(words: list[str], payload: bytes, take: Callable[[str, bytes], None]
             stdin=standard_input,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            cwd="/",  # Every host has it. The ranks then enter the caller's, where they have that.
+            cwd="/",  # Every host has it. Ranks then enter the caller's directory if they can.
             env=variables,
             start_new_session=True,  # Ctrl-C is to reach it only once.
         )
+    assert launcher.stdout and launcher.stderr
     with launcher:
+        lines, open_pipes = read_in_background(launcher.stdout, launcher.stderr), 2
         try:
-            for stream, line in _lines({name: getattr(launcher, name) for name in STREAMS}):
-                take(stream, line)
+            # On the caller's thread, so that a notebook shows the output in the calling cell.
+            while open_pipes:
+                index, line = lines.get()
+                if line:
+                    take(("stdout", "stderr")[index], line.removesuffix(b"\n"))
+                else:
+                    open_pipes -= 1
         except BaseException:
             launcher.send_signal(signal.SIGINT)
-            launcher.communicate()
+            launcher.wait()
             raise
     return launcher.returncode
-
-
-def _lines(pipes: dict[str, IO[bytes]]) -> Iterator[tuple[str, bytes]]:
-    """Read on the caller's thread, whose cell a notebook shows the output in."""
-    unfinished = {stream: Lines() for stream in pipes}
-    with selectors.DefaultSelector() as selector:
-        for stream, pipe in pipes.items():
-            selector.register(pipe, selectors.EVENT_READ, stream)
-        while selector.get_map():
-            for key, _ in selector.select():
-                if not (data := os.read(key.fd, 1 << 20)):
-                    selector.unregister(key.fileobj)
-                yield from ((key.data, line) for line in unfinished[key.data].add(data))
 
 
 def _error(status: int, size: int, outcomes: dict[int, Outcome], notices: list[str]) -> Exception:
@@ -150,7 +144,7 @@ def _error(status: int, size: int, outcomes: dict[int, Outcome], notices: list[s
         rank, outcome = failures[0]
         parts = [f"rank {rank} raised {outcome.error}", *own * outcome.is_internal]
         error = RuntimeError("\n".join([*parts, "", outcome.traceback.rstrip()]))
-        with contextlib.suppress(Exception):  # Many an exception cannot be rebuilt from its pickle.
+        with contextlib.suppress(Exception):  # Many exceptions cannot be unpickled.
             error.__cause__ = pickle.loads(outcome.pickled)
         return error
     if status == BAD_USAGE and not outcomes and not any(re.search(r"rank \d", n) for n in own):

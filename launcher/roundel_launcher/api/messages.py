@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # In base 64 and with its mark, a piece is short enough for a pipe to keep it whole.
-PIECE = 2970
+PIECE_BYTES = 2970
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class Outcome:
     # Empty if the function returned.
     error: str = ""
     traceback: str = ""
-    # An error of Roundel's own is often only the echo of another rank's.
+    # A RoundelInternalError often only follows from another rank's error.
     is_internal: bool = False
-    # In an elastic job, where lines are tagged with the worker's number, its last rank.
+    # The worker's last rank. In an elastic job, the tag of its lines is not its rank.
     rank: int = 0
 
 
 def lines_of(outcome: Outcome, mark: bytes) -> Iterator[bytes]:
-    """The last holds only the mark."""
+    """The last line holds only the mark."""
     head = [len(outcome.pickled), outcome.error, outcome.traceback, outcome.is_internal]
     data = json.dumps([*head, outcome.rank]).encode() + b"\n" + outcome.pickled
-    for start in range(0, len(data) + PIECE, PIECE):
-        yield mark + base64.b64encode(data[start : start + PIECE]) + b"\n"
+    for start in range(0, len(data) + PIECE_BYTES, PIECE_BYTES):
+        yield mark + base64.b64encode(data[start : start + PIECE_BYTES]) + b"\n"
 
 
 class Inbox:

@@ -12,8 +12,8 @@ import roundel.numpy as rd
 from roundel import RoundelInternalError
 from roundel_launcher.api.messages import Call, Outcome, lines_of
 
-# Of the job's settings, those that would leave a trace of the session that only fetches the call.
-UNOBSERVED = {"ROUNDEL_LOG_LEVEL": "error", "ROUNDEL_TIMELINE": "", "HOROVOD_TIMELINE": ""}
+# With these, the short session that broadcasts the call writes no log and no timeline.
+QUIET_SETTINGS = {"ROUNDEL_LOG_LEVEL": "error", "ROUNDEL_TIMELINE": "", "HOROVOD_TIMELINE": ""}
 
 
 def main(mark: str, directory: str) -> None:
@@ -39,16 +39,18 @@ def main(mark: str, directory: str) -> None:
 
 def _fetch_call() -> Call:
     data = sys.stdin.buffer.read()
-    search_path, pickled = pickle.loads(data if "ROUNDEL_ELASTIC" in os.environ else _shared(data))
+    search_path, pickled = pickle.loads(
+        data if "ROUNDEL_ELASTIC" in os.environ else _broadcast(data)
+    )
     sys.path[:1] = [folder for folder in search_path if folder not in sys.path[1:]]
     call: Call = pickle.loads(pickled)
     return call
 
 
-def _shared(data: bytes) -> bytes:
-    """Only rank 0 has a standard input, so the ranks meet once before the function's `init`."""
-    settings = {name: os.environ.get(name) for name in UNOBSERVED}
-    os.environ.update(UNOBSERVED)
+def _broadcast(data: bytes) -> bytes:
+    """Only rank 0 has a standard input, so it broadcasts the call in a session of its own."""
+    settings = {name: os.environ.get(name) for name in QUIET_SETTINGS}
+    os.environ.update(QUIET_SETTINGS)
     try:
         rd.init()
         shared: bytes = rd.broadcast_object(data)

@@ -10,7 +10,7 @@ from roundel import __version__
 from roundel_launcher.cli import horovod_flags, run_flags
 from roundel_launcher.commands import doctor, info, report, run, status, tune
 from roundel_launcher.common.errors import LaunchError
-from roundel_launcher.driver.output import hold_standard_descriptors, tell
+from roundel_launcher.common.text import log
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     report.define(commands.add_parser("report", help="explain recorder dumps or a timeline"))
     tune.define(commands.add_parser("tune", help="measure the algorithms, and write a tuning file"))
     info.define(commands.add_parser("info", help="show the version, backends and settings"))
-    return _serve(parser, lambda: run_flags.mark_program(_words(arguments)))
+    return _dispatch(parser, lambda: run_flags.mark_program(_words(arguments)))
 
 
 def horovodrun(arguments: Sequence[str] | None = None) -> int:
@@ -34,27 +34,38 @@ def horovodrun(arguments: Sequence[str] | None = None) -> int:
     run.define(parser)
     parser.set_defaults(is_for_torch=False)
     horovod_flags.relax_start_timeout(parser)
-    return _serve(parser, lambda: run_flags.mark_program(["run", *_words(arguments)])[1:])
+    return _dispatch(parser, lambda: run_flags.mark_program(["run", *_words(arguments)])[1:])
+
+
+def _hold_standard_descriptors() -> None:
+    """A closed one must go on refusing writes, and not be reused for the next file or socket."""
+    for descriptor in range(3):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
+    if sys.stderr is None:  # print would take standard output in its place.
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
 
 
 def _words(arguments: Sequence[str] | None) -> Sequence[str]:
     return sys.argv[1:] if arguments is None else arguments
 
 
-def _serve(parser: argparse.ArgumentParser, words: Callable[[], list[str]]) -> int:
-    hold_standard_descriptors()
+def _dispatch(parser: argparse.ArgumentParser, words: Callable[[], list[str]]) -> int:
+    _hold_standard_descriptors()
     try:
         options = parser.parse_args(words())
-        outcome: int = options.handler(options)
+        status_code: int = options.handler(options)
         if sys.stdout is not None:
             sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has seen enough. Python would complain again as it flushes at exit.
+        # The reader has gone, and Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except LaunchError as error:
-        tell(str(error))
+        log(str(error))
         return error.status
-    return outcome
+    return status_code

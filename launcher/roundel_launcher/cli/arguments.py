@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from roundel_launcher.common import typed
 from roundel_launcher.common.errors import LaunchError
+from roundel_launcher.common.text import suggestion
 
 # A parser, or one of its groups.
 Flags = argparse._ActionsContainer
@@ -24,7 +24,7 @@ class Show(argparse.Action):
 
 
 def checked(convert: Callable[[str], Value]) -> Callable[[str], Value]:
-    """A flag's type, whose ValueError the user sees."""
+    """Wrap a flag's converter, so that the user sees the text of its ValueError."""
 
     def call(text: str) -> Value:
         try:
@@ -62,7 +62,7 @@ def mark_program(
         word = rest.pop(0)
         if rest and (joined := f"{word}={rest[0].lower()}") in actions:
             word, rest = joined, rest[1:]
-        if word in actions or (word[:2] in actions and not _meant(word, shortenable)):
+        if word in actions or (word[:2] in actions and not _matches(word, shortenable)):
             flag, attached = word, ""  # With -p2222, the value is part of it.
         else:
             start, equals, value = word.partition("=")
@@ -79,17 +79,17 @@ def _value_count(action: argparse.Action) -> int:
     return action.nargs if isinstance(action.nargs, int) else 1
 
 
-def _meant(word: str, shortenable: Sequence[str]) -> list[str]:
+def _matches(word: str, shortenable: Sequence[str]) -> list[str]:
     return [flag for flag in shortenable if flag.startswith(word.partition("=")[0])]
 
 
 def _completed(start: str, actions: dict[str, argparse.Action], shortenable: Sequence[str]) -> str:
     if start in actions:
         return start
-    meant = _meant(start, shortenable)
-    if len({actions[flag] for flag in meant}) == 1:
-        return meant[0]
-    hint = f"; it could be {' or '.join(meant[:6])}" if meant else typed.suggestion(start, actions)
+    matches = _matches(start, shortenable)
+    if len({actions[flag] for flag in matches}) == 1:
+        return matches[0]
+    hint = f"; it could be {' or '.join(matches[:6])}" if matches else suggestion(start, actions)
     raise LaunchError(f"there is no flag {start}{hint}")
 
 

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import yaml
 
-from roundel_launcher.cli.horovod_options import KNOBS, NO, YES, Knob
-from roundel_launcher.common import typed
+from roundel_launcher.cli.horovod_options import NO, OPTIONS, YES, Option
 from roundel_launcher.common.errors import LaunchError
-from roundel_launcher.driver.output import tell
+from roundel_launcher.common.text import log, read_text, suggestion
 
-KEYS = {knob.key: knob for knob in KNOBS}
+KEYS = {option.key: option for option in OPTIONS}
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 
@@ -17,10 +16,10 @@ def read(path: str) -> dict[str, str]:
     """The HOROVOD_ variables that it sets. As in Horovod, an unknown key is no error."""
     variables = {}
     for key, value in _entries(path):
-        if (knob := KEYS.get(key)) is None:
-            tell(f"warning: {path}: {key[:80]!r} is unknown, and ignored{_suggestion(key)}")
+        if (option := KEYS.get(key)) is None:
+            log(f"warning: {path}: {key[:80]!r} is unknown, and ignored{_suggestion(key)}")
         elif value is not None:
-            variables[knob.variable] = _converted(knob, value, f"{path}: {key}")
+            variables[option.variable] = _converted(option, value, f"{path}: {key}")
     return variables
 
 
@@ -35,7 +34,7 @@ def _entries(path: str) -> Iterator[tuple[str, object]]:
 
 def _load(path: str) -> object:
     try:
-        return yaml.safe_load(typed.read_text(path, "configuration file"))
+        return yaml.safe_load(read_text(path, "configuration file"))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise LaunchError(f"{path}{line}: this is not YAML: {error.problem}") from None
@@ -52,13 +51,13 @@ def _items(mapping: object, where: str) -> list[tuple[str, object]]:
     return [(str(key).strip().lower().replace("-", "_"), value) for key, value in mapping.items()]
 
 
-def _converted(knob: Knob, value: object, where: str) -> str:
+def _converted(option: Option, value: object, where: str) -> str:
     if isinstance(value, list | dict | set) or "\0" in (text := str(value)):
         raise LaunchError(f"{where} must be a single word or number")
-    if knob.is_switch and text.strip().lower() not in NO + YES:
-        tell(f"warning: {where} is {text[:40]!r}, which counts as true; write true or false")
+    if option.is_switch and text.strip().lower() not in NO + YES:
+        log(f"warning: {where} is {text[:40]!r}, which counts as true; write true or false")
     try:
-        return knob.convert(text)
+        return option.convert(text)
     except ValueError as error:
         raise LaunchError(f"{where} is {text[:40]!r}, but it {error}") from None
 
@@ -68,4 +67,4 @@ def _suggestion(key: str) -> str:
     misplaced = [known for known in KEYS if known.endswith(f".{last}")]
     if len(misplaced) == 1:
         return f"; did you mean {misplaced[0]}?"
-    return typed.suggestion(key, [*KEYS, *SECTIONS])
+    return suggestion(key, [*KEYS, *SECTIONS])

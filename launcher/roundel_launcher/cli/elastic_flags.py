@@ -3,29 +3,14 @@
 import argparse
 import math
 import os
-from dataclasses import dataclass
 
 from roundel_launcher.cli.arguments import Flags
-from roundel_launcher.common.errors import MOST_RANKS, LaunchError
+from roundel_launcher.common.errors import LaunchError
+from roundel_launcher.common.hosts import MAX_RANKS
+from roundel_launcher.driver.spec import ElasticSpec
 
-SECONDS_TO_WAIT = 600.0
-LONGEST_COOLDOWN = 3600
-
-
-@dataclass(frozen=True)
-class Elasticity:
-    fewest_ranks: int
-    most_ranks: int
-    # A shell command that prints the hosts. Without one, they are those of a usual job.
-    discovery_script: str | None
-    # For a host that the script prints without a number.
-    slots_per_host: int | None
-    # How many seconds to wait for enough slots.
-    timeout: float
-    # How often the job may change its ranks. None is without limit.
-    reset_limit: int | None
-    # The fewest and the most seconds for which a host that failed is left out, if they are given.
-    cooldown: tuple[int, int] | None
+DEFAULT_TIMEOUT = 600.0
+MAX_COOLDOWN = 3600
 
 
 def define(group: Flags) -> None:
@@ -45,7 +30,7 @@ def define(group: Flags) -> None:
     )
 
 
-def read(options: argparse.Namespace) -> Elasticity | None:
+def read(options: argparse.Namespace) -> ElasticSpec | None:
     """None unless a script or --min-np makes the job elastic. The other flags then mean nothing."""
     script, size = options.host_discovery_script, options.num_proc
     if script is None and options.min_num_proc is None:
@@ -54,18 +39,18 @@ def read(options: argparse.Namespace) -> Elasticity | None:
         raise LaunchError("--host-discovery-script cannot go with -H or --hostfile")
     if script is not None and not script.strip():
         raise LaunchError("--host-discovery-script is empty, but it must be a command")
-    _check("-np", size, 1, MOST_RANKS)
+    _check("-np", size, 1, MAX_RANKS)
     # As in Horovod, 0 ranks or seconds is the default.
     fewest = options.min_num_proc or size
-    most = min(options.max_num_proc or MOST_RANKS, MOST_RANKS)
-    _check("--min-np", fewest, 1, MOST_RANKS)
-    _check("--max-np", most, fewest, MOST_RANKS)
+    most = min(options.max_num_proc or MAX_RANKS, MAX_RANKS)
+    _check("--min-np", fewest, 1, MAX_RANKS)
+    _check("--max-np", most, fewest, MAX_RANKS)
     _check("--slots-per-host", options.slots_per_host, 1)
     _check("--elastic-timeout", options.elastic_timeout, 0)
     _check("--reset-limit", options.reset_limit, 0)
-    return Elasticity(
-        fewest_ranks=fewest,
-        most_ranks=most,
+    return ElasticSpec(
+        min_ranks=fewest,
+        max_ranks=most,
         discovery_script=script,
         slots_per_host=options.slots_per_host,
         timeout=options.elastic_timeout or _timeout_of_environment(),
@@ -77,8 +62,8 @@ def read(options: argparse.Namespace) -> Elasticity | None:
 def _cooldown(ends: list[int] | None) -> tuple[int, int] | None:
     if ends is None:
         return None
-    _check("MIN of --blacklist-cooldown-range", ends[0], 1, LONGEST_COOLDOWN)
-    _check("MAX of --blacklist-cooldown-range", ends[1], ends[0], LONGEST_COOLDOWN)
+    _check("MIN of --blacklist-cooldown-range", ends[0], 1, MAX_COOLDOWN)
+    _check("MAX of --blacklist-cooldown-range", ends[1], ends[0], MAX_COOLDOWN)
     return ends[0], ends[1]
 
 
@@ -89,7 +74,7 @@ def _timeout_of_environment() -> float:
     except ValueError:
         raise LaunchError(f"{name} is {text!r}, but it must be a number of seconds") from None
     _check(name, seconds, 0)
-    return seconds or SECONDS_TO_WAIT
+    return seconds or DEFAULT_TIMEOUT
 
 
 def _check(what: str, value: float | None, low: int, high: float = math.inf) -> None:

@@ -46,89 +46,50 @@ def opposite(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Knob:
+class Option:
     variable: str
     key: str
     # Makes the variable's value, or raises ValueError.
     convert: Callable[[str], str]
-    # Empty where `roundel run` has the flag already. That of a switch has a --no- form too.
-    flag: str = ""
+    # Empty where `roundel run` has the flag already. A switch's flag has a --no- form too.
+    flag: str
 
     @property
     def is_switch(self) -> bool:
         return self.convert in (switch, opposite)
 
 
-_ROWS: list[tuple[str, str, Callable[[str], str], str]] = [
-    ("CONTROLLER", "controller", controller, ""),
-    ("FUSION_THRESHOLD", "params.fusion_threshold_mb", megabytes, "--fusion-threshold-mb"),
-    ("CYCLE_TIME", "params.cycle_time_ms", number, "--cycle-time-ms"),
-    ("CACHE_CAPACITY", "params.cache_capacity", number, ""),
-    (
-        "HIERARCHICAL_ALLREDUCE",
-        "params.hierarchical_allreduce",
-        switch,
-        "--hierarchical-allreduce",
-    ),
-    (
-        "HIERARCHICAL_ALLGATHER",
-        "params.hierarchical_allgather",
-        switch,
-        "--hierarchical-allgather",
-    ),
-    ("TORUS_ALLREDUCE", "params.torus_allreduce", switch, "--torus-allreduce"),
-    ("AUTOTUNE", "autotune.enabled", switch, "--autotune"),
-    ("AUTOTUNE_LOG", "autotune.log_file", str, "--autotune-log-file"),
-    ("AUTOTUNE_WARMUP_SAMPLES", "autotune.warmup_samples", number, "--autotune-warmup-samples"),
-    (
-        "AUTOTUNE_STEPS_PER_SAMPLE",
-        "autotune.steps_per_sample",
-        number,
-        "--autotune-steps-per-sample",
-    ),
-    (
-        "AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
-        "autotune.bayes_opt_max_samples",
-        number,
-        "--autotune-bayes-opt-max-samples",
-    ),
-    (
-        "AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
-        "autotune.gaussian_process_noise",
-        fraction,
-        "--autotune-gaussian-process-noise",
-    ),
-    ("TIMELINE", "timeline.filename", str, "--timeline-filename"),
-    ("TIMELINE_MARK_CYCLES", "timeline.mark_cycles", switch, "--timeline-mark-cycles"),
-    ("STALL_CHECK_DISABLE", "stall_check.enabled", opposite, "--stall-check"),
-    (
-        "STALL_CHECK_TIME_SECONDS",
-        "stall_check.warning_time_seconds",
-        number,
-        "--stall-check-warning-time-seconds",
-    ),
-    (
-        "STALL_SHUTDOWN_TIME_SECONDS",
-        "stall_check.shutdown_time_seconds",
-        number,
-        "--stall-check-shutdown-time-seconds",
-    ),
-    (
-        "MPI_THREADS_DISABLE",
-        "library_options.mpi_threads_disable",
-        switch,
-        "--mpi-threads-disable",
-    ),
-    ("NUM_NCCL_STREAMS", "library_options.num_nccl_streams", number, "--num-nccl-streams"),
-    ("THREAD_AFFINITY", "library_options.thread_affinity", cores, "--thread-affinity"),
-    (
-        "GLOO_TIMEOUT_SECONDS",
-        "library_options.gloo_timeout_seconds",
-        number,
-        "--gloo-timeout-seconds",
-    ),
-    ("LOG_LEVEL", "logging.level", str, ""),
-    ("LOG_HIDE_TIME", "logging.with_timestamp", opposite, ""),
-    ("LOG_HIDE_TIME", "logging.hide_timestamp", switch, "--log-hide-timestamp"),
+def _option(name: str, key: str, convert: Callable[[str], str], flag: str | None = None) -> Option:
+    """By default the flag is spelled as the key, without the section if that is a general one."""
+    words = key.removeprefix("params.").removeprefix("library_options.")
+    default = "--" + words.replace(".", "-").replace("_", "-")
+    return Option(f"HOROVOD_{name}", key, convert, default if flag is None else flag)
+
+
+OPTIONS = [
+    _option("CONTROLLER", "controller", controller, ""),
+    _option("FUSION_THRESHOLD", "params.fusion_threshold_mb", megabytes),
+    _option("CYCLE_TIME", "params.cycle_time_ms", number),
+    _option("CACHE_CAPACITY", "params.cache_capacity", number, ""),
+    _option("HIERARCHICAL_ALLREDUCE", "params.hierarchical_allreduce", switch),
+    _option("HIERARCHICAL_ALLGATHER", "params.hierarchical_allgather", switch),
+    _option("TORUS_ALLREDUCE", "params.torus_allreduce", switch),
+    _option("AUTOTUNE", "autotune.enabled", switch, "--autotune"),
+    _option("AUTOTUNE_LOG", "autotune.log_file", str),
+    _option("AUTOTUNE_WARMUP_SAMPLES", "autotune.warmup_samples", number),
+    _option("AUTOTUNE_STEPS_PER_SAMPLE", "autotune.steps_per_sample", number),
+    _option("AUTOTUNE_BAYES_OPT_MAX_SAMPLES", "autotune.bayes_opt_max_samples", number),
+    _option("AUTOTUNE_GAUSSIAN_PROCESS_NOISE", "autotune.gaussian_process_noise", fraction),
+    _option("TIMELINE", "timeline.filename", str),
+    _option("TIMELINE_MARK_CYCLES", "timeline.mark_cycles", switch),
+    _option("STALL_CHECK_DISABLE", "stall_check.enabled", opposite, "--stall-check"),
+    _option("STALL_CHECK_TIME_SECONDS", "stall_check.warning_time_seconds", number),
+    _option("STALL_SHUTDOWN_TIME_SECONDS", "stall_check.shutdown_time_seconds", number),
+    _option("MPI_THREADS_DISABLE", "library_options.mpi_threads_disable", switch),
+    _option("NUM_NCCL_STREAMS", "library_options.num_nccl_streams", number),
+    _option("THREAD_AFFINITY", "library_options.thread_affinity", cores),
+    _option("GLOO_TIMEOUT_SECONDS", "library_options.gloo_timeout_seconds", number),
+    _option("LOG_LEVEL", "logging.level", str, ""),
+    _option("LOG_HIDE_TIME", "logging.with_timestamp", opposite, ""),
+    _option("LOG_HIDE_TIME", "logging.hide_timestamp", switch, "--log-hide-timestamp"),
 ]
-KNOBS = [Knob(f"HOROVOD_{name}", key, convert, flag) for name, key, convert, flag in _ROWS]

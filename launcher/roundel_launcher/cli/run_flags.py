@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from roundel import _core
-from roundel_launcher.backends.process import Ssh
+from roundel_launcher.backends.base import BackendOptions
 from roundel_launcher.cli import arguments, elastic_flags, horovod_flags
 from roundel_launcher.common import hosts
 from roundel_launcher.common.environment import IDENTITY_VARIABLES
-from roundel_launcher.common.errors import MOST_RANKS, LaunchError
+from roundel_launcher.common.errors import LaunchError
 
 BIND_CHOICES = ("cores", "none")
-# Of the flags for settings, those that horovodrun has too. Only its flags may be cut short.
+# The settings' flags that horovodrun has too. Only horovodrun's flags may be abbreviated.
 SHARED_FLAGS = ("--cache-capacity", "--start-timeout", "--log-level")
-# Its flag is horovodrun's, which takes no value.
+# This setting gets no flag of its own, since horovodrun has one of that name without a value.
 SWITCHED_SETTING = "ROUNDEL_TIMELINE_MARK_CYCLES"
 
 
@@ -36,8 +36,8 @@ def define(parser: argparse.ArgumentParser) -> None:
     elastic_flags.define(elastic)
     arguments.fold_help(parser, [settings, horovod, elastic])
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    theirs = {flag for group in (main, horovod, elastic) for flag in arguments.flags_of(group)}
-    shortenable = sorted({*theirs, *SHARED_FLAGS} - {"--no-mpi"})
+    horovods = {flag for group in (main, horovod, elastic) for flag in arguments.flags_of(group)}
+    shortenable = sorted({*horovods, *SHARED_FLAGS} - {"--no-mpi"})
     parser.set_defaults(shortenable=shortenable, is_for_torch=True)
 
 
@@ -58,8 +58,8 @@ def mark_program(words: Sequence[str]) -> list[str]:
 
 
 def check_size(size: int) -> None:
-    if not 1 <= size <= MOST_RANKS:
-        raise LaunchError(f"-np is {size}, but it must be from 1 to {MOST_RANKS}")
+    if not 1 <= size <= hosts.MAX_RANKS:
+        raise LaunchError(f"-np is {size}, but it must be from 1 to {hosts.MAX_RANKS}")
 
 
 def settings_of(options: argparse.Namespace) -> dict[str, str]:
@@ -76,13 +76,13 @@ def slots_of(options: argparse.Namespace) -> hosts.Slots:
     return {hosts.Host("localhost"): 1 if options.num_proc is None else options.num_proc}
 
 
-def ssh_of(options: argparse.Namespace) -> Ssh:
+def backend_options(options: argparse.Namespace) -> BackendOptions:
     port, key = options.ssh_port, options.ssh_identity_file
     if port is not None and not 1 <= port <= 65535:
         raise LaunchError(f"--ssh-port is {port}, but it must be from 1 to 65535")
     if key is not None and not os.access(os.path.expanduser(key), os.R_OK):
         raise LaunchError(f"cannot read the ssh identity file {key}")
-    return Ssh(port, key)
+    return BackendOptions(port, key)
 
 
 def _define_hosts(group: arguments.Flags, needs_size: bool) -> None:

@@ -1,1 +1,1 @@
-"""What the driver and the agents share: messages, hosts, settings and errors."""
+"""What all parts of the launcher share: hosts, settings, signals, text and errors."""

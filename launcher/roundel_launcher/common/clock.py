@@ -1,19 +1,19 @@
-"""Time as the launcher's limits count it."""
+"""The clock for the launcher's timeouts, and the settings that give them."""
 
 import math
 import time
 
 from roundel import _core
 
-# Whoever keeps a Clock reads it at least this often.
+# A Clock must be read at least this often. A gap over MAX_STEP counts as a suspension.
 TICK = 0.25
-LONGEST_STEP = 1.0
-# Ranks that lose a host get this long to say so, before the launcher acts on the same silence.
+MAX_STEP = 1.0
+# The launcher waits this much longer for a host than the ranks do, so that their errors come first.
 HEAD_START_OF_RANKS = 5.0
 
 
 class Clock:
-    """Stands still while this process is suspended, so that no limit has run out on waking."""
+    """Stands still while this process is suspended, so that no timeout expires on resuming."""
 
     def __init__(self) -> None:
         self._last_read = time.monotonic()
@@ -21,7 +21,7 @@ class Clock:
 
     def now(self) -> float:
         before, self._last_read = self._last_read, time.monotonic()
-        self._seconds += min(self._last_read - before, LONGEST_STEP)
+        self._seconds += min(self._last_read - before, MAX_STEP)
         return self._seconds
 
 
@@ -29,8 +29,8 @@ def grace_period() -> float:
     return _seconds_in("ROUNDEL_GRACE_PERIOD")
 
 
-def longest_silence() -> float:
-    """How long the launcher and a host's agent may hear nothing of each other."""
+def heartbeat_timeout() -> float:
+    """How long the driver and an agent may hear nothing from each other."""
     return peer_timeout() + HEAD_START_OF_RANKS
 
 

@@ -5,22 +5,19 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Iterator
 from pathlib import Path
-
-from roundel_launcher.common.channel import Message
 
 NAME = re.compile(r"\w[\w.-]{0,200}\.rank-\d{1,9}\.json", re.ASCII)
 
 
 def folder() -> Path:
-    """Where this host's ranks dump, as `runtime/journal/dump.cc` has it."""
+    """Where this host's ranks dump, which must match `runtime/diagnostics/dump.cc`."""
     default = Path(os.environ.get("TMPDIR") or "/tmp", f"roundel-{os.environ['ROUNDEL_JOB']}")
     return Path(os.environ.get("ROUNDEL_DUMP_DIR") or default).absolute()
 
 
 def on_this_host() -> list[Path]:
-    """The job's own. A folder that the user has named may hold other jobs' too."""
+    """This job's dumps. A folder that the user has named may hold other jobs' too."""
     start = os.environ["ROUNDEL_JOB"] if _is_named() else ""
     with contextlib.suppress(OSError):
         _check_owner()
@@ -29,25 +26,16 @@ def on_this_host() -> list[Path]:
     return []
 
 
-def read_new(sent: dict[str, int]) -> Iterator[Message]:
-    """The dumps that have changed since the times in `sent`, which it brings up to date."""
-    for path in on_this_host():
-        with contextlib.suppress(OSError):
-            if sent.get(path.name) != (time := path.stat().st_mtime_ns):
-                sent[path.name] = time
-                yield {"name": path.name, "time": time, "data": path.read_bytes()}
-
-
-def keep(name: str, time: int, data: bytes) -> None:
+def store(name: str, mtime_ns: int, data: bytes) -> None:
     """Write another host's dump, unless a shared file system has it here already."""
     if not NAME.fullmatch(name):
         return
     folder().mkdir(0o777 if _is_named() else 0o700, parents=True, exist_ok=True)
     _check_owner()
-    if not (path := folder() / name).exists() or path.stat().st_mtime_ns < time:
-        (draft := path.with_suffix(f".{threading.get_native_id()}")).write_bytes(data)
-        os.utime(draft, ns=(time, time))
-        draft.replace(path)
+    if not (path := folder() / name).exists() or path.stat().st_mtime_ns < mtime_ns:
+        (temporary := path.with_suffix(f".{threading.get_native_id()}")).write_bytes(data)
+        os.utime(temporary, ns=(mtime_ns, mtime_ns))
+        temporary.replace(path)
 
 
 def _is_named() -> bool:

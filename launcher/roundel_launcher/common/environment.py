@@ -15,16 +15,16 @@ IDENTITY_VARIABLES = (
     *("ROUNDEL_SECRET", "ROUNDEL_SECRET_FILE", "ROUNDEL_LAUNCHER"),
     *("ROUNDEL_ELASTIC", "ROUNDEL_SLOT", "ROUNDEL_JOB"),
 )
-HOROVOD_SEAT = """
+HOROVOD_RANK_VARIABLES = """
     HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE HOROVOD_CROSS_RANK
     HOROVOD_CROSS_SIZE HOROVOD_HOSTNAME HOROVOD_GLOO_RENDEZVOUS_ADDR HOROVOD_GLOO_RENDEZVOUS_PORT
 """
 # From a torchrun around this launcher. With them, ranks would look for its store.
-TORCHRUN_SIGNS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")
+TORCHRUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")
 # horovodrun has their flags too, and takes whole numbers that are out of Roundel's range.
 LENIENT_SETTINGS = ("ROUNDEL_CACHE_CAPACITY", "ROUNDEL_START_TIMEOUT")
-# The launcher reads them itself, by these names.
-OWN_SETTINGS = ("ROUNDEL_IFACE", "ROUNDEL_START_TIMEOUT")
+# The launcher reads these from the environment, so their HOROVOD_ twins are copied into them.
+LAUNCHER_SETTINGS = ("ROUNDEL_IFACE", "ROUNDEL_START_TIMEOUT")
 # What describes this machine, this login or this process's place in another job.
 HOST_SPECIFIC = """
     HOME USER LOGNAME SHELL MAIL HOST HOSTNAME TMPDIR OLDPWD SHLVL _ BASH_FUNC_* SSH_* KRB5CCNAME
@@ -37,7 +37,7 @@ def prepare(flags: dict[str, str]) -> None:
     """Put the flags' values into this process's environment, and check all settings."""
     undo_locale_coercion()
     os.environ.update(flags)
-    for name in (*IDENTITY_VARIABLES, *HOROVOD_SEAT.split(), *TORCHRUN_SIGNS):
+    for name in (*IDENTITY_VARIABLES, *HOROVOD_RANK_VARIABLES.split(), *TORCHRUN_VARIABLES):
         os.environ.pop(name, None)
     _reconcile_with_horovod(flags)
     for setting in _core.settings():
@@ -47,7 +47,7 @@ def prepare(flags: dict[str, str]) -> None:
     os.environ["PWD"] = _working_directory()
 
 
-def name_job() -> None:
+def set_job_id() -> None:
     """Give the job its id, which is new even inside another job."""
     os.environ["ROUNDEL_JOB"] = secrets.token_hex(4)
 
@@ -65,7 +65,7 @@ def parse(block: bytes) -> dict[str, str]:
 
 
 def undo_locale_coercion() -> None:
-    """In the C locale, Python sets LC_CTYPE as it starts. A rank in another language would mind."""
+    """In the C locale, Python sets LC_CTYPE as it starts. The ranks must not inherit that."""
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
         given = parse(Path("/proc/self/environ").read_bytes()).get("LC_CTYPE")
         del os.environ["LC_CTYPE"]
@@ -92,17 +92,17 @@ def thread_counts(cores: int, ranks: int) -> dict[str, str]:
     return dict.fromkeys(THREAD_VARIABLES, str(max(1, cores // ranks)))
 
 
-def meeting(size: int, rendezvous: str) -> dict[str, str]:
-    """How the ranks of a new job find each other without MPI."""
+def rendezvous(size: int, address: str = "") -> dict[str, str]:
+    """How ranks find each other without MPI. On one host they need no address, only a name."""
     return {
         "ROUNDEL_SIZE": str(size),
-        "ROUNDEL_RENDEZVOUS": rendezvous,
+        "ROUNDEL_RENDEZVOUS": address or secrets.token_hex(16),
         "ROUNDEL_SECRET": secrets.token_hex(16),
     }
 
 
 def _reconcile_with_horovod(flags: dict[str, str]) -> None:
-    """Horovod's variables stay what they are, so that a program can still change them."""
+    """Horovod's variables are not converted here, so that a program can still change them."""
     for setting in _core.settings():
         name = setting.name
         if setting.problem and name in LENIENT_SETTINGS and flags.get(name, "").isdecimal():
@@ -110,12 +110,12 @@ def _reconcile_with_horovod(flags: dict[str, str]) -> None:
     for variable in _core.horovod_variables():
         if variable.gives and variable.name in flags and variable.setting not in flags:
             os.environ.pop(variable.setting, None)  # A flag beats a variable.
-        if variable.gives and variable.setting in OWN_SETTINGS:
+        if variable.gives and variable.setting in LAUNCHER_SETTINGS:
             os.environ[variable.setting] = os.environ.get(variable.setting) or variable.gives
 
 
 def _working_directory() -> str:
-    """As the user knows it: where a link or an automounter leads may differ between hosts."""
+    """With links unresolved, since a link or an automounter may lead elsewhere on other hosts."""
     with contextlib.suppress(OSError):
         if os.path.isabs(known := os.environ.get("PWD", "")) and os.path.samefile(known, "."):
             return known

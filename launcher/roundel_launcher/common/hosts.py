@@ -4,16 +4,13 @@ import contextlib
 import dataclasses
 import ipaddress
 import re
-import socket
-from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from roundel_launcher.common.errors import LaunchError
-from roundel_launcher.common.interfaces import own_addresses
-from roundel_launcher.common.text import counted
-from roundel_launcher.common.typed import read_text
+from roundel_launcher.common.text import counted, read_text
 
+MAX_RANKS = 1024
 # Neither can start with "-", so ssh never takes one for an option.
 NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 USER = re.compile(r"\w[\w.@-]{0,252}", re.ASCII)
@@ -35,28 +32,8 @@ class Host:
     def __str__(self) -> str:
         return f"{self.user}@{self.name}" if self.user else self.name
 
-    def is_this_one(self) -> bool:
-        """Whether it needs no ssh. A user or port of its own may well lead to another place."""
-        if self.user or self.port:
-            return False
-        if self.name in ("localhost", socket.gethostname()):
-            return True
-        try:
-            found = socket.getaddrinfo(self.name, None)
-        except (OSError, UnicodeError):
-            return False  # It may be an alias that only ssh knows.
-        own = {address.ip for address in own_addresses()}
-        return any(ip in own or ip.startswith("127.") for ip in (str(i[4][0]) for i in found))
-
 
 Slots = dict[Host, int]
-
-
-def remote_among(hosts: Collection[Host]) -> set[Host]:
-    """Those that need ssh."""
-    with ThreadPoolExecutor(32) as pool:  # A name may be slow to resolve.
-        is_here = pool.map(Host.is_this_one, hosts)
-    return {host for host, own in zip(hosts, is_here, strict=True) if not own}
 
 
 def parse_list(text: str) -> Slots:

@@ -1,6 +1,7 @@
 """This host's network addresses, and which of them ROUNDEL_IFACE allows."""
 
 import ipaddress
+import os
 from dataclasses import dataclass
 
 from roundel import _core
@@ -24,11 +25,15 @@ class Address:
 
 
 def own_addresses() -> list[Address]:
-    """Those of interfaces that are up, less the IPv6 ones that mean nothing without a link."""
+    """Those of interfaces that are up, except link-local IPv6 addresses."""
     return [Address(one.name, one.address, one.prefix, one.megabits) for one in _core.interfaces()]
 
 
-def preference(address: Address, wish: str) -> int | None:
-    """The address's place in a value of ROUNDEL_IFACE, or None if that rules it out."""
-    place = _core.interface_preference(address.interface, address.ip, wish.strip())
+def iface() -> str:
+    return os.environ.get("ROUNDEL_IFACE", "")
+
+
+def preference(address: Address, allowed: str) -> int | None:
+    """The address's position in `allowed`, a value of ROUNDEL_IFACE. None if it is ruled out."""
+    place = _core.interface_preference(address.interface, address.ip, allowed.strip())
     return place if place >= 0 else None

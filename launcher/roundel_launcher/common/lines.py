@@ -1,32 +1,31 @@
-"""Cuts a stream into lines, in time that is linear in its length however it arrives."""
+"""Cuts output into lines."""
 
-LONGEST_LINE = 1 << 20
+import queue
+import threading
+from collections.abc import Iterable
 
-
-class Lines:
-    """Keeps every byte but the newlines."""
-
-    def __init__(self) -> None:
-        self.unfinished = bytearray()
-
-    def add(self, data: bytes) -> list[bytes]:
-        """Return the lines that it completes."""
-        *lines, rest = data.split(b"\n")
-        if lines:
-            lines[0] = self.take() + lines[0]
-        self.unfinished += rest
-        return lines
-
-    def take(self) -> bytes:
-        line = bytes(self.unfinished)
-        self.unfinished.clear()
-        return line
+MAX_LINE_BYTES = 1 << 20
 
 
-class ShownLines:
+def read_in_background(*pipes: Iterable[bytes]) -> queue.SimpleQueue[tuple[int, bytes]]:
+    """A queue that gets each line with the index of its pipe, and b"" at the end of each pipe."""
+    lines: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
+
+    def read(index: int) -> None:
+        for line in pipes[index]:
+            lines.put((index, line))
+        lines.put((index, b""))
+
+    for index in range(len(pipes)):
+        threading.Thread(target=read, args=[index], daemon=True).start()
+    return lines
+
+
+class TerminalLines:
     """Text that follows a carriage return begins the line anew, as a progress bar's states do.
 
     A state that is overwritten becomes a line of its own if `keeps_states`, and is dropped if not.
+    The time taken is linear in the length of the stream, however it is cut into pieces.
     """
 
     def __init__(self, keeps_states: bool) -> None:
@@ -46,7 +45,7 @@ class ShownLines:
                 self._has_returned = False
             lines.append(piece)
         self._extend(rest, lines)
-        if len(self.unfinished) > LONGEST_LINE:
+        if len(self.unfinished) > MAX_LINE_BYTES:
             lines.append(self._take())
         return lines
 

@@ -1,4 +1,4 @@
-"""The signals that concern a job, and how they are caught or kept away."""
+"""The signals that concern a job, and how they are caught or blocked."""
 
 import contextlib
 import signal
@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 # What a scheduler sends before it takes the machine away.
 PREEMPTION = frozenset({signal.SIGTERM, signal.SIGUSR1})
-ENDING = PREEMPTION | {signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
+TERMINATION = PREEMPTION | {signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
 JOB_CONTROL = frozenset({signal.SIGTSTP, signal.SIGCONT})
 
 
 @contextlib.contextmanager
 def caught(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[None]:
-    """Have the signals reported, in place of their usual effect."""
+    """Call `handler` for these signals, in place of their usual effect."""
     with contextlib.ExitStack() as cleanup:
         for number in numbers:
             if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
@@ -23,8 +23,8 @@ def caught(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[N
 
 
 @contextlib.contextmanager
-def children_shielded(numbers: Iterable[int] = PREEMPTION) -> Iterator[None]:
-    """Programs started meanwhile outlast a scheduler that signals every process of the job."""
+def blocked(numbers: Iterable[int] = PREEMPTION) -> Iterator[None]:
+    """Programs started meanwhile inherit the mask, and so survive a signal to every process."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield

@@ -1,184 +1,237 @@
-"""Decides when a job ends and how, on all its hosts together."""
+"""Runs a job, and decides when and how it ends.
 
+By itself it runs one generation of ranks, which the first failure ends. `ElasticDriver` adds
+further generations.
+"""
+
+import dataclasses
 import enum
+import functools
 import math
 import os
 import shlex
 import signal
+import socket
 from collections.abc import Callable
 
+from roundel_launcher.agent import messages as m
+from roundel_launcher.agent import mpirun
+from roundel_launcher.agent.relay import Sink
 from roundel_launcher.common import dumps, signals
-from roundel_launcher.common.channel import Message
-from roundel_launcher.common.clock import Clock, grace_period, longest_silence
-from roundel_launcher.driver import summary
-from roundel_launcher.driver.result import Fate, Fates, Mishap
-from roundel_launcher.driver.stage import Stage
+from roundel_launcher.common.clock import Clock, grace_period, heartbeat_timeout
+from roundel_launcher.common.hosts import Host
+from roundel_launcher.common.lines import TerminalLines
+from roundel_launcher.driver import startup, summary
+from roundel_launcher.driver.output import Printer
+from roundel_launcher.driver.pool import AgentPool
+from roundel_launcher.driver.result import NodeFailure, RankResult, RunResult
+from roundel_launcher.driver.spec import JobSpec
 
-# After a failure, ranks get SIGTERM and then SIGKILL. Each comes once they have all been idle for
-# this long, or else after the grace period.
-SECONDS_BEFORE_SIGTERM = 3.0
-SECONDS_BEFORE_SIGKILL = 3.0
-# A rank that uses Roundel has been given an error, and may be saving to a store that is slow.
-SECONDS_FOR_A_SURVIVOR = 10.0
-# MPI may notice a lost host sooner than the launcher does.
-SECONDS_TO_HEAR_OF_A_HOST = 0.5
-# For MPI's launcher to exit, and for a host to answer, once the ranks are gone.
-SECONDS_TO_FINISH = 3.0
-SECONDS_TO_SUSPEND = 2.0
-# A job that has run for this long says its id. A quick command stays quiet, above all in a script.
-SECONDS_TO_ID_ON_A_TERMINAL = 5.0
-SECONDS_TO_ID_IN_A_LOG = 60.0
+# All times are in seconds. After a failure, ranks get SIGTERM and then SIGKILL. Each comes once
+# they have all been idle for this long, or else after the grace period.
+SIGTERM_DELAY = 3.0
+SIGKILL_DELAY = 3.0
+# A rank that has called `init` has been given an error, and may be saving to a slow store.
+SIGTERM_DELAY_AFTER_INIT = 10.0
+# MPI may notice a lost host this much sooner than the driver does.
+HOST_LOSS_DELAY = 0.5
+# For mpirun to exit, and for a host to answer, once the ranks are gone.
+FINISH_TIMEOUT = 3.0
+SUSPEND_TIMEOUT = 2.0
+# A job that has run for this long prints its id. A quick command stays quiet.
+ID_DELAY_ON_TERMINAL = 5.0
+ID_DELAY_IN_LOG = 60.0
 
 
 class Phase(enum.Enum):
     RUNNING = enum.auto()
-    FAILING = enum.auto()  # A failure has begun the end.
-    STOPPING = enum.auto()  # A signal has.
-    FINISHING = enum.auto()  # What is left is being killed.
+    FAILING = enum.auto()  # The job is ending because of a failure.
+    STOPPING = enum.auto()  # The job is ending because of a signal.
+    FINISHING = enum.auto()  # The agents are killing what is left.
 
 
-class Conductor:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self._fates = Fates(stage.places)
+class Driver:
+    def __init__(self, job: JobSpec, printer: Printer) -> None:
+        self._job = job
+        self._printer = printer
+        self._pool = AgentPool(job.backend_options, self._open_sink)
+        self._result = RunResult({})
         self._clock = Clock()
         self._grace = grace_period()
-        self._patience = longest_silence()
+        self._heartbeat_timeout = heartbeat_timeout()
         self._phase = Phase.RUNNING
-        # What is to be done when, unless the phase changes first.
-        self._agenda: dict[Callable[[], None], float] = {}
-        # The action that busy ranks put off: by how long each time, and until when at the latest.
+        # When each action is due. A change of phase cancels them all.
+        self._timers: dict[Callable[[], None], float] = {}
+        # The action that busy ranks postpone, by how long each time, and until when at the latest.
         self._when_idle: tuple[Callable[[], None], float, float] | None = None
-        # The signal that ends the job, and whether one came at all.
+        # The signal that ends the job. Unless `_is_interrupted`, the driver chose it itself.
         self._stop_signal: int | None = None
         self._is_interrupted = False
         self._has_a_rank_ended = False
-        self._has_mpi_quit = False
         self._is_abandoned = False
-        self._unsuspended: set[str] | None = None
-        # Why some host's dumps could not be written here.
-        self._dump_problem = ""
+        # While the job is suspended, the hosts that have not confirmed it.
+        self._suspending: set[Host] | None = None
+        self._specs: dict[Host, m.WorkerSpec] = {}
+        self._mpi_nodes: list[mpirun.Node] = []
+        self._has_mpi_quit = False
+        # Set once mpirun could only complain of what the summary explains.
+        self._is_mpirun_muted = False
 
     def run(self) -> int:
-        """Return the job's exit status, once every host is done."""
-        stage = self._stage
-        stage.printer.on_error = lambda: stage.post("output failed")
-        seconds = SECONDS_TO_ID_ON_A_TERMINAL if os.isatty(2) else SECONDS_TO_ID_IN_A_LOG
-        self._plan(self._say_id, seconds)
-        numbers = signals.ENDING | signals.JOB_CONTROL
-        with signals.caught(numbers, lambda number: stage.post("signal", number=number)):
-            stage.start()
-            while stage.running and not self._is_abandoned:
-                if event := stage.next_event(self._patience):
-                    self._handle(event)
-                now = self._clock.now()
-                if due := [action for action, time in self._agenda.items() if time <= now]:
-                    del self._agenda[due[0]]
-                    due[0]()
-        return self._conclude()
+        """Returns the job's exit status, once every host is done."""
+        with self._pool as pool:
+            self._prepare()
+            self._printer.on_error = lambda: pool.post(self._on_output_failure)
+            delay = ID_DELAY_ON_TERMINAL if os.isatty(2) else ID_DELAY_IN_LOG
+            self._schedule(self._print_id, delay)
+            numbers = signals.TERMINATION | signals.JOB_CONTROL
+            with signals.caught(numbers, lambda number: pool.post(lambda: self._on_signal(number))):
+                self._start()
+                while self._is_active() and not self._is_abandoned:
+                    if event := pool.next_event(self._heartbeat_timeout):
+                        self._handle(*event)
+                    now = self._clock.now()
+                    if due := [action for action, time in self._timers.items() if time <= now]:
+                        del self._timers[due[0]]
+                        due[0]()
+            return self._conclude()
 
-    def _say_id(self) -> None:
+    def _prepare(self) -> None:
+        self._specs, self._mpi_nodes = startup.prepare(self._job, self._pool)
+        self._result = RunResult(
+            {rank: self._name(host) for host, spec in self._specs.items() for rank in spec.ranks}
+        )
+
+    def _start(self) -> None:
+        """Under MPI, the other hosts start when mpirun prints the commands for their daemons."""
+        hosts = list(self._specs)
+        for host in hosts[:1] if self._mpi_nodes else hosts:
+            self._pool.start(host, self._specs[host])
+        self._pool.forward_input(hosts[0])
+
+    def _start_daemon(self, daemon: mpirun.Daemon) -> None:
+        host, spec = list(self._specs.items())[daemon.node]
+        if host not in self._pool.running:
+            self._pool.start(host, dataclasses.replace(spec, mpirun=daemon.command))
+
+    def _is_active(self) -> bool:
+        return bool(self._pool.running)
+
+    def _name(self, host: Host) -> str:
+        return socket.gethostname() if self._job.backend_options.in_process else str(host)
+
+    def _open_sink(self, worker: int | None, stream: str) -> Sink:
+        show, mpi = self._printer.open(worker, stream), self._job.mpi
+        lines = TerminalLines(keeps_states=True)
+
+        def filter_mpirun(data: bytes) -> None:
+            for line in lines.add(data or b"\n" * bool(lines.unfinished)):
+                if mpi and (daemon := mpi.daemon(self._mpi_nodes, os.fsdecode(line))):
+                    self._pool.post(functools.partial(self._start_daemon, daemon))
+                elif not self._is_mpirun_muted and not mpirun.is_noise(line):
+                    show(mpirun.with_real_names(line, list(map(str, self._specs))) + b"\n")
+
+        return filter_mpirun if worker is None else show
+
+    def _print_id(self) -> None:
         job = os.environ["ROUNDEL_JOB"]
         line = f"this is job {job}; `roundel status {job}` shows what its ranks are doing"
-        self._stage.say(summary.of_lines([line]), 0)
+        self._printer.log([line], timeout=0)
 
-    def _handle(self, event: Message) -> None:
-        match event["kind"]:
-            case "signal":
-                self._on_signal(event["number"], is_relayed="host" in event)
-            case "output failed":
-                self._on_output_failure()
-            case "dump copy failed":
-                self._dump_problem = event["text"]
-            case "suspended" if self._unsuspended is not None:
-                self._unsuspended.discard(event["host"])
-                if not self._unsuspended:
-                    self._plan(self._sleep, 0)
-            case "problem" | "gone":
-                self._on_mishap(event["host"], event["text"], event["status"], event["kind"])
-            case "busy" if self._when_idle:
+    def _handle(self, host: Host, event: m.Message) -> None:
+        match event:
+            case m.Signalled(number):
+                self._on_signal(number, is_from_agent=True)
+            case m.Suspended() if self._suspending is not None:
+                self._suspending.discard(host)
+                if not self._suspending:
+                    self._schedule(self._stop_self, 0)
+            case m.HostError(text, status):
+                self._on_node_failure(host, text, status, isinstance(event, m.Disconnected))
+            case m.Busy() if self._when_idle:
                 action, seconds, latest = self._when_idle
-                if action in self._agenda:
-                    self._agenda[action] = min(self._clock.now() + seconds, latest)
-            case "stubs killed":
+                if action in self._timers:
+                    self._timers[action] = min(self._clock.now() + seconds, latest)
+            case m.StubsKilled():
                 self._on_mpi_quit()
                 self._fail()
-                self._plan(self._obey_mpi, SECONDS_TO_HEAR_OF_A_HOST)
-            case "starter exited":
-                self._on_starter_exit(event["host"], event["code"])
-            case _ if "rank" in event and self._phase is not Phase.FINISHING:
-                self._fates.record(event, self._clock.now())
-                if event["kind"] == "exited":
-                    self._on_exit(self._fates.of[event["rank"]])
-        if event["kind"] in ("exited", "stopped", "lost", "starter exited", "gone", "problem"):
-            self._review()
+                self._schedule(self._terminate_for_mpi, HOST_LOSS_DELAY)
+            case m.MpirunExited(code):
+                self._on_mpirun_exit(host, code)
+            case m.WorkerEvent(worker) if self._phase is not Phase.FINISHING:
+                self._result.record(event, self._clock.now())
+                if isinstance(event, m.Exited):
+                    self._on_exit(self._result.ranks[worker])
+        if isinstance(event, m.Exited | m.Stopped | m.PeerLost | m.MpirunExited | m.HostError):
+            self._finish_if_over()
 
-    def _on_exit(self, fate: Fate) -> None:
-        if fate.code and fate.own_rank is not None:
-            self._stage.order("announce", rank=fate.own_rank, pid=fate.pid, text=fate.exit_text())
+    def _on_exit(self, rank: RankResult) -> None:
+        self._announce_exit(rank)
         if not self._has_a_rank_ended:
             self._has_a_rank_ended = True
-            text = f"{fate} {fate.exit_text()}"
-            self._stage.order("absent", size=len(self._fates.of), rank=fate.rank, text=text)
-        if fate.code != 0:
+            header = f"absent {len(self._result.ranks)} {rank.rank}"
+            self._pool.broadcast(m.Notify(header, f"{rank} {rank.exit_text()}"))
+        if rank.code != 0:
             self._fail()
         elif self._phase is Phase.RUNNING:
-            self._plan(lambda: self._release(fate), SECONDS_BEFORE_SIGTERM)
+            self._schedule(lambda: self._release_stub(rank), SIGTERM_DELAY)
 
-    def _release(self, fate: Fate) -> None:
-        """If it skipped MPI_Init or MPI_Finalize, MPI ends the others when it hears of this."""
-        if self._fates.witnesses() and self._clock.now() < fate.ended_at + self._grace:
-            self._plan(lambda: self._release(fate), SECONDS_BEFORE_SIGTERM)  # They may be saving.
+    def _announce_exit(self, rank: RankResult) -> None:
+        if rank.code and rank.runtime_rank is not None:
+            header = f"ended {rank.runtime_rank} {rank.pid}"
+            self._pool.broadcast(m.Notify(header, rank.exit_text()))
+
+    def _release_stub(self, rank: RankResult) -> None:
+        """If the rank skipped MPI_Init or MPI_Finalize, MPI then ends the others."""
+        if self._result.accusers() and self._clock.now() < rank.ended_at + self._grace:
+            self._schedule(lambda: self._release_stub(rank), SIGTERM_DELAY)  # They may be saving.
             return
-        fate.released_at = self._clock.now()
-        self._stage.order("release", rank=fate.rank)
+        rank.released_at = self._clock.now()
+        self._pool.broadcast(m.ReleaseStub(rank.rank))
 
-    def _obey_mpi(self) -> None:
-        """After MPI_Abort the ranks may spin in MPI for ever, which only looks like work."""
-        if self._phase is not Phase.FINISHING and not self._fates.lost_hosts():
-            self._stage.order("signal", number=signal.SIGTERM, spares_helpers=False)
-            self._hurry()
+    def _terminate_for_mpi(self) -> None:
+        """After MPI_Abort the ranks may spin in MPI for ever, so being busy earns them no time."""
+        if self._phase is not Phase.FINISHING and not self._result.lost_hosts():
+            self._pool.broadcast(m.SendSignal(signal.SIGTERM))
+            self._kill_soon()
 
-    def _on_mpi_quit(self, is_by_choice: bool = True) -> None:
+    def _on_mpi_quit(self, is_deliberate: bool = True) -> None:
         self._has_mpi_quit = True
-        if is_by_choice and self._phase is Phase.RUNNING:
-            self._fates.record_mpi_quit(self._clock.now())
+        if is_deliberate and self._phase is Phase.RUNNING:
+            self._result.record_mpi_quit(self._clock.now())
 
-    def _on_starter_exit(self, host: str, code: int) -> None:
-        self._on_mpi_quit(is_by_choice=code > 0)
-        is_expected = self._phase is Phase.FINISHING and self._stage.is_mpi_muted
-        has_no_rank = all(fate.pid is None for fate in self._fates.of.values())
-        if not is_expected and (code or has_no_rank):
+    def _on_mpirun_exit(self, host: Host, code: int) -> None:
+        self._on_mpi_quit(is_deliberate=code > 0)
+        has_no_rank = all(rank.pid is None for rank in self._result.ranks.values())
+        if not self._is_mpirun_muted and (code or has_no_rank):
             text = f"MPI's launcher {signals.describe_exit(code)}"
-            self._on_mishap(host, text, signals.shell_status(code), "starter exited")
+            self._on_node_failure(host, text, signals.shell_status(code), is_lost=False)
 
-    def _on_mishap(self, host: str, text: str, status: int, kind: str) -> None:
-        self._fates.mishaps.append(Mishap(host, text, status, self._clock.now(), kind == "gone"))
+    def _on_node_failure(self, host: Host, text: str, status: int, is_lost: bool) -> None:
+        failure = NodeFailure(self._name(host), text, status, self._clock.now(), is_lost)
+        self._result.node_failures.append(failure)
         self._fail()
 
-    def _review(self) -> None:
-        """End a job in which nothing is left that could do any good."""
-        running = self._fates.running()
-        if self._phase is Phase.STOPPING or self._has_mpi_quit or self._fates.mishaps:
-            running = [fate for fate in running if fate.pid is not None]
+    def _finish_if_over(self) -> None:
+        """The job is over when no rank is left, or only stopped ones that the others have lost."""
+        running = self._result.running()
+        if self._phase is Phase.STOPPING or self._has_mpi_quit or self._result.node_failures:
+            running = [rank for rank in running if rank.pid is not None]
         if not running:
             self._finish()
-        elif all(fate.is_stopped for fate in running) and self._are_all_blamed(running):
-            self._plan(self._finish, 0 if self._phase is Phase.FAILING else SECONDS_BEFORE_SIGTERM)
+        elif all(r.is_stopped for r in running) and self._result.accusers().keys() >= {*running}:
+            self._schedule(self._finish, 0 if self._phase is Phase.FAILING else SIGTERM_DELAY)
         elif self._phase is Phase.RUNNING:
-            self._agenda.pop(self._finish, None)
-
-    def _are_all_blamed(self, fates: list[Fate]) -> bool:
-        return self._fates.witnesses().keys() >= set(fates)
+            self._timers.pop(self._finish, None)
 
     def _on_output_failure(self) -> None:
-        """The job ends as `cat` would, but a full disk under the log leaves it time to save."""
-        if isinstance(self._stage.printer.error, BrokenPipeError):
-            self._on_signal(signal.SIGPIPE, is_relayed=False)
+        """A closed pipe ends the job as it would `cat`. A full disk leaves it time to save."""
+        if isinstance(self._printer.error, BrokenPipeError):
+            self._on_signal(signal.SIGPIPE)
         elif self._phase is Phase.RUNNING:
             self._stop(signal.SIGTERM)
 
-    def _on_signal(self, number: int, is_relayed: bool) -> None:
+    def _on_signal(self, number: int, is_from_agent: bool = False) -> None:
         if number == signal.SIGTSTP:
             self._suspend()
         elif number == signal.SIGCONT:
@@ -187,128 +240,124 @@ class Conductor:
             self._is_interrupted = True
             self._stop(number)
         elif number == signal.SIGTERM and self._stop_signal == signal.SIGUSR1:
-            self._stage.order("signal", number=number, spares_helpers=True)
-        elif number not in (*signals.PREEMPTION, signal.SIGPIPE) and not is_relayed:
-            self._finish()  # The user has lost patience. A scheduler only repeats itself.
+            self._pool.broadcast(m.SendSignal(number, is_preemption=True))
+        elif number not in (*signals.PREEMPTION, signal.SIGPIPE) and not is_from_agent:
+            self._finish()  # A second Ctrl-C. A scheduler's repeated signal changes nothing.
 
     def _stop(self, number: int) -> None:
+        is_preemption = number in signals.PREEMPTION
         if self._phase is Phase.FINISHING:
-            self._plan(self._abandon, 2 * SECONDS_TO_FINISH)
-            return
-        if self._phase is Phase.FAILING and not self._is_failure_due_to(number):
-            if number not in signals.PREEMPTION:  # Otherwise the ranks keep their time to save.
+            self._schedule(self._abandon, 2 * FINISH_TIMEOUT)
+        elif self._phase is Phase.FAILING and not self._is_failure_due_to(number):
+            if not is_preemption:  # Under preemption the ranks keep their time to save.
                 self._terminate()
-                self._hurry()
-            return
-        self._enter(Phase.STOPPING)
-        self._stop_signal = number
-        is_preempted = number in signals.PREEMPTION
-        passed_on = signal.SIGTERM if number == signal.SIGPIPE else number
-        self._stage.order("signal", number=passed_on, spares_helpers=is_preempted)
-        self._plan(self._finish, self._grace if is_preempted else SECONDS_BEFORE_SIGKILL)
-        self._review()
+                self._kill_soon()
+        else:
+            self._enter(Phase.STOPPING)
+            self._stop_signal = number
+            passed_on = signal.SIGTERM if number == signal.SIGPIPE else number
+            self._pool.broadcast(m.SendSignal(passed_on, is_preemption))
+            self._schedule(self._finish, self._grace if is_preemption else SIGKILL_DELAY)
+            self._finish_if_over()
 
     def _is_failure_due_to(self, number: int) -> bool:
         """A scheduler that signals every process may reach a rank before the launcher."""
-        return self._terminate in self._agenda and self._fates.status() == 128 + number
+        return self._terminate in self._timers and self._result.status() == 128 + number
 
     def _fail(self) -> None:
         if self._phase is Phase.RUNNING:
             self._enter(Phase.FAILING)
-            has_survivor = any(fate.own_rank is not None for fate in self._fates.running())
-            seconds = SECONDS_FOR_A_SURVIVOR if has_survivor else SECONDS_BEFORE_SIGTERM
-            self._plan_when_idle(self._terminate, seconds)
+            has_survivor = any(rank.runtime_rank is not None for rank in self._result.running())
+            seconds = SIGTERM_DELAY_AFTER_INIT if has_survivor else SIGTERM_DELAY
+            self._schedule_when_idle(self._terminate, seconds)
 
     def _terminate(self) -> None:
-        for fate in self._fates.running():
-            fate.was_signalled = True
-        self._stage.order("signal", number=signal.SIGTERM, spares_helpers=False)
-        self._plan_when_idle(self._finish, SECONDS_BEFORE_SIGKILL)  # A handler may save only now.
+        for rank in self._result.running():
+            rank.was_signalled = True
+        self._pool.broadcast(m.SendSignal(signal.SIGTERM))
+        self._schedule_when_idle(self._finish, SIGKILL_DELAY)  # A handler may start to save now.
 
-    def _hurry(self) -> None:
+    def _kill_soon(self) -> None:
         """The ranks have had SIGTERM, and get SIGKILL soon however busy they are."""
         self._when_idle = None
-        self._agenda.pop(self._terminate, None)
-        self._plan(self._finish, SECONDS_BEFORE_SIGKILL)
-
-    def _plan_when_idle(self, action: Callable[[], None], seconds: float) -> None:
-        longest = max(self._grace, SECONDS_BEFORE_SIGTERM)
-        self._when_idle = action, seconds, self._clock.now() + longest
-        self._plan(action, min(seconds, longest))
-        self._stage.order("watch")
+        self._timers.pop(self._terminate, None)
+        self._schedule(self._finish, SIGKILL_DELAY)
 
     def _finish(self) -> None:
         if self._phase is Phase.FINISHING:
             return
-        is_success = self._phase is Phase.RUNNING and not self._fates.running()
+        is_success = self._phase is Phase.RUNNING and not self._result.running()
         self._enter(Phase.FINISHING)
-        self._stage.is_mpi_muted = not self._has_mpi_quit
+        self._is_mpirun_muted = not self._has_mpi_quit
         if not is_success:
-            self._patience = SECONDS_TO_FINISH
-        patience = min(self._patience, 4 * SECONDS_TO_FINISH)
-        self._stage.order("finish", patience=patience, wants_dumps=not is_success)
+            self._heartbeat_timeout = FINISH_TIMEOUT
+        timeout = min(self._heartbeat_timeout, 4 * FINISH_TIMEOUT)
+        self._pool.disconnect_idle()
+        self._pool.broadcast(m.Finish(timeout, wants_dumps=not is_success))
         if self._is_interrupted:  # Otherwise output is awaited for as long as it flows.
-            self._plan(self._abandon, 2 * SECONDS_TO_FINISH)
+            self._schedule(self._abandon, 2 * FINISH_TIMEOUT)
 
     def _abandon(self) -> None:
         self._is_abandoned = True
 
     def _suspend(self) -> None:
-        if self._phase is Phase.RUNNING and self._unsuspended is None:
-            self._unsuspended = set(self._stage.running)
-            self._stage.order("suspend")
-            self._plan(self._sleep, SECONDS_TO_SUSPEND)
+        if self._phase is Phase.RUNNING and self._suspending is None:
+            self._suspending = set(self._pool.running)
+            self._pool.broadcast(m.Suspend())
+            # The command must have been sent before this process stops.
+            self._schedule(self._stop_self, SUSPEND_TIMEOUT if self._suspending else 0)
 
-    def _sleep(self) -> None:
-        """The order must be out before this process stops. SIGCONT then leads to `_resume`."""
+    def _stop_self(self) -> None:
         os.kill(os.getpid(), signal.SIGSTOP)
 
     def _resume(self) -> None:
-        if self._unsuspended is not None:
-            self._unsuspended = None
-            self._agenda.pop(self._sleep, None)
-            self._stage.order("resume")
+        if self._suspending is not None:
+            self._suspending = None
+            self._timers.pop(self._stop_self, None)
+            self._pool.broadcast(m.Resume())
 
     def _enter(self, phase: Phase) -> None:
         self._resume()
         self._phase = phase
-        self._agenda.clear()
+        self._timers.clear()
         self._when_idle = None
 
-    def _plan(self, action: Callable[[], None], seconds: float) -> None:
+    def _schedule(self, action: Callable[[], None], seconds: float) -> None:
         time = self._clock.now() + seconds
-        self._agenda[action] = min(time, self._agenda.get(action, math.inf))
+        self._timers[action] = min(time, self._timers.get(action, math.inf))
+
+    def _schedule_when_idle(self, action: Callable[[], None], seconds: float) -> None:
+        longest = max(self._grace, SIGTERM_DELAY)
+        self._when_idle = action, seconds, self._clock.now() + longest
+        self._schedule(action, min(seconds, longest))
+        self._pool.broadcast(m.WatchActivity())
 
     def _conclude(self) -> int:
-        """The summary, what became of the output, and where the dumps are."""
-        error, has_dumps = self._stage.printer.error, bool(dumps.on_this_host())
-        if has_dumps and not self._dump_problem:
-            self._fates.notes.clear()  # In those, each rank names the folder on its own host.
-        status, lines = self._close(), []
+        """Print the summary, what became of the output, and where the dumps are."""
+        error, has_dumps = self._printer.error, bool(dumps.on_this_host())
+        if has_dumps and not self._pool.dump_problem:
+            self._result.notes.clear()  # In those, each rank names the folder on its own host.
+        status, lines = self._summarize()
         if isinstance(error, BrokenPipeError):
-            return status or 128 + signal.SIGPIPE
-        if error:
-            lines.append(f"cannot write to standard output: {error.strerror}")
-            status = 1 if self._stop_signal and not self._is_interrupted else status or 1
-        if status and has_dumps:
-            where = str(dumps.folder())
-            report = f"roundel report {shlex.quote(where)}"
-            lines.append(f"The flight recorder is in {where}; `{report}` explains it.")
-        if status and self._dump_problem:
-            lines.append(self._dump_problem)
-        if lines:
-            self._stage.say(summary.of_lines(lines), 1 if self._is_interrupted else None)
+            status = status or 128 + signal.SIGPIPE
+        else:
+            if error:
+                lines.append(f"cannot write to standard output: {error.strerror}")
+                status = 1 if self._stop_signal and not self._is_interrupted else status or 1
+            if status and has_dumps:
+                where = str(dumps.folder())
+                report = f"roundel report {shlex.quote(where)}"
+                lines.append(f"The flight recorder is in {where}; `{report}` explains it.")
+            if status and self._pool.dump_problem:
+                lines.append(self._pool.dump_problem)
+        self._printer.log(lines, timeout=1 if self._is_interrupted else None)
         return status
 
-    def _close(self) -> int:
-        patience = 1 if self._is_interrupted else None
-        if (number := self._stop_signal) is not None:
-            # Nobody has sent the SIGTERM that follows a failure of the output.
-            if number in signals.PREEMPTION and self._is_interrupted:
-                self._stage.say(summary.of_preemption(self._fates, number, self._grace), patience)
-            elif self._fates.notes and number != signal.SIGPIPE:
-                self._stage.say(summary.of_notes(self._fates), patience)
-            return 128 + number
-        if status := self._fates.status():
-            self._stage.say(summary.of_failure(self._fates), patience)
-        return status
+    def _summarize(self) -> tuple[int, list[str]]:
+        if (number := self._stop_signal) is None:
+            status = self._result.status()
+            return status, summary.of_failure(self._result) if status else []
+        # After a failure of the output, the SIGTERM was the driver's own.
+        if number in signals.PREEMPTION and self._is_interrupted:
+            return 128 + number, summary.of_preemption(self._result, number, self._grace)
+        return 128 + number, [] if number == signal.SIGPIPE else summary.of_notes(self._result)

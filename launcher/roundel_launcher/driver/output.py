@@ -1,49 +1,26 @@
 """Passes the ranks' output on as whole lines, each tagged with where it came from."""
 
-import contextlib
 import functools
 import itertools
 import os
 import re
 import select
-import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from roundel_launcher.agent.relay import Sink
 from roundel_launcher.common.errors import LaunchError
-from roundel_launcher.common.lines import ShownLines
-from roundel_launcher.common.text import printable
+from roundel_launcher.common.lines import TerminalLines
+from roundel_launcher.common.text import log
+from roundel_launcher.driver import summary
 
 STREAMS = {"stdout": 1, "stderr": 2}
-# So much of the end of an unfinished line is drawn again after each piece of output.
-LONGEST_LIVE_LINE = 1 << 10
+# On a terminal, this much of an unfinished line is redrawn after each piece of output.
+MAX_LIVE_BYTES = 1 << 10
 ERASE_LINE = b"\r\x1b[K"
-
-# Takes the pieces of one stream, and no bytes at its end.
-Sink = Callable[[bytes], None]
-# Takes a rank, or None for what belongs to no rank, and a stream's name.
-SinkOpener = Callable[[int | None, str], Sink]
-
-
-def tell(text: str) -> None:
-    """Say something in the launcher's own name."""
-    with contextlib.suppress(OSError):
-        lines = "\n".join(map(printable, text.split("\n")))  # Some of it comes from other hosts.
-        print(f"roundel: {lines}", file=sys.stderr, flush=True)
-
-
-def hold_standard_descriptors() -> None:
-    """One that is closed must go on refusing writes, and not become the next file or socket."""
-    for descriptor in range(3):
-        try:
-            os.fstat(descriptor)
-        except OSError:
-            os.set_inheritable(os.open(os.devnull, os.O_RDONLY), True)
-    if sys.stderr is None:  # print would take standard output in its place.
-        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
 
 
 class RankFiles:
@@ -68,7 +45,7 @@ class RankFiles:
         try:
             self._write(path, data)
         except OSError as error:
-            tell(f"{path} ends here: {error.strerror}")
+            log(f"{path} ends here: {error.strerror}")
             self._ended.add(path)
 
     def _set_aside_earlier_job(self) -> None:
@@ -98,7 +75,7 @@ class _Source:
     stream: str
     tag: bytes
     target: int
-    lines: ShownLines
+    lines: TerminalLines
 
 
 class Printer:
@@ -121,9 +98,17 @@ class Printer:
 
     def open(self, rank: int | None, stream: str) -> Sink:
         tag = b"" if rank is None else f"[{rank}]<{stream}>:".encode()
-        lines = ShownLines(keeps_states=STREAMS[stream] not in self._terminals)
+        lines = TerminalLines(keeps_states=STREAMS[stream] not in self._terminals)
         source = _Source(rank, stream, tag, STREAMS[stream], lines)
         return functools.partial(self._accept, source)
+
+    def log(self, lines: Iterable[str], timeout: float | None) -> None:
+        """Write the launcher's own lines to standard error, whose reader may be slow."""
+        if text := summary.render(lines):
+            show = self.open(None, "stderr")
+            writer = threading.Thread(target=show, args=[text.encode()], daemon=True)
+            writer.start()
+            writer.join(timeout)
 
     def _accept(self, source: _Source, data: bytes) -> None:
         with self._lock:
@@ -145,7 +130,7 @@ class Printer:
             elif self._live is source:
                 self._live = None
             if self._live:
-                whole += self._live.tag + self._live.lines.unfinished[-LONGEST_LIVE_LINE:]
+                whole += self._live.tag + self._live.lines.unfinished[-MAX_LIVE_BYTES:]
         self._write(source.target, whole)
 
     def _write(self, target: int, data: bytes) -> None:

@@ -2,49 +2,41 @@
 
 import errno
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
-from roundel_launcher.agent.probe import NO_ANSWER_YET, SECONDS_TO_ANSWER, Call
+from roundel_launcher.agent.messages import Endpoint, Message, Probe, ProbeResult, Target
+from roundel_launcher.agent.probe import NO_ANSWER_YET, PROBE_TIMEOUT
 from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.interfaces import Address, preference
 
-# In a larger job, each host tests only so many of the next ones.
-MOST_CALLED = 15
-# A NIC that leads nowhere takes seconds to say so, which every launch would pay.
-GRACE_SECONDS = 0.2
+# In a larger job, each host probes only this many of the hosts after it.
+MAX_PEERS = 15
+# A NIC that leads nowhere takes seconds to fail. So once a host has answered at one address, its
+# others get little time, unless that leaves some host with no address.
+GRACE_SECONDS = (0.2, PROBE_TIMEOUT)
 
-# Has each host make its calls with the given grace, and returns their problems.
-Caller = Callable[[list[list[Call]], float], list[list[str]]]
-
-
-@dataclass(frozen=True)
-class Station:
-    """A host that is waiting for calls."""
-
-    name: str
-    addresses: list[Address]
-    port: int
-    word: str
+# Sends each host a `Probe` with its targets and the given grace, and returns their problems.
+Prober = Callable[[list[list[Target]], float], list[list[str]]]
+Key = TypeVar("Key")
 
 
 class Failure(NamedTuple):
-    """A call that did not get through, between two places in the list of stations."""
+    """A connection that failed. The hosts are indices into the list of endpoints."""
 
-    caller: int
-    callee: int
+    source: int
+    target: int
     address: Address
     problem: str
 
 
-def find_routes(stations: Sequence[Station], wish: str, caller: Caller) -> list[list[Address]]:
+def find_routes(endpoints: Sequence[Endpoint], iface: str, prober: Prober) -> list[list[Address]]:
     """Each host's working addresses. The first ones lie in one subnet, if any joins all hosts."""
-    candidates = [candidates_of(station, stations, wish) for station in stations]
-    for grace in (GRACE_SECONDS, SECONDS_TO_ANSWER):
+    candidates = [candidates_of(endpoint, endpoints, iface) for endpoint in endpoints]
+    for grace in GRACE_SECONDS:
         failures = {
-            (to, address): f"from {stations[at].name}: {problem}"
-            for at, to, address, problem in try_addresses(stations, candidates, caller, grace)
+            (to, address): f"from {endpoints[source].name}: {problem}"
+            for source, to, address, problem in try_addresses(endpoints, candidates, prober, grace)
         }
         working = [[a for a in own if (to, a) not in failures] for to, own in enumerate(candidates)]
         if all(working):
@@ -54,49 +46,60 @@ def find_routes(stations: Sequence[Station], wish: str, caller: Caller) -> list[
     to = working.index([])
     tried = "".join(f"\n  {address}, {failures[to, address]}" for address in candidates[to])
     raise LaunchError(
-        f"the other hosts cannot connect to {stations[to].name} at port {stations[to].port}:{tried}"
-        "\nIf a firewall is in the way, open a range of ports and name it with --ports."
+        f"the other hosts cannot connect to {endpoints[to].name} at port {endpoints[to].port}:"
+        f"{tried}\nIf a firewall is in the way, open a range of ports and name it with --ports."
     )
 
 
 def try_addresses(
-    stations: Sequence[Station], candidates: list[list[Address]], caller: Caller, grace: float
+    endpoints: Sequence[Endpoint], candidates: list[list[Address]], prober: Prober, grace: float
 ) -> list[Failure]:
-    """Have each host call the others at their candidates."""
-    tests = [_tests_by(at, stations, candidates) for at in range(len(stations))]
-    calls = [[Call(a.ip, stations[to].port, stations[to].word) for to, a in own] for own in tests]
-    answers = caller(calls, grace)
-    # A host may have been called before it read the order to listen. Its answer shows that it has.
+    """Have each host connect to the others at their candidate addresses."""
+    count, tests = len(endpoints), []
+    for source in range(count):
+        peers = [(source + step) % count for step in range(1, min(count, MAX_PEERS + 1))]
+        tests.append([(to, address) for to in peers for address in candidates[to]])
+    targets = [
+        [Target(a.ip, endpoints[to].port, endpoints[to].token) for to, a in own] for own in tests
+    ]
+    answers = prober(targets, grace)
+    # A host may have been probed before it read its `Listen`. Now that it has answered, it listens.
     if any(os.strerror(errno.ECONNREFUSED) in problems for problems in answers):
-        answers = caller(calls, grace)
+        answers = prober(targets, grace)
     return [
-        Failure(at, to, address, problem)
-        for at, (own, problems) in enumerate(zip(tests, answers, strict=True))
+        Failure(source, to, address, problem)
+        for source, (own, problems) in enumerate(zip(tests, answers, strict=True))
         for (to, address), problem in zip(own, problems, strict=True)
         if problem
     ]
 
 
-def rendezvous(route: Sequence[Address], port: int) -> str:
+def problems_of(probes: Mapping[Key, Probe], replies: Mapping[Key, Message]) -> list[list[str]]:
+    """A host that did not reply reports no problem. The others will report that it is down."""
+    found = {key: r.problems for key, r in replies.items() if isinstance(r, ProbeResult)}
+    return [found.get(key, [""] * len(probe.targets)) for key, probe in probes.items()]
+
+
+def rendezvous_url(route: Sequence[Address], port: int) -> str:
     ips = ",".join(f"[{a.ip}]" if ":" in a.ip else a.ip for a in route)
     return f"tcp://{ips}:{port}"
 
 
-def candidates_of(station: Station, stations: Sequence[Station], wish: str) -> list[Address]:
-    """The best first: by the user's wish, then speed, then IPv4 before IPv6."""
-    # A call to an address that the caller has too, as with docker0, would stay on its own machine.
-    machines = [other for other in stations if other.addresses != station.addresses]
+def candidates_of(endpoint: Endpoint, endpoints: Sequence[Endpoint], iface: str) -> list[Address]:
+    """The best first: in the order of ROUNDEL_IFACE, then by speed, then IPv4 before IPv6."""
+    # A connection to an address that both hosts have, as with docker0, never leaves the machine.
+    machines = [other for other in endpoints if other.addresses != endpoint.addresses]
     shared = {address.ip for other in machines for address in other.addresses}
-    own = [address for address in station.addresses if address.ip not in shared]
-    places = {address: at for address in own if (at := preference(address, wish)) is not None}
-    if not places:
-        allowed = f" that ROUNDEL_IFACE={wish} allows" if wish else ""
+    own = [address for address in endpoint.addresses if address.ip not in shared]
+    order = {address: at for address in own if (at := preference(address, iface)) is not None}
+    if not order:
+        allowed = f" that ROUNDEL_IFACE={iface} allows" if iface else ""
         has = ", ".join(
-            f"{a}{' (on other hosts too)' * (a.ip in shared)}" for a in station.addresses
+            f"{a}{' (on other hosts too)' * (a.ip in shared)}" for a in endpoint.addresses
         )
-        raise LaunchError(f"{station.name} has no address of its own{allowed}; it has {has}")
+        raise LaunchError(f"{endpoint.name} has no address of its own{allowed}; it has {has}")
     return sorted(
-        places, key=lambda a: (places[a], a.subnet.is_loopback, -a.megabits, a.subnet.version)
+        order, key=lambda a: (order[a], a.subnet.is_loopback, -a.megabits, a.subnet.version)
     )
 
 
@@ -104,11 +107,3 @@ def common_subnet_first(working: list[list[Address]]) -> list[list[Address]]:
     subnets = [{address.subnet for address in own} for own in working]
     best = next((a.subnet for a in working[0] if all(a.subnet in own for own in subnets)), None)
     return [sorted(own, key=lambda address: address.subnet != best) for own in working]
-
-
-def _tests_by(
-    at: int, stations: Sequence[Station], candidates: list[list[Address]]
-) -> list[tuple[int, Address]]:
-    steps = range(1, min(len(stations), MOST_CALLED + 1))
-    called = [(at + step) % len(stations) for step in steps]
-    return [(to, address) for to in called for address in candidates[to]]

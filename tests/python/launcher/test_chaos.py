@@ -1,4 +1,4 @@
-"""A short, seeded run of the proof in chaos/."""
+"""A short, seeded run of the fault injection in chaos/."""
 
 import sys
 

@@ -25,13 +25,14 @@ from roundel_launcher import cli
 from roundel_launcher.agent import mpirun
 from roundel_launcher.cli import config_file, elastic_flags, run_flags
 from roundel_launcher.cli import horovod_flags as flags
-from roundel_launcher.cli.horovod_options import KNOBS
+from roundel_launcher.cli.horovod_options import OPTIONS
 from roundel_launcher.commands import run
 from roundel_launcher.common import environment
 from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.hosts import Host
-from roundel_launcher.driver.crew import Crew
-from roundel_launcher.driver.rank_variables import Seating
+from roundel_launcher.driver import pool
+from roundel_launcher.driver.placement import Placement
+from roundel_launcher.driver.spec import ElasticSpec
 
 HOROVODRUN = [sys.executable, "-c", "from roundel_launcher.cli import *; exit(horovodrun())"]
 FILE = """\
@@ -233,16 +234,16 @@ def test_bad_flags(line, cause, clean, capsys):
 
 
 def test_horovodruns_start_timeout_is_for_the_hosts_and_not_for_init(clean):
-    with mock.patch.object(run, "_launch_here", return_value=0):
+    with mock.patch.object(run.Driver, "run", return_value=0):
         assert cli.horovodrun(["-np", "2", "--gloo", "--start-timeout", "7", "true"]) == 0
-    assert Crew().patience == 7
+    assert pool.start_timeout() == 7
     assert changed_settings().keys() == {"ROUNDEL_JOB"}
 
 
 def test_elastic_flags(clean):
     os.environ["HOROVOD_ELASTIC_TIMEOUT"] = "45"
     line = "--host-discovery-script s --max-num-proc 8 --slots 4 --blacklist-cooldown-range 10 99"
-    expected = elastic_flags.Elasticity(2, 8, "s", 4, 45, None, (10, 99))
+    expected = ElasticSpec(2, 8, "s", 4, 45, None, (10, 99))
     assert elastic_flags.read(parsed(line)) == expected
     assert elastic_flags.read(parsed("--reset-limit 3")) is None
 
@@ -293,11 +294,11 @@ def test_bad_config_files(text, cause, clean):
         read(text)
 
 
-def test_seats_on_unequal_hosts(clean):
-    seating = Seating({Host("a"): [0], Host("b"): [1, 2]})
+def test_rank_variables_on_unequal_hosts(clean):
+    placement = Placement({Host("a"): [0], Host("b"): [1, 2]})
     names = ["RANK", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE", "HOSTNAME"]
-    seats = seating.variables(Host("b"), "10.0.0.1", 99, has_mpi=False)
-    assert ["".join(seat[f"HOROVOD_{name}"] for name in names) for seat in seats] == [
+    per_rank = placement.variables(Host("b"), "10.0.0.1", 99, has_mpi=False)
+    assert ["".join(own[f"HOROVOD_{name}"] for name in names) for own in per_rank] == [
         "10212b",
         "21201b",
     ]
@@ -352,5 +353,5 @@ def test_the_page_lists_every_flag_key_and_variable():
     if not page.exists():
         pytest.skip("the tests were copied without the docs")
     names = [variable.name.removeprefix("HOROVOD_") for variable in _core.horovod_variables()]
-    names += [name for knob in KNOBS for name in (knob.key, knob.flag.removeprefix("--"))]
+    names += [name for option in OPTIONS for name in (option.key, option.flag.removeprefix("--"))]
     assert [name for name in names if name not in page.read_text()] == []

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import ROUNDEL, needs_mpi, needs_mpich, path_with_mpich, run_command
-from roundel_launcher.common.lines import ShownLines
+from roundel_launcher.common.lines import TerminalLines
 from testbed import HOSTS, needs_hosts
 
 WORDS = [b"", b":", b"--", b"-np", b"--mca", b"a", b"b", b"\xff\xfe", b"a\nb", b"'", b"$x", b""]
@@ -61,7 +61,7 @@ def test_a_rank_starts_with_no_signal_blocked_or_ignored_and_no_stray_file():
 
 @given(st.lists(st.text("ab\r\n", max_size=6).map(str.encode)), st.booleans())
 def test_lines_do_not_depend_on_how_the_bytes_arrive(pieces, keeps_states):
-    in_pieces, at_once = ShownLines(keeps_states), ShownLines(keeps_states)
+    in_pieces, at_once = TerminalLines(keeps_states), TerminalLines(keeps_states)
     lines = [line for piece in pieces for line in in_pieces.add(piece)]
     assert lines == at_once.add(b"".join(pieces))
     assert in_pieces.unfinished == at_once.unfinished
@@ -70,7 +70,7 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive(pieces, keeps_states):
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("keeps_states", [False, True])
 def test_output_takes_linear_time(keeps_states):
-    lines = ShownLines(keeps_states)
+    lines = TerminalLines(keeps_states)
     assert lines.add(b"x" + b"\r" * 1_000_000 + b"\n") == [b"x\r"]
     assert not any(lines.add(b"y") for _ in range(500_000))
     assert lines.add(b"\rz\n") == [b"y" * 500_000] * keeps_states + [b"z"]

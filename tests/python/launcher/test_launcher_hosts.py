@@ -238,15 +238,15 @@ def test_a_host_that_is_set_up_wrongly(hosts, ssh, cause, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("wish", "cause"),
+    ("iface", "cause"),
     [
         ("docker*", "docker0 172.17.0.1 (on other hosts too)"),
         ("10.66.0.0/16", "spare0 10.66.0.1, from node2: No route to host"),
     ],
     ids=["docker", "dead-end"],
 )
-def test_an_interface_that_reaches_nobody_is_named(hosts, wish, cause):
-    flags = ["--no-mpi", "-np", 2, "-H", "node1,node2", "--iface", wish]
+def test_an_interface_that_reaches_nobody_is_named(hosts, iface, cause):
+    flags = ["--no-mpi", "-np", 2, "-H", "node1,node2", "--iface", iface]
     result = run_command(hosts.on_node1([*ROUNDEL, "run", *flags, "true"]))
     assert result.returncode == 2
     assert cause in result.stderr

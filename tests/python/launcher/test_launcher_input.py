@@ -3,12 +3,13 @@
 import pytest
 
 from harness import ROUNDEL, assert_succeeded, run_command
+from roundel_launcher.agent.messages import Endpoint
 from roundel_launcher.cli.run_flags import mark_program
 from roundel_launcher.common import hosts
 from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.hosts import Host
 from roundel_launcher.common.interfaces import Address
-from roundel_launcher.network.routes import Station, find_routes
+from roundel_launcher.network.routes import find_routes
 
 
 def read(tmp_path, content):
@@ -110,12 +111,12 @@ def test_bind_and_output_files_on_this_host(tmp_path):
     assert (tmp_path / "rank.10/stderr").read_text() == ""
 
 
-def station(name, *addresses):
-    return Station(name, [Address(nic, ip, 24, speed) for nic, ip, speed in addresses], 1, name)
+def endpoint(name, *addresses):
+    return Endpoint(name, [Address(nic, ip, 24, speed) for nic, ip, speed in addresses], 1, name)
 
 
 @pytest.mark.parametrize(
-    ("wish", "dead", "chosen"),
+    ("iface", "dead", "chosen"),
     [
         ("", (), ["ib0", "ib1"]),
         ("", ("10.2.0.2",), ["eth0", "eno1"]),
@@ -124,24 +125,27 @@ def station(name, *addresses):
         ("^ib*", (), ["eth0", "eno1"]),
     ],
 )
-def test_the_fastest_subnet_that_works_is_chosen(wish, dead, chosen):
-    stations = [
-        station("a", ("eth0", "10.1.0.1", 1000), ("ib0", "10.2.0.1", 100_000)),
-        station("b", ("ib1", "10.2.0.2", 100_000), ("eno1", "10.1.0.2", 1000)),
+def test_the_fastest_subnet_that_works_is_chosen(iface, dead, chosen):
+    endpoints = [
+        endpoint("a", ("eth0", "10.1.0.1", 1000), ("ib0", "10.2.0.1", 100_000)),
+        endpoint("b", ("ib1", "10.2.0.2", 100_000), ("eno1", "10.1.0.2", 1000)),
     ]
 
-    def caller(calls, _):
-        return [["no answer" * (call.ip in dead) for call in own] for own in calls]
+    def prober(targets, _):
+        return [["no answer" * (target.ip in dead) for target in own] for own in targets]
 
-    assert [route[0].interface for route in find_routes(stations, wish, caller)] == chosen
+    assert [route[0].interface for route in find_routes(endpoints, iface, prober)] == chosen
 
 
-def test_a_host_that_is_late_to_listen_is_called_again():
-    stations = [station("a", ("eth0", "10.1.0.1", 1000)), station("b", ("eth0", "10.1.0.2", 1000))]
+def test_a_host_that_is_late_to_listen_is_probed_again():
+    endpoints = [
+        endpoint("a", ("eth0", "10.1.0.1", 1000)),
+        endpoint("b", ("eth0", "10.1.0.2", 1000)),
+    ]
     problems = iter(["Connection refused", ""])
 
-    def caller(calls, _):
+    def prober(targets, _):
         problem = next(problems)
-        return [[problem] * len(own) for own in calls]
+        return [[problem] * len(own) for own in targets]
 
-    assert [route[0].ip for route in find_routes(stations, "", caller)] == ["10.1.0.1", "10.1.0.2"]
+    assert [route[0].ip for route in find_routes(endpoints, "", prober)] == ["10.1.0.1", "10.1.0.2"]

@@ -115,8 +115,8 @@ def test_hosts_that_share_no_files(tmp_path):
             import roundel.numpy as rd
 
             rd.init()
-            seat = [int(os.environ[f"HOROVOD_{n}"]) for n in ("RANK", "CROSS_RANK", "CROSS_SIZE")]
-            assert seat == [rd.rank(), rd.cross_rank(), rd.cross_size()]
+            where = [int(os.environ[f"HOROVOD_{n}"]) for n in ("RANK", "CROSS_RANK", "CROSS_SIZE")]
+            assert where == [rd.rank(), rd.cross_rank(), rd.cross_size()]
             return socket.gethostname(), os.getcwd() == only_here, data
 
         results = roundel.run(work, num_proc=3, hosts="node1:1,node2:2", use_gloo=True)

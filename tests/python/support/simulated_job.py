@@ -10,14 +10,14 @@ import math
 import random
 import signal
 
-from roundel_launcher.cli.elastic_flags import Elasticity
 from roundel_launcher.common.hosts import Host, parse_list
 from roundel_launcher.common.signals import describe_exit
-from roundel_launcher.driver.elastic.membership import Membership, Patience
-from roundel_launcher.network.links import Cut
+from roundel_launcher.driver.elastic.membership import Membership, Timeouts
+from roundel_launcher.driver.spec import ElasticSpec
+from roundel_launcher.network.links import BrokenLink
 
 FREEZE, TIMEOUT, START_UP = 30, 600, 3
-RULES = Elasticity(1, 1024, "script", None, TIMEOUT, None, None)
+SPEC = ElasticSpec(1, 1024, "script", None, TIMEOUT, None, None)
 
 
 @dataclasses.dataclass
@@ -25,27 +25,27 @@ class Process:
     host: str
     slot: int
     generation: int = -1
-    is_seeking: bool = False
+    is_waiting: bool = False
     is_frozen: bool = False
     # None until the state has reached it.
     commits: int | None = None
 
 
 class Job:
-    def __init__(self, hosts, size=None, seed=0, **rules):
+    def __init__(self, hosts, size=None, seed=0, **spec):
         self.time = 0.0
         self.processes, self.starts, self.connected = {}, [], set()
-        self.lines, self.said, self.generations = [], [], []
-        self.verdict, self.is_over = None, False
+        self.lines, self.notices, self.generations = [], [], []
+        self.end_reason, self.is_over = None, False
         # What the world is like: pairs that cannot talk, hosts that are down, and the program.
         self.cuts, self.down = set(), set()
         self.status_at_start, self.commits_per_generation, self.busy = None, 10, set()
-        self._chance = random.Random(seed)
-        self._agenda, self._serial = [], itertools.count()
-        self.rules = dataclasses.replace(RULES, **rules)
-        size = size or min(sum(parse_list(hosts).values()), self.rules.most_ranks)
-        self.logic = Membership(
-            self.rules, size, Patience(FREEZE, 300), self, lambda: self.time, self._chance
+        self._rng = random.Random(seed)
+        self._timers, self._serial = [], itertools.count()
+        self.spec = dataclasses.replace(SPEC, **spec)
+        size = size or min(sum(parse_list(hosts).values()), self.spec.max_ranks)
+        self.membership = Membership(
+            self.spec, size, Timeouts(FREEZE, 300), self, lambda: self.time, self._rng
         )
         self.list(hosts)
 
@@ -62,25 +62,25 @@ class Job:
     def run(self, seconds=20):
         end = self.time + seconds
         while self.time < end and not self.is_over:
-            self.logic.advance()
-            self.time = min(self.time + 1, self._agenda[0][0] if self._agenda else math.inf)
-            while self._agenda and self._agenda[0][0] <= self.time:
-                heapq.heappop(self._agenda)[-1]()
+            self.membership.advance()
+            self.time = min(self.time + 1, self._timers[0][0] if self._timers else math.inf)
+            while self._timers and self._timers[0][0] <= self.time:
+                heapq.heappop(self._timers)[-1]()
         return self
 
     def list(self, hosts):
-        self.logic.hosts_listed(parse_list(hosts) if hosts else {})
+        self.membership.hosts_listed(parse_list(hosts) if hosts else {})
         return self
 
     def exit(self, worker, code=-signal.SIGKILL):
         if self.processes.pop(worker, None):
-            self.logic.exited(worker, code, False, describe_exit(code))
+            self.membership.exited(worker, code, False, describe_exit(code))
         return self
 
     def freeze(self, worker, is_visible=True):
         self.processes[worker].is_frozen = True
         if is_visible:
-            self.logic.stopped(worker, True)
+            self.membership.stopped(worker, True)
         if worker in self.members:
             self._later(FREEZE, self._lose, self.members, self.members.index(worker))
         return self
@@ -88,7 +88,7 @@ class Job:
     def unplug(self, host):
         self.down.add(host)
         if host in self.connected:
-            self.logic.host_lost(Host(host), "it is down")
+            self.membership.host_lost(Host(host), "it is down")
         return self
 
     def cut(self, one, other):
@@ -100,7 +100,7 @@ class Job:
         self._lose(self.members, -1)
         return self
 
-    # The membership's effects.
+    # The membership's `Actions`.
 
     def connect(self, host):
         assert host.name not in self.connected
@@ -109,15 +109,15 @@ class Job:
 
     def disconnect(self, host):
         self.connected.remove(host.name)
-        self._agenda = [entry for entry in self._agenda if entry[2] != host]
-        heapq.heapify(self._agenda)
+        self._timers = [entry for entry in self._timers if entry[2] != host]
+        heapq.heapify(self._timers)
         self.processes = {n: p for n, p in self.processes.items() if p.host != host.name}
 
-    def survey(self, hosts):
+    def check_links(self, hosts):
         assert {host.name for host in hosts} <= self.connected
         pairs = itertools.permutations(hosts, 2)
-        cuts = [Cut(a, b, "no answer") for a, b in pairs if {a.name, b.name} in self.cuts]
-        self._later(8 if cuts else 0.1, self.logic.surveyed, cuts)
+        cuts = [BrokenLink(a, b, "no answer") for a, b in pairs if {a.name, b.name} in self.cuts]
+        self._later(8 if cuts else 0.1, self.membership.links_checked, cuts)
 
     def start(self, worker, host, slot):
         assert host.name in self.connected
@@ -125,32 +125,32 @@ class Job:
         self.processes[worker] = Process(host.name, slot)
         self.starts.append((self.time, host.name))
         if self.status_at_start is None:
-            self._later(START_UP, self._seek, worker, -1)
+            self._later(START_UP, self._request_join, worker, -1)
         else:
             self._later(START_UP, self.exit, worker, self.status_at_start)
 
-    def seat(self, generation, places):
+    def start_generation(self, generation, workers):
         assert generation == len(self.generations)
-        members = [worker for own in places.values() for worker in own]
-        seated = [self.processes[worker] for worker in members]
-        assert all(process.is_seeking for process in seated)
-        training = [p for p in self.processes.values() if p.generation >= 0 and not p.is_seeking]
+        members = [worker for own in workers.values() for worker in own]
+        processes = [self.processes[worker] for worker in members]
+        assert all(process.is_waiting for process in processes)
+        training = [p for p in self.processes.values() if p.generation >= 0 and not p.is_waiting]
         assert all(process.is_frozen for process in training), "two groups would go on"
-        assert generation == 0 or seated[0].commits is not None, "rank 0 lacks the state"
-        assert len(members) <= self.rules.most_ranks + 1  # One may be handing the state over.
-        for process in seated:
-            process.generation, process.is_seeking = generation, False
+        assert generation == 0 or processes[0].commits is not None, "rank 0 lacks the state"
+        assert len(members) <= self.spec.max_ranks + 1  # One may be handing the state over.
+        for process in processes:
+            process.generation, process.is_waiting = generation, False
             process.commits = 0 if generation == 0 else process.commits
         self.generations.append(members)
-        self._later(0.1, self._meet, members)
+        self._later(0.1, self._rendezvous, members)
 
-    def say(self, worker, header, text=""):
-        self.said.append(header)
+    def notify(self, worker, header, text=""):
+        self.notices.append(header)
         if header == "dismissed":
             self.processes[worker].commits = None
             self._later(0.5, self.exit, worker, 1)
         else:
-            self._later(0.2, self._seek, worker, int(header.split()[1]))
+            self._later(0.2, self._request_join, worker, int(header.split()[1]))
 
     def kill(self, worker):
         self.processes[worker].is_frozen = True
@@ -161,43 +161,43 @@ class Job:
 
     def end(self, reason):
         assert not self.is_over
-        self.verdict, self.is_over = reason, True
+        self.end_reason, self.is_over = reason, True
 
     def _later(self, seconds, action, *arguments):
-        when = self.time + seconds * self._chance.uniform(1, 1.2)
+        when = self.time + seconds * self._rng.uniform(1, 1.2)
         entry = when, next(self._serial), arguments[0], lambda: action(*arguments)
-        heapq.heappush(self._agenda, entry)
+        heapq.heappush(self._timers, entry)
 
     def _connected(self, host):
         if host.name in self.down:
-            self.logic.host_lost(host, "ssh failed")
+            self.membership.host_lost(host, "ssh failed")
         else:
-            self.logic.host_checked(host)
+            self.membership.host_checked(host)
 
     def _active(self, members):
         """Those that are at work in that generation, if it is the latest."""
         present = {w: self.processes[w] for w in members if w in self.processes}
         is_latest = members is self.members
-        return [w for w, p in present.items() if is_latest and not (p.is_frozen or p.is_seeking)]
+        return [w for w, p in present.items() if is_latest and not (p.is_frozen or p.is_waiting)]
 
-    def _seek(self, worker, generation):
+    def _request_join(self, worker, generation):
         process = self.processes.get(worker)
         if worker in self.busy:
-            self._later(1, self._seek, worker, generation)
+            self._later(1, self._request_join, worker, generation)
         elif process and process.generation == generation and not process.is_frozen:
-            process.is_seeking = True
-            self.logic.seeks(worker)
+            process.is_waiting = True
+            self.membership.join_requested(worker)
 
     def _is_cut(self, members):
         hosts = {self.processes[worker].host for worker in members if worker in self.processes}
         return any(pair <= hosts for pair in self.cuts)
 
-    def _meet(self, members):
+    def _rendezvous(self, members):
         if self._active(members) != members or self._is_cut(members):
             self._later(FREEZE, self._lose, members, -1)
             return
         for worker in members:
-            self.logic.met(worker)
+            self.membership.initialized(worker)
         self._later(0.3, self._sync, members)
 
     def _sync(self, members):
@@ -205,7 +205,7 @@ class Job:
             commits = self.processes[members[0]].commits
             for worker in members:
                 self.processes[worker].commits = commits + self.commits_per_generation
-                self.logic.synced(worker, commits)
+                self.membership.synced(worker, commits)
 
     def _lose_if_cut(self, members):
         if self._is_cut(members):
@@ -213,5 +213,5 @@ class Job:
 
     def _lose(self, members, culprit):
         for worker in self._active(members):
-            self.logic.reported(worker, f"rank {culprit} is gone", culprit)
-            self._seek(worker, len(self.generations) - 1)
+            self.membership.failed(worker, f"rank {culprit} is gone", culprit)
+            self._request_join(worker, len(self.generations) - 1)

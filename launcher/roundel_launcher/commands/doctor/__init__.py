@@ -4,7 +4,7 @@ import argparse
 
 from roundel_launcher.cli import run_flags
 
-LONGEST_TIMEOUT = 3600
+MAX_TIMEOUT = 3600
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +24,11 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 def _seconds(text: str) -> float:
     try:
-        if 1 <= float(text) <= LONGEST_TIMEOUT:
+        if 1 <= float(text) <= MAX_TIMEOUT:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {LONGEST_TIMEOUT}")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {MAX_TIMEOUT}")
 
 
 def _examine(options: argparse.Namespace) -> int:

@@ -50,34 +50,32 @@ SSH_FAILURES = (
 INSTALL = f"install Roundel {__version__} there, for a Python at {sys.executable}"
 
 
-def check_access(count: int, losses: Mapping[str, Loss], noise: Mapping[str, str]) -> Check:
+def check_access(count: int, losses: Mapping[str, Loss], logins: Mapping[str, str]) -> Check:
     findings = [explain(host, loss) for host, loss in losses.items() if not is_about_roundel(loss)]
     fix = "let the shell's start-up files print only on a terminal; it breaks scp and rsync"
-    said = {host: text[:60] for host, text in noise.items() if host not in losses}
-    findings += [note(host, f"the login prints {text!r}", fix) for host, text in said.items()]
+    printed = {host: text[:60] for host, text in logins.items() if host not in losses}
+    findings += [note(host, f"the login prints {text!r}", fix) for host, text in printed.items()]
     return Check("ssh", f"{counted(count, 'host')} reached", findings)
 
 
 def is_about_roundel(loss: Loss) -> bool:
     """Whether the login worked, and what failed came after it."""
-    return loss.cause in ("start", "version") or loss.step != LOGGING_IN
+    return loss.error.cause in ("start", "version") or loss.step != LOGGING_IN
 
 
 def explain(host: str, loss: Loss) -> Finding:
-    if loss.cause == "spawn":
-        fix = "install OpenSSH's client; for many hosts, raise `ulimit -n` here"
-        return error(host, f"cannot start ssh: {loss.text}", fix)
-    if loss.cause == "version":
-        return error(host, loss.text, INSTALL)
-    if loss.cause == "start":
-        if "No module named roundel_launcher.doctor" in loss.complaints.replace("'", ""):
-            return error(host, "it has an older Roundel, without `doctor`", INSTALL)
-        return error(host, loss.text.rpartition("; ")[0], INSTALL)
-    if loss.cause == "ssh":
+    cause, text = loss.error.cause, loss.error.text
+    if cause == "spawn":
+        return error(host, text, "install OpenSSH's client; for many hosts, raise `ulimit -n` here")
+    if cause == "version":
+        return error(host, text, INSTALL)
+    if cause == "start":
+        return error(host, text.rpartition("; ")[0], INSTALL)
+    if cause == "ssh":
         for pattern, problem, fix in SSH_FAILURES:
-            if re.search(pattern, loss.complaints):
+            if re.search(pattern, loss.error.stderr):
                 return error(host, problem, fix)
-        return error(host, split_advice(loss.text, "")[0], "see why with `ssh -v HOST true`")
+        return error(host, split_advice(text, "")[0], "see why with `ssh -v HOST true`")
     if loss.step == LOGGING_IN:
         fix = (
             "if `ssh -v HOST true` hangs too, look there for a start-up file that waits or a "
@@ -85,4 +83,5 @@ def explain(host: str, loss: Loss) -> Finding:
         )
     else:
         fix = "run `roundel info` there, and look in `dmesg` for a stuck driver or file system"
-    return error(host, f"{loss.text} while {loss.step}", fix)
+    # The doctor's limit is --timeout, and not the flag that the text names.
+    return error(host, f"{text.removesuffix(' (--start-timeout)')} while {loss.step}", fix)

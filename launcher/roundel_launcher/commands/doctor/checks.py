@@ -7,38 +7,43 @@ import queue
 import threading
 from collections.abc import Callable, Mapping
 
+from roundel_launcher import backends
 from roundel_launcher.agent import mpirun
 from roundel_launcher.agent.facts import Facts
-from roundel_launcher.backends.process import Ssh
+from roundel_launcher.agent.messages import GatherFacts
+from roundel_launcher.backends.base import BackendOptions
 from roundel_launcher.cli import run_flags
 from roundel_launcher.commands.doctor import access, display, hardware, links, setup
 from roundel_launcher.commands.doctor.findings import Check, Finding, Severity, skipped
-from roundel_launcher.commands.doctor.network import Reach
-from roundel_launcher.commands.doctor.session import Visit, name_of
+from roundel_launcher.commands.doctor.network import NetworkCheck
+from roundel_launcher.commands.doctor.session import Session, name_of
 from roundel_launcher.commands.doctor.trial import Trial
 from roundel_launcher.common import environment, hosts
-from roundel_launcher.common.errors import MOST_RANKS, LaunchError
+from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.interfaces import Address
+from roundel_launcher.driver.output import Printer
+from roundel_launcher.driver.pool import AgentPool
 
 # The trial must not overwrite what the user's own job has written.
 OUTPUT_VARIABLES = ("ROUNDEL_LOG_FILE", "ROUNDEL_LOG_LEVEL", "ROUNDEL_TIMELINE", "ROUNDEL_DUMP_DIR")
 
 
 def examine(options: argparse.Namespace) -> int:
-    slots, ssh = _slots(options), run_flags.ssh_of(options)
+    slots, backend_options = _slots(options), run_flags.backend_options(options)
     os.environ.update(flags := run_flags.settings_of(options))
     bad_settings = setup.drop_bad_settings()
     for name in OUTPUT_VARIABLES:
         setup.unset(name)
     environment.prepare({name: flags[name] for name in flags if name in os.environ})
-    checkup = Checkup(slots, ssh, options.timeout, None if options.json else display.show_check)
-    checkup.run(bad_settings, may_use_mpi=not options.no_mpi)
+    show = None if options.json else display.show_check
+    doctor = Doctor(slots, backend_options, options.timeout, show)
+    doctor.run(bad_settings, may_use_mpi=not options.no_mpi)
     failing = ("error", "warning") if options.strict else ("error",)
-    status = int(any(check.status in failing for check in checkup.checks))
+    status = int(any(check.status in failing for check in doctor.checks))
     if options.json:
-        display.show_json(checkup.checks, status, checkup.details())
+        display.show_json(doctor.checks, status, doctor.details())
     else:
-        display.show_total(checkup.checks)
+        display.show_total(doctor.checks)
     return status
 
 
@@ -49,33 +54,40 @@ def _slots(options: argparse.Namespace) -> hosts.Slots:
         run_flags.check_size(size)
     offered = run_flags.slots_of(options)
     places = hosts.place(size or max(1, sum(offered.values())), offered)
-    if len(places) > MOST_RANKS:
-        raise LaunchError(f"there are {len(places)} hosts, but a job has at most {MOST_RANKS}")
+    if len(places) > hosts.MAX_RANKS:
+        raise LaunchError(f"there are {len(places)} hosts, but a job has at most {hosts.MAX_RANKS}")
     return {host: len(ranks) for host, ranks in places.items()}
 
 
-class Checkup:
+class Doctor:
     def __init__(
-        self, slots: hosts.Slots, ssh: Ssh, timeout: float, show: Callable[[Check], None] | None
+        self,
+        slots: hosts.Slots,
+        backend_options: BackendOptions,
+        timeout: float,
+        show: Callable[[Check], None] | None,
     ) -> None:
         self.checks: list[Check] = []
         self._slots = slots
-        self._ssh = ssh
+        self._backend_options = backend_options
         self._timeout = timeout
         self._show = show
         self._facts: dict[str, Facts] = {}
         self._routes: Mapping[str, Address] = {}
         self._links: list[dict[str, object]] = []
         # Hosts that would only make the trial fail, and so hide what it finds on the others.
-        self._unfit: set[str] = set()
+        self._broken: set[str] = set()
 
     def run(self, bad_settings: list[Finding], may_use_mpi: bool) -> None:
         ranks = {name_of(host): count for host, count in self._slots.items()}
-        with Visit(self._timeout) as visit:
-            self._gather_facts(visit)
-            facts = self._facts
-            self._add(access.check_access(len(ranks), visit.losses, visit.noise()))
-            software = setup.check_software(facts, visit.losses)
+        backends.resolve(self._slots)
+        with AgentPool(self._backend_options, Printer().open) as pool:
+            session = Session(pool, self._slots, self._timeout)
+            request = GatherFacts(environment.forwarded(), self._timeout)
+            replies = session.ask("starting", dict.fromkeys(ranks, request))
+            facts = self._facts = {host: r for host, r in replies.items() if isinstance(r, Facts)}
+            self._add(access.check_access(len(ranks), session.losses, session.login_output))
+            software = setup.check_software(facts, session.losses)
             self._add(software if facts or software.findings else _unexamined("software"))
             self._add(setup.check_settings(bad_settings, facts, ranks))
             if not facts:
@@ -86,7 +98,7 @@ class Checkup:
             self._add(setup.check_limits(facts, ranks))
             self._add(hardware.check_rdma(facts))
             self._add(hardware.check_gpus(facts), hinders_trial=False)
-            self._check_network(visit)
+            self._check_network(session)
         self._run_trial(mpi)
 
     def details(self) -> dict[str, object]:
@@ -99,16 +111,9 @@ class Checkup:
     def _add(self, check: Check, hinders_trial: bool = True) -> None:
         self.checks.append(check)
         if hinders_trial:
-            self._unfit |= check.broken_hosts
+            self._broken |= check.broken_hosts
         if self._show:
             self._show(check)
-
-    def _gather_facts(self, visit: Visit) -> None:
-        remote = hosts.remote_among(self._slots)
-        ways = {host: self._ssh if host in remote else None for host in self._slots}
-        request = {"environment": environment.forwarded()}
-        answers = visit.ask("examine", "starting", dict.fromkeys(visit.connect(ways), request))
-        self._facts = {host: Facts(**answer["facts"]) for host, answer in answers.items()}
 
     def _check_mpi(self, may_use_mpi: bool) -> str:
         """Return the MPI that all hosts have, and that the launcher would use."""
@@ -125,24 +130,25 @@ class Checkup:
         self._add(check := setup.check_mpi(self._facts, mpi.name), hinders_trial=False)
         return "" if check.broken_hosts else mpi.name
 
-    def _check_network(self, visit: Visit) -> None:
+    def _check_network(self, session: Session) -> None:
         if len(self._facts) == 1:
             self._add(skipped("network", "only one host"))
             return
-        reach = Reach(visit, self._facts)
-        self._add(reach.check())
-        self._routes = reach.routes
+        network = NetworkCheck(session, self._facts)
+        self._add(network.check())
+        self._routes = network.routes
 
     def _run_trial(self, mpi: str) -> None:
-        fit = {host: n for host, n in self._slots.items() if name_of(host) not in self._unfit}
-        if not fit:
+        healthy = {host: n for host, n in self._slots.items() if name_of(host) not in self._broken}
+        if not healthy:
             self._add(skipped("allreduce", "no host is fit for it"))
             self._add(skipped("links", "no host is fit for it"))
             return
-        trial, names = Trial(fit, self._ssh, self._timeout), [name_of(host) for host in fit]
+        trial = Trial(healthy, self._backend_options, self._timeout)
+        names = [name_of(host) for host in healthy]
         self._add(trial.check(mpi))
         if not trial.links:
-            self._add(skipped("links", "only one host" if len(fit) == 1 else "the job failed"))
+            self._add(skipped("links", "only one host" if len(healthy) == 1 else "the job failed"))
             return
         self._add(links.check_links(trial.links, names))
         for link in trial.links:

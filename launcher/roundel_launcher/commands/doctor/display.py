@@ -1,4 +1,4 @@
-"""Shows the checks to a person as they end, or to a program at the end."""
+"""Prints each check as it ends, or all of them as JSON at the end."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ from roundel_launcher.commands.doctor.findings import Check, Finding, Severity, 
 from roundel_launcher.common.text import counted
 
 JSON_VERSION = 1
-MOST_SHOWN = 10
+MAX_SHOWN = 10
 STYLES = {"ok": "green", "skipped": "dim", "note": "cyan", "warning": "yellow", "error": "bold red"}
 STATUS_WIDTH, NAME_WIDTH = 9, 11
 
@@ -22,11 +22,11 @@ STATUS_WIDTH, NAME_WIDTH = 9, 11
 def show_check(check: Check) -> None:
     if check.status in ("ok", "skipped"):
         _show(check.status, check.name, check.summary)
-    for finding in check.findings[:MOST_SHOWN]:
+    for finding in check.findings[:MAX_SHOWN]:
         where = f"{named(finding.hosts)}: " if finding.hosts else ""
         _show(finding.severity.name.lower(), check.name, where + finding.problem)
         _show("", "", f"fix: {_fix(finding)}")
-    if rest := check.findings[MOST_SHOWN:]:
+    if rest := check.findings[MAX_SHOWN:]:
         _show("", check.name, f"and {len(rest)} more, which --json lists")
 
 
@@ -62,7 +62,7 @@ def _fix(finding: Finding) -> str:
 
 
 def _show(status: str, name: str, text: str) -> None:
-    # Some of it comes from other hosts, and must not steer the terminal.
+    # Some of it comes from other hosts, and must not control the terminal.
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     head = Text.assemble(
         (status.ljust(STATUS_WIDTH), STYLES.get(status, "")), name.ljust(NAME_WIDTH)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import TypeVar
 
-MOST_NAMED = 6
+MAX_NAMED = 6
 T = TypeVar("T")
 
 
@@ -53,7 +53,7 @@ class Check:
     has_run: bool = True
 
     def __post_init__(self) -> None:
-        """Tell once what several hosts have in common, and the worst first."""
+        """Merge findings that several hosts share, and put the worst first."""
         hosts: dict[Finding, dict[str, None]] = {}
         for finding in self.findings:
             hosts.setdefault(replace(finding, hosts=()), {}).update(dict.fromkeys(finding.hosts))
@@ -91,7 +91,7 @@ def differences(what: str, values: Mapping[str, str], fix: str) -> Iterator[Find
 
 
 def culprits_of(faults: Iterable[T], ends: Callable[[T], tuple[int, int]]) -> dict[int, list[T]]:
-    """A few hosts that account for all faults, each with its own. A tie goes to a first end."""
+    """A few hosts that account for all faults, each with its faults. Ties go to the first end."""
     culprits, left = {}, list(faults)
     while left:
         counts = Counter(ends(fault)[side] for side in (0, 1) for fault in left)
@@ -110,8 +110,8 @@ def named(hosts: Iterable[str]) -> str:
             runs[-1].append(host)
         else:
             runs.append([host])
-    rest = len(list(itertools.chain(*runs[MOST_NAMED:])))
-    return ", ".join(map(_span, runs[:MOST_NAMED])) + (f" and {rest} more" if rest else "")
+    rest = len(list(itertools.chain(*runs[MAX_NAMED:])))
+    return ", ".join(map(_span, runs[:MAX_NAMED])) + (f" and {rest} more" if rest else "")
 
 
 def _numbered(host: str) -> tuple[str, int, str]:

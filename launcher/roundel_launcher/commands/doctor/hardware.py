@@ -1,4 +1,4 @@
-"""Judges each host's RDMA ports and GPUs. To have none is no fault."""
+"""Judges each host's RDMA ports and GPUs. A host need not have any."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from roundel_launcher.commands.doctor.findings import (
 from roundel_launcher.commands.doctor.setup import RAISE_LIMIT, size_text
 
 # MPI and NCCL register whole tensors. Systems that were never set up for RDMA allow far less.
-LEAST_MEMLOCK = 1 << 30
+MIN_MEMLOCK = 1 << 30
 OLDEST_NCCL = (2, 14)
 
 
@@ -70,13 +70,13 @@ def _rdma_findings(host: str, facts: Facts) -> Iterator[Finding]:
         fix = "if that is not meant, check the cable, and the subnet manager or the interface"
         yield note(host, f"down: {', '.join(down)}", fix)
     limit = facts.memlock_limit
-    if limit is not None and limit < LEAST_MEMLOCK and "memlock" not in facts.rdma_problem:
+    if limit is not None and limit < MIN_MEMLOCK and "memlock" not in facts.rdma_problem:
         problem = f"memlock is {size_text(limit)}, too little for MPI and NCCL on RDMA"
         yield warning(host, problem, f"lift `ulimit -l`, {RAISE_LIMIT}")
 
 
 def _active_ports(facts: Facts) -> str:
-    """Less their names, which may differ between equal hosts."""
+    """Without their names, which may differ between equal hosts."""
     ports = sorted(re.findall(r"\((\w+), active, (.*?)\)", facts.rdma_ports))
     return " + ".join(f"{ports.count(port)} x ({', '.join(port)})" for port in dict.fromkeys(ports))
 

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from roundel_launcher.commands.doctor.findings import Check, Finding, Severity, culprits_of, named
 from roundel_launcher.common.text import counted
 
-MOST_ROUNDS = 9
+MAX_ROUNDS = 9
 # Links are measured against the best quarter, since one slow host of three spoils most of them.
 BANDWIDTH_FACTOR = 3
 LATENCY_FACTOR = 5
 # Less than this comes and goes with the scheduler and the CPU's sleep states.
-LEAST_EXTRA_LATENCY = 0.5e-3
+MIN_EXTRA_LATENCY = 0.5e-3
 
 
 class Link(NamedTuple):
-    """One direction between two hosts, which go by their places in the job."""
+    """One direction between two hosts, which are given by their indices in the job."""
 
     sender: int
     receiver: int
@@ -26,9 +26,9 @@ class Link(NamedTuple):
 
 
 def rounds(hosts: int) -> list[list[tuple[int, int]]]:
-    """Rounds of a tournament, in which no host has two partners. Up to 10 hosts, all pairs meet."""
-    circle = hosts - 1 + hosts % 2  # Odd. In a round, whoever would meet itself meets the last.
-    count = min(circle, MOST_ROUNDS)
+    """A round-robin schedule: one partner per host and round. Up to 10 hosts, it has all pairs."""
+    circle = hosts - 1 + hosts % 2  # Odd. A host paired with itself gets the last host instead.
+    count = min(circle, MAX_ROUNDS)
     schedule = []
     for total in (turn * circle // count for turn in range(count)):
         partners = ((a, (total - a) % circle) for a in range(circle))
@@ -37,14 +37,14 @@ def rounds(hosts: int) -> list[list[tuple[int, int]]]:
     return [pairs for pairs in schedule if pairs]
 
 
-def narrow(links: Sequence[Link]) -> list[Link]:
+def low_bandwidth(links: Sequence[Link]) -> list[Link]:
     least = _good_bandwidth(links) / BANDWIDTH_FACTOR
     return [link for link in links if link.bits_per_second < least]
 
 
-def late(links: Sequence[Link]) -> list[Link]:
+def high_latency(links: Sequence[Link]) -> list[Link]:
     good = _good_latency(links)
-    most = max(good * LATENCY_FACTOR, good + LEAST_EXTRA_LATENCY)
+    most = max(good * LATENCY_FACTOR, good + MIN_EXTRA_LATENCY)
     return [link for link in links if link.seconds > most]
 
 
@@ -57,12 +57,15 @@ def check_links(links: Sequence[Link], hosts: Sequence[str]) -> Check:
         own = _time_text(median(link.seconds for link in slow))
         return f"a latency of {own}, where good links have {_time_text(_good_latency(links))}"
 
-    findings = [*_blame(narrow(links), hosts, rate), *_blame(late(links), hosts, delay)]
+    findings = [
+        *_blame(low_bandwidth(links), hosts, rate),
+        *_blame(high_latency(links), hosts, delay),
+    ]
     pairs = math.comb(len(hosts), 2)
-    share = f"{len(links) // 2:,} of " * (len(links) // 2 < pairs) + counted(pairs, "link")
+    timed = f"{len(links) // 2:,} of " * (len(links) // 2 < pairs) + counted(pairs, "link")
     rates = [link.bits_per_second for link in links]
     latency = _time_text(median(link.seconds for link in links))
-    summary = f"{share}: {latency}, {_rate_text(median(rates))} (slowest {_rate_text(min(rates))})"
+    summary = f"{timed}: {latency}, {_rate_text(median(rates))} (slowest {_rate_text(min(rates))})"
     return Check("links", summary, findings)
 
 

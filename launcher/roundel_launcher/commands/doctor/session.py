@@ -1,95 +1,60 @@
-"""Asks all hosts at once. Unlike a job's crew, it carries on without those that fail."""
+"""Asks the agents of all hosts at once. Unlike a job, it carries on without hosts that fail."""
 
-import contextlib
-import queue
-import time
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from roundel_launcher.backends.process import RemoteAgent, Ssh
-from roundel_launcher.common.channel import Message
+from roundel_launcher.agent import messages as m
+from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.hosts import Host
+from roundel_launcher.driver.pool import AgentPool
 
-EXAMINER = "roundel_launcher.commands.doctor.examiner"
 LOGGING_IN = "logging in"
-SECONDS_TO_LEAVE = 1.0
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Why a host is no longer asked."""
+    """Why a host is no longer asked, and what it was doing."""
 
-    # "silence", "spawn", "lost", or one of a RemoteAgent's: "ssh", "start" and "version".
-    cause: str
-    text: str
-    step: str = LOGGING_IN
-    complaints: str = ""
+    error: m.Disconnected
+    step: str
 
 
-class Visit:
-    """Hosts go by the names that the findings give them."""
+class Session:
+    """Hosts are known by `name_of`, as in the findings."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, pool: AgentPool, hosts: Iterable[Host], timeout: float) -> None:
         self.timeout = timeout
         self.losses: dict[str, Loss] = {}
-        self._agents: dict[str, RemoteAgent] = {}
-        self._steps: dict[str, str] = {}
-        self._events: queue.SimpleQueue[tuple[RemoteAgent, Message]] = queue.SimpleQueue()
-
-    def __enter__(self) -> "Visit":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        deadline = time.monotonic() + SECONDS_TO_LEAVE
-        for agent in self._agents.values():
-            agent.hang_up()
-        for name, agent in self._agents.items():
-            agent.wait_or_kill(0 if name in self.losses else deadline)
-
-    def connect(self, ways: Mapping[Host, Ssh | None]) -> list[str]:
-        """Return the hosts whose examiners are up."""
-        for host, ssh in ways.items():
+        self.login_output: dict[str, str] = {}
+        self._pool = pool
+        self._hosts = {name_of(host): host for host in hosts}
+        pool.start_timeout = math.inf  # `timeout` applies instead.
+        for name, host in self._hosts.items():
             try:
-                self._agents[name_of(host)] = RemoteAgent(
-                    host, ssh, lambda *_: print, lambda *event: self._events.put(event), EXAMINER
-                )
-            except OSError as error:
-                self.losses[name_of(host)] = Loss("spawn", str(error.strerror))
-        self._steps = dict.fromkeys(self._agents, LOGGING_IN)
-        return list(self._answers(list(self._agents)))
+                pool.connect(host)
+            except LaunchError as error:
+                text = str(error).replace(f" for {host}:", ":", 1)  # Equal findings are merged.
+                self.losses[name] = Loss(m.Disconnected(text, error.status, "spawn"), LOGGING_IN)
+        self.ask(LOGGING_IN, dict.fromkeys(self._hosts, m.Request()))
 
-    def noise(self) -> dict[str, str]:
-        return {name: agent.noise for name, agent in self._agents.items() if agent.noise}
-
-    def ask(self, kind: str, step: str, requests: Mapping[str, Message]) -> dict[str, Message]:
-        """The answers that come in time. `step` says what a host that gives none was doing."""
-        asked = [name for name in requests if name not in self.losses]
-        for name in asked:
-            self._steps[name] = step
-            self._agents[name].send(kind, timeout=self.timeout, **requests[name])
-        return self._answers(asked)
-
-    def _answers(self, asked: list[str]) -> dict[str, Message]:
-        answers, awaited = {}, set(asked)
-        deadline = time.monotonic() + self.timeout
-        with contextlib.suppress(queue.Empty):
-            while awaited:
-                agent, message = self._events.get(timeout=max(0, deadline - time.monotonic()))
-                name = name_of(agent.host)
-                if message["kind"] == "step":
-                    self._steps[name] = message["step"]
-                    continue
-                if message["kind"] == "gone":
-                    self._lose(name, message.get("cause", "lost"), message["text"])
-                answers[name] = message
-                awaited.discard(name)
-        for name in awaited:
-            self._lose(name, "silence", f"no answer in {self.timeout:g} s")
-        return {name: answers[name] for name in asked if name not in self.losses}
-
-    def _lose(self, name: str, cause: str, text: str) -> None:
-        loss = Loss(cause, text, self._steps[name], self._agents[name].complaints())
-        self.losses.setdefault(name, loss)
+    def ask(self, step: str, requests: Mapping[str, m.Request]) -> dict[str, m.Reply]:
+        """The replies that come in time. `step` says what a host that gives none was doing."""
+        asked = {self._hosts[name]: r for name, r in requests.items() if name not in self.losses}
+        replies, steps = self._pool.ask(asked, self.timeout), dict.fromkeys(asked, step)
+        while self._pool.has_events():
+            match self._pool.next_event(math.inf):
+                case host, m.Progress(later_step):
+                    steps[host] = later_step
+                case host, m.LoginOutput(text):
+                    self.login_output[name_of(host)] = text
+                case host, m.Disconnected() as end:
+                    replies[host] = end
+        for host, reply in replies.items():
+            if isinstance(reply, m.Disconnected):
+                self.losses.setdefault(name_of(host), Loss(reply, steps.get(host, step)))
+                self._pool.disconnect(host, exit_timeout=0)
+        return {name_of(host): r for host, r in replies.items() if isinstance(r, m.Reply)}
 
 
 def name_of(host: Host) -> str:

@@ -21,10 +21,10 @@ from roundel_launcher.commands.doctor.findings import (
 from roundel_launcher.commands.doctor.session import Loss
 
 MIB = 1 << 20
-LEAST_SHM = 512 * MIB
+MIN_SHM = 512 * MIB
 # Shared memory is a sparse file with 4 GiB of addresses for each of about a million channels.
-LEAST_FILE_SIZE = 1 << 53
-LEAST_OPEN_FILES = 1024
+MIN_FILE_SIZE = 1 << 53
+MIN_OPEN_FILES = 1024
 # A rank has up to four sockets to each other rank, and its program needs files too.
 FILES_PER_RANK, SPARE_FILES = 4, 256
 RAISE_LIMIT = "in /etc/security/limits.conf, sshd's unit or Docker's --ulimit"
@@ -95,10 +95,10 @@ def check_mpi(facts: Mapping[str, Facts], wanted: str) -> Check:
 def check_limits(facts: Mapping[str, Facts], ranks: Mapping[str, int]) -> Check:
     size = sum(ranks.values())
     findings = [f for host, found in facts.items() for f in _limit_findings(host, found, size)]
-    twins: dict[str, list[str]] = {}
+    aliases: dict[str, list[str]] = {}
     for host, found in facts.items():
-        twins.setdefault(found.identity or host, []).append(host)
-    for names in twins.values():
+        aliases.setdefault(found.identity or host, []).append(host)
+    for names in aliases.values():
         if len(names) > 1:
             problem = f"{named(names)} are one host, so their slots add up"
             findings.append(Finding(Severity.WARNING, (), problem, "list each host by one name"))
@@ -112,21 +112,21 @@ def size_text(size: int) -> str:
 
 
 def _limit_findings(host: str, facts: Facts, size: int) -> Iterator[Finding]:
-    if (limit := facts.file_size_limit) is not None and limit < LEAST_FILE_SIZE:
+    if (limit := facts.file_size_limit) is not None and limit < MIN_FILE_SIZE:
         problem = f"files are limited to {size_text(limit)}, but shared memory is a far larger one"
         yield error(host, problem, f"lift `ulimit -f`, {RAISE_LIMIT}")
-    needed = max(LEAST_OPEN_FILES, SPARE_FILES + FILES_PER_RANK * size)
+    needed = max(MIN_OPEN_FILES, SPARE_FILES + FILES_PER_RANK * size)
     if (limit := facts.open_file_limit) is not None and limit < needed:
         problem = f"a process may open {limit} files, and a rank of this job may need {needed}"
         yield warning(host, problem, f"raise `ulimit -n`, {RAISE_LIMIT}")
-    if facts.shm_free >= LEAST_SHM:
+    if facts.shm_free >= MIN_SHM:
         return
     if not facts.shm_size:
         state, fix = "is missing or read-only", "mount a tmpfs there, with mode 1777"
-    elif facts.shm_size < LEAST_SHM:
+    elif facts.shm_size < MIN_SHM:
         state = f"holds only {size_text(facts.shm_size)}"
         fix = "`mount -o remount,size=50% /dev/shm`, or Docker's --shm-size=8g"
     else:
-        state = f"has less than {size_text(LEAST_SHM)} free"
+        state = f"has less than {size_text(MIN_SHM)} free"
         fix = "delete what earlier jobs have left there"
     yield warning(host, f"/dev/shm {state}; MPI, NCCL and data loaders need room there", fix)

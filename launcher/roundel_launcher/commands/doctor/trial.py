@@ -10,23 +10,22 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import IO
+from subprocess import PIPE, STDOUT
 
 from roundel import _core
-from roundel_launcher.backends.process import Ssh
+from roundel_launcher.backends.base import BackendOptions
 from roundel_launcher.commands.doctor.findings import Check, Finding, Severity, split_advice
 from roundel_launcher.commands.doctor.links import Link
-from roundel_launcher.common.errors import MOST_RANKS
-from roundel_launcher.common.hosts import Host
+from roundel_launcher.common.hosts import MAX_RANKS, Host
+from roundel_launcher.common.lines import read_in_background
 from roundel_launcher.common.text import counted
 
 MARK = "roundel-doctor "
-SECONDS_TO_END = 2.0
-LOOK_CLOSER = "run `roundel run --log-level info` on these hosts to see how far it gets"
+EXIT_TIMEOUT = 2.0
+DEFAULT_FIX = "run `roundel run --log-level info` on these hosts to see how far it gets"
 
 
 @dataclass
@@ -36,36 +35,36 @@ class Outcome:
     failure: str = ""
     links: list[Link] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # What the launcher said, and the last of what anything else did.
-    verdict: str = ""
+    # The launcher's first message, and the last line from anything else.
+    launcher_error: str = ""
     last_line: str = ""
 
     def take(self, line: str) -> bool:
         """Return whether the line shows progress."""
         if MARK in line:
-            news = json.loads(line.partition(MARK)[2])
-            self.step = news.get("step", self.step)
-            self.is_checked |= news.get("is_checked", False)
-            self.failure = self.failure or news.get("failure", "")
-            self.links += [Link(*fields) for fields in news.get("links", [])]
+            report = json.loads(line.partition(MARK)[2])
+            self.step = report.get("step", self.step)
+            self.is_checked |= report.get("is_checked", False)
+            self.failure = self.failure or report.get("failure", "")
+            self.links += [Link(*fields) for fields in report.get("links", [])]
             return True
         if logged := re.search(r" warning: (.*)", line):
             self.warnings.append(logged[1])
         elif line.startswith("roundel: this is job "):
             pass
         elif line.startswith("roundel: "):
-            self.verdict = self.verdict or line.removeprefix("roundel: ").strip()
+            self.launcher_error = self.launcher_error or line.removeprefix("roundel: ").strip()
         elif re.search(r"\w", text := re.sub(r"^\[\d+\]<\w+>:", "", line)):
             self.last_line = text.strip()
         return False
 
 
 class Trial:
-    def __init__(self, slots: Mapping[Host, int], ssh: Ssh, timeout: float) -> None:
+    def __init__(self, slots: Mapping[Host, int], options: BackendOptions, timeout: float) -> None:
         # Two ranks on a host put its shared memory to the test, and more would add nothing.
-        most = 2 if 2 * len(slots) <= MOST_RANKS else 1
+        most = 2 if 2 * len(slots) <= MAX_RANKS else 1
         self._ranks = {h: min(n, most) if len(slots) > 1 else 2 for h, n in slots.items()}
-        self._ssh = ssh
+        self._options = options
         self._timeout = timeout
         self.links: list[Link] = []
 
@@ -76,12 +75,12 @@ class Trial:
             outcome = self._run(uses_mpi=False)
         self.links = outcome.links
         findings = [
-            Finding(Severity.WARNING, (), *split_advice(text, LOOK_CLOSER))
+            Finding(Severity.WARNING, (), *split_advice(text, DEFAULT_FIX))
             for text in outcome.warnings
             if text not in _core.environment_warnings()  # The check of the settings has those.
         ]
         if outcome.failure:
-            problem, fix = split_advice(outcome.failure, LOOK_CLOSER)
+            problem, fix = split_advice(outcome.failure, DEFAULT_FIX)
             findings.append(Finding(Severity.ERROR, (), f"a job fails: {problem}", fix))
         elif first.failure:
             problem = f"a job works without {mpi}, but fails through it: {first.failure}"
@@ -97,22 +96,22 @@ class Trial:
         limits = dict.fromkeys(
             ("ROUNDEL_START_TIMEOUT", "ROUNDEL_PEER_TIMEOUT"), f"{self._timeout}"
         )
-        patience = 2 * self._timeout
+        timeout = 2 * self._timeout
         with self._command(uses_mpi) as command, _started(command, os.environ | limits) as job:
-            lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-            threading.Thread(target=_pass_on, args=[job.stdout, lines], daemon=True).start()
-            deadline = time.monotonic() + patience
+            assert job.stdout
+            lines = read_in_background(job.stdout)
+            deadline = time.monotonic() + timeout
             try:
-                while line := lines.get(timeout=max(0, deadline - time.monotonic())):
-                    if outcome.take(line):
-                        deadline = time.monotonic() + patience
+                while line := lines.get(timeout=max(0, deadline - time.monotonic()))[1]:
+                    if outcome.take(line.decode(errors="replace")):
+                        deadline = time.monotonic() + timeout
                     elif time.monotonic() > deadline:
                         raise queue.Empty
-                if (status := job.wait(patience)) or not outcome.is_checked:
-                    said = " ".join(filter(None, [outcome.verdict, outcome.last_line]))
+                if (status := job.wait(timeout)) or not outcome.is_checked:
+                    said = " ".join(filter(None, [outcome.launcher_error, outcome.last_line]))
                     outcome.failure = outcome.failure or said or f"it ends with status {status}"
             except (queue.Empty, subprocess.TimeoutExpired):
-                hang = f"it stood still for {patience:g} s while {outcome.step}"
+                hang = f"it stood still for {timeout:g} s while {outcome.step}"
                 outcome.failure = outcome.failure or hang
         return outcome
 
@@ -126,8 +125,8 @@ class Trial:
             flags = {
                 "--num-proc": size,
                 "--hostfile": file.name,
-                "--ssh-port": self._ssh.port,
-                "--ssh-identity-file": self._ssh.identity_file,
+                "--ssh-port": self._options.ssh_port,
+                "--ssh-identity-file": self._options.ssh_identity_file,
             }
             words = [f"{flag}={value}" for flag, value in flags.items() if value]
             launcher = [*_python("roundel"), "run", *words, *["--no-mpi"] * (not uses_mpi)]
@@ -147,25 +146,14 @@ def _python(module: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _started(command: list[str], variables: dict[str, str]) -> Iterator["subprocess.Popen[str]"]:
+def _started(command: list[str], variables: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
     job = subprocess.Popen(
-        command,
-        env=variables,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
+        command, env=variables, stdin=subprocess.DEVNULL, stdout=PIPE, stderr=STDOUT
     )
     try:
         yield job
     finally:
         job.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            job.wait(SECONDS_TO_END)
+            job.wait(EXIT_TIMEOUT)
         job.kill()  # Its ranks do not outlive it.
-
-
-def _pass_on(stream: IO[str], lines: "queue.SimpleQueue[str]") -> None:
-    for line in stream:
-        lines.put(line)
-    lines.put("")

@@ -18,29 +18,29 @@ from roundel_launcher.commands.doctor.trial import MARK
 # One for each algorithm's range, and odd, so that slices are uneven.
 CHECKED_LENGTHS = (1, 1021, 131071)
 PINGS = 30
-SMALLEST, LARGEST = 128 << 10, 32 << 20
-SECONDS_PER_TRANSFER = 0.04
-MOST_TIMED_AGAIN = 16
+MIN_BYTES, MAX_BYTES = 128 << 10, 32 << 20
+TRANSFER_SECONDS = 0.04
+MAX_RETIMED = 16
 
 
 def main(leaders: list[int]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Spare the user a traceback from each rank.
     try:
         rd.init()
-        _tell(step="in the allreduce")
+        _report(step="in the allreduce")
         _check_sums()
         if len(leaders) > 1:
-            _tell(step="timing the links", is_checked=True)
-            _tell(links=_time_links(leaders))
-        _tell(step="ending", is_checked=True)
+            _report(step="timing the links", is_checked=True)
+            _report(links=_time_links(leaders))
+        _report(step="ending", is_checked=True)
     except (ValueError, rd.RoundelInternalError) as error:
         print(MARK + json.dumps({"failure": str(error)}), flush=True)
         sys.exit(1)
 
 
-def _tell(**news: object) -> None:
+def _report(**fields: object) -> None:
     if rd.rank() == 0:
-        print(MARK + json.dumps(news), flush=True)
+        print(MARK + json.dumps(fields), flush=True)
 
 
 def _check_sums() -> None:
@@ -63,7 +63,9 @@ def _time_links(leaders: Sequence[int]) -> list[Link]:
     timed = [link for pairs in links.rounds(len(leaders)) for link in _time_round(pairs, leaders)]
     best = {link[:2]: link for link in timed}
     # Pairs of one round may have shared a switch or a core, so a slow one gets a round of its own.
-    for pair in sorted({*_some_pairs(links.narrow(timed)), *_some_pairs(links.late(timed))}):
+    for pair in sorted(
+        {*_some_pairs(links.low_bandwidth(timed)), *_some_pairs(links.high_latency(timed))}
+    ):
         for again in _time_round([pair], leaders):
             first = best[again[:2]]
             best[again[:2]] = again._replace(
@@ -74,12 +76,12 @@ def _time_links(leaders: Sequence[int]) -> list[Link]:
 
 
 def _some_pairs(slow: Sequence[Link]) -> list[tuple[int, int]]:
-    return sorted({(min(link[:2]), max(link[:2])) for link in slow})[:MOST_TIMED_AGAIN]
+    return sorted({(min(link[:2]), max(link[:2])) for link in slow})[:MAX_RETIMED]
 
 
 def _time_round(pairs: Sequence[tuple[int, int]], leaders: Sequence[int]) -> list[Link]:
     """Every rank gets all results."""
-    _tell(step="timing the links")
+    _report(step="timing the links")
     added = [rd.add_process_set([leaders[a], leaders[b]]) for a, b in pairs if rd.size() > 2]
     own = []
     for (a, b), group in zip(pairs, added or [rd.global_process_set], strict=True):
@@ -94,12 +96,12 @@ def _time_round(pairs: Sequence[tuple[int, int]], leaders: Sequence[int]) -> lis
 
 
 def _latency(group: rd.ProcessSet) -> float:
-    """The best mean of two calls in a row: a rank that comes late finds one already answered."""
+    """The best mean of two calls in a row: a rank that arrives late finds one already done."""
     stamps = []
     for _ in range(PINGS):
-        _larger(0, group)
+        _allreduce_max(0, group)
         stamps.append(time.perf_counter())
-    return _larger(float(np.min(np.subtract(stamps[2:], stamps[:-2]))) / 2, group)
+    return _allreduce_max(float(np.min(np.subtract(stamps[2:], stamps[:-2]))) / 2, group)
 
 
 def _bandwidth(sender: int, group: rd.ProcessSet) -> float:
@@ -107,24 +109,24 @@ def _bandwidth(sender: int, group: rd.ProcessSet) -> float:
 
     def transfer(size: int) -> float:
         data = np.ones(size, np.uint8)
-        _larger(0, group)
+        _allreduce_max(0, group)
         start = time.perf_counter()
         broadcast_(data, sender, process_set=group)
-        _larger(0, group)  # The sender is done before the receiver has it all.
-        return _larger(time.perf_counter() - start, group)
+        _allreduce_max(0, group)  # The sender is done before the receiver has it all.
+        return _allreduce_max(time.perf_counter() - start, group)
 
-    size = SMALLEST
+    size = MIN_BYTES
     while True:
         seconds = transfer(size)
         # A second try tells a slow link from a rank that was kept waiting for a core.
-        if seconds >= SECONDS_PER_TRANSFER or size == LARGEST:
+        if seconds >= TRANSFER_SECONDS or size == MAX_BYTES:
             seconds = min(seconds, transfer(size))
-        if seconds >= SECONDS_PER_TRANSFER or size == LARGEST:
+        if seconds >= TRANSFER_SECONDS or size == MAX_BYTES:
             return 8 * size / seconds
         size *= 2
 
 
-def _larger(value: float, group: rd.ProcessSet) -> float:
+def _allreduce_max(value: float, group: rd.ProcessSet) -> float:
     return float(allreduce_(np.array([value], np.float64), op=rd.Max, process_set=group)[0])
 
 

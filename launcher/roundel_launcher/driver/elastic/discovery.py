@@ -1,7 +1,6 @@
 """Asks the user's script, once a second, which hosts the job may use."""
 
 import os
-import signal
 import threading
 from collections.abc import Callable
 
@@ -10,10 +9,10 @@ from roundel_launcher.agent.relay import Relay
 from roundel_launcher.common import hosts
 from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.signals import describe_exit
-from roundel_launcher.common.typed import LARGEST_FILE
+from roundel_launcher.common.text import MAX_FILE_BYTES
 
-SECONDS_BETWEEN_RUNS = 1.0
-SECONDS_TO_RUN = 30.0
+POLL_SECONDS = 1.0
+SCRIPT_TIMEOUT = 30.0
 
 
 def parse(output: bytes, default_slots: int) -> hosts.Slots:
@@ -31,15 +30,15 @@ class Discovery:
         default_slots: int,
         on_hosts: Callable[[hosts.Slots], None],
         warn: Callable[[str], None],
-        patience: float = SECONDS_TO_RUN,
+        timeout: float = SCRIPT_TIMEOUT,
     ) -> None:
         self._script = script
         self._default_slots = default_slots
         self._on_hosts = on_hosts
         self._warn = warn
-        self._patience = patience
+        self._timeout = timeout
         self._is_stopped = threading.Event()
-        self._has_news = threading.Event()
+        self._is_run_over = threading.Event()
         self._thread = threading.Thread(target=self._poll, daemon=True)
 
     def __enter__(self) -> "Discovery":
@@ -48,8 +47,8 @@ class Discovery:
 
     def __exit__(self, *_: object) -> None:
         self._is_stopped.set()
-        self._has_news.set()
-        self._thread.join(SECONDS_BETWEEN_RUNS)
+        self._is_run_over.set()
+        self._thread.join(POLL_SECONDS)
 
     def _poll(self) -> None:
         known, warned = None, set()
@@ -57,7 +56,7 @@ class Discovery:
             try:
                 slots = parse(self._run(), self._default_slots)
             except (LaunchError, OSError) as error:
-                # Its last words may hold the time, and so be new every second.
+                # The script's own message may hold the time, and so differ on every run.
                 if (kind := str(error).partition(":")[0]) not in warned:
                     warned.add(kind)
                     self._warn(f"the discovery script is ignored until it works: {error}")
@@ -65,41 +64,41 @@ class Discovery:
                 warned.clear()
                 if slots != known:
                     self._on_hosts(known := slots)
-            self._is_stopped.wait(SECONDS_BETWEEN_RUNS)
+            self._is_stopped.wait(POLL_SECONDS)
 
     def _run(self) -> bytes:
         codes: list[int] = []
         output = {"stdout": bytearray(), "stderr": bytearray()}
-        self._has_news = has_news = threading.Event()
+        self._is_run_over = is_over = threading.Event()
 
         def keep(stream: str) -> Callable[[bytes], None]:
             def sink(data: bytes) -> None:
-                if len(output[stream]) <= LARGEST_FILE:
+                if len(output[stream]) <= MAX_FILE_BYTES:
                     output[stream] += data
-                if len(output["stdout"]) > LARGEST_FILE:
-                    has_news.set()
+                if len(output["stdout"]) > MAX_FILE_BYTES:
+                    is_over.set()
 
             return sink
 
         def on_exit(code: int) -> None:
             codes.append(code)
-            has_news.set()
+            is_over.set()
 
         command = ["/bin/sh", "-c", self._script]
         child, relay = processes.Child(command, os.environ), Relay()
         for stream, pipe in child.output.items():
             relay.add(pipe, keep(stream))
-        relay.start()
         child.watch(on_exit)
-        is_in_time = self._is_stopped.is_set() or has_news.wait(self._patience)
-        processes.send(signal.SIGKILL, processes.led_by([child.pid]))
+        if not self._is_stopped.is_set():
+            is_over.wait(self._timeout)
+        has_exited = bool(codes)
         child.reap()
         relay.finish()
-        if len(output["stdout"]) > LARGEST_FILE:
-            raise LaunchError(f"it printed more than {LARGEST_FILE >> 20} MiB")
-        if not is_in_time or not codes:
-            raise LaunchError(f"it did not end within {self._patience:g} s")
+        if len(output["stdout"]) > MAX_FILE_BYTES:
+            raise LaunchError(f"it printed more than {MAX_FILE_BYTES >> 20} MiB")
+        if not has_exited:
+            raise LaunchError(f"it did not end within {self._timeout:g} s")
         if codes[0]:
-            last_words = output["stderr"].decode(errors="replace").strip().splitlines()[-1:]
-            raise LaunchError(": ".join([f"it {describe_exit(codes[0])}", *last_words]))
+            last_line = output["stderr"].decode(errors="replace").strip().splitlines()[-1:]
+            raise LaunchError(": ".join([f"it {describe_exit(codes[0])}", *last_line]))
         return bytes(output["stdout"])

@@ -1,72 +1,77 @@
-"""When the links between hosts are surveyed, and which hosts the result keeps out."""
+"""Decides when the links between hosts are tested, and which hosts the result evicts."""
 
 from collections.abc import Collection
 
 from roundel_launcher.common.hosts import Host
-from roundel_launcher.driver.elastic.effects import Effects
+from roundel_launcher.driver.elastic.actions import Actions
 from roundel_launcher.driver.elastic.generation import Generation
-from roundel_launcher.driver.elastic.host_manager import Link, Roster
-from roundel_launcher.network.links import Cut, outcasts
+from roundel_launcher.driver.elastic.host_manager import Connection, HostManager
+from roundel_launcher.network.links import BrokenLink, hosts_to_evict
 
-# How long those who are ready wait for others that set out with them, to save a regrouping.
-SECONDS_TO_GATHER = 5.0
+# Hosts and workers that are ready wait this long for those still starting, to save a generation.
+GATHER_SECONDS = 5.0
 
 
-class Admission:
-    def __init__(self, roster: Roster, effects: Effects) -> None:
-        self._roster = roster
-        self._effects = effects
-        # The hosts of the survey that is under way, each with the time of its application then.
-        self._surveyed: dict[Host, float] = {}
-        self._applied: dict[Host, float] = {}
+class LinkChecker:
+    def __init__(self, hosts: HostManager, actions: Actions) -> None:
+        self._hosts = hosts
+        self._actions = actions
+        self._added_at: dict[Host, float] = {}
+        # The hosts of the test that is under way, each with its `_added_at` as the test began.
+        self._under_test: dict[Host, float] = {}
 
-    def apply(self, host: Host, now: float) -> None:
-        self._roster.sites[host].link, self._applied[host] = Link.CHECKED, now
+    def add(self, host: Host, now: float) -> None:
+        self._hosts.states[host].connection, self._added_at[host] = Connection.CHECKED, now
 
     def is_a_host_coming(self) -> bool:
-        return bool(self._roster.hosts(Link.CONNECTING, Link.CHECKED))
+        return bool(self._hosts.hosts(Connection.CONNECTING, Connection.CHECKED))
 
-    def survey_new_hosts(self, now: float) -> None:
-        if new := self._roster.hosts(Link.CHECKED):
-            waited = now - min(self._applied[host] for host in new)
-            if waited >= SECONDS_TO_GATHER or not self._roster.hosts(Link.CONNECTING):
-                self._survey()
+    def check_new_hosts(self, now: float) -> None:
+        if new := self._hosts.hosts(Connection.CHECKED):
+            waited = now - min(self._added_at[host] for host in new)
+            if waited >= GATHER_SECONDS or not self._hosts.hosts(Connection.CONNECTING):
+                self._start_test()
 
-    def doubts(self, generation: Generation) -> bool:
-        """Ranks that all live and yet lost each other would do so again, if a link is cut."""
-        if not generation.is_mysterious() or len({w.host for w in generation.seated}) == 1:
+    def check_after_error(self, generation: Generation) -> bool:
+        """Whether the next generation must wait for a test, which this starts if need be.
+
+        If ranks that are all alive lost each other to a broken link, they would do so again.
+        """
+        is_one_host = len({worker.host for worker in generation.workers}) == 1
+        if is_one_host or not generation.has_unexplained_error():
             return False
-        generation.is_surveyed = generation.is_surveyed or self._survey()
-        return bool(self._surveyed)
+        generation.are_links_checked = generation.are_links_checked or self._start_test()
+        return bool(self._under_test)
 
-    def conclude(self, cuts: Collection[Cut], generation: Generation) -> dict[Host, str]:
-        """The hosts that must go, with the reasons. A generation that works keeps its own."""
-        sites, linked = self._roster.sites, self._roster.hosts(Link.CHECKED, Link.SURVEYED)
-        # Of a host that has left and come back meanwhile, the survey tells nothing.
-        present = [host for host in linked if self._surveyed.get(host) == self._applied[host]]
-        self._surveyed = {}
-        if not any(cut.caller == cut.callee for cut in cuts):  # Otherwise no call was made.
-            for host in present:
-                sites[host].link = Link.SURVEYED
+    def conclude(self, links: Collection[BrokenLink], generation: Generation) -> dict[Host, str]:
+        """The hosts that must go, with the reasons. A running generation keeps its hosts."""
+        states = self._hosts.states
+        connected = self._hosts.hosts(Connection.CHECKED, Connection.READY)
+        # The test says nothing about a host that has left and come back meanwhile.
+        tested = [host for host in connected if self._under_test.get(host) == self._added_at[host]]
+        self._under_test = {}
+        if not any(link.source == link.target for link in links):  # Otherwise nothing was probed.
+            for host in tested:
+                states[host].connection = Connection.READY
 
-        holders = [worker.host for worker in generation.members() if worker.has_state]
+        with_state = [worker.host for worker in generation.members() if worker.has_state]
 
-        def worth(host: Host) -> tuple[int, int, int]:
-            return holders.count(host), sites[host].slots, -present.index(host)
+        def priority(host: Host) -> tuple[int, int, int]:
+            return with_state.count(host), states[host].slots, -tested.index(host)
 
-        cuts = [cut for cut in cuts if cut.caller in present and cut.callee in present]
-        spared = {worker.host for worker in generation.members() if generation.is_working()}
+        links = [link for link in links if link.source in tested and link.target in tested]
+        spared = {worker.host for worker in generation.members() if generation.is_running()}
         return {
             host: reason
-            for host, reason in outcasts(cuts, set(holders), worth).items()
-            if host not in spared or Cut(host, host, reason) in cuts
+            for host, reason in hosts_to_evict(links, set(with_state), priority).items()
+            if host not in spared or BrokenLink(host, host, reason) in links
         }
 
-    def _survey(self) -> bool:
-        """Whether one could begin."""
-        if self._surveyed:
+    def _start_test(self) -> bool:
+        """False if another is under way."""
+        if self._under_test:
             return False
-        hosts = self._roster.hosts(Link.CHECKED, Link.SURVEYED)
-        self._surveyed = {host: self._applied[host] for host in hosts}
-        self._effects.survey(hosts)
+        hosts = self._hosts.hosts(Connection.CHECKED, Connection.READY)
+        self._under_test = {host: self._added_at[host] for host in hosts}
+        self._actions.check_links(hosts)
         return True

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from roundel_launcher.common.hosts import Host
 from roundel_launcher.common.text import counted
-from roundel_launcher.driver.elastic.host_manager import Site, Worker
+from roundel_launcher.driver.elastic.host_manager import HostState, Worker
 
-MOST_ITEMS = 6
+MAX_ITEMS = 6
 
 
-def generation(number: int, places: Mapping[Host, Sequence[int]]) -> str:
-    size = counted(sum(map(len, places.values())), "rank")
-    hosts = _listed([f"{host}:{len(workers)}" for host, workers in places.items()], ", ")
+def generation(number: int, workers_by_host: Mapping[Host, Sequence[int]]) -> str:
+    size = counted(sum(map(len, workers_by_host.values())), "rank")
+    hosts = _listed([f"{host}:{len(workers)}" for host, workers in workers_by_host.items()], ", ")
     return f"generation {number} has {size} ({hosts})"
 
 
@@ -20,9 +20,9 @@ def shortage(count: int, needed: int, seconds: float) -> str:
     return f"waiting up to {seconds:g} s for hosts, since the job {lack}"
 
 
-def arrivals(newcomers: Sequence[Worker]) -> list[str]:
+def arrivals(new_workers: Sequence[Worker]) -> list[str]:
     numbers: dict[Host, list[str]] = {}
-    for worker in newcomers:
+    for worker in new_workers:
         numbers.setdefault(worker.host, []).append(str(worker.number))
     return [
         f"worker{'s' * (len(own) > 1)} {_listed(own, ', ')} joined on {host}"
@@ -30,25 +30,25 @@ def arrivals(newcomers: Sequence[Worker]) -> list[str]:
     ]
 
 
-def departure(host: Host, site: Site) -> str:
-    if site.is_preempted:
+def departure(host: Host, state: HostState) -> str:
+    if state.is_preempted:
         return f"{host} was told to stop"
-    if site.slots:
-        return f"{host} is down to {counted(site.slots, 'slot')}"
+    if state.slots:
+        return f"{host} is down to {counted(state.slots, 'slot')}"
     return f"{host} is no longer listed"
 
 
-def with_news(text: str, news: Sequence[str]) -> str:
-    return f"{text}: {_listed(news, '; ')}" if news else text
+def with_reasons(text: str, reasons: Sequence[str]) -> str:
+    return f"{text}: {_listed(reasons, '; ')}" if reasons else text
 
 
-def gist(error: str) -> str:
+def headline(error: str) -> str:
     """A traceback's last line, or a message's first."""
     lines = error.strip().splitlines() or ["an error"]
     return lines[-1 if lines[0].startswith("Traceback") else 0]
 
 
 def _listed(items: Sequence[str], separator: str) -> str:
-    if len(items) > MOST_ITEMS + 1:
-        items = [*items[:MOST_ITEMS], f"and {len(items) - MOST_ITEMS} more"]
+    if len(items) > MAX_ITEMS + 1:
+        items = [*items[:MAX_ITEMS], f"and {len(items) - MAX_ITEMS} more"]
     return separator.join(items)

@@ -20,22 +20,22 @@ from pathlib import Path
 
 import psutil
 
-from chaos import nursery, trainer
-from chaos.diary import Diary
+from chaos import fork_server, trainer
+from chaos.event_log import EventLog
 from chaos.faults import KINDS, Faults, hosts
 from chaos.leftovers import Leftovers
 
-LONGEST_WAIT = 120
+TIMEOUT = 120
 # Some descriptors come and go, whereas a leak grows with each fault.
-MOST_FURTHER_DESCRIPTORS = 24
+MAX_EXTRA_DESCRIPTORS = 24
 
 
 class Run:
     def __init__(self, folder, options):
         self._folder = folder
-        self._dice = random.Random(options.seed)
-        self._faults = Faults(folder, self._dice)
-        self.diary = Diary(folder / "diary")
+        self._rng = random.Random(options.seed)
+        self._faults = Faults(folder, self._rng)
+        self.events = EventLog(folder / "events")
         self.seconds = collections.defaultdict(list)
         self._descriptors = {}
         flags = f"-np 4 --min-np 2 --peer-timeout {options.timeout}"
@@ -43,7 +43,7 @@ class Run:
             [
                 *(sys.executable, "-m", "roundel", "run", *flags.split()),
                 *("--host-discovery-script", f"cat {folder}/hosts"),
-                *(sys.executable, "-I", "-S", nursery.__file__, folder),
+                *(sys.executable, "-I", "-S", fork_server.__file__, folder),
             ],
             stdin=subprocess.DEVNULL,
             cwd=folder / "work",
@@ -51,9 +51,9 @@ class Run:
         )
 
     def disturb(self, kinds):
-        for number, kind in enumerate(self._dice.sample(kinds, len(kinds)), 1):
+        for number, kind in enumerate(self._rng.sample(kinds, len(kinds)), 1):
             members = self._await_training()
-            time.sleep(self._dice.uniform(0, 0.05))
+            time.sleep(self._rng.uniform(0, 0.05))
             print(f"fault {number}: {kind}", flush=True)
             with getattr(self._faults, kind)(members):
                 start = time.monotonic()
@@ -61,48 +61,48 @@ class Run:
                 self.seconds[kind].append(time.monotonic() - start)
         self._await_training()
         (self._folder / "stop").touch()
-        assert self.launcher.wait(LONGEST_WAIT) == 0
-        self.diary.read()
+        assert self.launcher.wait(TIMEOUT) == 0
+        self.events.read()
 
     def _await_training(self):
         """The members, once they are all back and have committed some steps."""
-        members = self._await(self._full_strength)
-        step = self.diary.step
-        self._await(lambda: self.diary.step >= step + 3)
-        if members != self._full_strength():  # A starved worker was taken for a frozen one.
+        members = self._await(self._full_generation)
+        step = self.events.step
+        self._await(lambda: self.events.step >= step + 3)
+        if members != self._full_generation():  # A starved worker was taken for a frozen one.
             return self._await_training()
         for pid in self.launcher.pid, *(member.pid for member in members):
             process = psutil.Process(pid)
             first = self._descriptors.setdefault(process, count := process.num_fds())
-            assert count <= first + MOST_FURTHER_DESCRIPTORS, subprocess.getoutput(
+            assert count <= first + MAX_EXTRA_DESCRIPTORS, subprocess.getoutput(
                 f"ps -f {pid}; ls -l /proc/{pid}/fd"
             )
         return members
 
-    def _full_strength(self):
-        members = self.diary.whole_generation()
+    def _full_generation(self):
+        members = self.events.whole_generation()
         is_whole = len(members) == self._faults.size()
         return is_whole and all(psutil.pid_exists(member.pid) for member in members) and members
 
     def _has_regrouped(self, old):
-        members = self.diary.whole_generation()
+        members = self.events.whole_generation()
         return members and {m.pid for m in members} != {m.pid for m in old}
 
     def _await(self, condition):
-        deadline = time.monotonic() + LONGEST_WAIT
+        deadline = time.monotonic() + TIMEOUT
         while not (answer := condition()):
             assert self.launcher.poll() is None, "the job has ended"
             assert time.monotonic() < deadline, "the job hangs"
             time.sleep(0.02)
-            self.diary.read()
+            self.events.read()
         return answer
 
 
-def prove(folder, options):
+def run_and_check(folder, options):
     leftovers, start = Leftovers(hosts(), [folder / "work", folder / "tmp"]), time.monotonic()
     run = Run(folder, options)
     run.disturb(list(itertools.islice(itertools.cycle(options.kinds), options.faults)))
-    generations = run.diary.check(trainer.undisturbed(run.diary.step))
+    generations = run.events.check(trainer.undisturbed(run.events.step))
     deadline = time.monotonic() + 30
     while found := leftovers.find():
         assert time.monotonic() < deadline, f"left behind: {found}"
@@ -111,7 +111,7 @@ def prove(folder, options):
         median, longest = statistics.median(seconds), max(seconds)
         print(f"{len(seconds):4} {kind:15} training again in {median:.2f} s, at most {longest:.2f}")
     print(
-        f"{options.faults} faults, {generations} generations and {run.diary.step} steps in "
+        f"{options.faults} faults, {generations} generations and {run.events.step} steps in "
         f"{time.monotonic() - start:.0f} s: no step lost, replicas identical, nothing left behind"
     )
 
@@ -130,11 +130,11 @@ def main():
     folder = Path(tempfile.mkdtemp(dir="/run"))  # It goes with the hosts.
     for name in "work", "tmp":
         (folder / name).mkdir()
-    if (parent := nursery.serve(folder)) == 0:
+    if (parent := fork_server.serve(folder)) == 0:
         trainer.work(folder)
         return
     try:
-        prove(folder, options)
+        run_and_check(folder, options)
     finally:
         os.kill(parent, signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""What can befall the job. Each takes its members, and lasts until the job has regrouped."""
+"""The faults. Each is given the job's members, and lasts until the job has regrouped."""
 
 import contextlib
 import os
@@ -20,9 +20,9 @@ def hosts():
 
 
 class Faults:
-    def __init__(self, folder, dice):
+    def __init__(self, folder, rng):
         self._list = folder / "hosts"
-        self._dice = dice
+        self._rng = rng
         self._slots = dict.fromkeys(hosts()[-2:], 2)
         self._remote = [host for host in self._slots if host != "node1"]
         self._write_list()
@@ -32,7 +32,7 @@ class Faults:
 
     @contextlib.contextmanager
     def kill(self, members):
-        yield _send(signal.SIGKILL, self._dice.choice(members).pid)
+        yield _send(signal.SIGKILL, self._rng.choice(members).pid)
 
     @contextlib.contextmanager
     def kill_rank_zero(self, members):
@@ -41,33 +41,33 @@ class Faults:
     @contextlib.contextmanager
     def kill_twice(self, members):
         """The second dies while the rest regroup."""
-        for victim in self._dice.sample(members, 2):
+        for victim in self._rng.sample(members, 2):
             _send(signal.SIGKILL, victim.pid)
-            time.sleep(self._dice.uniform(0, 0.15))
+            time.sleep(self._rng.uniform(0, 0.15))
         yield
 
     @contextlib.contextmanager
     def kill_agent(self, _):
-        for pid in _processes_on(self._dice.choice(self._remote)):
+        for pid in _processes_on(self._rng.choice(self._remote)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                if "roundel_launcher.agent.elastic" in psutil.Process(pid).cmdline():
+                if "roundel_launcher.agent" in psutil.Process(pid).cmdline():
                     _send(signal.SIGKILL, pid)
         yield
 
     @contextlib.contextmanager
     def freeze(self, members):
-        yield _send(signal.SIGSTOP, self._dice.choice(members).pid)
+        yield _send(signal.SIGSTOP, self._rng.choice(members).pid)
 
     @contextlib.contextmanager
     def freeze_host(self, _):
         """With its agent. All wake up to find that the job has gone on."""
-        pids = _processes_on(self._dice.choice(self._remote))
+        pids = _processes_on(self._rng.choice(self._remote))
         yield _send(signal.SIGSTOP, *pids)
         _send(signal.SIGCONT, *pids)
 
     @contextlib.contextmanager
     def cut(self, _):
-        host = self._dice.choice(self._remote)
+        host = self._rng.choice(self._remote)
         yield _ip("-n", host, "link", "set", "eth0", "down")
         _ip("-n", host, "link", "set", "eth0", "up")
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import roundel.torch as hvd
-from chaos.diary import Diary, Entry
+from chaos.event_log import Entry, EventLog
 
 BATCH, SAMPLES = 60, 1009
 # It leaves the cores to the workers that are starting.
@@ -42,12 +42,12 @@ def work(folder):
     hvd.init()
     model, optimizer, scheduler = _build(hvd.DistributedOptimizer)
     state = hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, step=0)
-    diary = Diary(folder / "diary")
+    events = EventLog(folder / "events")
 
     def note(event):
         who = hvd.elastic.generation(), hvd.rank(), hvd.size(), socket.gethostname(), os.getpid()
         digest = _digest(model, optimizer, scheduler)
-        diary.write(Entry(event, *who, state.step, digest, _summary(model)))
+        events.write(Entry(event, *who, state.step, digest, _summary(model)))
 
     @hvd.elastic.run
     def train(state):

@@ -1,4 +1,4 @@
-"""What the workers write down, and what must be true of it."""
+"""The log that the workers write, and the checks on it."""
 
 import collections
 import json
@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     weights: float
 
 
-class Diary:
+class EventLog:
     def __init__(self, path):
         path.touch()
         self._path = path

@@ -1,10 +1,10 @@
-"""The parent of one command, which kills all its descendants once the launcher lets go or dies.
+"""The parent of one command. It kills all descendants once the agent disconnects or dies.
 
-It is a subreaper, so neither a new session nor a double fork takes a process out of its reach.
+As a subreaper it inherits their orphans, so neither a new session nor a double fork escapes it.
 `processes.Child` runs this file with all signals blocked, and with a socket on which it sends a
-`Request`. The keeper answers with two lines: the command's pid or -errno, and its exit code.
+`Request`. The answer is two lines: the command's pid or -errno, and later its exit code.
 
-Every rank waits for a keeper to start, so this file imports little, and nothing of Roundel's.
+Every rank waits for this file to start, so it imports little, and nothing outside Python's library.
 """
 
 import contextlib
@@ -17,18 +17,18 @@ import sys
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
-# The arguments, NAME=value entries, blocked signals, CPUs, and descriptors by the numbers that the
-# command expects. Last, folders that are to exist for as long as it runs.
+# The arguments, NAME=value entries, blocked signals, CPUs, descriptors (keyed by the numbers that
+# the command expects), and folders that exist for as long as the command runs.
 Request = tuple[list[bytes], list[bytes], list[int], list[int], dict[int, int], list[str]]
 
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def main(line: int) -> None:
-    os.set_inheritable(line, False)
+def main(connection: int) -> None:
+    os.set_inheritable(connection, False)
     libc.prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     try:
-        with open(line, "rb", closefd=False) as incoming:
+        with open(connection, "rb", closefd=False) as incoming:
             request: Request = marshal.load(incoming)
     except (EOFError, OSError):
         return
@@ -40,14 +40,14 @@ def main(line: int) -> None:
             cleanup.callback(_kill_descendants)
             command = _start(request)
         except OSError as error:
-            _say(line, -(error.errno or 1))
+            _report(connection, -(error.errno or 1))
             return
-        _say(line, command)
+        _report(connection, command)
         # The reader of a pipe learns of the command's end only if nobody else holds it.
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in (0, 1, 2, *request[4].values()):
             os.dup2(nothing, descriptor)
-        _watch(line, command)
+        _watch(connection, command)
 
 
 def _start(request: Request) -> int:
@@ -81,7 +81,7 @@ def _execute(request: Request) -> None:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    # execvpe searches this process's path. Unlike Python's, it takes any entry of an environment.
+    # execvpe searches this process's path. Unlike os.execvpe, it accepts nameless variables.
     for entry in environment:
         if entry.startswith(b"PATH="):
             os.putenv(b"PATH", entry.removeprefix(b"PATH="))
@@ -90,41 +90,41 @@ def _execute(request: Request) -> None:
     raise OSError(ctypes.get_errno(), "")
 
 
-def _watch(line: int, command: int) -> None:
-    """Return once the launcher's end of the line has closed, which raises SIGIO."""
-    launcher = os.getppid()
-    fcntl.fcntl(line, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(line, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+def _watch(connection: int, command: int) -> None:
+    """Return once the agent has closed its end of the socket, which raises SIGIO."""
+    agent = os.getppid()
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     preemption = {signal.SIGTERM, signal.SIGUSR1}
     awaited = {signal.SIGCHLD, signal.SIGIO, signal.SIGINT, signal.SIGHUP, *preemption}
-    while _is_open(line):
+    while _is_open(connection):
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == command:
-                    _say(line, os.waitstatus_to_exitcode(ended[1]))
+                    _report(connection, os.waitstatus_to_exitcode(ended[1]))
                     command = -1
         got = signal.sigwaitinfo(awaited)
-        # Forward preemption, and the rank's own signals. A forwarded Ctrl-C would count twice.
+        # Pass on preemption, and what the command sends its parent. Ctrl-C would count twice.
         is_passed_on = got.si_signo in preemption or got.si_pid == command
-        if is_passed_on and got.si_signo != signal.SIGCHLD and os.getppid() == launcher:
+        if is_passed_on and got.si_signo != signal.SIGCHLD and os.getppid() == agent:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(launcher, got.si_signo)
+                os.kill(agent, got.si_signo)
 
 
-def _is_open(line: int) -> bool:
+def _is_open(connection: int) -> bool:
     try:
-        return bool(os.read(line, 1))
+        return bool(os.read(connection, 1))
     except OSError as error:
         return isinstance(error, BlockingIOError)
 
 
-def _say(line: int, number: int) -> None:
+def _report(connection: int, number: int) -> None:
     with contextlib.suppress(OSError):
-        os.write(line, b"%d\n" % number)
+        os.write(connection, b"%d\n" % number)
 
 
 def _kill_descendants() -> None:
-    """The children of each one that dies become the keeper's, so no stranger's id is ever hit."""
+    """Kills only its own children, and then their orphans, so a reused pid is never hit."""
     with contextlib.suppress(ChildProcessError):
         while True:
             while os.waitpid(-1, os.WNOHANG)[0]:
