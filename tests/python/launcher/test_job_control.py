@@ -228,7 +228,8 @@ def long_waits(request, ways, tmp_path_factory):
         with standing_hosts(2) as hosts:
             return scenario(hosts, ways[len(ways) // 2], folder)
 
-    chosen = {item.name for item in request.session.items} if not needs_hosts.args[0] else ()
+    has_hosts = needs_hosts.name == "requires" and needs_hosts.args[0]
+    chosen = {item.name for item in request.session.items} if has_hosts else ()
     scenarios = {
         test_a_suspended_job_goes_on: suspend_and_resume,
         test_a_cut_off_host_ends_its_ranks: cut_off,
