@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as rd
-from answers import assert_equal, data, each_framework, everyones, interface, reduction
+from answers import all_inputs, assert_equal, data, each_framework, interface, reduction
 from harness import on_ranks
 
 each_form = pytest.mark.parametrize("form", ["allreduce_", "allreduce_async_"])
@@ -207,7 +207,7 @@ def test_handles_and_names_in_any_number_and_order():
 
 @on_ranks(2, 3, settings={"ROUNDEL_BATCH_DELAY_US": "1000000"})
 def test_ranks_whose_submission_orders_share_a_prefix():
-    inputs = [everyones(3, "int64", seed=index) for index in range(9)]
+    inputs = [all_inputs(3, "int64", seed=index) for index in range(9)]
     for alike in 9, 9, 5, 1, 0, 9:
         order = [*range(alike), *np.roll(range(alike, 9), rd.rank()).tolist()]
         own = [each[rd.rank()].copy() for each in inputs]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import roundel.torch as hvd
-from answers import assert_equal, everyones
+from answers import all_inputs, assert_equal
 from compressed import F32, Int8, cast_sum, move_to_hosts, to_bf16, to_fp16
 from harness import assert_succeeded
 from loops import shm
@@ -34,7 +34,7 @@ def test_casts_round_only_what_leaves_a_host():
     for layout in each_layout():
         for compression, narrow in (hvd.Compression.fp16, to_fp16), (hvd.Compression.bf16, to_bf16):
             for count in 12, 60000:
-                inputs = everyones(count)
+                inputs = all_inputs(count)
                 expected = cast_sum(layout, inputs, narrow)
                 options = {"compression": compression, "op": hvd.Sum}
                 assert_equal(hvd.allreduce(own(inputs), **options), expected)
@@ -44,7 +44,7 @@ def test_casts_round_only_what_leaves_a_host():
 
 @shm(2)
 def test_one_host_is_not_compressed():
-    tensor = own(everyones(3000))
+    tensor = own(all_inputs(3000))
     for compression in hvd.Compression.fp16, hvd.Compression.bf16, INT8:
         assert torch.equal(hvd.allreduce(tensor, compression=compression), hvd.allreduce(tensor))
 
@@ -53,7 +53,7 @@ def test_one_host_is_not_compressed():
 def test_the_alias_casts_every_input_as_horovod_does():
     import horovod.torch
 
-    inputs = everyones(3000)
+    inputs = all_inputs(3000)
     result = hvd.allreduce(own(inputs), compression=horovod.torch.Compression.fp16, op=hvd.Sum)
     assert_equal(result, to_fp16(sum(map(to_fp16, inputs))))
 
@@ -62,7 +62,7 @@ def test_the_alias_casts_every_input_as_horovod_does():
 def test_int8_follows_its_format_however_it_is_fused():
     shapes = [(1,), (255,), (0,), (256,), (257,), (), (31, 33), (20011,)]
     for layout in each_layout():
-        inputs = [everyones(shape, seed=seed) for seed, shape in enumerate(shapes)]
+        inputs = [all_inputs(shape, seed=seed) for seed, shape in enumerate(shapes)]
         tensors = [own(values) for values in inputs]
         if hvd.rank() == 1:
             tensors[6] = tensors[6].T.contiguous().T
@@ -83,7 +83,7 @@ def test_int8_follows_its_format_however_it_is_fused():
 def test_int8_at_the_limits_of_float32():
     magnitudes = F32([0, 1e-44, 1e-36, 1e-35, 1, 1e37, 1, 1, 1])
     for layout in each_layout():
-        inputs = [(values * magnitudes[:, None]).ravel() for values in everyones((9, 256))]
+        inputs = [(values * magnitudes[:, None]).ravel() for values in all_inputs((9, 256))]
         inputs[0][6 * 256], inputs[1][7 * 256 + 5] = np.nan, -np.inf
         result = hvd.allreduce(own(inputs), compression=INT8, op=hvd.Sum)
         assert_equal(result, Int8(layout, 9 * 256).reduce(inputs))
@@ -94,7 +94,7 @@ def test_int8_at_the_limits_of_float32():
 def test_int8_leaves_other_types_alone_and_names_what_it_cannot_do():
     move_to_hosts("ab", **AUTO)
     for dtype in "float64", "float16", "int32", "complex64":
-        tensor = own(everyones(300, dtype))
+        tensor = own(all_inputs(300, dtype))
         assert torch.equal(hvd.allreduce(tensor, compression=INT8), hvd.allreduce(tensor))
     ones = torch.ones(4)
     with pytest.raises(hvd.RoundelInternalError, match="int8 serves only an allreduce"):

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 import roundel.numpy as rd
 from answers import (
     DTYPES,
+    all_inputs,
     assert_close,
     assert_equal,
     data,
     each_framework,
-    everyones,
     interface,
     ops_for,
     reduction,
@@ -54,8 +54,8 @@ def test_numpy_layouts():
     ]
     for shape in [(4, 3, 5), (31, 50, 67)]:
         for index, layout in enumerate(layouts):
-            check_layout(everyones(shape), rd.Sum, *layout)
-            check_layout(everyones(shape), rd.Sum, *layouts[(index + rd.rank()) % len(layouts)])
+            check_layout(all_inputs(shape), rd.Sum, *layout)
+            check_layout(all_inputs(shape), rd.Sum, *layouts[(index + rd.rank()) % len(layouts)])
 
 
 @st.composite
@@ -71,7 +71,7 @@ def cases(draw):
 @given(cases())
 def test_any_layout_on_each_rank(case):
     shape, dtype, op, layouts = case
-    run_on_ranks(3, lambda: check_layout(everyones(shape, dtype), op, *layouts[rd.rank()]))
+    run_on_ranks(3, lambda: check_layout(all_inputs(shape, dtype), op, *layouts[rd.rank()]))
 
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
@@ -89,7 +89,7 @@ def test_alltoall_undoes_itself(counts, width):
 
 @on_ranks(2, transports=["shm"])
 def test_unusual_numpy_inputs():
-    inputs = everyones(5, "float64")
+    inputs = all_inputs(5, "float64")
     own, expected = inputs[rd.rank()], reduction(inputs)
     record = np.zeros(5, [("pad", "u1"), ("value", "f8")])
     record["value"] = own
@@ -111,7 +111,7 @@ def test_torch_layouts():
 
     import roundel.torch as hvd
 
-    inputs = everyones((2, 3, 4, 5))
+    inputs = all_inputs((2, 3, 4, 5))
     own, expected = torch.tensor(inputs[hvd.rank()]), reduction(inputs)
     for is_last in (True, hvd.rank() == 0):
         layout = torch.channels_last if is_last else torch.contiguous_format
@@ -123,7 +123,7 @@ def test_torch_layouts():
     assert_close(hvd.allreduce(own[:1].expand(6, 3, 4, 5)), np.repeat(expected[:1], 6, 0))
     assert_close(hvd.allreduce_(own.clone()[1:, ::2].mT), expected[1:, ::2].swapaxes(2, 3))
 
-    inputs = everyones(4, "complex64")
+    inputs = all_inputs(4, "complex64")
     own, expected = torch.tensor(inputs[hvd.rank()]), reduction(inputs)
     assert_close(hvd.allreduce(own.conj()), expected.conj())
     assert_close(hvd.allreduce(own.conj().imag), -expected.imag)
@@ -134,7 +134,7 @@ def test_torch_layouts():
 def test_empty_tensors_and_scalars(framework):
     api, make = interface(framework)
     for shape in [(0,), (0, 3), (3, 0), (), (1,) * 9]:
-        inputs = everyones(shape)
+        inputs = all_inputs(shape)
         own = make(inputs[api.rank()])
         assert_close(api.allreduce(own), reduction(inputs))
         assert_equal(api.broadcast(own, 0), inputs[0])
@@ -150,5 +150,5 @@ def test_more_than_2_to_the_31_elements():
     tensor = np.tile(row, 2148)
     assert tensor.size > 2**31
     rd.allreduce_(tensor, op=rd.Sum)
-    expected = reduction(everyones(row.size, "int8"), rd.Sum)
+    expected = reduction(all_inputs(row.size, "int8"), rd.Sum)
     assert all(np.array_equal(part, expected) for part in tensor.reshape(-1, row.size))

@@ -6,11 +6,11 @@ import pytest
 import roundel.numpy as rd
 from answers import (
     DTYPES,
+    all_inputs,
     assert_close,
     assert_equal,
     data,
     each_framework,
-    everyones,
     interface,
     ops_for,
     reduction,
@@ -23,7 +23,7 @@ def test_every_dtype_and_op():
     rank, root = rd.rank(), rd.size() - 1
     for dtype in DTYPES:
         for shape in [(7, 3), (4099,)]:
-            inputs = everyones(shape, dtype)
+            inputs = all_inputs(shape, dtype)
             for op in ops_for(dtype):
                 expected = reduction(inputs, op)
                 check = assert_close if op == rd.Average else assert_equal
@@ -44,7 +44,7 @@ def test_every_dtype_and_op():
 @on_ranks(1, 2, 3)
 def test_every_form_of_allreduce(framework):
     api, make = interface(framework)
-    inputs = [everyones((5, 2)), everyones(3, "int64"), everyones((), "float64")]
+    inputs = [all_inputs((5, 2)), all_inputs(3, "int64"), all_inputs((), "float64")]
     own, expected = [i[api.rank()] for i in inputs], [reduction(i) for i in inputs]
     for form in ["allreduce", "allreduce_", "allreduce_async", "allreduce_async_"]:
         finish = api.synchronize if "async" in form else lambda result: result
@@ -65,7 +65,7 @@ def test_every_form_of_allreduce(framework):
 def test_every_form_of_reduce_and_reducescatter(framework):
     api, make = interface(framework)
     rank, root = api.rank(), api.size() // 2
-    inputs = everyones((5, 2))
+    inputs = all_inputs((5, 2))
     own, mean = inputs[rank], reduction(inputs)
     for suffix, finish in [("", lambda result: result), ("_async", api.synchronize)]:
         result = finish(getattr(api, f"reduce{suffix}")(make(own), root))
@@ -86,7 +86,7 @@ def test_every_form_of_reduce_and_reducescatter(framework):
 def test_scale_factors():
     scales = {"prescale_factor": 0.5, "postscale_factor": -4.0}
     for dtype in ["float16", "float32", "float64", "complex64"]:
-        inputs = everyones(100, dtype)
+        inputs = all_inputs(100, dtype)
         for op in ops_for(dtype):
             wide = [a.astype("float32" if dtype == "float16" else dtype) / 2 for a in inputs]
             expected = (reduction(wide, op) * -4).astype(dtype)
@@ -115,7 +115,7 @@ def test_extreme_floats():
 
 @on_ranks(2, 5)
 def test_bits_depend_on_neither_size_nor_fusion():
-    inputs = everyones(700_001)
+    inputs = all_inputs(700_001)
     own, expected = inputs[rd.rank()], reduction(inputs, rd.Sum)
     assert_equal(rd.allreduce(own, op=rd.Sum), expected)
     pieces = np.split(own, [1, 4, 100, 1025, 70_000, 70_003])

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from harness import assert_succeeded, end_tree, needs_mpi, run_command
+from harness import assert_succeeded, kill_tree, needs_mpi, run_command
 from testbed import needs_hosts, run_on_hosts, run_script_on_hosts
 
 INIT = [sys.executable, "-c", "import roundel.numpy as rd; rd.init()"]
@@ -34,7 +34,7 @@ def test_both_sides_prove_the_secret_without_sending_it():
                 assert stream.read() == b""
             assert "differ in ROUNDEL_SECRET" in rank.communicate(timeout=60)[1]
         finally:
-            end_tree(rank)
+            kill_tree(rank)
     assert struct.unpack("16x4i", body) == (1, 2, 0, 0)
     assert signature == hmac.digest(SECRET.encode(), b"caller" + challenge + body, "sha256")
 

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from harness import end_tree, needs_mpi, run_command, run_script
+from harness import kill_tree, needs_mpi, run_command, run_script
 from reports import PROGRAM, SOURCE, check_job
 from testbed import needs_hosts, run_on_hosts
 
@@ -145,7 +145,7 @@ def test_rank_0_listens_only_on_loopback_and_ctrl_c_ends_its_wait():
             process.send_signal(signal.SIGINT)
             assert "KeyboardInterrupt" in process.communicate(timeout=30)[1]
         finally:
-            end_tree(process)
+            kill_tree(process)
 
 
 def test_more_ranks_than_rank_0_may_open_files():

@@ -15,11 +15,11 @@ import psutil
 import pytest
 
 import roundel
-from elastic_jobs import all_at_once, assert_ended, started
+from elastic_jobs import assert_ended, run_concurrently, started
 from harness import ROUNDEL, assert_gone, run_command
 from roundel_launcher.common.hosts import Host
 from roundel_launcher.driver.elastic import discovery
-from testbed import needs_hosts, standing_hosts
+from testbed import needs_hosts, persistent_hosts
 
 
 def dead_and_frozen_ranks_are_replaced(folder):
@@ -152,7 +152,7 @@ def a_function_gives_the_results_of_the_last_ranks(_):
 
 
 def test_changes_of_membership(tmp_path):
-    all_at_once(
+    run_concurrently(
         tmp_path,
         dead_and_frozen_ranks_are_replaced,
         the_script_adds_and_removes_hosts,
@@ -163,7 +163,7 @@ def test_changes_of_membership(tmp_path):
 
 
 def test_ends_of_a_job(tmp_path):
-    all_at_once(
+    run_concurrently(
         tmp_path,
         too_few_ranks_end_the_job,
         the_reset_limit_ends_the_job,
@@ -177,7 +177,7 @@ def test_ends_of_a_job(tmp_path):
 @needs_hosts
 def test_losing_the_launchers_host_ends_the_job(tmp_path):
     flags = "-np 2 --min-np 1 -H node2:1,node3:1,node9:1 --peer-timeout 2 --ports 20000-20002"
-    with standing_hosts(3, "-x") as hosts, started(tmp_path, flags, hosts=hosts) as job:
+    with persistent_hosts(3, "-x") as hosts, started(tmp_path, flags, hosts=hosts) as job:
         job.expect("node9 cannot be used: ssh failed")
         job.resumed(2)
         run_command(hosts.on_node1(["ip", "link", "set", "eth0", "down"]))

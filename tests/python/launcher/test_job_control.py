@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from harness import HAS_MPI, HAS_MPICH, ROUNDEL, assert_gone, end_tree, path_with_mpich
-from testbed import needs_hosts, standing_hosts
+from harness import HAS_MPI, HAS_MPICH, ROUNDEL, assert_gone, kill_tree, path_with_mpich
+from testbed import needs_hosts, persistent_hosts
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
@@ -59,13 +59,13 @@ def started(way, ranks, source, *flags, hosts=None, around=()):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = hosts.on_node1(command) if hosts else command
     with subprocess.Popen(command, text=True, **pipes) as process:
-        watchdog = threading.Timer(90, end_tree, [process])
+        watchdog = threading.Timer(90, kill_tree, [process])
         watchdog.start()
         try:
             yield Job(process, hosts is not None)
         finally:
             watchdog.cancel()
-            end_tree(process)
+            kill_tree(process)
 
 
 @pytest.fixture(scope="module")
@@ -225,7 +225,7 @@ def long_waits(request, ways, tmp_path_factory):
     """These jobs mostly sleep, so they run beside the other tests."""
 
     def run(scenario, folder):
-        with standing_hosts(2) as hosts:
+        with persistent_hosts(2) as hosts:
             return scenario(hosts, ways[len(ways) // 2], folder)
 
     has_hosts = needs_hosts.name == "requires" and needs_hosts.args[0]

@@ -16,7 +16,7 @@ import pytest
 from harness import (
     ROUNDEL,
     assert_succeeded,
-    end_tree,
+    kill_tree,
     needs_mpi,
     needs_mpich,
     path_with_mpich,
@@ -24,7 +24,7 @@ from harness import (
 )
 from roundel_launcher.agent.cgroups import usable_cores
 from roundel_launcher.common.environment import THREAD_VARIABLES
-from testbed import needs_hosts, run_on_hosts, run_script_on_hosts, standing_hosts
+from testbed import needs_hosts, persistent_hosts, run_on_hosts, run_script_on_hosts
 
 pytestmark = needs_hosts
 
@@ -41,7 +41,7 @@ WAITING = "trap 'echo interrupted; exit 0' INT; sleep 100 & echo up; wait"
 @pytest.fixture(scope="module")
 def hosts():
     """With a docker0, a NIC that leads nowhere, and unlike names for the one that works."""
-    with standing_hosts(3, "-dxu") as standing:
+    with persistent_hosts(3, "-dxu") as standing:
         yield standing
 
 
@@ -70,14 +70,14 @@ def waiting_job(hosts, launcher, **options):
     command = hosts.on_node1([*launcher, "-np", 2, "-H", "node2,node1", "sh", "-c", WAITING])
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes, **options) as job:
-        watchdog = threading.Timer(90, end_tree, [job])
+        watchdog = threading.Timer(90, kill_tree, [job])
         watchdog.start()
         try:
             assert lines_of(job.stdout.readline() + job.stdout.readline()) == ["up", "up"]
             yield job, psutil.Process(job.pid).children()[0]
         finally:
             watchdog.cancel()
-            end_tree(job)
+            kill_tree(job)
 
 
 def assert_nothing_is_left(hosts):

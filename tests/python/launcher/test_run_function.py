@@ -16,7 +16,7 @@ import pytest
 
 import roundel
 import roundel.numpy as rd
-from harness import HAS_MPI, assert_succeeded, end_tree, run_command
+from harness import HAS_MPI, assert_succeeded, kill_tree, run_command
 from testbed import needs_hosts, run_on_hosts
 
 pytestmark = pytest.mark.timeout(120)
@@ -93,7 +93,7 @@ def test_the_job_ends_with_its_caller(number):
             caller.send_signal(number)
             assert caller.wait(60) == -number
         finally:
-            end_tree(caller)
+            kill_tree(caller)
     assert len(job) >= 2
     for process in job:  # The test's time limit bounds the wait.
         with contextlib.suppress(psutil.NoSuchProcess):

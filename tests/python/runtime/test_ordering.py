@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import roundel.numpy as rd
-from answers import assert_equal, everyones, reduction
+from answers import all_inputs, assert_equal, reduction
 from harness import on_ranks
 
 
 @on_ranks(2, 5)
 def test_each_rank_has_its_own_order():
-    inputs = [everyones(1 + i**3 % 5000, ["float32", "int64"][i % 2], seed=i) for i in range(60)]
+    inputs = [all_inputs(1 + i**3 % 5000, ["float32", "int64"][i % 2], seed=i) for i in range(60)]
     random = np.random.default_rng(rd.rank())
     for _ in range(3):
         handles = {

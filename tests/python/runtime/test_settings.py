@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import roundel.numpy as rd
-from answers import assert_equal, everyones, reduction
+from answers import all_inputs, assert_equal, reduction
 from harness import ROUNDEL, on_ranks, run_command, run_on_ranks
 
 
@@ -49,7 +49,7 @@ def test_ranks_must_share_the_jobs_settings():
 
 @on_ranks(3)
 def test_no_setting_changes_the_bits():
-    inputs = [everyones(size, seed=size) for size in (1, 5, 1000, 3000, 200_000)]
+    inputs = [all_inputs(size, seed=size) for size in (1, 5, 1000, 3000, 200_000)]
     for settings in [
         {"ALLREDUCE": "one_shot"},
         {"ALLREDUCE": "two_shot"},

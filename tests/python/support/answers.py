@@ -33,7 +33,7 @@ def data(rank, shape, dtype="float32", seed=0):
     return np.asarray(values > 0 if dtype.kind == "b" else values, dtype)
 
 
-def everyones(shape, dtype="float32", seed=0):
+def all_inputs(shape, dtype="float32", seed=0):
     return [data(rank, shape, dtype, seed) for rank in range(rd.size())]
 
 

@@ -101,7 +101,7 @@ def assert_ended(pids):
             assert_gone([psutil.Process(pid)])
 
 
-def all_at_once(tmp_path, *cases):
+def run_concurrently(tmp_path, *cases):
     def run(case):
         (folder := tmp_path / case.__name__).mkdir()
         case(folder)

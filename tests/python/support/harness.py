@@ -60,7 +60,7 @@ def path_with_mpich(folder):
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
-def end_tree(process):
+def kill_tree(process):
     """Kill a process that a test started, with all its descendants."""
     if process.poll() is not None:
         return  # Its pid may have been reused by now.
@@ -75,13 +75,13 @@ def end_tree(process):
 @contextlib.contextmanager
 def time_limit(process, timeout):
     """Kill the process and its descendants after `timeout`, or when the context exits."""
-    watchdog = threading.Timer(timeout, end_tree, [process])
+    watchdog = threading.Timer(timeout, kill_tree, [process])
     watchdog.start()
     try:
         yield process
     finally:
         watchdog.cancel()
-        end_tree(process)
+        kill_tree(process)
 
 
 def assert_gone(processes):
@@ -102,7 +102,7 @@ def run_command(command, *, env=None, timeout=120, **options):
         try:
             out, err = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            end_tree(process)
+            kill_tree(process)
             pytest.fail(f"{command} took over {timeout} s:\n{process.communicate()}")
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
@@ -160,7 +160,7 @@ class Pool:
                     connection = Connection(listener.accept()[0].detach())
                     self.connections[connection.recv()] = connection
             except OSError:
-                end_tree(self.process)
+                kill_tree(self.process)
                 pytest.fail(f"the ranks did not start:\n{self.log.read_text()}")
 
     def run(self, function, settings, timeout):
@@ -195,7 +195,7 @@ class Pool:
             connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout)
-        end_tree(self.process)
+        kill_tree(self.process)
         self.folder.cleanup()
 
 

@@ -72,7 +72,7 @@ class PersistentHosts:
 
 
 @contextlib.contextmanager
-def standing_hosts(hosts, *network, timeout=900):
+def persistent_hosts(hosts, *network, timeout=900):
     command = [HOSTS, "-n", str(hosts), *network, "sh", "-c", "echo up; read -r nothing"]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     with process, time_limit(process, timeout):

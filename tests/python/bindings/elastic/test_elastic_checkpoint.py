@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from elastic_jobs import all_at_once, started
+from elastic_jobs import run_concurrently, started
 from elastic_scripts import PRELUDE, run_elastic, with_key
 from harness import (
     DATA,
@@ -25,7 +25,7 @@ from harness import (
     started_script,
 )
 from roundel.elastic import _commit_file, _loop
-from testbed import needs_hosts, standing_hosts
+from testbed import needs_hosts, persistent_hosts
 
 SAMPLE = DATA / "commit-version-1/roundel-5f3a9c1e-commit-3.zip"
 
@@ -119,7 +119,7 @@ def an_error_that_the_job_survives_leaves_no_file(folder):
 
 
 def test_survivors_write_the_last_commit_before_the_job_stops(tmp_path):
-    all_at_once(
+    run_concurrently(
         tmp_path,
         the_reset_limit,
         too_few_ranks,
@@ -156,7 +156,7 @@ def test_busy_workers_write_the_commit_when_the_launcher_is_lost(number, tmp_pat
 def test_workers_write_the_commit_when_the_launchers_host_is_cut_off(tmp_path):
     step = "open('steps', 'a').write(f'{state.step}\\n')"
     flags = "-np 2 --min-np 1 -H node2:1,node3:1 --peer-timeout 2"
-    with standing_hosts(3) as hosts, started(tmp_path, flags, step, hosts) as job:
+    with persistent_hosts(3) as hosts, started(tmp_path, flags, step, hosts) as job:
         job.resumed(2)
         run_command(hosts.on_node1(["ip", "link", "set", "eth0", "down"]))
         assert job.end() != 0

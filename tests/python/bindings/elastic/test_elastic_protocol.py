@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from harness import end_tree, run_command
+from harness import kill_tree, run_command
 
 PROGRAM = """
 import roundel.numpy as rd
@@ -72,7 +72,7 @@ def launcher(**variables):
                     fake.expect("seek 7 -1\n")
                     yield fake
             finally:
-                end_tree(process)
+                kill_tree(process)
 
 
 def test_a_dismissed_worker_never_trains_again():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import roundel.torch as hvd
-from answers import assert_equal, everyones
+from answers import all_inputs, assert_equal
 from compressed import F32, Int8, move_to_hosts
 from loops import assert_same_bits, shm
 
@@ -32,13 +32,13 @@ class Trainer:
         self.models = [Int8(self.layout, count) for count in COUNTS]
 
     def loss(self, seed):
-        inputs = (torch.tensor(everyones(count, seed=seed)[hvd.rank()]) for count in COUNTS)
+        inputs = (torch.tensor(all_inputs(count, seed=seed)[hvd.rank()]) for count in COUNTS)
         return sum((w * given).sum() for w, given in zip(self.weights, inputs, strict=True))
 
     def expect(self, seed, scale=1):
         """The model works without a loss scale, and powers of two are exact."""
         for weight, model in zip(self.weights, self.models, strict=True):
-            expected = model.reduce(everyones(len(weight), seed=seed), 1 / hvd.size())
+            expected = model.reduce(all_inputs(len(weight), seed=seed), 1 / hvd.size())
             assert_equal(weight.grad, expected * F32(scale))
 
     def step(self, seed):
@@ -85,7 +85,7 @@ def test_rounding_errors_do_not_accumulate_even_over_several_passes():
         trainer.loss(0).backward()
         trainer.loss(0).backward()
         trainer.optimizer.step()
-    inputs = everyones(COUNTS[2], seed=0)
+    inputs = all_inputs(COUNTS[2], seed=0)
     exact = -steps * sum(inputs)
     once = np.abs(Int8("ab", COUNTS[2]).reduce(inputs) - sum(inputs)).max()
     assert np.abs(trainer.weights[2].detach().numpy() - exact).max() < 3 * once

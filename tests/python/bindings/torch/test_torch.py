@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import roundel.torch as hvd
-from answers import assert_equal, data, everyones
+from answers import all_inputs, assert_equal, data
 from harness import assert_succeeded, on_ranks, run_script
 
 
@@ -18,7 +18,7 @@ def incoming(shape, rank=None):
 
 
 def mean_incoming(shape):
-    return torch.tensor(np.mean(everyones(shape, "float64"), 0))
+    return torch.tensor(np.mean(all_inputs(shape, "float64"), 0))
 
 
 def assert_gradient(output, tensor, expected):
@@ -86,7 +86,7 @@ def test_parameters_in_place_and_second_derivatives():
 
 @on_ranks(1, 3)
 def test_bfloat16_is_rounded_once():
-    inputs = [torch.tensor(array).bfloat16() for array in everyones(5003)]
+    inputs = [torch.tensor(array).bfloat16() for array in all_inputs(5003)]
     own = inputs[hvd.rank()]
     assert torch.equal(hvd.allreduce(own, op=hvd.Sum), sum(t.float() for t in inputs).bfloat16())
     assert torch.equal(hvd.allreduce(own, op=hvd.Max), torch.stack(inputs).amax(0))
@@ -97,7 +97,7 @@ def test_bfloat16_is_rounded_once():
 def test_float64_is_compressed_on_each_rank():
     narrow = {hvd.Compression.fp16: torch.float16, hvd.Compression.bf16: torch.bfloat16}
     for compression, wire in narrow.items():
-        inputs = [torch.tensor(array) for array in everyones(3000, "float64")]
+        inputs = [torch.tensor(array) for array in all_inputs(3000, "float64")]
         own = inputs[hvd.rank()]
         expected = sum(t.to(wire).float() for t in inputs).to(own.dtype)
         close = {"rtol": torch.finfo(wire).eps, "atol": 1e-7}
