@@ -47,7 +47,7 @@ void Gradients::planned(std::span<const int> bucket, bool is_only) {
   }
   if (live.empty() || is_only) return;
   ParameterHooks& last = gradients_[live.back()].hooks;
-  last.install_post_hook(policy_.attr("add_post_accumulate_hook"));
+  last.install_post_hook(client_.attr("add_post_accumulate_hook"));
   last.bucket = std::move(live);
 }
 
@@ -58,7 +58,7 @@ void Gradients::note_before_accumulation(int index) {
 void Gradients::find_after_accumulation(int index, const Found& found) {
   const Gradient& last = gradients_[index];
   const bool is_last_on_cpu = is_on_cpu(last.parameter);
-  // By a copy, since the garbage collector may remove a parameter meanwhile.
+  // Iterate over a copy, since the garbage collector may remove a parameter meanwhile.
   for (const int other : std::vector(last.hooks.bucket)) {
     if (other != index && !is_removed(other) &&
         is_on_cpu(gradients_[other].parameter) == is_last_on_cpu) {
@@ -89,7 +89,7 @@ void Gradients::check_for_new_gradient(int index, const Found& found) {
 void Gradients::set_next_weight(nb::object weight, nb::object factor, nb::object is_empty) {
   next_ = {std::move(weight), std::move(factor), std::move(is_empty)};
   // Each gradient is weighted as soon as it is made, so that two are never kept side by side.
-  const nb::object add = policy_.attr("add_post_accumulate_hook");
+  const nb::object add = client_.attr("add_post_accumulate_hook");
   for (Gradient& gradient : gradients_) {
     if (gradient.hooks.exist()) gradient.hooks.install_post_hook(add);
   }
@@ -107,7 +107,7 @@ bool Gradients::begin_accumulating() {
 void Gradients::accumulate(int index, nb::object part) {
   Gradient& gradient = gradients_[index];
   if (limits_passes_ && ++gradient.passes > options_.passes_per_step) {
-    policy_.attr("refuse_further_pass")(gradient.name, gradient.passes);
+    client_.attr("refuse_further_pass")(gradient.name, gradient.passes);
   }
   gradient.is_dense = is_strided(part);
   if (!pass_.weight.is_valid()) {

@@ -7,7 +7,7 @@ namespace {
 
 nb::object weak_reference_to(nb::handle object) { return nb::weakref(object); }
 
-/// A view is of a buffer through which the program reads its gradients, so it stays in `.grad`.
+/// The program may read its gradients through a view's base, so a view is zeroed and not dropped.
 nb::object zeros_if_view(const nb::object& gradient) {
   if (!gradient.is_valid() || !is_view(gradient)) return {};
   gradient.attr("detach")().attr("zero_")();
@@ -37,7 +37,7 @@ void Gradient::take_back(const Rules& rules) {
       if (!is_local()) set_gradient(parameter, {});
       return;
     }
-    // What the program has made of a placeholder, as by scaling it, is still no gradient.
+    // Zeros that the program has computed from a placeholder, as by scaling it, are no gradient.
     const bool is_placeholder = !is_local() && !in_flight.is_valid() && !reduced.is_valid();
     if (is_placeholder && gradient.is_valid() && is_strided(gradient) &&
         !nb::cast<bool>(gradient.attr("any")().attr("item")())) {

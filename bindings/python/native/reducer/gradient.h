@@ -12,11 +12,12 @@ namespace roundel::python {
 
 /// One parameter's gradient, in the parts that `GradientStore` describes.
 ///
-/// While the reducer or autograd is at work, `.grad` holds only the local part, so that nothing is
-/// added to memory in flight and no result is sent twice. While the program runs, `.grad` shows the
-/// reduced gradient, or else a `PendingGradient` that stands for all parts. `publish` and
-/// `take_back` go from one state to the other.
+/// `.grad` has two states. While the reducer or autograd runs, it holds only the local part, so
+/// that nothing is added to memory in flight and no result is sent twice. While the program runs,
+/// it shows the reduced gradient, or else a `PendingGradient` (a tensor subclass) that represents
+/// all parts. `publish` switches to the program's state, and `take_back` switches back.
 struct Gradient {
+  /// What `.grad` holds.
   enum class Content : std::uint8_t {
     nothing,
     /// Made by backward passes since the last reduction.
@@ -25,11 +26,11 @@ struct Gradient {
     assigned,
     reduced,
   };
-  /// How to read a `.grad` that the program has changed.
+  /// Whether a `.grad` that the program has changed still counts as reduced, and is not sent again.
   struct Rules {
-    /// If the program has replaced this step's result, the new tensor was made from it.
+    /// For a tensor that has replaced this step's result, such as a clipped copy.
     bool is_replacement_reduced;
-    /// The same if it has written to the result of an earlier step.
+    /// For the result of an earlier step that the program has since modified in place.
     bool is_overwritten_reduced;
   };
 
@@ -51,7 +52,7 @@ struct Gradient {
   void merge_incoming();
   /// Puts the parts that were set aside back, as a `PendingGradient` if the gradient is unfinished.
   void publish();
-  /// After `publish`, for a finished gradient beside unfinished ones.
+  /// After `publish`: makes a finished gradient pending too, because others are unfinished.
   void mark_finished_pending();
   void publish_placeholder(nb::object zeros);
   /// Drops the local part, and withdraws the one in flight.
@@ -63,21 +64,22 @@ struct Gradient {
   nb::object parameter;
   std::string name;
   int group = -1;
-  /// What a `PendingGradient` tells `PendingGradient`: the policy, and the parameter's index.
+  /// The client and the parameter's index, which a `PendingGradient` carries as `_owner`.
   nb::object owner;
   ParameterHooks hooks;
-  /// Set once it is removed, when `parameter` is a meta tensor that only keeps the shape.
+  /// The device of a removed parameter. `parameter` is then a meta tensor that only keeps the
+  /// shape.
   nb::object removed_from_device;
 
   Content content = Content::nothing;
-  /// Whether `.grad` holds what the running pass has added, and the reducer knows.
+  /// Whether the reducer has been told of the gradient that the running pass put in `.grad`.
   bool is_marked_ready = false;
   /// If so, whether that is dense.
   bool is_dense = false;
   /// In a weighted pass, the local part is here and not in `.grad`.
   nb::object weighted_sum;
   nb::object in_flight;
-  /// Another tensor on its memory, in case a hook gives it new memory during the backward pass.
+  /// An alias that keeps `in_flight`'s memory alive, in case a hook assigns to its `.data`.
   nb::object memory_in_flight;
   /// Returns the result, if the memory in flight is not that of `in_flight`.
   nb::object decode;
@@ -93,7 +95,8 @@ struct Gradient {
   std::int64_t used_version = kUnused;
   static constexpr std::int64_t kUnused = -1;
 
-  /// For Horovod's rules: the passes since its last `synchronize`, and whether a result came since.
+  /// For the `horovod` alias: the passes since the last `synchronize`, and whether a result has
+  /// arrived since.
   int passes = 0;
   bool has_new_result = false;
 

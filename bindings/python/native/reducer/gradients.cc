@@ -10,14 +10,14 @@ namespace roundel::python {
 using Content = Gradient::Content;
 
 void Gradients::configure() {
-  const auto flag = [this](const char* name) { return nb::cast<bool>(policy_.attr(name)); };
-  const auto code = [this](const char* name) { return nb::cast<int>(policy_.attr(name)); };
+  const auto flag = [this](const char* name) { return nb::cast<bool>(client_.attr(name)); };
+  const auto code = [this](const char* name) { return nb::cast<int>(client_.attr(name)); };
   options_ = {
-      .name = nb::cast<std::string>(policy_.attr("name")),
+      .name = nb::cast<std::string>(client_.attr("name")),
       .op = static_cast<ReduceOp>(code("op")),
-      .predivide = nb::cast<double>(policy_.attr("predivide")),
+      .predivide = nb::cast<double>(client_.attr("predivide")),
       .compression = static_cast<Compression>(code("native_compression")),
-      .loss_scale = nb::cast<double>(policy_.attr("loss_scale")),
+      .loss_scale = nb::cast<double>(client_.attr("loss_scale")),
       .on_non_finite = flag("skips_non_finite") ? OnNonFinite::record : OnNonFinite::as_configured,
       .passes_per_step = code("passes_per_step"),
       .communicates = flag("communicates"),
@@ -36,7 +36,7 @@ int Gradients::add(nb::object parameter, std::string name, int group) {
   gradient.parameter = std::move(parameter);
   gradient.name = std::move(name);
   gradient.group = group;
-  gradient.owner = nb::make_tuple(policy_, index);
+  gradient.owner = nb::make_tuple(client_, index);
   details_.emplace_back();
   return index;
 }
@@ -51,7 +51,7 @@ void Gradients::remove(int index) {
   gradient.publish();
   gradient.content = Content::nothing;
   gradient.removed_from_device = gradient.parameter.attr("device");
-  gradient.parameter = policy_.attr("shape_only")(gradient.parameter);
+  gradient.parameter = client_.attr("shape_only")(gradient.parameter);
   gradient.incoming = {};
   removed_.push_back(index);
 }
@@ -101,7 +101,7 @@ void Gradients::publish(bool keeps_placeholders) {
     if (gradient.content != Content::nothing) {
       if (is_unfinished) gradient.mark_finished_pending();
     } else if (shows_placeholders_ && gradient.parameter.attr("requires_grad").is(Py_True)) {
-      nb::object zeros = policy_.attr("placeholder")(gradient.parameter);
+      nb::object zeros = client_.attr("placeholder")(gradient.parameter);
       if (!zeros.is_none()) gradient.publish_placeholder(std::move(zeros));
     }
   }
@@ -136,7 +136,7 @@ void Gradients::discard() {
         set_gradient(gradient.parameter, gradient.reduced);
       // With `set_to_none=False`, the program expects zeros where there was a gradient.
       if (gradient.is_awaited() && !gradient.is_local()) {
-        set_gradient(gradient.parameter, policy_.attr("zeros")(gradient.parameter, nb::none()));
+        set_gradient(gradient.parameter, client_.attr("zeros")(gradient.parameter, nb::none()));
       }
     }
     gradient.is_withdrawn = gradient.in_flight.is_valid();

@@ -11,20 +11,23 @@
 
 namespace roundel::python {
 
-/// The gradients of one PyTorch optimizer, as the reducer sees them.
+/// The gradients of one PyTorch optimizer, as the reducer sees them. The GIL guards it.
 ///
 /// Dense gradients are handled here. Sparse ones, compressors and the arithmetic of batch weights
-/// are left to `policy`, which is a `Policy` of _policy.py. The GIL guards it.
+/// are left to `client`, the optimizer's `ReducerClient` (roundel/torch/_reducer/client.py).
+///
+/// The methods are defined in three files, by their caller: gradients.cc for the program,
+/// backward.cc for autograd's hooks, and reductions.cc for the reducer.
 class Gradients final : public GradientStore {
  public:
-  explicit Gradients(nb::object policy) : policy_(std::move(policy)) {}
+  explicit Gradients(nb::object client) : client_(std::move(client)) {}
 
-  /// Reads the policy's options again.
+  /// Reads the client's options again.
   void configure();
   const ReducerOptions& options() const { return options_; }
 
   int add(nb::object parameter, std::string name, int group);
-  /// Lets go of the parameter. The garbage collector may call it at any time.
+  /// Releases the parameter. The garbage collector may call it at any time.
   void remove(int index);
   /// Numbers parameters from 0 again. All must have been removed, and the reducer disconnected.
   void forget_parameters();
@@ -36,21 +39,22 @@ class Gradients final : public GradientStore {
   void close() { is_closed_ = true; }
   bool is_closed() const { return is_closed_; }
 
-  /// Takes the gradients back from the program.
+  /// Calls `Gradient::take_back` on all, before autograd or the reducer works on them.
   void take_back(bool is_in_backward);
-  /// Leaves them to the program again. With `keeps_placeholders`, a `.grad` that the program may
-  /// have seen as a tensor does not turn into None.
+  /// Calls `Gradient::publish` on all, before the program runs again. While any is unfinished, an
+  /// unused parameter gets a *placeholder* of zeros, since another rank may have a gradient for it.
+  /// With `keeps_placeholders`, those do not turn into None once all are finished.
   void publish(bool keeps_placeholders);
-  /// Leaves them to a step that does not communicate, as they are and as plain tensors.
+  /// For a step that does not communicate: adds each gradient's parts up into a plain `.grad`.
   void make_plain();
   /// The program has overwritten a pending gradient, with zeros or with one of its own.
   void note_overwritten(int index, bool is_zeroed);
-  /// For `zero_grad`: takes all that is unfinished out of its way.
+  /// Before `zero_grad`: makes every `.grad` a plain tensor, and withdraws the parts in flight.
   void discard();
-  /// The job has ended, and with it the reductions.
+  /// Drops the reductions in flight when the reducer is disconnected, as at a shutdown.
   void disconnect();
 
-  /// `first` is the parameter whose hook has noticed the pass.
+  /// `first` is the parameter whose hook ran first in this backward pass.
   void begin_pass(nb::handle first);
   void install_pre_hooks();
   void note_before_accumulation(int index);
@@ -61,7 +65,7 @@ class Gradients final : public GradientStore {
   /// `factor` multiplies the next pass's gradients, after zeroing them where `is_empty` is true.
   void set_next_weight(nb::object weight, nb::object factor, nb::object is_empty);
   bool has_next_weight() const { return next_.weight.is_valid(); }
-  /// A pass has made its first gradient. Returns whether it has a weight.
+  /// Called at a pass's first gradient. Returns whether the pass has a batch weight.
   bool begin_accumulating();
   void accumulate(int index, nb::object part);
   /// In place of a reduction, on a rank that has nobody to reduce with.
@@ -69,7 +73,7 @@ class Gradients final : public GradientStore {
   nb::object local_weight() const {
     return batch_weight_.weighted_sum.is_valid() ? batch_weight_.weighted_sum : nb::none();
   }
-  /// The local parts, the batch's weight first.
+  /// The batch weight, if there is one, and then each gradient's local part.
   nb::list local_parts();
 
   /// The last step's residual and its loss scale, or None.
@@ -97,7 +101,7 @@ class Gradients final : public GradientStore {
   struct PassWeight {
     nb::object weight, factor, is_empty;
   };
-  /// What is known of a gradient besides its parts.
+  /// A gradient's state for sharding and for error feedback.
   struct Details {
     /// For a sharded optimizer: a `Sharding`, with the fields that each step needs.
     nb::object sharding;
@@ -121,7 +125,7 @@ class Gradients final : public GradientStore {
   int sparse_dims_of(nb::handle part) const;
   void forget_weights();
 
-  nb::object policy_;
+  nb::object client_;
   ReducerOptions options_;
   bool has_compressor_ = false;
   bool keeps_residuals_ = false;
@@ -136,7 +140,7 @@ class Gradients final : public GradientStore {
   /// The parameters without a bucket whose gradients the running pass has made, in that order.
   std::vector<int> unplanned_order_;
   std::unordered_set<std::uintptr_t> taken_views_;
-  /// The GPU gradients of the bucket that is being filled, for the policy's check for NaNs.
+  /// The GPU gradients of the bucket that is being filled, for the client's check for NaNs.
   std::vector<int> unchecked_;
   bool is_closed_ = false;
   bool has_pending_ = false;

@@ -29,7 +29,7 @@ void ParameterHooks::install_pre_hook() {
   if (!is_before_alone_) hooks[before_hooks_attribute()] = before_;
 }
 
-// Autograd calls into Python even for an empty dictionary, so it is the dictionary that goes.
+// Autograd calls into Python even for an empty dictionary, so the whole dictionary is removed.
 void ParameterHooks::remove_pre_hook() {
   if (is_before_alone_ && PyDict_Size(before_hooks_.ptr()) == 1) {
     nb::setattr(parameter_, before_hooks_attribute(), nb::none());

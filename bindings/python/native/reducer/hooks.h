@@ -11,10 +11,11 @@ namespace nb = nanobind;
 
 /// One parameter's hooks, and what they know of the running backward pass.
 ///
-/// Autograd takes longer to call a hook than the reducer takes for a gradient, so few are called.
-/// Between passes, every parameter has a hook that runs before accumulation. The first of them lets
-/// the reducer move results out of `.grad`, and takes the others off. A hook after accumulation is
-/// only on the last parameter of each bucket, and checks which of its gradients have changed.
+/// Autograd takes longer to call a hook than the reducer takes for a gradient, so few are
+/// installed. Between passes, every parameter has a *pre-hook*, which runs before accumulation. The
+/// first one to run moves old results out of `.grad`, and removes the other pre-hooks. Only the
+/// last parameter of each bucket has a *post-hook*, which checks which of the bucket's gradients
+/// have changed.
 class ParameterHooks {
  public:
   ParameterHooks() = default;
@@ -22,11 +23,11 @@ class ParameterHooks {
 
   bool exist() const { return before_.is_valid(); }
   void install_pre_hook();
-  /// Never while it is running. It stays on beside hooks of the program's.
+  /// Must not be called while the hook runs. Does nothing if the program has hooks of its own here.
   void remove_pre_hook();
   /// `add(parameter, hook)` registers it, and returns its handle.
   void install_post_hook(nb::handle add);
-  /// Whether a hook of the program's may run after that one, and change the gradient.
+  /// Whether one of the program's hooks may run after the post-hook, and change the gradient.
   bool has_later_hooks() const { return after_hooks_.is_valid() && nb::len(after_hooks_) > 1; }
   void run_after_the_programs_hooks();
   void remove();
@@ -36,9 +37,10 @@ class ParameterHooks {
   /// Whether autograd has added to `.grad` since.
   bool has_changed(nb::handle gradient) const;
 
-  /// The parameters to look at after this one's accumulation.
+  /// On a bucket's last parameter: the bucket's parameters, which the post-hook checks.
   std::vector<int> bucket;
-  /// Until it is, the hook before accumulation stays on, to show the order of the gradients.
+  /// Whether the parameter has a bucket. Until then its pre-hook stays, to record the order of the
+  /// gradients.
   bool is_planned = false;
 
  private:

@@ -14,9 +14,10 @@
 namespace roundel::python {
 namespace {
 
-/// Autograd's running task, as far as the hooks have told `on_new_task`. Both last for the process.
 constexpr std::int64_t kNoTask = -2;
+/// The autograd graph task for which `on_new_task` was last called.
 std::int64_t known_task = kNoTask;
+/// `_on_backward_begin` of roundel/torch/_reducer/hooks.py. Its reference is never released.
 nb::handle on_new_task;
 
 struct HookTarget {
@@ -25,7 +26,7 @@ struct HookTarget {
   int index;
 };
 
-// The hooks are written on Python's C API, which autograd calls without a frame.
+// The hooks use Python's C API directly, so that calling one creates no Python frame.
 template <bool kIsAfterAccumulation>
 PyObject* run_hook(PyObject* capsule, PyObject* /*tensor*/) try {
   const auto& [reducer, number, index] =

@@ -47,7 +47,7 @@ nb::object or_none(const nb::object& part) { return part.is_valid() ? part : nb:
 
 Tensor Gradients::weights(int index) {
   const nb::object tensor =
-      index == kBatchWeight ? policy_.attr("zero_weight")() : gradients_[index].parameter;
+      index == kBatchWeight ? client_.attr("zero_weight")() : gradients_[index].parameter;
   try {
     Tensor view = import_buffer(tensor).gradient;
     if (index == kBatchWeight) view.data = nullptr;
@@ -57,14 +57,15 @@ Tensor Gradients::weights(int index) {
   }
 }
 
-// The reducer asks for it between taking a bucket's gradients and overwriting them with the result.
+// The reducer asks for the stream after taking a bucket's gradients and before overwriting them. So
+// this is also where the client is shown the inputs, for its NaN check.
 void* Gradients::stream(int device) {
   nb::dict inputs;
   for (const int index : std::exchange(unchecked_, {})) {
     const nb::object& part = gradients_[index].in_flight;
     if (part.is_valid()) inputs[nb::int_(index)] = part;
   }
-  if (nb::len(inputs) > 0) policy_.attr("note_inputs")(inputs);
+  if (nb::len(inputs) > 0) client_.attr("note_inputs")(inputs);
   return current_torch_stream(device);
 }
 
@@ -73,8 +74,8 @@ bool Gradients::mark_ready(int index) {
          (gradients_[index].is_dense && !is_pass_over_ && may_start_early(index));
 }
 
-// After the pass, the program could reach a view through its base, and a subclass cannot be made
-// pending.
+// The program must not touch memory in flight. But it could reach a view through its base, and a
+// tensor subclass cannot become a `PendingGradient`.
 bool Gradients::may_start_early(int index) const {
   const Gradient& gradient = gradients_[index];
   const nb::object local =
@@ -114,7 +115,7 @@ nb::object Gradients::take_part(Gradient& gradient, bool is_local) {
 
 GradientStore::Buffer Gradients::take_weight(bool is_local) {
   batch_weight_.in_flight =
-      is_local ? std::exchange(batch_weight_.weighted_sum, {}) : policy_.attr("zero_weight")();
+      is_local ? std::exchange(batch_weight_.weighted_sum, {}) : client_.attr("zero_weight")();
   batch_weight_.is_withdrawn = false;
   return import_buffer(batch_weight_.in_flight);
 }
@@ -124,7 +125,7 @@ GradientStore::Buffer Gradients::take(int index, bool is_local) {
   Gradient& gradient = gradients_[index];
   nb::object part = take_part(gradient, is_local);
   if (!part.is_valid()) {
-    part = policy_.attr("zeros")(gradient.parameter, or_none(gradient.removed_from_device));
+    part = client_.attr("zeros")(gradient.parameter, or_none(gradient.removed_from_device));
   } else if ((is_copying_ || !gradient.is_dense) && !is_strided(part)) {
     if (is_sparse_as_dense_) part = part.attr("to_dense")();
   } else if (is_borrowed(part) || (!gradient.is_dense && is_taken_twice(part))) {
@@ -160,7 +161,7 @@ GradientStore::Buffer Gradients::import_gradient(int index) {
       return buffer;
   } catch (const nb::builtin_exception&) {  // NOLINT(bugprone-empty-catch): `encode` converts it.
   }
-  const nb::object encoded = policy_.attr("encode")(gradient.name, gradient.in_flight, is_copying_);
+  const nb::object encoded = client_.attr("encode")(gradient.name, gradient.in_flight, is_copying_);
   gradient.decode = encoded[1];
   if (gradient.decode.is_none()) gradient.decode = {}, gradient.in_flight = encoded[0];
   return import_buffer(encoded[0]);
@@ -170,7 +171,7 @@ void Gradients::shape_for_sharding(int index, Buffer& buffer) {
   Gradient& gradient = gradients_[index];
   Details& details = details_[index];
   if (!details.sharding.is_valid()) {
-    details.sharding = policy_.attr("sharding")(gradient.parameter);
+    details.sharding = client_.attr("sharding")(gradient.parameter);
     details.shard_strides =
         Dims(nb::cast<std::vector<std::int64_t>>(details.sharding.attr("strides")()));
     const auto bounds = nb::cast<std::vector<std::int64_t>>(details.sharding.attr("bounds")());
@@ -219,7 +220,7 @@ void Gradients::reduce_sparse(std::span<const Sparse> gradients) {
     Gradient& gradient = gradients_[index];
     const State own = state(index);
     const nb::object part = take_part(gradient, own.is_local && own.sparse_dims == sparse_dims);
-    finishes.append(policy_.attr("start_sparse")(gradient.name, gradient.parameter, or_none(part),
+    finishes.append(client_.attr("start_sparse")(gradient.name, gradient.parameter, or_none(part),
                                                  sparse_dims, is_copying_));
   }
   for (std::size_t next = 0; const auto [index, sparse_dims] : gradients) {
@@ -230,7 +231,7 @@ void Gradients::reduce_sparse(std::span<const Sparse> gradients) {
   }
 }
 
-void Gradients::begin_weighting() { policy_.attr("weights").attr("agree_on_unit")(local_parts()); }
+void Gradients::begin_weighting() { client_.attr("weights").attr("agree_on_unit")(local_parts()); }
 
 void Gradients::reduce_alone() {
   batch_weight_.incoming = std::exchange(batch_weight_.weighted_sum, {});
@@ -252,11 +253,11 @@ void Gradients::end_reduction(const Outcome& outcome) {
       if (gradient.incoming.is_valid()) sums.append(gradient.incoming);
       if (gradient.reduced.is_valid()) means.append(gradient.reduced);
     }
-    policy_.attr("weights").attr("divide")(sums, means, weight);
+    client_.attr("weights").attr("divide")(sums, means, weight);
     weighting_.has_weighted = true;
   }
   for (Gradient& gradient : gradients_) gradient.merge_incoming();
-  policy_.attr("end_reduction")(outcome.are_ranks_in_step, outcome.has_joined_ranks);
+  client_.attr("end_reduction")(outcome.are_ranks_in_step, outcome.has_joined_ranks);
 }
 
 void Gradients::clear(bool with_reduced) {
@@ -286,7 +287,7 @@ void Gradients::attach_residual(int index, Buffer& buffer) {
   const Tensor& settled = details.residual.settled;
   if (!details.residual_halves.is_valid() || settled.device != view.device ||
       settled.shape[0] != count_elements(view)) {
-    set_residual(index, policy_.attr("zero_residual")(gradients_[index].in_flight), 1.0);
+    set_residual(index, client_.attr("zero_residual")(gradients_[index].in_flight), 1.0);
   }
   buffer.residual = &details.residual;
   buffer.owner = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(

@@ -17,7 +17,7 @@ void SetReducer::connect(int process_set) {
 }
 
 void SetReducer::register_with_core(int number) {
-  // One that is gone still takes its number, as it may live on another rank.
+  // A removed optimizer still takes its number, since another rank may not have removed it yet.
   const std::shared_ptr<Gradients> own =
       optimizers_[number] ? optimizers_[number] : std::make_shared<Gradients>(nb::none());
   core_->add_optimizer(own, own->options());
@@ -37,9 +37,9 @@ void SetReducer::disconnect() {
   }
 }
 
-int SetReducer::add_optimizer(nb::object policy) {
+int SetReducer::add_optimizer(nb::object client) {
   const int number = static_cast<int>(optimizers_.size());
-  optimizers_.emplace_back(std::make_shared<Gradients>(std::move(policy)))->configure();
+  optimizers_.emplace_back(std::make_shared<Gradients>(std::move(client)))->configure();
   live_.push_back(number);
   if (core_) register_with_core(number);
   return number;
@@ -61,7 +61,8 @@ const std::shared_ptr<Gradients>& SetReducer::shared_gradients(int number) const
   return optimizers_[number];
 }
 
-// The garbage collector removes them at any time, but the core must hear of it between its calls.
+// The garbage collector may remove a parameter at any time, even during a call to the core. So the
+// core is told only here.
 void SetReducer::forward_removals() {
   std::erase_if(live_, [this](int number) {
     Reducer* const core = core_with(number);
@@ -151,7 +152,7 @@ void SetReducer::end_pass(bool is_complete) {
 }
 
 void SetReducer::finish() {
-  // By a copy, since another thread may shut down during the wait.
+  // Hold a reference, since another thread may shut down during the wait.
   if (const std::shared_ptr<Reducer> core = core_) return core->finish();
   for (const int number : live_) {
     optimizers_[number]->end_pass();

@@ -8,34 +8,34 @@
 
 namespace roundel::python {
 
-/// The PyTorch optimizers of one process set, on the core's reducer.
+/// Connects the PyTorch optimizers of one process set to the runtime's `Reducer`, here the *core*.
 ///
-/// It lasts as long as the process, and connects to a new reducer after each `init`. An optimizer's
-/// number is the same in all of those. The GIL guards it.
+/// It lasts as long as the process, and connects to a new core after each `init`. An optimizer
+/// keeps its number from one core to the next. The GIL guards it.
 class SetReducer {
  public:
   void connect(int process_set);
   void disconnect();
 
-  int add_optimizer(nb::object policy);
-  /// Reads its policy's options again.
+  int add_optimizer(nb::object client);
+  /// Reads its client's options again.
   void configure(int number);
   int add_parameter(int number, nb::object parameter, const std::string& name, int group);
-  /// Rejects one that has been removed.
+  /// Raises ValueError if the optimizer has been removed.
   const std::shared_ptr<Gradients>& shared_gradients(int number) const;
   Gradients& gradients(int number) const { return *shared_gradients(number); }
   bool has_parameter(int number, int index) const {
     return optimizers_[number] && !optimizers_[number]->is_removed(index);
   }
 
-  /// `first` is the parameter whose hook has noticed the pass.
+  /// `first` is the parameter whose hook ran first in this backward pass.
   void begin_pass(nb::handle first);
   void install_pre_hooks();
   void before_accumulation(int number, int index);
   void after_accumulation(int number, int index);
   void end_pass(bool is_complete);
 
-  /// These are the reducer's calls of the same names.
+  /// These wrap the core's methods of the same names.
   void reduce(const std::vector<int>& numbers);
   std::optional<int> synchronize(const std::vector<int>& numbers, bool is_step);
   void end_step(int number, bool is_taken);
@@ -56,14 +56,14 @@ class SetReducer {
   void register_with_core(int number);
   void forward_removals();
   void check_idle() const;
-  /// Calls `work(reducer)` while the gradients are out of the program's hands.
+  /// Calls `work(core)` between `Gradients::take_back` and `Gradients::publish`.
   template <class Work>
   void with_gradients(bool keeps_placeholders, Work work);
   void publish_all(bool keeps_placeholders);
 
   /// By number, and null once all its parameters are gone.
   std::vector<std::shared_ptr<Gradients>> optimizers_;
-  /// The numbers of the others, in order.
+  /// The numbers of the optimizers that are not null, in order.
   std::vector<int> live_;
   std::shared_ptr<Reducer> core_;
   /// Whether the running backward pass has taken the gradients, and whether it has added to any.

@@ -9,7 +9,7 @@ namespace roundel::python {
 
 namespace nb = nanobind;
 
-/// It keeps its references for the life of the process.
+/// PyTorch's types and functions, looked up once and kept for the life of the process.
 struct TorchObjects {
   nb::handle tensor_type;
   nb::handle pending_type;
