@@ -12,7 +12,7 @@
 
 namespace roundel {
 
-/// An allgather of each member's statement, or of its error.
+/// An allgather of each member's `statement` (any bytes), or of its error.
 inline Task<Agreement> agree(ControlChannel& control_channel, std::optional<Error> problem,
                              std::string statement) {
   const std::vector<std::string> messages =

@@ -43,7 +43,8 @@ class Compressed {
   }
 
  private:
-  // The buffer holds one shard for each local rank, followed by two in encoded form.
+  // The buffer holds one shard for each local rank, followed by two encoded shards: this rank's,
+  // and the partials that it receives.
   std::int64_t window() const { return blocks_ * kBlockScalars; }
   std::byte* shard(int local_rank) const {
     return job_.buffer.data() + plan_.bytes(window() * hosts_ * local_rank);

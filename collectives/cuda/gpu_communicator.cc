@@ -105,6 +105,7 @@ Task<std::optional<Error>> GpuCommunicator::prepare(const GpuBatch& batch) {
     problem = catch_error([&] { gpu_.open_any().staging(); });
   }
 
+  // One letter for each plan says whether this rank can run it in place. The members AND them.
   const bool is_checked = batch.checked_operands > 0;
   std::string own;
   for (const Plan& plan : batch.plans) own += !is_checked && Window::in_place(plan) ? 'y' : 'n';
@@ -121,7 +122,7 @@ Task<std::optional<Error>> GpuCommunicator::prepare(const GpuBatch& batch) {
     in_place_.push_back(agreement.statements[0][in_place_.size()] == 'y');
     needs_buffer |= !in_place_.back() || is_hierarchical(plan);
   }
-  // These communicators are created only when a program first compresses.
+  // Compression needs the local and cross communicators, which are created at its first use.
   if (!staged_ && std::ranges::any_of(batch.plans, is_compressed)) {
     needs_buffer = true;
     if (hosts_.ranks_each > 1) problem = co_await start_communicator(comms_.local, hosts_.local);

@@ -48,14 +48,15 @@ class GpuCommunicator {
  private:
   /// This rank's peers on its own host, and on the other hosts, as global ranks.
   struct Hosts {
-    int ranks_each = 0;  ///< 0 if the hosts have unequal numbers of ranks.
+    /// Ranks per host. It is 0 if the hosts have unequal numbers, and for a send or receive.
+    int ranks_each = 0;
     std::vector<int> local;
     std::vector<int> cross;
   };
 
   template <class Step>
   std::optional<Error> catch_error(Step step) const;
-  /// Each of these returns the same on every member: the error that stops them, or nothing.
+  /// These are collective, and return the same on every member: an error, or nothing.
   Task<std::optional<Error>> prepare(const GpuBatch& batch);
   Task<std::optional<Error>> agree_on_buffer();
   Task<std::optional<Error>> start(std::optional<Error> problem);
@@ -63,6 +64,7 @@ class GpuCommunicator {
   /// Does nothing if `communicator` exists already.
   Task<std::optional<Error>> start_communicator(std::shared_ptr<NcclCommunicator>& communicator,
                                                 std::span<const int> part);
+  /// Switches to staging through host memory, or returns the error if that is not allowed.
   std::optional<Error> fall_back(const Error& obstacle);
 
   bool runs_on_host(const Plan& plan) const {

@@ -11,7 +11,7 @@ namespace {
 
 using Kind = NcclCall::Kind;
 
-/// The two stages within a host, for chunks of at most `length` scalars.
+/// The two stages within a host, for chunks whose shards have at most `max_shard_bytes`.
 class LocalStages {
  public:
   struct Shard {
@@ -77,47 +77,48 @@ class LocalStages {
   std::int64_t length_;
 };
 
+/// The stages of `run_pipeline`, which take each shard through host memory.
 struct ThroughHost {
   Task<> to_host(std::int64_t chunk) const {
-    co_await host.reduce_scatter(chunk);
-    const auto [memory, count] = host.shard(chunk);
+    co_await local.reduce_scatter(chunk);
+    const auto [memory, count] = local.shard(chunk);
     job.device.api().copy(pinned(chunk), memory, job.plan.bytes(count), job.device.stream());
   }
   Task<> on_host(std::int64_t chunk) const {
-    const Packer::Region shard{nullptr, 0, host.shard(chunk).count, pinned(chunk)};
+    const Packer::Region shard{nullptr, 0, local.shard(chunk).count, pinned(chunk)};
     return run_packed(cross, job.plan, {{shard}, {shard}}, shard.count);
   }
   Task<> to_device(std::int64_t chunk) const {
-    const auto [memory, count] = host.shard(chunk);
+    const auto [memory, count] = local.shard(chunk);
     job.device.api().copy(memory, pinned(chunk), job.plan.bytes(count), job.device.stream());
-    return host.allgather(chunk);
+    return local.allgather(chunk);
   }
   std::byte* pinned(std::int64_t chunk) const {
     return slot_of(job.device.staging(), chunk).data();
   }
 
   const GpuJob& job;
-  const LocalStages& host;
+  const LocalStages& local;
   Communicator& cross;
 };
 
 }  // namespace
 
 Task<> allreduce_hierarchical(const GpuJob& job, const GpuCommunicators& comms) {
-  const LocalStages host(job, *comms.local, std::ssize(job.buffer));
-  for (std::int64_t chunk = 0; chunk < host.chunks(); ++chunk) {
-    co_await host.reduce_scatter(chunk);
-    const LocalStages::Shard own = host.shard(chunk);
-    co_await comms.cross->enqueue(host.call(Kind::allreduce, own.memory, own.memory, own.count),
+  const LocalStages local(job, *comms.local, std::ssize(job.buffer));
+  for (std::int64_t chunk = 0; chunk < local.chunks(); ++chunk) {
+    co_await local.reduce_scatter(chunk);
+    const LocalStages::Shard own = local.shard(chunk);
+    co_await comms.cross->enqueue(local.call(Kind::allreduce, own.memory, own.memory, own.count),
                                   job.device.stream());
-    co_await host.allgather(chunk);
+    co_await local.allgather(chunk);
   }
 }
 
 Task<> allreduce_hierarchical_host(const GpuJob& job, const GpuCommunicators& comms) {
-  const LocalStages host(job, *comms.local, std::ssize(slot_of(job.device.staging(), 0)));
-  const ThroughHost stages{job, host, *comms.cross_on_cpu};
-  co_await run_pipeline(job.device, host.chunks(), stages);
+  const LocalStages local(job, *comms.local, std::ssize(slot_of(job.device.staging(), 0)));
+  const ThroughHost stages{job, local, *comms.cross_on_cpu};
+  co_await run_pipeline(job.device, local.chunks(), stages);
 }
 
 }  // namespace roundel

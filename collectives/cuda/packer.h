@@ -21,7 +21,7 @@ bool needs_no_kernel(const Plan& plan);
 /// The reduction to apply to packed values. The fusion kernels do the scaling and any division.
 ReduceOp packed_op(const Plan& plan);
 
-/// It uses as few launches as it can.
+/// Packs and unpacks regions with as few kernel launches as possible.
 class Packer {
  public:
   /// `non_finite` is null, or has flags for each of `operands` inputs and then for each result.
