@@ -27,7 +27,7 @@ class Heartbeat(Message):
 
 
 class Request(Message):
-    """Used as it is, it only tests that the agent is up."""
+    """The base of all requests. A plain `Request` only tests that the agent is up."""
 
 
 class Reply(Message):
@@ -78,7 +78,7 @@ class Target:
 
 @dataclass
 class Probe(Request):
-    """Connect to each target. Once every host has answered, the rest get `grace` seconds."""
+    """Connect to each target. Once each host has answered at one address, wait `grace` s more."""
 
     targets: list[Target]
     grace: float
@@ -201,7 +201,7 @@ class Started(WorkerEvent):
 
 @dataclass
 class Initialized(WorkerEvent):
-    """It has got through `init`. On a sub-communicator, `rank` is its rank there."""
+    """Its `init` has returned. On a sub-communicator, `rank` is its rank there."""
 
     rank: int
     pid: int
@@ -334,7 +334,7 @@ class Done(Message):
 
 @dataclass
 class HostError(Message):
-    """As an event by itself, it says that a worker could not be started."""
+    """The base of a host's errors. A plain `HostError` says that a worker could not be started."""
 
     text: str
     status: int  # The exit status that it gives the job.
@@ -346,7 +346,7 @@ class Rejected(HostError, Reply):
 
 @dataclass
 class Disconnected(HostError):
-    """The last message of every channel. The driver's side makes it up."""
+    """The last message of every channel. The channel creates it; no agent sends it."""
 
     cause: str = "lost"  # Or "timeout", "spawn", "ssh", "start" or "version".
     stderr: str = ""

@@ -91,7 +91,10 @@ def allowed_ports() -> list[int]:
 
 
 def probe(targets: Sequence[Target], grace: float, timeout: float) -> list[str]:
-    """Each target's problem, or "". Once every host has answered, the rest get `grace` seconds."""
+    """Each target's problem, or "".
+
+    Once every host has answered at one of its addresses, the other addresses get `grace` seconds.
+    """
     problems = [NO_ANSWER_YET] * len(targets)
     unanswered = {target.token for target in targets}
     deadline = limit = time.monotonic() + timeout

@@ -23,18 +23,18 @@ class Channel(Protocol):
         """Deliver the agent's messages until the connection ends. The last is `Disconnected`."""
 
     def send(self, message: Message) -> None:
-        """It may block. If the connection has ended, it drops the message."""
+        """Send a message, or drop it if the connection has ended. It may block."""
 
     def close(self) -> None:
-        """The agent then ends its workers, and exits. It may block."""
+        """Close the agent's input, so that it ends its workers and exits. It may block."""
 
     def kill(self, timeout: float) -> None:
-        """Wait that long for the connection to end, and then end it by force."""
+        """Wait `timeout` seconds for the connection to end, and then end it by force."""
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
     accepts: Callable[[Host], bool]
-    # It must not wait for the agent to come up. It may raise OSError.
+    # Starts the agent, but must not wait for it to come up. It may raise OSError.
     start: Callable[[Host, BackendOptions], Channel]

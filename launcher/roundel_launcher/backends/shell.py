@@ -20,7 +20,7 @@ from roundel_launcher.common import signals
 # The job's exit status after a host is lost. It is the one that ssh has for its own errors.
 CONNECTION_LOST = 255
 EXIT_TIMEOUT = 5.0
-# What Python needs to start there as it does here. The rest of the environment follows later.
+# The variables that the agent's Python needs to start. `CheckHost` carries the others.
 STARTUP_VARIABLES = re.compile(r"PATH|LD_LIBRARY_PATH|LANG|LC_[A-Z]+|PYTHON(HOME|USERBASE|UTF8)")
 
 

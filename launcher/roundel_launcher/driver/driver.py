@@ -2,6 +2,9 @@
 
 By itself it runs one generation of ranks, which the first failure ends. `ElasticDriver` adds
 further generations.
+
+Under MPI, mpirun starts a *stub* in place of each rank, and sees a rank's exit only once the driver
+*releases* its stub. `agent/stub_server.py` says why.
 """
 
 import dataclasses
@@ -31,7 +34,7 @@ from roundel_launcher.driver.spec import JobSpec
 # they have all been idle for this long, or else after the grace period.
 SIGTERM_DELAY = 3.0
 SIGKILL_DELAY = 3.0
-# A rank that has called `init` has been given an error, and may be saving to a slow store.
+# A rank that has called `init` gets an error when a peer fails, and may be saving to slow storage.
 SIGTERM_DELAY_AFTER_INIT = 10.0
 # MPI may notice a lost host this much sooner than the driver does.
 HOST_LOSS_DELAY = 0.5
@@ -62,7 +65,7 @@ class Driver:
         self._phase = Phase.RUNNING
         # When each action is due. A change of phase cancels them all.
         self._timers: dict[Callable[[], None], float] = {}
-        # The action that busy ranks postpone, by how long each time, and until when at the latest.
+        # An action that waits until the ranks are idle: (action, idle seconds, deadline).
         self._when_idle: tuple[Callable[[], None], float, float] | None = None
         # The signal that ends the job. Unless `_is_interrupted`, the driver chose it itself.
         self._stop_signal: int | None = None
@@ -74,7 +77,7 @@ class Driver:
         self._specs: dict[Host, m.WorkerSpec] = {}
         self._mpi_nodes: list[mpirun.Node] = []
         self._has_mpi_quit = False
-        # Set once mpirun could only complain of what the summary explains.
+        # Set once the driver ends the job itself, since mpirun would only repeat the summary.
         self._is_mpirun_muted = False
 
     def run(self) -> int:
@@ -182,7 +185,7 @@ class Driver:
             self._pool.broadcast(m.Notify(header, rank.exit_text()))
 
     def _release_stub(self, rank: RankResult) -> None:
-        """If the rank skipped MPI_Init or MPI_Finalize, MPI then ends the others."""
+        """Show MPI the exit. If the rank skipped MPI_Init or MPI_Finalize, MPI ends the job."""
         if self._result.accusers() and self._clock.now() < rank.ended_at + self._grace:
             self._schedule(lambda: self._release_stub(rank), SIGTERM_DELAY)  # They may be saving.
             return
@@ -190,7 +193,7 @@ class Driver:
         self._pool.broadcast(m.ReleaseStub(rank.rank))
 
     def _terminate_for_mpi(self) -> None:
-        """After MPI_Abort the ranks may spin in MPI for ever, so being busy earns them no time."""
+        """After MPI_Abort the ranks may spin in MPI for ever, so do not wait for them to idle."""
         if self._phase is not Phase.FINISHING and not self._result.lost_hosts():
             self._pool.broadcast(m.SendSignal(signal.SIGTERM))
             self._kill_soon()
@@ -298,6 +301,7 @@ class Driver:
             self._schedule(self._abandon, 2 * FINISH_TIMEOUT)
 
     def _abandon(self) -> None:
+        """Stop waiting for the hosts that have not sent `Done`."""
         self._is_abandoned = True
 
     def _suspend(self) -> None:
@@ -336,7 +340,7 @@ class Driver:
         """Print the summary, what became of the output, and where the dumps are."""
         error, has_dumps = self._printer.error, bool(dumps.on_this_host())
         if has_dumps and not self._pool.dump_problem:
-            self._result.notes.clear()  # In those, each rank names the folder on its own host.
+            self._result.notes.clear()  # They name each host's dump folder, and this one has all.
         status, lines = self._summarize()
         if isinstance(error, BrokenPipeError):
             status = status or 128 + signal.SIGPIPE

@@ -42,9 +42,10 @@ class _Agent:
         self.end: m.Disconnected | None = None
         self.sinks: dict[tuple[int | None, str], Sink] = {}
         self.wants_input = threading.Semaphore()
-        # By the pool's clock: when its first reply is due, and when it last showed life.
+        # By the pool's clock: when its first reply is due, and when it last sent anything.
         self.deadline = deadline
         self.last_heard = 0.0
+        # Whether it has sent anything since the last check, and whether its output is printing.
         self.has_sent = self.is_printing = False
 
 

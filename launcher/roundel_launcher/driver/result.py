@@ -20,7 +20,7 @@ class RankError:
 
     text: str
     time: float
-    # Whether it lost a peer. If so, which one if it knows, and the kind of that one's failure.
+    # For the loss of a peer: that peer if it is known, and the kind of its failure.
     is_peer_loss: bool = False
     culprit: "RankResult | None" = None
     kind: str = ""
@@ -51,7 +51,7 @@ class RankResult:
 
     @property
     def has_failed(self) -> bool:
-        """By itself, and not because the launcher signalled it."""
+        """Whether it failed by itself, and not because the launcher signalled it."""
         return self.code != 0 and not self.was_signalled
 
     @property
@@ -127,7 +127,7 @@ class RunResult:
         return {failure.host: failure for failure in self.node_failures if failure.is_host_lost}
 
     def accusers(self) -> dict[RankResult | None, list[RankResult]]:
-        """For each rank that others have lost, those others. None stands for an unknown rank."""
+        """Maps each lost rank, or None if it is unknown, to the ranks that reported the loss."""
         accusers = collections.defaultdict(list)
         for rank in self.ranks.values():
             if rank.error and rank.error.is_peer_loss:
@@ -140,7 +140,11 @@ class RunResult:
         return [other for other, text in own.items() if text == own.get(rank)]
 
     def first_cause(self) -> RankResult | NodeFailure | None:
-        """Follows who lost whom, since the cause may exit last, with 0, or never."""
+        """The rank or host that made the job fail.
+
+        It follows the ranks' reports of lost peers and not the order of their exits, since the
+        cause may exit last, with 0, or never.
+        """
         if self.missing_init:
             return self.missing_init
         accusers = self.accusers()
@@ -148,6 +152,7 @@ class RunResult:
         roots |= {rank for rank in accusers if rank and rank.is_stopped}
 
         def likeliest_first(suspect: RankResult | NodeFailure) -> tuple[int, int, float]:
+            """Direct failures first, then ranks that lost a peer, then those that MPI ended."""
             if isinstance(suspect, NodeFailure):
                 return 0, 0, suspect.time
             votes = len(accusers.get(suspect, ()))
@@ -164,7 +169,7 @@ class RunResult:
         return cause
 
     def status(self) -> int:
-        """That of the cause, if it failed by itself, or else of the first failure."""
+        """The job's exit status: the cause's if it failed by itself, else the first failure's."""
         cause = self.first_cause()
         if isinstance(cause, RankResult) and cause.has_failed and not cause.is_aborted:
             return shell_status(cause.code)

@@ -46,7 +46,7 @@ class ElasticDriver(Driver):
         self._membership = Membership(
             job.elastic, job.size, timeouts, self, self._clock.now, random.Random()
         )
-        # No worker is sure to last, so none gets a stream. Each can have a copy of a file.
+        # Any worker may be lost, so none can own a pipe or terminal. A file is copied to each.
         is_file = sys.stdin is not None and stat.S_ISREG(os.fstat(0).st_mode)
         self._input = sys.stdin.buffer.read() if is_file else b""
         self._slots: Slots = {}
@@ -287,7 +287,7 @@ class ElasticDriver(Driver):
         self._membership.host_lost(host, text)
 
     def _turn_away(self, worker: int) -> None:
-        """Unlike after `notify`, the worker stays in the result, and may still write its commit."""
+        """Dismiss it, but unlike `notify` keep it in the result and let it write its commit."""
         host, _ = self._workers[worker]
         self._pool.send(host, m.Notify("dismissed", "the job is ending", worker))
 

@@ -11,7 +11,7 @@ WORK_SECONDS = 60.0
 
 
 class Generation:
-    """The one before the first has the number -1, and no workers."""
+    """Before the job's first generation, there is an empty one with the number -1."""
 
     def __init__(self, number: int, workers: list[Worker], now: float, actions: Actions) -> None:
         self.number = number
@@ -24,7 +24,7 @@ class Generation:
         self.changes: list[str] = []
         self.first_error = ""
         self.has_lost_member = False
-        # Whether a member was lost without exiting, and whether one by the program's own fault.
+        # Whether the launcher removed a member, and whether one exited by the program's own fault.
         self.has_evicted = self.has_crashed = False
         self.are_links_checked = False
         self._is_aborted = self._is_change_announced = False
@@ -32,7 +32,7 @@ class Generation:
         for rank, worker in enumerate(workers):
             worker.rank, worker.is_initialized = rank, False
             worker.has_state |= number == 0
-            # Until it is through the rendezvous it has no other work, so its silence is suspect.
+            # Its only work now is the rendezvous, so it is suspected until it has finished that.
             worker.waiting_since, worker.suspected_since = math.inf, now
 
     def members(self) -> list[Worker]:

@@ -8,7 +8,7 @@ from roundel_launcher.driver.elastic.generation import Generation
 from roundel_launcher.driver.elastic.host_manager import Connection, HostManager
 from roundel_launcher.network.links import BrokenLink, hosts_to_evict
 
-# Hosts and workers that are ready wait this long for those still starting, to save a generation.
+# Ready hosts and workers wait this long for those still starting, so that all join at once.
 GATHER_SECONDS = 5.0
 
 

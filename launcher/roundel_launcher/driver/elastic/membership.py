@@ -2,6 +2,9 @@
 
 The event methods only record, and `advance` acts. A generation starts only when every remaining
 member of the last one has asked for it, so two can never train at once.
+
+A *member* is a worker with a rank in the current generation. To *regroup* is to form the next
+generation. A *reset* is a regrouping that changes the set of workers, as in --reset-limit.
 """
 
 import math
@@ -180,7 +183,7 @@ class Membership:
             return "was too slow (--start-timeout)" * is_late
         if now - max(worker.suspected_since, ended) >= freeze:
             return "was lost by the others, and stayed silent"
-        # A worker that nobody has lost may be busy, with validation or a checkpoint.
+        # A worker that no peer has reported lost may be busy, with validation or a checkpoint.
         is_overdue = now - ended >= max(self._spec.timeout, min(freeze, self._timeouts.start))
         return "did not come to regroup (--elastic-timeout)" * is_overdue
 
