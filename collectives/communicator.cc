@@ -11,7 +11,7 @@ Communicator::Communicator(Transport& transport, const Selector& selector, const
       key_(std::move(key)),
       hosts_(key_.members, transport.hosts_of(key_.members), transport.topology().rank),
       chunk_bytes_(std::clamp<std::int64_t>(settings.chunk_bytes, 4 << 10, 16 << 20)) {
-  ChannelKey here{key_.tag, {}};
+  ChannelKey here{key_.tag, {}, key_.reuses};
   for (const int member : hosts_.here()) here.members.push_back(key_.members[member]);
   local_ = transport.open(here);
   if (hosts_.count() > 1) hierarchical_control_ = open_hierarchical_control_channel(*this);
@@ -26,7 +26,7 @@ Channel& Communicator::flat() {
 
 Stream& Communicator::stream(int member, Flow flow) {
   std::unique_ptr<Stream>& stream = streams_[{member, flow}];
-  if (!stream) stream = transport_.connect(key_.members[member], key_.tag, flow);
+  if (!stream) stream = transport_.connect(key_.members[member], key_, flow);
   return *stream;
 }
 

@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/process.h"
 #include "collectives/kernels/kernels.h"
+#include "runtime/ops/cancellation.h"
 #include "runtime/ops/operation_pool.h"
 #include "runtime/ops/validation.h"
 #include "runtime/startup/preflight.h"
@@ -196,7 +197,7 @@ void Coordinator::wait(Operation& operation, GpuStream consumer) {
 }
 
 void Coordinator::block_on(const Operation& operation) {
-  if (operation.stage != Stage::pending) return;
+  if (!operation.is_pending()) return;
   const Diagnostics::Blocked blocked(diagnostics_, operation);
   scheduler_.wait(operation);
 }
@@ -220,6 +221,7 @@ void Coordinator::make_stream_wait(Operation& operation, GpuStream consumer) {
 
 bool Coordinator::poll(const Operation& operation) {
   check_process();
+  if (operation.is_cancelled) return true;
   const Stage stage = operation.stage;
   if (stage == Stage::pending) {
     for (const auto& controller : sets_.own_controllers(true)) {
@@ -229,6 +231,34 @@ bool Coordinator::poll(const Operation& operation) {
   }
   collect();
   return stage >= Stage::succeeded;
+}
+
+void Coordinator::borrow_engine(std::string_view action, const std::function<void()>& work) {
+  check_process();
+  if (scheduler_.holds_engine()) reject("a hook cannot {}", action);
+  scheduler_.borrow_engine(work);
+  collect();
+}
+
+bool Coordinator::cancel(Operation& operation) {
+  borrow_engine("cancel an operation", [&] {
+    if (!move_to_private_memory(operation, gpu_)) return;
+    registry_.cancel(operation, {ErrorCode::invalid_argument, "the operation was cancelled"},
+                     false);
+  });
+  return operation.is_cancelled;
+}
+
+bool Coordinator::has_message(int peer, const std::string& name) {
+  if (peer < 0 || peer >= topology_.size())
+    reject("rank {} is not among the job's {} ranks", peer, topology_.size());
+  if (peer == topology_.rank) reject("rank {} cannot be its own peer", peer);
+  bool is_there = false;
+  borrow_engine("probe for a message", [&] {
+    engine_.waiters().note_caller();
+    is_there = engine_.has_message(*sets_.pair(peer, topology_.rank), peer, name);
+  });
+  return is_there;
 }
 
 void Coordinator::collect() {
@@ -291,6 +321,16 @@ void Coordinator::remove_process_set(int id) {
   // Closing is an operation of the set itself, so it runs after whatever the members had submitted.
   if (const auto controller = sets_.remove(id))
     wait(*submit_control(Control::close, *controller), nullptr);
+}
+
+std::int64_t Coordinator::new_process_set_number() {
+  std::int64_t number = 0;
+  borrow_engine("number a process set", [&] { number = engine_.new_set_number(); });
+  return number;
+}
+
+void Coordinator::close_process_set(int id) {
+  borrow_engine("close a process set", [&] { engine_.close_set(sets_.remove_opened(id)->key()); });
 }
 
 void Coordinator::abort(const Error& cause) {

@@ -37,12 +37,16 @@ class Coordinator {
   /// Throws the operation's error. For a CUDA operation, it makes `consumer` wait for the result.
   void wait(Operation& operation, GpuStream consumer);
   bool poll(const Operation& operation);
+  bool cancel(Operation& operation);
+  bool has_message(int peer, const std::string& name);
 
   int join(int device);
   /// How many joins have completed.
   int joins() const { return joins_; }
   int add_process_set(std::vector<int> ranks);
   void remove_process_set(int id);
+  std::int64_t new_process_set_number();
+  void close_process_set(int id);
   ProcessSets& sets() { return sets_; }
   void shut_down(std::string_view circumstance = "");
   void abort(const Error& cause);
@@ -50,6 +54,8 @@ class Coordinator {
  private:
   void check_process() const;
   void check_may_wait() const;
+  /// Calls `work` while this thread holds the engine. A hook holds it in mid-round, and may not.
+  void borrow_engine(std::string_view action, const std::function<void()>& work);
   void check_unnamed_order(Operation& operation);
   /// Returns whether the fast path has finished or started the operation.
   bool try_fast_path(const std::shared_ptr<Operation>& operation);

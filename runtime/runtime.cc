@@ -90,6 +90,7 @@ const Topology& topology_of(const std::shared_ptr<Coordinator>& coordinator) {
 }
 
 void check_readable(const Operation& operation, std::size_t index) {
+  operation.throw_if_cancelled();
   if (operation.stage == Stage::pending) reject("the operation is not complete; wait for it first");
   if (index >= operation.request.operands.size()) {
     reject("there is no operand {} among {}", index, operation.request.operands.size());
@@ -117,8 +118,9 @@ Handle::Handle(std::shared_ptr<Coordinator> coordinator, std::shared_ptr<Operati
 
 void Handle::wait() const { wait(operation_->request.stream); }
 void Handle::wait(void* stream) const { coordinator_->wait(*operation_, stream); }
-bool Handle::ready() const { return operation_->stage != Stage::pending; }
+bool Handle::ready() const { return !operation_->is_pending(); }
 bool Handle::poll() const { return coordinator_->poll(*operation_); }
+bool Handle::cancel() const { return coordinator_->cancel(*operation_); }
 
 const Tensor* Handle::output(std::size_t index) const {
   check_readable(*operation_, index);
@@ -138,7 +140,9 @@ std::span<const std::int64_t> Handle::received_splits(std::size_t index) const {
   return all.subspan(index * members, members);
 }
 
-const NonFinite* Handle::non_finite() const { return operation_->non_finite.get(); }
+const NonFinite* Handle::non_finite() const {
+  return operation_->is_cancelled ? nullptr : operation_->non_finite.get();
+}
 
 Runtime::Runtime(const Config& config) : coordinator_(start(config)) {}
 Runtime::Runtime(std::shared_ptr<Coordinator> coordinator) : coordinator_(std::move(coordinator)) {}
@@ -180,13 +184,25 @@ Handle Runtime::run(Request request) {
   return handle;
 }
 
+Handle Runtime::begin_run(Request request) {
+  return {coordinator_, coordinator_->submit(std::move(request), true)};
+}
+
+bool Runtime::has_message(int peer, const std::string& name) {
+  return coordinator_->has_message(peer, name);
+}
+
 int Runtime::join(int device) { return coordinator_->join(device); }
 int Runtime::add_process_set(std::vector<int> ranks) {
   return coordinator_->add_process_set(std::move(ranks));
 }
 void Runtime::remove_process_set(int id) { coordinator_->remove_process_set(id); }
-int Runtime::open_process_set(int number, std::vector<int> ranks) {
+std::int64_t Runtime::new_process_set_number() { return coordinator_->new_process_set_number(); }
+int Runtime::open_process_set(std::int64_t number, std::vector<int> ranks) {
   return coordinator_->sets().open(number, std::move(ranks));
+}
+void Runtime::close_process_set(int id) {
+  if (coordinator_->is_in_own_process()) coordinator_->close_process_set(id);
 }
 
 bool Runtime::should_stop() {

@@ -1,16 +1,28 @@
 #include "transports/interconnect.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/errors.h"
 #include "transports/fabric_choice.h"
 
 namespace roundel {
+namespace {
+
+/// A fabric opens a tag only once, and may still hold bytes of an abandoned round under it. So a
+/// channel that reuses a tag takes TCP, where the bits above the limit tell the uses apart.
+int first_stream_tag(const ChannelKey& key) {
+  constexpr int kUses = std::numeric_limits<int>::max() / Fabric::kTagLimit;
+  const int use = key.reuses == 0 ? 0 : 1 + static_cast<int>(key.reuses % kUses);
+  return (use * Fabric::kTagLimit) + (key.tag * kFlows);
+}
+
+}  // namespace
 
 Interconnect::Interconnect(Bootstrap& bootstrap, const Topology& topology, const Settings& settings,
                            DataConnections& connections, Doorbell& doorbell, const Log& log,
                            const Deadline& deadline)
-    : device_notes_(topology.size()), waker_(doorbell) {
+    : connections_(connections), device_notes_(topology.size()), waker_(doorbell) {
   FabricContext context{bootstrap, topology, settings, connections, deadline, device_notes_};
   tcp_.open = tcp_.type.open(context);
   context.tcp = tcp_.open.fabric.get();
@@ -84,10 +96,16 @@ const Interconnect::Entry* Interconnect::choose_negotiation_fabric() const {
   return quicker != others_.end() ? &*quicker : data_;
 }
 
-std::unique_ptr<Stream> Interconnect::connect(int peer, int channel_tag, Flow flow) {
+std::unique_ptr<Stream> Interconnect::connect(int peer, const ChannelKey& key, Flow flow) {
   const OpenFabric& chosen = fabric_for(flow).open;
-  const OpenFabric& used = chosen.reaches.empty() || chosen.reaches[peer] ? chosen : tcp_.open;
-  return used.fabric->open(peer, (channel_tag * kFlows) + static_cast<int>(flow));
+  const bool is_usable = key.reuses == 0 && (chosen.reaches.empty() || chosen.reaches[peer]);
+  const OpenFabric& used = is_usable ? chosen : tcp_.open;
+  return used.fabric->open(peer, first_stream_tag(key) + static_cast<int>(flow));
+}
+
+void Interconnect::forget_set(const ChannelKey& key) {
+  const int first = first_stream_tag(key);
+  connections_.refuse(first, first + (ChannelKey::kTagsPerSet * kFlows));
 }
 
 bool Interconnect::prepare_to_sleep() {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/log.h"
+#include "control/topology/channel_key.h"
 #include "transports/fabric_table.h"
 #include "transports/waker.h"
 
@@ -30,7 +31,9 @@ class Interconnect {
   /// The measured speeds, for the start-up report. Empty if there was only one candidate.
   const std::string& measured_speeds() const { return measured_speeds_; }
 
-  std::unique_ptr<Stream> connect(int peer, int channel_tag, Flow flow);
+  std::unique_ptr<Stream> connect(int peer, const ChannelKey& key, Flow flow);
+  /// Closes the set's TCP connections that no stream has taken.
+  void forget_set(const ChannelKey& key);
   /// Arranges for the doorbell to ring when a waiting stream can make progress. Returns false if
   /// some stream must be polled.
   bool prepare_to_sleep();
@@ -49,6 +52,7 @@ class Interconnect {
     return flow == Flow::negotiation ? *negotiation_ : *data_;
   }
 
+  DataConnections& connections_;
   /// The other fabrics exchange addresses over TCP, so it is destroyed after them and polled last.
   Entry tcp_{fabric_table().front(), {}};
   std::list<Entry> others_;

@@ -78,15 +78,21 @@ std::unique_ptr<Channel> Transport::open(const ChannelKey& key) {
   std::vector<std::unique_ptr<Stream>> streams;
   streams.reserve(key.members.size());
   for (const int peer : key.members) {
-    streams.push_back(peer == topology_.rank ? nullptr : connect(peer, key.tag, Flow::flat));
+    streams.push_back(peer == topology_.rank ? nullptr : connect(peer, key, Flow::flat));
   }
   return open_stream_channel(std::move(streams));
 }
 
-std::unique_ptr<Stream> Transport::connect(int peer, int tag, Flow flow) {
+std::unique_ptr<Stream> Transport::connect(int peer, const ChannelKey& key, Flow flow) {
   on_connect_(peer);
-  return std::make_unique<CountedStream>(interconnect_->connect(peer, tag, flow),
-                                         bytes_by_tag_[tag]);
+  return std::make_unique<CountedStream>(interconnect_->connect(peer, key, flow),
+                                         bytes_by_tag_[key.tag]);
+}
+
+void Transport::forget_set(const ChannelKey& key) {
+  for (int stage = 0; stage < ChannelKey::kTagsPerSet; ++stage)
+    bytes_by_tag_.erase(key.tag + stage);
+  if (interconnect_) interconnect_->forget_set(key);
 }
 
 std::uint64_t Transport::bytes_moved(int tag) const {

@@ -45,7 +45,9 @@ class Transport {
 
   /// Opens a flat (not hierarchical) channel among the members, wherever they run.
   std::unique_ptr<Channel> open(const ChannelKey& key);
-  std::unique_ptr<Stream> connect(int peer, int tag, Flow flow);
+  std::unique_ptr<Stream> connect(int peer, const ChannelKey& key, Flow flow);
+  /// Drops what remains of a process set whose channels and streams have been destroyed.
+  void forget_set(const ChannelKey& key);
   /// How many bytes the streams with that tag have written and read.
   std::uint64_t bytes_moved(int tag) const;
   /// Returns false if some pending wait will not ring the doorbell, and so must be polled.

@@ -187,6 +187,12 @@ roundel_status roundel_poll(roundel_handle* handle, int* is_complete) {
   return guarded(
       [&] { given(is_complete, "is_complete") = given(handle, "handle").handle.poll() ? 1 : 0; });
 }
+roundel_status roundel_cancel(roundel_handle* handle, int* is_cancelled) {
+  return guarded([&] {
+    int& result = given(is_cancelled, "is_cancelled");
+    result = given(handle, "handle").handle.cancel() ? 1 : 0;
+  });
+}
 
 roundel_status roundel_output(roundel_handle* handle, size_t index, roundel_tensor* output) {
   return guarded([&] {

@@ -204,8 +204,9 @@ Task<std::optional<Error>> GpuCommunicator::start_communicators() {
     co_return problem;
   }
   if (allreduce().cross_stage == host) {
-    comms_.cross_on_cpu = std::make_unique<Communicator>(transport_, comm_.selector(), settings_,
-                                                         ChannelKey{key_.tag + 1, hosts_.cross});
+    comms_.cross_on_cpu =
+        std::make_unique<Communicator>(transport_, comm_.selector(), settings_,
+                                       ChannelKey{key_.tag + 1, hosts_.cross, key_.reuses});
   }
   co_return std::nullopt;
 }

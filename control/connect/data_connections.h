@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -29,6 +30,8 @@ class DataConnections {
   void deliver(ConnectionId id, Connector::DialResult result) {
     {
       const std::scoped_lock lock(mutex_);
+      drop_expired_refusals();
+      if (is_refused(id.tag)) return;
       delivered_[id] = std::move(result);
     }
     Doorbell::fence();
@@ -42,7 +45,29 @@ class DataConnections {
     return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
   }
 
+  /// Closes the untaken connections with tags from `first` up to `end`, and those that arrive soon.
+  void refuse(int first, int end) {
+    const std::scoped_lock lock(mutex_);
+    drop_expired_refusals();
+    refused_[first] = end;
+    expiries_.emplace_back(after(kRefusalTime), first);
+    std::erase_if(delivered_, [this](const auto& entry) { return is_refused(entry.first.tag); });
+  }
+
  private:
+  /// By then the dials that were under way have ended, and the peers know not to begin others.
+  static constexpr Seconds kRefusalTime{30};
+
+  void drop_expired_refusals() {
+    for (; !expiries_.empty() && expiries_.front().first < Clock::now(); expiries_.pop_front()) {
+      refused_.erase(expiries_.front().second);
+    }
+  }
+  bool is_refused(int tag) const {
+    const auto next = refused_.upper_bound(tag);
+    return next != refused_.begin() && tag < std::prev(next)->second;
+  }
+
   Task<> dial_and_deliver(ConnectionId id) { deliver(id, co_await connector_.dial(id)); }
 
   Connector& connector_;
@@ -51,6 +76,9 @@ class DataConnections {
   int link_megabits_;
   std::mutex mutex_;
   std::map<ConnectionId, Connector::DialResult> delivered_;
+  /// The end of each refused range of tags, by its first.
+  std::map<int, int> refused_;
+  std::deque<std::pair<Clock::time_point, int>> expiries_;
 };
 
 }  // namespace roundel

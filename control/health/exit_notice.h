@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <string>
 #include <string_view>
@@ -15,6 +16,7 @@ namespace roundel {
 class SequenceNumbers {
  public:
   std::uint64_t& operator[](const ChannelKey& controller) { return rounds_[id_of(controller)]; }
+  void erase(const ChannelKey& controller) { rounds_.erase(id_of(controller)); }
   std::uint64_t rounds_in(const ChannelKey& controller) const {
     const auto found = rounds_.find(id_of(controller));
     return found != rounds_.end() ? found->second : 0;
@@ -35,7 +37,10 @@ class SequenceNumbers {
 
   /// Only channels between pairs share a tag, and one rank's pairs differ in the other member.
   static Id id_of(const ChannelKey& controller) {
-    return {controller.tag, controller.members.front() + controller.members.back()};
+    constexpr int kUses = std::numeric_limits<int>::max() / ChannelKey::kTagLimit;
+    const int use = static_cast<int>(controller.reuses % kUses);
+    return {(use * ChannelKey::kTagLimit) + controller.tag,
+            controller.members.front() + controller.members.back()};
   }
 
   std::map<Id, std::uint64_t> rounds_;

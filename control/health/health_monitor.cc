@@ -1,5 +1,7 @@
 #include "control/health/health_monitor.h"
 
+#include <limits>
+
 #include "base/failure.h"
 #include "control/agent/membership.h"
 #include "control/health/shm_status_store.h"
@@ -27,6 +29,13 @@ HealthMonitor::HealthMonitor(const Topology& topology, const Settings& settings,
       segment_(segment),
       network_(network),
       shm_status_store_(network == nullptr ? open_shm_status_store(segment) : nullptr) {}
+
+bool HealthMonitor::has_left(int rank) const {
+  const ChannelKey alone{.members = {rank}};
+  if (segment_.holds(alone.members) && segment_.rank_state(rank).departed) return true;
+  constexpr std::uint64_t kAnyRound = std::numeric_limits<std::uint64_t>::max();
+  return network_ != nullptr && network_->heartbeats().find_early_exit(alone, kAnyRound);
+}
 
 void HealthMonitor::require_members(const ChannelKey& controller, std::uint64_t round) const {
   if (network_ == nullptr) return;

@@ -28,6 +28,10 @@ class HealthMonitor {
 
   /// The counter of a controller's completed rounds, which goes into this rank's exit notice.
   std::uint64_t& rounds_of(const ChannelKey& controller) { return rounds_[controller]; }
+  /// Once no member can need them any more.
+  void forget_rounds_of(const ChannelKey& controller) { rounds_.erase(controller); }
+  /// Whether the rank is known to have left the job.
+  bool has_left(int rank) const;
   /// Throws `peer_lost` if a member has left the job before it completed that round.
   void require_members(const ChannelKey& controller, std::uint64_t round) const;
   /// Throws if a rank has died, frozen or failed.

@@ -13,8 +13,9 @@ enum class Topic : std::uint8_t {
   answer,
   stack_request,  ///< The ranks whose stacks that rank wants to see.
   stacks,
+  closed_sets,  ///< The process sets that a rank has closed, and other members may still use.
 };
-inline constexpr int kTopics = 5;
+inline constexpr int kTopics = 6;
 
 /// A replicated store with one entry per rank and topic. Entries travel outside the data path and
 /// need no call from the program, so they arrive even while a job hangs. Every update reaches every

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -14,8 +15,15 @@ struct ChannelKey {
   static constexpr int kFirstFreeTag = 2;
   static constexpr int kTagLimit = 1 << 20;
 
+  /// Each process set has two tags: one for itself, and one for the stage between its hosts.
+  static constexpr int kTagsPerSet = 2;
+  static constexpr int tag_of_set(int id) { return kFirstFreeTag + (kTagsPerSet * id); }
+  static constexpr int set_id_of(int tag) { return (tag - kFirstFreeTag) / kTagsPerSet; }
+
   int tag = kFirstFreeTag;
   std::vector<int> members;  ///< Ranks of the job, in ascending order.
+  /// How many channels had this tag before. All their members have closed them.
+  std::int64_t reuses = 0;
 
   bool operator==(const ChannelKey&) const = default;
   bool operator<(const ChannelKey& other) const {

@@ -235,6 +235,7 @@ ROUNDEL_API roundel_status roundel_run(roundel_runtime* runtime, const roundel_r
 ROUNDEL_API roundel_status roundel_wait(roundel_handle* handle);
 ROUNDEL_API roundel_status roundel_wait_on_stream(roundel_handle* handle, void* stream);
 ROUNDEL_API roundel_status roundel_poll(roundel_handle* handle, int* is_complete);
+ROUNDEL_API roundel_status roundel_cancel(roundel_handle* handle, int* is_cancelled);
 /* The pointers that these three return are valid until the handle is released. */
 ROUNDEL_API roundel_status roundel_output(roundel_handle* handle, size_t index,
                                           roundel_tensor* output);

@@ -122,6 +122,9 @@ struct Request {
   OnNonFinite on_non_finite = OnNonFinite::as_configured;
   /// One for each operand, or none. Ranks may differ in this. A residual with null data is skipped.
   std::vector<Residual> residuals{};
+  /// A phrase for messages, dumps and timelines, such as "gradients of fc1.weight to fc2.bias". It
+  /// plays no part in matching, so ranks may differ in it.
+  std::string label{};
 };
 
 }  // namespace roundel

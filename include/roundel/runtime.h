@@ -66,6 +66,13 @@ class ROUNDEL_API Handle {
   bool ready() const;
   /// Whether the operation has ended, on the device too. `wait` then returns or throws its error.
   bool poll() const;
+  /// Detaches the operation from the caller, whose tensors and hooks it then never uses again. It
+  /// goes on with a copy of its inputs, so the other ranks still get their results. `wait` throws
+  /// from then on. CUDA tensors are copied on the request's stream.
+  ///
+  /// Returns false, and changes nothing, if all ranks have matched the operation, if it has ended,
+  /// or if its `input_ready` hook still returns false.
+  bool cancel() const;
 
   /// After `wait`: the output of an operand, or null if this rank gets none.
   const Tensor* output(std::size_t index = 0) const;
@@ -113,6 +120,13 @@ class ROUNDEL_API Runtime {
   Handle submit(Request request);
   /// Like `submit` and `wait`, but the calling thread does the work, which saves a wake-up.
   Handle run(Request request);
+  /// `run` without its wait, which must follow at once. The caller then has a handle to cancel if
+  /// that wait is interrupted.
+  Handle begin_run(Request request);
+  /// Whether `peer` has sent this rank a message with that name, for which no receive has been
+  /// submitted. Like `MPI_Iprobe`, it waits for no rank, and a message may take several calls to
+  /// show. It throws if the job has failed, and is false for a peer that has left cleanly.
+  bool has_message(int peer, const std::string& name);
 
   /// Declares that this rank is out of data, and blocks until all ranks have joined. Meanwhile it
   /// takes part in the others' reductions and gathers, but contributes nothing. Returns the rank
@@ -123,9 +137,18 @@ class ROUNDEL_API Runtime {
   int add_process_set(std::vector<int> ranks);
   /// Every rank of the job calls it. Operations that not all members had submitted fail.
   void remove_process_set(int id);
-  /// Returns the id of a set that lasts until shutdown, and may have the same ranks as another.
-  /// Only its members call it, with a `number` below 262144 that no other set of the job has.
-  int open_process_set(int number, std::vector<int> ranks);
+  /// A number for `open_process_set` that no call on any rank has returned before. One member of
+  /// the set calls it, and tells the others. A rank can have numbered 262144 / `size()` sets that
+  /// some member has yet to close.
+  std::int64_t new_process_set_number();
+  /// Returns the id of a set that only its members know of, and that may have the same ranks as
+  /// another. They all pass the same `number`, from `new_process_set_number`. A job that never
+  /// calls that may instead use each number below 262144 once.
+  int open_process_set(std::int64_t number, std::vector<int> ranks);
+  /// Leaves an opened set and frees its resources, without waiting for the other members. This
+  /// rank's unfinished operations in it fail, and so do those of other members that need this rank.
+  /// A send, a receive or a GPU collective that is already matched still completes.
+  void close_process_set(int id);
 
   /// Whether any rank has been sent SIGTERM or SIGUSR1. Every rank calls it, once a step, and all
   /// get the same answer. From the first call on, those signals no longer end the process.

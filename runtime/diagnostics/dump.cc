@@ -47,6 +47,7 @@ std::string entry_json(const OperationRecord& entry, const WallClock& wall_clock
                                  label_of(entry.order.set), entry.action(),
                                  json_text(is_control ? "" : entry.name), state_of(entry),
                                  wall_clock(entry.order.submitted));
+  if (!entry.label.empty()) json += R"(,"label":)" + json_text(entry.label);
   if (entry.order.sequence >= 0) json += fmt::format(R"(,"seq":{})", entry.order.sequence);
   if (entry.ended) json += fmt::format(R"(,"ended":{})", wall_clock(*entry.ended));
   if (entry.tensors > 0) {
@@ -66,8 +67,7 @@ std::string entry_json(const OperationRecord& entry, const WallClock& wall_clock
 std::string set_json(const SetRecord& set) {
   std::string json = fmt::format(R"({{"set":"{}","ranks":[{}],"matched":{})", label_of(set.name),
                                  fmt::join(set.members, ","), set.matched);
-  // `ProcessSets` gives each set two tags.
-  const int id = (set.name.tag - ChannelKey::kFirstFreeTag) / 2;
+  const int id = ChannelKey::set_id_of(set.name.tag);
   return set.name.tag < ChannelKey::kFirstFreeTag ? json + "}"
                                                   : fmt::format(R"({},"id":{}}})", json, id);
 }

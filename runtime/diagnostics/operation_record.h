@@ -24,6 +24,7 @@ struct OperationRecord {
     bytes = operation.bytes;
     tensors = static_cast<int>(request.operands.size());
     if (!name.empty() || !request.name.empty()) name.assign(request.name, 0, kLongestName);
+    if (!label.empty() || !request.label.empty()) label.assign(request.label, 0, kLongestName);
     if (tensors == 0) return;
     const Tensor& input = request.operands[0].input;
     dtype = input.dtype;
@@ -55,6 +56,7 @@ struct OperationRecord {
   bool on_gpu = false;
   Dims shape;
   std::string name;
+  std::string label;
   /// Only meaningful if `error` is set.
   std::string message;
 };

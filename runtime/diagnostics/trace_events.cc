@@ -40,6 +40,7 @@ std::string title_of(const OperationRecord& entry) {
 
 std::string arguments_of(const OperationRecord& entry) {
   std::string args = fmt::format(R"("set":"{}")", label_of(entry.order.set));
+  if (!entry.label.empty()) args += R"(,"label":)" + json_text(entry.label);
   if (entry.order.sequence >= 0) args += fmt::format(R"(,"seq":{})", entry.order.sequence);
   if (entry.tensors > 0) {
     args +=

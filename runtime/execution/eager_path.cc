@@ -145,9 +145,8 @@ void EagerPath::write_output(const Match& match, NanReport* nan_report) {
   }
   const Plan& plan = plan_for(match, nan_report);
   if (is_traced) {
-    context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation",
-                 signature.label(), plan.bytes(plan.longest), name_of(plan.wire()),
-                 cpu_algorithm_name(comm_, plan));
+    context_.log(LogLevel::trace, "{}: {} bytes of {} by {}, with the negotiation", match.label(),
+                 plan.bytes(plan.longest), name_of(plan.wire()), cpu_algorithm_name(comm_, plan));
   }
   if (comm_.spans_hosts()) {
     plan.receives[0].write(0, plan.longest, exchange_.result().data());

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "base/dtype.h"
+#include "base/printable.h"
 #include "collectives/dispatch.h"
+#include "collectives/messages.h"
 #include "runtime/ops/row_counts.h"
 #include "runtime/ops/validation.h"
 
@@ -26,7 +28,7 @@ bool are_alike(const Match& first, const Match& second) {
 }
 
 std::string label_of(std::span<const Match> batch) {
-  const std::string first = batch[0].signature->label();
+  const std::string first = batch[0].label();
   return batch.size() == 1 ? first
                            : fmt::format("{} (fused with {} more)", first, batch.size() - 1);
 }
@@ -37,15 +39,35 @@ std::size_t operand_count(std::span<const Match> batch) {
   return count;
 }
 
+/// Each list holds ranks and their labels. The result keeps the first few labels that differ.
+std::string merge_labels(std::string_view lower, std::string_view upper) {
+  constexpr std::size_t kMostLabels = 3;
+  std::vector<std::string_view> kept;
+  Writer merged;
+  for (const std::string_view list : {lower, upper}) {
+    for (Reader reader(list); !reader.done() && kept.size() < kMostLabels;) {
+      const int rank = reader.get<int>();
+      const std::string_view label = reader.get_text();
+      if (std::ranges::count(kept, label) > 0) continue;
+      kept.push_back(label);
+      merged.put(rank).put_text(label);
+    }
+  }
+  return merged.bytes();
+}
+
 }  // namespace
 
 Task<> Executor::run(std::span<Match> ready) {
+  const std::size_t count = ready.size();
   while (!ready.empty()) {
+    operations_run_ = count - ready.size();
     const std::span<Match> batch = ready.first(batch_size(ready));
     ready = ready.subspan(batch.size());
     const Signature& signature = *batch[0].signature;
     if (!batch[0].refusal.empty()) {
-      const Error refusal(ErrorCode::mismatch, batch[0].refusal);
+      const std::string message = co_await explain_refusal(batch[0]);
+      const Error refusal(ErrorCode::mismatch, message);
       context_.registry.finish(take(batch), &refusal);
       continue;
     }
@@ -82,6 +104,24 @@ Task<> Executor::run(std::span<Match> ready) {
     context_.diagnostics.end_transfer(batch);
     context_.registry.finish(take(batch), nullptr);
   }
+  operations_run_ = 0;
+}
+
+// Labels are not announced, so they take an exchange of their own. A name says enough without one.
+Task<std::string> Executor::explain_refusal(const Match& match) {
+  std::string message = match.refusal;
+  if (!match.signature->name.empty()) co_return message;
+  Writer own;
+  if (match.local != nullptr && !match.local->request.label.empty()) {
+    own.put(context_.transport.topology().rank).put_text(label_suffix(match.local->request.label));
+  }
+  const Merge merge = merge_labels;
+  const std::string labels = co_await merge_messages(comm_, own.bytes(), merge);
+  for (Reader reader(labels); !reader.done();) {
+    const int rank = reader.get<int>();
+    message += fmt::format("; rank {} has labelled it{}", rank, printable(reader.get_text(), true));
+  }
+  co_return message;
 }
 
 // Only neighbours are fused, so operations still take effect in the order in which they became

@@ -18,9 +18,13 @@ class Executor {
   /// Clears each match's `local` when it hands that operation on, so that an abort can tell which
   /// are left.
   Task<> run(std::span<Match> ready);
+  /// How many operations the current `run` has finished or launched. 0 between runs.
+  std::size_t operations_run() const { return operations_run_; }
 
  private:
   std::size_t batch_size(std::span<const Match> ready) const;
+  /// Returns the match's refusal, with the labels that its members gave it.
+  Task<std::string> explain_refusal(const Match& match);
   Task<std::vector<std::string>> share_row_counts(const Match& match);
   Task<> run_on_gpu(std::span<Match> batch, std::span<const Plan> plans, NanReport* nan_report);
   void warn_unless_quantized(std::span<const Plan> plans);
@@ -33,6 +37,7 @@ class Executor {
   Planner planner_;
   std::unique_ptr<GpuCommunicator> gpu_comm_;
   bool has_warned_of_int8_ = false;
+  std::size_t operations_run_ = 0;
   std::vector<Operation*> taken_;
 };
 

@@ -48,8 +48,8 @@ std::string label_of_operand(const Match& match, std::size_t operand) {
     return fmt::format("{} '{}'", name_of(signature.collective),
                        (*match.local->bucket_names)[operand]);
   }
-  if (signature.tensors.size() == 1) return signature.label();
-  return fmt::format("tensor {} of {}", operand, signature.label());
+  if (signature.tensors.size() == 1) return match.label();
+  return fmt::format("tensor {} of {}", operand, match.label());
 }
 
 }  // namespace

@@ -231,7 +231,7 @@ void Planner::add_rows(const Item& item, std::span<const std::string_view> row_c
     item.match.local->error =
         make_error(ErrorCode::invalid_argument,
                    "{}: in place, it must receive from each rank as many rows as it sends it",
-                   item.signature.label());
+                   item.match.label());
     output = nullptr;
   }
   first = 0;

@@ -35,7 +35,7 @@ Controller::Controller(const Context& context, ChannelKey key)
   strand_.emplace(run());
 }
 
-Task<> Controller::run() {
+void Controller::connect() {
   rounds_ = &context_.health.rounds_of(key_);
   comm_ = std::make_unique<Communicator>(context_.transport, context_.selector, context_.settings,
                                          key_);
@@ -43,6 +43,10 @@ Task<> Controller::run() {
   nan_check_ = std::make_unique<NanCheck>(context_, *comm_);
   eager_path_ = std::make_unique<EagerPath>(context_, *comm_, *exchange_, *nan_check_);
   executor_ = std::make_unique<Executor>(context_, *comm_, *nan_check_);
+}
+
+Task<> Controller::run() {
+  connect();
   while (!is_closed_) {
     is_in_round_ = has_round_arrived_ = false;
     co_await until([this] { return is_in_round_ || should_start_round(); });
@@ -92,6 +96,7 @@ bool Controller::advance() {
 
 void Controller::begin_round(const EagerPayload* payload) {
   is_in_round_ = true;
+  has_probe_found_round_ = false;
   announcements_.clear();
   ready_table_.announce(announcing_, announcements_);
   exchange_->post(announcements_.view(), payload);
@@ -121,7 +126,7 @@ bool Controller::should_start_round() {
       !is_due && ready_table_.has_own() && comm_->control_channel().anyone_posted();
   if (is_due || has_peer_posted) queue_.take(held_);
   if (!held_.empty()) admit_ready_inputs();
-  return has_peer_posted || !announcing_.empty() ||
+  return has_peer_posted || has_probe_found_round_ || !announcing_.empty() ||
          (is_due && ready_table_.has_own() && comm_->control_channel().anyone_posted());
 }
 
@@ -131,6 +136,7 @@ void Controller::admit_ready_inputs() {
   for (Operation*& operation : held_) {
     const bool may_pass = !operation->request.name.empty() && operation->control == Control::none;
     if ((!is_one_late || may_pass) && is_input_ready(*operation)) {
+      operation->was_input_ready = true;
       announcing_.push_back(std::exchange(operation, nullptr));
     } else {
       is_one_late = true;
@@ -144,7 +150,7 @@ void Controller::trace_round() const {
                fmt::join(key_.members, ", "), announcing_.size(), announcements_.view().size(),
                ready_.size());
   for (const Match& match : ready_) {
-    context_.log(LogLevel::trace, "{} is {}", match.signature->label(),
+    context_.log(LogLevel::trace, "{} is {}", match.label(),
                  match.refusal.empty() ? "ready on all ranks" : "refused");
   }
 }
@@ -164,6 +170,34 @@ Phase Controller::phase() const {
   return ready_table_.has_own() ? Phase::listening : Phase::idle;
 }
 
+Controller::Position Controller::position() const {
+  return {rounds(), executor_ ? executor_->operations_run() : operations_run_at_end_};
+}
+
+Controller::Position Controller::leave(const Error& error) {
+  // The last member to close a channel clears its shared memory, so every member must open it.
+  if (strand_ && rounds_ == nullptr) connect();
+  end(error);
+  return position();
+}
+
+void Controller::probe() {
+  if (!comm_ || is_in_round_) return;
+  try {
+    has_probe_found_round_ = comm_->control_channel().anyone_posted();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::peer_lost) throw;  // No operation needs the peer.
+  }
+}
+
+bool Controller::has_message(const std::string& name) {
+  if (has_ended()) return false;
+  std::vector<Operation*> unannounced = held_;
+  queue_.peek(unannounced);
+  const auto has_name = [&](const Operation* one) { return one->request.name == name; };
+  return ready_table_.unanswered(name) > std::ranges::count_if(unannounced, has_name);
+}
+
 std::vector<Operation*> Controller::open_operations() {
   std::vector<Operation*> open;
   open.reserve(ready_.size());
@@ -178,6 +212,7 @@ std::vector<Operation*> Controller::open_operations() {
 
 void Controller::end(const Error& error) {
   queue_.close(error);
+  operations_run_at_end_ = position().operations;
   strand_.reset();
   executor_.reset();
   eager_path_.reset();

@@ -46,6 +46,23 @@ class Controller {
   bool is_closed() const { return is_closed_; }
   bool has_ended() const { return !strand_; }
 
+  /// How far a member has got. Members that are equally far have the same position.
+  struct Position {
+    std::uint64_t rounds = 0;
+    /// How many of the current round's ready operations have run.
+    std::uint64_t operations = 0;
+
+    auto operator<=>(const Position&) const = default;
+  };
+  Position position() const;
+  /// `end`, for a set whose other members may go on. Returns where this member has stopped.
+  Position leave(const Error& error);
+
+  /// On a receiver: takes part in a round that the sender has begun, although no receive is open.
+  void probe();
+  /// Whether the sender has announced more uses of the name than this rank has submitted.
+  bool has_message(const std::string& name);
+
   bool awaits_peers() const { return is_in_round_ || ready_table_.has_own(); }
   bool needs_polling() const { return !held_.empty() || (strand_ && strand_->polled()); }
   /// When it must next be advanced, even if no message arrives.
@@ -57,12 +74,15 @@ class Controller {
   std::uint64_t progress() const;
   bool is_transferring_on_gpu() const;
   std::uint64_t rounds() const { return rounds_ != nullptr ? *rounds_ : 0; }
+  /// The same, but a round counts as soon as its announcements have been matched.
+  std::uint64_t matched_rounds() const { return rounds() + (has_round_arrived_ ? 1 : 0); }
   Phase phase() const;
   /// The operations that wait for other ranks, and not for their own inputs. The oldest is first.
   std::vector<Operation*> open_operations();
 
  private:
   Task<> run();
+  void connect();
   bool should_start_round();
   void admit_ready_inputs();
   void begin_round(const EagerPayload* payload);
@@ -82,7 +102,9 @@ class Controller {
   bool is_in_round_ = false;
   bool has_round_arrived_ = false;
   bool is_closed_ = false;
+  bool has_probe_found_round_ = false;
   std::uint64_t moves_ = 0;
+  std::uint64_t operations_run_at_end_ = 0;
   /// The number of completed rounds. The health monitor owns it, and sends it in the exit notice.
   std::uint64_t* rounds_ = nullptr;
   std::unique_ptr<Communicator> comm_;

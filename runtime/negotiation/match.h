@@ -14,6 +14,11 @@ namespace roundel {
 /// The state of one operation's negotiation: how many members have announced it, and whether they
 /// agree.
 struct Match {
+  /// The signature's label, with that of this rank's request.
+  std::string label() const {
+    return local != nullptr ? signature->label(local->request.label) : signature->label();
+  }
+
   const Signature* signature = nullptr;  ///< As the first member announced it.
   int first_member = 0;
   int announcers = 0;

@@ -10,12 +10,7 @@
 namespace roundel {
 namespace {
 
-/// Each set has two tags: one for itself, and one for the stage between its hosts.
-int tag_of(int id) { return ChannelKey::kFirstFreeTag + (2 * id); }
-
-/// The upper half of the tags is for sets that only their members know of.
-constexpr int kFirstOpenedId = (ChannelKey::kTagLimit / 4) - 1;
-constexpr int kOpenedSets = ChannelKey::kTagLimit / 4;
+constexpr int kFirstOpenedId = ChannelKey::set_id_of(OpenedSets::kFirstTag);
 
 void sort_and_check(std::vector<int>& ranks, int size) {
   std::sort(ranks.begin(), ranks.end());
@@ -105,22 +100,29 @@ int ProcessSets::add(std::vector<int> ranks) {
   const std::scoped_lock lock(mutex_);
   const int id = next_id_++;
   const bool is_member = index_of(ranks, context_.transport.topology().rank) >= 0;
-  sets_[id] = {ranks, is_member ? start_controller({tag_of(id), ranks}) : nullptr};
+  sets_[id] = {ranks, is_member ? start_controller({ChannelKey::tag_of_set(id), ranks}) : nullptr};
   return id;
 }
 
-int ProcessSets::open(int number, std::vector<int> ranks) {
+int ProcessSets::open(std::int64_t number, std::vector<int> ranks) {
   const Topology& topology = context_.transport.topology();
   sort_and_check(ranks, topology.size());
   if (index_of(ranks, topology.rank) < 0)
     reject("rank {} cannot open a set of the ranks [{}]", topology.rank, fmt::join(ranks, ", "));
-  if (number < 0 || number >= kOpenedSets)
-    reject("the number of a process set is {}, but must be below {}", number, kOpenedSets);
-  const int id = kFirstOpenedId + number;
+  if (number < 0) reject("the number of a process set is {}, but cannot be negative", number);
+  ChannelKey key = OpenedSets::key_of(number, ranks);
+  const int id = ChannelKey::set_id_of(key.tag);
   const std::scoped_lock lock(mutex_);
   if (sets_.contains(id)) reject("a process set with the number {} is open already", number);
-  sets_[id] = {ranks, start_controller({tag_of(id), ranks})};
+  sets_[id] = {std::move(ranks), start_controller(std::move(key))};
   return id;
+}
+
+std::shared_ptr<Controller> ProcessSets::remove_opened(int id) {
+  const std::scoped_lock lock(mutex_);
+  find(id);
+  if (id < kFirstOpenedId) reject("process set {} was not opened, so it cannot be closed", id);
+  return sets_.extract(id).mapped().controller;
 }
 
 std::shared_ptr<Controller> ProcessSets::remove(int id) {

@@ -31,7 +31,9 @@ class ProcessSets {
   /// Returns the set's controller, or null if this rank is not a member.
   std::shared_ptr<Controller> remove(int id);
   /// Adds a set that only its members know of.
-  int open(int number, std::vector<int> ranks);
+  int open(std::int64_t number, std::vector<int> ranks);
+  /// Removes such a set, and returns its controller. Rejects any other set.
+  std::shared_ptr<Controller> remove_opened(int id);
 
  private:
   struct Set {

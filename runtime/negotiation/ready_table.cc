@@ -225,6 +225,13 @@ void ReadyTable::check_absences(Match& match) const {
                               lacks_root ? signature.root : members_[match.absent[0]]);
 }
 
+std::int64_t ReadyTable::unanswered(const std::string& name) const {
+  const NameQueue* queue = cache_.find_queue(name);
+  if (queue == nullptr) return 0;
+  return static_cast<std::int64_t>(queue->end -
+                                   std::clamp(queue->own_end, queue->begin, queue->end));
+}
+
 std::vector<Match*> ReadyTable::own_matches() {
   std::vector<Match*> matches;
   if (own_count_ == 0) return matches;

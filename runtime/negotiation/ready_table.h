@@ -39,6 +39,8 @@ class ReadyTable {
   std::vector<Operation*> withdraw_own();
   /// Whether this member waits for the others' announcements.
   bool has_own() const { return own_count_ > 0; }
+  /// How many uses of the name other members have announced, and this one has not.
+  std::int64_t unanswered(const std::string& name) const;
   /// The number that the next new match gets.
   std::uint64_t next_number() const { return next_number_; }
 

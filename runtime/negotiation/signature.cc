@@ -133,12 +133,20 @@ Signature Signature::decode(std::string_view bytes) {
   return signature;
 }
 
-std::string Signature::label() const {
+std::string label_suffix(std::string_view request_label) {
+  constexpr std::size_t kLongestShown = 256;
+  if (request_label.empty()) return "";
+  return fmt::format(" ({})", printable(request_label.substr(0, kLongestShown), true));
+}
+
+std::string Signature::label(std::string_view request_label) const {
+  const std::string suffix = label_suffix(request_label);
   if (control != Control::none) return std::string(action_of(*this));
-  if (!name.empty()) return fmt::format("{} '{}'", name_of(collective), printable(name, true));
-  if (tensors.empty()) return "a barrier";
-  return fmt::format("an unnamed {} of {} {}", name_of(collective), name_of(tensors[0].dtype),
-                     shape_text(tensors[0].shape));
+  if (!name.empty())
+    return fmt::format("{} '{}'{}", name_of(collective), printable(name, true), suffix);
+  if (tensors.empty()) return "a barrier" + suffix;
+  return fmt::format("an unnamed {} of {} {}{}", name_of(collective), name_of(tensors[0].dtype),
+                     shape_text(tensors[0].shape), suffix);
 }
 
 std::optional<std::string> find_disagreement(const Signature& a, int rank_a, const Signature& b,

@@ -30,8 +30,8 @@ struct Signature {
   static void encode(const Operation& operation, int rank, Writer& writer);
   static Signature decode(std::string_view bytes);
 
-  /// Such as "allreduce 'fc.weight'".
-  std::string label() const;
+  /// Such as "allreduce 'fc.weight'", followed by a request's label if one is given.
+  std::string label(std::string_view request_label = "") const;
 
   std::string name;
   Collective collective = Collective::barrier;
@@ -50,6 +50,9 @@ struct Signature {
   Dims ranks;
   std::vector<TensorMeta> tensors;
 };
+
+/// A request's label as it follows the operation in a message: in parentheses, or else empty.
+std::string label_suffix(std::string_view request_label);
 
 /// Returns an error message if two ranks' signatures are incompatible.
 std::optional<std::string> find_disagreement(const Signature& a, int rank_a, const Signature& b,

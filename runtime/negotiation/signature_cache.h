@@ -31,6 +31,10 @@ class SignatureCache {
   Entry& lookup(std::uint32_t id);
   Entry& insert(std::string_view encoded);
   NameQueue& queue_of(std::uint32_t id) const { return *entries_[id]->queue; }
+  const NameQueue* find_queue(const std::string& name) const {
+    const auto found = queues_.find(name);
+    return found != queues_.end() ? found->second.get() : nullptr;
+  }
   /// A new name's queue lasts until the next eviction, unless a signature with that name is
   /// inserted.
   const std::shared_ptr<NameQueue>& queue_named(const std::string& name);

@@ -60,7 +60,14 @@ struct Operation {
     return !request.operands.empty() && request.operands[0].input.device != kCpu;
   }
 
+  /// Whether a wait for it would block.
+  bool is_pending() const { return stage == Stage::pending && !is_cancelled; }
+
+  void throw_if_cancelled() const {
+    if (is_cancelled) throw deep_copy(*cancelled_by);
+  }
   void throw_if_failed() const {
+    throw_if_cancelled();
     if (stage == Stage::failed && error) throw deep_copy(*error);
   }
 
@@ -76,6 +83,11 @@ struct Operation {
   /// If it is set before negotiation, the operation is still announced, so that the other ranks
   /// learn of the error.
   std::optional<Error> error;
+  /// A cancelled operation has ended for the program, with this error, but goes on for the other
+  /// ranks. `cancelled_by` is written first.
+  std::atomic<bool> is_cancelled = false;
+  std::unique_ptr<Error> cancelled_by;
+  bool was_input_ready = false;
 
   /// Indexed by operand, then by member.
   std::vector<std::int64_t> received_splits;
@@ -99,6 +111,8 @@ struct Operation {
 
   Event inputs_ready;
   Event done;
+  /// The memory that a cancelled operation's inputs have moved to.
+  std::vector<std::shared_ptr<void>> input_copies;
   /// The outputs that the runtime allocated, by operand.
   std::vector<std::shared_ptr<void>> memory;
   /// If those outputs are on a GPU: the stream that last waited for them, on which they are freed.

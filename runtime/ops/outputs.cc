@@ -9,7 +9,6 @@
 #include "base/layout.h"
 
 namespace roundel {
-namespace {
 
 std::shared_ptr<void> allocate_on_host(std::int64_t bytes) {
   constexpr std::int64_t kHugePage = 2 << 20;
@@ -28,6 +27,8 @@ std::shared_ptr<void> allocate_on_host(std::int64_t bytes) {
   if (alignment == kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
   return {memory, [block](void* /*aligned*/) { std::free(block); }};
 }
+
+namespace {
 
 std::shared_ptr<void> allocate_on_gpu(std::int64_t bytes, Device& device, Operation& owner) {
   if (!owner.consumer) owner.consumer = std::make_shared<std::atomic<GpuStream>>(device.stream());
@@ -70,7 +71,8 @@ const Tensor* provide_output(Operation& operation, const Signature& signature, s
   } catch (...) {
     const Error error = current_error();
     if (!operation.error)
-      operation.error = make_error(error.code(), "{}: {}", signature.label(), error.what());
+      operation.error = make_error(error.code(), "{}: {}", signature.label(operation.request.label),
+                                   error.what());
     return nullptr;
   }
 }

@@ -6,6 +6,9 @@
 
 namespace roundel {
 
+/// Uninitialized memory for a tensor.
+std::shared_ptr<void> allocate_on_host(std::int64_t bytes);
+
 /// Returns the output for one operand, which must have `shape`. That is the tensor that the program
 /// passed, or else new memory from its hook or from the runtime.
 ///

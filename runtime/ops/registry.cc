@@ -5,9 +5,9 @@
 namespace roundel {
 namespace {
 
-void call_completed_hook(const Operation& operation, std::optional<Error>& error) {
+void call_completed_hook(const Hooks& hooks, std::optional<Error>& error) {
   try {
-    operation.request.hooks.completed(error ? &*error : nullptr);
+    hooks.completed(error ? &*error : nullptr);
   } catch (...) {
     const Error thrown = current_error();
     if (!error) error = make_error(thrown.code(), "the completed hook threw: {}", thrown.what());
@@ -53,7 +53,7 @@ void Registry::finish(std::span<Operation* const> operations, const Error* error
       const std::scoped_lock lock(mutex_);
       names_.erase(*operation);
     }
-    call_completed_hook(*operation, operation->error);
+    call_completed_hook(operation->request.hooks, operation->error);
   }
   diagnostics_.note_finished(operations);
   {
@@ -70,15 +70,38 @@ void Registry::finish(std::span<Operation* const> operations, const Error* error
   changed_();
 }
 
+void Registry::cancel(Operation& operation, const Error& cause, bool calls_hook) {
+  auto hooks = std::make_shared<Hooks>(std::exchange(operation.request.hooks, {}));
+  operation.leave_sequence();
+  {
+    const std::scoped_lock lock(mutex_);
+    names_.erase(operation);
+  }
+  std::optional<Error> error = deep_copy(cause);
+  if (calls_hook && hooks->completed) call_completed_hook(*hooks, error);
+  operation.cancelled_by = std::make_unique<Error>(deep_copy(cause));
+  {
+    const std::scoped_lock lock(mutex_);
+    released_.push_back(std::move(hooks));
+    // The copy of a CUDA tensor may still be queued on its stream.
+    if (!operation.on_gpu()) released_.push_back(std::move(operation.request.keep_alive));
+    has_garbage_ = true;
+    operation.is_cancelled = true;
+  }
+  changed_();
+}
+
 void Registry::collect() {
   if (!has_garbage_) return;
   // Destroyed after the lock is released: a deleter may take a lock of its own, such as the GIL.
   std::vector<std::shared_ptr<Operation>> garbage;
+  std::vector<std::shared_ptr<void>> released;
   const std::scoped_lock lock(mutex_);
   for (Operation* operation : completed_names_) names_.erase(*operation);
   for (const auto& operation : finished_) names_.erase(*operation);
   completed_names_.clear();
   garbage.swap(finished_);
+  released.swap(released_);
   has_garbage_.store(false, std::memory_order_release);
 }
 

@@ -27,6 +27,9 @@ class Registry {
   /// Completes the operations, and fails them with `error` unless it is null. An operation's own
   /// error takes precedence. They may be freed at any time afterwards.
   void finish(std::span<Operation* const> operations, const Error* error);
+  /// Ends an operation for the program, once `move_to_private_memory` has succeeded. It releases
+  /// the name and the hooks. If `calls_hook`, the `completed` hook gets `cause` first.
+  void cancel(Operation& operation, const Error& cause, bool calls_hook);
   /// Releases the names of launched and finished operations, and frees the finished ones. Names are
   /// held until then, so that reusing one without a wait is an error however fast the first use
   /// was.
@@ -48,6 +51,8 @@ class Registry {
   std::vector<Operation*> completed_names_;
   std::vector<std::shared_ptr<Operation>> finished_;
   std::vector<std::shared_ptr<Operation>> kept_;
+  /// What cancelled operations held of the program's.
+  std::vector<std::shared_ptr<void>> released_;
   std::atomic<bool> keeps_gpu_tensors_ = false;
   std::atomic<bool> has_garbage_ = false;
   std::atomic<int> unfinished_ = 0;

@@ -40,6 +40,7 @@ void Engine::add_new_controllers() {
   if (!has_new_controllers_) return;
   const std::scoped_lock lock(new_controllers_mutex_);
   controllers_.insert(controllers_.end(), new_controllers_.begin(), new_controllers_.end());
+  for (const auto& controller : new_controllers_) opened_sets_.watch(controller);
   new_controllers_.clear();
   has_new_controllers_ = false;
 }
@@ -61,7 +62,8 @@ bool Engine::advance() {
   }
   if (moved) {
     idle_since_.reset();
-    std::erase_if(controllers_, [](const auto& controller) { return controller->has_ended(); });
+    if (opened_sets_.has_delayed_close()) update_opened_sets();
+    std::erase_if(controllers_, std::mem_fn(&Controller::has_ended));
     if (context_.registry.unfinished() == 0) watchdog_.clear_wait_state();
     if (++moves_ % kMovesPerCheck == 0) check();
   }
@@ -106,7 +108,44 @@ bool Engine::check_for_faults() {
 }
 
 bool Engine::check() {
-  return check_for_faults() || aborts_on([this] { watchdog_.check(controllers_); });
+  return check_for_faults() || update_opened_sets() ||
+         aborts_on([this] { watchdog_.check(controllers_); });
+}
+
+bool Engine::update_opened_sets() {
+  bool has_changed = false;
+  if (aborts_on([&] { has_changed = opened_sets_.update(controllers_); })) return true;
+  if (!has_changed) return false;
+  std::erase_if(controllers_, std::mem_fn(&Controller::has_ended));
+  if (context_.registry.unfinished() == 0) watchdog_.clear_wait_state();
+  return true;
+}
+
+bool Engine::has_message(Controller& pair, int peer, const std::string& name) {
+  // Enough for a round whose messages have arrived. Other controllers might keep moving for ever.
+  constexpr int kMostMoves = 4;
+  check_for_faults();
+  const bool has_left = context_.health.has_left(peer);
+  if (!has_left) {
+    advance();
+    aborts_on([&] { pair.probe(); });
+    for (int moves = 0; moves < kMostMoves && advance(); ++moves) {
+    }
+  }
+  if (ended_by_) throw deep_copy(*ended_by_);
+  return !has_left && pair.has_message(name);
+}
+
+std::int64_t Engine::new_set_number() {
+  update_opened_sets();
+  return opened_sets_.new_number();
+}
+
+void Engine::close_set(const ChannelKey& key) {
+  add_new_controllers();
+  opened_sets_.close(key);
+  update_opened_sets();
+  check_for_faults();  // This also closes the NCCL communicators that the set no longer holds.
 }
 
 Clock::duration Engine::prepare_sleep() {

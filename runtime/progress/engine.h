@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/negotiation/controller.h"
+#include "runtime/negotiation/opened_sets.h"
 #include "runtime/watchdog/watchdog.h"
 
 namespace roundel {
@@ -29,7 +30,7 @@ class Engine {
   };
 
   Engine(const Context& context, std::function<Caller()> describe_caller)
-      : context_(context), watchdog_(context, std::move(describe_caller)) {}
+      : context_(context), watchdog_(context, std::move(describe_caller)), opened_sets_(context) {}
 
   /// Any thread may call these three.
   Waiters& waiters() { return watchdog_.waiters(); }
@@ -56,6 +57,10 @@ class Engine {
   void flush();
   /// When the engine last made progress, if it is idle.
   std::optional<Clock::time_point> idle_since() const { return idle_since_; }
+  /// Probes `pair`, the controller for messages from `peer`. Throws if the job has ended.
+  bool has_message(Controller& pair, int peer, const std::string& name);
+  std::int64_t new_set_number();
+  void close_set(const ChannelKey& key);
   /// Leaves the job cleanly. Unfinished operations fail.
   void shut_down(std::string_view circumstance);
   /// Aborts the job at the program's request.
@@ -66,10 +71,13 @@ class Engine {
   void add_new_controllers();
   /// Spins or yields once, or returns false if it is time to sleep.
   bool spin_or_yield(int idle_polls, SpinPolicy policy);
-  /// Both return whether they aborted the job. Only `check` also runs the watchdog.
+  /// Both return true if they aborted the job. Only `check` also runs the watchdog, and looks for
+  /// closed sets.
   bool check();
   bool check_for_faults();
   void check_peers_and_gpu();
+  /// Returns whether a closed set made operations fail, or the job was aborted.
+  bool update_opened_sets();
   template <class Check>
   bool aborts_on(Check check);
   /// Arms the transport's wake-ups, and returns how long the sleep may last.
@@ -80,6 +88,7 @@ class Engine {
 
   const Context& context_;
   Watchdog watchdog_;
+  OpenedSets opened_sets_;
   std::vector<std::shared_ptr<Controller>> controllers_;
   std::optional<Clock::time_point> idle_since_;
   std::uint32_t moves_ = 0;

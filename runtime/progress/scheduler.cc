@@ -102,12 +102,27 @@ void Scheduler::work_until(Condition is_done, const Operation* awaited) {
 }
 
 void Scheduler::wait(const Operation& operation) {
-  const auto is_done = [&] {
-    return operation.stage.load(std::memory_order_acquire) != Stage::pending;
-  };
+  const auto is_done = [&] { return !operation.is_pending(); };
   if (is_done()) return;
   if (holds_engine()) reject("a hook cannot wait for an operation");
   work_until(is_done, &operation);
+}
+
+void Scheduler::borrow_engine(const std::function<void()>& work) {
+  bool has_run = false;
+  std::exception_ptr error;
+  const auto run_once = [&] {
+    if (has_run || !holds_engine()) return has_run;
+    has_run = true;
+    try {
+      work();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    return true;
+  };
+  work_until(run_once, nullptr);
+  if (error) std::rethrow_exception(error);
 }
 
 void Scheduler::wake() {

@@ -23,8 +23,11 @@ class Scheduler {
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler() { shut_down(""); }
 
-  /// Returns once the operation is past `Stage::pending`.
+  /// Returns once the operation is past `Stage::pending`, or is cancelled.
   void wait(const Operation& operation);
+  /// Calls `work` with exclusive use of the engine, and rethrows what it throws. No thread holds
+  /// the engine while it sleeps, so this never waits for another rank.
+  void borrow_engine(const std::function<void()>& work);
   /// Calls `work(spins)` with exclusive use of the engine, unless another thread holds it or waits.
   template <class Work>
   void if_engine_is_free(Work work) {

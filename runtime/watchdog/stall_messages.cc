@@ -36,6 +36,13 @@ std::string some_of(std::span<const std::string> labels, std::uint64_t count) {
                                : shown;
 }
 
+std::vector<std::string> texts_of(const ControllerState& state) {
+  std::vector<std::string> texts;
+  texts.reserve(state.operations.size());
+  for (const OpenOperation& operation : state.operations) texts.push_back(operation.text());
+  return texts;
+}
+
 std::string activity_of(const WaitState& wait_state) {
   std::vector<std::string> parts;
   parts.reserve(wait_state.blocked_threads.size());
@@ -48,7 +55,7 @@ std::string activity_of(const WaitState& wait_state) {
   }
   std::ranges::sort(parts);
   for (const ControllerState& state : wait_state.controller_states) {
-    std::vector<std::string> others = state.operations;
+    std::vector<std::string> others = texts_of(state);
     for (const BlockedThread& blocked_thread : wait_state.blocked_threads) {
       const auto awaited = std::ranges::find(others, blocked_thread.operation);
       if (blocked_thread.controller == state.controller && awaited != others.end())
@@ -65,9 +72,9 @@ bool may_have(const WaitState* wait_state, const ControllerId& controller,
               const std::string& operation) {
   const ControllerState* state = wait_state != nullptr ? wait_state->state_in(controller) : nullptr;
   if (state == nullptr) return false;
-  const auto& labels = state->operations;
-  return std::ranges::any_of(
-      labels, [&](const std::string& label) { return label == operation || label == "join"; });
+  return std::ranges::any_of(state->operations, [&](const OpenOperation& open) {
+    return open.description == operation || open.description == "join";
+  });
 }
 
 }  // namespace
@@ -118,7 +125,7 @@ std::string list_waits(const Topology& topology, std::span<const int> ranks,
 std::vector<int> find_missing(const ControllerState& state, const WaitStates& wait_states) {
   std::vector<int> missing;
   for (const int member : state.members()) {
-    if (!may_have(wait_states(member), state.controller, state.operations[0]))
+    if (!may_have(wait_states(member), state.controller, state.operations[0].description))
       missing.push_back(member);
   }
   return missing;
@@ -129,7 +136,7 @@ std::string explain_stuck_transfer(const ControllerState& state, Seconds time) {
       "{}{} has moved no byte for {:.0f} s, although all members have begun it "
       "(ROUNDEL_PEER_TIMEOUT): the network passes heartbeats, but no data. Check the links' MTU, "
       "or try ROUNDEL_TRANSPORT=tcp",
-      state.operations.empty() ? "a transfer" : state.operations[0], where_in_job(state),
+      state.operations.empty() ? "a transfer" : state.operations[0].text(), where_in_job(state),
       time.count());
 }
 
@@ -137,7 +144,7 @@ std::string explain_stall(const Topology& topology, const ControllerState& state
                           const WaitStates& wait_states) {
   const std::vector<int> missing = find_missing(state, wait_states);
   const std::string opening =
-      fmt::format("{}{} {} waited {:.0f} s", some_of(state.operations, state.count),
+      fmt::format("{}{} {} waited {:.0f} s", some_of(texts_of(state), state.count),
                   where_in_job(state), state.count == 1 ? "has" : "have", waited.count());
   if (missing.empty()) {
     return opening +

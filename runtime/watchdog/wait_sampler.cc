@@ -95,7 +95,7 @@ ControllerState WaitSampler::state_of(const Controller& controller,
   if (!open.empty() || state.phase != Phase::idle)
     state.member_runs = runs_of(controller.members());
   for (const Operation* operation : open.first(std::min(open.size(), kMostLabelsPosted))) {
-    state.operations.push_back(label(*operation, controller));
+    state.operations.push_back(describe(*operation, controller));
   }
   return state;
 }
@@ -109,7 +109,7 @@ void WaitSampler::add_blocked_threads(WaitState& wait_state,
     for (std::size_t index = 0; index < controllers.size(); ++index) {
       if (std::ranges::count(open[index], entry.operation) == 0) continue;
       const Controller& controller = *controllers[index];
-      wait_state.blocked_threads.push_back({label(*entry.operation, controller),
+      wait_state.blocked_threads.push_back({describe(*entry.operation, controller).text(),
                                             ControllerId::of(controller.key()),
                                             entry.caller.location});
       blocked.push_back(entry);
@@ -180,8 +180,10 @@ void WaitSampler::examine_transfer(Sample& sample, const Controller& controller,
   }
 }
 
-std::string WaitSampler::label(const Operation& operation, const Controller& controller) const {
-  return label_in_controller(operation, controller.key(), context_.transport.topology().rank);
+OpenOperation WaitSampler::describe(const Operation& operation,
+                                    const Controller& controller) const {
+  return {label_in_controller(operation, controller.key(), context_.transport.topology().rank),
+          label_suffix(operation.request.label)};
 }
 
 }  // namespace roundel

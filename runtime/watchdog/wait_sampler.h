@@ -55,7 +55,7 @@ class WaitSampler {
                     const OpenOperations& open, Seconds now);
   void examine_transfer(Sample& sample, const Controller& controller,
                         std::span<Operation* const> open, Seconds now) const;
-  std::string label(const Operation& operation, const Controller& controller) const;
+  OpenOperation describe(const Operation& operation, const Controller& controller) const;
 
   const Context& context_;
   const Waiters& waiters_;

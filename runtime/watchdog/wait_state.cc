@@ -33,7 +33,9 @@ ControllerState read_controller_state(Reader& reader, int size) {
     }
     state.member_runs.emplace_back(first, last);
   });
-  get_each(reader, [&] { state.operations.emplace_back(reader.get_text()); });
+  get_each(reader, [&] {
+    state.operations.push_back({std::string(reader.get_text()), std::string(reader.get_text())});
+  });
   return state;
 }
 
@@ -69,7 +71,9 @@ std::string WaitState::encode() const {
   put_each(writer, controller_states, [&](const ControllerState& state) {
     writer.put(state.controller).put(state.rounds).put(state.phase).put(state.count);
     put_each(writer, state.member_runs, [&](auto run) { writer.put(run.first).put(run.second); });
-    put_each(writer, state.operations, [&](const std::string& label) { writer.put_text(label); });
+    put_each(writer, state.operations, [&](const OpenOperation& operation) {
+      writer.put_text(operation.description).put_text(operation.label);
+    });
   });
   return writer.bytes();
 }

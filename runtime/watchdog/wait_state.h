@@ -34,6 +34,16 @@ struct ControllerId {
   int last = 0;
 };
 
+/// An operation that waits for other ranks, in words.
+struct OpenOperation {
+  std::string text() const { return description + label; }
+
+  /// The same on all members that have submitted it.
+  std::string description;
+  /// The `label_suffix` of this rank's request.
+  std::string label{};
+};
+
 /// The state of one of a rank's controllers.
 struct ControllerState {
   std::vector<int> members() const;
@@ -44,8 +54,8 @@ struct ControllerState {
   /// The members as ranges of ranks, and only if it has open operations. Every rank stores every
   /// rank's state, so plain lists would grow with the square of the job's size.
   std::vector<std::pair<int, int>> member_runs{};
-  /// The labels of the oldest open operations, and the total number that are open.
-  std::vector<std::string> operations{};
+  /// The oldest open operations, and the total number that are open.
+  std::vector<OpenOperation> operations{};
   std::uint64_t count = 0;
 };
 

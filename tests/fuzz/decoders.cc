@@ -145,7 +145,7 @@ std::vector<Decoder> health_decoders() {
   std::uint64_t stamp = 0;
   const ControllerId world{2, 0, 1};
   const WaitState wait_state{.blocked_threads = {{"a", world, "train.py:1"}},
-                             .controller_states = {{world, 5, Phase::posted, {{0, 1}}, {"a"}, 1}},
+                             .controller_states = {{world, 5, Phase::posted, {{0, 1}}, {{"a"}}, 1}},
                              .moving = {world}};
   return {
       {notice.encode(), [](std::string_view bytes) { error_of(ExitNotice::decode(bytes).cause); }},

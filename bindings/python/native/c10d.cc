@@ -42,21 +42,24 @@ class Completion {
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
-/// Without a `completion`, it waits for up to `seconds`. Otherwise it is like `submit`.
+/// Without a `completion`, it waits for up to `seconds`, and then cancels the operation. Otherwise
+/// it is like `submit`.
 nb::object submit_within(double seconds, const Completion* completion, int process_set,
                          int collective, nb::handle inputs, nb::handle outputs, nb::handle result,
                          int op, double prescale, int root, std::vector<std::int64_t> splits,
-                         std::string name) {
+                         std::string name, std::string label) {
   Request request{.collective = static_cast<Collective>(collective),
                   .name = std::move(name),
                   .op = static_cast<ReduceOp>(op),
                   .prescale = prescale,
                   .root = root,
                   .splits = std::move(splits),
-                  .process_set = process_set};
+                  .process_set = process_set,
+                  .label = std::move(label)};
   if (completion != nullptr) request.hooks.completed = completion->hook();
   const TimeLimit limit(seconds);
-  return session()->submit(std::move(request), inputs, outputs, result, completion == nullptr);
+  return session()->submit(std::move(request), inputs, outputs, result, completion == nullptr,
+                           nb::handle(Py_None), true);
 }
 
 }  // namespace
@@ -70,7 +73,11 @@ void define_c10d(nb::module_& module) {
       .def("report_to", &Completion::report_to);
   module.def("submit_within", submit_within, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg(), nb::arg());
+             nb::arg(), nb::arg(), nb::arg("label") = "");
+  module.def("cancel", [](std::int64_t handle) { return session()->cancel(handle); });
+  module.def("has_message", [](int peer, const std::string& name) {
+    return without_gil([&](Runtime& r) { return r.has_message(peer, name); });
+  });
   module.def("synchronize_within", [](double seconds, std::int64_t handle) {
     const TimeLimit limit(seconds);
     return session()->synchronize(handle);

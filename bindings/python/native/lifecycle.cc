@@ -96,7 +96,11 @@ void define_lifecycle(nb::module_& module) {
   module.def("add_process_set", [](const std::vector<int>& ranks) {
     return without_gil([&](Runtime& r) { return r.add_process_set(ranks); });
   });
-  module.def("open_process_set", [](int number, const std::vector<int>& ranks) {
+  module.def("new_process_set_number",
+             [] { return without_gil([](Runtime& r) { return r.new_process_set_number(); }); });
+  module.def("close_process_set",
+             [](int id) { without_gil([&](Runtime& r) { r.close_process_set(id); }); });
+  module.def("open_process_set", [](std::int64_t number, const std::vector<int>& ranks) {
     return without_gil([&](Runtime& r) { return r.open_process_set(number, ranks); });
   });
   module.def("remove_process_set",

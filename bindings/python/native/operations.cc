@@ -1,6 +1,7 @@
 #include "operations.h"
 
 #include <algorithm>
+#include <limits>
 #include <string>
 
 namespace roundel::python {
@@ -22,6 +23,16 @@ void add_residual(Request& request, HeldMemory& memory, const nb::tuple& given) 
   memory.add(given[0], false, residual.before);
   memory.add(given[1], true, residual.after);
   residual.factor = nb::cast<double>(given[2]);
+}
+
+/// Returns whether it has cancelled the operation. Otherwise every rank has submitted that, so it
+/// waits for it without a time limit.
+bool cancel_or_finish(const Handle& handle) {
+  const Waiting waiting;
+  if (handle.cancel()) return true;
+  const TimeLimit none(std::numeric_limits<double>::infinity());
+  handle.wait();
+  return false;
 }
 
 }  // namespace
@@ -47,7 +58,8 @@ std::shared_ptr<Session> session() {
 }
 
 nb::object Session::submit(Request&& request, nb::handle inputs, nb::handle outputs,
-                           nb::handle result, bool waits, nb::handle residual) {
+                           nb::handle result, bool waits, nb::handle residual,
+                           bool cancels_on_timeout) {
   nb::handle first = inputs;
   HeldMemory memory;
   if (nb::isinstance<nb::tuple>(inputs)) {
@@ -77,13 +89,20 @@ nb::object Session::submit(Request&& request, nb::handle inputs, nb::handle outp
   request.keep_alive = shared;
   if (!waits) return add_pending({runtime_->submit(std::move(request)), std::move(outcome), {}});
 
-  const Handle handle = [&] {
+  std::optional<Handle> handle;
+  try {
     const Waiting waiting;
-    return runtime_->run(std::move(request));
-  }();
+    handle.emplace(runtime_->begin_run(std::move(request))).wait();
+  } catch (const nb::python_error& error) {
+    if (!cancels_on_timeout || !error.matches(PyExc_TimeoutError)) throw;
+    if (cancel_or_finish(handle.value())) {
+      if (device == kCpu) *shared = {};
+      throw;
+    }
+  }
   if (device == kCpu) *shared = {};  // Now, so that the program can resize it at once.
   sweep_now_and_then();
-  return outcome.value(handle);
+  return outcome.value(handle.value());
 }
 
 nb::object Session::add_pending(Pending&& pending) {
@@ -164,6 +183,19 @@ bool Session::poll(std::int64_t id) {
   if (Pending* pending = is_over ? pending_.find(id) : nullptr) std::exchange(pending->memory, {});
   sweep_now_and_then();
   return is_over;
+}
+
+bool Session::cancel(std::int64_t id) {
+  const Pending* found = pending_.find(id);
+  if (found == nullptr) return false;
+  const Handle handle = found->handle;
+  {
+    const Waiting waiting;
+    if (!handle.cancel()) return false;
+  }
+  pending_.erase(id);
+  HeldMemory::release_abandoned();
+  return true;
 }
 
 nb::object Session::Outcome::value(const Handle& handle) const {

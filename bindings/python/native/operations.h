@@ -32,12 +32,16 @@ class Session {
   /// `inputs` and `outputs` are each one tensor or a tuple of them. The operation's value is
   /// `result`. If `outputs` is None, the runtime allocates them, and the value is
   /// `result(outputs, received_splits)`. Returns the value if it waits, or else a handle.
-  /// `residual` is None, or `(before, after, factor)` for the only input.
+  /// `residual` is None, or `(before, after, factor)` for the only input. With
+  /// `cancels_on_timeout`, a wait that ends in a TimeoutError cancels the operation.
   nb::object submit(Request&& request, nb::handle inputs, nb::handle outputs, nb::handle result,
-                    bool waits, nb::handle residual = nb::handle(Py_None));
+                    bool waits, nb::handle residual = nb::handle(Py_None),
+                    bool cancels_on_timeout = false);
   /// None for an unknown handle.
   nb::object synchronize(std::int64_t id);
   bool poll(std::int64_t id);
+  /// If it returns true, the handle is unknown from then on. False for an unknown handle.
+  bool cancel(std::int64_t id);
 
  private:
   /// What it takes to make an operation's Python value.

@@ -57,6 +57,7 @@ class SimulatedGpu final : public GpuApi,
   std::atomic<int> kernel_launches = 0;
   std::atomic<int> nccl_starts = 0;
   std::atomic<int> nccl_aborts = 0;
+  std::atomic<int> nccl_destroys = 0;
   std::atomic<int> copies = 0;
   std::atomic<std::int64_t> allocated = 0;
   std::vector<NcclCall> nccl_calls() const;
@@ -91,7 +92,7 @@ class SimulatedGpu final : public GpuApi,
   void nccl_enqueue(NcclComm comm, std::span<const NcclCall> calls, GpuStream stream) override;
   bool nccl_is_idle(NcclComm comm) override;
   void nccl_finalize(NcclComm /*comm*/) override {}
-  void nccl_destroy(NcclComm /*comm*/) noexcept override {}
+  void nccl_destroy(NcclComm /*comm*/) noexcept override { ++nccl_destroys; }
   void nccl_abort(NcclComm comm) noexcept override;
 
  private:
