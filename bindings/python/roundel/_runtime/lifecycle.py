@@ -55,6 +55,12 @@ def shutdown_for_c10d() -> None:
         shutdown()
 
 
+def restart(settings: dict[str, str]) -> None:
+    """Leave the job, and start the runtime again with the rendezvous that `settings` give."""
+    shutdown()
+    _start(None, [], settings)
+
+
 def _start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) -> None:
     with _starting:
         if _core.is_initialized():

@@ -5,7 +5,7 @@ PyTorch finds it through an entry point. If your release does not, import this m
 
 import torch.distributed as dist
 
-from roundel.torch.distributed._rendezvous import create_group
+from roundel.torch.distributed._groups import create_group
 
 __all__ = ["register"]
 

@@ -61,10 +61,18 @@ def _is_direct(tensor: Tensor) -> bool:
     return tensor.dim() == 1 or tensor.is_contiguous()
 
 
+def _is_float8(tensor: Tensor) -> bool:
+    return tensor.element_size() == 1 and tensor.is_floating_point()
+
+
 def _as_supported(tensor: Tensor) -> Tensor:
     """View 8-bit floats as bytes. The runtime lacks those dtypes, but only has to move the data."""
-    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
-    return tensor.view(torch.uint8) if is_float8 else tensor
+    return tensor.view(torch.uint8) if _is_float8(tensor) else tensor
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """8-bit floats are reduced in float32, and rounded once as the result is copied back."""
+    return tensor.detach().float() if _is_float8(tensor) else tensor
 
 
 def _concatenate(tensors: Sequence[Tensor]) -> Tensor:
@@ -83,9 +91,15 @@ def _writer(write: Callable[..., object]) -> OutputWriter:
 
 
 def _into(target: Tensor) -> tuple[Tensor | None, OutputWriter | None]:
-    if _is_direct(target):
-        return _flat(target), None
+    return (_flat(target), None) if _is_direct(target) else _copy_into(target)
+
+
+def _copy_into(target: Tensor) -> tuple[None, OutputWriter]:
     return None, _writer(lambda output, _: target.copy_(output.view(target.shape)))
+
+
+def _reduced_into(target: Tensor) -> tuple[Tensor | None, OutputWriter | None]:
+    return _copy_into(target) if _is_float8(target) else _into(target)
 
 
 def _into_each(
@@ -111,6 +125,8 @@ def _no_output(*_: object) -> None:
 
 
 def _in_place(tensor: Tensor) -> tuple[Tensor, Tensor | None, OutputWriter | None]:
+    if _is_float8(tensor):  # Only a reduction has not viewed it as bytes.
+        return _flat(_widened(tensor)), *_copy_into(tensor)
     output, writer = _into(tensor)
     return _flat(tensor) if output is None else output, output, writer
 
@@ -163,9 +179,9 @@ def reduce(group: GroupRanks, tensor: Tensor, op: Any, root: int) -> Call:
 def reduce_scatter(group: GroupRanks, output: Tensor, parts: Sequence[Tensor], op: Any) -> Call:
     if (count := parts[group.group_rank].numel()) != output.numel():
         raise ValueError(f"this rank's part has {count} elements, but the output {output.numel()}")
-    source = _concatenate(group.ascending(parts))
+    source = _concatenate([_widened(part) for part in group.ascending(parts)])
     if op.op not in _BITWISE and all(part.numel() == count for part in parts):
-        return Call(codes.REDUCESCATTER, source, *_into(output), *_reduce_op(op))
+        return Call(codes.REDUCESCATTER, source, *_reduced_into(output), *_reduce_op(op))
     own_rank = group.ranks[group.group_rank]
     start = sum(p.numel() for p, rank in zip(parts, group.ranks, strict=True) if rank < own_rank)
 
@@ -180,7 +196,8 @@ def reduce_scatter(group: GroupRanks, output: Tensor, parts: Sequence[Tensor], o
 def reduce_scatter_single(group: GroupRanks, output: Tensor, source: Tensor, op: Any) -> Call:
     _check_whole(group, source, output)
     if group.is_ascending and op.op not in _BITWISE:
-        return Call(codes.REDUCESCATTER, _flat(source), *_into(output), *_reduce_op(op))
+        source = _flat(_widened(source))
+        return Call(codes.REDUCESCATTER, source, *_reduced_into(output), *_reduce_op(op))
     return reduce_scatter(group, output, group.split(_flat(source)), op)
 
 

@@ -18,6 +18,11 @@ class GroupRanks:
         self._ascending_order = sorted(range(self.size), key=self.ranks.__getitem__)
         self.is_ascending = self.ranks == sorted(ranks)
 
+    def subset(self, group_ranks: Sequence[int]) -> "GroupRanks":
+        """Return the group of these members, which must include this rank."""
+        ranks = [self.ranks[group_rank] for group_rank in group_ranks]
+        return GroupRanks(ranks, list(group_ranks).index(self.group_rank))
+
     def ascending(self, each: Sequence[T]) -> list[T]:
         """Reorder one value per member from PyTorch's order to Roundel's."""
         if len(each) != self.size:

@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import threading
+import time
 
 import torch
 from torch import Tensor
 
 from roundel import _codes as codes
-from roundel._core import Completion, RoundelInternalError, poll, submit_within, synchronize_within
+from roundel import _core
+from roundel._core import Completion, RoundelInternalError, submit_within, synchronize_within
 from roundel.torch.distributed._calls import Call
 
 _NAMES = {
@@ -26,57 +28,87 @@ _NAMES = {
 }
 
 
-def _timed_out(collective: int, root: int, seconds: float) -> RoundelInternalError:
-    return RoundelInternalError(
-        f"{_NAMES[collective].format(root)} timed out after {seconds:g} s, and is still in flight"
-    )
+def _describe(collective: int, root: int, label: str) -> str:
+    return _NAMES[collective].format(root) + (f" ({label})" if label else "")
 
 
-def run(call: Call, process_set: int, seconds: float) -> None:
+def _timeout_error(description: str, seconds: float, fate: str) -> RoundelInternalError:
+    return RoundelInternalError(f"{description} timed out after {seconds:g} s, and {fate}")
+
+
+def run(call: Call, process_set: int, seconds: float, label: str = "") -> None:
     try:
-        submit_within(seconds, None, process_set, *call)
+        submit_within(seconds, None, process_set, *call, label)
     except TimeoutError:
-        raise _timed_out(call.collective, call.root, seconds) from None
+        description = _describe(call.collective, call.root, label)
+        raise _timeout_error(description, seconds, "is cancelled") from None
 
 
 class Operation:
     """A call in flight. Any thread may finish it, any number of times."""
 
-    def __init__(self, call: Call, process_set: int) -> None:
+    def __init__(self, call: Call, process_set: int, label: str = "") -> None:
         _release_completed()
-        self.collective, self._root, self.process_set = call.collective, call.root, process_set
+        self.collective, self.process_set = call.collective, process_set
         self.completion = Completion()
-        self.is_finished = False
-        self._handle = submit_within(0.0, self.completion, process_set, *call)
+        self.is_finished = self.has_timed_out = False
+        self._root, self._label = call.root, label
         self._lock = threading.Lock()
         self._error: Exception | None = None
         is_on_gpu = isinstance(call.input, Tensor) and call.input.is_cuda
         self._gpu = call.input.device if is_on_gpu else None
         self._done_event: torch.cuda.Event | None = None
+        self._submit(call)
         _started.append(self)
+
+    def _submit(self, call: Call) -> None:
+        self._handle = submit_within(0.0, self.completion, self.process_set, *call, self._label)
+
+    def describe(self) -> str:
+        return _describe(self.collective, self._root, self._label)
+
+    def is_over(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self.is_finished or self.completion.is_over()
 
     def is_completed(self) -> bool:
         """Whether it has completed, on the GPU too. Polling starts one that waits to be batched."""
         if not self.is_finished:
             with contextlib.suppress(ValueError):  # Another thread has just finished it.
-                poll(self._handle)
+                _core.poll(self._handle)
             self.finish_if_completed()
         return self.is_finished and (self._done_event is None or self._done_event.query())  # type: ignore[no-untyped-call]
 
-    def wait(self, seconds: float) -> None:
-        """Wait, and raise any error.
+    def wait(self, seconds: float, cancels: bool = True) -> None:
+        """Wait, and raise any error. For CUDA tensors, make the current stream wait for the result.
 
-        For CUDA tensors, make the current stream wait for the result.
+        If the time passes, the operation is cancelled, unless the caller means to wait again.
         """
-        with self._lock:
-            try:
-                self._finish(seconds)
-            except TimeoutError:
-                raise self.timed_out(seconds) from None
+        if not self._finish_within(seconds):
+            if not cancels:
+                raise _timeout_error(self.describe(), seconds, "is still in flight")
+            self.time_out(seconds)
         if self._error is not None:
             raise self._error
         if self._done_event is not None:
             torch.cuda.current_stream(self._gpu).wait_event(self._done_event)
+
+    def time_out(self, seconds: float) -> None:
+        error = _timeout_error(self.describe(), seconds, "is cancelled")
+        self.cancel(error)
+        self.has_timed_out |= self._error is error
+
+    def cancel(self, error: Exception) -> None:
+        """Fail it with `error`. If it is transferring already, wait for its end instead.
+
+        Either way, the runtime does not touch its tensors afterwards.
+        """
+        if self.is_finished:
+            return
+        if not _core.is_initialized() or _core.cancel(self._handle):
+            self._error, self.is_finished = error, True
+        else:
+            self._finish_within(float("inf"))
 
     def finish_if_completed(self) -> None:
         if self.completion.is_over() and self._lock.acquire(blocking=False):
@@ -85,15 +117,18 @@ class Operation:
             finally:
                 self._lock.release()
 
-    def abandon(self) -> None:
-        """Fail it before the runtime stops, since its handle would be invalid in the next one."""
-        self.finish_if_completed()
-        if not self.is_finished:
-            self._error = RoundelInternalError("the process group was destroyed")
-            self.is_finished = True
-
-    def timed_out(self, seconds: float) -> RoundelInternalError:
-        return _timed_out(self.collective, self._root, seconds)
+    def _finish_within(self, seconds: float) -> bool:
+        """Another thread may be waiting too, for longer."""
+        start = time.monotonic()
+        if not self._lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+            return False
+        try:
+            self._finish(seconds - (time.monotonic() - start))
+        except TimeoutError:
+            return False
+        finally:
+            self._lock.release()
+        return True
 
     def _finish(self, seconds: float) -> None:
         if self.is_finished:
@@ -103,7 +138,7 @@ class Operation:
             if self._gpu is not None:
                 self._done_event = torch.cuda.current_stream(self._gpu).record_event()
         except (RuntimeError, ValueError) as error:
-            self._error = error
+            self._error = self._error or error
         self.is_finished = True
 
 

@@ -1,0 +1,92 @@
+"""Says which parameters a collective of DDP's or FSDP2's carries, for errors and NaN reports.
+
+Neither passes that to the backend, so this module reads it from their state.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+# What each of FSDP2's functions sends for the parameters in its argument `fsdp_params`.
+_FSDP_FUNCTIONS = {"foreach_all_gather": "weights", "foreach_reduce": "gradients"}
+_MOST_FRAMES_TO_FSDP = 8
+
+
+def _span(kind: str, names: Sequence[str]) -> str:
+    return f"{kind} of {names[0]}" + (f" to {names[-1]}" if len(names) > 1 else "")
+
+
+def fsdp_label() -> str:
+    if "torch.distributed.fsdp" not in sys.modules:
+        return ""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_MOST_FRAMES_TO_FSDP):
+        if frame is None:
+            break
+        if kind := _FSDP_FUNCTIONS.get(frame.f_code.co_name):
+            parameters = frame.f_locals.get("fsdp_params", ())
+            names = [name for each in parameters if (name := getattr(each, "_param_fqn", None))]
+            return _span(kind, names) if names else ""
+        frame = frame.f_back
+    return ""
+
+
+class _DdpBuckets:
+    """Learns one DDP module's buckets from the order in which its gradients become ready."""
+
+    def __init__(self, module: Any) -> None:
+        parameters = module._build_parameters_for_reducer()[0]
+        names = {id(parameter): name for name, parameter in module.module.named_parameters()}
+        self.names = {id(parameter): names.get(id(parameter), "?") for parameter in parameters}
+        self._names_in_order = list(self.names.values())
+        self._sizes = [parameter.numel() for parameter in parameters]
+        self._ready_times = [0] * len(parameters)
+        self._labels: dict[tuple[int, int], str] = {}
+
+    def label(self, reducer: Any, last: Tensor, bucket: Tensor) -> str:
+        key = id(last), bucket.numel()
+        if key not in self._labels:
+            self._labels[key] = self._find_label(reducer.get_backward_stats(), *key)
+        return self._labels[key]
+
+    def _find_label(self, ready_times: list[int], last_id: int, size: int) -> str:
+        earlier, self._ready_times = self._ready_times, ready_times
+        ready = [index for index, time in enumerate(ready_times) if time != earlier[index]]
+        if ready and sum(self._sizes[index] for index in ready) == size:
+            ready.sort(key=ready_times.__getitem__)
+            return _span("gradients", [self._names_in_order[index] for index in ready])
+        # A comm hook has changed the size, or the gradients came in another order than the buckets.
+        return f"gradients up to {self.names[last_id]}"
+
+
+_ddp_modules: weakref.WeakKeyDictionary[Any, _DdpBuckets | None] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def track_ddp_modules() -> None:
+    nn.modules.module.register_module_module_registration_hook(_note_module)
+
+
+def _note_module(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel):
+        _ddp_modules[parent] = None
+
+
+def ddp_label(bucket: Tensor) -> str:
+    """DDP sends a bucket from the autograd node that accumulates its last gradient."""
+    last = getattr(torch._C._current_autograd_node(), "variable", None)
+    if last is None:
+        return ""
+    for module, buckets in list(_ddp_modules.items()):
+        if buckets is None and hasattr(module, "reducer"):
+            buckets = _ddp_modules[module] = _DdpBuckets(module)
+        if buckets is not None and id(last) in buckets.names:
+            return buckets.label(module.reducer, last, bucket)
+    return ""
