@@ -21,6 +21,9 @@ def needs_torch(version, feature):
     return pytest.mark.skipif(torch.__version__ < version, reason=reason)
 
 
+needs_c10d_backend = needs_torch("2.14", "a Python subclass of c10d's Backend")
+
+
 @contextlib.contextmanager
 def shared_folder():
     with tempfile.TemporaryDirectory() as own:

@@ -2,8 +2,8 @@
 
 usage: python -m c10d_suite BACKEND SHARD SHARDS [TEST...]
 
-The suite decides its skips while it is imported, so it is imported as for Gloo. The ranks are forked
-from this process, which saves importing PyTorch for each of them.
+The suite decides its skips while it is imported, so it is imported as for Gloo. The ranks are
+forked from this process, which saves importing PyTorch for each of them.
 """
 
 import datetime

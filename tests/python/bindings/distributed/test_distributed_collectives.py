@@ -251,5 +251,46 @@ def test_point_to_point():
             dist.recv(received := blank(1), 0, *lanes[k])
             assert received == k
         assert dist.recv(received, group=pair) == 0 and received == 9
-    with pytest.raises(NotImplementedError, match="say which with src="):
-        dist.recv(blank(1))
+
+
+@in_group(3, transports=("shm", "tcp"))
+def test_receiving_from_any_source():
+    rank = dist.get_rank()
+    if rank == 0:
+        received = {1: [], 2: []}
+        for _ in range(6):
+            source = dist.recv(message := blank(1))
+            received[source].append(message.item())
+        assert received == {1: [10, 11, 12], 2: [20, 21, 22]}
+        work = dist.irecv(message, tag=5)
+        assert not work.is_completed()
+    else:
+        for count in range(3):
+            dist.send(blank(1) + 10 * rank + count, 0)
+    dist.barrier()
+    if rank == 2:
+        dist.send(blank(1) + 7, 0, tag=5)
+    dist.barrier()  # The send must complete before rank 0 waits for it.
+    if rank == 0:
+        assert work.wait() and work._source_rank() == 2 and message == 7
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@in_group(3)
+def test_8_bit_floats_are_reduced_in_float32(dtype):
+    def small(*values):
+        return torch.tensor(values).to(getattr(torch, dtype))
+
+    # Added in 8 bits, 16 + 1 would round to 16 at each step.
+    rank, size = dist.get_rank(), 1 if dtype == "float8_e4m3fn" else 2
+    own, total = 16.0 if rank == 0 else 1.0 * size, 16.0 + 2 * size
+    dist.all_reduce(tensor := small(own))
+    assert tensor.float() == total
+    dist.reduce(tensor := small(own), 1)
+    assert tensor.float() == (total if rank == 1 else own)
+    dist.reduce_scatter_tensor(share := small(0.0), small(own, own, own))
+    assert share.float() == total
+    for counts in ((1, 1, 1), (1, 2, 3)):
+        parts = [small(*[own] * count) for count in counts]
+        dist.reduce_scatter(share := torch.empty_like(parts[rank]), parts)
+        assert share.float().tolist() == [total] * counts[rank]

@@ -1,12 +1,21 @@
 """Models that train through torch.distributed must end with the weights that Gloo gives."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from backends import GLOO_ON_LOOPBACK, assert_trains_as_on_gloo, needs_torch, shared_folder
+from backends import (
+    GLOO_ON_LOOPBACK,
+    assert_trains_as_on_gloo,
+    default_group,
+    needs_c10d_backend,
+    needs_torch,
+    shared_folder,
+)
 from harness import on_ranks
 
 
@@ -63,6 +72,63 @@ def test_ddp(variant):
 
     # Two addends give the same bits in either order.
     assert_trains_as_on_gloo(train, rtol=0, atol=0)
+
+
+@with_gloo(2)
+def test_ddp_join_divides_by_the_ranks_that_still_work():
+    with default_group():
+        replica = DistributedDataParallel(nn.Linear(2, 1))
+        with replica.join(divide_by_initial_world_size=False):
+            for _ in range(2 + dist.get_rank()):
+                replica.zero_grad()
+                replica(torch.ones(1, 2)).sum().backward()
+                assert replica.module.bias.grad == 1
+
+
+@pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
+@needs_c10d_backend
+@with_gloo(2)
+def test_ddps_built_in_comm_hooks(hook):
+    def train():
+        replica = DistributedDataParallel(model := Classifier(), bucket_cap_mb=0.001)
+        replica._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook))
+        take_steps(replica, sgd(model))
+        return model.state_dict()
+
+    assert_trains_as_on_gloo(train, rtol=0, atol=0)
+
+
+def mean_in_two_collectives(_state, bucket):
+    """The second has the size of the first, so a wrong order would give a wrong sum."""
+
+    def again(future):
+        return dist.all_reduce(future.value()[0] / 4, async_op=True).get_future().wait()[0]
+
+    # One rank's futures complete before its callbacks are attached, and the other's after.
+    future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    time.sleep(0.01 * dist.get_rank())
+    return future.then(again)
+
+
+def mean_with_a_wait(_state, bucket):
+    future = dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future()
+    future.wait()
+    return future.then(lambda done: done.value()[0])
+
+
+@pytest.mark.parametrize("hook", [mean_in_two_collectives, mean_with_a_wait])
+@pytest.mark.parametrize("is_static", [False, True])
+@with_gloo(2)
+def test_comm_hooks_that_chain_or_wait(hook, is_static):
+    def train():
+        model = Classifier()
+        replica = DistributedDataParallel(model, bucket_cap_mb=0.001, static_graph=is_static)
+        if dist.get_backend() == "roundel":
+            replica.register_comm_hook(None, hook)
+        take_steps(replica, sgd(model))
+        return model.state_dict()
+
+    assert_trains_as_on_gloo(train)
 
 
 @pytest.mark.slow

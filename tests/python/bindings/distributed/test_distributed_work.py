@@ -109,6 +109,34 @@ def test_the_timeout_of_a_group():
         dist.isend(torch.ones(1), 0, group).wait(600 * SHORT_TIMEOUT)
 
 
+@pytest.mark.parametrize("form", ["blocking", "wait", "future"])
+@in_group(2, transports=("shm", "tcp"))
+def test_a_call_that_timed_out_never_writes_its_tensor(form):
+    group, tensor = dist.new_group(), torch.ones(4096)
+    if dist.get_rank() == 0:
+        group.set_timeout(SHORT_TIMEOUT)
+        with pytest.raises(RuntimeError, match="timed out after"):
+            work = dist.all_reduce(tensor, group=group, async_op=form != "blocking")
+            work.wait() if form == "wait" else work.get_future().wait()
+        tensor.fill_(7)
+        dist.barrier()
+    else:
+        keep_busy_until(dist.barrier(async_op=True))
+        dist.all_reduce(tensor, group=group)
+    dist.barrier()
+    assert tensor.unique().tolist() == [2 if dist.get_rank() else 7]
+
+
+@in_group(2)
+def test_a_finished_works_future_is_complete():
+    for is_future_first in (False, True):
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        if is_future_first:
+            work.get_future()
+        work.wait()
+        assert work.get_future().value() == [2]
+
+
 @on_ranks(1, transports=("shm",))
 def test_the_timeout_limits_the_wait_for_a_rank_that_never_starts():
     hvd.shutdown()
