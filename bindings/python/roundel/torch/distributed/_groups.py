@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +22,6 @@ from roundel.torch.distributed._rendezvous import restart_runtime, start_runtime
 
 _WORLD = 0
 _SHRINK_ABORT = 1
-_group_counter = itertools.count()
 _open_groups: weakref.WeakSet["RoundelBackend"] = weakref.WeakSet()
 
 
@@ -167,7 +165,7 @@ def _agree_on_number(group: GroupRanks, seconds: float) -> int:
     number = torch.zeros(1, dtype=torch.int64, device="cpu")
     name = f"new_group of {group.size} ranks, from {ranks[0]} to {ranks[-1]}"
     if index == 0:
-        number += next(_group_counter) * _core.size() + ranks[0]
+        number += _core.new_process_set_number()
     else:
         run(calls.receive(number, ranks[index - 1], name), _WORLD, seconds)
     if index + 1 < group.size:
