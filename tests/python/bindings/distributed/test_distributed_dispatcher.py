@@ -38,8 +38,8 @@ def test_comm_debug_mode_counts_collectives():
         for _ in range(2):
             dist.all_reduce(torch.ones(1))
         dist.broadcast(torch.ones(1), 0)
-    operators = torch.ops.c10d
-    assert mode.get_comm_counts() == {operators.allreduce_: 2, operators.broadcast_: 1}
+    counts = {str(operator): count for operator, count in mode.get_comm_counts().items()}
+    assert counts == {"c10d.allreduce_": 2, "c10d.broadcast_": 1}
 
 
 @needs_c10d_backend
@@ -56,7 +56,7 @@ def test_the_result_of_a_functional_collective_is_an_input():
 @in_group(2)
 def test_reducing_a_saved_tensor_is_an_error_in_backward():
     loss = torch.ones((), requires_grad=True).exp()
-    dist.all_reduce(loss.detach())
+    dist.all_reduce(loss)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

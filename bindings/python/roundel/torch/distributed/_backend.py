@@ -66,6 +66,10 @@ class CollectiveBackend(_Base):  # type: ignore[misc]
     ) -> Work:
         """`title` and `inputs` are for the profiler, and `label` is for error messages."""
         seconds = self._begin(opts)
+        for tensor in result:
+            # Autograd may have saved it, and must then refuse to compute a gradient from it.
+            if tensor.grad_fn is not None:
+                torch.autograd.graph.increment_version(tensor)
         is_blocking = not getattr(opts, "asyncOp", True)
         event = ProfilerEvent(title, inputs) if is_profiling() else None
         if is_blocking and len(batch) == 1 and event is None:

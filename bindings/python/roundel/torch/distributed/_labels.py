@@ -42,12 +42,15 @@ class _DdpBuckets:
     """Learns one DDP module's buckets from the order in which its gradients become ready."""
 
     def __init__(self, module: Any) -> None:
-        parameters = module._build_parameters_for_reducer()[0]
-        names = {id(parameter): name for name, parameter in module.module.named_parameters()}
-        self.names = {id(parameter): names.get(id(parameter), "?") for parameter in parameters}
-        self._names_in_order = list(self.names.values())
-        self._sizes = [parameter.numel() for parameter in parameters]
-        self._ready_times = [0] * len(parameters)
+        # The parameters that DDP reduces, in the order of its reducer.
+        parameters = {
+            name: parameter
+            for name, parameter in module.module.named_parameters()
+            if parameter.requires_grad and name not in module.parameters_to_ignore
+        }
+        self.names = {id(parameter): name for name, parameter in parameters.items()}
+        self._sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+        self._ready_times = dict.fromkeys(parameters, 0)
         self._labels: dict[tuple[int, int], str] = {}
 
     def label(self, reducer: Any, last: Tensor, bucket: Tensor) -> str:
@@ -57,11 +60,12 @@ class _DdpBuckets:
         return self._labels[key]
 
     def _find_label(self, ready_times: list[int], last_id: int, size: int) -> str:
-        earlier, self._ready_times = self._ready_times, ready_times
-        ready = [index for index, time in enumerate(ready_times) if time != earlier[index]]
-        if ready and sum(self._sizes[index] for index in ready) == size:
-            ready.sort(key=ready_times.__getitem__)
-            return _span("gradients", [self._names_in_order[index] for index in ready])
+        if len(ready_times) == len(self._sizes):
+            earlier, times = self._ready_times, dict(zip(self._sizes, ready_times, strict=True))
+            self._ready_times = times
+            ready = [name for name in times if times[name] != earlier[name]]
+            if ready and sum(self._sizes[name] for name in ready) == size:
+                return _span("gradients", sorted(ready, key=times.__getitem__))
         # A comm hook has changed the size, or the gradients came in another order than the buckets.
         return f"gradients up to {self.names[last_id]}"
 
