@@ -36,6 +36,7 @@ class Operation:
     attributes: dict[str, Any]
     error: str | None
     message: str | None
+    request_label: str | None = None
 
     @staticmethod
     def parse(record: Any) -> "Operation":
@@ -53,6 +54,7 @@ class Operation:
             },
             optional(record, "error", str),
             optional(record, "message", str),
+            optional(record, "label", str),
         )
 
     @property
@@ -62,6 +64,14 @@ class Operation:
 
     @property
     def label(self) -> str:
+        return self._kind_and_name + self._suffix
+
+    @property
+    def _suffix(self) -> str:
+        return f" ({shortened(self.request_label)})" if self.request_label else ""
+
+    @property
+    def _kind_and_name(self) -> str:
         if self.op in CONTROLS:
             return self.op
         return f"{self.op} '{shortened(self.name)}'" if self.name else f"an unnamed {self.op}"
@@ -70,7 +80,7 @@ class Operation:
         form = " ".join(
             str(self.attributes[key]) for key in ("dtype", "shape") if key in self.attributes
         )
-        return f"{self.label} of {shortened(form)}" if form else self.label
+        return f"{self._kind_and_name} of {shortened(form)}{self._suffix}" if form else self.label
 
 
 @dataclass(frozen=True)
