@@ -56,7 +56,8 @@ def test_a_nan_under_fsdp2_names_its_parameters():
 
 @in_group(2)
 def test_a_mismatch_in_the_first_step_names_the_parameters():
-    loss = nn.parallel.DistributedDataParallel(three_layers())(torch.ones(8)).sum()
+    replica = nn.parallel.DistributedDataParallel(three_layers())
+    loss = replica(torch.ones(8)).sum()
     expected = "shape" if dist.get_rank() else r"gradients of last\.\w+ to first\.\w+"
     with pytest.raises(RoundelInternalError, match=expected):
         dist.all_reduce(torch.ones(1)) if dist.get_rank() else loss.backward()

@@ -12,7 +12,6 @@ from backends import (
     GLOO_ON_LOOPBACK,
     assert_trains_as_on_gloo,
     default_group,
-    needs_c10d_backend,
     needs_torch,
     shared_folder,
 )
@@ -86,7 +85,6 @@ def test_ddp_join_divides_by_the_ranks_that_still_work():
 
 
 @pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
-@needs_c10d_backend
 @with_gloo(2)
 def test_ddps_built_in_comm_hooks(hook):
     def train():

@@ -14,6 +14,7 @@ from roundel import _core
 from roundel._runtime import lifecycle
 from roundel.torch.distributed import _calls as calls
 from roundel.torch.distributed._backend import IS_C10D_BACKEND, CollectiveBackend
+from roundel.torch.distributed._comm_hooks import replace_built_in_fp16_hook
 from roundel.torch.distributed._group_ranks import GroupRanks
 from roundel.torch.distributed._labels import track_ddp_modules
 from roundel.torch.distributed._operations import run
@@ -122,6 +123,7 @@ def create_group(options: Any, backend_options: Any) -> RoundelBackend:
     if getattr(options, "enable_reconfigure", False):
         raise ValueError("Roundel does not support enable_reconfigure; use shrink_group")
     track_ddp_modules()
+    replace_built_in_fp16_hook()
     rank, size, ranks = options.group_rank, options.group_size, options.global_ranks_in_group
     store, timeout, name = options.store, options.timeout, options.group_id
     if not ranks:
