@@ -7,7 +7,7 @@ groups, DDP gets PyTorch's Python version of the same hook instead.
 import functools
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import BuiltinCommHookType
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel.torch.distributed._backend import CollectiveBackend
@@ -21,7 +21,7 @@ def replace_built_in_fp16_hook() -> None:
     @functools.wraps(register_built_in)
     def register(ddp: Any, comm_hook_type: Any) -> None:
         backend = ddp.process_group._get_backend(ddp.device)
-        is_fp16 = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+        is_fp16 = comm_hook_type == BuiltinCommHookType.FP16_COMPRESS
         if is_fp16 and isinstance(getattr(backend, "wrapped_pg", backend), CollectiveBackend):
             from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 

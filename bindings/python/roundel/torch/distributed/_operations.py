@@ -26,6 +26,7 @@ _NAMES = {
     codes.SEND: "a send to rank {}",
     codes.RECEIVE: "a receive from rank {}",
 }
+_CANCELLED = "the timeout has cancelled it"
 
 
 def _describe(collective: int, root: int, label: str) -> str:
@@ -33,7 +34,7 @@ def _describe(collective: int, root: int, label: str) -> str:
 
 
 def _timeout_error(description: str, seconds: float, fate: str) -> RoundelInternalError:
-    return RoundelInternalError(f"{description} timed out after {seconds:g} s, and {fate}")
+    return RoundelInternalError(f"{description} timed out after {seconds:g} s; {fate}")
 
 
 def run(call: Call, process_set: int, seconds: float, label: str = "") -> None:
@@ -41,7 +42,7 @@ def run(call: Call, process_set: int, seconds: float, label: str = "") -> None:
         submit_within(seconds, None, process_set, *call, label)
     except TimeoutError:
         description = _describe(call.collective, call.root, label)
-        raise _timeout_error(description, seconds, "is cancelled") from None
+        raise _timeout_error(description, seconds, _CANCELLED) from None
 
 
 class Operation:
@@ -86,7 +87,7 @@ class Operation:
         """
         if not self._finish_within(seconds):
             if not cancels:
-                raise _timeout_error(self.describe(), seconds, "is still in flight")
+                raise _timeout_error(self.describe(), seconds, "it is still in flight")
             self.time_out(seconds)
         if self._error is not None:
             raise self._error
@@ -94,7 +95,7 @@ class Operation:
             torch.cuda.current_stream(self._gpu).wait_event(self._done_event)
 
     def time_out(self, seconds: float) -> None:
-        error = _timeout_error(self.describe(), seconds, "is cancelled")
+        error = _timeout_error(self.describe(), seconds, _CANCELLED)
         self.cancel(error)
         self.has_timed_out |= self._error is error
 
