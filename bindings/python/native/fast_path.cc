@@ -14,6 +14,7 @@
 #include "errors.h"
 #include "operations.h"
 #include "tensors/torch_adapter.h"
+#include "tensors/torch_profiler.h"
 
 namespace roundel::python {
 namespace {
@@ -186,8 +187,10 @@ nb::object for_each(const Plan& plan, const Function& function, nb::handle tenso
 /// As `Framework.elementwise` and `Framework.by_rows` do.
 nb::object submit_usual(const Plan& plan, const Arguments& given, nb::handle tensors,
                         Request&& request) {
+  const ProfilerEvent event(plan.collective, tensors);
   const nb::handle framework = plan.has(kSelf) ? given[kSelf] : plan.framework;
   if (!framework.is_valid()) {
+    mark_overwritten(tensors);
     return session()->submit(std::move(request), tensors, tensors, tensors, plan.waits);
   }
   const bool is_torch = nb::getattr(framework, names().is_torch).is(Py_True);
@@ -232,6 +235,11 @@ PyObject* call_fast(PyObject* self, PyObject* const* values, std::size_t count,
     return nullptr;
   }
   return PyObject_Vectorcall(fields.function, values, count, keywords);
+}
+
+PyObject* call_function(PyObject* self, PyObject* const* values, std::size_t count,
+                        PyObject* keywords) {
+  return PyObject_Vectorcall(fields_of(self).function, values, count, keywords);
 }
 
 std::unique_ptr<Plan> read_plan(nb::handle source) {
@@ -291,16 +299,21 @@ PyObject* pickle_by_name(PyObject* self, PyObject* /*no_arguments*/) {
   return PyObject_GetAttrString(self, "__qualname__");
 }
 
-nb::object make_type() {
+// Python calls an instance through `FastPath::call`. The type inherits `__call__` from `base`, for
+// torch.compile to trace.
+nb::object make_type(nb::handle base) {
   static std::array<PyMemberDef, 4> members{
       {{"__weaklistoffset__", T_PYSSIZET, offsetof(FastPath, weak_references), READONLY, nullptr},
        {"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, call), READONLY, nullptr},
        {"__dictoffset__", T_PYSSIZET, offsetof(FastPath, attributes), READONLY, nullptr}}};
   static std::array<PyGetSetDef, 2> properties{
       {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr}}};
-  static std::array<PyMethodDef, 2> methods{{{"__reduce__", pickle_by_name, METH_NOARGS, nullptr}}};
+  static std::array<PyMethodDef, 3> methods{
+      {{"__reduce__", pickle_by_name, METH_NOARGS, nullptr},
+       {"_call_native", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(PyVectorcall_Call)),
+        METH_VARARGS | METH_KEYWORDS, nullptr}}};
   auto slots =
-      std::to_array<PyType_Slot>({{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+      std::to_array<PyType_Slot>({{Py_tp_base, base.ptr()},
                                   {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
                                   {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
                                   {Py_tp_descr_get, reinterpret_cast<void*>(get_from_class)},
@@ -311,7 +324,7 @@ nb::object make_type() {
                                   {0, nullptr}});
   PyType_Spec spec{"roundel._core.FastPath", sizeof(FastPath), 0,
                    Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
-                       Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE,
+                       Py_TPFLAGS_DISALLOW_INSTANTIATION,
                    slots.data()};
   nb::object type = nb::steal(PyType_FromSpec(&spec));
   if (!type.is_valid()) throw nb::python_error();
@@ -320,13 +333,13 @@ nb::object make_type() {
 
 }  // namespace
 
-nb::object make_fast_path(nb::handle function, nb::handle plan) {
-  std::unique_ptr<Plan> parsed = read_plan(plan);
-  static const nb::handle type = make_type().release();
+nb::object make_fast_path(nb::handle function, nb::handle plan, nb::handle base) {
+  std::unique_ptr<Plan> parsed = plan.is_none() ? nullptr : read_plan(plan);
+  static const nb::handle type = make_type(base).release();
   PyObject* self = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0);
   if (self == nullptr) throw nb::python_error();
   FastPath& fields = fields_of(self);
-  fields.call = call_fast;
+  fields.call = parsed ? call_fast : call_function;
   fields.function = function.inc_ref().ptr();
   fields.source = plan.inc_ref().ptr();
   fields.plan = parsed.release();

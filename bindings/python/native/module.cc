@@ -10,6 +10,7 @@
 #include "operations.h"
 #include "tensors/dlpack_adapter.h"
 #include "tensors/torch_adapter.h"
+#include "tensors/torch_profiler.h"
 #include "tensors/torch_storage.h"
 
 namespace roundel::python {
@@ -34,6 +35,8 @@ nb::object submit(int collective, nb::handle inputs, nb::handle outputs, nb::han
                   bool waits, nb::handle name, int process_set, nb::handle op, double prescale,
                   double postscale, int compression, nb::handle root, nb::handle splits,
                   int on_non_finite, nb::handle residual) {
+  const ProfilerEvent event(static_cast<Collective>(collective), inputs);
+  if (outputs.is(inputs)) mark_overwritten(outputs);
   return session()->submit(
       {.collective = static_cast<Collective>(collective),
        .name = name.is_none() ? "" : argument<std::string>(name, " is not a name; give a string"),
@@ -54,7 +57,7 @@ void define_operations(nb::module_& module) {
              nb::arg("from_dlpack"), nb::arg("current_stream").none() = nb::none());
   module.def("register_torch", register_torch);
   module.def("is_storage_held", is_storage_held);
-  module.def("fast_path", make_fast_path);
+  module.def("fast_path", make_fast_path, nb::arg(), nb::arg().none(), nb::arg());
   module.def("submit", submit, nb::arg("collective"), nb::arg("inputs").none(),
              nb::arg("outputs").none(), nb::arg("result").none(), nb::arg("waits"),
              nb::arg("name").none(), nb::arg("process_set"), nb::arg("op").none() = 1,
@@ -62,7 +65,11 @@ void define_operations(nb::module_& module) {
              nb::arg("root").none() = 0, nb::arg("splits") = nb::none(),
              nb::arg("on_non_finite") = 0, nb::arg("residual") = nb::none());
   module.def(
-      "synchronize", [](std::int64_t handle) { return session()->synchronize(handle); },
+      "synchronize",
+      [](std::int64_t handle) {
+        const ProfilerEvent event;
+        return session()->synchronize(handle);
+      },
       nb::arg("handle"),
       "Wait for an asynchronous operation and return its output, or None for an unknown handle.");
   module.def(

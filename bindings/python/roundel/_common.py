@@ -11,8 +11,6 @@ from roundel._core import (
     local_rank,
     local_size,
     poll,
-    rank,
-    size,
     synchronize,
 )
 from roundel._in_place import (
@@ -34,7 +32,9 @@ from roundel._process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
+    rank,
     remove_process_set,
+    size,
 )
 from roundel._runtime.lifecycle import init, join, should_stop, shutdown
 from roundel._runtime.queries import (

@@ -108,9 +108,13 @@ def register_tensor_type(
     current_stream: Callable[[int], int] | None = None,
 ) -> None: ...
 def register_torch(
-    tensor_type: type, to_dlpack: Callable[..., Any], current_stream: Callable[..., Any], /
+    tensor_type: type,
+    unwrap: Callable[[Any], Any],
+    to_dlpack: Callable[..., Any],
+    current_stream: Callable[..., Any],
+    /,
 ) -> None: ...
-def fast_path(function: Callable[..., Any], plan: object, /) -> Callable[..., Any]: ...
+def fast_path(function: Callable[..., Any], plan: object, base: type, /) -> Any: ...
 def submit(
     collective: int,
     inputs: Any,

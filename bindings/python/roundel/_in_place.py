@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from roundel._codes import ALLREDUCE, BARRIER, BROADCAST, RECEIVE, REDUCE, Average
-from roundel._collectives.fast_path import async_form, fast_path
+from roundel._collectives.fast_path import async_form, fast_path, submit
 from roundel._collectives.framework import resolve_op
-from roundel._core import submit
 from roundel._process_sets import ProcessSet, global_process_set, id_of
 
 T = TypeVar("T")

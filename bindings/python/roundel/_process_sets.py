@@ -27,7 +27,7 @@ class ProcessSet:
         """Return the number of members, or None if the set is not registered."""
         if self.process_set_id is None:
             return None
-        _core.rank()  # Raises before init.
+        rank()  # Raises before init.
         return len(self.ranks or ())
 
     def rank(self) -> int | None:
@@ -36,7 +36,7 @@ class ProcessSet:
 
     def included(self) -> bool | None:
         """Return whether this rank is a member, or None if the set's ranks are not known yet."""
-        return None if self.ranks is None else _core.rank() in self.ranks
+        return None if self.ranks is None else rank() in self.ranks
 
     # Never copied, so that a copy of a model still sees the set being registered or removed.
     def __deepcopy__(self, _memo: Any) -> "ProcessSet":
@@ -57,6 +57,19 @@ global_process_set.process_set_id = 0
 _registered: list[ProcessSet] = []
 # The id of a set none of whose ranks exist in this generation of an elastic job.
 _EMPTY_SET_ID = -1
+# Copies of the runtime's numbers while it runs, since torch.compile can read only Python's.
+_rank: int | None = None
+_size: int | None = None
+
+
+def rank() -> int:
+    """This process's rank, from 0 to size() - 1."""
+    return _core.rank() if _rank is None else _rank
+
+
+def size() -> int:
+    """The number of ranks in the job."""
+    return _core.size() if _size is None else _size
 
 
 def _not_a_set_error(value: Any) -> ValueError:
@@ -78,10 +91,10 @@ def id_of(process_set: ProcessSet) -> int:
 def rank_and_size_in(process_set: ProcessSet) -> tuple[int, int]:
     """This rank's index in a registered set, and the set's size."""
     id_of(process_set)
-    rank, ranks = _core.rank(), process_set.ranks or []
-    if rank not in ranks:
-        raise ValueError(f"rank {rank} is not in the process set of ranks {ranks}")
-    return ranks.index(rank), len(ranks)
+    own, ranks = rank(), process_set.ranks or []
+    if own not in ranks:
+        raise ValueError(f"rank {own} is not in the process set of ranks {ranks}")
+    return ranks.index(own), len(ranks)
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -123,6 +136,14 @@ def registered() -> list[ProcessSet]:
     return _registered.copy()
 
 
+def register_global_set() -> None:
+    global _rank, _size
+    _rank, _size = _core.rank(), _core.size()
+    global_process_set.ranks = list(range(_size))
+
+
 def forget_all() -> None:
+    global _rank, _size
+    _rank = _size = None
     while _registered:
         _registered.pop().process_set_id = None

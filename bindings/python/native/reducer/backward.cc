@@ -44,7 +44,9 @@ void Gradients::planned(std::span<const int> bucket, bool is_only) {
   for (const int index : live) {
     gradients_[index].hooks.is_planned = true;
     gradients_[index].hooks.bucket.clear();
+    details_[index].bucket = planned_buckets_;
   }
+  ++planned_buckets_;
   if (live.empty() || is_only) return;
   ParameterHooks& last = gradients_[live.back()].hooks;
   last.install_post_hook(client_.attr("add_post_accumulate_hook"));

@@ -98,11 +98,15 @@ class Gradients final : public GradientStore {
   void begin_copy(bool is_source) override;
 
  private:
+  static constexpr int kNoBucket = -1;
+
   struct PassWeight {
     nb::object weight, factor, is_empty;
   };
   /// A gradient's state for sharding and for error feedback.
   struct Details {
+    /// The number of its bucket, which no other bucket of this optimizer has had.
+    int bucket = kNoBucket;
     /// For a sharded optimizer: a `Sharding`, with the fields that each step needs.
     nb::object sharding;
     Dims shard_strides;
@@ -114,6 +118,8 @@ class Gradients final : public GradientStore {
   };
 
   void check_for_new_gradient(int index, const Found& found);
+  /// Marks the start of this parameter's bucket in torch.profiler.
+  void record_bucket(int index) const;
   Buffer take_weight(bool is_local);
   nb::object take_part(Gradient& gradient, bool is_local);
   bool is_taken_twice(nb::handle part);
@@ -142,6 +148,9 @@ class Gradients final : public GradientStore {
   std::unordered_set<std::uintptr_t> taken_views_;
   /// The GPU gradients of the bucket that is being filled, for the client's check for NaNs.
   std::vector<int> unchecked_;
+  int planned_buckets_ = 0;
+  /// The reducer takes all of a bucket's gradients in a row, so a change here starts a bucket.
+  int bucket_being_taken_ = kNoBucket;
   bool is_closed_ = false;
   bool has_pending_ = false;
   bool has_parts_ = false;

@@ -6,6 +6,7 @@
 
 #include "reducer/gradients.h"
 #include "tensors/torch_adapter.h"
+#include "tensors/torch_profiler.h"
 
 namespace roundel::python {
 namespace {
@@ -120,8 +121,20 @@ GradientStore::Buffer Gradients::take_weight(bool is_local) {
   return import_buffer(batch_weight_.in_flight);
 }
 
+void Gradients::record_bucket(int index) const {
+  nb::list parameters;
+  for (std::size_t other = 0; other < details_.size(); ++other) {
+    if (details_[other].bucket == details_[index].bucket)
+      parameters.append(gradients_[other].parameter);
+  }
+  const ProfilerEvent event(options_.is_sharded ? Collective::reducescatter : Collective::allreduce,
+                            nb::tuple(parameters));
+}
+
 GradientStore::Buffer Gradients::take(int index, bool is_local) {
   if (index == kBatchWeight) return take_weight(is_local);
+  const int bucket = details_[index].bucket;
+  if (std::exchange(bucket_being_taken_, bucket) != bucket && is_profiling()) record_bucket(index);
   Gradient& gradient = gradients_[index];
   nb::object part = take_part(gradient, is_local);
   if (!part.is_valid()) {
@@ -202,6 +215,7 @@ nb::object Gradients::as_sharded(int index, nb::handle whole) {
 }
 
 void Gradients::give_back(int index, bool is_used) {
+  bucket_being_taken_ = kNoBucket;
   Gradient& gradient = index == kBatchWeight ? batch_weight_ : gradients_[index];
   nb::object result = std::exchange(gradient.in_flight, {});
   gradient.memory_in_flight = {};

@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "operations.h"
+#include "tensors/torch_profiler.h"
 #include "waiting.h"
 
 namespace roundel::python {
 
 void SetReducer::connect(int process_set) {
   const auto without_gil = [](const std::function<void()>& wait) {
+    const ProfilerEvent event;
     const Waiting waiting;
     wait();
   };

@@ -30,4 +30,11 @@ const TensorAdapter& adapter_for(nb::handle object) {
   return default_adapter;
 }
 
+void mark_overwritten(nb::handle tensors) {
+  if (!PyTuple_CheckExact(tensors.ptr())) return adapter_for(tensors).mark_overwritten(tensors);
+  for (const nb::handle tensor : nb::borrow<nb::tuple>(tensors)) {
+    adapter_for(tensor).mark_overwritten(tensor);
+  }
+}
+
 }  // namespace roundel::python

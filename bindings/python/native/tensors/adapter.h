@@ -46,6 +46,8 @@ class TensorAdapter {
   /// Describes the object's memory in `view`, which must be blank. Raises ValueError if the runtime
   /// cannot read that memory or, with `is_written`, write it.
   virtual MemoryHold import_tensor(nb::handle object, bool is_written, Tensor& view) const = 0;
+  /// Tells the framework that an in-place collective is about to overwrite the object.
+  virtual void mark_overwritten(nb::handle /*object*/) const {}
   /// Wraps dense memory, which `owner` keeps alive, in one of the framework's tensors.
   virtual nb::object export_tensor(const Tensor& tensor, std::shared_ptr<void> owner) const = 0;
   /// The CUDA stream on which the framework queues the calling thread's work.
@@ -56,5 +58,7 @@ class TensorAdapter {
 void register_adapter(nb::handle tensor_type, std::unique_ptr<TensorAdapter> adapter);
 /// The adapter of the object's type. The default imports through DLPack and exports NumPy arrays.
 const TensorAdapter& adapter_for(nb::handle object);
+/// Calls `TensorAdapter::mark_overwritten` for one tensor, or for each in a tuple.
+void mark_overwritten(nb::handle tensors);
 
 }  // namespace roundel::python

@@ -4,7 +4,9 @@
 
 #include "tensors/conversion.h"
 #include "tensors/exchange_api.h"
+#include "tensors/torch_profiler.h"
 #include "tensors/torch_storage.h"
+#include "tensors/torch_version.h"
 
 namespace roundel::python {
 namespace {
@@ -12,6 +14,8 @@ namespace {
 /// The parts of PyTorch that the adapter calls. The references are never dropped.
 struct Torch {
   nb::handle tensor_type;
+  nb::handle parameter_type;
+  nb::handle unwrap;
   nb::handle to_dlpack;
   nb::handle current_stream;
   nb::handle bool_type;
@@ -20,6 +24,20 @@ struct Torch {
   /// Null in releases that predate DLPack's exchange table.
   const ExchangeApi* exchange = nullptr;
 } torch;
+
+/// The tensor that has the object's memory. A wrapper subclass has none of its own, but DLPack
+/// would export it all the same, with its storage offset for an address.
+nb::object unwrapped(nb::handle object) {
+  const nb::handle type = object.type();
+  if (type.is(torch.tensor_type) || type.is(torch.parameter_type)) return nb::borrow(object);
+  try {
+    return torch.unwrap(object);
+  } catch (const nb::python_error& error) {
+    // The reducer catches this type, as for any other tensor that cannot be imported.
+    if (error.matches(PyExc_ValueError)) throw nb::value_error(nb::str(error.value()).c_str());
+    throw;
+  }
+}
 
 /// For releases without the exchange table. The oldest of them cannot export bools as such.
 std::shared_ptr<void> import_through_capsule(nb::handle object, Tensor& view) {
@@ -79,6 +97,13 @@ bool view_without_owner(nb::handle object, Tensor& view) {
   return true;
 }
 
+std::shared_ptr<void> view_unwrapped(nb::handle tensor, Tensor& view) {
+  std::shared_ptr<void> owner;
+  if (!view_without_owner(tensor, view)) owner = import_with_owner(tensor, view);
+  refuse_lazy_view(tensor, view);
+  return owner;
+}
+
 /// nanobind would go through `torch.from_dlpack`, whose Python takes longer than a small allgather.
 nb::object export_through_table(const Tensor& tensor, std::shared_ptr<void> owner) {
   struct Manager {
@@ -111,8 +136,15 @@ nb::object export_through_table(const Tensor& tensor, std::shared_ptr<void> owne
 class TorchAdapter final : public TensorAdapter {
  public:
   MemoryHold import_tensor(nb::handle object, bool /*is_written*/, Tensor& view) const override {
-    view_torch_tensor(object, view);
-    return hold_torch_storage(object, view.device == kCpu);
+    const nb::object tensor = unwrapped(object);
+    view_unwrapped(tensor, view);
+    return hold_torch_storage(tensor, view.device == kCpu);
+  }
+
+  void mark_overwritten(nb::handle object) const override {
+    // A wrapper and its tensor have separate counters, and autograd may have saved either.
+    if (const nb::object tensor = unwrapped(object); !tensor.is(object)) advance_version(tensor);
+    advance_version(object);
   }
 
   nb::object export_tensor(const Tensor& tensor, std::shared_ptr<void> owner) const override {
@@ -133,15 +165,20 @@ class TorchAdapter final : public TensorAdapter {
 
 }  // namespace
 
-void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle current_stream) {
+void register_torch(nb::handle tensor_type, nb::handle unwrap, nb::handle to_dlpack,
+                    nb::handle current_stream) {
   const nb::module_ package = nb::module_::import_("torch");
   torch = {tensor_type.inc_ref(),
+           nb::getattr(package.attr("nn"), "Parameter").release(),
+           unwrap.inc_ref(),
            to_dlpack.inc_ref(),
            current_stream.inc_ref(),
            nb::getattr(package, "bool").release(),
            nb::getattr(package, "uint8").release(),
            nb::getattr(tensor_type, "is_neg").release()};
   prepare_storage_holds(tensor_type);
+  prepare_version_counters();
+  prepare_profiler_events(tensor_type);
   register_adapter(tensor_type, std::make_unique<TorchAdapter>());
   const nb::object table = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
   constexpr const char* kName = "dlpack_exchange_api";
@@ -151,15 +188,13 @@ void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle cur
 }
 
 std::shared_ptr<void> view_torch_tensor(nb::handle object, Tensor& view) {
-  std::shared_ptr<void> owner;
-  if (!view_without_owner(object, view)) owner = import_with_owner(object, view);
-  refuse_lazy_view(object, view);
-  return owner;
+  return view_unwrapped(unwrapped(object), view);
 }
 
 std::shared_ptr<void> share_torch_tensor(nb::handle object, Tensor& view) {
-  std::shared_ptr<void> owner = import_with_owner(object, view);
-  refuse_lazy_view(object, view);
+  const nb::object tensor = unwrapped(object);
+  std::shared_ptr<void> owner = import_with_owner(tensor, view);
+  refuse_lazy_view(tensor, view);
   return owner;
 }
 

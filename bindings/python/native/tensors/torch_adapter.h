@@ -5,8 +5,11 @@
 
 namespace roundel::python {
 
-/// Registers the adapter. The two functions serve releases that lack DLPack's exchange table.
-void register_torch(nb::handle tensor_type, nb::handle to_dlpack, nb::handle current_stream);
+/// Registers the adapter. `unwrap` takes an instance of a subclass, and returns the tensor that has
+/// its memory or raises ValueError. The other two functions serve releases that lack DLPack's
+/// exchange table.
+void register_torch(nb::handle tensor_type, nb::handle unwrap, nb::handle to_dlpack,
+                    nb::handle current_stream);
 
 /// Describes the tensor's memory in a blank `view`, and returns a reference to the tensor that any
 /// thread may drop without the GIL.

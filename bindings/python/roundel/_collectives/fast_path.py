@@ -9,6 +9,7 @@ keyword `_waits`, which is hidden from its signature, and which `async_form` set
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
@@ -44,6 +45,36 @@ class _Plan(NamedTuple):
     autograd: Autograd | None
 
 
+class _Traceable:
+    """The base class of the native callables.
+
+    Python calls those directly. Only torch.compile, which cannot look into C++, uses `__call__`.
+    """
+
+    __slots__ = ()
+    _traced: Callable[..., Any] | None = None
+    _call_native: Callable[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._traced is None:
+            return self._call_native(*args, **kwargs)
+        return self._traced(*args, **kwargs)
+
+
+def trace_as(native: Any, function: Callable[..., Any]) -> None:
+    """Have torch.compile trace `function` in place of a native callable."""
+    native._traced = function
+
+
+def _make_traceable(function: F) -> F:
+    return cast(F, _core.fast_path(function, None, _Traceable))
+
+
+# The collectives' definitions call these, so that torch.compile can trace them to the end.
+submit = _make_traceable(_core.submit)
+warn = _make_traceable(warnings.warn)
+
+
 def fast_path(
     collective: int, autograd: Autograd | None = None, returns_list: bool = False
 ) -> Callable[[F], F]:
@@ -62,7 +93,8 @@ def fast_path(
         plan = _Plan(
             collective, list(public), waits, global_process_set, adopter, returns_list, autograd
         )
-        native: Any = functools.update_wrapper(_core.fast_path(function, plan), function)
+        native = _core.fast_path(function, plan, _Traceable)
+        functools.update_wrapper(native, function)
         native._collective = collective
         return native
 

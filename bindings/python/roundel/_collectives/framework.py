@@ -1,16 +1,14 @@
 """The general path of the out-of-place collectives, and what it needs from each framework."""
 
 import operator
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from roundel import _codes as codes
-from roundel import _core
 from roundel._codes import UNCOMPRESSED, Average, Sum
-from roundel._core import submit
-from roundel._process_sets import ProcessSet, id_of, rank_and_size_in
+from roundel._collectives.fast_path import submit, warn
+from roundel._process_sets import ProcessSet, id_of, rank, rank_and_size_in
 
 T = TypeVar("T")
 # For each input: the output that the runtime allocated, and the rows received from each member.
@@ -29,7 +27,7 @@ def resolve_op(average: bool | None, op: int | None) -> int:
         )
     if op is not None:
         raise ValueError("give either op or average, not both")
-    warnings.warn("average is deprecated; pass op instead", DeprecationWarning, stacklevel=3)
+    warn("average is deprecated; pass op instead", DeprecationWarning, stacklevel=3)
     return Average if average else Sum
 
 
@@ -98,19 +96,19 @@ class Framework(ABC, Generic[T]):
             else self.empty_like,
             inputs,
         )
-        result = None if collective == codes.REDUCE and root != _core.rank() else outputs
+        result = None if collective == codes.REDUCE and root != rank() else outputs
         options = name, id_of(process_set), op, prescale, postscale, compression, root
         return submit(collective, inputs, outputs, result, waits, *options)
 
     def share_allocator(self, process_set: ProcessSet) -> Callable[[Any], T]:
         """Return a function that allocates the output of a reducescatter for a given input."""
-        rank, size = rank_and_size_in(process_set)
+        member, members = rank_and_size_in(process_set)
 
         def allocate(tensor: Any) -> T:
             if not (shape := [*tensor.shape]):
                 return self.empty_like(tensor)  # The runtime reports the error for a scalar.
-            rows, remainder = divmod(shape[0], size)
-            shape[0] = rows + (rank < remainder)
+            rows, remainder = divmod(shape[0], members)
+            shape[0] = rows + (member < remainder)
             return self.empty(tensor, shape)
 
         return allocate

@@ -18,9 +18,8 @@ from roundel._codes import (
     SEND,
     Average,
 )
-from roundel._collectives.fast_path import async_form, fast_path
+from roundel._collectives.fast_path import async_form, fast_path, submit
 from roundel._collectives.framework import Framework, resolve_op
-from roundel._core import submit
 from roundel._process_sets import ProcessSet, global_process_set
 
 T = TypeVar("T")

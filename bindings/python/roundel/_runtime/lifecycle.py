@@ -83,7 +83,7 @@ def _try_start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) 
         atexit.register(_delay_exit_after_lost_peer)
         exceptions.report_uncaught()
     atexit.register(_shut_down_at_exit)
-    global_process_set.ranks = list(range(_core.size()))
+    _process_sets.register_global_set()
     global_process_set.mpi_comm = comm if hasattr(comm, "Get_group") else None
     try:
         _register(sets)

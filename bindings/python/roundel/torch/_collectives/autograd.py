@@ -1,7 +1,7 @@
 """The blocking, out-of-place collectives, which are differentiable.
 
 The gradients are the same as in Horovod, except for Min, Max and Product, which get their true
-derivatives.
+derivatives. Under torch.compile, the rules in operators.py compute them instead.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from roundel import _codes as codes
 from roundel import _core
@@ -17,7 +16,8 @@ from roundel._codes import Average, Max, Min, Product, Sum
 from roundel._collectives.fast_path import Autograd, fast_path
 from roundel._collectives.framework import resolve_op, split_list
 from roundel._process_sets import ProcessSet, global_process_set, rank_and_size_in
-from roundel.torch._collectives.nonlinear_gradients import input_gradients
+from roundel.torch._collectives import tracing
+from roundel.torch._collectives.nonlinear_gradients import input_gradients, pad_share
 from roundel.torch._collectives.tensors import collectives
 from roundel.torch.compression import Compression, _check_compressor, _native_code
 
@@ -74,9 +74,9 @@ def _reduce(
     """Run a differentiable allreduce or reducescatter."""
     code = _native_code(compression, *tensors)
     is_linear = type(op) is not int or op not in (Min, Max, Product)
+    options = op, prescale, postscale, code or codes.UNCOMPRESSED
 
     def forward(inputs: Tensors) -> Any:
-        options = op, prescale, postscale, code or codes.UNCOMPRESSED
         return collectives.elementwise(collective, inputs, True, name, process_set, *options)
 
     def backward(gradients: Tensors, *inputs: Tensor) -> Sequence[Tensor | None]:
@@ -89,29 +89,27 @@ def _reduce(
 
         if not is_linear:
             if collective == codes.REDUCESCATTER:
-                pairs = zip(gradients, inputs, strict=True)
-                gradients = tuple(_pad_shard(g, len(whole), process_set) for g, whole in pairs)
+                pairs, place = zip(gradients, inputs, strict=True), rank_and_size_in(process_set)
+                gradients = tuple(pad_share(g, len(whole), *place) for g, whole in pairs)
             return input_gradients(reduce, inputs, gradients, op, prescale, postscale)
         if collective == codes.ALLREDUCE:
             return reduce(gradients, op, prescale, postscale)
         scale = prescale * postscale * (rank_and_size_in(process_set)[1] if op == Sum else 1)
         return grouped_allgather([g * scale for g in gradients], label, process_set)
 
+    def run(inputs: Tensors) -> list[Tensor]:
+        if tracing.can_trace(inputs, name, op, factors=(prescale, postscale)):
+            return tracing.reduce(collective, inputs, name, process_set, *options)
+        return list(_apply(forward, backward, inputs, not is_linear))
+
     if code is not None:
-        return list(_apply(forward, backward, tensors, not is_linear))
+        return run(tensors)
     _check_compressor(compression)
     compressed = [compression.compress(tensor) for tensor in tensors]
-    outputs = _apply(forward, backward, tuple(tensor for tensor, _ in compressed), not is_linear)
+    outputs = run(tuple(tensor for tensor, _ in compressed))
     return [
         compression.decompress(out, ctx) for out, (_, ctx) in zip(outputs, compressed, strict=True)
     ]
-
-
-def _pad_shard(shard: Tensor, rows: int, process_set: ProcessSet) -> Tensor:
-    """Pad this rank's output of a reducescatter with zeros for the other ranks' rows."""
-    rank, size = rank_and_size_in(process_set)
-    before = rank * (rows // size) + min(rank, rows % size)
-    return functional.pad(shard, (*[0, 0] * (shard.dim() - 1), before, rows - before - len(shard)))
 
 
 @fast_path(codes.ALLREDUCE, _AUTOGRAD, returns_list=True)
@@ -191,6 +189,9 @@ def grouped_allgather(
     tensors: Iterable[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensors:
     """Run `allgather` on several tensors as one operation. It is differentiable."""
+    tensors = tuple(tensors)
+    if tracing.can_trace(tensors, name):
+        return tuple(tracing.allgather(tensors, name, process_set))
     own_rows: list[tuple[slice, torch.Size]] = []
 
     def forward(inputs: Tensors) -> Tensors:
@@ -208,7 +209,7 @@ def grouped_allgather(
             mean[rows].reshape(shape) for mean, (rows, shape) in zip(means, own_rows, strict=True)
         ]
 
-    return tuple(_apply(forward, backward, tuple(tensors)))
+    return tuple(_apply(forward, backward, tensors))
 
 
 @fast_path(codes.ALLGATHER, _AUTOGRAD)
@@ -230,6 +231,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Return a copy of the root's tensor. It is differentiable."""
+    if tracing.can_trace((tensor,), name, root=root_rank):
+        return tracing.broadcast(tensor, root_rank, name, process_set)
 
     def forward(inputs: Tensors) -> Tensors:
         return (collectives.broadcast(inputs[0], root_rank, name, process_set),)
@@ -253,6 +256,8 @@ def alltoall(
     Without `splits`, the rows are divided evenly. With them, the result is a pair: the rows, and
     how many came from each rank. It is differentiable.
     """
+    if tracing.can_trace((tensor,), name):
+        return tracing.alltoall(tensor, splits, name, process_set)
     if isinstance(tensor, Tensor) and not _needs_gradient(tensor):
         return collectives.alltoall(tensor, splits, name, process_set)
     sent = split_list(splits)
@@ -278,3 +283,15 @@ def alltoall(
 
     output = _apply(forward, backward, (tensor,))[0]
     return output if splits is None else (output, received[0])
+
+
+tracing.install(
+    allreduce,
+    reducescatter,
+    allgather,
+    broadcast,
+    alltoall,
+    grouped_allreduce,
+    grouped_reducescatter,
+    grouped_allgather,
+)

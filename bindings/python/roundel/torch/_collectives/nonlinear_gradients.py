@@ -6,9 +6,11 @@ compressed or overwritten.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from roundel._codes import Max, Min, Product, Sum
 
@@ -37,6 +39,13 @@ def input_gradients(
     for index, total, slope in zip(chosen, totals, slopes, strict=True):
         results[index] = (total * slope * (prescale * postscale)).to(inputs[index].dtype)
     return results
+
+
+def pad_share(share: Tensor, rows: int, member: int, members: int) -> Tensor:
+    """Pad this rank's output of a reducescatter with zeros for the other ranks' rows."""
+    before: Any = member * (rows // members) + torch.sym_min(member, rows % members)
+    after = rows - before - share.shape[0]
+    return functional.pad(share, (*[0, 0] * (share.dim() - 1), before, after))
 
 
 def _widen(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from roundel import _core
 from roundel._collectives.out_of_place import Collectives
+from roundel.torch._collectives.subclasses import unwrap
 
 
 class _Torch(Collectives[Tensor]):
@@ -18,7 +19,7 @@ class _Torch(Collectives[Tensor]):
     def readable(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise ValueError(f"expected a torch.Tensor, not {type(tensor).__name__}")
-        return tensor.resolve_conj().resolve_neg()
+        return unwrap(tensor).resolve_conj().resolve_neg()
 
     def empty(self, like: Tensor, shape: list[int]) -> Tensor:
         return like.new_empty(*shape)  # PyTorch parses integers much faster than a sequence.
@@ -53,6 +54,6 @@ def _unless_in_flight(share: Any) -> Any:
     return checked
 
 
-_core.register_torch(Tensor, to_dlpack, torch.cuda.current_stream)
+_core.register_torch(Tensor, unwrap, to_dlpack, torch.cuda.current_stream)
 refuse_sharing_in_flight()
 collectives = _Torch()

@@ -92,7 +92,8 @@ def broadcast_tensors(
             # Broadcast the full tensor, since it need not be an expanded view on the other ranks.
             buffer = own.contiguous()
             copies.append((name, own, buffer))
-        handles.append(broadcast_async_(buffer, root_rank, name, process_set))
+        # Through `.data`, so that a backward pass that has saved the tensor can still run.
+        handles.append(broadcast_async_(buffer.data, root_rank, name, process_set))
     problem = None
     for handle in handles:
         try:
