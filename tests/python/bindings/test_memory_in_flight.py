@@ -60,7 +60,8 @@ def test_a_tensor_can_be_resized_once_its_last_operation_has_completed():
 
     borrowed = torch.from_numpy(np.ones(4))
     hvd.allreduce_(borrowed)
-    assert not borrowed.untyped_storage().resizable()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        borrowed.untyped_storage().resize_(1000)
 
 
 @on_ranks(2, transports=("shm",))
