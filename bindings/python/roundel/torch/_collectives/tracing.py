@@ -20,6 +20,7 @@ from roundel.torch._collectives import operators
 from roundel.torch._collectives.operators import Request
 from roundel.torch._collectives.subclasses import has_own_dispatch, is_functional_result
 from roundel.torch._collectives.tensors import collectives
+from roundel.torch._uncompiled import uncompiled
 
 _TRACED_ELSEWHERE = codes.ALLGATHER, codes.ALLTOALL, codes.REDUCESCATTER, codes.SCATTER
 
@@ -159,13 +160,15 @@ def _submit(
 
 def install(*differentiable: Any) -> None:
     """Make the blocking collectives traceable, if this release of PyTorch can keep their order."""
+    kind: Any = type(collectives)
     if not operators.ARE_AVAILABLE:
+        # The graph breaks here anyway, and PyTorch 2.1 raises an error if it traces this method.
+        kind.elementwise = uncompiled(kind.elementwise)
         return
     fast_path.trace_as(fast_path.submit, _submit)
     fast_path.trace_as(fast_path.warn, lambda *_args, **_kwargs: None)  # A graph cannot warn.
     in_place = _in_place.allreduce_, _in_place.broadcast_, _in_place.reduce_
     grouped = _in_place.grouped_allreduce_, _in_place.grouped_broadcast_
-    kind: Any = type(collectives)
     fast_path.trace_as(kind.scatter, _scatter)
     for function in *differentiable, *in_place, *grouped, kind.reduce, kind.gather:
         fast_path.trace_as(function, inspect.unwrap(function))
