@@ -129,6 +129,52 @@ def test_comm_hooks_that_chain_or_wait(hook, is_static):
     assert_trains_as_on_gloo(train)
 
 
+@with_gloo(2)
+def test_powersgd_with_several_buckets_is_exact_for_gradients_of_low_rank():
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+    def train(rows, wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4))).double()
+        inputs, runner, optimizer = torch.randn(5, 2, 32).double(), wrap(model), sgd(model)
+        for batch in inputs:
+            optimizer.zero_grad()
+            runner(batch[rows]).tanh().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    def compressed(model):
+        replica = DistributedDataParallel(model, bucket_cap_mb=0.005)
+        state = power.PowerSGDState(None, 2, 2, use_error_feedback=False, warm_start=False)
+        replica.register_comm_hook(state, power.powerSGD_hook)
+        return replica
+
+    with default_group():
+        distributed = train(slice(dist.get_rank(), None, 2), compressed)
+    torch.testing.assert_close(distributed, train(slice(None), lambda model: model))
+
+
+@pytest.mark.parametrize("is_fp16", [False, True])
+@with_gloo(2)
+def test_backward_goes_on_while_a_default_hooks_bucket_is_in_flight(is_fp16):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    with default_group():
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+        replica = DistributedDataParallel(model, bucket_cap_mb=0.001)
+        if is_fp16:
+            replica.register_comm_hook(None, fp16_compress_hook)
+        for _ in range(2):
+            replica(torch.ones(64)).sum().backward()
+        loss = replica(torch.ones(64)).sum()
+        # Rank 1 starts its pass only when rank 0 has got beyond its first bucket.
+        if dist.get_rank() == 0:
+            model[0].weight.register_hook(lambda _: dist.send(torch.ones(1), 1))
+        else:
+            dist.recv(torch.ones(1), 0)
+        loss.backward()
+
+
 @pytest.mark.slow
 @with_gloo(2)
 def test_compiled_ddp():

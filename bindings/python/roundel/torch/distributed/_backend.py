@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Backend
 
-from roundel import _codes as codes
 from roundel.torch._uncompiled import uncompiled
 from roundel.torch.distributed import _calls as calls
 from roundel.torch.distributed._calls import Call
@@ -220,8 +219,7 @@ class CollectiveBackend(_Base):  # type: ignore[misc]
         return [each for each in unfinished() if each.process_set == self._process_set]
 
     def _pending_collectives(self) -> list[Operation]:
-        pairwise = (codes.SEND, codes.RECEIVE)
-        return [each for each in self._pending() if each.collective not in pairwise]
+        return [each for each in self._pending() if not each.is_pairwise]
 
     def _get_sequence_number_for_group(self) -> int:
         return self._sequence_number

@@ -163,6 +163,11 @@ def _sparse_allreduce(tensor: Tensor, op: Any) -> Call:
 def allreduce(tensor: Tensor, op: Any) -> Call:
     if tensor.is_sparse:
         return _sparse_allreduce(tensor, op)
+    # The usual case first, since for a small tensor these calls cost more than the reduction.
+    code = _REDUCE_OPS.get(op.op)
+    if code is not None and tensor.element_size() > 1 and tensor.is_contiguous():
+        flat = _flat(tensor)
+        return Call(codes.ALLREDUCE, flat, flat, None, code)
     if op.op in _BITWISE:
         return _reduce_locally(tensor, op, lambda total: tensor.copy_(total.view_as(tensor)))
     return Call(codes.ALLREDUCE, *_in_place(tensor), *_reduce_op(op))

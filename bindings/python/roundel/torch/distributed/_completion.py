@@ -1,24 +1,15 @@
-"""Completes futures, which PyTorch waits for without calling Roundel.
-
-A future's callbacks may submit collectives, as PowerSGD's do, and those match by their order. So
-inside `backward()`, where autograd submits too, futures complete at a point that is the same on all
-ranks: when the pass ends, or when the program waits for a future. The collectives themselves still
-overlap with the pass. Outside `backward()`, a thread completes each future as soon as it can.
-"""
+"""Completes futures, which PyTorch waits for without calling Roundel."""
 
 import atexit
-import collections
-import contextlib
-import functools
 import os
 import select
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
+from roundel.torch.distributed._comm_hooks import Caller, find_caller
 from roundel.torch.distributed._operations import Operation
 
 _THREAD_NAME = "roundel-futures"
@@ -56,6 +47,10 @@ class Promise:
                 _this_thread.is_in_callback = was_in_callback
         return outcome
 
+    def fulfill_or_raise(self) -> None:
+        if (error := self.fulfill()) is not None:
+            raise error
+
     def fulfill_if_ready(self) -> bool:
         if time.monotonic() > self._deadline:
             for operation in self.operations:
@@ -66,10 +61,7 @@ class Promise:
 
 
 class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.is_in_callback = False
-        # The promises that this thread has made in a backward pass, oldest first.
-        self.deferred: collections.deque[Promise] = collections.deque()
+    is_in_callback = False
 
 
 _this_thread = _ThisThread()
@@ -133,52 +125,19 @@ def unwatch(promise: Promise) -> None:
 
 def schedule_future(promise: Promise) -> None:
     """Decide when and on which thread a future completes, and so its callbacks run."""
+    caller = find_caller()
     if _this_thread.is_in_callback:
         # The callback may wait for this future too, on the only thread that could complete it.
         promise.fulfill()
-    elif torch._C._current_autograd_node() is not None:
-        _defer(promise)
+    elif caller is Caller.CUSTOM_HOOK and not any(each.is_pairwise for each in promise.operations):
+        # Under NCCL a future is complete at once, and hooks rely on that. PowerSGD's callbacks
+        # submit collectives, which must not race with the next bucket's, and share their state.
+        promise.fulfill()
+    elif caller is Caller.DEFAULT_HOOK:
+        # This runs just before DDP waits for its buckets. The caller then waits inside Roundel,
+        # which saves a wake-up and lets a deadlock be diagnosed.
+        torch.autograd.Variable._execution_engine.queue_callback(promise.fulfill_or_raise)
     elif all(operation.is_completed() for operation in promise.operations):
         promise.fulfill()
     else:
         watch(promise)
-
-
-def _defer(promise: Promise) -> None:
-    _fulfill_deferred_in_waits()
-    deferred = _this_thread.deferred
-    deferred.append(promise)
-
-    def at_end_of_pass() -> None:
-        if (error := _fulfill_all(deferred)) is not None:
-            raise error
-
-    # This runs before DDP waits for its buckets. The caller then waits inside Roundel, which saves
-    # a wake-up and lets a deadlock be diagnosed.
-    torch.autograd.Variable._execution_engine.queue_callback(at_end_of_pass)
-
-
-def _fulfill_all(deferred: collections.deque[Promise]) -> Exception | None:
-    first_error = None
-    with contextlib.suppress(IndexError):
-        while True:
-            error = deferred.popleft().fulfill()
-            first_error = first_error or error
-    return first_error
-
-
-@functools.cache
-def _fulfill_deferred_in_waits() -> None:
-    """A hook that waited for a deferred future would hang, and a future has no way to say so."""
-
-    def after_deferred(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def call(future: Any) -> Any:
-            if _this_thread.deferred and not _this_thread.is_in_callback:
-                _fulfill_all(_this_thread.deferred)
-            return method(future)
-
-        return call
-
-    future_type: Any = torch._C.Future
-    future_type.wait = after_deferred(future_type.wait)
-    future_type.done = after_deferred(future_type.done)

@@ -123,7 +123,7 @@ def create_group(options: Any, backend_options: Any) -> RoundelBackend:
     if getattr(options, "enable_reconfigure", False):
         raise ValueError("Roundel does not support enable_reconfigure; use shrink_group")
     track_ddp_modules()
-    replace_built_in_fp16_hook()
+    replace_built_in_fp16_hook(RoundelBackend)
     rank, size, ranks = options.group_rank, options.group_size, options.global_ranks_in_group
     store, timeout, name = options.store, options.timeout, options.group_id
     if not ranks:

@@ -65,6 +65,10 @@ class Operation:
     def _submit(self, call: Call) -> None:
         self._handle = submit_within(0.0, self.completion, self.process_set, *call, self._label)
 
+    @property
+    def is_pairwise(self) -> bool:
+        return self.collective in (codes.SEND, codes.RECEIVE)
+
     def describe(self) -> str:
         return _describe(self.collective, self._root, self._label)
 
