@@ -30,6 +30,7 @@ nav:
   - Frameworks:
       - docs/guides/collectives.md
       - docs/guides/torch-distributed.md
+      - docs/guides/recipes.md
   - Running jobs:
       - docs/guides/launching.md
       - docs/guides/clusters.md

@@ -73,6 +73,7 @@ struct Settings {
   std::string timeline;
   std::int64_t timeline_mark_cycles{};
   std::int64_t timeline_bytes{};
+  std::int64_t serve_torch_distributed{};
   std::string host_id;
   std::int64_t rank{};
   std::int64_t size{};

@@ -132,6 +132,10 @@ std::vector<Setting> settings_table(const SettingChoices& choices) {
        Scope::rank, "Whether the timeline marks the start of each negotiation round."},
       {"ROUNDEL_TIMELINE_BYTES", "256M", bytes(&Settings::timeline_bytes, 1024), Scope::rank,
        "The maximum size of a timeline file."},
+      {"ROUNDEL_SERVE_TORCH_DISTRIBUTED", "0", integer(&Settings::serve_torch_distributed, 0, 1),
+       Scope::rank,
+       "Whether Roundel serves the groups for which a program asks torch.distributed for gloo, "
+       "nccl or the default backend. It must be set before Python starts."},
       {"ROUNDEL_HOST_ID", "", text(&Settings::host_id, kWord), Scope::rank,
        "Ranks with different values are treated as different hosts. Use it to simulate several "
        "hosts on one machine."},

@@ -18,6 +18,10 @@ BIND_CHOICES = ("cores", "none")
 SHARED_FLAGS = ("--cache-capacity", "--start-timeout", "--log-level")
 # This setting gets no flag of its own, since horovodrun has one of that name without a value.
 SWITCHED_SETTING = "ROUNDEL_TIMELINE_MARK_CYCLES"
+# Its flag takes no value.
+SERVE_SETTING = "ROUNDEL_SERVE_TORCH_DISTRIBUTED"
+# The flags of the job that horovodrun lacks.
+OWN_FLAGS = {"--no-mpi", "--no-kill", "--serve-torch-distributed"}
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +41,7 @@ def define(parser: argparse.ArgumentParser) -> None:
     arguments.fold_help(parser, [settings, horovod, elastic])
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     horovods = {flag for group in (main, horovod, elastic) for flag in arguments.flags_of(group)}
-    shortenable = sorted({*horovods, *SHARED_FLAGS} - {"--no-mpi"})
+    shortenable = sorted({*horovods, *SHARED_FLAGS} - OWN_FLAGS)
     parser.set_defaults(shortenable=shortenable, is_for_torch=True)
 
 
@@ -46,7 +50,7 @@ def define_placement(parser: argparse.ArgumentParser, needs_size: bool = True) -
     _define_hosts(parser, needs_size)
     _define_settings(parser)
     parser.set_defaults(output_filename=None, prefix_output_with_timestamp=False, verbose=False)
-    parser.set_defaults(mpi_args=None, tcp=False, is_for_torch=True)
+    parser.set_defaults(mpi_args=None, tcp=False, no_kill=False, is_for_torch=True)
 
 
 def mark_program(words: Sequence[str]) -> list[str]:
@@ -105,6 +109,18 @@ def _define_hosts(group: arguments.Flags, needs_size: bool) -> None:
 
 def _define_extras(group: arguments.Flags) -> None:
     group.add_argument(
+        "--serve-torch-distributed",
+        dest=SERVE_SETTING,
+        action="store_const",
+        const="1",
+        help="use Roundel where the program asks for gloo, nccl or the default backend",
+    )
+    group.add_argument(
+        "--no-kill",
+        action="store_true",
+        help="leave the other ranks running when a rank or host fails; implies --no-mpi",
+    )
+    group.add_argument(
         "--mpi-args",
         action="extend",
         type=arguments.checked(shlex.split),
@@ -141,7 +157,7 @@ def _define_settings(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
                 group.add_argument(
                     *spellings, dest=name, action="store_const", const=choice, help=text
                 )
-        elif name not in (*IDENTITY_VARIABLES, SWITCHED_SETTING):
+        elif name not in (*IDENTITY_VARIABLES, SWITCHED_SETTING, SERVE_SETTING):
             default = setting.default_value or "none"
             text = f"{setting.help} It is {setting.accepts} (default: {default})."
             group.add_argument(flag, dest=name, metavar="VALUE", help=text.replace("%", "%%"))

@@ -13,6 +13,7 @@ from roundel_launcher.common import environment, hosts
 from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.text import log
 from roundel_launcher.driver.driver import Driver
+from roundel_launcher.driver.no_kill import NoKillDriver
 from roundel_launcher.driver.output import Printer
 from roundel_launcher.driver.spec import ElasticSpec, JobSpec
 from roundel_launcher.network import libraries
@@ -47,6 +48,10 @@ def launch(
     is_mpi_required = variables.get("HOROVOD_CONTROLLER") == "mpi"
     if elastic and is_mpi_required:
         raise LaunchError("an elastic job cannot use --mpi, since mpirun ends at the first death")
+    if options.no_kill and is_mpi_required:
+        raise LaunchError("--no-kill cannot go with --mpi, since mpirun ends at the first death")
+    if options.no_kill and elastic:
+        raise LaunchError("--no-kill is for fixed jobs; an elastic job goes on without it")
     size, slots = _size_and_slots(options, elastic)
     ranks = hosts.place(size, slots) if slots else {}
     # Elastic workers need an agent that outlives the launcher, to have them write their commit.
@@ -75,12 +80,21 @@ def launch(
 
     if in_process:  # This host may be listed under several names.
         slots = {next(iter(ranks)): size}
-    job = JobSpec(command, size, slots, backend_options, mpi, elastic, options.is_for_torch)
+    job = JobSpec(
+        command,
+        size,
+        slots,
+        backend_options,
+        mpi,
+        elastic,
+        options.is_for_torch,
+        environment.serves_torch_distributed(),
+    )
     if elastic:
         from roundel_launcher.driver.elastic.driver import ElasticDriver  # Others start sooner.
 
         return ElasticDriver(job, printer).run()
-    return Driver(job, printer).run()
+    return (NoKillDriver if options.no_kill else Driver)(job, printer).run()
 
 
 def _size_and_slots(
@@ -97,7 +111,8 @@ def _size_and_slots(
 
 def _find_mpi(options: argparse.Namespace, is_required: bool) -> mpirun.Mpi | None:
     controller = os.environ.pop("HOROVOD_CONTROLLER", "").strip().lower()
-    mpi = None if options.no_mpi or controller == "gloo" else mpirun.find(options.mpi_args or ())
+    is_unwanted = options.no_mpi or options.no_kill or controller == "gloo"
+    mpi = None if is_unwanted else mpirun.find(options.mpi_args or ())
     if mpi is None and is_required:
         raise LaunchError(
             "MPI was asked for, but the path has no mpirun that Roundel has a module for (see "

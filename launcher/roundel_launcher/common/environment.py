@@ -13,7 +13,7 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 IDENTITY_VARIABLES = (
     *("ROUNDEL_RANK", "ROUNDEL_SIZE", "ROUNDEL_RENDEZVOUS"),
     *("ROUNDEL_SECRET", "ROUNDEL_SECRET_FILE", "ROUNDEL_LAUNCHER"),
-    *("ROUNDEL_ELASTIC", "ROUNDEL_SLOT", "ROUNDEL_JOB"),
+    *("ROUNDEL_ELASTIC", "ROUNDEL_SLOT", "ROUNDEL_JOB", "_ROUNDEL_RANK_PID"),
 )
 HOROVOD_RANK_VARIABLES = """
     HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE HOROVOD_CROSS_RANK
@@ -75,6 +75,11 @@ def undo_locale_coercion() -> None:
 def logs_info() -> bool:
     (level,) = (s.value for s in _core.settings() if s.name == "ROUNDEL_LOG_LEVEL")
     return level.lower() in ("trace", "debug", "info")
+
+
+def serves_torch_distributed() -> bool:
+    (value,) = (s.value for s in _core.settings() if s.name == "ROUNDEL_SERVE_TORCH_DISTRIBUTED")
+    return bool(int(value))
 
 
 def forwarded() -> dict[str, str]:

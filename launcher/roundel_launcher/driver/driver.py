@@ -1,7 +1,7 @@
 """Runs a job, and decides when and how it ends.
 
-By itself it runs one generation of ranks, which the first failure ends. `ElasticDriver` adds
-further generations.
+By itself it runs one generation of ranks, which the first failure ends. `NoKillDriver` lets the
+other ranks go on, and `ElasticDriver` adds further generations.
 
 Under MPI, mpirun starts a *stub* in place of each rank, and sees a rank's exit only once the driver
 *releases* its stub. `agent/stub_server.py` says why.
@@ -170,14 +170,21 @@ class Driver:
 
     def _on_exit(self, rank: RankResult) -> None:
         self._announce_exit(rank)
+        self._announce_absence(rank, rank.exit_text())
+        if rank.code != 0:
+            self._on_rank_failure(rank)
+        elif self._phase is Phase.RUNNING:
+            self._schedule(lambda: self._release_stub(rank), SIGTERM_DELAY)
+
+    def _on_rank_failure(self, rank: RankResult) -> None:
+        self._fail()
+
+    def _announce_absence(self, rank: RankResult, reason: str) -> None:
+        """Ranks that wait for it in `init`, now or later, get an error."""
         if not self._has_a_rank_ended:
             self._has_a_rank_ended = True
             header = f"absent {len(self._result.ranks)} {rank.rank}"
-            self._pool.broadcast(m.Notify(header, f"{rank} {rank.exit_text()}"))
-        if rank.code != 0:
-            self._fail()
-        elif self._phase is Phase.RUNNING:
-            self._schedule(lambda: self._release_stub(rank), SIGTERM_DELAY)
+            self._pool.broadcast(m.Notify(header, f"{rank} {reason}"))
 
     def _announce_exit(self, rank: RankResult) -> None:
         if rank.code and rank.runtime_rank is not None:
@@ -289,7 +296,7 @@ class Driver:
     def _finish(self) -> None:
         if self._phase is Phase.FINISHING:
             return
-        is_success = self._phase is Phase.RUNNING and not self._result.running()
+        is_success = self._has_succeeded()
         self._enter(Phase.FINISHING)
         self._is_mpirun_muted = not self._has_mpi_quit
         if not is_success:
@@ -299,6 +306,9 @@ class Driver:
         self._pool.broadcast(m.Finish(timeout, wants_dumps=not is_success))
         if self._is_interrupted:  # Otherwise output is awaited for as long as it flows.
             self._schedule(self._abandon, 2 * FINISH_TIMEOUT)
+
+    def _has_succeeded(self) -> bool:
+        return self._phase is Phase.RUNNING and not self._result.running()
 
     def _abandon(self) -> None:
         """Stop waiting for the hosts that have not sent `Done`."""
@@ -342,6 +352,9 @@ class Driver:
         if has_dumps and not self._pool.dump_problem:
             self._result.notes.clear()  # They name each host's dump folder, and this one has all.
         status, lines = self._summarize()
+        has_no_runtime = all(rank.runtime_rank is None for rank in self._result.ranks.values())
+        if self._job.serves_torch_distributed and has_no_runtime and not status:
+            lines.append("warning: --serve-torch-distributed had no effect: no rank used Roundel")
         if isinstance(error, BrokenPipeError):
             status = status or 128 + signal.SIGPIPE
         else:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from roundel_launcher.agent import messages as m
@@ -103,7 +103,7 @@ class RunResult:
                 rank.error = RankError(event.text.strip(), now)
                 if isinstance(event, m.PeerLost):
                     rank.error.is_peer_loss, rank.error.kind = True, event.kind
-                    rank.error.culprit = self._find(event.culprit, event.culprit_pid)
+                    rank.error.culprit = self.find(event.culprit, event.culprit_pid)
             case m.Stopped() if not rank.was_signalled:
                 rank.is_stopped = event.is_stopped
             case m.Exited():
@@ -117,6 +117,17 @@ class RunResult:
         """MPI is ending a job in which nothing has failed. It gives no reason, so infer one."""
         recent = (rank for rank in self.ranks.values() if now - rank.released_at < MPI_QUIT_SECONDS)
         self.missing_init = next((rank for rank in recent if rank.runtime_rank is None), None)
+
+    def leave_out(self, lost: Container[RankResult]) -> None:
+        """Forget ranks that the job has done without, and the failures that concern only them."""
+        self.ranks = {worker: rank for worker, rank in self.ranks.items() if rank not in lost}
+        for rank in self.ranks.values():
+            if rank.error and rank.error.culprit in lost:
+                rank.error = None
+        needed = {rank.host for rank in self.ranks.values() if not rank.has_ended}
+        self.node_failures = [
+            each for each in self.node_failures if each.host in needed or not each.is_host_lost
+        ]
 
     def running(self) -> list[RankResult]:
         """Includes those that have yet to start, but not those on a lost host."""
@@ -179,7 +190,7 @@ class RunResult:
         ]
         return shell_status(min(failures)[-1]) if failures else int(cause is not None)
 
-    def _find(self, runtime_rank: int, pid: int) -> RankResult | None:
+    def find(self, runtime_rank: int, pid: int) -> RankResult | None:
         """Each sub-communicator has a rank of that number, so the pid decides."""
         candidates = [rank for rank in self.ranks.values() if rank.runtime_rank == runtime_rank]
         exact = [rank for rank in candidates if rank.pid == pid]

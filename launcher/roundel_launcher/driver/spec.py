@@ -34,3 +34,4 @@ class JobSpec:
     elastic: ElasticSpec | None = None
     # Off for horovodrun, whose programs may take these variables for a sign of torchrun.
     sets_torchrun_variables: bool = True
+    serves_torch_distributed: bool = False
