@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, and so Accelerate. `./dev test-trainer` installs them."""
+"""Trainer, Accelerate, Lightning and DeepSpeed. `./dev test-trainer` installs them."""
 
 import importlib.util
 import math
@@ -11,13 +11,30 @@ import torch.distributed as dist
 
 from backends import GLOO_ON_LOOPBACK, assert_trains_as_on_gloo, shared_folder
 from harness import on_ranks
+from recipes import assert_ran_on_roundel_as_on_gloo, run_recipes
 
-pytestmark = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("accelerate", "transformers"))),
-    reason="accelerate or transformers is not installed; ./dev test-trainer runs this",
+
+def needs(*packages):
+    return pytest.mark.skipif(
+        not all(map(importlib.util.find_spec, packages)),
+        reason=f"{' or '.join(packages)} is not installed; ./dev test-trainer runs this",
+    )
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("trainer", marks=needs("accelerate", "transformers")),
+        *(pytest.param(n, marks=needs(n)) for n in ("accelerate", "lightning", "deepspeed")),
+    ],
 )
+def test_the_recipe_gives_gloos_weights(name, tmp_path):
+    run_recipes([name], tmp_path, timeout=280)
+    assert_ran_on_roundel_as_on_gloo(name, tmp_path)
 
 
+@needs("accelerate", "transformers")
 @on_ranks(2, transports=("shm",), settings=GLOO_ON_LOOPBACK, timeout=280)
 def test_trainer():
     import transformers
