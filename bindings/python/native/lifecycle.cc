@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -98,8 +99,13 @@ void define_lifecycle(nb::module_& module) {
   });
   module.def("new_process_set_number",
              [] { return without_gil([](Runtime& r) { return r.new_process_set_number(); }); });
-  module.def("close_process_set",
-             [](int id) { without_gil([&](Runtime& r) { r.close_process_set(id); }); });
+  module.def("close_process_set", [](int id) {
+    without_gil([&](Runtime& r) {
+      r.close_process_set(id);
+      // The small records that PyTorch keeps of a group pin its freed buffers in glibc's heap.
+      malloc_trim(0);
+    });
+  });
   module.def("open_process_set", [](std::int64_t number, const std::vector<int>& ranks) {
     return without_gil([&](Runtime& r) { return r.open_process_set(number, ranks); });
   });
