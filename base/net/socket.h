@@ -2,10 +2,10 @@
 
 #include <functional>
 #include <optional>
-#include <utility>
-
 #include <span>
+#include <utility>
 #include <vector>
+
 #include "base/net/address.h"
 #include "base/process.h"
 #include "base/settings/settings.h"

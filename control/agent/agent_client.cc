@@ -1,8 +1,8 @@
 #include "control/agent/agent_client.h"
 
+#include <charconv>
 #include <sstream>
 
-#include <charconv>
 #include "base/errors.h"
 #include "base/failure.h"
 #include "base/net/local_socket.h"

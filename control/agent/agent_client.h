@@ -7,11 +7,11 @@
 //     from the agent   ended RANK PID | absent SIZE RANK
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include <array>
 #include "base/net/socket.h"
 #include "control/topology/topology.h"
 

@@ -43,7 +43,7 @@ Membership& Membership::of_this_process() {
   return *membership;
 }
 
-Membership::Assignment Membership::seek(const Settings& settings,
+Membership::Assignment Membership::join(const Settings& settings,
                                         const std::function<void()>& check_interrupt) {
   std::unique_lock lock(mutex_);
   if (!socket_) socket_ = connect_seqpacket(settings.launcher);
@@ -54,7 +54,7 @@ Membership::Assignment Membership::seek(const Settings& settings,
   }
   worker_ = settings.worker;
   receive_pending();
-  if (!assignment_) send(fmt::format("seek {} {}\n", worker_, generation_));
+  if (!assignment_) send(fmt::format("join {} {}\n", worker_, generation_));
   // The other workers may be an epoch away from their next commit. So the timeout restarts with
   // each packet, and expires only if the launcher is silent.
   for (Deadline deadline{after(settings.start_timeout), check_interrupt};;) {
@@ -127,13 +127,13 @@ void Membership::handle_packet(std::string_view packet) {
   const int generation = decoded.number(0);
   if (kind == "dismissed") {
     dismissal_reason_ = text.empty() ? "the launcher has dismissed it" : text;
-  } else if (kind == "seat" && generation > generation_) {
+  } else if (kind == "assign" && generation > generation_) {
     generation_ = generation;
     assignment_ = {generation, variables_in(text, true)};
     other_variables_ = variables_in(text, false);
     change_ = HostChange::none;
     end_reason_.reset();
-  } else if (kind == "void" && generation == generation_) {
+  } else if (kind == "abort" && generation == generation_) {
     end_reason_ = text.empty() ? "a member was lost" : text;
   } else if (kind == "change" && generation == generation_) {
     const HostChange change = parse_host_change(words[1]);

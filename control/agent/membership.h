@@ -19,14 +19,14 @@ namespace roundel {
 /// Only the launcher decides who is in a generation, so a job can never split into two groups that
 /// both continue. Each packet is a header line followed by free text. A worker sends:
 ///
-///     seek WORKER LAST_GENERATION   asks for a rank in the next generation
+///     join WORKER LAST_GENERATION   asks for a rank in the next generation
 ///     synced WORKER COMMITS         its state is synchronized
 ///     lost ...                      an error, as in `AgentClient`
 ///
 /// The launcher sends:
 ///
-///     seat GENERATION               assigns a rank; the text holds NAME=VALUE lines
-///     void GENERATION               that generation has ended
+///     assign GENERATION             assigns a rank; the text holds NAME=VALUE lines
+///     abort GENERATION              that generation has ended
 ///     change GENERATION KIND        hosts were added or removed
 ///     dismissed                     the worker is removed from the job
 ///     wait                          a keep-alive while the worker waits for a rank
@@ -42,7 +42,7 @@ class Membership {
   static Membership& of_this_process();
 
   /// Waits for a rank in the next generation. Throws `dismissed` if this worker will not get one.
-  Assignment seek(const Settings& settings, const std::function<void()>& check_interrupt);
+  Assignment join(const Settings& settings, const std::function<void()>& check_interrupt);
   /// Tells the launcher why a generation did not start.
   void report(int rank, const Error& error);
   void confirm_state(std::int64_t commits);
@@ -66,7 +66,7 @@ class Membership {
   std::int64_t worker_ = -1;
   int generation_ = -1;
   std::map<std::string, std::string> other_variables_;
-  /// The assignment for `generation_`, until `seek` takes it.
+  /// The assignment for `generation_`, until `join` takes it.
   std::optional<Assignment> assignment_;
   HostChange change_ = HostChange::none;
   /// Why `generation_` has ended, and why this worker was removed from the job.

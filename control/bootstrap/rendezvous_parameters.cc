@@ -1,10 +1,10 @@
 #include "control/bootstrap/rendezvous_parameters.h"
 
 #include <algorithm>
-
 #include <filesystem>
 #include <fstream>
 #include <set>
+
 #include "base/errors.h"
 #include "control/bootstrap/variables.h"
 

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <map>
 #include "base/net/socket.h"
 #include "control/bootstrap/star_bootstrap.h"
 

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
-#include <functional>
 #include "control/agent/agent_client.h"
 #include "control/connect/tcp_network.h"
 #include "control/topology/shared_segment.h"

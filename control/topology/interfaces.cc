@@ -11,9 +11,9 @@
 #include <charconv>
 #include <fstream>
 #include <memory>
+#include <set>
 #include <sstream>
 
-#include <set>
 #include "base/errors.h"
 #include "control/topology/nics.h"
 

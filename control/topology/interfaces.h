@@ -1,12 +1,12 @@
 // Lists the network interfaces, and ranks them according to ROUNDEL_IFACE and their hardware.
 #pragma once
 
+#include <filesystem>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <filesystem>
 #include "base/net/address.h"
 #include "control/topology/hardware.h"
 

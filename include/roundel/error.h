@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 
-#include <memory>
 #include "roundel/export.h"
 
 namespace roundel {

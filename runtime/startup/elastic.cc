@@ -38,7 +38,7 @@ std::shared_ptr<Coordinator> join_next_generation(const Config& config, const Se
   }
   Membership& membership = Membership::of_this_process();
   for (int attempt = 1;; ++attempt) {
-    const Membership::Assignment assignment = membership.seek(settings, config.check_interrupt);
+    const Membership::Assignment assignment = membership.join(settings, config.check_interrupt);
     // Settings in the config override the environment, which still has the last generation's
     // values.
     Config own = config;

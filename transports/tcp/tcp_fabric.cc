@@ -3,8 +3,8 @@
 #include <sys/socket.h>
 
 #include <climits>
-
 #include <set>
+
 #include "base/errors.h"
 #include "transports/iovecs.h"
 #include "transports/tcp/striped_stream.h"

@@ -56,7 +56,7 @@ class ElasticSupervisor(Supervisor):
             case m.StartWorker(number, environment):
                 self._start_worker(number, environment)
             case m.Notify(header, text, int(number)) if number in self._workers:
-                if header.startswith(("seat", "dismissed")):
+                if header.startswith(("assign", "dismissed")):
                     self._waiting.discard(number)
                 if command.skip_commit:
                     self._commits.release(number)
@@ -96,7 +96,7 @@ class ElasticSupervisor(Supervisor):
                 self._server.send("wait", "", self._workers[number].runtime_pid)
 
     def _on_packet(self, packet: Packet) -> None:
-        if packet.kind == "seek":
+        if packet.kind == "join":
             self._join_requests.append(packet)
         else:
             super()._on_packet(packet)

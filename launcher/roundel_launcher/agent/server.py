@@ -11,11 +11,11 @@ what became of the culprit, as `Failure::Kind` does in C++.
 
 An elastic job adds these, in which GEN numbers its generations.
 
-    from a worker  seek WORKER GEN                 it has left GEN, and asks to join the next
+    from a worker  join WORKER GEN                 it has left GEN, and asks to join the next
                    synced WORKER COMMITS           it holds the training state
     to a worker    wait                            a heartbeat, until the next generation starts
-                   seat GEN                        GEN starts; the text has the worker's variables
-                   void GEN                        GEN is aborted
+                   assign GEN                      GEN starts; the text has the worker's variables
+                   abort GEN                       GEN is aborted
                    change GEN added/removed/mixed  leave GEN at the next commit
                    dismissed                       the worker is no longer part of the job
 """
@@ -32,7 +32,7 @@ from roundel_launcher.agent.local_socket import LocalServer
 
 MAX_PACKET_BYTES = 32 << 10
 HEADER = re.compile(
-    r"(hello|seek) \d{1,9} -?\d{1,9}|(failed|note) -?\d{1,9}|synced \d{1,9} \d{1,19}"
+    r"(hello|join) \d{1,9} -?\d{1,9}|(failed|note) -?\d{1,9}|synced \d{1,9} \d{1,19}"
     r"|lost -?\d{1,9} -?\d{1,9} (?P<pid>\d{1,9}) (?P<kind>[a-z]{1,16})",
     re.ASCII,
 )

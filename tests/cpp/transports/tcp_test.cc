@@ -1,9 +1,9 @@
 #include <sys/socket.h>
 
+#include <fstream>
 #include <future>
 #include <random>
 
-#include <fstream>
 #include "base/net/message_socket.h"
 #include "base/net/socket_io.h"
 #include "control/connect/address_book.h"

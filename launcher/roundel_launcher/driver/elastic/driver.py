@@ -156,7 +156,7 @@ class ElasticDriver(Driver):
                     variables[name] = str(self._workers[worker][1])
                 del self._waiting[worker]
                 text = "".join(f"{name}={value}\n" for name, value in variables.items())
-                self.notify(worker, f"seat {generation}", text)
+                self.notify(worker, f"assign {generation}", text)
 
     def notify(self, worker: int, header: str, text: str = "") -> None:
         if is_dismissed := header == "dismissed":

@@ -64,7 +64,7 @@ class Generation:
         self.end(now)
         if not self._is_aborted:
             self._is_aborted = True
-            self._notify(f"void {self.number}", reason)
+            self._notify(f"abort {self.number}", reason)
 
     def lose_member(self, text: str) -> None:
         self.has_lost_member = True

@@ -45,7 +45,7 @@ class FakeLauncher:
         token = secrets.token_hex(8)
         settings |= {"RANK": rank, "SIZE": size, "RENDEZVOUS": token, "SECRET": token}
         lines = [f"ROUNDEL_{name}={value}" for name, value in settings.items()]
-        self.send("\n".join([f"seat {generation}", *lines]))
+        self.send("\n".join([f"assign {generation}", *lines]))
 
     def wait_for_exit(self):
         out, err = self.process.communicate(timeout=60)
@@ -69,7 +69,7 @@ def launcher(**variables):
                 with listener.accept()[0] as connection:
                     connection.settimeout(60)
                     fake = FakeLauncher(connection, process)
-                    fake.expect("seek 7 -1\n")
+                    fake.expect("join 7 -1\n")
                     yield fake
             finally:
                 kill_tree(process)
@@ -92,17 +92,17 @@ def test_a_cancelled_generation_is_abandoned_at_any_stage():
             fake.assign_rank(generation, rank, size=2)
             fake.send("unheard-of 1 2 3")
             time.sleep(0.1)  # Let the worker start waiting before the cancellation arrives.
-            fake.send(f"void {generation}\na host was lost")
-            fake.expect(f"seek 7 {generation}\n")
+            fake.send(f"abort {generation}\na host was lost")
+            fake.expect(f"join 7 {generation}\n")
         fake.assign_rank(2)
         fake.expect("synced")
-        fake.send("void 2")
-        fake.expect("seek 7 2\n")
+        fake.send("abort 2")
+        fake.expect("join 7 2\n")
         fake.assign_rank(3)
-        fake.send("void 2")
+        fake.send("abort 2")
         fake.expect("synced")
         fake.send("change 3 removed")
-        fake.expect("seek 7 3\n")
+        fake.expect("join 7 3\n")
         fake.send("dismissed\nits host is no longer listed")
         assert fake.wait_for_exit()[0] == ["2", "3"]
 
@@ -127,7 +127,7 @@ def test_a_failing_rendezvous_is_reported_and_finally_abandoned():
         for generation in range(9):
             fake.assign_rank(generation, size=2, START_TIMEOUT=0.1)
             assert "rank 1 did not start" in fake.expect("lost 0 1 0 absent\n")
-            fake.expect(f"seek 7 {generation}\n")
+            fake.expect(f"join 7 {generation}\n")
         fake.assign_rank(9, size=2, START_TIMEOUT=0.1)
         assert "10 generations in a row did not start" in fake.wait_for_exit()[1]
 
@@ -141,9 +141,9 @@ def test_only_a_new_worker_exits_over_a_bad_setting(tmp_path):
         fake.assign_rank(0)
         fake.expect("synced")
         fake.send("change 0 added")
-        fake.expect("seek 7 0\n")
+        fake.expect("join 7 0\n")
         fake.assign_rank(1, LOG_FILE=unwritable)
-        fake.expect("seek 7 1\n")
+        fake.expect("join 7 1\n")
 
 
 def test_a_worker_needs_a_launcher():

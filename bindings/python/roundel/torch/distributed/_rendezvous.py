@@ -22,7 +22,7 @@ def start_runtime(store: Store, timeout: datetime.timedelta, rank: int, size: in
     """Start it unless it is running, and check that its ranks are PyTorch's."""
     if not _core.is_initialized():
         settings = _start_timeout(timeout)
-        if not _has_launcher(size):
+        if not has_launcher(size):
             settings |= _rendezvous_settings(store, rank, size, settings)
         lifecycle.init_for_c10d(settings)
     if (_core.rank(), _core.size()) != (rank, size):
@@ -45,7 +45,7 @@ def _start_timeout(timeout: datetime.timedelta) -> dict[str, str]:
     return {"ROUNDEL_START_TIMEOUT": f"{min(max(timeout.total_seconds(), 0.1), 1e6):f}"}
 
 
-def _has_launcher(size: int) -> bool:
+def has_launcher(size: int) -> bool:
     """Whether these same ranks were started by a launcher that gives Roundel a rendezvous."""
     variables: tuple[str, ...] = _SIZE_VARIABLES
     if "TORCHELASTIC_RUN_ID" in os.environ or "ROUNDEL_RENDEZVOUS" in os.environ:

@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from roundel import _core
 from roundel._runtime import lifecycle, settings
-from roundel.torch.distributed._rendezvous import _has_launcher
+from roundel.torch.distributed._rendezvous import has_launcher
 
 _SETTING = "ROUNDEL_SERVE_TORCH_DISTRIBUTED"
 # The pid of the process that is this rank. Its children inherit the launcher's variables, with
@@ -53,7 +53,7 @@ def new_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             )
     if is_default:
         _is_default_group_served = True
-        if _has_launcher(given["group_size"]):
+        if has_launcher(given["group_size"]):
             os.environ[_OWNER_VARIABLE] = str(os.getpid())
     return created
 
