@@ -310,7 +310,8 @@ nb::object make_type(nb::handle base) {
       {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr}}};
   static std::array<PyMethodDef, 3> methods{
       {{"__reduce__", pickle_by_name, METH_NOARGS, nullptr},
-       {"_call_native", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(PyVectorcall_Call)),
+       {"_call_native",
+        reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(PyVectorcall_Call)),
         METH_VARARGS | METH_KEYWORDS, nullptr}}};
   auto slots =
       std::to_array<PyType_Slot>({{Py_tp_base, base.ptr()},
