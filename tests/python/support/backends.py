@@ -14,6 +14,9 @@ import roundel.torch.distributed  # noqa: F401
 from harness import on_ranks
 
 GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+# Freeing a Gloo group joins its threads with the GIL held. In PyTorch 2.1, a thread that is just
+# dropping its last tensor needs the GIL. So a group is freed only after the next one has been used.
+_last_gloo_group = []
 
 
 def needs_torch(version, feature):
@@ -39,6 +42,8 @@ def default_group(backend="roundel", seconds=60):
         try:
             yield
         finally:
+            if backend == "gloo":
+                _last_gloo_group[:] = [dist.group.WORLD]
             dist.destroy_process_group()
 
 
