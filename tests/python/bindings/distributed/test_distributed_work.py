@@ -1,6 +1,7 @@
 """Asynchronous work, futures, time limits and errors, through torch.distributed."""
 
 import datetime
+import gc
 import os
 import secrets
 import time
@@ -50,6 +51,33 @@ def test_futures_chain_and_may_wait_within_a_callback():
 
     future = dist.all_reduce(torch.ones(2), async_op=True).get_future()
     assert future.then(reduce_again).wait().tolist() == [6, 6]
+
+
+@in_group(2)
+def test_a_callback_may_wait_for_a_later_future():
+    if dist.get_rank() == 0:
+        first, second = (dist.irecv(torch.zeros(1), 1).get_future() for _ in range(2))
+        chained = first.then(lambda _: second.wait())
+    dist.barrier()
+    if dist.get_rank() == 0:
+        assert chained.wait() == [2]
+    else:
+        for value in (1.0, 2.0):
+            dist.send(torch.tensor([value]), 0)
+
+
+@in_group(1)
+def test_a_future_does_not_keep_its_callers_variables():
+    def step():
+        activations = torch.ones(1)
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
 
 
 @in_group(2)

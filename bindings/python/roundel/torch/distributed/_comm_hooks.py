@@ -25,7 +25,8 @@ class Caller(enum.Enum):
 
 def find_caller() -> Caller:
     """Tell which kind of comm hook, if any, is asking for a future."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # With its own frame in the list, every caller's variables would live on in a reference cycle.
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     node = torch._C._current_autograd_node()
     if hasattr(node, "variable"):  # Only the node that accumulates a gradient has one.
         modules = (str(frame.f_globals.get("__name__")) for frame in frames)

@@ -1,6 +1,7 @@
 """Completes futures, which PyTorch waits for without calling Roundel."""
 
 import atexit
+import contextlib
 import os
 import select
 import threading
@@ -14,6 +15,8 @@ from roundel.torch.distributed._operations import Operation
 
 _THREAD_NAME = "roundel-futures"
 _SECONDS_BETWEEN_CHECKS = 0.2
+# A thread that waits inside Roundel wakes up more often than this.
+_SECONDS_UNTIL_BLOCKED = 0.5
 
 
 class Promise:
@@ -74,32 +77,51 @@ class _CompletionThread(threading.Thread):
         super().__init__(name=_THREAD_NAME, daemon=True)
         self.wakeup = os.eventfd(0)
         self.promises: dict[Promise, None] = {}
-        self._is_stopping = False
+        self._is_stopping = threading.Event()
+        self._standby = threading.Thread(target=self._stand_by, name=_THREAD_NAME, daemon=True)
         self.start()
+        assert self.ident is not None
+        self._cpu_clock = time.pthread_getcpuclockid(self.ident)
+        self._standby.start()
         atexit.register(self._shut_down)
 
     def _shut_down(self) -> None:
         """A daemon thread that is inside PyTorch when Python ends would abort the process."""
-        self._is_stopping = True
+        self._is_stopping.set()
         os.eventfd_write(self.wakeup, 1)
         self.join(timeout=1)
+        self._standby.join(timeout=1)
 
     def run(self) -> None:
         poller = select.poll()
         poller.register(self.wakeup, select.POLLIN)
-        while not self._is_stopping:
+        while not self._is_stopping.is_set():
             if poller.poll(1000 * _SECONDS_BETWEEN_CHECKS):
                 os.eventfd_read(self.wakeup)
             self._fulfill_promises()
 
+    def _stand_by(self) -> None:
+        """Take over while a callback blocks, since it may be waiting for another future.
+
+        A callback that computes or waits for a collective uses CPU time, and is not overtaken. So
+        the collectives that callbacks submit keep their order.
+        """
+        cpu_time = None
+        with contextlib.suppress(OSError):  # The clock ends with its thread.
+            while not self._is_stopping.wait(_SECONDS_UNTIL_BLOCKED):
+                earlier, cpu_time = cpu_time, time.clock_gettime_ns(self._cpu_clock)
+                if cpu_time == earlier:
+                    self._fulfill_promises()
+
     def _fulfill_promises(self) -> None:
         # The program's callbacks may submit operations. Deadlock detection ignores threads named
         # "roundel-*", so change the name while they run.
-        self.name = "future callbacks"
+        thread = threading.current_thread()
+        thread.name = "future callbacks"
         for promise in list(self.promises):
             if promise.fulfill_if_ready():
                 self.promises.pop(promise, None)
-        self.name = _THREAD_NAME
+        thread.name = _THREAD_NAME
 
 
 _thread: _CompletionThread | None = None
