@@ -275,6 +275,32 @@ def test_receiving_from_any_source():
         assert work.wait() and work._source_rank() == 2 and message == 7
 
 
+@in_group(3)
+def test_receives_from_any_source_match_in_the_order_of_their_calls():
+    sources, messages = [None, None, 1, None, 1, None], torch.zeros(6, 1)
+    if dist.get_rank() == 0:
+        works = [dist.irecv(*pair) for pair in zip(messages, sources, strict=True)]
+    dist.barrier()
+    if dist.get_rank() == 0:
+        assert all(work.wait() for work in works)
+        assert messages.view(-1).tolist() == [0, 1, 2, 3, 4, 5]
+    elif dist.get_rank() == 1:
+        for message in torch.arange(6.0).split(1):
+            dist.send(message, 0)
+    dist.barrier()
+
+
+@in_group(2)
+def test_a_refused_receive_does_not_use_up_a_message():
+    if dist.get_rank() == 0:
+        with pytest.raises(ValueError):
+            dist.recv(torch.zeros(1).expand(2), 1)
+        dist.recv(message := torch.zeros(2), 1)
+        assert message.tolist() == [1, 1]
+    else:
+        dist.send(torch.ones(2), 0)
+
+
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 @in_group(3)
 def test_8_bit_floats_are_reduced_in_float32(dtype):

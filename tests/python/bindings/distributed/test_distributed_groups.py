@@ -3,14 +3,15 @@
 import datetime
 import sys
 import threading
+import time
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-from backends import in_group, needs_c10d_backend
-from harness import assert_succeeded, run_command
+from backends import default_group, in_group, needs_c10d_backend
+from harness import assert_succeeded, on_ranks, run_command
 from roundel import RoundelInternalError
 
 
@@ -104,6 +105,27 @@ def test_destroying_a_group_finishes_its_collectives():
     dist.all_reduce(tensor := torch.ones(1), group=group, async_op=True)
     group.shutdown()
     assert tensor == 2
+
+
+@in_group(2)
+def test_destroying_the_default_group_finishes_every_groups_collectives():
+    group = dist.new_group()
+    time.sleep(0.1 * dist.get_rank())
+    dist.all_reduce(tensor := torch.ones(1), group=group, async_op=True)
+    dist.group.WORLD.shutdown()
+    assert tensor == 2
+
+
+@on_ranks(2, transports=("shm",))
+def test_a_destroyed_groups_receive_takes_no_message_of_the_next_group():
+    with default_group():
+        if dist.get_rank() == 0:
+            dist.irecv(torch.zeros(1), 1)
+        dist.barrier()
+    with default_group():
+        message = torch.tensor([dist.get_rank()])
+        dist.send(message, 0) if dist.get_rank() else dist.recv(message, 1)
+        assert message == 1
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="it does not tell a destroyed group so")

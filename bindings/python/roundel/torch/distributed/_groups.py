@@ -96,10 +96,12 @@ class RoundelBackend(CollectiveBackend):
             self._close()
 
     def _finish_collectives(self) -> None:
-        # An error stays in the operation's Work, and must not stop the program's clean-up.
-        with contextlib.suppress(RuntimeError, ValueError):
-            for operation in self._pending_collectives():
-                operation.wait(self._seconds)
+        # All groups end with the default one, which PyTorch does not always shut down last.
+        for group in list(_open_groups) if self._process_set == _WORLD else [self]:
+            # An error stays in the operation's Work, and must not stop the program's clean-up.
+            with contextlib.suppress(RuntimeError, ValueError):
+                for operation in group._pending_collectives():
+                    operation.wait(group._seconds)
 
     def _close(self) -> None:
         self._is_closed = True

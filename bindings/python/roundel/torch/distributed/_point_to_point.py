@@ -3,12 +3,14 @@
 import collections
 import threading
 import time
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from roundel import _core
 from roundel._core import RoundelInternalError
+from roundel._runtime import lifecycle
 from roundel.torch.distributed import _calls as calls
 from roundel.torch.distributed._calls import Call
 from roundel.torch.distributed._group_ranks import GroupRanks
@@ -16,9 +18,15 @@ from roundel.torch.distributed._operations import Operation
 
 # A program's tags are integers, so this one matches none of its messages.
 _BARRIER_TAG = "monitored_barrier"
+_ANY = -1
 _FIRST_PROBE_SECONDS = 50e-6
 _LONGEST_PROBE_SECONDS = 2e-3
 Tag = int | str
+
+# Counts this runtime's groups by name and ranks. PyTorch uses a name again under a new default
+# group, when a cancelled send or receive of the earlier group may still be waiting for its match.
+_name_uses: collections.Counter[tuple[str, tuple[int, ...]]] = collections.Counter()
+lifecycle.after_shutdown.append(_name_uses.clear)
 
 
 class Receive(Operation):
@@ -32,40 +40,96 @@ class PointToPoint:
     """Numbers the messages, so that they match in order within one group, pair and tag."""
 
     def __init__(self, group: GroupRanks, process_set: int, group_name: str) -> None:
-        self.process_set = process_set
-        self._group, self._group_name = group, group_name
+        self._group, self._process_set = group, process_set
+        key = group_name, tuple(group.ranks)
+        _name_uses[key] += 1
+        uses = _name_uses[key]
+        self._group_name = group_name if uses == 1 else f"{group_name} (use {uses} of that name)"
+        # Only calls that the runtime has accepted count, since the peer knows of no others.
         self._counts: collections.Counter[tuple[int, int, Tag]] = collections.Counter()
-        self._lock = threading.Lock()
+        # A receive from any rank may take any message, so later ones with its tag wait behind it.
+        self._queues: dict[Tag, collections.deque[_QueuedReceive]] = {}
+        self._lock = threading.RLock()
         self._last_source = group.group_rank
 
     def send(self, tensor: Tensor, peer: int, tag: Tag) -> Operation:
+        self._check_rank(peer)
+        route = self._group.group_rank, peer, tag
         with self._lock:
-            name = self._take_name(self._group.group_rank, peer, tag)
-        return Operation(calls.send(tensor, self._group.ranks[peer], name), self.process_set)
+            call = calls.send(tensor, self._group.ranks[peer], self._next_name(*route))
+            operation = Operation(call, self._process_set)
+            self._counts[route] += 1
+        return operation
 
     def receive(self, tensor: Tensor, peer: int | None, tag: Tag) -> Receive:
         """A `peer` of None stands for any member."""
-        if peer is None and self._group.size == 1:
+        if peer is not None:
+            self._check_rank(peer)
+        elif self._group.size == 1:
             raise ValueError("a group of one rank has nobody to receive from")
-        if peer is None and self._group.size > 2:
-            return _ReceiveFromAny(self, tensor, tag)
-        peer = 1 - self._group.group_rank if peer is None else peer
+        elif self._group.size == 2:
+            peer = 1 - self._group.group_rank
         with self._lock:
-            name = self._take_name(peer, self._group.group_rank, tag)
-        return Receive(calls.receive(tensor, self._group.ranks[peer], name), self.process_set, peer)
+            if peer is None or tag in self._queues:
+                return self._enqueue(tensor, peer, tag)
+            route = peer, self._group.group_rank, tag
+            call = calls.receive(tensor, self._group.ranks[peer], self._next_name(*route))
+            receive = Receive(call, self._process_set, peer)
+            self._counts[route] += 1
+        return receive
 
-    def claim_message(self, tag: Tag) -> tuple[int, int, str] | None:
-        """Find a waiting message, and return its sender's group rank and rank, and its name.
+    def _enqueue(self, tensor: Tensor, peer: int | None, tag: Tag) -> Receive:
+        source, root = (_ANY, _ANY) if peer is None else (peer, self._group.ranks[peer])
+        call = calls.receive(tensor, root, "")
+        receive = _QueuedReceive(call, self._process_set, source, self._lock)
+        is_first = tag not in self._queues
+        self._queues.setdefault(tag, collections.deque()).append(receive)
+        if is_first and not self._drain_queue(tag):
+            # A thread goes on probing, since a sender must not have to wait for this rank's `wait`.
+            threading.Thread(
+                target=self._keep_probing, args=[tag], name="roundel-probe", daemon=True
+            ).start()
+        return receive
 
-        The search starts after the last sender, so that a busy one cannot starve the others.
-        """
+    def _keep_probing(self, tag: Tag) -> None:
+        pause = _FIRST_PROBE_SECONDS
+        while not self._drain_queue(tag):
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PROBE_SECONDS)
+
+    def _drain_queue(self, tag: Tag) -> bool:
+        """Start the queued receives in order. Return False if one must wait for a message."""
+        with self._lock:
+            queue = self._queues[tag]
+            while queue:
+                receive = queue[0]
+                try:
+                    if not receive.is_finished and not self._try_to_start(receive, tag):
+                        return False
+                except (RuntimeError, ValueError) as error:
+                    receive.cancel(error)
+                queue.popleft()
+            del self._queues[tag]
+        return True
+
+    def _try_to_start(self, receive: "_QueuedReceive", tag: Tag) -> bool:
+        peer = self._find_sender(tag) if receive.source == _ANY else receive.source
+        if peer is None:
+            return False
+        route = peer, self._group.group_rank, tag
+        receive.start(peer, self._group.ranks[peer], self._next_name(*route))
+        self._counts[route] += 1
+        receive.is_completed()  # Polling starts it without waiting for a batch.
+        return True
+
+    def _find_sender(self, tag: Tag) -> int | None:
+        """The search starts after the last sender, so that a busy one cannot starve the others."""
         ranks, own = self._group.ranks, self._group.group_rank
-        with self._lock:
-            for offset in range(1, len(ranks) + 1):
-                peer = (self._last_source + offset) % len(ranks)
-                if peer != own and _core.has_message(ranks[peer], self._next_name(peer, own, tag)):
-                    self._last_source = peer
-                    return peer, ranks[peer], self._take_name(peer, own, tag)
+        for offset in range(1, len(ranks) + 1):
+            peer = (self._last_source + offset) % len(ranks)
+            if peer != own and _core.has_message(ranks[peer], self._next_name(peer, own, tag)):
+                self._last_source = peer
+                return peer
         return None
 
     def _next_name(self, sender: int, receiver: int, tag: Tag) -> str:
@@ -75,13 +139,9 @@ class PointToPoint:
             f"{ranks[receiver]} with tag {tag} in group {self._group_name}"
         )
 
-    def _take_name(self, sender: int, receiver: int, tag: Tag) -> str:
-        for rank in sender, receiver:
-            if not 0 <= rank < self._group.size:
-                raise ValueError(f"a group of {self._group.size} has no rank {rank}")
-        name = self._next_name(sender, receiver, tag)
-        self._counts[sender, receiver, tag] += 1
-        return name
+    def _check_rank(self, peer: int) -> None:
+        if not 0 <= peer < self._group.size:
+            raise ValueError(f"a group of {self._group.size} has no rank {peer}")
 
     def monitored_barrier(self, seconds: float) -> None:
         """Every member reports to the first, which tells them all who came in time."""
@@ -126,59 +186,43 @@ class PointToPoint:
             is_missing[0] = True
 
 
-class _ReceiveFromAny(Receive):
-    """Becomes an ordinary receive once a message is waiting.
+class _QueuedReceive(Receive):
+    """Reaches the runtime only at `start`, when its sender and its message's number are known."""
 
-    A thread probes for that, since the sender must not have to wait for this rank's `wait`.
-    """
-
-    def __init__(self, messages: PointToPoint, tensor: Tensor, tag: Tag) -> None:
-        self._messages, self._tag = messages, tag
-        self._is_done_probing = threading.Event()
-        self._probing = threading.Lock()
-        super().__init__(calls.receive(tensor, -1, ""), messages.process_set, -1)
+    def __init__(
+        self, call: Call, process_set: int, source: int, queue_lock: AbstractContextManager[bool]
+    ) -> None:
+        self._queue_lock = queue_lock
+        self._has_left_queue = threading.Event()
+        super().__init__(call, process_set, source)
 
     def _submit(self, call: Call) -> None:
-        if not self._probe(call):
-            threading.Thread(
-                target=self._keep_probing, args=[call], name="roundel-probe", daemon=True
-            ).start()
+        self._call = call
 
-    def _keep_probing(self, call: Call) -> None:
-        pause = _FIRST_PROBE_SECONDS
-        while not self._probe(call):
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PROBE_SECONDS)
+    def start(self, source: int, root: int, name: str) -> None:
+        super()._submit(self._call._replace(root=root, name=name))
+        self.source, self._root = source, root
+        self._leave_queue()
 
-    def _probe(self, call: Call) -> bool:
-        with self._probing:
-            try:
-                if not self.is_finished:
-                    if (message := self._messages.claim_message(self._tag)) is None:
-                        return False
-                    self.source, self._root, name = message
-                    super()._submit(call._replace(root=self._root, name=name))
-                    _core.poll(self._handle)  # Starts it without waiting for a batch.
-            except (RuntimeError, ValueError) as error:
-                self._error, self.is_finished = error, True
-            self._is_done_probing.set()
-        return True
+    def _leave_queue(self) -> None:
+        del self._call  # It holds the tensor.
+        self._has_left_queue.set()
 
     def describe(self) -> str:
-        return "a receive from any rank" if self.source < 0 else super().describe()
+        return "a receive from any rank" if self.source == _ANY else super().describe()
 
     def is_completed(self) -> bool:
-        return self._is_done_probing.is_set() and super().is_completed()
+        return self._has_left_queue.is_set() and super().is_completed()
 
     def cancel(self, error: Exception) -> None:
-        with self._probing:
-            if not self._is_done_probing.is_set():
+        with self._queue_lock:
+            if not self._has_left_queue.is_set():
                 self._error, self.is_finished = error, True
-                self._is_done_probing.set()
+                self._leave_queue()
         super().cancel(error)
 
     def _finish(self, seconds: float) -> None:
         start = time.monotonic()
-        if not self._is_done_probing.wait(min(seconds, threading.TIMEOUT_MAX)):
+        if not self._has_left_queue.wait(min(seconds, threading.TIMEOUT_MAX)):
             raise TimeoutError
         super()._finish(seconds - (time.monotonic() - start))
