@@ -249,10 +249,21 @@ bool Coordinator::cancel(Operation& operation) {
   return operation.is_cancelled;
 }
 
-bool Coordinator::has_message(int peer, const std::string& name) {
+void Coordinator::check_peer(int peer) const {
   if (peer < 0 || peer >= topology_.size())
     reject("rank {} is not among the job's {} ranks", peer, topology_.size());
   if (peer == topology_.rank) reject("rank {} cannot be its own peer", peer);
+}
+
+bool Coordinator::has_left(int peer) {
+  check_peer(peer);
+  bool is_gone = false;
+  borrow_engine("check on a peer", [&] { is_gone = health_.has_left(peer); });
+  return is_gone;
+}
+
+bool Coordinator::has_message(int peer, const std::string& name) {
+  check_peer(peer);
   bool is_there = false;
   borrow_engine("probe for a message", [&] {
     engine_.waiters().note_caller();

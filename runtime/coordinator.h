@@ -39,6 +39,7 @@ class Coordinator {
   bool poll(const Operation& operation);
   bool cancel(Operation& operation);
   bool has_message(int peer, const std::string& name);
+  bool has_left(int peer);
 
   int join(int device);
   /// How many joins have completed.
@@ -52,6 +53,7 @@ class Coordinator {
   void abort(const Error& cause);
 
  private:
+  void check_peer(int peer) const;
   void check_process() const;
   void check_may_wait() const;
   /// Calls `work` while this thread holds the engine. A hook holds it in mid-round, and may not.

@@ -192,6 +192,8 @@ bool Runtime::has_message(int peer, const std::string& name) {
   return coordinator_->has_message(peer, name);
 }
 
+bool Runtime::has_left(int peer) { return coordinator_->has_left(peer); }
+
 int Runtime::join(int device) { return coordinator_->join(device); }
 int Runtime::add_process_set(std::vector<int> ranks) {
   return coordinator_->add_process_set(std::move(ranks));

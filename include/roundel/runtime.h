@@ -127,6 +127,8 @@ class ROUNDEL_API Runtime {
   /// submitted. Like `MPI_Iprobe`, it waits for no rank, and a message may take several calls to
   /// show. It throws if the job has failed, and is false for a peer that has left cleanly.
   bool has_message(int peer, const std::string& name);
+  /// Whether `peer` is known to have left the job, so that no message can come from it.
+  bool has_left(int peer);
 
   /// Declares that this rank is out of data, and blocks until all ranks have joined. Meanwhile it
   /// takes part in the others' reductions and gathers, but contributes nothing. Returns the rank

@@ -57,7 +57,8 @@ nb::object submit_within(double seconds, const Completion* completion, int proce
                   .process_set = process_set,
                   .label = std::move(label)};
   if (completion != nullptr) request.hooks.completed = completion->hook();
-  const TimeLimit limit(seconds);
+  // Closing any other set fails its operations, but the world's set cannot be closed.
+  const TimeLimit limit(seconds, process_set == kWorld);
   return session()->submit(std::move(request), inputs, outputs, result, completion == nullptr,
                            nb::handle(Py_None), true);
 }
@@ -75,6 +76,9 @@ void define_c10d(nb::module_& module) {
              nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), nb::arg("label") = "");
   module.def("cancel", [](std::int64_t handle) { return session()->cancel(handle); });
+  module.def("abort_blocking_world_calls", TimeLimit::abort_all);
+  module.def("has_left",
+             [](int peer) { return without_gil([&](Runtime& r) { return r.has_left(peer); }); });
   module.def("has_message", [](int peer, const std::string& name) {
     return without_gil([&](Runtime& r) { return r.has_message(peer, name); });
   });

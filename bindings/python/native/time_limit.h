@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <atomic>
 #include <chrono>
 #include <utility>
 
@@ -11,15 +12,20 @@ namespace roundel::python {
 /// Ctrl-C, the operation stays in flight.
 class TimeLimit {
  public:
-  explicit TimeLimit(double seconds) : seconds_(seconds), outer_(std::exchange(current_, this)) {}
+  explicit TimeLimit(double seconds, bool is_abortable = false)
+      : seconds_(seconds), is_abortable_(is_abortable), outer_(std::exchange(current_, this)) {}
   TimeLimit(const TimeLimit&) = delete;
   ~TimeLimit() { current_ = outer_; }
+
+  /// Makes the time be up for every abortable limit that exists now, on any thread.
+  static void abort_all() { ++aborts_; }
 
   /// A waiting thread calls it now and then.
   static void check() {
     if (current_ == nullptr) return;
     const std::chrono::duration<double> waited = Clock::now() - current_->start_;
-    if (waited.count() < current_->seconds_) return;
+    const bool is_aborted = current_->is_abortable_ && current_->aborts_at_start_ != aborts_;
+    if (waited.count() < current_->seconds_ && !is_aborted) return;
     const nanobind::gil_scoped_acquire acquire;
     PyErr_SetNone(PyExc_TimeoutError);
     throw nanobind::python_error();
@@ -29,8 +35,11 @@ class TimeLimit {
   using Clock = std::chrono::steady_clock;
 
   static inline thread_local const TimeLimit* current_ = nullptr;
+  static inline std::atomic<int> aborts_ = 0;
 
   double seconds_;
+  bool is_abortable_;
+  int aborts_at_start_ = aborts_;
   const TimeLimit* outer_;
   Clock::time_point start_ = Clock::now();
 };

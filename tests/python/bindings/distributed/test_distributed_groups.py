@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import roundel.torch as hvd
 from backends import default_group, in_group, needs_c10d_backend
 from harness import assert_succeeded, on_ranks, run_command
 from roundel import RoundelInternalError
@@ -97,6 +98,56 @@ def test_abort_from_another_thread_ends_a_wait_and_spares_other_groups(is_async)
             for _ in range(2):  # The first may still match the aborted one.
                 sum_of_ranks(group)
     assert sum_of_ranks() == 11
+
+
+@in_group(2)
+def test_abort_ends_a_blocking_call_on_the_default_group_beside_roundel_torch():
+    if dist.get_rank() == 0:
+        aborter = threading.Timer(0.1, dist.group.WORLD.abort)
+        aborter.start()
+        with pytest.raises(RuntimeError, match="destroyed"):
+            sum_of_ranks()
+        aborter.join()
+        hvd.allreduce(torch.ones(1), name="aborted")
+    else:
+        handle = hvd.allreduce_async(torch.ones(1), name="aborted")
+        while not hvd.poll(handle):
+            time.sleep(0.001)
+        hvd.synchronize(handle)
+        assert sum_of_ranks() == 11
+
+
+@on_ranks(2, transports=("shm",))
+def test_a_group_ends_with_its_runtime_and_spares_the_next_ones_sets():
+    with default_group():
+        group = dist.new_group()
+        hvd.barrier()
+        hvd.shutdown()
+        hvd.init()
+        with pytest.raises(RuntimeError, match="has been destroyed"):
+            sum_of_ranks(group)
+        dist.destroy_process_group(group)
+    with default_group():
+        assert sum_of_ranks(dist.new_group()) == 11
+
+
+def test_a_receive_from_any_rank_fails_when_all_others_have_left(tmp_path):
+    source = f"""
+import torch, torch.distributed as dist, roundel.torch.distributed
+
+def main(rank):
+    dist.init_process_group("roundel", "file://{tmp_path}/store", world_size=3, rank=rank)
+    dist.barrier()
+    try:
+        dist.recv(torch.ones(1)) if rank == 0 else roundel.torch.shutdown()
+    except RuntimeError as error:
+        print(error, flush=True)
+
+torch.multiprocessing.start_processes(main, nprocs=3, start_method="fork")
+"""
+    result = run_command([sys.executable, "-c", source])
+    assert_succeeded(result)
+    assert "other ranks have all exited" in result.stdout
 
 
 @in_group(2)

@@ -25,6 +25,7 @@ def spoil_on_rank_1(parameter):
         parameter.register_hook(lambda gradient: gradient * float("nan"))
 
 
+@needs_torch("2.6", "a first bucket below 1 MiB")
 @raising_on_nans
 def test_a_nan_under_ddp_names_its_bucket():
     with default_group():

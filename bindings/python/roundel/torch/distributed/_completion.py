@@ -128,14 +128,14 @@ _thread: _CompletionThread | None = None
 _thread_lock = threading.Lock()
 
 
-def watch(promise: Promise, is_urgent: bool = True) -> None:
-    """Have the completion thread fulfill it. Unless it is urgent, that may be 0.2 s late."""
+def watch(promise: Promise, wakes_thread: bool = True) -> None:
+    """Have the completion thread fulfill it. Without `wakes_thread`, that may be 0.2 s late."""
     global _thread
     with _thread_lock:
         if _thread is None or not _thread.is_alive():  # A forked child has no threads.
             _thread = _CompletionThread()
     _thread.promises[promise] = None
-    if is_urgent:
+    if wakes_thread:
         for operation in promise.operations:
             operation.completion.report_to(_thread.wakeup)
 

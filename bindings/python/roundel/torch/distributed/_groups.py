@@ -17,7 +17,7 @@ from roundel.torch.distributed._backend import IS_C10D_BACKEND, CollectiveBacken
 from roundel.torch.distributed._comm_hooks import replace_built_in_fp16_hook
 from roundel.torch.distributed._group_ranks import GroupRanks
 from roundel.torch.distributed._labels import track_ddp_modules
-from roundel.torch.distributed._operations import run
+from roundel.torch.distributed._operations import destroyed_error, run
 from roundel.torch.distributed._process_group import AsProcessGroup
 from roundel.torch.distributed._rendezvous import restart_runtime, start_runtime
 
@@ -107,8 +107,10 @@ class RoundelBackend(CollectiveBackend):
         self._is_closed = True
         _open_groups.discard(self)
         for operation in self._pending():
-            operation.cancel(_core.RoundelInternalError("the process group was destroyed"))
-        if self._process_set != _WORLD and _core.is_initialized():
+            operation.cancel(destroyed_error())
+        if self._process_set == _WORLD:
+            _core.abort_blocking_world_calls()
+        elif _core.is_initialized():
             _core.close_process_set(self._process_set)
 
 
@@ -154,6 +156,10 @@ def _refuse_options(options: Any) -> None:
 def _close_all_groups() -> None:
     for group in list(_open_groups):
         group._close()
+
+
+# The sets and handles of a runtime that has stopped would mean something else in the next one.
+lifecycle.after_shutdown.append(_close_all_groups)
 
 
 def _open_subgroup(

@@ -37,10 +37,17 @@ def _timeout_error(description: str, seconds: float, fate: str) -> RoundelIntern
     return RoundelInternalError(f"{description} timed out after {seconds:g} s; {fate}")
 
 
+def destroyed_error() -> RoundelInternalError:
+    return RoundelInternalError("the process group was destroyed")
+
+
 def run(call: Call, process_set: int, seconds: float, label: str = "") -> None:
+    start = time.monotonic()
     try:
         submit_within(seconds, None, process_set, *call, label)
     except TimeoutError:
+        if time.monotonic() - start < seconds:  # `abort_blocking_world_calls` has ended the wait.
+            raise destroyed_error() from None
         description = _describe(call.collective, call.root, label)
         raise _timeout_error(description, seconds, _CANCELLED) from None
 

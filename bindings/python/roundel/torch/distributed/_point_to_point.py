@@ -130,6 +130,11 @@ class PointToPoint:
             if peer != own and _core.has_message(ranks[peer], self._next_name(peer, own, tag)):
                 self._last_source = peer
                 return peer
+        if all(_core.has_left(rank) for rank in ranks if rank != ranks[own]):
+            raise RoundelInternalError(
+                "a receive from any rank cannot complete: the group's other ranks have all exited "
+                "or shut Roundel down"
+            )
         return None
 
     def _next_name(self, sender: int, receiver: int, tag: Tag) -> str:

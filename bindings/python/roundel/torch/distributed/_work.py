@@ -127,7 +127,7 @@ class Work(TorchWork):
             self._result_future = Future()
             deliver = functools.partial(_set_work_result, self._result_future, self._operations)
             promise = self._promise(None, deliver)
-            promise.fulfill() if self._has_waited else watch(promise, is_urgent=False)
+            promise.fulfill() if self._has_waited else watch(promise, wakes_thread=False)
         return self._result_future
 
     def result(self) -> list[Tensor]:
