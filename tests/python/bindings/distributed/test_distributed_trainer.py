@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from backends import GLOO_ON_LOOPBACK, assert_trains_as_on_gloo, shared_folder
+from backends import GLOO_ON_LOOPBACK, assert_trains_as_on_gloo, needs_torch, shared_folder
 from harness import on_ranks
 from recipes import assert_ran_on_roundel_as_on_gloo, run_recipes
 
@@ -21,6 +21,7 @@ def needs(*packages):
     )
 
 
+@needs_torch("2.2", "Accelerate on CPUs")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "name",
