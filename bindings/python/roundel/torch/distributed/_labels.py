@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 # What each of FSDP2's functions sends for the parameters in its argument `fsdp_params`.
@@ -75,12 +75,16 @@ _ddp_modules: weakref.WeakKeyDictionary[Any, _DdpBuckets | None] = weakref.WeakK
 
 @functools.cache
 def track_ddp_modules() -> None:
-    nn.modules.module.register_module_module_registration_hook(_note_module)
+    """A global module hook would do too, but torch.compile fails in tracing it."""
+    ddp_type: Any = DistributedDataParallel
+    construct = ddp_type.__init__
 
+    @functools.wraps(construct)
+    def construct_and_track(module: Any, *args: Any, **kwargs: Any) -> None:
+        construct(module, *args, **kwargs)
+        _ddp_modules[module] = None
 
-def _note_module(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _ddp_modules[parent] = None
+    ddp_type.__init__ = construct_and_track
 
 
 def ddp_label(bucket: Tensor) -> str:
