@@ -57,7 +57,7 @@ def test_a_nan_under_fsdp2_names_its_parameters():
 
 @in_group(2)
 def test_a_mismatch_in_the_first_step_names_the_parameters():
-    replica = nn.parallel.DistributedDataParallel(three_layers())
+    replica = nn.parallel.DistributedDataParallel(module=three_layers())
     loss = replica(torch.ones(8)).sum()
     expected = "shape" if dist.get_rank() else r"gradients of last\.\w+ to first\.\w+"
     with pytest.raises(RoundelInternalError, match=expected):

@@ -80,7 +80,7 @@ def track_ddp_modules() -> None:
     construct = ddp_type.__init__
 
     @functools.wraps(construct)
-    def construct_and_track(module: Any, *args: Any, **kwargs: Any) -> None:
+    def construct_and_track(module: Any, /, *args: Any, **kwargs: Any) -> None:
         construct(module, *args, **kwargs)
         _ddp_modules[module] = None
 
