@@ -41,6 +41,7 @@ nav:
       - docs/guides/gpus.md
       - docs/guides/networks.md
       - docs/guides/monitoring.md
+      - docs/guides/timeline.md
   - Troubleshooting:
       - docs/guides/troubleshooting.md
       - docs/guides/failures.md

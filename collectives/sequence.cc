@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/hash.h"
 #include "collectives/kernels/kernels.h"
 #include "collectives/nan_report.h"
 
@@ -36,9 +37,6 @@ void store(const Piece& piece, DType scalar, std::int64_t skip, std::int64_t cou
   }
 }
 
-/// 2^64 divided by the golden ratio, for Fibonacci hashing. It suits evenly spaced addresses.
-constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-
 bool is_same_memory(const Piece& a, const Piece& b) {
   return a.data == b.data && a.count == b.count &&
          (a.layout && b.layout ? *a.layout == *b.layout : a.layout == b.layout);
@@ -53,7 +51,7 @@ void Sequence::drop_repeats() {
   std::vector<Piece*> seen(std::size_t{1} << bits);
   for (Piece& piece : pieces_) {
     if (piece.data == nullptr) continue;
-    std::size_t slot = (reinterpret_cast<std::uintptr_t>(piece.data) * kGoldenRatio) >> (64 - bits);
+    std::size_t slot = hash_to_slot(reinterpret_cast<std::uintptr_t>(piece.data), bits);
     while (seen[slot] != nullptr && !is_same_memory(*seen[slot], piece)) {
       slot = (slot + 1) & (seen.size() - 1);
     }

@@ -270,6 +270,12 @@ void Runtime::stop_timeline() { coordinator_->diagnostics().stop_timeline(); }
 
 Stats Runtime::stats() const { return coordinator_->diagnostics().stats(); }
 
+const std::string& Runtime::job_id() const { return coordinator_->topology().name; }
+
+void Runtime::count_step(const void* optimizer) {
+  if (coordinator_->is_in_own_process()) coordinator_->diagnostics().count_step(optimizer);
+}
+
 std::string Runtime::dump_recorder(const std::string& folder) const {
   return coordinator_->diagnostics().dump(folder);
 }

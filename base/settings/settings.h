@@ -65,6 +65,7 @@ struct Settings {
   GpuBackendChoice gpu_backend{};
   std::string gpu_allreduce = "auto";
   FiniteCheck check_finite{};
+  Seconds straggler_warning{};
   Seconds stall_warning{};
   Seconds stall_timeout{};
   Seconds deadlock_timeout{};
@@ -76,6 +77,8 @@ struct Settings {
   std::string timeline;
   std::int64_t timeline_mark_cycles{};
   std::int64_t timeline_bytes{};
+  std::int64_t metrics_port{};
+  std::string metrics_address;
   std::int64_t serve_torch_distributed{};
   std::string host_id;
   std::int64_t rank{};

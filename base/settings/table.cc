@@ -114,6 +114,9 @@ std::vector<Setting> settings_table(const SettingChoices& choices) {
        "What to do when a reduction gives NaN or Inf. Every rank is told the first such tensor, "
        "and either the rank whose input held the value or that the sum overflowed. An optimizer's "
        "gradients are traced even with off."},
+      {"ROUNDEL_STRAGGLER_WARNING", "60", seconds(&Settings::straggler_warning, 0), Scope::rank,
+       "How long a rank may keep the others waiting at every step before rank 0 names it in a "
+       "warning, once. 0 turns the warning off."},
       {"ROUNDEL_STALL_WARNING", "60", seconds(&Settings::stall_warning, 0), Scope::rank,
        "How long an operation may wait for a slow rank, or make no progress on the GPU, before a "
        "warning is logged. 0 turns the warning off."},
@@ -144,6 +147,12 @@ std::vector<Setting> settings_table(const SettingChoices& choices) {
        Scope::rank, "Whether the timeline marks the start of each negotiation round."},
       {"ROUNDEL_TIMELINE_BYTES", "256M", bytes(&Settings::timeline_bytes, 1024), Scope::rank,
        "The maximum size of a timeline file."},
+      {"ROUNDEL_METRICS_PORT", "0", integer(&Settings::metrics_port, 0, 65535), Scope::rank,
+       "The port at which rank 0's host serves a Python job's metrics to Prometheus. 0 serves "
+       "none. Beside a C++ or C program, run `roundel metrics`."},
+      {"ROUNDEL_METRICS_ADDRESS", "127.0.0.1", text(&Settings::metrics_address, kPath), Scope::rank,
+       "The address at which the metrics are served. With 0.0.0.0, anyone who can reach the host "
+       "can read them."},
       {"ROUNDEL_SERVE_TORCH_DISTRIBUTED", "0", integer(&Settings::serve_torch_distributed, 0, 1),
        Scope::rank,
        "Whether Roundel serves the groups for which a program asks torch.distributed for gloo, "

@@ -97,5 +97,6 @@ SECTIONS: dict[str, Callable[[Options], str]] = {
     "alias": _program("training.alias"),
     "growth": _program("collectives.growth"),
     "nan-check": _program("collectives.nan_check"),
+    "monitoring": _program("training.monitoring"),
     "recovery": _program("training.recovery", is_a_job=False),
 }

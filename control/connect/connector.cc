@@ -58,6 +58,8 @@ Task<Connector::DialResult> Connector::dial(ConnectionId id) {
   }
   auto route = routes.begin();
   for (const Dialer::Attempt& attempt : dialer.attempts()) {
+    // The diagnostics also dial ranks that have exited, which says nothing about their addresses.
+    if (id.tag == ConnectionId::kSideTag) break;
     address_book_.record(id.peer, (route++)->destination, attempt.problem);
     if (attempt.problem.empty()) break;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -8,15 +9,20 @@
 
 namespace roundel {
 
-/// Extra connections between two ranks, separate from data and heartbeats, so that their traffic
-/// (the timeline) blocks neither. Thread-safe.
+/// Extra connections between two ranks, separate from data and heartbeats, so that the
+/// diagnostics' traffic blocks neither. Thread-safe.
 class SideConnections {
  public:
   SideConnections(Connector& connector, Reactor& reactor)
       : connector_(connector), reactor_(reactor) {}
 
-  /// If the dial succeeds, both ranks can `take` their end of the connection.
-  void dial(int peer) { reactor_.spawn(dial_and_deliver(peer)); }
+  /// The socket is empty if the dial fails. Otherwise the peer can `take` the other end.
+  std::future<Socket> dial(int peer) {
+    std::promise<Socket> promise;
+    std::future<Socket> dialed = promise.get_future();
+    reactor_.spawn(run_dial(peer, std::move(promise)));
+    return dialed;
+  }
 
   void deliver(Socket socket) {
     const std::scoped_lock lock(mutex_);
@@ -29,9 +35,9 @@ class SideConnections {
   }
 
  private:
-  Task<> dial_and_deliver(int peer) {
+  Task<> run_dial(int peer, std::promise<Socket> promise) {
     Connector::DialResult result = co_await connector_.dial({peer, ConnectionId::kSideTag});
-    if (result.socket) deliver(std::move(result.socket));
+    promise.set_value(std::move(result.socket));
   }
 
   Connector& connector_;

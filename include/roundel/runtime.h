@@ -188,6 +188,11 @@ class ROUNDEL_API Runtime {
   void start_timeline(const std::string& path, bool mark_cycles = false);
   void stop_timeline();
   Stats stats() const;
+  /// The id by which `roundel status` and the other commands know this job.
+  const std::string& job_id() const;
+  /// Counts a training step for `roundel top`, the metrics and the timeline. A `Reducer` does so by
+  /// itself. `optimizer` is any address: optimizers that step in turn count as one step.
+  void count_step(const void* optimizer = nullptr);
   /// Writes this rank's flight recorder into a folder, by default ROUNDEL_DUMP_DIR, and returns the
   /// file's path.
   std::string dump_recorder(const std::string& folder = "") const;

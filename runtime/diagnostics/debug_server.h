@@ -4,15 +4,16 @@
 #include "runtime/diagnostics/context.h"
 #include "runtime/diagnostics/dump.h"
 #include "runtime/diagnostics/status_queries.h"
+#include "runtime/diagnostics/stragglers.h"
 #include "runtime/diagnostics/timeline_collector.h"
 #include "runtime/diagnostics/trace_sender.h"
 #include "runtime/process/sigterm.h"
 
 namespace roundel {
 
-/// The diagnostics thread, which answers requests whatever the program is doing. It has two
-/// clients: `roundel status`, on a local socket that only the same user can connect to, and rank
-/// 0's timeline collector.
+/// The diagnostics thread, which answers requests whatever the program is doing. Its clients are
+/// commands such as `roundel status`, on a local socket that only the same user can connect to, and
+/// the ranks that collect counters or a timeline.
 class DebugServer {
  public:
   /// `on_death` is called once if a peer's process is gone, which a busy rank would not notice.
@@ -25,11 +26,12 @@ class DebugServer {
   /// Completes the timeline.
   ~DebugServer();
 
-  TimelineCollector& collector() { return collector_; }
+  TimelineCollector& timeline_collector() { return timeline_collector_; }
 
  private:
   Task<> accept_connections(Socket listener);
   Task<> serve_connection(Socket socket);
+  Task<> serve_command(MessageSocket& connection, std::string request);
   /// Polls for events that wake no file descriptor: SIGTERM, queries, dead peers and new
   /// connections.
   Task<> poll_periodically();
@@ -42,7 +44,9 @@ class DebugServer {
   StackResponder stacks_;
   StatusQueries status_queries_;
   TraceSender trace_sender_;
-  TimelineCollector collector_;
+  TimelineCollector timeline_collector_;
+  CounterCollector counter_collector_;
+  StragglerMonitor straggler_monitor_;
 };
 
 }  // namespace roundel

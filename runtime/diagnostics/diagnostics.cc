@@ -36,15 +36,16 @@ void for_each_local(std::span<const Match> matches, Visit visit) {
 
 Diagnostics::Blocked::Blocked(Diagnostics& diagnostics, const Operation& operation)
     : diagnostics_(diagnostics),
+      operation_(operation),
       since_(diagnostics.trace_buffer_.is_running() && operation.trace.is_blocking
                  ? operation.trace.order.submitted
                  : Clock::now()) {
-  diagnostics_.recorder_.begin_blocking();
+  diagnostics_.recorder_.begin_blocking(operation, since_);
 }
 
 Diagnostics::Blocked::~Blocked() {
   const Clock::time_point now = Clock::now();
-  diagnostics_.recorder_.end_blocking(now - since_);
+  diagnostics_.recorder_.end_blocking(operation_, since_, now);
   if (diagnostics_.trace_buffer_.is_running()) diagnostics_.trace_buffer_.add_blocked(since_, now);
 }
 
@@ -118,6 +119,12 @@ void Diagnostics::note_finished(std::span<Operation* const> operations) {
   if (trace_buffer_.is_running()) trace_buffer_.add_finished(operations, now);
 }
 
+void Diagnostics::count_step(const void* optimizer) {
+  const Clock::time_point now = Clock::now();
+  const std::optional<std::int64_t> step = recorder_.count_step(optimizer, now);
+  if (step && trace_buffer_.is_running()) trace_buffer_.end_step(*step, now);
+}
+
 std::string Diagnostics::note_failure(const Error& error, bool is_own) {
   if (is_own) has_failed_ = true;
   // A lost peer is routine in an elastic job, so dump only if the user has set a dump folder.
@@ -163,12 +170,12 @@ void Diagnostics::start_timeline(const std::string& path, bool marks_cycles) {
   const std::scoped_lock lock(debug_server_mutex_);
   if (!debug_server_) fail(ErrorCode::not_running, "Roundel has been shut down");
   if (context_.topology.rank != 0) return;
-  debug_server_->collector().start(path, context_.settings.timeline_bytes, marks_cycles);
+  debug_server_->timeline_collector().start(path, marks_cycles);
 }
 
 void Diagnostics::stop_timeline() {
   const std::scoped_lock lock(debug_server_mutex_);
-  if (debug_server_) debug_server_->collector().stop();
+  if (debug_server_) debug_server_->timeline_collector().stop();
 }
 
 }  // namespace roundel

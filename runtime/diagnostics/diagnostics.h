@@ -31,6 +31,7 @@ class Diagnostics {
 
    private:
     Diagnostics& diagnostics_;
+    const Operation& operation_;
     Clock::time_point since_;
   };
 
@@ -54,6 +55,11 @@ class Diagnostics {
   /// The transfer is complete, or has been enqueued on the GPU's stream.
   void end_transfer(std::span<const Match> batch);
   void note_finished(std::span<Operation* const> operations);
+
+  /// Between rounds: whether this rank has announced operations that other members have not.
+  void note_awaits_peers(SetRecord& set, bool awaits) { recorder_.set_awaits_peers(set, awaits); }
+  /// See `Runtime::count_step`.
+  void count_step(const void* optimizer);
 
   /// The time of the kernel's last tick, at most a few milliseconds ago. It is five times faster to
   /// read.

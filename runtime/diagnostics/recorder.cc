@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/cpu_hints.h"
+#include "runtime/ops/validation.h"
 
 namespace roundel {
 
@@ -45,6 +46,20 @@ void Recorder::open(Operation& operation, SetRecord& set, Clock::time_point now)
 void Recorder::announce(SetRecord& set, Clock::time_point now) {
   const std::scoped_lock lock(lock_);
   if (set.waiting_since == Clock::time_point()) set.waiting_since = now;
+  time_peer_wait(set, true, now);
+}
+
+void Recorder::set_awaits_peers(SetRecord& set, bool awaits) {
+  const Clock::time_point now = Clock::now();
+  const std::scoped_lock lock(lock_);
+  time_peer_wait(set, awaits, now);
+}
+
+// A receive is often posted early on purpose, so a pair's wait counts only while a thread blocks.
+void Recorder::time_peer_wait(SetRecord& set, bool awaits, Clock::time_point now) {
+  if (set.name.tag < ChannelKey::kFirstFreeTag) return;
+  if (std::exchange(set.awaits_peers, awaits) == awaits) return;
+  awaits ? peer_wait_.start(now) : peer_wait_.stop(now);
 }
 
 void Recorder::match(SetRecord& set, std::span<const Match> ready, bool waits_on,
@@ -53,6 +68,7 @@ void Recorder::match(SetRecord& set, std::span<const Match> ready, bool waits_on
   ++stats_.rounds;
   stats_.waiting_seconds += Seconds(now - set.waiting_since).count();
   set.waiting_since = waits_on ? now : Clock::time_point();
+  time_peer_wait(set, false, now);
   for (const Match& one : ready) {
     if (one.local != nullptr) one.local->trace.order.sequence = set.matched;
     ++set.matched;
@@ -100,20 +116,51 @@ void Recorder::remember_fast_path(Operation& operation, SetRecord& set, Clock::t
   prefetch_for_writing(ring_[finished_ % kKept]);
 }
 
-void Recorder::begin_blocking() {
+void Recorder::begin_blocking(const Operation& operation, Clock::time_point now) {
   const std::scoped_lock lock(lock_);
   ++blocked_threads_;
+  if (is_pairwise(operation.request.collective)) peer_wait_.start(now);
 }
 
-void Recorder::end_blocking(Clock::duration time) {
+void Recorder::end_blocking(const Operation& operation, Clock::time_point since,
+                            Clock::time_point now) {
   const std::scoped_lock lock(lock_);
   --blocked_threads_;
-  stats_.blocked_seconds += Seconds(time).count();
+  stats_.blocked_seconds += Seconds(now - since).count();
+  if (is_pairwise(operation.request.collective)) peer_wait_.stop(now);
+}
+
+// A training step may call several optimizers, so the next one begins when one of them steps again.
+std::optional<std::int64_t> Recorder::count_step(const void* optimizer, Clock::time_point now) {
+  const std::scoped_lock lock(lock_);
+  if (steps_ > 0 && std::ranges::count(stepped_, optimizer) == 0) {
+    stepped_.push_back(optimizer);
+    return std::nullopt;
+  }
+  stepped_.assign(1, optimizer);
+  last_step_ = now;
+  return ++steps_;
 }
 
 Stats Recorder::stats() const {
   const std::scoped_lock lock(lock_);
   return totals();
+}
+
+Counters Recorder::counters() const {
+  const std::scoped_lock lock(lock_);
+  const Clock::time_point now = Clock::now();
+  const Stats stats = totals();
+  return {.time = Seconds(now - started_).count(),
+          .last_step_time = Seconds(last_step_ - started_).count(),
+          .steps = steps_,
+          .operations = stats.operations,
+          .failures = stats.failures,
+          .in_flight = stats.in_flight,
+          .bytes = stats.bytes,
+          .peer_wait_seconds = peer_wait_.read(now).count(),
+          .transfer_seconds = stats.transfer_seconds,
+          .blocked_seconds = stats.blocked_seconds};
 }
 
 Stats Recorder::totals() const {

@@ -3,11 +3,14 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "roundel/stats.h"
+#include "runtime/diagnostics/counters.h"
 #include "runtime/diagnostics/operation_record.h"
+#include "runtime/diagnostics/stopwatch.h"
 #include "runtime/negotiation/match.h"
 #include "runtime/spin_lock.h"
 #include "transports/channel.h"
@@ -24,6 +27,8 @@ struct SetRecord {
   std::int64_t latest = 0;
   /// Since when this rank has been waiting for a member, or zero.
   Clock::time_point waiting_since{};
+  /// Whether it now counts towards `Counters::peer_wait_seconds`.
+  bool awaits_peers = false;
 };
 
 /// A copy of the recorder, as it was at one moment.
@@ -49,6 +54,8 @@ class Recorder {
   void announce(SetRecord& set, Clock::time_point now);
   /// Ends a round. `waits_on` says that announcements of this rank are still unmatched.
   void match(SetRecord& set, std::span<const Match> ready, bool waits_on, Clock::time_point now);
+  /// Between rounds: whether this rank has announced operations that are unmatched.
+  void set_awaits_peers(SetRecord& set, bool awaits);
   void count_transfer(Clock::duration time);
   void close(std::span<Operation* const> operations, Clock::time_point now);
   /// Replaces all of the calls above for an operation that completed on the fast path.
@@ -56,10 +63,13 @@ class Recorder {
   /// The same for an operation on which `open` has already been called.
   void close_fast_path(Operation& operation, SetRecord& set, Clock::time_point now);
 
-  void begin_blocking();
-  void end_blocking(Clock::duration time);
+  void begin_blocking(const Operation& operation, Clock::time_point now);
+  void end_blocking(const Operation& operation, Clock::time_point since, Clock::time_point now);
+  /// Returns the step's number, or nothing if this is another optimizer's part of the same step.
+  std::optional<std::int64_t> count_step(const void* optimizer, Clock::time_point now);
 
   Stats stats() const;
+  Counters counters() const;
   /// Copies at most the last `finished` operations that finished, and the `open` oldest open ones.
   Snapshot snapshot(std::int64_t finished, std::int64_t open) const;
   /// How many operations of the global process set have been matched.
@@ -72,6 +82,7 @@ class Recorder {
   void remember(const Operation& operation, Clock::time_point now);
   void remember_fast_path(Operation& operation, SetRecord& set, Clock::time_point now);
   void unlink(const Operation& operation);
+  void time_peer_wait(SetRecord& set, bool awaits, Clock::time_point now);
   Stats totals() const;
 
   mutable SpinLock lock_;
@@ -81,6 +92,12 @@ class Recorder {
   std::int64_t finished_ = 0;
   int blocked_threads_ = 0;
   Stats stats_;
+  Stopwatch peer_wait_;
+  Clock::time_point started_ = Clock::now();
+  Clock::time_point last_step_ = started_;
+  std::int64_t steps_ = 0;
+  /// The optimizers that have stepped since a step was last counted.
+  std::vector<const void*> stepped_;
   std::vector<OperationRecord> ring_ = std::vector<OperationRecord>(kKept);
   /// The global process set is the first.
   std::vector<std::shared_ptr<SetRecord>> sets_;

@@ -13,7 +13,6 @@
 namespace roundel {
 namespace {
 
-constexpr int kStatusVersion = 1;
 constexpr std::int64_t kOpenOperationsShown = 16;
 constexpr std::size_t kLongestTokens = 1024;
 constexpr std::size_t kLongestReason = 8192;
@@ -47,7 +46,6 @@ StatusQueries::StatusQueries(Reactor& reactor, StatusStore& status_store, const 
       queries_(topology.size()) {}
 
 Task<> StatusQueries::serve(MessageSocket& connection, bool wants_dumps) {
-  connection.send(job_json());
   // A new entry replaces the last, so this query must also cover those of earlier clients.
   dump_clients_ += wants_dumps ? 1 : 0;
   own_token_ = random_token();
@@ -95,15 +93,6 @@ void StatusQueries::answer_queries() {
     wants_dump |= kind == QueryKind::dump;
   }
   if (is_asked) status_store_.post(Topic::answer, tokens_ + answer(wants_dump));
-}
-
-std::string StatusQueries::job_json() const {
-  std::vector<std::string> ranks;
-  for (int rank = 0; rank < topology_.size(); ++rank) {
-    ranks.push_back("{" + rank_identity_json(topology_, rank) + "}");
-  }
-  return fmt::format(R"({{"format":"roundel-status","version":{},"job":"{}","ranks":[{}]}})",
-                     kStatusVersion, topology_.name, fmt::join(ranks, ","));
 }
 
 std::string StatusQueries::dump_json() const {

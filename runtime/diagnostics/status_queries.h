@@ -21,13 +21,12 @@ class StatusQueries {
   StatusQueries(Reactor& reactor, StatusStore& status_store, const Topology& topology,
                 const Recorder& recorder, Dumper& dumper, const StackResponder& stacks);
 
-  /// Sends the client the list of ranks, and then each rank's answer as it arrives. There is no
-  /// timeout here: the client disconnects when it has waited long enough.
+  /// Sends the client each rank's answer as it arrives. There is no timeout here: the client
+  /// disconnects when it has waited long enough.
   Task<> serve(MessageSocket& connection, bool wants_dumps);
   void answer_queries();
 
  private:
-  std::string job_json() const;
   /// Dumps the recorder, and returns a JSON field with the dump's path or the error.
   std::string dump_json() const;
   /// Where in the program its threads are blocked.

@@ -1,29 +1,28 @@
 #include "runtime/diagnostics/timeline_collector.h"
 
-#include "base/net/local_socket.h"
+#include "base/errors.h"
 #include "base/wire.h"
-#include "control/connect/side_connections.h"
+#include "runtime/diagnostics/json_text.h"
 
 namespace roundel {
 namespace {
 
-/// How long rank 0's program waits for ranks that have left, or are frozen.
+/// How long the collector waits for ranks that have left, or are frozen.
 constexpr std::chrono::seconds kTimeToRespond{2};
 /// How long it waits at the end for ranks that are still sending events.
 constexpr Seconds kTimeToCatchUp{20};
-/// How long a slow rank can still connect, and how often the collector checks for it.
+/// How long a slow rank can still connect, and how often the collector tries it.
 constexpr Seconds kTimeToConnect{60};
-constexpr Seconds kConnectInterval{0.01};
+constexpr Seconds kConnectInterval{0.05};
 
 }  // namespace
 
-void TimelineCollector::start(const std::string& path, std::int64_t most_bytes, bool marks_cycles) {
+void TimelineCollector::start(const std::string& path, bool marks_cycles) {
   if (recording_ && recording_->file.path() == path && recording_->marks_cycles == marks_cycles) {
     return;
   }
   stop();
-  recording_ = std::make_shared<Recording>(
-      Recording{TimelineFile(path, most_bytes, context_.topology), marks_cycles});
+  recording_ = create_file(path, marks_cycles);
   reactor_.spawn_and_wait(connect_to_ranks(recording_));
 }
 
@@ -31,42 +30,50 @@ void TimelineCollector::stop() {
   if (recording_) reactor_.spawn_and_wait(finish(std::move(recording_)));
 }
 
+Task<> TimelineCollector::serve(MessageSocket& client) {
+  const std::function<bool()> never = [] { return false; };
+  const std::optional<std::string> path = co_await receive_message(client, never);
+  if (!path) co_return;
+  Shared recording;
+  try {
+    // A rank sends its events to one collector, and the other's file would end here.
+    if (trace_buffer_.is_running()) reject("the job is already recording a timeline");
+    recording = create_file(*path, false);
+  } catch (const Error& error) {
+    client.send(fmt::format(R"({{"error":{}}})", json_text(error.what())));
+  }
+  if (!recording) co_return;
+  co_await connect_to_ranks(recording);
+  client.send("{}");
+  co_await receive_message(client, never);
+  co_await finish(recording);
+  client.send("{}");
+}
+
+TimelineCollector::Shared TimelineCollector::create_file(const std::string& path,
+                                                         bool marks_cycles) const {
+  return std::make_shared<Recording>(Recording{
+      TimelineFile(path, context_.settings.timeline_bytes, context_.topology), marks_cycles});
+}
+
 Task<> TimelineCollector::connect_to_ranks(Shared recording) {
   const int size = context_.topology.size();
-  SideConnections* const side_connections = context_.side_connections;
-  for (int rank = 0; rank < size; ++rank) {
-    if (rank > 0 && side_connections != nullptr) {
-      side_connections->dial(rank);
-    } else {
-      reactor_.spawn(connect_to_local_rank(recording, rank));
-    }
-  }
-  if (side_connections != nullptr) reactor_.spawn(accept_side_connections(recording));
+  for (int rank = 0; rank < size; ++rank) reactor_.spawn(connect_to_rank(recording, rank));
   const Clock::time_point deadline = after(kTimeToRespond);
   co_await until([&] { return recording->answered >= size || reactor_.is_past(deadline); });
 }
 
 // A rank that is still starting has no socket yet.
-Task<> TimelineCollector::connect_to_local_rank(Shared recording, int rank) {
-  const std::string name = debug_server_name(context_.topology, rank);
-  for (const auto deadline = after(kTimeToConnect);
-       !recording->is_over && Clock::now() < deadline;) {
-    Socket socket = connect_locally(name);
-    if (socket) {
-      reactor_.spawn(collect(std::move(recording), std::move(socket)));
-      co_return;
-    }
-    co_await reactor_.pause(kConnectInterval);
-  }
-}
-
-Task<> TimelineCollector::accept_side_connections(Shared recording) {
-  int missing = context_.topology.size() - 1;
+Task<> TimelineCollector::connect_to_rank(Shared recording, int rank) {
   const Clock::time_point deadline = after(kTimeToConnect);
-  while (missing > 0 && !recording->is_over && Clock::now() < deadline) {
-    for (Socket& socket : context_.side_connections->take()) {
-      reactor_.spawn(collect(recording, std::move(socket)));
-      --missing;
+  const std::function<bool()> has_expired = [&] {
+    return recording->is_over || Clock::now() >= deadline;
+  };
+  while (!has_expired()) {
+    Socket socket = co_await connect_to_debug_server(reactor_, context_, rank, has_expired);
+    if (socket) {
+      co_await collect(recording, std::move(socket));
+      co_return;
     }
     co_await reactor_.pause(kConnectInterval);
   }

@@ -18,12 +18,18 @@ struct TraceBatch {
     OperationRecord entry;
     PhaseTimes phases;
   };
+  struct Step {
+    std::int64_t number;
+    Clock::time_point from;
+    Clock::time_point to;
+  };
   struct Blocked {
     Clock::time_point from;
     Clock::time_point to;
   };
 
   std::vector<Finished> operations;
+  std::vector<Step> steps;
   std::vector<Blocked> blocked;
   std::vector<Clock::time_point> cycles;
   /// When the buffer overflowed, if it did.
@@ -38,6 +44,7 @@ class TraceBuffer {
   void start(bool marks_cycles) {
     const std::scoped_lock lock(mutex_);
     marks_cycles_ = marks_cycles;
+    if (!is_running_) step_began_.reset();
     is_running_ = true;
   }
 
@@ -67,18 +74,25 @@ class TraceBuffer {
     if (has_room(to)) batch_.blocked.push_back({from, to});
   }
 
+  /// The step that was under way when recording started is left out.
+  void end_step(std::int64_t number, Clock::time_point now) {
+    const std::scoped_lock lock(mutex_);
+    const std::optional<Clock::time_point> began = std::exchange(step_began_, now);
+    if (began && has_room(now)) batch_.steps.push_back({number, *began, now});
+  }
+
   void add_cycle(Clock::time_point now) {
     const std::scoped_lock lock(mutex_);
     if (marks_cycles_ && has_room(now)) batch_.cycles.push_back(now);
   }
 
  private:
-  /// About 40 MB. It is reached only if rank 0 does not keep up.
+  /// About 40 MB. It is reached only if the collector does not keep up.
   static constexpr std::size_t kMostEvents = 1 << 17;
 
   bool has_room(Clock::time_point now) {
-    const std::size_t length =
-        batch_.operations.size() + batch_.blocked.size() + batch_.cycles.size();
+    const std::size_t length = batch_.operations.size() + batch_.steps.size() +
+                               batch_.blocked.size() + batch_.cycles.size();
     if (length >= kMostEvents && is_running_.exchange(false)) batch_.truncated_at = now;
     return is_running();
   }
@@ -86,6 +100,7 @@ class TraceBuffer {
   std::atomic<bool> is_running_ = false;
   std::mutex mutex_;
   bool marks_cycles_ = false;
+  std::optional<Clock::time_point> step_began_;
   TraceBatch batch_;
 };
 

@@ -74,6 +74,14 @@ TraceEvents::TraceEvents(const Topology& topology)
 std::string TraceEvents::format(const TraceBatch& batch, Clock::time_point origin) {
   origin_ = origin;
   for (const auto& [entry, phases] : batch.operations) add_operation(entry, phases);
+  for (const TraceBatch::Step& step : batch.steps) {
+    // The origin moves a little as the clocks' offset is refined, which must not open a new lane.
+    const Ticks from =
+        std::max(ticks_of(step.from), steps_.ends.empty() ? Ticks() : steps_.ends[0]);
+    const Ticks to = std::max(ticks_of(step.to), from);
+    add_span(R"("STEP")", place(steps_, from, to), from, to,
+             fmt::format(R"("step":{})", step.number));
+  }
   for (const TraceBatch::Blocked& blocked : batch.blocked) {
     const Ticks from = ticks_of(blocked.from);
     const Ticks to = ticks_of(blocked.to);

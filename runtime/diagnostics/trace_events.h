@@ -47,6 +47,7 @@ class TraceEvents {
   int rank_;
   Clock::time_point origin_;
   Lanes threads_{"program", 1};
+  Lanes steps_{"steps", 1000};
   Lanes operations_{"operations", 1001};
   std::string text_;
 };

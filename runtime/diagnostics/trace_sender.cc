@@ -31,7 +31,7 @@ Task<> TraceSender::serve(MessageSocket& connection, bool marks_cycles) {
     const std::string text = events.format(trace_buffer_.take(), run.ack.origin - run.offset.get());
     is_connected = co_await deliver(run, text);
     if (is_last) break;
-    // Rank 0 may have finished an operation that is still running here.
+    // The collector may have finished an operation that is still running here.
     const std::int64_t end = run.ack.ends_after;
     is_last = is_finishing_ || (end >= 0 && recorder_.has_finished(end));
     const Clock::time_point next = after(kSendInterval);

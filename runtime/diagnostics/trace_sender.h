@@ -7,7 +7,7 @@
 
 namespace roundel {
 
-/// Sends a rank's timeline events to rank 0, converted to rank 0's clock. It runs on the reactor.
+/// Sends a rank's timeline events to the collector, converted to its clock. It runs on the reactor.
 class TraceSender {
  public:
   /// The timeline is never much further behind the job than this.
@@ -17,7 +17,7 @@ class TraceSender {
               TraceBuffer& trace_buffer)
       : reactor_(reactor), topology_(topology), recorder_(recorder), trace_buffer_(trace_buffer) {}
 
-  /// Records and sends events until rank 0 ends the timeline.
+  /// Records and sends events until the collector ends the timeline.
   Task<> serve(MessageSocket& connection, bool marks_cycles);
   /// Delivers what is left, as the rank shuts down.
   Task<> finish();
@@ -25,7 +25,7 @@ class TraceSender {
  private:
   struct Run;
 
-  /// Returns false once rank 0 has disconnected, or has started a newer timeline.
+  /// Returns false once the collector has disconnected, or a newer timeline has started.
   Task<bool> deliver(Run& run, std::string_view events);
 
   Reactor& reactor_;

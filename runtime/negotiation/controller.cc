@@ -82,6 +82,7 @@ Task<> Controller::run() {
     });
     ready_.clear();
     ++*rounds_;
+    if (ready_table_.has_own()) context_.diagnostics.note_awaits_peers(*set_record_, true);
   }
 }
 
@@ -233,6 +234,7 @@ std::vector<Operation*> Controller::open_operations() {
 void Controller::end(const Error& error) {
   queue_.close(error);
   if (!ended_by_) ended_by_ = error;
+  context_.diagnostics.note_awaits_peers(*set_record_, false);
   reservation_.release();
   operations_run_at_end_ = position().operations;
   strand_.reset();

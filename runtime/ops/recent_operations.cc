@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
+
 namespace roundel {
 namespace {
 
@@ -52,7 +54,6 @@ Request to_request(const DenseRequest& dense) {
 }
 
 std::size_t RecentOperations::slot_of(const DenseRequest& request) {
-  constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;  // For Fibonacci hashing.
   std::uint64_t hash = request.name.empty() ? 0 : std::hash<std::string_view>()(request.name);
   const auto add = [&](auto value) { hash = (31 * hash) + static_cast<std::uint64_t>(value); };
   add(request.collective);
@@ -61,7 +62,7 @@ std::size_t RecentOperations::slot_of(const DenseRequest& request) {
   add(request.root);
   add(request.process_set);
   for (const std::int64_t size : request.input_shape) add(size);
-  return (hash * kGoldenRatio) >> (64 - kSlotBits);
+  return hash_to_slot(hash, kSlotBits);
 }
 
 // A request with null data never counts as a repeat, so that validation decides on it.

@@ -178,6 +178,7 @@ void Reducer::Protocol::end_step(int number, bool is_taken) {
   Buckets& buckets = optimizer.buckets;
   const bool is_shared = std::exchange(optimizer.is_synchronized, false) || buckets.has_results();
   buckets.end_step(is_taken);
+  submitter_.coordinator().diagnostics().count_step(&optimizer);
   if (!is_taken || !is_shared) return;
   ++optimizer.steps;
   note_update(number);

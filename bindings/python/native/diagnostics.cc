@@ -43,6 +43,10 @@ void define_diagnostics(nb::module_& module) {
   });
   module.def("stop_timeline", [] { without_gil([](Runtime& r) { r.stop_timeline(); }); });
   module.def("stats", stats_as_dict);
+  module.def("job_id", [] { return session()->runtime()->job_id(); });
+  module.def("count_step", [](nb::handle optimizer) {
+    if (const auto& current = default_session()) current->runtime()->count_step(optimizer.ptr());
+  });
   module.def("dump_recorder", [](const std::string& folder) {
     return without_gil([&](Runtime& r) { return r.dump_recorder(folder); });
   });

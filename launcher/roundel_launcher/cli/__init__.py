@@ -8,7 +8,17 @@ from collections.abc import Callable, Sequence
 
 from roundel import __version__
 from roundel_launcher.cli import horovod_flags, run_flags
-from roundel_launcher.commands import doctor, info, report, run, status, tune
+from roundel_launcher.commands import (
+    doctor,
+    info,
+    metrics,
+    report,
+    run,
+    status,
+    timeline,
+    top,
+    tune,
+)
 from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.text import log
 
@@ -22,6 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     doctor.define(commands.add_parser("doctor", help="check hosts before a job"))
     status.define(commands.add_parser("status", help="ask a live job what each rank is doing"))
+    top.define(commands.add_parser("top", help="watch a live job's speed and its stragglers"))
+    metrics.define(commands.add_parser("metrics", help="serve live jobs' metrics to Prometheus"))
+    timeline.define(commands.add_parser("timeline", help="record a few seconds of a live job"))
     report.define(commands.add_parser("report", help="explain recorder dumps or a timeline"))
     tune.define(commands.add_parser("tune", help="measure the algorithms, and write a tuning file"))
     info.define(commands.add_parser("info", help="show the version, backends and settings"))

@@ -13,7 +13,7 @@ from roundel import _core, _process_sets, _store
 from roundel._codes import PEER_LOST
 from roundel._collectives.objects import allgather_object
 from roundel._process_sets import ProcessSet, add_process_set, global_process_set
-from roundel._runtime import exceptions
+from roundel._runtime import exceptions, metrics
 
 _starting = threading.Lock()
 # True if torch.distributed started the runtime, and the program has not called `init`.
@@ -85,6 +85,7 @@ def _try_start(comm: Any, sets: Sequence[ProcessSet], settings: dict[str, str]) 
         atexit.register(_delay_exit_after_lost_peer)
         exceptions.report_uncaught()
     atexit.register(_shut_down_at_exit)
+    metrics.start()
     _process_sets.register_global_set()
     global_process_set.mpi_comm = comm if hasattr(comm, "Get_group") else None
     try:
@@ -163,6 +164,7 @@ def shutdown() -> None:
             stack.callback(callback)
         stack.callback(_process_sets.forget_all)
         stack.callback(_core.shutdown, circumstance)
+        stack.callback(metrics.stop)
         for callback in before_shutdown:
             callback()
 

@@ -3,7 +3,7 @@
 from roundel import _core, _loopback_store
 from roundel._common import *  # noqa: F403
 from roundel._core import NonFiniteError as NonFiniteError
-from roundel.torch import _loader_workers
+from roundel.torch import _loader_workers, _step_counter
 from roundel.torch import elastic as elastic
 from roundel.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from roundel.torch._collectives.autograd import allgather as allgather
@@ -27,6 +27,7 @@ from roundel.torch._sharded.state_dicts import merge_optimizer_shards as merge_o
 from roundel.torch._shared_memory import empty_shared as empty_shared
 from roundel.torch.compression import Compression as Compression
 
+_step_counter.install()
 _core.register_gradient_types(_PendingGradient, _ShardedGradient)
 _loader_workers.install()
 _loopback_store.install()  # From release 2.5 on, PyTorch has already called it.

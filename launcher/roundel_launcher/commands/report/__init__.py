@@ -29,22 +29,26 @@ def define(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(options: argparse.Namespace) -> int:
+    explain(options.paths, options.job, options.output)
+    return 0
+
+
+def explain(paths: list[Path], job: str | None = None, output: Path | None = None) -> None:
     try:
-        timelines = [path for path in options.paths if _is_timeline(path)]
+        timelines = [path for path in paths if _is_timeline(path)]
         if not timelines:
-            _explain_dumps(options)
-        elif len(options.paths) > 1 or options.job:
+            _explain_dumps(paths, job, output)
+        elif len(paths) > 1 or job:
             raise LaunchError(f"{timelines[0]} is a timeline; give it alone, and without --job")
         else:
-            _explain_timeline(timelines[0], options.output or timelines[0].with_suffix(".html"))
+            _explain_timeline(timelines[0], output or timelines[0].with_suffix(".html"))
     except BrokenPipeError:
         raise
     except OSError as error:
-        path = error.filename or options.output or options.paths[0]
+        path = error.filename or output or paths[0]
         raise LaunchError(printable(f"{path}: {error.strerror}")) from None
     except LaunchError as error:
         raise LaunchError(printable(str(error))) from None
-    return 0
 
 
 def _is_timeline(path: Path) -> bool:
@@ -55,13 +59,13 @@ def _is_timeline(path: Path) -> bool:
 
 
 # These import lazily, so that the other commands do not pay for loading NumPy.
-def _explain_dumps(options: argparse.Namespace) -> None:
+def _explain_dumps(paths: list[Path], job: str | None, output: Path | None) -> None:
     from roundel_launcher.commands.report import diagnosis, dumps
 
-    collection = dumps.read(options.paths)
-    if options.output:
+    collection = dumps.read(paths)
+    if output:
         raise LaunchError("--output is for a timeline; dumps are explained in text alone")
-    _show(diagnosis.lines(collection, options.job))
+    _show(diagnosis.lines(collection, job))
 
 
 def _explain_timeline(path: Path, output: Path) -> None:

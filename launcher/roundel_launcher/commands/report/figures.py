@@ -1,30 +1,23 @@
 """Computes a timeline's figures: stragglers, overlap of communication, and bandwidth."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from roundel_launcher.commands.report import steps
+from roundel_launcher.commands.report.breakdown import (
+    Numbers,
+    TimeBreakdown,
+    break_down,
+    by_rank,
+    covered,
+)
 from roundel_launcher.commands.report.timeline import COLLECTIVES, Spans, Timeline
 
 PERIODS = 60
 MAX_NAMES = 8
 # A rank that delays the others for less than this fraction of the time is not a straggler.
 STRAGGLER_THRESHOLD = 0.05
-
-Numbers = NDArray[Any]
-
-
-@dataclass(frozen=True)
-class TimeBreakdown:
-    """How a rank spent its time, in microseconds. The parts do not overlap."""
-
-    computing: float
-    hidden: float
-    exposed: float
-    waiting: float
-    negotiating: float
 
 
 @dataclass(frozen=True)
@@ -67,6 +60,7 @@ class Figures:
     stragglers: list[RankFigures]
     delays: list[Delay]
     bandwidths: list[Bandwidth]
+    steps: list[steps.Step]
 
 
 def measure(timeline: Timeline) -> Figures:
@@ -92,7 +86,7 @@ def measure(timeline: Timeline) -> Figures:
     ranks = [
         _measure_rank(rank, timeline.rank_titles.get(rank, f"rank {rank}"), edges, *own)
         for rank, *own in zip(
-            present.tolist(), *(_by_rank(table, present) for table in tables), strict=True
+            present.tolist(), *(by_rank(table, present) for table in tables), strict=True
         )
     ]
     ranks.sort(key=lambda each: -each.behind)
@@ -104,50 +98,20 @@ def measure(timeline: Timeline) -> Figures:
         _stragglers(ranks, end - begin),
         _delays(lasts, timeline.names),
         _bandwidths(timeline.transfers),
+        steps.measure(timeline),
     )
 
 
-def _by_rank(spans: Spans, ranks: Numbers) -> list[Spans]:
-    spans = spans[np.argsort(spans["rank"], kind="stable")]
-    lows, highs = np.searchsorted(spans["rank"], [ranks, ranks + 1])
-    return [spans[low:high] for low, high in zip(lows, highs, strict=True)]
-
-
-def _covered(edges: Numbers, *tables: Spans) -> Numbers:
-    """For each interval between edges, the time that any span covers. Overlaps count once."""
-    starts = np.concatenate([each["start"] for each in tables])
-    if len(starts) == 0:
-        return np.zeros(len(edges) - 1)
-    order = np.argsort(starts)
-    ends = np.concatenate([each["start"] + each["length"] for each in tables])
-    ends = np.maximum.accumulate(ends[order])
-    starts = np.maximum(starts[order], np.r_[-np.inf, ends[:-1]])
-    # The spans are now disjoint. Sum those that start before each edge, minus any part after it.
-    started = np.searchsorted(starts, edges)
-    beyond = np.maximum(np.r_[-np.inf, ends][started] - edges, 0)
-    so_far: Numbers = np.r_[0, np.cumsum(ends - starts)][started] - beyond
-    return np.diff(so_far)
-
-
 def _measure_rank(rank: int, title: str, edges: Numbers, *tables: Spans) -> RankFigures:
-    lags, lasts, transfers, waits, blocks = tables
-
-    def union(*spans: Spans) -> float:
-        return float(_covered(edges, *spans).sum())
-
-    moving, blocked, busy = union(transfers), union(blocks), union(transfers, blocks)
-    exposed = moving + blocked - busy
-    # Time in which it was blocked, but neither transferring nor waiting for peers.
-    negotiating = union(transfers, waits, blocks) - union(transfers, waits)
-    parts = edges[-1] - edges[0] - busy, busy - blocked, exposed, busy - moving - negotiating
-    behind = _covered(edges, lags)
+    lags, lasts, *spans = tables
+    behind = covered(edges, lags)
     return RankFigures(
         rank,
         title,
         float(behind.sum()),
         (behind / max(edges[1] - edges[0], 1e-9)).tolist(),
         len(lasts) / max(len(lags), 1),
-        TimeBreakdown(*(max(float(part), 0) for part in (*parts, negotiating))),
+        TimeBreakdown(*break_down(edges[[0, -1]], *spans)[0].tolist()),
     )
 
 

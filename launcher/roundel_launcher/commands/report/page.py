@@ -30,6 +30,7 @@ def render(figures: Figures, title: str) -> str:
         ),
         *(tag("p", text, class_="caveat") for text in summary.caveats(figures)),
         tag("div", *cards, class_="cards"),
+        *([_steps(figures)] if figures.steps else []),
         _lateness(figures),
         _overlap(figures),
         *([_bandwidth(figures)] if figures.bandwidths else []),
@@ -38,6 +39,19 @@ def render(figures: Figures, title: str) -> str:
     style.text = files(__package__).joinpath("page.css").read_text()
     parts = tag("title", f"{title} - Roundel"), style, body
     return HEAD + "\n".join(tostring(part, "unicode", "html") for part in parts) + "\n</html>\n"
+
+
+def _steps(figures: Figures) -> Element:
+    note = "From one optimizer step to the next, as the mean over the ranks."
+    if len(figures.steps) > plots.MAX_COLUMNS:
+        note += " Each column is the mean of several steps."
+    return tag(
+        "section",
+        tag("h2", "Steps"),
+        tag("p", note),
+        plots.step_times(figures.steps),
+        tag("div", _table(summary.step_table(figures)), class_="wide"),
+    )
 
 
 def _lateness(figures: Figures) -> Element:

@@ -8,9 +8,11 @@ from xml.etree.ElementTree import Element
 from roundel_launcher.commands.report.figures import PERIODS, Bandwidth, Figures, RankFigures
 from roundel_launcher.commands.report.formatting import bytes_text, rate_text, time_text
 from roundel_launcher.commands.report.markup import tag
+from roundel_launcher.commands.report.steps import Step, mean_breakdown
 from roundel_launcher.commands.report.timeline import COLLECTIVES
 
 MAX_RANKS = 16
+MAX_COLUMNS = 80
 ROW, BAR, AXIS, CURVES = 28, 20, 24, 240  # Heights in pixels.
 PERCENT_AXIS = {quarter / 4: f"{quarter / 4:.0%}" for quarter in range(5)}
 BREAKDOWN_LABELS = {
@@ -20,6 +22,32 @@ BREAKDOWN_LABELS = {
     "waiting": "Blocked, waiting for peers",
     "negotiating": "Blocked, negotiating",
 }
+
+
+def step_times(steps: list[Step]) -> Element:
+    """A column for each step, or for each run of steps if there are many."""
+    length = math.ceil(len(steps) / MAX_COLUMNS)
+    runs = [steps[first : first + length] for first in range(0, len(steps), length)]
+    columns = [mean_breakdown(run) for run in runs]
+    ticks = _round_ticks(max(1.0, *(column.total() for column in columns)))
+    width = 1 / len(runs)
+
+    def y(time: float) -> int:
+        return round(CURVES * (1 - time / ticks[-1]))
+
+    shapes = [shape for tick in ticks for shape in _level(y(tick), time_text(tick))]
+    for index, (run, column) in enumerate(zip(runs, columns, strict=True)):
+        name = f"step {run[0].number:,}" + (f" to {run[-1].number:,}" if len(run) > 1 else "")
+        below = 0.0
+        for part, time in vars(column).items():
+            tip = tag("title", f"{name}. {BREAKDOWN_LABELS[part]}: {time_text(time)}")
+            top, bottom = y(below + time), y(below)
+            place = {"x": (index + 0.1) * width, "width": 0.8 * width, "y": top}
+            shapes.append(tag("rect", tip, **place, height=bottom - top, class_=part))
+            below += time
+        if index % math.ceil(len(runs) / 5) == 0:
+            shapes.append(_tick_label((index + 0.5) * width, f"{run[0].number:,}", CURVES))
+    return tag("div", _plot(shapes, CURVES), _legend(BREAKDOWN_LABELS))
 
 
 def lateness(figures: Figures) -> Element:
@@ -72,8 +100,7 @@ def bandwidths(points: list[Bandwidth]) -> Element:
 
     shapes = _axis({x(tick): bytes_text(2**tick) for tick in sizes}, CURVES)
     for tick in rates:
-        shapes.append(tag("line", x2=1.0, y1=y(tick), y2=y(tick), class_="grid"))
-        shapes.append(tag("text", rate_text(10**tick), x=-8, y=y(tick), class_="label"))
+        shapes += _level(y(tick), rate_text(10**tick))
     legend = {}
     for collective, curve in itertools.groupby(points, lambda each: each.collective):
         places = {(x(math.log2(each.size)), y(math.log10(each.rate))): each for each in curve}
@@ -102,6 +129,22 @@ def _ticks(exponents: list[float], max_steps: int) -> list[int]:
     return list(range(low, low + span + step, step))
 
 
+def _round_ticks(highest: float) -> list[float]:
+    """At most five equal intervals from 0, of a round length, that reach `highest`."""
+    unit = 10.0 ** math.floor(math.log10(highest / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if 5 * unit * factor >= highest)
+    return [step * index for index in range(math.ceil(highest / step) + 1)]
+
+
+def _level(y: int, text: str) -> list[Element]:
+    line = tag("line", x2=1.0, y1=y, y2=y, class_="grid")
+    return [line, tag("text", text, x=-8, y=y, class_="label")]
+
+
+def _tick_label(x: float, text: str, height: int) -> Element:
+    return tag("text", text, x=x, y=height + AXIS // 2 + 2, class_="tick")
+
+
 def _bar(left: float, width: float, colour: str, tip: str) -> Element:
     return tag("rect", tag("title", tip), x=left, width=width, height=BAR, class_=colour)
 
@@ -110,7 +153,7 @@ def _axis(ticks: dict[float, str], height: int) -> list[Element]:
     shapes = []
     for x, text in ticks.items():
         shapes.append(tag("line", x1=x, x2=x, y2=height, class_="grid"))
-        shapes.append(tag("text", text, x=x, y=height + AXIS // 2 + 2, class_="tick"))
+        shapes.append(_tick_label(x, text, height))
     return shapes
 
 

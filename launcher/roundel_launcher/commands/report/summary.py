@@ -1,5 +1,6 @@
 """Turns a timeline's figures into sentences and tables, for the terminal and the page."""
 
+import statistics
 from dataclasses import dataclass
 
 from roundel_launcher.commands.report.figures import STRAGGLER_THRESHOLD, Figures
@@ -10,10 +11,13 @@ from roundel_launcher.commands.report.formatting import (
     shortened,
     time_text,
 )
+from roundel_launcher.commands.report.steps import mean_breakdown
 from roundel_launcher.common.text import counted, printable
 
 MAX_RANKS = 8
 MAX_SIZES = 16
+MAX_STEPS = 5
+_BREAKDOWN_HEADINGS = ["Computing", "Hidden", "Exposed", "Waiting", "Negotiating"]
 
 # The first row is the heading, and the first column is text.
 Table = list[list[str]]
@@ -53,6 +57,18 @@ def caveats(figures: Figures) -> list[str]:
     return found
 
 
+def step_time(figures: Figures) -> Headline:
+    median = statistics.median(step.breakdown.total() for step in figures.steps)
+    mean = mean_breakdown(figures.steps)
+    return Headline(
+        "Step time",
+        time_text(median),
+        f"The median of {counted(len(figures.steps), 'step')}. On average, one has "
+        f"{time_text(mean.exposed + mean.negotiating)} of communication that is not hidden, and "
+        f"waits {time_text(mean.waiting)} for peers.",
+    )
+
+
 def straggler(figures: Figures) -> Headline:
     worst = figures.ranks[0]
     share = worst.behind / figures.duration
@@ -90,13 +106,20 @@ def bandwidth(figures: Figures) -> Headline:
 
 
 def headlines(figures: Figures) -> list[Headline]:
-    return [straggler(figures), overlap(figures), bandwidth(figures)]
+    of_steps = [step_time(figures)] if figures.steps else []
+    return [*of_steps, straggler(figures), overlap(figures), bandwidth(figures)]
+
+
+def step_table(figures: Figures) -> Table:
+    rows = [["Slowest steps", "Time", *_BREAKDOWN_HEADINGS]]
+    for step in sorted(figures.steps, key=lambda step: -step.breakdown.total())[:MAX_STEPS]:
+        times = step.breakdown.total(), *vars(step.breakdown).values()
+        rows.append([f"{step.number:,}", *map(time_text, times)])
+    return rows
 
 
 def rank_table(figures: Figures) -> Table:
-    rows = [
-        ["Rank", "Behind", "Last in", "Computing", "Hidden", "Exposed", "Waiting", "Negotiating"]
-    ]
+    rows = [["Rank", "Behind", "Last in", *_BREAKDOWN_HEADINGS]]
     for each in figures.ranks[:MAX_RANKS]:
         times = map(time_text, vars(each.breakdown).values())
         rows.append([str(each.rank), time_text(each.behind), f"{each.last_share:.0%}", *times])
@@ -134,6 +157,7 @@ def selection(shown: int, figures: Figures) -> list[str]:
 def lines(figures: Figures) -> list[str]:
     found = [overview(figures), *caveats(figures), ""]
     found += [f"{each.topic}: {each.value}. {each.detail}" for each in headlines(figures)]
+    found += _aligned(step_table(figures))
     found += _aligned(rank_table(figures)) + selection(MAX_RANKS, figures)
     return found + _aligned(delay_table(figures)) + _aligned(bandwidth_table(figures))
 

@@ -35,6 +35,7 @@ class Timeline:
     names: list[str]
     operations: Spans  # With `set`, `seq`, and `name` as an index of `names`.
     transfers: Spans  # With `bytes`, and `collective` as an index of COLLECTIVES.
+    steps: Spans  # With `step`, which is its number.
     waits: Spans
     blocks: Spans
     gpu_launches: int
@@ -67,6 +68,7 @@ class _Collector:
     def __init__(self) -> None:
         self.operations = _Table("set", "seq", "name")
         self.transfers = _Table("bytes", "collective")
+        self.steps = _Table("step")
         self.plain = {"WAIT_FOR_PEERS": _Table(), "BLOCKED": _Table()}
         self.sets: dict[str, int] = {}
         self.names: dict[str, int] = {}
@@ -92,20 +94,22 @@ class _Collector:
                 self.gpu_launches += 1
             else:
                 self.transfers.add(event, args["bytes"], _TRANSFERS[name])
+        elif name == "STEP":
+            self.steps.add(event, args["step"])
         elif name == "process_name":
             self.rank_titles[field(event, "pid", int)] = field(args, "name", str)
         elif name == "TRUNCATED" and abs(event["ts"]) < MAX_VALUE:
             self.truncations.append(event["ts"])
 
     def timeline(self, job: str, size: int) -> Timeline:
-        tables = [self.operations, self.transfers, *self.plain.values()]
+        tables = [self.operations, self.transfers, self.steps, *self.plain.values()]
         spans = [table.spans(size) for table in tables]
         damaged = self.damaged + sum(map(len, tables)) - sum(map(len, spans))
         end = min(self.truncations, default=None)
         if end is not None:
             end = _complete_until(end, spans[-1])
             spans = [each[each["start"] + each["length"] <= end] for each in spans]
-        operations, transfers, waits, blocks = spans
+        operations, transfers, steps, waits, blocks = spans
         return Timeline(
             job,
             size,
@@ -113,6 +117,7 @@ class _Collector:
             list(self.names),
             operations,
             transfers,
+            steps,
             waits,
             blocks,
             self.gpu_launches,

@@ -5,9 +5,10 @@ import os
 import shlex
 import textwrap
 
+from roundel_launcher.commands.live import wording
+from roundel_launcher.commands.live.client import Json
 from roundel_launcher.commands.report.formatting import ranks_text
-from roundel_launcher.commands.status.client import Json
-from roundel_launcher.common.text import counted, printable
+from roundel_launcher.common.text import printable
 
 # Ranks answer at different moments, so their answers are compared only for a wait this long.
 _MIN_WAIT_SECONDS = 1.0
@@ -15,8 +16,7 @@ _MAX_STACKS = 3
 
 
 def describe_job(job: Json) -> str:
-    size = "" if job["size"] is None else f", {counted(job['size'], 'rank')}"
-    lines = [f"job {job['job']}{size}: {textwrap.shorten(shlex.join(job['command']), 80)}"]
+    lines = [wording.job_title(job)]
     labels = [f"rank {rank['rank']} ({rank['host']}, pid {rank['pid']})" for rank in job["ranks"]]
     width = max(map(len, labels))
     for label, rank in zip(labels, job["ranks"], strict=True):
@@ -25,7 +25,7 @@ def describe_job(job: Json) -> str:
             lines.append(f"  {'':{width}}  could not dump: {rank['dump_error']}")
     lines += _stacks(job)
     if job["size"] is None:
-        lines.append("No rank on this host answers, so those on other hosts could not be asked.")
+        lines.append(wording.NO_LOCAL_ANSWER)
     folders = {os.path.dirname(rank["dump"]) for rank in job["ranks"] if "dump" in rank}
     lines += [
         f"Dumped on each rank's host: roundel report {shlex.quote(f)}" for f in sorted(folders)
@@ -59,11 +59,11 @@ def _activity(rank: Json, job: Json) -> str:
         if not rank["operations"]:
             return "is in the program, and has submitted nothing yet"
         (last,) = rank["operations"]
-        since = _duration(_age(rank, last["ended"]))
-        return f"is in the program, {since} after {_label(last)}; {done}"
+        since = wording.duration_text(wording.seconds_since(rank, last["ended"]))
+        return f"is in the program, {since} after {wording.operation_label(last)}; {done}"
 
     oldest = unfinished[0]
-    age = _age(rank, oldest["submitted"])
+    age = wording.seconds_since(rank, oldest["submitted"])
     if oldest["state"] == "running":
         state = "transferring"
     elif age >= _MIN_WAIT_SECONDS and (absent := _missing_ranks(oldest, rank, job)):
@@ -73,7 +73,8 @@ def _activity(rank: Json, job: Json) -> str:
     at = f" at {' and '.join(rank['blocked_at'])}" if rank["blocked_at"] else ""
     where = f"is blocked{at} on" if rank["blocked_threads"] else "is in the program, with"
     more = f"; {rank['in_flight'] - 1:,} more in flight" if rank["in_flight"] > 1 else ""
-    return f"{where} {_label(oldest)}, open for {_duration(age)}, {state}{more}; {done}"
+    label, duration = wording.operation_label(oldest), wording.duration_text(age)
+    return f"{where} {label}, open for {duration}, {state}{more}; {done}"
 
 
 def _unfinished(rank: Json) -> list[Json]:
@@ -97,18 +98,3 @@ def _matches(operation: Json, awaited: Json) -> bool:
     if "join" in (operation["op"], awaited["op"]):
         return bool(operation["op"] == "join")
     return bool(operation["name"] == awaited["name"])
-
-
-def _label(operation: Json) -> str:
-    if operation["name"]:
-        return f"{operation['op']} {operation['name']!r}"
-    details = f" of {operation['dtype']} {operation['shape']}" if "dtype" in operation else ""
-    return f"{operation['op']}{details}"
-
-
-def _age(rank: Json, time: int) -> float:
-    return float(rank["time"] - time) / 1e6
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -184,3 +184,26 @@ def test_errors_name_their_cause(file, report):
     write_timeline(file, 2, steps(2, 1, lambda *_: 0))
     assert "would replace" in report("-o", file, status=2)
     assert "absent/page.html: No such" in report("-o", file.parent / "absent/page.html", status=2)
+
+
+def test_steps_show_their_times_and_what_was_not_hidden(file, report):
+    marks = [span("STEP", r, 1000 * n, 1000 * n + 1000, step=n + 7) for r in (0, 1) for n in (0, 1)]
+    marks += [span("STEP", rank, 2000, 5000, step=9) for rank in (0, 1)]
+    write_timeline(file, 2, [*steps(2, 5, lambda _, rank: rank == 1), *marks])
+    # In each millisecond, a rank is blocked for 0.2 ms before the transfer and for 0.15 ms of it.
+    # Rank 0 also waits for 0.6 ms.
+    text = report()
+    assert (
+        "Step time: 1 ms. The median of 3 steps. On average, one has 583 us of communication that "
+        "is not hidden, and waits 500 us for peers."
+    ) in text
+    rows = [line.split() for line in text.splitlines()]
+    assert ["9", "3", "ms", "900", "us", "150", "us", "450", "us", "900", "us", "600", "us"] in rows
+    assert "step 9. Blocked by a transfer: 450 us" in Page(file.with_suffix(".html")).texts
+
+
+def test_thousands_of_steps_make_a_small_page(file, report):
+    marks = [span("STEP", 0, n, n + 1, step=n) for n in range(3000)]
+    write_timeline(file, 1, [*steps(1, 3, lambda *_: False), *marks])
+    assert "The median of 3,000 steps" in report()
+    assert file.with_suffix(".html").stat().st_size < 150_000

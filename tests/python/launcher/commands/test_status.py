@@ -16,7 +16,7 @@ import pytest
 import roundel.numpy as rd
 from harness import ROUNDEL, assert_succeeded, run_command, run_on_ranks, started_script
 from roundel_launcher import cli
-from roundel_launcher.commands.status import client
+from roundel_launcher.commands.live import client
 from testbed import needs_hosts, run_on_hosts
 
 NOBODY = 65534
@@ -133,7 +133,7 @@ def test_another_users_socket_is_not_taken_for_a_job():
         impostor.bind(f"\0roundel.status.0.{name}.0")
         assert in_child(lambda: os.setuid(NOBODY) or impostor.listen() or True)
         assert client.find_jobs()[name] == [0]
-        assert client.query(name, [0], False, 1) is None
+        assert client.query(name, [0], b"status", 1) is None
         with impostor.accept()[0] as connection:
             assert connection.recv(1) == b""
 

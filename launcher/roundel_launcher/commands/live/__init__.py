@@ -1,0 +1,1 @@
+"""What the commands that talk to a running job share."""
