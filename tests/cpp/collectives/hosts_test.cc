@@ -87,18 +87,7 @@ TEST_CASE("Collectives of many chunks work on uneven and interleaved hosts") {
   const SettingValues settings{kTinyChunks,
                                {"ROUNDEL_CROSS_ALLREDUCE", "direct"},
                                {"ROUNDEL_CROSS_BROADCAST", tree ? "tree" : "chain"}};
-  const RankBody body = [](Runtime& runtime) {
-    for (int salt = runtime.size(); const Collective collective : kDataCollectives) {
-      ++salt;
-      perform(runtime, {.collective = collective,
-                        .dtypes = {DType::float64, DType::float64},
-                        .rows = 3,
-                        .columns = collective == Collective::alltoall ? 150 : 601,
-                        .root = salt % runtime.size(),
-                        .placement = kAllPlacements[salt % kAllPlacements.size()],
-                        .salt = salt});
-    }
-  };
+  const RankBody body = [](Runtime& runtime) { perform_every_collective(runtime, 150); };
   on_hosts(layout, body, settings);
 }
 

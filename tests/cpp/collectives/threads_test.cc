@@ -38,16 +38,7 @@ TEST_CASE("Threads share every collective, with any placement of the tensors") {
   const auto [layout, algorithm] = GENERATE(
       table<std::string, std::string>({{"ab", "direct"}, {"aabb", "direct"}, {"abca", "halving"}}));
   const RankBody body = [](Runtime& runtime) {
-    for (int salt = runtime.size(); const Collective collective : kDataCollectives) {
-      ++salt;
-      perform(runtime, {.collective = collective,
-                        .dtypes = {DType::float64, DType::float64},
-                        .rows = 3,
-                        .columns = 601,
-                        .root = salt % runtime.size(),
-                        .placement = kAllPlacements[salt % kAllPlacements.size()],
-                        .salt = salt});
-    }
+    perform_every_collective(runtime);
     if (runtime.rank() > 0) {
       perform(runtime, {.dtypes = {DType::float64}, .rows = 4000, .columns = 1, .joined = {0}});
     }

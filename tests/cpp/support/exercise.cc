@@ -192,6 +192,19 @@ void perform(Runtime& runtime, const Exercise& exercise) {
   attempt.check(runtime.run(attempt.request()));
 }
 
+void perform_every_collective(Runtime& runtime, std::int64_t alltoall_columns) {
+  for (int salt = runtime.size(); const Collective collective : kDataCollectives) {
+    ++salt;
+    perform(runtime, {.collective = collective,
+                      .dtypes = {DType::float64, DType::float64},
+                      .rows = 3,
+                      .columns = collective == Collective::alltoall ? alltoall_columns : 601,
+                      .root = salt % runtime.size(),
+                      .placement = kAllPlacements[salt % kAllPlacements.size()],
+                      .salt = salt});
+  }
+}
+
 void perform_together(Runtime& runtime, const std::vector<Exercise>& exercises) {
   std::vector<Attempt> attempts;
   std::vector<Handle> handles;

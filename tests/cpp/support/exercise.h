@@ -73,6 +73,9 @@ class Attempt {
 
 /// Runs it as a blocking call, and checks it.
 void perform(Runtime& runtime, const Exercise& exercise);
+/// Performs each of `kDataCollectives`, with a root and a placement that change from one to the
+/// next.
+void perform_every_collective(Runtime& runtime, std::int64_t alltoall_columns = 601);
 /// Submits them all in this order, and then checks them.
 void perform_together(Runtime& runtime, const std::vector<Exercise>& exercises);
 

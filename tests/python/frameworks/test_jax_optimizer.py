@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 import roundel.jax as hvd
 from compressed import SEPARATE_HOSTS, Int8, cast_sum, to_bf16
 from harness import ROOT, on_ranks
+from live_jobs import own_counter
 
 on_two = on_ranks(2, transports=("shm",))
 ROWS = 12
@@ -66,6 +67,13 @@ def own_batches(steps=4):
 def test_training_matches_one_process():
     optimizer = hvd.DistributedOptimizer(clipped_adam(), gradient_predivide_factor=2)
     assert_like_one_process(train(optimizer, own_batches()), clipped_adam())
+
+
+@on_two
+def test_steps_are_counted_for_monitoring():
+    jax.block_until_ready(train(hvd.DistributedOptimizer(optax.sgd(0.1)), own_batches(3)))
+    assert own_counter("steps") == 3
+    hvd.barrier()
 
 
 @on_two

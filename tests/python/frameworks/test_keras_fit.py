@@ -21,6 +21,7 @@ from keras_jobs import (
     rows,
     seeded,
 )
+from live_jobs import own_counter
 
 
 def compare(keras, hvd, make_optimizer, wrap=None, data=None, build=make_model, **how):
@@ -39,6 +40,8 @@ def compare(keras, hvd, make_optimizer, wrap=None, data=None, build=make_model, 
 def test_clipping_weight_decay_and_ema(keras, hvd):
     options = {"global_clipnorm": 0.5, "weight_decay": 0.1, "use_ema": True, "ema_momentum": 0.5}
     compare(keras, hvd, lambda: keras.optimizers.SGD(0.1, momentum=0.9, **options))
+    assert own_counter("steps") == 4
+    hvd.barrier()
 
 
 @on_keras("tf_keras")

@@ -19,6 +19,7 @@ from tensorflow_modes import (
 )
 
 import roundel.tensorflow as hvd
+from live_jobs import own_counter
 from roundel.tensorflow import _dense, _gradients
 
 
@@ -60,6 +61,16 @@ def one_process(steps, ranks=range(3), rows=lambda rank: 4):
     for step in range(steps):
         model.step(np.concatenate([batch(step, r, rows(r)) for r in ranks]), lambda tape: tape)
     return model.weights()
+
+
+@without_session
+@on_ranks()
+def test_steps_are_counted_for_monitoring(mode):
+    step = wrap(mode, Model().step)
+    for number in range(3):
+        step(batch(number, hvd.rank()))
+    assert own_counter("steps") == 3
+    hvd.barrier()
 
 
 @without_session

@@ -8,18 +8,13 @@ import pytest
 
 import roundel.numpy as rd
 from harness import on_ranks, run_on_ranks
-from live_jobs import counters_of, eventually
-from roundel import _core
-
-
-def own(key):
-    return counters_of(_core.job_id())[rd.rank()][key]
+from live_jobs import eventually, own_counter
 
 
 @on_ranks(3, transports=("shm", "tcp"))
 def test_waits_in_two_sets_count_once_and_while_they_last():
     subset = rd.add_process_set([0, 1])
-    start, before = time.monotonic(), own("peer_wait_seconds")
+    start, before = time.monotonic(), own_counter("peer_wait_seconds")
 
     def submit():
         return [
@@ -28,33 +23,33 @@ def test_waits_in_two_sets_count_once_and_while_they_last():
         ]
 
     def has_waited():
-        assert own("peer_wait_seconds") - before > 0.5
+        assert own_counter("peer_wait_seconds") - before > 0.5
 
     if rd.rank() == 0:
         handles = submit()
         eventually(has_waited)
-        assert own("peer_wait_seconds") - before <= time.monotonic() - start
+        assert own_counter("peer_wait_seconds") - before <= time.monotonic() - start
         rd.send(np.ones(1), 1)
     elif rd.rank() == 1:
         rd.receive(np.ones(1), 0)
-        assert own("peer_wait_seconds") - before > 0.25  # A blocking receive is a wait too.
+        assert own_counter("peer_wait_seconds") - before > 0.25  # A blocking receive is a wait too.
         handles = submit()
     else:
         handles = [rd.allreduce_async(np.ones(1), name="all")]
     for handle in handles:
         rd.synchronize(handle)
-    at_the_end = own("peer_wait_seconds")
+    at_the_end = own_counter("peer_wait_seconds")
     time.sleep(0.01)
-    assert own("peer_wait_seconds") == at_the_end
+    assert own_counter("peer_wait_seconds") == at_the_end
     rd.barrier()
 
 
 @on_ranks(2, transports=("shm",))
 def test_a_receive_that_is_posted_early_is_no_wait():
     if rd.rank() == 0:
-        before, handle = own("peer_wait_seconds"), rd.receive_async(np.ones(1), 1)
+        before, handle = own_counter("peer_wait_seconds"), rd.receive_async(np.ones(1), 1)
         time.sleep(0.1)
-        assert own("peer_wait_seconds") == before
+        assert own_counter("peer_wait_seconds") == before
     rd.barrier()
     rd.synchronize(handle) if rd.rank() == 0 else rd.send(np.ones(1), 0)
 
@@ -87,7 +82,7 @@ def test_each_turn_of_a_torch_loop_is_one_step(kind):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    assert own("steps") == 5
+    assert own_counter("steps") == 5
     rd.barrier()
 
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from harness import started_script
+from roundel import _core
 from roundel_launcher.commands.live import client
 
 # The rank that SLOW names takes 50 ms for a step, and the others none.
@@ -49,5 +50,16 @@ def counters_of(job):
         (answer,) = client.query_counters(job)
         assert all(rank["answered"] for rank in answer["ranks"])
         return answer["ranks"]
+
+    return eventually(ask)
+
+
+def own_counter(key):
+    """On a rank: one of its own counters."""
+
+    def ask():
+        (job,) = client.query_counters(_core.job_id())
+        assert job["ranks"][_core.rank()]["answered"]
+        return job["ranks"][_core.rank()][key]
 
     return eventually(ask)

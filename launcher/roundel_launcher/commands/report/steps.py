@@ -22,7 +22,7 @@ def measure(timeline: Timeline) -> list[Step]:
         return []
     ranks = np.unique(timeline.steps["rank"])
     numbers = np.unique(timeline.steps["step"])
-    sums, counts = np.zeros((len(numbers), 5)), np.zeros((len(numbers), 1))
+    sums, counts = np.zeros((len(numbers), 5)), np.zeros(len(numbers))
     tables = timeline.steps, timeline.transfers, timeline.waits, timeline.blocks
     for steps, *spans in zip(*(by_rank(table, ranks) for table in tables), strict=True):
         # Every second interval is the gap between two steps.
@@ -30,9 +30,12 @@ def measure(timeline: Timeline) -> list[Step]:
         places = np.searchsorted(numbers, steps["step"])
         np.add.at(sums, places, break_down(edges, *spans)[::2])
         np.add.at(counts, places, 1)
+    # Ranks start and stop recording at different moments, and a mean over a few would mislead.
+    is_whole = counts == counts.max()
+    means = sums[is_whole] / counts.max()
     return [
         Step(int(number), TimeBreakdown(*parts))
-        for number, parts in zip(numbers.tolist(), (sums / counts).tolist(), strict=True)
+        for number, parts in zip(numbers[is_whole].tolist(), means.tolist(), strict=True)
     ]
 
 

@@ -59,14 +59,14 @@ def caveats(figures: Figures) -> list[str]:
 
 def step_time(figures: Figures) -> Headline:
     median = statistics.median(step.breakdown.total() for step in figures.steps)
-    mean = mean_breakdown(figures.steps)
-    return Headline(
-        "Step time",
-        time_text(median),
-        f"The median of {counted(len(figures.steps), 'step')}. On average, one has "
-        f"{time_text(mean.exposed + mean.negotiating)} of communication that is not hidden, and "
-        f"waits {time_text(mean.waiting)} for peers.",
-    )
+    detail = f"The median of {counted(len(figures.steps), 'step')}."
+    if not figures.timeline.gpu_launches:
+        mean = mean_breakdown(figures.steps)
+        detail += (
+            f" On average, one has {time_text(mean.exposed + mean.negotiating)} of communication "
+            f"that is not hidden, and waits {time_text(mean.waiting)} for peers."
+        )
+    return Headline("Step time", time_text(median), detail)
 
 
 def straggler(figures: Figures) -> Headline:

@@ -49,7 +49,9 @@ def _show(options: argparse.Namespace) -> int:
         if not console.is_terminal and "COLUMNS" not in os.environ:
             console.width = display.PIPE_WIDTH
         height = sys.maxsize if options.all else max(console.height - 1, display.LEAST_HEIGHT)
-        console.print(display.render(jobs, console.width, height))
+        with console.capture() as capture:
+            console.print(display.render(jobs, console.width, height))
+        print("\n".join(map(str.rstrip, capture.get().splitlines())))
         return 0 if all(rank["answered"] for job in jobs for rank in job["ranks"]) else 1
 
     with (

@@ -40,7 +40,7 @@ def _render_job(job: Json, width: int, height: int) -> list[RenderableType]:
         return [*lines, _table(ranks, width)]
     lines += _map(ranks, width, min((height - len(lines)) // 2 - 1, _MAX_MAP_LINES))
     listed = sorted(ranks, key=_urgency)[: max(height - len(lines) - 2, 1)]
-    rest = f"{counted(len(ranks) - len(listed), 'more rank')}, which wait longer; --all lists them"
+    rest = f"{counted(len(ranks) - len(listed), 'more rank')}; --all lists them"
     return [*lines, _table(listed, width), _line(rest, "dim")]
 
 
@@ -116,7 +116,7 @@ def _map_cell(rank: Json) -> tuple[str, str]:
 
 
 def _rate(per_second: float) -> str:
-    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
+    return f"{per_second:,.{0 if per_second >= 100 else 1 if per_second >= 10 else 2}f}"
 
 
 def _activity(rank: Json) -> str:
@@ -145,7 +145,7 @@ def _table(ranks: list[Json], width: int) -> Table:
         Column("", width=len("straggler")),
         Column("Now in", ratio=1),
         box=None,
-        padding=(0, 1, 0, 0),
+        padding=(0, 1 if width < 100 else 2, 0, 0),
         expand=True,
         header_style="bold",
     )

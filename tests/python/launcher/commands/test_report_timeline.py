@@ -189,6 +189,7 @@ def test_errors_name_their_cause(file, report):
 def test_steps_show_their_times_and_what_was_not_hidden(file, report):
     marks = [span("STEP", r, 1000 * n, 1000 * n + 1000, step=n + 7) for r in (0, 1) for n in (0, 1)]
     marks += [span("STEP", rank, 2000, 5000, step=9) for rank in (0, 1)]
+    marks.append(span("STEP", 0, 5000, 9000, step=10))  # Rank 1 had stopped recording.
     write_timeline(file, 2, [*steps(2, 5, lambda _, rank: rank == 1), *marks])
     # In each millisecond, a rank is blocked for 0.2 ms before the transfer and for 0.15 ms of it.
     # Rank 0 also waits for 0.6 ms.

@@ -136,7 +136,7 @@ def test_a_large_job_fits_one_screen_with_its_problems_first(width, height, size
     assert len(text.splitlines()) <= height
     assert "Straggler: ranks 600-607 on node075; the median rank waits 40% of the time" in text
     assert "No answer: rank 977 on node122" in text
-    assert re.findall(r"(?m)^ *(\d+) node", text)[:3] == ["977", "600", "601"]
+    assert re.findall(r"(?m)^ *(\d+) +node", text)[:3] == ["977", "600", "601"]
     lines = re.findall(r"(?m)^ *(\d+) ([▁-█S?]+)$", text)
     per_cell = int(lines[1][0]) // len(lines[0][1])
     cells = "".join(cells for _, cells in lines)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from roundel.torch import _step_counter
+
 _SHAPE, _SPLIT_AT, _STEPS = (4, 6), 7, 3
 
 
@@ -44,7 +46,7 @@ def _train(
     options = group | {"params": [weights], "lr": 0.01}
     options.pop("param_names", None)
     accepted = inspect.signature(plain).parameters
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _step_counter.paused():
         warnings.simplefilter("ignore")
         optimizer = plain([options], **{key: defaults[key] for key in defaults if key in accepted})
         for gradient in gradients:
