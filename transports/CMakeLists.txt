@@ -10,4 +10,5 @@ endif()
 if(ROUNDEL_VERBS)
   add_subdirectory(verbs)
 endif()
-target_compile_definitions(roundel_transports PRIVATE ROUNDEL_MPICH_FOLDER="${ROUNDEL_MPICH_FOLDER}")
+target_compile_definitions(roundel_transports PRIVATE
+  ROUNDEL_OPEN_MPI_FOLDER="${ROUNDEL_OPEN_MPI_FOLDER}" ROUNDEL_MPICH_FOLDER="${ROUNDEL_MPICH_FOLDER}")

@@ -16,8 +16,7 @@ std::string family_name(MpiFamily family) {
 }
 
 MpiModule& open_mpi_module(MpiFamily family) {
-  // The MPICH module links to no library, since the family's libraries have several names.
-  if (family == MpiFamily::mpich && module_is_built("mpich")) load_mpich_library();
+  if (module_is_built(module_name(family))) load_mpi_library(family);
   return load_module<MpiModule>(module_name(family));
 }
 
@@ -80,9 +79,11 @@ std::string describe_mpi(MpiFamily family) {
   if (own && own->family != family) {
     fail(ErrorCode::unsupported, "this process already uses {}", family_name(own->family));
   }
+  if (own || !module_is_built(module_name(family))) {
+    return open_mpi_module(family).library_version();
+  }
   // Loading MPICH may load UCX, which hooks signals and malloc. A mere query must not do that.
-  if (family == MpiFamily::mpich && !own && module_is_built("mpich")) return find_mpich_library();
-  return open_mpi_module(family).library_version();
+  return family == MpiFamily::mpich ? find_mpich_library() : open_mpi_version();
 }
 
 MpiModule& load_mpi_module() {

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <filesystem>
 #include <sstream>
 #include <vector>
@@ -35,22 +36,49 @@ std::filesystem::path launchers_prefix() {
   return program.parent_path().parent_path();
 }
 
-std::vector<std::filesystem::path> mpich_folders() {
+/// The folders of LD_LIBRARY_PATH, and then those of `more`, which has the same form.
+std::vector<std::filesystem::path> library_folders(const char* more) {
   std::vector<std::filesystem::path> folders;
-  if (const std::filesystem::path prefix = launchers_prefix(); !prefix.empty()) {
-    folders = {prefix / "lib", prefix / "lib/release", prefix / "lib64"};
-  }
-  std::istringstream search_path(env_text("LD_LIBRARY_PATH") + ":" ROUNDEL_MPICH_FOLDER);
+  std::istringstream search_path(env_text("LD_LIBRARY_PATH") + ":" + more);
   for (std::string folder; std::getline(search_path, folder, ':');) {
     if (!folder.empty()) folders.emplace_back(folder);
   }
   return folders;
 }
 
+std::vector<std::filesystem::path> mpich_folders() {
+  std::vector<std::filesystem::path> folders = library_folders(ROUNDEL_MPICH_FOLDER);
+  if (const std::filesystem::path prefix = launchers_prefix(); !prefix.empty()) {
+    folders.insert(folders.begin(), {prefix / "lib", prefix / "lib/release", prefix / "lib64"});
+  }
+  return folders;
+}
+
+/// Open MPI has kept this name, and its ABI, since release 3.
+constexpr const char* kOpenMpiLibrary = "libmpi.so.40";
+
+void* load_open_mpi(int visibility) {
+  // A copy that the program has loaded, as by importing mpi4py, must stay the only one.
+  void* library = dlopen(kOpenMpiLibrary, RTLD_LAZY | RTLD_NOLOAD | visibility);
+  if (library != nullptr) return library;
+  std::string path = kOpenMpiLibrary;
+  for (const std::filesystem::path& folder : library_folders(ROUNDEL_OPEN_MPI_FOLDER)) {
+    if (access((folder / kOpenMpiLibrary).c_str(), R_OK) != 0) continue;
+    path = folder / kOpenMpiLibrary;
+    break;
+  }
+  library = dlopen(path.c_str(), RTLD_LAZY | visibility);
+  if (library == nullptr) {
+    fail(ErrorCode::unsupported,
+         "cannot load Open MPI; install it, or add its folder to LD_LIBRARY_PATH ({})", dlerror());
+  }
+  return library;
+}
+
 }  // namespace
 
 std::optional<MpiLibrary> programs_mpi_library() {
-  for (const char* name : {"libmpi.so.40", "libmpi.so.12", "libmpich.so.12"}) {
+  for (const char* name : {kOpenMpiLibrary, "libmpi.so.12", "libmpich.so.12"}) {
     void* handle = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
     if (handle == nullptr) continue;
     std::optional<MpiLibrary> library = mpi_library_in(handle);
@@ -70,8 +98,24 @@ std::string find_mpich_library() {
        "neither libmpi.so.12 nor libmpich.so.12 was found; add its folder to LD_LIBRARY_PATH");
 }
 
-void load_mpich_library() {
+std::string open_mpi_version() {
+  // Its symbols stay local, or a mere query would commit the process to this MPI.
+  const auto get_version = reinterpret_cast<int (*)(char*, int*)>(
+      dlsym(load_open_mpi(RTLD_LOCAL), "PMPI_Get_library_version"));
+  if (get_version == nullptr) fail(ErrorCode::unsupported, "cannot use Open MPI: {}", dlerror());
+  std::array<char, 8192> text{};
+  int length = 0;
+  get_version(text.data(), &length);
+  const std::string version = text.data();
+  return version.substr(0, version.find(','));
+}
+
+void load_mpi_library(MpiFamily family) {
   const std::optional<MpiLibrary> own = programs_mpi_library();
+  if (!own && family == MpiFamily::open_mpi) {
+    load_open_mpi(RTLD_GLOBAL);
+    return;
+  }
   const std::string path = own ? own->path : find_mpich_library();
   if (dlopen(path.c_str(), RTLD_LAZY | RTLD_GLOBAL) == nullptr) {
     fail(ErrorCode::unsupported, "cannot load MPI: {}", dlerror());

@@ -19,7 +19,11 @@ std::optional<MpiLibrary> programs_mpi_library();
 
 /// The path of a library of the MPICH family, if possible the launcher's. Throws if there is none.
 std::string find_mpich_library();
-/// Loads the program's own MPI library, or else `find_mpich_library()`, with global symbols.
-void load_mpich_library();
+/// Such as "Open MPI v4.1.4". Throws if Open MPI is not installed.
+std::string open_mpi_version();
+
+/// Loads the program's own MPI library, or else one of that family, with global symbols. The
+/// modules need that, since they link to no MPI, and so may Open MPI's plug-ins.
+void load_mpi_library(MpiFamily family);
 
 }  // namespace roundel

@@ -1,6 +1,5 @@
 #include "transports/mpi/session.h"
 
-#include <dlfcn.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -12,14 +11,6 @@
 
 namespace roundel {
 namespace {
-
-/// Open MPI's plug-ins may expect its symbols to be global, which a module's are not.
-void expose_mpi_symbols() {
-  Dl_info library{};
-  if (dladdr(reinterpret_cast<void*>(&PMPI_Init), &library) != 0) {
-    dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
-  }
-}
 
 /// MPI_Init waits for every rank and cannot be interrupted, so a timeout has to exit the process.
 void init_mpi(Clock::time_point deadline) {
@@ -74,7 +65,6 @@ void MpiSession::start(Clock::time_point deadline) {
   int started = 0;
   MPI_Initialized(&started);
   if (started != 0) return;
-  expose_mpi_symbols();
   init_mpi(deadline);
   owner_pid_ = getpid();
   on_exit([](int status, void* /*unused*/) { instance().end(status); }, nullptr);
