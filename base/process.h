@@ -1,12 +1,21 @@
 // File descriptors, forks, threads and other properties of this process.
 #pragma once
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <string>
 #include <utility>
 
 namespace roundel {
+
+// The wheels are built for glibc 2.28, which has no wrappers for these two system calls.
+#if !__GLIBC_PREREQ(2, 30)
+inline pid_t gettid() { return static_cast<pid_t>(syscall(SYS_gettid)); }
+inline int tgkill(pid_t process, pid_t thread, int signal) {
+  return static_cast<int>(syscall(SYS_tgkill, process, thread, signal));
+}
+#endif
 
 /// Owns a file descriptor.
 class Descriptor {

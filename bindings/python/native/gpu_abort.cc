@@ -1,5 +1,6 @@
 #include "gpu_abort.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -13,7 +14,7 @@ namespace {
 std::atomic<bool> is_gpu_aborted = false;
 std::atomic<bool> is_main_thread_unaware = false;
 
-bool is_main_thread() { return gettid() == getpid(); }
+bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 
 /// Such an error may have come to the main thread from one of autograd's.
 bool is_handling_internal_error() {
