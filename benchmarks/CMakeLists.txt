@@ -17,7 +17,7 @@ add_library(roundel_against_mpi OBJECT EXCLUDE_FROM_ALL collectives/against_mpi.
 target_compile_definitions(roundel_against_mpi PRIVATE ROUNDEL)
 target_include_directories(roundel_against_mpi PRIVATE ${PROJECT_SOURCE_DIR}/include)
 
-if(TARGET MPI::MPI_CXX)
+if(TARGET MPI::MPI_CXX AND NOT ROUNDEL_PORTABLE)
   add_executable(roundel-bench-mpi collectives/mpi_main.cc)
   target_link_libraries(roundel-bench-mpi PRIVATE roundel_bench_common MPI::MPI_CXX)
   set_target_properties(roundel-bench-mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

@@ -56,6 +56,15 @@ test_on_old_jax() {
   test_on_old_release old-jax "$@"
 }
 
+find_python_312() {
+  local candidate
+  for candidate in ${PYTHON:-} python3.12 "$(pyenv prefix 3.12 2>/dev/null)/bin/python3" python3; do
+    "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$candidate" && return
+  done
+  need_conda_packages build/python python=3.12
+  echo "$PWD/build/python/bin/python3"
+}
+
 # The newest JAX needs a later Python than the old releases can use, and so a build of its own.
 test_on_new_jax() {
   local prefix=build/new-jax

@@ -1,56 +1,92 @@
-# Builds the self-contained wheel and the GPU bundle. `dev` sources it.
+# Builds the wheels, the sdist and the GPU bundle, and tests them. `dev` sources it.
 
-# The stable ABI that nanobind can use begins with Python 3.12.
-find_python_312() {
-  local candidate
-  for candidate in ${PYTHON:-} python3.12 "$(pyenv prefix 3.12 2>/dev/null)/bin/python3" python3; do
-    "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$candidate" && return
+# The last one's wheel uses the stable ABI, and so serves every later Python. For nanobind, that
+# ABI begins with 3.12.
+WHEEL_PYTHONS=(3.10 3.11 3.12)
+NEWEST_PYTHON=3.14
+WHEEL_TOOLS=$MANYLINUX/python-3.12/bin
+
+# Takes a version, and a dependency group to install for it, if any.
+need_wheel_python() {
+  need_conda_packages "$MANYLINUX/python-$1" "python=$1" pip
+  (($# == 1)) || PIP_ROOT_USER_ACTION=ignore install_group "$MANYLINUX/python-$1" "$2"
+}
+
+# Takes the options of `./dev wheel`, and sets `cuda` and `pythons`.
+parse_wheel_options() {
+  cuda=13 pythons=("${WHEEL_PYTHONS[@]}")
+  while (($#)); do
+    case "$1 ${2:-}" in
+      "--cuda 12" | "--cuda 13") cuda=$2 ;;
+      "--python 3.1"[012]) pythons=("$2") ;;
+      *) die "the options are --cuda 12 or 13, and --python 3.10, 3.11 or 3.12" ;;
+    esac
+    shift 2
   done
-  command -v micromamba >/dev/null || die "the wheel is built with Python 3.12 or later; name one in PYTHON"
-  [[ -d build/python ]] || micromamba create -qy -p "$PWD/build/python" -c conda-forge python=3.12 >&2
-  echo "$PWD/build/python/bin/python3"
 }
 
-use_cuda_12() {
-  local prefix=$PWD/build/cuda12
-  command -v micromamba >/dev/null || die "--cuda 12 gets its compiler with micromamba, which is missing"
-  [[ -x $prefix/bin/nvcc ]] || micromamba create -qy -p "$prefix" -c conda-forge \
-    cuda-version=12.9 cuda-nvcc-impl cuda-cudart-static nccl
-  export CUDACXX=$prefix/bin/nvcc CUDAHOSTCXX=${CXX:-/usr/bin/g++} NCCL_HOME=$prefix
+# Takes a Python's version, and the folder for its wheel.
+build_one_wheel() {
+  local work=$MANYLINUX/work
+  echo "dev: building the wheel for Python $1"
+  need_wheel_python "$1" build
+  rm -rf "$work/cmake" "$work/raw"
+  "$MANYLINUX/python-$1/bin/pip" wheel -q --no-build-isolation --no-deps -w "$work/raw" "$work/source" \
+    -Cbuild-dir="$work/cmake" -Ccmake.define.ROUNDEL_PORTABLE=ON \
+    -Ccmake.define.ROUNDEL_LICENSES="$work/licenses"
+  local module
+  for module in cuda mpi mpich verbs; do
+    [[ -f $work/cmake/lib/libroundel_$module.so ]] || die "the wheel lacks its $module module; see $work/cmake"
+  done
+  # There is nothing to copy in, so this only checks the wheel and tags it.
+  PATH=$WHEEL_TOOLS:$PATH auditwheel repair --plat manylinux_2_28_x86_64 --only-plat -w "$2" \
+    "$work"/raw/*.whl 2>"$work/repair.log" || die "$(cat "$work/repair.log")"
 }
 
-build_wheel() {
-  local work=build/wheel tools=$PWD/build/wheel-tools/bin python
-  case "$*" in
-    "") ;;
-    "--cuda 12")
-      use_cuda_12
-      work=build/wheel-cuda12
-      ;;
-    *) die "the only option is --cuda 12" ;;
-  esac
-  need_packages "${BUILD_PACKAGES[@]}" "${RUN_PACKAGES[@]}" "${MPICH_PACKAGES[@]}"
-  python=$(find_python_312)
-  [[ -x $tools/pip ]] || "$python" -m venv "${tools%/bin}"
-  install_group "${tools%/bin}" wheel
-  rm -rf "$work/raw" dist/roundel-*.whl
-  "$tools/pip" wheel -q --no-build-isolation --no-deps -w "$work/raw" -Cbuild-dir="$work" .
-  [[ -f $work/lib/libroundel_cuda.so ]] ||
-    die "the wheel would lack its CUDA module: install nvcc and nccl.h and delete $work, or pass --cuda 12"
-  # The other libraries are copied in. These must match the machine's mpirun and RDMA drivers.
-  PATH=$tools:$PATH auditwheel repair --exclude 'libmpi*' --exclude 'libibverbs*' \
-    -w dist "$work"/raw/*.whl 2>"$work/repair.log" ||
-    die "$(cat "$work/repair.log")"
-  du -h dist/roundel-*.whl
+# Takes the folder to fill, and options. The wheels are made from the sdist, which proves that it is
+# complete.
+build_wheels() (
+  local cuda pythons python out=$1 work=$MANYLINUX/work
+  parse_wheel_options "${@:2}"
+  [[ $(uname -m) == x86_64 ]] || die "the wheels are built only for x86-64; use 'pip install .' here"
+  need_wheel_python 3.12 wheel
+  rm -rf "$work" "$out"/{horovod,roundel}-[0-9]*
+  mkdir -p "$work/source"
+  "$WHEEL_TOOLS/python" -m build -q --no-isolation --sdist --outdir "$out" .
+  "$WHEEL_TOOLS/pip" wheel -q --no-build-isolation --no-deps -w "$out" bindings/horovod
+  tar -C "$work/source" --strip-components 1 -xf "$out"/roundel-[0-9]*.tar.gz
+
+  use_manylinux "$cuda"
+  collect_licenses "$work/licenses" "$cuda"
+  for python in "${pythons[@]}"; do build_one_wheel "$python" "$out"; done
+  du -h "$out"/{horovod,roundel}-[0-9]*
+)
+
+# Tests what is in dist/. The tests run from an environment that has the wheel, and that sees the
+# packages of .venv behind it, so that PyTorch need not be installed twice.
+test_wheels() {
+  local python prefix=$MANYLINUX/test-environment
+  compgen -G 'dist/roundel-*.whl' >/dev/null || die "dist/ has no wheels; run ./dev wheel first"
+  need_packages bubblewrap busybox-static
+  need_conda_packages "$MANYLINUX/sysroot" sysroot_linux-64=2.28
+  need_conda_packages "$MANYLINUX/oldest-runtime" "${OLDEST_RUNTIME[@]}"
+  for python in "${WHEEL_PYTHONS[@]}" "$NEWEST_PYTHON"; do need_wheel_python "$python"; done
+  need_wheel_python 3.12 wheel
+
+  .venv/bin/python -m venv --clear "$prefix"
+  "$prefix/bin/pip" install -q --no-index --no-deps --only-binary :all: --find-links dist roundel horovod
+  realpath .venv/lib/python3*/site-packages >"$(echo "$prefix"/lib/python3*/site-packages)/venv.pth"
+  (($#)) || set -- tests/wheels tests/python/bindings/test_installed_package.py
+  PATH=$prefix/bin:$PATH WHEEL_PYTHONS="${WHEEL_PYTHONS[*]} $NEWEST_PYTHON" python -m pytest "$@"
 }
 
 build_gpu_bundle() {
-  build_wheel "$@"
-  local bundle=build/roundel-gpu-bundle
+  local bundle=build/roundel-gpu-bundle wheels=build/gpu-bundle-wheels
+  build_wheels "$wheels" "$@" --python 3.12
   rm -rf "$bundle"
-  mkdir -p "$bundle/tests"
-  build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" dist/roundel-*.whl hypothesis
-  build/wheel-tools/bin/pip install -q --no-compile --target "$bundle/site" --no-deps pytest-timeout
+  mkdir -p "$bundle/tests" dist
+  "$WHEEL_TOOLS/pip" install -q --no-compile --target "$bundle/site" "$wheels"/roundel-*.whl hypothesis
+  "$WHEEL_TOOLS/pip" install -q --no-compile --target "$bundle/site" --no-deps pytest-timeout
   cp -r tests/python tests/testbed "$bundle/tests"
   cp -r docs examples pyproject.toml LICENSE "$bundle"
   cp -r benchmarks "$bundle"

@@ -58,6 +58,16 @@ need_clusters() {
   [[ -x build/impi/bin/mpiexec ]] || pip install -q --prefix build/impi impi-rt
 }
 
+# Takes a folder, and installs the named packages of conda-forge there, unless it has just those.
+need_conda_packages() {
+  [[ $(cat "$1/packages.stamp" 2>/dev/null) != "${*:2}" ]] || return 0
+  command -v micromamba >/dev/null || die "install micromamba, which this needs to fetch ${*:2}"
+  echo "dev: installing ${*:2}" >&2
+  rm -rf "$1"
+  micromamba create -qy -p "$(realpath -m "$1")" --override-channels -c conda-forge "${@:2}" >&2
+  echo "${*:2}" >"$1/packages.stamp"
+}
+
 # Takes a virtual environment's folder, and a dependency group of pyproject.toml. A stamp saves
 # asking pip again while that file is unchanged.
 install_group() {

@@ -15,7 +15,7 @@ int run(int argc, char** argv) {
     // A separate program, so that this one runs where MPI is not installed.
     const std::string program = std::filesystem::read_symlink("/proc/self/exe").string() + "-mpi";
     check_system(execv(program.c_str(), argv),
-                 "start the MPI baseline, which is built only where MPI is");
+                 "start the MPI baseline, which needs a build from source on a machine with MPI");
   }
   Runtime runtime;
   if (options.device == "cuda") return run_cuda_benchmark(options, runtime);
