@@ -10,7 +10,22 @@ lint() {
   mypy
   lint-imports
   mkdocs build
+  lint_deployment
   python scripts/tidy.py build/release
+}
+
+# The Dockerfile, the batch script and the release workflow, whose commands actionlint gives to
+# shellcheck.
+lint_deployment() {
+  hadolint deploy/docker/Dockerfile
+  if ! command -v micromamba >/dev/null; then
+    echo "dev: skipping actionlint and shellcheck, since there is no micromamba to fetch them" >&2
+    return
+  fi
+  local tools=build/actionlint
+  need_conda_packages $tools actionlint=1.7.12 shellcheck
+  $tools/bin/actionlint -shellcheck $tools/bin/shellcheck .github/workflows/*.yml
+  $tools/bin/shellcheck deploy/slurm/train.sbatch
 }
 
 # The C++ test programs that run under the sanitizers.

@@ -1,4 +1,4 @@
-"""Jobs that srun starts, on a real Slurm."""
+"""Jobs that srun and sbatch start, on a real Slurm."""
 
 import sys
 
@@ -62,3 +62,35 @@ def test_torchrun_inside_srun(tmp_path):
     torchrun += ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400"]
     result = srun("-N2", [*torchrun, *PROGRAM], HOME=tmp_path)
     check_job(result, ["node1", "node1", "node2", "node2"])
+
+
+def sbatch(folder, program):
+    """Submit the script that users start from, and return the result with the job's output."""
+    submit = ["sbatch", "--wait", "--chdir", folder, ROOT / "deploy/slurm/train.sbatch", *program]
+    command = [ROOT / "tests/testbed/slurm", SLURM, *submit]
+    result = run_on_hosts(2, command, env={"HOME": str(folder)}, timeout=180)
+    (output,) = folder.glob("train-*.out")
+    result.stdout += output.read_text()
+    return result
+
+
+def test_the_batch_script(tmp_path):
+    check_job(sbatch(tmp_path, PROGRAM), ["node1"] * 4 + ["node2"] * 4)
+
+
+def test_the_batch_script_lets_the_other_ranks_report_a_failure(tmp_path):
+    source = """
+import os, time, roundel.numpy as rd
+rd.init()
+if rd.rank() == 5:
+    os._exit(3)
+try:
+    rd.barrier()
+except Exception as error:
+    time.sleep(2)
+    print("saved after:", error)
+"""
+    result = sbatch(tmp_path, [sys.executable, "-c", source])
+    assert result.returncode == 3, result.stdout
+    assert result.stdout.count("saved after:") == 7
+    assert "rank 5" in result.stdout
