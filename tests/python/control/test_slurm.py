@@ -30,7 +30,9 @@ def srun(flags, program=PROGRAM, **variables):
 )
 def test_without_mpi(flags, hosts, tmp_path):
     check_job(srun(flags, HOME=tmp_path), hosts)
-    assert not list(tmp_path.glob(".roundel*"))
+    # Only ranks on different nodes need a secret.
+    kept = [".roundel-secret"] if "node2" in hosts else []
+    assert [file.name for file in tmp_path.glob(".roundel*")] == kept
 
 
 def test_homes_that_are_not_shared():
