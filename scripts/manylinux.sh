@@ -75,7 +75,7 @@ install_with_cmake() {
 install_with_autotools() (
   cd "$2"
   [[ -x configure ]] || autoreconf --install
-  # hwloc reads files under the default of these folders, which must not be the build's.
+  # hwloc reads files under localstatedir at run time, so that must not be in the build's folder.
   ./configure --prefix="$1" --localstatedir=/var --enable-static --disable-shared --with-pic \
     --disable-dependency-tracking CFLAGS=-O2 "${@:3}"
   make -j "$(nproc)" install
@@ -88,9 +88,9 @@ build_static_libraries() {
   install_with_cmake "$prefix" "$sources"/spdlog-*/ -DSPDLOG_FMT_EXTERNAL=ON -DSPDLOG_BUILD_EXAMPLE=OFF
   install_with_cmake "$prefix" "$sources"/highway-*/ -DHWY_ENABLE_{CONTRIB,EXAMPLES,TESTS}=OFF
   install_with_autotools "$prefix" "$sources"/libsodium-*/
-  # Roundel needs only what hwloc reads from /sys, PCI devices included.
+  # Roundel needs only what hwloc reads from /sys. --disable-pci would also hide the NICs there.
   install_with_autotools "$prefix" "$sources"/hwloc-*/ \
-    --disable-{cairo,cuda,gl,levelzero,libudev,libxml2,nvml,opencl,pci,plugin-dlopen,readme,rsmi}
+    --disable-{cairo,cuda,gl,levelzero,libudev,libxml2,nvml,opencl,plugin-dlopen,readme,rsmi}
 }
 
 need_static_libraries() {

@@ -5,11 +5,13 @@
 WHEEL_PYTHONS=(3.10 3.11 3.12)
 NEWEST_PYTHON=3.14
 WHEEL_TOOLS=$MANYLINUX/python-3.12/bin
+# pip takes those Pythons for the system's, and would warn root against installing there.
+export PIP_ROOT_USER_ACTION=ignore
 
 # Takes a version, and a dependency group to install for it, if any.
 need_wheel_python() {
   need_conda_packages "$MANYLINUX/python-$1" "python=$1" pip
-  (($# == 1)) || PIP_ROOT_USER_ACTION=ignore install_group "$MANYLINUX/python-$1" "$2"
+  (($# == 1)) || install_group "$MANYLINUX/python-$1" "$2"
 }
 
 # Takes the options of `./dev wheel`, and sets `cuda` and `pythons`.

@@ -81,3 +81,8 @@ def test_it_shares_the_systems_cpp_runtime(unpacked):
         "std::locale::locale()",
     ]:
         assert f" U {name}@" in imported
+
+
+def test_its_hwloc_lists_pci_devices(unpacked):
+    """That is optional in hwloc, and without it no rank would find its nearest NIC."""
+    assert b"/sys/bus/pci/devices/\0" in (unpacked / "roundel/lib/libroundel.so").read_bytes()
