@@ -43,18 +43,28 @@ need_test_hosts() {
   need_packages iproute2 openssh-client openssh-server
 }
 
-# Slurm is unpacked, not installed, so that no daemon starts. tests/testbed/slurm runs it.
+# Takes a folder, and unpacks the named Debian packages into its `root`, with the dependencies that
+# the system lacks. They are not installed, so that no daemon starts.
+need_unpacked() {
+  [[ ! -d $1/root ]] || return 0
+  local package as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  mkdir -p "$1/debs/partial"
+  flock scripts/setup.sh "${as_root[@]}" apt-get update -qq
+  apt-get install -qqy --download-only --reinstall --no-install-recommends -o Debug::NoLocking=1 \
+    -o Dir::Cache::archives="$PWD/$1/debs" "${@:2}" >/dev/null
+  for package in "$1"/debs/*.deb; do dpkg --extract "$package" "$1/unpacking"; done
+  mv "$1/unpacking" "$1/root"
+}
+
+need_prometheus() {
+  ! command -v apt-get >/dev/null || need_unpacked build/prometheus prometheus
+}
+
+# tests/testbed/slurm runs that Slurm.
 need_clusters() {
   ((EUID == 0)) || die "the test cluster needs root"
-  if [[ ! -d build/slurm/root ]]; then
-    mkdir -p build/slurm/debs/partial
-    apt-get update -qq
-    apt-get install -qqy --download-only --reinstall --no-install-recommends \
-      -o Dir::Cache::archives="$PWD/build/slurm/debs" slurmctld slurmd slurm-client munge
-    local package
-    for package in build/slurm/debs/*.deb; do dpkg --extract "$package" build/slurm/unpacking; done
-    mv build/slurm/unpacking build/slurm/root
-  fi
+  need_unpacked build/slurm slurmctld slurmd slurm-client munge
   [[ -x build/impi/bin/mpiexec ]] || pip install -q --prefix build/impi impi-rt
 }
 

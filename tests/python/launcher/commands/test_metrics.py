@@ -30,7 +30,7 @@ from live_jobs import counters_of, endless_job, eventually
 from roundel import _core
 from roundel_launcher import cli
 
-PROGRAMS = ROOT / "build/prometheus/usr/bin"
+PROGRAMS = ROOT / "build/prometheus/root/usr/bin"
 SHIPPED = ROOT / "deploy/prometheus"
 needs_prometheus = requires(PROGRAMS.is_dir(), "Prometheus, which ./dev test unpacks")
 
