@@ -1,4 +1,4 @@
-"""Horovod's interface, served by Roundel: `horovod.torch`, `.tensorflow` and `.keras`."""
+"""Horovod's interface, served by Roundel: PyTorch, TensorFlow, Keras, Ray and Spark."""
 
 from horovod.runner import run
 

@@ -1,6 +1,7 @@
 """Abstract Unix sockets on which an agent serves processes of its own user, and no others."""
 
 import contextlib
+import errno
 import os
 import selectors
 import socket
@@ -20,11 +21,26 @@ def accept(listener: socket.socket) -> tuple[socket.socket, int]:
     """The next connection from this user, and the pid of its other end."""
     while True:
         connection, _ = listener.accept()
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
-        pid, user, _ = CREDENTIALS.unpack(peer)
+        pid, user, _ = _peer_of(connection)
         if user == os.geteuid():
             return connection, pid
         connection.close()
+
+
+def connect(name: str) -> socket.socket:
+    """A stream to a listener of this user. Anyone can bind a name that has become free."""
+    with contextlib.ExitStack() as on_error:
+        connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        connection.connect("\0" + name)
+        if _peer_of(connection)[1] != os.geteuid():
+            raise PermissionError(errno.EACCES, f"the socket {name} is another user's")
+        on_error.pop_all()
+    return connection
+
+
+def _peer_of(connection: socket.socket) -> tuple[int, ...]:
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
+    return CREDENTIALS.unpack(peer)
 
 
 class LocalServer:

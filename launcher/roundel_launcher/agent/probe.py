@@ -84,9 +84,9 @@ def free_port(preferred: range = range(0)) -> int:
     raise LaunchError("no port is free")
 
 
-def allowed_ports() -> list[int]:
+def allowed_ports(setting: str | None = None) -> list[int]:
     """The first port in a valid ROUNDEL_PORTS, and the one after the last."""
-    ends = re.split("[-:]", os.environ.get("ROUNDEL_PORTS", "").strip() or "0")
+    ends = re.split("[-:]", (setting or os.environ.get("ROUNDEL_PORTS", "")).strip() or "0")
     return [int(float(ends[0])), int(float(ends[-1])) + 1]
 
 

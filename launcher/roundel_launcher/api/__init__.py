@@ -1,1 +1,1 @@
-"""`roundel.run`: calls a function on the ranks of a new job."""
+"""`roundel.run`, `roundel.ray` and `roundel.spark`: call a function on the ranks of a new job."""

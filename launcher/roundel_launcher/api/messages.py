@@ -6,8 +6,8 @@ file or port is needed.
 """
 
 import base64
-import contextlib
 import json
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -34,12 +34,14 @@ class Outcome:
     is_internal: bool = False
     # The worker's last rank. In an elastic job, the tag of its lines is not its rank.
     rank: int = 0
+    # It is no outcome, but a value that the function has logged for the caller's callbacks.
+    is_log: bool = False
 
 
 def lines_of(outcome: Outcome, mark: bytes) -> Iterator[bytes]:
     """The last line holds only the mark."""
     head = [len(outcome.pickled), outcome.error, outcome.traceback, outcome.is_internal]
-    data = json.dumps([*head, outcome.rank]).encode() + b"\n" + outcome.pickled
+    data = json.dumps([*head, outcome.rank, outcome.is_log]).encode() + b"\n" + outcome.pickled
     for start in range(0, len(data) + PIECE_BYTES, PIECE_BYTES):
         yield mark + base64.b64encode(data[start : start + PIECE_BYTES]) + b"\n"
 
@@ -47,8 +49,9 @@ def lines_of(outcome: Outcome, mark: bytes) -> Iterator[bytes]:
 class Inbox:
     """`outcomes` are in the order in which they came."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_log: Callable[[Any], None] | None = None) -> None:
         self.outcomes: dict[int, Outcome] = {}
+        self._on_log = on_log
         self._unfinished: dict[int, bytearray] = {}
 
     def add(self, rank: int, after_mark: bytes) -> None:
@@ -56,14 +59,20 @@ class Inbox:
         if piece := after_mark.strip():
             self._unfinished.setdefault(rank, bytearray()).extend(piece)
         elif rank in self._unfinished:
-            with contextlib.suppress(ValueError, RecursionError):
-                self.outcomes[rank] = _decode(base64.b64decode(self._unfinished.pop(rank)))
+            try:
+                outcome = _decode(base64.b64decode(self._unfinished.pop(rank)))
+            except (ValueError, RecursionError):
+                return
+            if not outcome.is_log:
+                self.outcomes[rank] = outcome
+            elif self._on_log:
+                self._on_log(pickle.loads(outcome.pickled))
 
 
 def _decode(data: bytes) -> Outcome:
     head, _, pickled = data.partition(b"\n")
     match json.loads(head):
-        case [int(size), str(error), str(trace), bool(is_internal), int(rank)]:
+        case [int(size), str(error), str(trace), bool(is_internal), int(rank), bool(is_log)]:
             if size == len(pickled):
-                return Outcome(pickled, error, trace, is_internal, rank)
+                return Outcome(pickled, error, trace, is_internal, rank, is_log)
     raise ValueError("not an outcome")

@@ -4,7 +4,9 @@ import contextlib
 import os
 import pickle
 import sys
+import threading
 import traceback
+from collections.abc import Iterator
 
 import cloudpickle
 
@@ -16,25 +18,46 @@ from roundel_launcher.api.messages import Call, Outcome, lines_of
 QUIET_SETTINGS = {"ROUNDEL_LOG_LEVEL": "error", "ROUNDEL_TIMELINE": "", "HOROVOD_TIMELINE": ""}
 
 
-def main(mark: str, directory: str) -> None:
-    output = os.dup(1)  # The function may redirect its own.
+class Reporter:
+    """Sends outcomes to the caller, in marked lines of standard output."""
+
+    def __init__(self, mark: str) -> None:
+        self._mark = mark.encode()
+        self._output = os.dup(1)  # The function may redirect its own.
+        self._lock = threading.Lock()
+
+    def send(self, outcome: Outcome) -> None:
+        with self._lock:
+            for line in lines_of(outcome, self._mark):
+                os.write(self._output, line)
+
+    def send_result(self, pickled: bytes) -> None:
+        self.send(Outcome(pickled, rank=int(os.environ.get("HOROVOD_RANK", 0))))
+
+    @contextlib.contextmanager
+    def sending_errors(self) -> Iterator[None]:
+        process = os.getpid()
+        try:
+            yield
+        except BaseException as error:
+            if os.getpid() != process:
+                raise  # A child that the function forked is on its way out.
+            self.send(_failure(error))
+            if isinstance(error, SystemExit):
+                raise SystemExit(error.code or 1) from None
+            raise
+
+
+def main(mark: str, directory: str = ".") -> None:
+    reporter = Reporter(mark)
     with contextlib.suppress(OSError):
         os.chdir(directory if os.path.isdir(directory) else os.path.expanduser("~"))
         os.environ["PWD"] = os.getcwd()
     del sys.argv[1:]
-    process = os.getpid()
-    try:
+    with reporter.sending_errors():
         call = _fetch_call()
         result = call.function(*call.args, **call.kwargs)
-        outcome = Outcome(cloudpickle.dumps(result), rank=int(os.environ.get("HOROVOD_RANK", 0)))
-    except BaseException as error:
-        if os.getpid() != process:
-            raise  # A child that the function forked is on its way out.
-        _send(_failure(error), mark, output)
-        if isinstance(error, SystemExit):
-            raise SystemExit(error.code or 1) from None
-        raise
-    _send(outcome, mark, output)
+        reporter.send_result(cloudpickle.dumps(result))
 
 
 def _fetch_call() -> Call:
@@ -71,11 +94,6 @@ def _failure(error: BaseException) -> Outcome:
     return Outcome(
         pickled, summary, traceback.format_exc(), isinstance(error, RoundelInternalError)
     )
-
-
-def _send(outcome: Outcome, mark: str, output: int) -> None:
-    for line in lines_of(outcome, mark.encode()):
-        os.write(output, line)
 
 
 if __name__ == "__main__":

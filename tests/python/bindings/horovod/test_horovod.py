@@ -107,7 +107,7 @@ def test_the_alias_adds_no_layer():
     assert horovod.run is roundel.run
 
 
-@pytest.mark.parametrize("name", ["mxnet", "ray", "spark"])
+@pytest.mark.parametrize("name", ["mxnet"])
 def test_other_frameworks_say_that_they_are_not_covered(name):
     with pytest.raises(ImportError, match=r"not covered.*install Horovod itself"):
         importlib.import_module(f"horovod.{name}")

@@ -1,0 +1,3 @@
+from roundel.ray import ElasticRayExecutor
+
+__all__ = ["ElasticRayExecutor"]

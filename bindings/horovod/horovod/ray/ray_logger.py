@@ -1,0 +1,3 @@
+from roundel.ray.ray_logger import log
+
+__all__ = ["log"]

@@ -1,0 +1,3 @@
+from roundel.ray import RayExecutor
+
+__all__ = ["RayExecutor"]

@@ -1,3 +1,0 @@
-from horovod._not_covered import not_covered
-
-raise not_covered(__name__, "Spark")

@@ -1,0 +1,3 @@
+from horovod._not_covered import no_estimators
+
+raise no_estimators(__name__)

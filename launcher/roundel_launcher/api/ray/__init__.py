@@ -1,0 +1,1 @@
+"""What `roundel.ray` runs."""

@@ -1,0 +1,211 @@
+"""An elastic job on Ray, which takes free slots on nodes as they come, and drops those that go."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from roundel_launcher.api import caller
+from roundel_launcher.api.cluster_job import ClusterJob, Elasticity
+from roundel_launcher.api.ray.fixed import WORKER
+from roundel_launcher.backends.ray import node
+from roundel_launcher.backends.ray.calls import pickle_call
+from roundel_launcher.backends.tls import new_credentials
+from roundel_launcher.common.hosts import MAX_RANKS
+from roundel_launcher.common.text import log
+
+POLL_SECONDS = 0.5
+# An actor that has not started by then waits for resources that others hold, so try elsewhere too.
+PENDING_SECONDS = 10.0
+# Returns each host's slots. A host is a node's address, name or id.
+Discover = Callable[[], Mapping[str, int]]
+
+
+def run(
+    prepare: Callable[[], object],
+    resources: node.Resources,
+    elasticity: Elasticity,
+    variables: Mapping[str, str],
+    discover: Discover | None,
+    function: Callable[[], Any],
+    callbacks: Sequence[Callable[[Any], object]],
+) -> list[Any]:
+    """Each worker calls `prepare`, and then `function`."""
+
+    def work() -> Any:
+        prepare()
+        return function()
+
+    def on_log(info: object) -> None:
+        for callback in callbacks:
+            callback(info)
+
+    parser = caller.OutputParser(None, on_log=on_log)
+    job = ClusterJob(parser, variables, resources.cpus)
+    most = elasticity.max_ranks or MAX_RANKS
+    with NodeTracker(job, resources, most, ray.put(pickle_call(work)), discover) as tracker:
+        status = job.run(WORKER, elasticity.min_ranks, elasticity)
+    if tracker.error and status:
+        raise RuntimeError(f"the job cannot get Ray actors: {tracker.error}") from tracker.error
+    return caller.elastic_results(status, parser)
+
+
+class _Pending(NamedTuple):
+    actor: node.Actor
+    facts: node.Future
+    since: float
+
+
+@dataclass
+class _NodeState:
+    host: node.RayNode
+    pending: list[_Pending] = field(default_factory=list)
+
+    def release(self) -> None:
+        for actor in (*self.host.actors, *(each.actor for each in self.pending)):
+            node.kill(actor)
+
+
+class NodeTracker:
+    """From a thread, it starts an actor for each slot, and lists the slots whose actors are up."""
+
+    def __init__(
+        self,
+        job: ClusterJob,
+        resources: node.Resources,
+        most: int,
+        call: object,
+        discover: Discover | None,
+    ) -> None:
+        # What has made it end the job.
+        self.error: Exception | None = None
+        self._job = job
+        self._resources = resources
+        self._most = most
+        self._call = call
+        self._discover = discover
+        self._discovered: Mapping[str, int] | None = None
+        self._ours, self._theirs = new_credentials()
+        self._states: dict[str, _NodeState] = {}
+        # A name is never used again, since the launcher may not have noticed its host's loss yet.
+        self._names: set[str] = set()
+        self._warned: set[str] = set()
+        self._is_stopped = threading.Event()
+        self._thread = threading.Thread(target=self._poll, daemon=True)
+
+    def __enter__(self) -> "NodeTracker":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_stopped.set()
+        self._thread.join(PENDING_SECONDS)
+        for state in list(self._states.values()):
+            state.release()
+
+    def _poll(self) -> None:
+        try:
+            while not self._is_stopped.is_set():
+                self._update()
+                self._is_stopped.wait(POLL_SECONDS)
+        except Exception as error:
+            self.error = error
+            self._job.interrupt()
+
+    def _update(self) -> None:
+        if not ray.is_initialized():
+            raise ConnectionError("Ray was shut down")
+        nodes = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
+        offers = self._offers(nodes)
+        for node_id, state in list(self._states.items()):
+            self._collect(state)
+            is_unused = not offers.get(node_id) and state.host.name not in self._job.connected
+            if state.host.loss or is_unused:
+                self._states.pop(node_id).release()
+        self._start_actors(nodes, offers)
+        self._job.list_hosts(
+            {
+                state.host: min(state.host.slots, offers.get(node_id, 0))
+                for node_id, state in self._states.items()
+            }
+        )
+
+    def _offers(self, nodes: Mapping[str, Any]) -> dict[str, int]:
+        """How many ranks each node may have."""
+        needs = self._resources.bundle().items()
+        offers = {
+            # Ray counts in steps of 0.0001, whereas 1 // 0.1 is 9.
+            node_id: min(math.floor(each["Resources"].get(k, 0) / v + 1e-6) for k, v in needs)
+            for node_id, each in nodes.items()
+        }
+        if self._discover is None:
+            return offers
+        try:
+            self._discovered = dict(self._discover())
+        except Exception as error:
+            if self._discovered is None:
+                raise
+            self._warn(f"the discovery is ignored until it works: {error!r}")
+        listed = self._discovered or {}
+        keys = "NodeID", "NodeManagerAddress", "NodeManagerHostname"
+        for name in listed.keys() - {each[key] for each in nodes.values() for key in keys}:
+            self._warn(f"the discovery lists {name}, which is no live node of the cluster")
+        return {
+            node_id: min(offers[node_id], max(listed.get(each[key], 0) for key in keys))
+            for node_id, each in nodes.items()
+        }
+
+    def _collect(self, state: _NodeState) -> None:
+        """Add the actors that are up. Those that start together are to see each other's GPUs."""
+        now = time.monotonic()
+        if any(not p.facts.done() and now - p.since < PENDING_SECONDS for p in state.pending):
+            return
+        done = [each for each in state.pending if each.facts.done()]
+        for error in filter(None, (each.facts.exception() for each in done)):
+            is_setup = isinstance(error, ray.exceptions.RuntimeEnvSetupError)
+            if is_setup or getattr(error, "actor_init_failed", False):
+                if not self._job.ever_connected:
+                    raise error
+                self._warn(f"{state.host.name} cannot start an actor: {node.cause_of(error)}")
+            state.host.lose_actor(error)
+        if done and not state.host.loss:
+            state.host.add([(each.actor, each.facts.result()) for each in done], self._call)
+            state.pending = [each for each in state.pending if each not in done]
+
+    def _start_actors(self, nodes: Mapping[str, Any], offers: Mapping[str, int]) -> None:
+        now = time.monotonic()
+        # The launcher disconnects from a host that it has blacklisted, and then needs another.
+        set_aside = self._job.ever_connected - self._job.connected
+        room = self._most
+        for node_id, state in self._states.items():
+            if state.host.name not in set_aside:
+                room -= min(state.host.slots, offers.get(node_id, 0))
+        for state in self._states.values():
+            while room <= 0 and state.pending:
+                node.kill(state.pending.pop().actor)
+        room -= sum(
+            now - p.since < PENDING_SECONDS for s in self._states.values() for p in s.pending
+        )
+        for node_id, offer in offers.items():
+            if node_id not in self._states and offer and room > 0:
+                host = node.RayNode(nodes[node_id]["NodeManagerHostname"], self._names, self._ours)
+                self._names.add(host.name)
+                self._states[node_id] = _NodeState(host)
+            if (own := self._states.get(node_id)) and own.host.name not in set_aside:
+                for _ in range(
+                    min(room, min(offer, self._most) - own.host.slots - len(own.pending))
+                ):
+                    strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+                    actor = node.start_actor(self._resources, strategy, self._theirs)
+                    own.pending.append(_Pending(actor, node.submit(actor.describe), now))
+                    room -= 1
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log(text)

@@ -1,0 +1,1 @@
+"""What `roundel.spark` runs."""

@@ -1,0 +1,113 @@
+"""Runs a fixed or an elastic job in Spark tasks."""
+
+import json
+import pickle
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark import SparkContext, cloudpickle
+
+from roundel.spark.task import TASKS_VARIABLE
+from roundel_launcher.api import caller
+from roundel_launcher.api.cluster_job import ClusterJob, Elasticity
+from roundel_launcher.api.messages import Call
+from roundel_launcher.api.spark.data import batches_of
+from roundel_launcher.api.spark.tasks import SparkTasks
+from roundel_launcher.backends.cluster import OWN_PYTHON
+from roundel_launcher.backends.spark.server import SparkHost, Task
+from roundel_launcher.common.hosts import MAX_RANKS
+
+POLL_SECONDS = 0.25
+
+
+def active_context() -> Any:
+    if SparkContext._active_spark_context is None:
+        raise RuntimeError(
+            "there is no active SparkContext; create a SparkSession first. Spark Connect has none"
+        )
+    return SparkContext._active_spark_context
+
+
+@dataclass(frozen=True)
+class SparkJob:
+    call: Call
+    variables: Mapping[str, str]
+    parser: caller.OutputParser
+    start_timeout: float
+    flags: Sequence[str]
+    python: str | None = None
+
+    def run(self, size: int | None, frame: Any) -> list[Any]:
+        context, payload = active_context(), self._payload()
+        if frame is None:
+            rdd, schema = context.parallelize([], size or context.defaultParallelism), b""
+        else:
+            rdd, schema = batches_of(frame, size)
+        if (size := rdd.getNumPartitions()) > MAX_RANKS:
+            raise ValueError(f"{size} ranks are more than a job can have; set num_proc")
+        with SparkTasks(rdd, schema, self.variables) as spark:
+            tasks = spark.wait_for(size, self.start_timeout)
+            by_container: dict[str, list[Task]] = {}
+            for task in tasks:
+                by_container.setdefault(task.facts.container, []).append(task)
+            slots: dict[Any, int] = {}
+            for own in by_container.values():
+                host = SparkHost(own[0].facts.hostname, {each.name for each in slots}, own)
+                host.variables[TASKS_VARIABLE] = _describe(own, tasks)
+                slots[host] = len(own)
+            job = self._cluster_job()
+            job.list_hosts(slots)
+            status = job.run(self._program(), size, None, payload, self.flags)
+        return caller.results(status, size, self.parser, has_summary=True)
+
+    def run_elastic(self, size: int, elasticity: Elasticity) -> list[Any]:
+        rdd, payload = active_context().parallelize([], elasticity.max_ranks), self._payload()
+        job, is_over = self._cluster_job(), threading.Event()
+        with SparkTasks(rdd, b"", self.variables) as spark:
+            spark.wait_for(size, self.start_timeout)
+            threading.Thread(target=_follow, args=[spark, job, is_over], daemon=True).start()
+            try:
+                status = job.run(self._program(), size, elasticity, payload, self.flags)
+            finally:
+                is_over.set()
+            if status and spark.error:
+                raise spark.failure() from spark.error
+        return caller.elastic_results(status, self.parser)
+
+    def _payload(self) -> bytes:
+        """The ranks get their tasks' search path, and so none from here."""
+        return pickle.dumps(([], cloudpickle.dumps(self.call)))
+
+    def _program(self) -> list[str]:
+        return [self.python or OWN_PYTHON, "-m", "roundel_launcher.api.worker"]
+
+    def _cluster_job(self) -> ClusterJob:
+        cpus = float(active_context().getConf().get("spark.task.cpus", "1"))
+        return ClusterJob(self.parser, self.variables, cpus)
+
+
+def _follow(spark: SparkTasks, job: ClusterJob, is_over: threading.Event) -> None:
+    """Each task is a host, so that the loss of one leaves its neighbours' state alone."""
+    hosts: dict[Task, SparkHost] = {}
+    while not is_over.is_set() and not spark.error:
+        tasks = [task for task in spark.server.tasks() if task.ready]
+        for task in tasks:
+            if task not in hosts:
+                name = f"{task.facts.hostname}-task{task.facts.attempt}"
+                hosts[task] = SparkHost(name, (), [task])
+                hosts[task].variables[TASKS_VARIABLE] = _describe([task], [task])
+        job.list_hosts({hosts[task]: 1 for task in tasks})
+        is_over.wait(POLL_SECONDS)
+    job.interrupt()
+
+
+def _describe(own: Sequence[Task], everyone: Sequence[Task]) -> str:
+    """What `roundel.spark.task` reads."""
+    rows = [task.ready.rows for task in everyone if task.ready]
+    tasks = [
+        {"gpus": task.facts.gpus, "partition": task.facts.partition, **vars(task.ready)}
+        for task in own
+    ]
+    return json.dumps({"tasks": tasks, "total_rows": sum(rows), "most_rows": max(rows)})
