@@ -50,7 +50,7 @@ class ClusterDriver:
     def _launch(self):
         # Short, since Ray makes sockets in it.
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
-        self._log = self._cleanup.enter_context(Path(folder, "log").open("ab+", buffering=0))
+        self._log = self._cleanup.enter_context(tempfile.TemporaryFile("ab+"))  # noqa: SIM115
         self._shown = 0
         near_end, far_end = socket.socketpair()
         self._connection = self._cleanup.enter_context(Connection(near_end.detach()))

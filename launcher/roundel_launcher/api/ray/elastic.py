@@ -49,6 +49,7 @@ def run(
     job = ClusterJob(parser, variables, resources.cpus)
     most = elasticity.max_ranks or MAX_RANKS
     with NodeTracker(job, resources, most, ray.put(pickle_call(work)), discover) as tracker:
+        tracker.has_listed.wait()  # Until then, the launcher would log that it lacks hosts.
         status = job.run(WORKER, elasticity.min_ranks, elasticity)
     if tracker.error and status:
         raise RuntimeError(f"the job cannot get Ray actors: {tracker.error}") from tracker.error
@@ -59,6 +60,9 @@ class _Pending(NamedTuple):
     actor: node.Actor
     facts: node.Future
     since: float
+
+    def is_starting(self) -> bool:
+        return time.monotonic() - self.since < PENDING_SECONDS
 
 
 @dataclass
@@ -84,6 +88,8 @@ class NodeTracker:
     ) -> None:
         # What has made it end the job.
         self.error: Exception | None = None
+        # Set once the first actors are up, or have had their time.
+        self.has_listed = threading.Event()
         self._job = job
         self._resources = resources
         self._most = most
@@ -94,6 +100,7 @@ class NodeTracker:
         self._states: dict[str, _NodeState] = {}
         # A name is never used again, since the launcher may not have noticed its host's loss yet.
         self._names: set[str] = set()
+        self._broken_nodes: set[str] = set()
         self._warned: set[str] = set()
         self._is_stopped = threading.Event()
         self._thread = threading.Thread(target=self._poll, daemon=True)
@@ -116,14 +123,15 @@ class NodeTracker:
         except Exception as error:
             self.error = error
             self._job.interrupt()
+            self.has_listed.set()
 
     def _update(self) -> None:
         if not ray.is_initialized():
             raise ConnectionError("Ray was shut down")
         nodes = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
-        offers = self._offers(nodes)
+        offers = self._offers(nodes) | dict.fromkeys(self._broken_nodes, 0)
         for node_id, state in list(self._states.items()):
-            self._collect(state)
+            self._collect(node_id, state)
             is_unused = not offers.get(node_id) and state.host.name not in self._job.connected
             if state.host.loss or is_unused:
                 self._states.pop(node_id).release()
@@ -134,6 +142,8 @@ class NodeTracker:
                 for node_id, state in self._states.items()
             }
         )
+        if not any(each.is_starting() for s in self._states.values() for each in s.pending):
+            self.has_listed.set()
 
     def _offers(self, nodes: Mapping[str, Any]) -> dict[str, int]:
         """How many ranks each node may have."""
@@ -160,10 +170,9 @@ class NodeTracker:
             for node_id, each in nodes.items()
         }
 
-    def _collect(self, state: _NodeState) -> None:
+    def _collect(self, node_id: str, state: _NodeState) -> None:
         """Add the actors that are up. Those that start together are to see each other's GPUs."""
-        now = time.monotonic()
-        if any(not p.facts.done() and now - p.since < PENDING_SECONDS for p in state.pending):
+        if any(each.is_starting() and not each.facts.done() for each in state.pending):
             return
         done = [each for each in state.pending if each.facts.done()]
         for error in filter(None, (each.facts.exception() for each in done)):
@@ -171,6 +180,7 @@ class NodeTracker:
             if is_setup or getattr(error, "actor_init_failed", False):
                 if not self._job.ever_connected:
                     raise error
+                self._broken_nodes.add(node_id)
                 self._warn(f"{state.host.name} cannot start an actor: {node.cause_of(error)}")
             state.host.lose_actor(error)
         if done and not state.host.loss:
@@ -188,9 +198,7 @@ class NodeTracker:
         for state in self._states.values():
             while room <= 0 and state.pending:
                 node.kill(state.pending.pop().actor)
-        room -= sum(
-            now - p.since < PENDING_SECONDS for s in self._states.values() for p in s.pending
-        )
+        room -= sum(p.is_starting() for s in self._states.values() for p in s.pending)
         for node_id, offer in offers.items():
             if node_id not in self._states and offer and room > 0:
                 host = node.RayNode(nodes[node_id]["NodeManagerHostname"], self._names, self._ours)

@@ -31,6 +31,8 @@ class FixedJob:
         self._job = ClusterJob(self._parser, variables, placement.resources.cpus)
         self._error: Exception = RuntimeError("the executor was shut down")
         self._is_shut_down = False
+        # Whether some call's results have not been awaited.
+        self._may_be_busy = False
         self._has_rank_exited = threading.Lock()
         self._is_over = threading.Event()
         # In the order of their ranks.
@@ -55,19 +57,23 @@ class FixedJob:
         """Returns an ObjectRef for each rank."""
         if self._is_over.is_set():
             raise RuntimeError(f"the job has ended, so call start() again: {self._error}")
-        shared = ray.put(call)
+        shared, self._may_be_busy = ray.put(call), True
         return [actor.call.remote(shared) for actor in self.actors[ranks]]
 
     def results(self, references: Sequence[Any]) -> list[Any]:
         try:
             try:
-                return list(ray.get(references))
+                values = list(ray.get(references))
+                self._may_be_busy &= len(values) < len(self.actors)
+                return values
             except (ray.exceptions.RayActorError, ray.exceptions.RayTaskError):
                 self._is_over.wait()
         except KeyboardInterrupt:
             self._is_shut_down = True
             self._job.interrupt()
             self._is_over.wait()
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(references, timeout=0)  # Ray logs each error that nobody has fetched.
             raise
         raise self._error
 
@@ -77,7 +83,7 @@ class FixedJob:
     def finish(self) -> None:
         """End the job after the calls that have been submitted. It does not wait."""
         for actor in self.actors:
-            node.submit(actor.finish, group=None)
+            node.submit(actor.finish_after_calls)
 
     def shutdown(self) -> None:
         """End the job now, and wait for that. Ranks that are in a call get SIGINT."""
@@ -89,7 +95,9 @@ class FixedJob:
         self._is_over.wait()
 
     def _are_idle(self) -> bool:
-        queued = [node.submit(actor.describe, group=None) for actor in self.actors]
+        if not self._may_be_busy:
+            return True
+        queued = [node.submit(actor.wait_for_calls) for actor in self.actors]
         return not concurrent.futures.wait(queued, timeout=1).not_done
 
     def _on_rank_exit(self) -> None:
@@ -124,5 +132,5 @@ class FixedJob:
         """Killing the actors first would leave `run_remote`'s results with no cause."""
         for actor in self.actors:
             node.submit(actor.fail_calls, str(self._error))
-        queued = [node.submit(actor.describe, group=None) for actor in self.actors]
+        queued = [node.submit(actor.wait_for_calls) for actor in self.actors]
         concurrent.futures.wait(queued, FAIL_TIMEOUT)

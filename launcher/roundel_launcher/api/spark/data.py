@@ -15,7 +15,8 @@ def batches_of(frame: Any, ranks: int | None) -> tuple[Any, bytes]:
 
     if not isinstance(frame, DataFrame):
         raise TypeError(f"data must be a Spark DataFrame, not {type(frame).__name__}")
-    schema = to_arrow_schema(frame.schema)
+    has_to_arrow = hasattr(DataFrame, "toArrow")  # From Spark 4 on.
+    schema = frame.limit(0).toArrow().schema if has_to_arrow else to_arrow_schema(frame.schema)
 
     def serialize(batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:

@@ -60,6 +60,7 @@ class SparkJob:
             job = self._cluster_job()
             job.list_hosts(slots)
             status = job.run(self._program(), size, None, payload, self.flags)
+            self._note_failure(spark)
         return caller.results(status, size, self.parser, has_summary=True)
 
     def run_elastic(self, size: int, elasticity: Elasticity) -> list[Any]:
@@ -72,9 +73,13 @@ class SparkJob:
                 status = job.run(self._program(), size, elasticity, payload, self.flags)
             finally:
                 is_over.set()
-            if status and spark.error:
-                raise spark.failure() from spark.error
+            self._note_failure(spark)
         return caller.elastic_results(status, self.parser)
+
+    def _note_failure(self, spark: SparkTasks) -> None:
+        """The launcher sees only that tasks end. Spark may know why."""
+        if spark.error:
+            self.parser.notices.append(f"roundel: {spark.failure()}")
 
     def _payload(self) -> bytes:
         """The ranks get their tasks' search path, and so none from here."""

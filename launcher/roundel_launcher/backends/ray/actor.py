@@ -11,7 +11,7 @@ import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import ray
 
@@ -22,9 +22,13 @@ from roundel_launcher.backends.tls import Credentials, TlsConnection
 
 # Tells a rank how its actor's socket is named: this prefix, and then its slot.
 SOCKET_VARIABLE = "_ROUNDEL_RAY_ACTORS"
-# Calls for the rank run in order, in the default concurrency group. Other methods run in this one.
-CONTROL_GROUP = "control"
-CONTROL_THREADS = 16
+# Methods run one by one in the order of their calls, except those in this concurrency group.
+CONCURRENCY_GROUPS = {"control": 16}
+Method = TypeVar("Method")
+
+
+def _control(method: Method) -> Method:
+    return cast(Method, ray.method(concurrency_group="control")(method))
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class RankActor:
         gpus = context.get_accelerator_ids().get("GPU", [])
         return ActorFacts(context.get_node_id(), socket.gethostname(), gpus)
 
+    @_control
     def listen(self, name: str, gpus: list[str], only_call: calls.PickledCall | None) -> None:
         """In an elastic job, each worker that starts in this slot gets `only_call`."""
         context = ray.get_runtime_context()
@@ -74,31 +79,44 @@ class RankActor:
         """Call `function(executable)` on this actor's rank."""
         return self.call(calls.pickle_call(calls.call_with_executable, [function]))
 
+    @_control
     def finish(self) -> None:
-        """Let the rank exit once it is idle."""
+        """Let the rank exit once it is idle, even if more calls are queued."""
         self._calls.put(b"")
 
+    def finish_after_calls(self) -> None:
+        self.finish()
+
+    def wait_for_calls(self) -> None:
+        """It runs in order, so it returns once all earlier calls have."""
+
+    @_control
     def fail_calls(self, summary: str) -> None:
         self._results.put(summary)
 
+    @_control
     def wait_for_exit(self) -> None:
         """In an elastic job it ends only with the actor."""
         self._has_rank_exited.wait()
 
+    @_control
     def start_agent(self, agent: str) -> None:
         """`recv`, `sendall` and `hang_up` then carry the bytes of its TLS connection."""
         self._agents[agent], far_end = socket.socketpair()
         _in_background(lambda: run_agent(TlsConnection(far_end, self._credentials)))
 
+    @_control
     def recv(self, agent: str, size: int) -> bytes:
         with contextlib.suppress(KeyError, OSError):
             return self._agents[agent].recv(size)
         return b""
 
+    @_control
     def sendall(self, agent: str, data: bytes) -> None:
         with contextlib.suppress(KeyError, OSError):
             self._agents[agent].sendall(data)
 
+    @_control
     def hang_up(self, agent: str) -> None:
         with contextlib.suppress(KeyError, OSError), self._agents.pop(agent) as near_end:
             near_end.shutdown(socket.SHUT_RDWR)

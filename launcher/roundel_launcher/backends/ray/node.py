@@ -13,8 +13,7 @@ import ray
 from roundel_launcher.backends.cluster import ClusterHost
 from roundel_launcher.backends.connection import ConnectionChannel
 from roundel_launcher.backends.ray.actor import (
-    CONTROL_GROUP,
-    CONTROL_THREADS,
+    CONCURRENCY_GROUPS,
     SOCKET_VARIABLE,
     ActorFacts,
     RankActor,
@@ -38,20 +37,19 @@ class Resources:
 
 
 def start_actor(resources: Resources, strategy: object, credentials: Credentials) -> Actor:
-    remote_class = ray.remote(concurrency_groups={CONTROL_GROUP: CONTROL_THREADS})(RankActor)
+    remote_class = ray.remote(concurrency_groups=CONCURRENCY_GROUPS)(RankActor)
     return remote_class.options(
         num_cpus=resources.cpus, num_gpus=resources.gpus, scheduling_strategy=strategy
     ).remote(credentials)
 
 
-def submit(method: Any, *arguments: object, group: str | None = CONTROL_GROUP) -> Future:
+def submit(method: Any, *arguments: object) -> Future:
     """Call an actor's method from any thread, even while the program calls `ray.shutdown`.
 
     After that, a call would start a new cluster, and a `ray.get` in progress may crash.
     """
     if ray.is_initialized():
         with contextlib.suppress(ray.exceptions.RayError):
-            method = method.options(concurrency_group=group) if group else method
             future: Future = method.remote(*arguments).future()
             return future
     future = concurrent.futures.Future()
@@ -76,6 +74,8 @@ def kill(actor: Actor) -> None:
 
 def cause_of(error: BaseException) -> str:
     """Ray's messages start with a general line and the actor's ids, and end with the cause."""
+    if isinstance(error, ray.exceptions.ActorUnavailableError):
+        return "Ray cannot reach it; its process or node has died, or the network has failed"
     lines = [line for line in str(error).splitlines() if line and not line[0].isspace()]
     return lines[-1] if lines else repr(error)
 
@@ -109,7 +109,8 @@ class RayNode(ClusterHost):
         for slot, (actor, _) in enumerate(actors, self.slots):
             name = f"{self.variables[SOCKET_VARIABLE]}{slot}"
             listening.append(submit(actor.listen, name, self._gpus, only_call))
-            submit(actor.wait_for_exit).add_done_callback(self._on_wait_ended)
+        exits = [submit(actor.wait_for_exit) for actor, _ in actors]
+        threading.Thread(target=self._watch, args=[exits], daemon=True).start()
         try:
             for future in listening:
                 result_of(future)
@@ -120,13 +121,11 @@ class RayNode(ClusterHost):
     def lose_actor(self, error: BaseException) -> None:
         self.lose(f"a Ray actor there was lost: {cause_of(error)}")
 
-    def _on_wait_ended(self, future: Future) -> None:
-        def react() -> None:
+    def _watch(self, exits: list[Future]) -> None:
+        for future in concurrent.futures.as_completed(exits):
             if error := future.exception():
                 self.lose_actor(error)
             self._on_rank_exit()
-
-        threading.Thread(target=react, daemon=True).start()  # Ray's own thread must not block.
 
     def _start_agent(self) -> ConnectionChannel:
         connection = TlsConnection(_ActorTransport(self), self._credentials)

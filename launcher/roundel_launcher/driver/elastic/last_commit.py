@@ -40,7 +40,9 @@ class LastCommit:
         if not self._lost_hosts:
             return []
         folder = os.path.abspath(os.environ.get("ROUNDEL_COMMIT_DIR", ""))
+        # Called from Python, the launcher runs in /, and does not know where the workers do.
+        where = "and their working directory" if folder == "/" else shlex.quote(folder)
         return [
             f"workers that still run on {', '.join(self._lost_hosts)} write their last commit "
-            f"there; to go on from it, launch the job with --resume {shlex.quote(folder)}"
+            f"there; to go on from it, launch the job with --resume {where}"
         ]
