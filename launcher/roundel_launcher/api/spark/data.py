@@ -7,6 +7,8 @@ from typing import Any
 def batches_of(frame: Any, ranks: int | None) -> tuple[Any, bytes]:
     """The RDD, whose rows are (batch, number of rows), and the schema, as Arrow's IPC messages.
 
+    Each partition ends with an empty batch and the partition's number of rows.
+
     The tasks cannot run in `mapInArrow` itself: Spark drops the partitions that it knows are empty.
     """
     import pyarrow as pa
@@ -19,14 +21,19 @@ def batches_of(frame: Any, ranks: int | None) -> tuple[Any, bytes]:
     schema = frame.limit(0).toArrow().schema if has_to_arrow else to_arrow_schema(frame.schema)
 
     def serialize(batches: Iterator[Any]) -> Iterator[Any]:
+        def row(data: bytes, count: int) -> Any:
+            return pa.record_batch([[data], [count]], names=["batch", "rows"])
+
+        total = 0
         for batch in batches:
+            total += batch.num_rows
             # A rank with no rows must see the same types as the others, such as of timestamps.
             for part in pa.Table.from_batches([batch]).cast(schema).to_batches():
-                columns = [[part.serialize().to_pybytes()], [part.num_rows]]
-                yield pa.record_batch(columns, names=["batch", "rows"])
+                yield row(part.serialize().to_pybytes(), part.num_rows)
+        yield row(b"", total)
 
     divided = frame.repartition(ranks) if ranks else frame
     rdd = divided.mapInArrow(serialize, "batch binary, rows long").rdd
     if (missing := (ranks or 1) - rdd.getNumPartitions()) > 0:
-        rdd = rdd.union(rdd.context.parallelize([], missing))
+        rdd = rdd.union(rdd.context.parallelize([(b"", 0)] * missing, missing))
     return rdd, schema.serialize().to_pybytes()

@@ -103,10 +103,14 @@ class TaskFunction:
         # It has no name, so it cannot be left behind.
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(self.schema)
-            total = 0
+            total, expected = 0, []
             for batch, rows in batches:
                 file.write(batch)
-                total += rows
+                total += rows if batch else 0
+                expected += [] if batch else [rows]
+            # If the task fails upstream, PySpark ends its input early, and raises nothing.
+            if expected != [total]:
+                raise EOFError(f"the partition was cut off after {total} rows")
             file.flush()
             yield TaskReady(f"/proc/{os.getpid()}/fd/{file.fileno()}", total)
 
