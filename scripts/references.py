@@ -218,6 +218,8 @@ def collective_order(name: str) -> tuple[str, str]:
 
 def python_blocks() -> Iterator[str]:
     import roundel
+    import roundel.ray
+    import roundel.spark
     import roundel.torch as hvd
     import roundel.torch.compression
     import roundel.torch.distributed
@@ -243,7 +245,8 @@ def python_blocks() -> Iterator[str]:
     yield from optimizer_entries(entries)
 
     modules = hvd.compression, hvd.elastic, hvd.elastic.state, hvd.distributed, roundel
-    for module in modules:
+    clusters = roundel.ray, roundel.ray.ray_logger, roundel.spark, roundel.spark.task
+    for module in (*modules, *clusters):
         yield f"## {module.__name__}"
         if module is hvd.elastic:
             shared = code_list(public_names(sys.modules["roundel.elastic"]))

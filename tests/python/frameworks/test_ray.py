@@ -20,6 +20,7 @@ import ray_cluster
 import roundel.numpy as rd
 from cluster_driver import (
     ClusterDriver,
+    eventually,
     examples_in,
     in_driver,
     new_marker,
@@ -135,7 +136,7 @@ def test_an_elastic_job_replaces_a_killed_worker():
         descending(on_step), callbacks=[logs.append]
     )
     assert_descended(results, 3)
-    assert results[0]["sizes"][10] == 2
+    assert sorted(result["worker"] for result in results) == [0, 1, 3]
     assert logs == [{"step": 25, "padding": "x" * 10_000}]
 
 
@@ -328,6 +329,39 @@ def test_a_driver_that_never_calls_shutdown_leaves_nothing(ending):
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     assert "[2, 2] [5, 5]" in result.stdout
     assert result.returncode == (-9 if "kill" in ending else 0)
+
+
+ELASTIC_DRIVER = """
+import pathlib, sys, time, ray, roundel.numpy as rd
+from roundel import elastic
+from roundel.ray import RayExecutor
+
+@elastic.run
+def loop(state, marker):
+    state.commit()
+    marker.touch()
+    time.sleep(1000)
+
+ray.init(sys.argv[1])
+marker = pathlib.Path(sys.argv[2])
+executor = RayExecutor(min_workers=1, max_workers=1)
+executor.start(extra_env_vars={"ROUNDEL_COMMIT_DIR": marker.parent})
+executor.run(lambda: rd.init() or loop(elastic.ObjectState(step=0), marker))
+"""
+
+
+@slow
+@in_driver()
+def test_an_elastic_job_writes_its_commit_when_the_driver_is_killed():
+    import ray
+
+    address, marker = ray.get_runtime_context().gcs_address, new_marker()
+    with subprocess.Popen([sys.executable, "-c", ELASTIC_DRIVER, address, marker]) as other:
+        try:
+            eventually(marker.exists, 100)
+        finally:
+            other.kill()
+    eventually(lambda: list(marker.parent.glob("*-commit-1.zip")))
 
 
 @slow

@@ -124,7 +124,7 @@ def test_an_elastic_job_replaces_a_killed_worker():
 
     results = roundel.spark.run_elastic(descending(on_step), num_proc=3, min_num_proc=2)
     assert_descended(results, 3)
-    assert results[0]["sizes"][9:11] == [3, 2]
+    assert sorted(result["worker"] for result in results) == [0, 1, 3]
 
 
 @pytest.mark.parametrize("name", ["keras", "torch", "lightning", "common.store"])

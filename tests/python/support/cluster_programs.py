@@ -49,7 +49,8 @@ def descending(on_step):
             state.weights = state.weights - 0.01 * gradient
             state.sizes = [*state.sizes, rd.size()]
             state.step += 1
-        return {"rank": rd.rank(), "weights": state.weights, "sizes": state.sizes}
+        worker = int(os.environ["ROUNDEL_ELASTIC"])
+        return {"rank": rd.rank(), "worker": worker, "weights": state.weights, "sizes": state.sizes}
 
     def function():
         rd.init()

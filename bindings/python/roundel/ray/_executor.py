@@ -79,7 +79,7 @@ class RayExecutor:
     ) -> Settings:
         """`start` waits `placement_group_timeout_s` for its resources. `nics` is `ROUNDEL_IFACE`.
 
-        A `timeout_s` above 300 raises `ROUNDEL_START_TIMEOUT`. No ssh is used.
+        A `timeout_s` above 300 becomes `ROUNDEL_START_TIMEOUT`. No ssh is used.
         """
         return Settings(timeout_s, placement_group_timeout_s, nics)
 

@@ -107,10 +107,9 @@ def test_the_alias_adds_no_layer():
     assert horovod.run is roundel.run
 
 
-@pytest.mark.parametrize("name", ["mxnet"])
-def test_other_frameworks_say_that_they_are_not_covered(name):
+def test_mxnet_says_that_it_is_not_covered():
     with pytest.raises(ImportError, match=r"not covered.*install Horovod itself"):
-        importlib.import_module(f"horovod.{name}")
+        importlib.import_module("horovod.mxnet")
 
 
 def test_roundel_alone_does_not_shadow_horovod():
