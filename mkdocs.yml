@@ -37,6 +37,8 @@ nav:
   - Running jobs:
       - docs/guides/launching.md
       - docs/guides/clusters.md
+      - docs/guides/ray.md
+      - docs/guides/spark.md
       - docs/guides/elastic.md
       - docs/guides/gpus.md
       - docs/guides/networks.md
