@@ -14,19 +14,21 @@ constexpr int kRangesPerRank = 8;
 constexpr Seconds kTimeToCollect{2};
 constexpr Seconds kTimeUntilBypass{0.4};
 constexpr Seconds kReadingInterval{1};
-/// "Recent" covers this many intervals.
+/// The rates cover this many intervals.
 constexpr std::size_t kReadingsKept = 10;
 
 std::string encode_counters(const RankCounters& answer) {
   Writer writer;
-  writer.put(answer.rank).put(answer.totals).put(answer.recent).put_text(answer.activity_json);
+  writer.put(answer.rank).put(answer.earlier).put(answer.totals).put_text(answer.activity_json);
+  for (const SetUse& use : answer.sets) writer.put(use.first_member).put(use.operation);
   return writer.bytes();
 }
 
 RankCounters decode_counters(std::string_view encoded, int size) {
   Reader reader(encoded);
-  RankCounters answer{reader.get<int>(), reader.get<Counters>(), reader.get<Rates>(),
-                      std::string(reader.get_text())};
+  RankCounters answer{reader.get<int>(), reader.get<Counters>(), reader.get<Counters>()};
+  answer.activity_json = reader.get_text();
+  while (!reader.done()) answer.sets.push_back({reader.get<int>(), reader.get<std::int64_t>()});
   if (answer.rank < 0 || answer.rank >= size) {
     fail(ErrorCode::system, "a peer sends the counters of a rank that does not exist");
   }
@@ -77,11 +79,13 @@ Task<> CounterCollector::serve(MessageSocket& parent, std::string argument) {
 
 void CounterCollector::answer_for(const std::shared_ptr<Query>& query, int end) {
   const int rank = context_.topology.rank;
-  const Counters totals = recorder_.counters();
+  RankCounters answer{rank, readings_.front(), recorder_.counters()};
   Snapshot activity = recorder_.snapshot(0, 1);
-  activity.sets.clear();
-  query->answers.push_back(encode_counters(
-      {rank, totals, Rates::between(readings_.front(), totals), snapshot_json(activity)}));
+  for (const SetRecord& set : std::exchange(activity.sets, {})) {
+    answer.sets.push_back({set.members.front(), set.latest});
+  }
+  answer.activity_json = snapshot_json(activity);
+  query->answers.push_back(encode_counters(answer));
   split_and_ask(query, rank + 1, end);
 }
 

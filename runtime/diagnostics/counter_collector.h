@@ -11,14 +11,24 @@
 
 namespace roundel {
 
+/// A rank's last use of a process set, or of its channel to one peer.
+struct SetUse {
+  int first_member = 0;
+  /// How many operations the rank had submitted before that one.
+  std::int64_t operation = 0;
+};
+
 /// One rank's answer to the `CounterCollector`.
 struct RankCounters {
+  Rates rates() const { return Rates::between(earlier, totals); }
+
   int rank = 0;
+  /// A reading from a few seconds ago, and one from now.
+  Counters earlier;
   Counters totals;
-  /// Over the last few seconds.
-  Rates recent;
+  std::vector<SetUse> sets{};
   /// Its oldest open operation, as the fields of `snapshot_json`.
-  std::string activity_json;
+  std::string activity_json{};
 };
 
 /// Gathers all ranks' counters on any one of them. It runs on the reactor.
@@ -32,7 +42,7 @@ class CounterCollector {
   CounterCollector(Reactor& reactor, const DiagnosticsContext& context, const Recorder& recorder)
       : reactor_(reactor), context_(context), recorder_(recorder) {}
 
-  /// Keeps the readings for `RankCounters::recent`. Call it several times a second.
+  /// Keeps the readings for `RankCounters::earlier`. Call it several times a second.
   void sample();
   /// Returns the answers in the order of the ranks. A rank that does not answer in time has none.
   Task<std::vector<RankCounters>> collect();
@@ -47,7 +57,7 @@ class CounterCollector {
     std::vector<std::string> answers{};
   };
 
-  /// Answers for this rank, and asks the later ranks up to `end`, which no range includes.
+  /// Adds this rank's answer, and asks the ranks between it and `end`, exclusive.
   void answer_for(const std::shared_ptr<Query>& query, int end);
   void split_and_ask(const std::shared_ptr<Query>& query, int begin, int end);
   Task<> ask(std::shared_ptr<Query> query, int begin, int end);

@@ -9,7 +9,7 @@ namespace {
 
 std::string counters_json(const RankCounters& answer, bool is_straggler) {
   const Counters& totals = answer.totals;
-  const Rates& recent = answer.recent;
+  const Rates recent = answer.rates();
   return fmt::format(
       R"({{"rank":{},"is_straggler":{},"uptime_seconds":{},"steps":{},"finished":{},"failures":{},)"
       R"("in_flight":{},"bytes":{},"peer_wait_seconds":{},"transfer_seconds":{},)"
@@ -26,9 +26,7 @@ std::string counters_json(const RankCounters& answer, bool is_straggler) {
 
 Task<> serve_counters(MessageSocket& client, CounterCollector& collector) {
   const std::vector<RankCounters> answers = co_await collector.collect();
-  std::map<int, Rates> rates;
-  for (const RankCounters& answer : answers) rates[answer.rank] = answer.recent;
-  const std::vector<int> stragglers = Stragglers::among(rates).ranks;
+  const std::vector<int> stragglers = Stragglers::among(answers).ranks;
   for (const RankCounters& answer : answers) {
     client.send(counters_json(answer, index_of(stragglers, answer.rank) >= 0));
   }

@@ -10,13 +10,16 @@ struct Counters {
   /// When they were read, and when the last step ended, in seconds since the start.
   double time = 0;
   double last_step_time = 0;
+  /// How long the last step took.
+  double last_step_seconds = 0;
   std::int64_t steps = 0;
   std::int64_t operations = 0;
   std::int64_t failures = 0;
   std::int64_t in_flight = 0;
   std::int64_t bytes = 0;
   /// The time in which a peer had yet to submit one of this rank's collectives, or the program was
-  /// blocked on a send or a receive. Overlapping waits count once, and so far as they have lasted.
+  /// blocked on a send or a receive. Overlapping waits count once. It includes waits still going
+  /// on.
   double peer_wait_seconds = 0;
   double transfer_seconds = 0;
   double blocked_seconds = 0;

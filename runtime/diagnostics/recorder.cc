@@ -138,7 +138,7 @@ std::optional<std::int64_t> Recorder::count_step(const void* optimizer, Clock::t
     return std::nullopt;
   }
   stepped_.assign(1, optimizer);
-  last_step_ = now;
+  last_step_length_ = now - std::exchange(last_step_, now);
   return ++steps_;
 }
 
@@ -153,6 +153,7 @@ Counters Recorder::counters() const {
   const Stats stats = totals();
   return {.time = Seconds(now - started_).count(),
           .last_step_time = Seconds(last_step_ - started_).count(),
+          .last_step_seconds = Seconds(last_step_length_).count(),
           .steps = steps_,
           .operations = stats.operations,
           .failures = stats.failures,

@@ -95,6 +95,7 @@ class Recorder {
   Stopwatch peer_wait_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point last_step_ = started_;
+  Clock::duration last_step_length_{};
   std::int64_t steps_ = 0;
   /// The optimizers that have stepped since a step was last counted.
   std::vector<const void*> stepped_;

@@ -11,10 +11,11 @@ namespace roundel {
 
 struct Stragglers {
   /// Ranks that work in step all wait for the slowest, so a straggler is one that waits far less
-  /// than the median rank. `rates` are by rank.
-  static Stragglers among(const std::map<int, Rates>& rates);
+  /// than the median of the ranks that it works with.
+  static Stragglers among(const std::vector<RankCounters>& answers);
 
   std::vector<int> ranks;
+  /// If the stragglers belong to independent groups, the lowest of those groups' medians.
   double median_waiting_share = 0;
 };
 
@@ -29,7 +30,7 @@ class StragglerMonitor {
 
  private:
   bool has_period_ended(const std::vector<RankCounters>& answers);
-  void judge_period(const std::vector<RankCounters>& answers);
+  void end_period(std::vector<RankCounters> answers);
 
   Reactor& reactor_;
   const DiagnosticsContext& context_;

@@ -108,6 +108,24 @@ def test_a_lasting_straggler_is_named_once(tmp_path, transport):
     assert re.search(r"rank 1 \(.*, pid \d+\) has been a straggler for 0.6 s or more", line)
 
 
+def test_a_straggler_in_one_process_set_does_not_implicate_another(tmp_path):
+    log = tmp_path / "log"
+
+    def body():
+        sets = [rd.add_process_set(ranks) for ranks in ([0, 1, 2], [3])]
+        own = sets[rd.rank() // 3]
+        is_named = np.zeros(1)
+        while not rd.allreduce(is_named, process_set=own)[0]:
+            time.sleep(0.05 if rd.rank() in (1, 3) else 0)
+            is_named[0] = "straggler" in log.read_text()
+        rd.barrier()
+
+    log.touch()
+    settings = {"ROUNDEL_STRAGGLER_WARNING": "0.6", "ROUNDEL_LOG_FILE": str(log)}
+    run_on_ranks(4, body, settings=settings)
+    assert re.search(r"warning: rank 1 \([^)]*\) has been a straggler", log.read_text())
+
+
 def test_one_long_wait_makes_no_straggler():
     def body():
         for _ in range(2):
