@@ -2,15 +2,17 @@
 
 import argparse
 import contextlib
+import io
 import os
-import select
+import signal
 import sys
-import termios
-import time
-import tty
-from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from roundel_launcher.commands.live import client, flags
+from roundel_launcher.commands.top import terminal
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 def define(parser: argparse.ArgumentParser) -> None:
@@ -37,50 +39,46 @@ def define(parser: argparse.ArgumentParser) -> None:
 def _show(options: argparse.Namespace) -> int:
     # The other commands need not pay for these imports.
     from rich.console import Console
-    from rich.live import Live
 
     from roundel_launcher.commands.top import display
 
     jobs = client.query_counters(options.job)
     if not jobs:
         raise client.no_such_job(options.job)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Names and ellipses may not be in its encoding.
     console = Console(highlight=False)
     if options.once or options.all or not console.is_interactive:
         if not console.is_terminal and "COLUMNS" not in os.environ:
             console.width = display.PIPE_WIDTH
         height = sys.maxsize if options.all else max(console.height - 1, display.LEAST_HEIGHT)
         with console.capture() as capture:
-            console.print(display.render(jobs, console.width, height))
+            console.print(display.render(jobs, console.width, height, console.encoding))
         print("\n".join(map(str.rstrip, capture.get().splitlines())))
         return 0 if all(rank["answered"] for job in jobs for rank in job["ranks"]) else 1
 
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        _unbuffered_keys(),
-        Live(console=console, screen=True, auto_refresh=False) as live,
-    ):
-        while True:
-            live.update(display.render(jobs, console.width, console.height), refresh=True)
-            if _waits_for_quit(options.interval):
-                break
+    with contextlib.suppress(KeyboardInterrupt):
+        while _watch(console, jobs, options) is terminal.Event.SUSPEND:
+            signal.raise_signal(signal.SIGTSTP)
             jobs = client.query_counters(options.job)
     return 0
 
 
-@contextlib.contextmanager
-def _unbuffered_keys() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if os.isatty(0):
-            stack.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, termios.tcgetattr(0))
-            tty.setcbreak(0)
-        yield
+def _watch(
+    console: "Console", jobs: list[client.Json], options: argparse.Namespace
+) -> terminal.Event:
+    """Update the screen until the user quits or suspends the command, and then restore it."""
+    from rich.live import Live
 
+    from roundel_launcher.commands.top import display
 
-def _waits_for_quit(seconds: float) -> bool:
-    """Wait that long, and return whether the user has quit. Any other key ends the wait early."""
-    if not os.isatty(0):
-        time.sleep(seconds)
-    elif select.select([0], [], [], seconds)[0]:
-        keys = os.read(0, 64)
-        return not keys or b"q" in keys.lower()
-    return False
+    with (
+        terminal.take_over() as user,
+        Live(console=console, screen=True, auto_refresh=False) as live,
+    ):
+        while True:
+            screen = display.render(jobs, console.width, console.height, console.encoding)
+            live.update(screen, refresh=True)
+            if (event := user.wait(options.interval)) is not terminal.Event.REFRESH:
+                return event
+            jobs = client.query_counters(options.job)

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
@@ -19,29 +20,38 @@ LEAST_HEIGHT = 20
 _BAR_WIDTH = 8
 _MAP_LABEL_WIDTH = 6
 _MAX_MAP_LINES = 16
-# A rank's share of time spent waiting, from none to all.
-_SHADES = "▁▂▃▄▅▆▇█"
+# Below these widths, the table leaves out two figures, and then the host and the activity.
+_FULL_TABLE_WIDTH, _SHORT_TABLE_WIDTH = 72, 48
 _STRAGGLER, _SILENT, _WAITING = "bold red", "bold magenta", "yellow"
 
 
-def render(jobs: list[Json], width: int, height: int) -> RenderableType:
+class _Symbols(NamedTuple):
+    bar: str
+    shades: str  # A rank's share of time spent waiting, from none to all.
+
+
+_UNICODE, _ASCII = _Symbols("■", "▁▂▃▄▅▆▇█"), _Symbols("#", "_.:-=+*#")
+
+
+def render(jobs: list[Json], width: int, height: int, encoding: str = "utf-8") -> RenderableType:
     if not jobs:
-        return _line("The job has ended, or is between two generations. Press q to quit.")
+        return _line("The job has ended, or is changing its ranks. Press q to quit.")
+    symbols = _UNICODE if encoding.startswith("utf") else _ASCII
     parts: list[RenderableType] = []
     for job in jobs:
-        parts += [*_render_job(job, width, (height + 1) // len(jobs) - 1), Text()]
+        parts += [*_render_job(job, width, (height + 1) // len(jobs) - 1, symbols), Text()]
     return Group(*parts[:-1])
 
 
-def _render_job(job: Json, width: int, height: int) -> list[RenderableType]:
+def _render_job(job: Json, width: int, height: int, symbols: _Symbols) -> list[RenderableType]:
     ranks = job["ranks"]
     lines = [_line(wording.job_title(job), "bold"), *_summary(job), Text()]
     if len(lines) + 1 + len(ranks) <= height:
-        return [*lines, _table(ranks, width)]
-    lines += _map(ranks, width, min((height - len(lines)) // 2 - 1, _MAX_MAP_LINES))
+        return [*lines, _table(ranks, width, symbols)]
+    lines += _map(ranks, width, min((height - len(lines)) // 2 - 1, _MAX_MAP_LINES), symbols)
     listed = sorted(ranks, key=_urgency)[: max(height - len(lines) - 2, 1)]
     rest = f"{counted(len(ranks) - len(listed), 'more rank')}; --all lists them"
-    return [*lines, _table(listed, width), _line(rest, "dim")]
+    return [*lines, _table(listed, width, symbols), _line(rest, "dim")]
 
 
 def _line(text: str, style: str = "") -> Text:
@@ -90,7 +100,7 @@ def _ranks_and_hosts(ranks: list[Json]) -> str:
     return f"{ranks_text(rank['rank'] for rank in ranks)} on {where}"
 
 
-def _map(ranks: list[Json], width: int, max_lines: int) -> list[Text]:
+def _map(ranks: list[Json], width: int, max_lines: int, symbols: _Symbols) -> list[Text]:
     """One character for each rank, or for the most urgent of several where room is short."""
     if max_lines < 1:
         return []
@@ -98,21 +108,22 @@ def _map(ranks: list[Json], width: int, max_lines: int) -> list[Text]:
     per_cell = 2 ** math.ceil(math.log2(math.ceil(len(ranks) / (columns * max_lines))))
     cells = [min(ranks[i : i + per_cell], key=_urgency) for i in range(0, len(ranks), per_cell)]
     unit = "rank" if per_cell == 1 else f"{per_cell} ranks"
-    lines = [_line(f"Waiting, by {unit}: ▁ never, █ always, S straggler, ? no answer", "dim")]
+    scale = f"{symbols.shades[0]} never, {symbols.shades[-1]} always"
+    lines = [_line(f"Waiting, by {unit}: {scale}, S straggler, ? no answer", "dim")]
     for first in range(0, len(cells), columns):
         line = _line("").append(f"{first * per_cell:>{_MAP_LABEL_WIDTH}} ", "dim")
         for rank in cells[first : first + columns]:
-            line.append(*_map_cell(rank))
+            line.append(*_map_cell(rank, symbols.shades))
         lines.append(line)
     return [*lines, Text()]
 
 
-def _map_cell(rank: Json) -> tuple[str, str]:
+def _map_cell(rank: Json, shades: str) -> tuple[str, str]:
     if not rank["answered"]:
         return "?", f"{_SILENT} reverse"
     if rank["is_straggler"]:
         return "S", f"{_STRAGGLER} reverse"
-    return _SHADES[round(rank["waiting_share"] * (len(_SHADES) - 1))], _WAITING
+    return shades[round(rank["waiting_share"] * (len(shades) - 1))], _WAITING
 
 
 def _rate(per_second: float) -> str:
@@ -137,26 +148,37 @@ _FIGURES: dict[str, Callable[[Json], str]] = {
 }
 
 
-def _table(ranks: list[Json], width: int) -> Table:
-    table = Table(
+def _table(ranks: list[Json], width: int, symbols: _Symbols) -> Table:
+    columns = [
         Column("Rank", justify="right"),
         Column("Host", max_width=max(width // 6, 8)),
         *(Column(heading, justify="right") for heading in _FIGURES),
         Column("", width=len("straggler")),
         Column("Now in", ratio=1),
+    ]
+    left_out = ["Ops/s", "Bandwidth"] if width < _FULL_TABLE_WIDTH else []
+    left_out += ["Host", "Now in"] if width < _SHORT_TABLE_WIDTH else []
+    columns = [column for column in columns if column.header not in left_out]
+    table = Table(
+        *columns,
         box=None,
         padding=(0, 1 if width < 100 else 2, 0, 0),
-        expand=True,
+        expand="Now in" not in left_out,
         header_style="bold",
     )
     for rank in ranks:
-        cells, style = [str(rank["rank"]), rank["host"]], _SILENT
-        if not rank["answered"]:
-            cells += [*("" for _ in _FIGURES), "no answer"]
-        else:
-            bar = "■" * round(rank["waiting_share"] * _BAR_WIDTH)
-            cells += [figure(rank) for figure in _FIGURES.values()]
-            cells += ["straggler" if rank["is_straggler"] else bar, _activity(rank)]
-            style = _STRAGGLER if rank["is_straggler"] else ""
-        table.add_row(*map(_line, cells), style=style)
+        cells, style = _cells(rank, symbols.bar)
+        table.add_row(*(_line(cells.get(str(each.header), "")) for each in columns), style=style)
     return table
+
+
+def _cells(rank: Json, bar: str) -> tuple[dict[str, str], str]:
+    """A row's texts by their columns' headings, and its style."""
+    cells = {"Rank": str(rank["rank"]), "Host": rank["host"]}
+    if not rank["answered"]:
+        return cells | {"": "no answer"}, _SILENT
+    cells |= {heading: figure(rank) for heading, figure in _FIGURES.items()}
+    cells["Now in"] = _activity(rank)
+    if rank["is_straggler"]:
+        return cells | {"": "straggler"}, _STRAGGLER
+    return cells | {"": bar * round(rank["waiting_share"] * _BAR_WIDTH)}, ""

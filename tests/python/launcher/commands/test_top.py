@@ -57,7 +57,8 @@ def test_it_marks_the_straggler_and_gets_past_a_frozen_rank(capsys, monkeypatch,
         eventually(shows_frozen_rank)
 
 
-def test_in_a_terminal_it_updates_until_q():
+@pytest.mark.parametrize("ending", ["q", signal.SIGTERM])
+def test_in_a_terminal_it_updates_and_then_restores_the_terminal(ending):
     def read():
         return os.read(primary, 1 << 16) if select.select([primary], [], [], 0.1)[0] else b""
 
@@ -71,13 +72,23 @@ def test_in_a_terminal_it_updates_until_q():
             while len(set(re.findall(rb"step (\d+),", shown))) < 3:
                 assert top.poll() is None
                 shown += read()
-            os.write(primary, b"q")
+            os.write(primary, b"q") if ending == "q" else top.send_signal(ending)
             while top.poll() is None:
                 read()
     assert top.returncode == 0
     assert termios.tcgetattr(terminal) == before
     os.close(terminal)
     os.close(primary)
+
+
+def test_it_needs_no_unicode():
+    def shows_a_bar():
+        env = os.environ | {"PYTHONIOENCODING": "ascii", "COLUMNS": "60"}
+        top = subprocess.run([*ROUNDEL, "top", job], env=env, capture_output=True, timeout=60)
+        assert top.returncode == 0 and b"##" in top.stdout, top
+
+    with endless_job(2, "1") as job:
+        eventually(shows_a_bar)
 
 
 def test_without_a_job_it_says_so(capsys):
@@ -145,3 +156,11 @@ def test_a_large_job_fits_one_screen_with_its_problems_first(width, height, size
         600 // per_cell,
         977 // per_cell,
     )
+
+
+@pytest.mark.parametrize("width", [32, 40, 48, 60, 72])
+def test_a_narrow_window_keeps_the_main_figures_whole(width):
+    console = Console(width=width)
+    with console.capture() as capture:
+        console.print(display.render([large_job(3, [1], [])], width, 24))
+    assert {"3.20", "1%", "straggler"} <= set(rows_of(capture.get())[1])
