@@ -44,8 +44,12 @@ def _take(options: argparse.Namespace) -> int:
         raise LaunchError(f"you have several jobs on this host; name one of {', '.join(jobs)}")
     ((name, local_ranks),) = jobs.items()
     path = options.output or Path(f"timeline-{name}-{time.strftime('%Y%m%d-%H%M%S')}.json")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise LaunchError(f"cannot record in {path}: it is not a regular file")
+    # A rank opens the file, and a link such as /dev/stdout would lead it to the job's own output.
+    path = Path(os.path.realpath(path))
     if path.suffix == ".html":
-        raise LaunchError(f"{path} is the name for the report; give the timeline's, in .json")
+        raise LaunchError(f"the report's page would replace {path}; name a .json file instead")
     with client.connect(name, local_ranks, b"record", _TIME_TO_START) as (job, connection):
         if job is None:
             raise client.no_such_job(options.job)

@@ -58,6 +58,15 @@ def test_it_leaves_the_jobs_own_timeline_alone(tmp_path, capsys):
     assert not other.exists()
 
 
+def test_a_path_means_the_same_to_the_job_as_to_the_command(tmp_path, capsys):
+    with endless_job(2, "1") as job, (tmp_path / "own.json").open("w") as own:
+        assert cli.main(["timeline", job, "-o", "/dev/null"]) == 2
+        assert "not a regular file" in capsys.readouterr().err
+        (tmp_path / "link.json").symlink_to(f"/proc/self/fd/{own.fileno()}")
+        cli.main(["timeline", job, "-s", "0.3", "-o", str(tmp_path / "link.json")])
+    assert "process_name" in (tmp_path / "own.json").read_text()
+
+
 def test_a_bad_path_ctrl_c_and_a_killed_command_leave_the_job_ready(tmp_path, capsys):
     def start(name):
         command = [*ROUNDEL, "timeline", job, "-s", "600", "-o", tmp_path / name]
