@@ -17,7 +17,7 @@ set -euo pipefail
 
 (($#)) || { echo "usage: sbatch [FLAGS] train.sbatch PROGRAM [ARGS]" >&2; exit 2; }
 
-# Or each rank would start a thread for every core of its node.
+# Without this, each rank would start a thread for every core of its node.
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}
 export PYTHONUNBUFFERED=1
 

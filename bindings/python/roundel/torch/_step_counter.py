@@ -15,13 +15,13 @@ from roundel import _core
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 # A subclass whose `step` calls its base's runs the hooks twice, one pair inside the other.
-_is_uncounted = False
+_is_step_pending = False
 _is_paused = False
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For steps that Roundel itself takes."""
+    """Leave out the steps that Roundel itself takes, as when it probes an optimizer."""
     global _is_paused
     _is_paused = True
     try:
@@ -31,16 +31,16 @@ def paused() -> Iterator[None]:
 
 
 def _before_step(*_step_arguments: Any) -> None:
-    global _is_uncounted
+    global _is_step_pending
     if not _is_compiling():
-        _is_uncounted = not _is_paused
+        _is_step_pending = not _is_paused
 
 
 def _after_step(optimizer: Optimizer, *_step_arguments: Any) -> None:
-    global _is_uncounted
+    global _is_step_pending
     # A call into Roundel would break the graph of a compiled step.
-    if not _is_compiling() and _is_uncounted:
-        _is_uncounted = False
+    if not _is_compiling() and _is_step_pending:
+        _is_step_pending = False
         _core.count_step(optimizer)
 
 

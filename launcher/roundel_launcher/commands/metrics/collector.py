@@ -46,7 +46,7 @@ RANK_METRICS = [
     _counter("transfer_seconds", "transfer_seconds", "Time in transfers, or their GPU launches."),
     _counter("blocked_seconds", "blocked_seconds", "Time in blocking calls that have returned."),
     _gauge("open_operations", itemgetter("in_flight"), "Operations in flight."),
-    _gauge("oldest_operation_seconds", _oldest_operation_seconds, "The oldest open one's age."),
+    _gauge("oldest_operation_seconds", _oldest_operation_seconds, "Age of the oldest operation."),
     _gauge("straggler", itemgetter("is_straggler"), "1 if the other ranks wait for this one."),
 ]
 _RANK_LABELS = ["job_id", "rank", "host"]

@@ -41,7 +41,7 @@ def overview(figures: Figures) -> str:
 def caveats(figures: Figures) -> list[str]:
     timeline, found = figures.timeline, []
     if silent := set(range(timeline.size)) - {each.rank for each in figures.ranks}:
-        found.append(f"There are no operations of {ranks_text(silent)}.")
+        found.append(f"The timeline has no operations from {ranks_text(silent)}.")
     if timeline.truncated_at is not None:
         found.append(
             f"The timeline was full after {time_text(timeline.truncated_at)}; "
@@ -63,8 +63,8 @@ def step_time(figures: Figures) -> Headline:
     if not figures.timeline.gpu_launches:
         mean = mean_breakdown(figures.steps)
         detail += (
-            f" On average, one has {time_text(mean.exposed + mean.negotiating)} of communication "
-            f"that is not hidden, and waits {time_text(mean.waiting)} for peers."
+            f" The average step spends {time_text(mean.exposed + mean.negotiating)} on "
+            f"communication that is not hidden, and {time_text(mean.waiting)} waiting for peers."
         )
     return Headline("Step time", time_text(median), detail)
 

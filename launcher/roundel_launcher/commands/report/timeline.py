@@ -159,7 +159,10 @@ def read(path: Path) -> Timeline:
                     ) from None
     timeline = collector.timeline(job, size)
     if len(timeline.operations) == 0:
-        raise LaunchError(f"{path} holds no operation; none ended while it was recorded")
+        raise LaunchError(
+            f"{path} holds no operation, because none ended during the recording; record for "
+            "longer, or ask `roundel status` whether the job is stuck"
+        )
     return timeline
 
 

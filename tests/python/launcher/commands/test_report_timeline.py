@@ -195,8 +195,8 @@ def test_steps_show_their_times_and_what_was_not_hidden(file, report):
     # Rank 0 also waits for 0.6 ms.
     text = report()
     assert (
-        "Step time: 1 ms. The median of 3 steps. On average, one has 583 us of communication that "
-        "is not hidden, and waits 500 us for peers."
+        "Step time: 1 ms. The median of 3 steps. The average step spends 583 us on communication "
+        "that is not hidden, and 500 us waiting for peers."
     ) in text
     rows = [line.split() for line in text.splitlines()]
     assert ["9", "3", "ms", "900", "us", "150", "us", "450", "us", "900", "us", "600", "us"] in rows
