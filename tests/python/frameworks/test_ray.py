@@ -295,6 +295,28 @@ def test_shutdown_ends_a_call_and_a_dropped_executor_finishes_its_calls():
     assert ray.get(references) == ["done"]
 
 
+@slow
+@in_driver()
+def test_a_call_that_ray_cannot_deliver_ends_the_job():
+    from roundel_launcher.backends.ray.calls import PickledCall
+
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    executor = started(num_workers=1)
+    job = executor._job
+    with pytest.raises(RuntimeError, match=r"(?s)Ray could not deliver a call.*no number"):
+        job.results(job.submit(PickledCall(b"", [Unloadable()])))
+    assert job.has_ended()
+
+
+def test_a_call_needs_no_package_of_ray_client():
+    program = "import sys; sys.modules['grpc'] = None\n"
+    program += "from roundel_launcher.backends.ray import calls; calls.pickle_call(print)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 OTHER_DRIVER = """
 import os, sys, time, ray, roundel.numpy as rd
 from roundel.ray import RayExecutor
@@ -317,17 +339,19 @@ exec(sys.argv[2])
     [
         "executor.run_remote(time.sleep, [1000]); os.kill(os.getpid(), 9)",
         "ray.shutdown(); time.sleep(3); assert not ray.is_initialized()",
+        "ray.shutdown(); time.sleep(3); ray.init(sys.argv[1]); del executor",
         "pass",
     ],
-    ids=["killed", "ray.shutdown", "exit"],
+    ids=["killed", "ray.shutdown", "ray.init again", "exit"],
 )
 @in_driver()
 def test_a_driver_that_never_calls_shutdown_leaves_nothing(ending):
     import ray
 
     command = [sys.executable, "-c", OTHER_DRIVER, ray.get_runtime_context().gcs_address, ending]
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    assert "[2, 2] [5, 5]" in result.stdout
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "[2, 2] [5, 5]" in result.stdout, result.stderr
+    assert not re.search("Exception ignored|has crashed", result.stderr), result.stderr
     assert result.returncode == (-9 if "kill" in ending else 0)
 
 

@@ -67,6 +67,7 @@ class RayExecutor:
         # What `start` sets: a fixed job, or the function that runs an elastic one.
         self._job: FixedJob | None = None
         self._run_elastic: Callable[..., list[Any]] | None = None
+        self._finalizer: weakref.finalize[[], RayExecutor] | None = None
 
     @classmethod
     def create_settings(
@@ -117,7 +118,11 @@ class RayExecutor:
             self._size, self._hosts, resources, self._may_use_current_group, timeout
         )
         self._job = job = fixed.FixedJob(where, checked)
-        weakref.finalize(self, job.finish).atexit = False
+        # If the program drops the executor, submitted calls finish and then the job ends.
+        if self._finalizer:
+            self._finalizer.detach()
+        self._finalizer = weakref.finalize(self, job.finish)
+        self._finalizer.atexit = False
         job.results(job.submit(call))
 
     def run(

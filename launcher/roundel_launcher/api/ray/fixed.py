@@ -24,16 +24,18 @@ FAIL_TIMEOUT = 5.0
 
 
 class FixedJob:
-    """However it ends, its own thread releases the actors and the placement group."""
+    """A thread runs the launcher, and releases the actors and placement group when it exits."""
 
     def __init__(self, placement: Placement, variables: Mapping[str, str]) -> None:
         self._parser = caller.OutputParser(None)
         self._job = ClusterJob(self._parser, variables, placement.resources.cpus)
         self._error: Exception = RuntimeError("the executor was shut down")
+        # Whether this process has ended the job, so that the launcher's summary is not the cause.
         self._is_shut_down = False
+        self._has_launcher_exited = False
         # Whether some call's results have not been awaited.
         self._may_be_busy = False
-        self._has_rank_exited = threading.Lock()
+        self._first_exit = threading.Lock()
         self._is_over = threading.Event()
         # In the order of their ranks.
         self.actors: list[node.Actor] = []
@@ -66,11 +68,16 @@ class FixedJob:
                 values = list(ray.get(references))
                 self._may_be_busy &= len(values) < len(self.actors)
                 return values
-            except (ray.exceptions.RayActorError, ray.exceptions.RayTaskError):
+            except ray.exceptions.RayActorError:
+                self._is_over.wait()
+            except ray.exceptions.RayTaskError as error:
+                # An actor fails calls once the job is over. If Ray itself has failed this one, as
+                # when its object store is full, the ranks are out of step and must be ended.
+                if not self._has_launcher_exited:
+                    self._end_with(RuntimeError(f"Ray could not deliver a call: {error}"))
                 self._is_over.wait()
         except KeyboardInterrupt:
-            self._is_shut_down = True
-            self._job.interrupt()
+            self._end_with(RuntimeError("the call was interrupted"))
             self._is_over.wait()
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(references, timeout=0)  # Ray logs each error that nobody has fetched.
@@ -94,6 +101,10 @@ class FixedJob:
         self._job.interrupt()
         self._is_over.wait()
 
+    def _end_with(self, error: Exception) -> None:
+        self._error, self._is_shut_down = error, True
+        self._job.interrupt()
+
     def _are_idle(self) -> bool:
         if not self._may_be_busy:
             return True
@@ -102,7 +113,7 @@ class FixedJob:
 
     def _on_rank_exit(self) -> None:
         """The job is over. Idle ranks would otherwise wait until the launcher ends them."""
-        if self._has_rank_exited.acquire(blocking=False):
+        if self._first_exit.acquire(blocking=False):
             for actor in self.actors:
                 node.submit(actor.finish)
 
@@ -115,6 +126,7 @@ class FixedJob:
                         self._error = self._error_of(status)
                 except Exception as error:
                     self._error = error
+                self._has_launcher_exited = True
                 self._fail_calls()
         finally:
             atexit.unregister(self.shutdown)

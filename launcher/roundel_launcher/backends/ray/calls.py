@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,9 +41,10 @@ class PickledResult:
 def pickle_call(
     function: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
 ) -> PickledCall:
-    from ray.util.client.common import ClientActorHandle
-
-    kinds = ray.ObjectRef, ray.actor.ActorHandle, ClientActorHandle
+    kinds: tuple[type, ...] = ray.ObjectRef, ray.actor.ActorHandle
+    # Importing it needs grpcio, which Ray installs only for Ray Client.
+    if client := sys.modules.get("ray.util.client.common"):
+        kinds += (client.ClientActorHandle,)
     references: list[Any] = []
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]

@@ -49,7 +49,8 @@ def submit(method: Any, *arguments: object) -> Future:
     After that, a call would start a new cluster, and a `ray.get` in progress may crash.
     """
     if ray.is_initialized():
-        with contextlib.suppress(ray.exceptions.RayError):
+        # For an actor from before the last `ray.init`, Ray raises a plain Exception.
+        with contextlib.suppress(Exception):
             future: Future = method.remote(*arguments).future()
             return future
     future = concurrent.futures.Future()
@@ -66,9 +67,8 @@ def result_of(future: Future) -> Any:
 
 def kill(actor: Actor) -> None:
     if ray.is_initialized():
-        with contextlib.suppress(
-            ray.exceptions.RayError, ValueError
-        ):  # It is of an earlier `init`.
+        # The ValueError is for an actor from before the last `ray.init`.
+        with contextlib.suppress(ray.exceptions.RayError, ValueError):
             ray.kill(actor)
 
 
@@ -76,6 +76,8 @@ def cause_of(error: BaseException) -> str:
     """Ray's messages start with a general line and the actor's ids, and end with the cause."""
     if isinstance(error, ray.exceptions.ActorUnavailableError):
         return "Ray cannot reach it; its process or node has died, or the network has failed"
+    if "its owner has died" in str(error):  # The owner is this process, which lives.
+        return "Ray was shut down"
     lines = [line for line in str(error).splitlines() if line and not line[0].isspace()]
     return lines[-1] if lines else repr(error)
 
