@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import cloudpickle
 import numpy as np
@@ -103,14 +104,14 @@ def test_ranks_get_their_tasks_resources_until_one_is_killed():
 def test_unequal_partitions_give_each_row_once():
     # Of its three partitions, the first keeps all its rows, the second none, and the third 7.
     frame = spark_cluster.session.range(0, 750, numPartitions=3).where("id < 250 OR id >= 743")
-    frame = frame.selectExpr("id", "string(id) AS text", "timestamp_seconds(id) AS time")
+    frame = frame.selectExpr("id", "string(id) AS `as.text`", "timestamp_seconds(id) AS time")
     indices, rows, unpadded, facts = zip(
         *roundel.spark.run(reading_rows(120), data=frame), strict=True
     )
     assert indices == (0, 1, 2)
     assert [[row["id"] for row in own] for own in rows] == [[*range(250)], [], [*range(743, 750)]]
     moment = datetime.datetime.fromtimestamp(749, datetime.timezone.utc)
-    assert rows[2][-1] == {"id": 749, "text": "749", "time": moment}
+    assert rows[2][-1] == {"id": 749, "as.text": "749", "time": moment}
     assert unpadded == ([120, 120, 10], [], [7])
     assert facts[0][:2] == (257, [127, 120, 10]) and facts[0] == facts[1] == facts[2]
 
@@ -176,6 +177,46 @@ def test_a_task_that_fails_while_it_reads_loses_and_doubles_no_row():
     assert [row["id"] for result in results for row in result[1]] == list(range(5000))
     with pytest.raises(RuntimeError, match=r"(?s)the Spark job has failed.*the disk is gone"):
         roundel.spark.run(reading_rows(500), data=failing(4))
+
+
+@slow
+@in_driver()
+def test_computing_the_dataframe_does_not_count_as_waiting_for_slots():
+    def slowly(batches):
+        time.sleep(15)
+        yield from batches
+
+    session = spark_cluster.session
+    # With this on, Spark would run the shuffle before the job starts.
+    session.conf.set("spark.sql.adaptive.enabled", "false")
+    frame = session.range(0, 10, numPartitions=1).mapInArrow(slowly, "id long")
+    results = roundel.spark.run(reading_rows(4), data=frame, num_proc=2, start_timeout=10)
+    session.conf.unset("spark.sql.adaptive.enabled")
+    assert sorted(row["id"] for result in results for row in result[1]) == list(range(10))
+
+
+@slow
+def test_a_local_master_whose_tasks_take_two_cores():
+    def check():
+        assert roundel.spark.run(lambda: os.environ["OMP_NUM_THREADS"]) == ["2", "2"]
+        frame = spark_cluster.session.range(0, 100, numPartitions=8)
+        with pytest.raises(ValueError, match=r"needs 8 tasks.*local\[4\] runs only 2; pass num_pr"):
+            roundel.spark.run(print, data=frame)
+        with pytest.raises(ValueError, match="needs 3 tasks"):
+            roundel.spark.run_elastic(print, num_proc=3)
+
+        total = spark_cluster.session.sparkContext.accumulator(0)
+        with pytest.warns(UserWarning, match="accumulator is lost"):
+            roundel.spark.run(lambda: total.add(1), num_proc=1)
+
+        def names():
+            return get_partition().table.column_names
+
+        assert roundel.spark.run(names, data=frame.select("id", "id"), num_proc=1) == [["id", "id"]]
+
+    start = spark_cluster.start_locally
+    with contextlib.closing(ClusterDriver(start, spark_cluster.VARIABLES)) as driver:
+        driver.run(check, 200)
 
 
 @slow

@@ -23,6 +23,11 @@ def start():
     _start_session("local-cluster[2,2,1024]", "127.0.0.1")
 
 
+def start_locally():
+    """Four threads in the driver's JVM, of which each task takes two."""
+    _start_session("local[4]", "127.0.0.1", has_gpus=False, task_cpus=2)
+
+
 def start_on_two_hosts():
     """A standalone cluster with a worker on each host, which uses the link between them."""
     global node2
@@ -58,7 +63,7 @@ def _set_home():
     return home
 
 
-def _start_session(master, ip, has_gpus=True):
+def _start_session(master, ip, has_gpus=True, task_cpus=1):
     from pyspark.sql import SparkSession
 
     global session
@@ -66,6 +71,7 @@ def _start_session(master, ip, has_gpus=True):
     settings = {
         "spark.driver.host": ip,
         "spark.driver.bindAddress": ip,
+        "spark.task.cpus": str(task_cpus),
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.execution.arrow.maxRecordsPerBatch": "100",

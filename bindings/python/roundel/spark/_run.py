@@ -37,9 +37,9 @@ def run(
     """Call `fn(*args, **kwargs)` on each rank of a job on [Spark](../guides/spark.md).
 
     It returns the results by rank. `num_proc` defaults to the number of partitions of the DataFrame
-    `data`, or else to Spark's default parallelism. It raises TimeoutError if Spark does not run
-    that many tasks at once within `start_timeout` seconds, by default 600. If a rank fails, the
-    RuntimeError names it and its host.
+    `data`, or else to `spark.default.parallelism`, or else to the number of tasks that Spark can
+    run at once. It raises TimeoutError if Spark does not run that many within `start_timeout`
+    seconds, by default 600. If a rank fails, the RuntimeError names it and its host.
 
     `env` holds variables for the ranks, `nics` is `ROUNDEL_IFACE`, and `executable` is the ranks'
     Python. Their output goes to the text files `stdout` and `stderr`. `verbose=2` says what is
@@ -78,14 +78,14 @@ def run_elastic(
     are older names for them.
     """
     from roundel_launcher.api.cluster_job import Elasticity
-    from roundel_launcher.api.spark.run import active_context
+    from roundel_launcher.api.spark.run import default_size
 
     fewest = min_num_proc if min_np is None else min_np
     most = max_num_proc if max_np is None else max_np
     check_count("min_num_proc", fewest)
     check_count("max_num_proc", most, fewest or 1)
     if num_proc is None:
-        num_proc = min(max(active_context().defaultParallelism, fewest or 1), most or MAX_RANKS)
+        num_proc = min(max(default_size(), fewest or 1), most or MAX_RANKS)
     check_count("num_proc", num_proc, fewest or 1, most or MAX_RANKS)
     check_count("reset_limit", reset_limit, 0, math.inf)
     check_positive("elastic_timeout", elastic_timeout)

@@ -5,9 +5,9 @@ from typing import Any
 
 
 def batches_of(frame: Any, ranks: int | None) -> tuple[Any, bytes]:
-    """The RDD, whose rows are (batch, number of rows), and the schema, as Arrow's IPC messages.
+    """Returns an RDD of (batch, number of rows), and the schema. Both are in Arrow's IPC format.
 
-    Each partition ends with an empty batch and the partition's number of rows.
+    Each partition ends with (b"", its total number of rows), by which a task knows it is complete.
 
     The tasks cannot run in `mapInArrow` itself: Spark drops the partitions that it knows are empty.
     """
@@ -18,6 +18,8 @@ def batches_of(frame: Any, ranks: int | None) -> tuple[Any, bytes]:
     if not isinstance(frame, DataFrame):
         raise TypeError(f"data must be a Spark DataFrame, not {type(frame).__name__}")
     has_to_arrow = hasattr(DataFrame, "toArrow")  # From Spark 4 on.
+    # `mapInArrow` looks columns up by name, which fails if one has a dot or appears twice.
+    names, frame = frame.columns, frame.toDF(*(f"c{at}" for at in range(len(frame.columns))))
     schema = frame.limit(0).toArrow().schema if has_to_arrow else to_arrow_schema(frame.schema)
 
     def serialize(batches: Iterator[Any]) -> Iterator[Any]:
@@ -36,4 +38,5 @@ def batches_of(frame: Any, ranks: int | None) -> tuple[Any, bytes]:
     rdd = divided.mapInArrow(serialize, "batch binary, rows long").rdd
     if (missing := (ranks or 1) - rdd.getNumPartitions()) > 0:
         rdd = rdd.union(rdd.context.parallelize([(b"", 0)] * missing, missing))
-    return rdd, schema.serialize().to_pybytes()
+    named = pa.schema(field.with_name(name) for field, name in zip(schema, names, strict=True))
+    return rdd, named.serialize().to_pybytes()

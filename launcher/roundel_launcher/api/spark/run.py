@@ -1,13 +1,16 @@
 """Runs a fixed or an elastic job in Spark tasks."""
 
+import io
 import json
 import pickle
+import re
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pyspark import SparkContext, cloudpickle
+from pyspark import Accumulator, SparkContext, cloudpickle
 
 from roundel.spark.task import TASKS_VARIABLE
 from roundel_launcher.api import caller
@@ -30,6 +33,40 @@ def active_context() -> Any:
     return SparkContext._active_spark_context
 
 
+def default_size() -> int:
+    """Spark's default parallelism counts cores, but a task may need several, or a GPU."""
+    context = active_context()
+    parallelism: int = context.defaultParallelism
+    if context.getConf().contains("spark.default.parallelism"):
+        return parallelism
+    return min(parallelism, _slots(context) or parallelism)
+
+
+def _slots(context: Any) -> int:
+    """How many tasks the present executors can run at once. Spark has no public call for this."""
+    scala = context._jsc.sc()
+    return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
+
+
+def _check_local_slots(context: Any, size: int) -> None:
+    """A local master never gains slots, so waiting for more would be in vain."""
+    if re.fullmatch(r"local(\[.*\])?", context.master) and size > (slots := _slots(context)):
+        raise ValueError(
+            f"the job needs {size} tasks at the same time, but the master {context.master} runs "
+            f"only {slots}; pass num_proc={slots}, or give the master more threads"
+        )
+
+
+class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Accumulator):
+            warnings.warn(
+                "what a rank adds to a Spark accumulator is lost; return the value instead",
+                stacklevel=1,
+            )
+        return super().reducer_override(value)
+
+
 @dataclass(frozen=True)
 class SparkJob:
     call: Call
@@ -42,11 +79,12 @@ class SparkJob:
     def run(self, size: int | None, frame: Any) -> list[Any]:
         context, payload = active_context(), self._payload()
         if frame is None:
-            rdd, schema = context.parallelize([], size or context.defaultParallelism), b""
+            rdd, schema = context.parallelize([], size or default_size()), b""
         else:
             rdd, schema = batches_of(frame, size)
         if (size := rdd.getNumPartitions()) > MAX_RANKS:
             raise ValueError(f"{size} ranks are more than a job can have; set num_proc")
+        _check_local_slots(context, size)
         with SparkTasks(rdd, schema, self.variables) as spark:
             tasks = spark.wait_for(size, self.start_timeout)
             by_container: dict[str, list[Task]] = {}
@@ -65,6 +103,7 @@ class SparkJob:
 
     def run_elastic(self, size: int, elasticity: Elasticity) -> list[Any]:
         rdd, payload = active_context().parallelize([], elasticity.max_ranks), self._payload()
+        _check_local_slots(rdd.context, size)
         job, is_over = self._cluster_job(), threading.Event()
         with SparkTasks(rdd, b"", self.variables) as spark:
             spark.wait_for(size, self.start_timeout)
@@ -82,8 +121,9 @@ class SparkJob:
             self.parser.notices.append(f"roundel: {spark.failure()}")
 
     def _payload(self) -> bytes:
-        """The ranks get their tasks' search path, and so none from here."""
-        return pickle.dumps(([], cloudpickle.dumps(self.call)))
+        """The module search path is empty, since the ranks use that of their tasks."""
+        _CallPickler(file := io.BytesIO()).dump(self.call)
+        return pickle.dumps(([], file.getvalue()))
 
     def _program(self) -> list[str]:
         return [self.python or OWN_PYTHON, "-m", "roundel_launcher.api.worker"]

@@ -16,9 +16,11 @@ from roundel_launcher.common.interfaces import LOOPBACK
 from roundel_launcher.common.text import counted, log
 
 POLL_SECONDS = 0.05
+STAGE_POLL_SECONDS = 0.5
 LOG_DELAY = 20.0
-# For dismissed tasks to return before they are cancelled, and for Spark to confirm that.
+# How long dismissed tasks have to return before they are cancelled.
 RETURN_TIMEOUT = 3.0
+# How long Spark has to confirm the cancellation.
 CANCEL_TIMEOUT = 30.0
 
 
@@ -59,7 +61,10 @@ class SparkTasks:
             self.server.close()
 
     def wait_for(self, count: int, timeout: float) -> list[Task]:
-        """Ready tasks of at least `count` partitions. Reading their rows may take any time."""
+        """Wait until the tasks of `count` partitions are ready, and return all that are.
+
+        Only the wait for slots counts towards `timeout`, not computing or reading the rows.
+        """
         since, has_logged = time.monotonic(), False
         while True:
             if self.error:
@@ -70,20 +75,34 @@ class SparkTasks:
             lack = f"{counted(count, 'task')} at the same time, and Spark runs {len(tasks)}"
             if len(tasks) >= count:
                 since = time.monotonic()
+            elif time.monotonic() - since > STAGE_POLL_SECONDS and self._runs_earlier_stage():
+                since = time.monotonic()
             elif time.monotonic() - since > timeout:
                 raise TimeoutError(
-                    f"the job needs {lack} after {timeout:g} s (start_timeout); lower num_proc, "
-                    "add executors, or end the other jobs that use them"
+                    f"the job needs {lack} after {timeout:g} s (start_timeout); "
+                    "pass a smaller num_proc, add executors, or end the other jobs that use them"
                 )
             elif time.monotonic() - since > LOG_DELAY and not has_logged:
                 has_logged = True
                 log(f"waiting up to {timeout:g} s for slots, since the job needs {lack}")
-            time.sleep(POLL_SECONDS)
+            is_long_wait = time.monotonic() - since > STAGE_POLL_SECONDS
+            time.sleep(STAGE_POLL_SECONDS if is_long_wait else POLL_SECONDS)
 
     def failure(self) -> RuntimeError:
         """Without Java's stack, which the exception's cause has."""
         text = re.split(r"\n\s+at [\w.$]+\(", str(self.error))[0].strip()
         return RuntimeError(f"the Spark job has failed: {text}")
+
+    def _runs_earlier_stage(self) -> bool:
+        """Whether Spark is still computing the DataFrame, as before a shuffle."""
+        tracker = self._context.statusTracker()
+        # PySpark's own tracker cannot look up a tag.
+        for job_id in self._context._jsc.sc().statusTracker().getJobIdsForTag(self._tag):
+            job = tracker.getJobInfo(job_id)
+            earlier = map(tracker.getStageInfo, sorted(job.stageIds)[:-1] if job else ())
+            if any(stage and stage.numActiveTasks for stage in earlier):
+                return True
+        return False
 
     def _run(self, rdd: Any, function: TaskFunction) -> None:
         try:
