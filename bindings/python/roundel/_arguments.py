@@ -1,7 +1,10 @@
 """Checks the arguments of a job on Ray or Spark, before it waits for any of their resources."""
 
+import importlib.util
 import math
 import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 MAX_RANKS = 1024
 
@@ -22,3 +25,26 @@ def check_positive(name: str, value: object) -> None:
 def check_function(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}")
+
+
+def as_args(name: str, value: object) -> tuple[Any, ...]:
+    """Text or a dict would unpack without an error, as when `("path")` lacks its comma."""
+    if value is None:
+        return ()
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
+        raise TypeError(f"{name} must be a list or a tuple, not {type(value).__name__}")
+    return tuple(value)
+
+
+def as_kwargs(name: str, value: object) -> dict[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
+    return dict(value or {})
+
+
+def check_installed(feature: str, *packages: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f"{feature} needs {' and '.join(missing)}; run `pip install {' '.join(missing)}`",
+            name=missing[0],
+        )

@@ -166,6 +166,19 @@ def test_bad_arguments_are_named(arguments, text):
         RayExecutor(RayExecutor.create_settings(), **arguments)
 
 
+def test_arguments_of_the_wrong_type_and_a_missing_package_are_named(monkeypatch):
+    with pytest.raises(TypeError, match="give the number of ranks as num_workers"):
+        RayExecutor(2)
+    executor = started(min_workers=1)  # An elastic job first uses Ray in `run`.
+    for args in 5, "path", {"rate": 1}:
+        for call in executor.run, executor.run_remote:
+            with pytest.raises(TypeError, match="args must be a list or a tuple"):
+                call(print, args)
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install cryptography"):
+        executor.start()
+
+
 @slow
 @in_driver()
 def test_an_exception_names_its_rank_and_host_and_reaches_pending_calls():

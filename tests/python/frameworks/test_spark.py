@@ -134,7 +134,7 @@ def test_an_estimator_says_what_to_use(name):
         importlib.import_module(f"horovod.spark.{name}")
 
 
-def test_bad_arguments_are_named():
+def test_bad_arguments_are_named(monkeypatch):
     with pytest.raises(RuntimeError, match="no active SparkContext"):
         roundel.spark.run(print)
     with pytest.raises(ValueError, match="num_proc is 0, but"):
@@ -145,6 +145,14 @@ def test_bad_arguments_are_named():
         roundel.spark.run(print, env={"A=B": "C"})
     with pytest.raises(RuntimeError, match=r"no rank of roundel\.spark\.run"):
         roundel.spark.task.get_available_devices()
+    with pytest.raises(TypeError, match="args must be a list or a tuple, not str"):
+        roundel.spark.run(print, "path")
+    for stream in "log.txt", io.BytesIO():
+        with pytest.raises(TypeError, match="stdout must be a file that is open for text"):
+            roundel.spark.run(print, stdout=stream)
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install cryptography"):
+        roundel.spark.run_elastic(print)
 
 
 @slow

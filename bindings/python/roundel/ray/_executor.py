@@ -7,7 +7,14 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from roundel._arguments import check_count, check_function, check_positive
+from roundel._arguments import (
+    as_args,
+    as_kwargs,
+    check_count,
+    check_function,
+    check_installed,
+    check_positive,
+)
 from roundel.ray._settings import Settings
 
 if TYPE_CHECKING:
@@ -41,6 +48,11 @@ class RayExecutor:
         elastic_timeout: float = 600,
         override_discovery: bool = True,
     ) -> None:
+        if not isinstance(settings, Settings | None):
+            raise TypeError(
+                f"settings must come from create_settings(), but is {settings!r}; "
+                "give the number of ranks as num_workers=..."
+            )
         sizes = {"num_workers": num_workers, "num_hosts": num_hosts, "min_workers": min_workers}
         if max_workers is not None and min_workers is None:
             raise ValueError("max_workers needs min_workers, which makes the job elastic")
@@ -95,6 +107,7 @@ class RayExecutor:
 
         It raises TimeoutError if the cluster has no room. An elastic job starts in each `run`.
         """
+        check_installed("roundel.ray", "ray", "cryptography")
         from roundel_launcher.api.cluster_job import Elasticity, checked_variables
         from roundel_launcher.api.ray import elastic, fixed, placement
         from roundel_launcher.backends.ray import calls, node
@@ -104,9 +117,9 @@ class RayExecutor:
         variables = {**self.settings.variables(), **(extra_env_vars or {})}
         checked = checked_variables(variables, self.settings.nics)
         resources = node.Resources(*self._resources)
-        build = functools.partial(
-            calls.build_executable, executable_cls, executable_args or (), executable_kwargs or {}
-        )
+        args = as_args("executable_args", executable_args)
+        kwargs = as_kwargs("executable_kwargs", executable_kwargs)
+        build = functools.partial(calls.build_executable, executable_cls, args, kwargs)
         if self._min_workers:
             limits = Elasticity(self._min_workers, *self._limits)
             options = build, resources, limits, checked, self._discovery()
@@ -138,7 +151,7 @@ class RayExecutor:
         """
         check_function("fn", fn)
         if self._run_elastic:
-            call = functools.partial(fn, *(args or ()), **(kwargs or {}))
+            call = functools.partial(fn, *as_args("args", args), **as_kwargs("kwargs", kwargs))
             return self._run_elastic(call, callbacks or ())
         _warn_of(callbacks)
         return self._fixed_job().results(self.run_remote(fn, args, kwargs))
@@ -153,7 +166,8 @@ class RayExecutor:
         from roundel_launcher.backends.ray import calls
 
         check_function("fn", fn)
-        return self._fixed_job().submit(calls.pickle_call(fn, args or (), kwargs))
+        arguments = as_args("args", args), as_kwargs("kwargs", kwargs)
+        return self._fixed_job().submit(calls.pickle_call(fn, *arguments))
 
     def execute(self, fn: Callable[[Any], Result], callbacks: Callbacks = None) -> list[Result]:
         """Call `fn(executable)` on each rank, and return the results by rank."""

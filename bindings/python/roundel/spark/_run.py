@@ -1,13 +1,22 @@
 """`run` and `run_elastic`. They import Spark only when they are called."""
 
 import dataclasses
+import io
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from roundel._arguments import MAX_RANKS, check_count, check_function, check_positive
+from roundel._arguments import (
+    MAX_RANKS,
+    as_args,
+    as_kwargs,
+    check_count,
+    check_function,
+    check_installed,
+    check_positive,
+)
 
 if TYPE_CHECKING:
     from roundel_launcher.api.spark.run import SparkJob
@@ -42,9 +51,11 @@ def run(
     seconds, by default 600. If a rank fails, the RuntimeError names it and its host.
 
     `env` holds variables for the ranks, `nics` is `ROUNDEL_IFACE`, and `executable` is the ranks'
-    Python. Their output goes to the text files `stdout` and `stderr`. `verbose=2` says what is
-    started where. The ranks never use MPI.
+    Python. Their output goes to `stdout` and `stderr`, which are open text files. `verbose=2` says
+    what is started where. The ranks never use MPI.
     """
+    for_data = () if data is None else ("pandas", "pyarrow")
+    check_installed("roundel.spark.run", "pyspark", "cryptography", *for_data)
     check_count("num_proc", num_proc)
     if use_mpi or extra_mpi_args:
         warnings.warn("jobs on Spark do not use MPI, so its arguments have no effect", stacklevel=2)
@@ -77,6 +88,7 @@ def run_elastic(
     It starts with `num_proc` ranks, which is also the default of both bounds. `min_np` and `max_np`
     are older names for them.
     """
+    check_installed("roundel.spark.run_elastic", "pyspark", "cryptography")
     from roundel_launcher.api.cluster_job import Elasticity
     from roundel_launcher.api.spark.run import default_size
 
@@ -112,13 +124,18 @@ def _job(
     from roundel_launcher.api.spark.run import SparkJob
 
     check_function("fn", fn)
+    streams = {"stdout": stdout, "stderr": stderr}
+    for name, stream in streams.items():
+        is_binary = isinstance(stream, io.RawIOBase | io.BufferedIOBase)
+        if stream is not None and (is_binary or not hasattr(stream, "write")):
+            raise TypeError(f"{name} must be a file that is open for text, not {stream!r}")
     if start_timeout is None:
         start_timeout = float(os.environ.get("HOROVOD_SPARK_START_TIMEOUT") or START_TIMEOUT)
     check_positive("start_timeout", start_timeout)
     return SparkJob(
-        caller.Call(fn, tuple(args), dict(kwargs or {})),
+        caller.Call(fn, as_args("args", args), as_kwargs("kwargs", kwargs)),
         checked_variables(env, nics),
-        caller.OutputParser(None, {"stdout": stdout, "stderr": stderr}, shows_time),
+        caller.OutputParser(None, streams, shows_time),
         start_timeout,
         ["--verbose"] * (verbose >= 2),
     )
