@@ -120,8 +120,11 @@ def start_launcher(
     """The job ends if the calling thread does."""
     command = "horovodrun" if "horovod" in sys.modules else "run"  # This is `horovod.run` too.
     variables = {**os.environ, **(settings or {})}
+    # The launcher runs in another directory, so relative paths must be resolved here.
     if search := variables.get("PYTHONPATH"):
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search.split(os.pathsep)))
+    if folder := variables.get("ROUNDEL_DUMP_DIR"):
+        variables["ROUNDEL_DUMP_DIR"] = os.path.abspath(folder)
     with tempfile.TemporaryFile() as standard_input:
         standard_input.write(payload)
         standard_input.seek(0)

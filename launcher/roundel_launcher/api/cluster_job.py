@@ -1,6 +1,7 @@
 """Runs the launcher for a job on Ray or Spark, and starts the agents that it asks for."""
 
 import contextlib
+import os
 import re
 import secrets
 import signal
@@ -144,6 +145,9 @@ class ClusterJob:
     def _adapt(self, host: ClusterHost, message: m.Message) -> None:
         if isinstance(message, m.CheckHost):
             settings = {k: v for k, v in message.environment.items() if SETTINGS.fullmatch(k)}
+            # The launcher has this path resolved in the driver's directory, which a node may lack.
+            if folder := (os.environ | self._variables).get("ROUNDEL_DUMP_DIR"):
+                settings["ROUNDEL_DUMP_DIR"] = folder
             message.environment = self._variables | settings | host.variables
 
 

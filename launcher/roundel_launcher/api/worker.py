@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import cloudpickle
 
@@ -14,8 +14,13 @@ import roundel.numpy as rd
 from roundel import RoundelInternalError
 from roundel_launcher.api.messages import Call, Outcome, lines_of
 
-# With these, the short session that broadcasts the call writes no log and no timeline.
-QUIET_SETTINGS = {"ROUNDEL_LOG_LEVEL": "error", "ROUNDEL_TIMELINE": "", "HOROVOD_TIMELINE": ""}
+# With these, the short session that broadcasts the call has no log, timeline or metrics endpoint.
+QUIET_SETTINGS = {
+    "ROUNDEL_LOG_LEVEL": "error",
+    "ROUNDEL_TIMELINE": "",
+    "HOROVOD_TIMELINE": "",
+    "ROUNDEL_METRICS_PORT": "0",
+}
 
 
 class Reporter:
@@ -57,7 +62,15 @@ def main(mark: str, directory: str = ".") -> None:
     with reporter.sending_errors():
         call = _fetch_call()
         result = call.function(*call.args, **call.kwargs)
-        reporter.send_result(cloudpickle.dumps(result))
+        reporter.send_result(pickle_result(result, cloudpickle.dumps))
+
+
+def pickle_result(result: object, dumps: Callable[[object], bytes]) -> bytes:
+    """Pickle's own error would read as if the function had raised it."""
+    try:
+        return dumps(result)
+    except Exception as error:
+        raise TypeError(f"cannot pickle the function's result: {error}") from error
 
 
 def _fetch_call() -> Call:
@@ -91,9 +104,10 @@ def _failure(error: BaseException) -> Outcome:
     except Exception:
         pickled = pickle.dumps(None)
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return Outcome(
-        pickled, summary, traceback.format_exc(), isinstance(error, RoundelInternalError)
-    )
+    # The first frame is only the `yield` of `sending_errors`.
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames))
+    return Outcome(pickled, summary, trace, isinstance(error, RoundelInternalError))
 
 
 if __name__ == "__main__":

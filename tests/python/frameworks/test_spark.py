@@ -232,8 +232,13 @@ def test_a_local_master_whose_tasks_take_two_cores():
 def test_an_exception_names_its_rank_and_host():
     text = r"(?s)rank 1 raised KeyError: 'no such label'.*rank 1 \(node1, pid"
     with pytest.raises(RuntimeError, match=text) as caught:
-        roundel.spark.run(summing_for_ever(new_marker(), raises_on=1), num_proc=2)
+        function = summing_for_ever(new_marker(), raises_on=1)
+        roundel.spark.run(function, num_proc=2, env={"ROUNDEL_DUMP_DIR": "dumps"})
     assert isinstance(caught.value.__cause__, KeyError)
+    assert f"flight recorder is in {os.path.abspath('dumps')};" in str(caught.value)
+    assert "sending_errors" not in str(caught.value)
+    with pytest.raises(RuntimeError, match="cannot pickle the function's result"):
+        roundel.spark.run(lambda: (number for number in ()), num_proc=1)
     with pytest.raises(ValueError, match="ROUNDEL_PEER_TIMEOUT"):
         roundel.spark.run(print, num_proc=1, env={"ROUNDEL_PEER_TIMEOUT": "soon"})
     with pytest.raises(RuntimeError, match=r"node1: cannot run '/no/python'"):

@@ -9,7 +9,7 @@ from ray import cloudpickle
 from roundel.ray import ray_logger
 from roundel_launcher.agent import local_socket
 from roundel_launcher.api.messages import Outcome
-from roundel_launcher.api.worker import Reporter
+from roundel_launcher.api.worker import Reporter, pickle_result
 from roundel_launcher.backends.ray.actor import SOCKET_VARIABLE
 from roundel_launcher.backends.ray.calls import run_call
 
@@ -35,10 +35,10 @@ def main(mark: str) -> None:
             ray_logger._send = lambda info: reporter.send(
                 Outcome(cloudpickle.dumps(info), is_log=True)
             )
-            reporter.send_result(run_call(actor.recv_bytes()))
+            reporter.send_result(pickle_result(run_call(actor.recv_bytes()), cloudpickle.dumps))
             return
         while call := _next_call(actor):
-            result = run_call(call)
+            result = pickle_result(run_call(call), cloudpickle.dumps)
             actor.send_bytes(result)
             del call, result  # They may be large, and the next call may be hours away.
 

@@ -58,8 +58,7 @@ def pickle_call(
     return PickledCall(file.getvalue(), references)
 
 
-def run_call(for_rank: bytes) -> bytes:
-    """Returns the pickled result."""
+def run_call(for_rank: bytes) -> Any:
     data, pickled_references = pickle.loads(for_rank)
     # Connecting takes a second, so other ranks leave it to their first call of a Ray function.
     if pickled_references and not ray.is_initialized():
@@ -71,8 +70,7 @@ def run_call(for_rank: bytes) -> bytes:
             return references[index]
 
     function, args, kwargs = Unpickler(io.BytesIO(data)).load()
-    result: bytes = cloudpickle.dumps(function(*args, **kwargs))
-    return result
+    return function(*args, **kwargs)
 
 
 def build_executable(

@@ -39,9 +39,12 @@ class LastCommit:
             return [self._problem]
         if not self._lost_hosts:
             return []
-        folder = os.path.abspath(os.environ.get("ROUNDEL_COMMIT_DIR", ""))
+        folder = os.environ.get("ROUNDEL_COMMIT_DIR", "")
         # Called from Python, the launcher runs in /, and does not know where the workers do.
-        where = "and their working directory" if folder == "/" else shlex.quote(folder)
+        if os.getcwd() == "/" and not os.path.isabs(folder):
+            where = f"{shlex.quote(folder or '.')} (relative to the workers' directory)"
+        else:
+            where = shlex.quote(os.path.abspath(folder))
         return [
             f"workers that still run on {', '.join(self._lost_hosts)} write their last commit "
             f"there; to go on from it, launch the job with --resume {where}"
