@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import numpy as np
@@ -98,7 +99,8 @@ def test_workers_on_two_nodes_persist_until_one_is_killed():
     def gather(number):
         return rd.allgather(np.array([number])).tolist()
 
-    queued = [executor.run_remote(gather, [number]) for number in range(20)]
+    with ThreadPoolExecutor(4) as threads:
+        queued = list(threads.map(lambda number: executor.run_remote(gather, [number]), range(20)))
     assert [ray.get(each) for each in queued] == [[[number] * 4] * 4 for number in range(20)]
 
     large = np.arange(1 << 20)

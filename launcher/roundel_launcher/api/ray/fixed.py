@@ -35,6 +35,8 @@ class FixedJob:
         self._has_launcher_exited = False
         # Whether some call's results have not been awaited.
         self._may_be_busy = False
+        # Calls from several threads must reach all ranks in the same order.
+        self._submit_lock = threading.Lock()
         self._first_exit = threading.Lock()
         self._is_over = threading.Event()
         # In the order of their ranks.
@@ -59,8 +61,10 @@ class FixedJob:
         """Returns an ObjectRef for each rank."""
         if self._is_over.is_set():
             raise RuntimeError(f"the job has ended, so call start() again: {self._error}")
-        shared, self._may_be_busy = ray.put(call), True
-        return [actor.call.remote(shared) for actor in self.actors[ranks]]
+        shared = ray.put(call)
+        with self._submit_lock:
+            self._may_be_busy = True
+            return [actor.call.remote(shared) for actor in self.actors[ranks]]
 
     def results(self, references: Sequence[Any]) -> list[Any]:
         try:
