@@ -145,7 +145,7 @@ class ClusterJob:
     def _adapt(self, host: ClusterHost, message: m.Message) -> None:
         if isinstance(message, m.CheckHost):
             settings = {k: v for k, v in message.environment.items() if SETTINGS.fullmatch(k)}
-            # The launcher has this path resolved in the driver's directory, which a node may lack.
+            # The launcher's value is resolved in the driver's directory, which a node may lack.
             if folder := (os.environ | self._variables).get("ROUNDEL_DUMP_DIR"):
                 settings["ROUNDEL_DUMP_DIR"] = folder
             message.environment = self._variables | settings | host.variables

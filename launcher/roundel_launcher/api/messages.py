@@ -34,7 +34,7 @@ class Outcome:
     is_internal: bool = False
     # The worker's last rank. In an elastic job, the tag of its lines is not its rank.
     rank: int = 0
-    # It is no outcome, but a value that the function has logged for the caller's callbacks.
+    # If set, `pickled` is a value from `ray_logger.log`, and the function is still running.
     is_log: bool = False
 
 

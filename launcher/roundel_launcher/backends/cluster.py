@@ -25,7 +25,7 @@ from roundel_launcher.common.hosts import Host
 SOCKET_VARIABLE = "_ROUNDEL_CLUSTER"
 # As the job's program, this stands for the Python of each host's actor or task.
 OWN_PYTHON = "roundel-cluster-python"
-# Ray kills an actor's children with it. Under a shell, the agent lives to let its workers save.
+# Ray kills a dead actor's children. As a grandchild the agent survives, so its workers can save.
 AGENT_SHELL = ["/bin/sh", "-c", "/bin/sh; exit"]
 
 

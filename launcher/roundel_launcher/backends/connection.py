@@ -1,4 +1,4 @@
-"""Extends a channel into another process: `forward` is on one side, `ConnectionChannel` the other.
+"""Relays an agent's channel between two processes, from `forward` to a `ConnectionChannel`.
 
 On Ray and Spark a message passes through two such connections. One joins the launcher to the
 program that called it, which alone can talk to the cluster. The other joins that program to the

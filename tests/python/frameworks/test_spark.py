@@ -143,7 +143,7 @@ def test_bad_arguments_are_named(monkeypatch):
         roundel.spark.run_elastic(print, num_proc=2, min_num_proc=3)
     with pytest.raises(ValueError, match="cannot be an environment variable"):
         roundel.spark.run(print, env={"A=B": "C"})
-    with pytest.raises(RuntimeError, match=r"no rank of roundel\.spark\.run"):
+    with pytest.raises(RuntimeError, match=r"not a rank of roundel\.spark\.run"):
         roundel.spark.task.get_available_devices()
     with pytest.raises(TypeError, match="args must be a list or a tuple, not str"):
         roundel.spark.run(print, "path")

@@ -179,7 +179,7 @@ class RayExecutor:
         return self._execute(fn, slice(1))[0]
 
     def shutdown(self) -> None:
-        """End the ranks, even in a call. Release the actors, and a placement group that it made."""
+        """End the ranks, even during a call, and release the job's actors and placement group."""
         if self._job:
             self._job.shutdown()
         self._job = self._run_elastic = None

@@ -30,6 +30,6 @@ class Settings:
         check_positive("placement_group_timeout_s", self.placement_group_timeout_s)
 
     def variables(self) -> dict[str, object]:
-        """Horovod's short `timeout_s` is not meant for ranks that load data before `init`."""
+        """`timeout_s` only lengthens the timeout, since ranks may load data before `init`."""
         is_longer = self.timeout_s > START_TIMEOUT and "ROUNDEL_START_TIMEOUT" not in os.environ
         return {"ROUNDEL_START_TIMEOUT": self.timeout_s} if is_longer else {}

@@ -20,11 +20,11 @@ class Partition:
     `total_rows` counts the rows of all ranks.
     """
 
-    def __init__(self, table: Any, index: int, total_rows: int, most_rows: int) -> None:
+    def __init__(self, table: Any, index: int, total_rows: int, max_rows: int) -> None:
         self.table = table
         self.index = index
         self.total_rows = total_rows
-        self._most_rows = most_rows
+        self._max_rows = max_rows
 
     def batches(self, batch_size: int, pad: bool = True) -> Iterator[Any]:
         """Yield each row once, in `pyarrow.RecordBatch`es. Call it again for each epoch.
@@ -36,7 +36,7 @@ class Partition:
 
         check_count("batch_size", batch_size, 1, math.inf)
         empty = pa.RecordBatch.from_pylist([], schema=self.table.schema)
-        for start in range(0, self._most_rows if pad else self.table.num_rows, batch_size):
+        for start in range(0, self._max_rows if pad else self.table.num_rows, batch_size):
             if start >= self.table.num_rows:
                 yield empty
                 continue
@@ -56,7 +56,7 @@ def get_partition() -> Partition:
     table = pa.ipc.open_stream(pa.memory_map(task["path"])).read_all()
     if table.num_rows != task["rows"]:
         raise RuntimeError(f"only {table.num_rows} of this rank's {task['rows']} rows can be read")
-    return Partition(table, task["partition"], job["total_rows"], job["most_rows"])
+    return Partition(table, task["partition"], job["total_rows"], job["max_rows"])
 
 
 def get_available_devices() -> list[str]:
@@ -66,7 +66,7 @@ def get_available_devices() -> list[str]:
 
 def _own_task() -> tuple[dict[str, Any], dict[str, Any]]:
     if TASKS_VARIABLE not in os.environ:
-        raise RuntimeError("this process is no rank of roundel.spark.run or run_elastic")
+        raise RuntimeError("this process is not a rank of roundel.spark.run or run_elastic")
     job = json.loads(os.environ[TASKS_VARIABLE])
     slot = os.environ.get("ROUNDEL_SLOT") or os.environ["HOROVOD_LOCAL_RANK"]
     return job, job["tasks"][int(slot)]

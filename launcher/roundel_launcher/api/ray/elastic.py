@@ -20,7 +20,7 @@ from roundel_launcher.common.hosts import MAX_RANKS
 from roundel_launcher.common.text import log
 
 POLL_SECONDS = 0.5
-# An actor that has not started by then waits for resources that others hold, so try elsewhere too.
+# An actor that is still pending after this probably waits for resources, so other nodes are tried.
 PENDING_SECONDS = 10.0
 # Returns each host's slots. A host is a node's address, name or id.
 Discover = Callable[[], Mapping[str, int]]
@@ -47,9 +47,9 @@ def run(
 
     parser = caller.OutputParser(None, on_log=on_log)
     job = ClusterJob(parser, variables, resources.cpus)
-    most = elasticity.max_ranks or MAX_RANKS
-    with NodeTracker(job, resources, most, ray.put(pickle_call(work)), discover) as tracker:
-        tracker.has_listed.wait()  # Until then, the launcher would log that it lacks hosts.
+    max_ranks = elasticity.max_ranks or MAX_RANKS
+    with NodeTracker(job, resources, max_ranks, ray.put(pickle_call(work)), discover) as tracker:
+        tracker.has_first_hosts.wait()  # Or the launcher would log that it lacks hosts.
         status = job.run(WORKER, elasticity.min_ranks, elasticity)
     if tracker.error and status:
         raise RuntimeError(f"the job cannot get Ray actors: {tracker.error}") from tracker.error
@@ -76,27 +76,27 @@ class _NodeState:
 
 
 class NodeTracker:
-    """From a thread, it starts an actor for each slot, and lists the slots whose actors are up."""
+    """A thread that starts an actor for each slot, and gives the job those that are up."""
 
     def __init__(
         self,
         job: ClusterJob,
         resources: node.Resources,
-        most: int,
+        max_ranks: int,
         call: object,
         discover: Discover | None,
     ) -> None:
-        # What has made it end the job.
+        # The error that made the tracker end the job.
         self.error: Exception | None = None
-        # Set once the first actors are up, or have had their time.
-        self.has_listed = threading.Event()
+        # Set once the first actors are up, or PENDING_SECONDS have passed.
+        self.has_first_hosts = threading.Event()
         self._job = job
         self._resources = resources
-        self._most = most
+        self._max_ranks = max_ranks
         self._call = call
         self._discover = discover
         self._discovered: Mapping[str, int] | None = None
-        self._ours, self._theirs = new_credentials()
+        self._driver_credentials, self._actor_credentials = new_credentials()
         self._states: dict[str, _NodeState] = {}
         # A name is never used again, since the launcher may not have noticed its host's loss yet.
         self._names: set[str] = set()
@@ -123,38 +123,38 @@ class NodeTracker:
         except Exception as error:
             self.error = error
             self._job.interrupt()
-            self.has_listed.set()
+            self.has_first_hosts.set()
 
     def _update(self) -> None:
         if not ray.is_initialized():
             raise ConnectionError("Ray was shut down")
         nodes = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
-        offers = self._offers(nodes) | dict.fromkeys(self._broken_nodes, 0)
+        capacities = self._capacities(nodes) | dict.fromkeys(self._broken_nodes, 0)
         for node_id, state in list(self._states.items()):
-            self._collect(node_id, state)
-            is_unused = not offers.get(node_id) and state.host.name not in self._job.connected
+            self._add_started_actors(node_id, state)
+            is_unused = not capacities.get(node_id) and state.host.name not in self._job.connected
             if state.host.loss or is_unused:
                 self._states.pop(node_id).release()
-        self._start_actors(nodes, offers)
+        self._start_actors(nodes, capacities)
         self._job.list_hosts(
             {
-                state.host: min(state.host.slots, offers.get(node_id, 0))
+                state.host: min(state.host.slots, capacities.get(node_id, 0))
                 for node_id, state in self._states.items()
             }
         )
         if not any(each.is_starting() for s in self._states.values() for each in s.pending):
-            self.has_listed.set()
+            self.has_first_hosts.set()
 
-    def _offers(self, nodes: Mapping[str, Any]) -> dict[str, int]:
+    def _capacities(self, nodes: Mapping[str, Any]) -> dict[str, int]:
         """How many ranks each node may have."""
         needs = self._resources.bundle().items()
-        offers = {
+        capacities = {
             # Ray counts in steps of 0.0001, whereas 1 // 0.1 is 9.
             node_id: min(math.floor(each["Resources"].get(k, 0) / v + 1e-6) for k, v in needs)
             for node_id, each in nodes.items()
         }
         if self._discover is None:
-            return offers
+            return capacities
         try:
             self._discovered = dict(self._discover())
         except Exception as error:
@@ -164,14 +164,14 @@ class NodeTracker:
         listed = self._discovered or {}
         keys = "NodeID", "NodeManagerAddress", "NodeManagerHostname"
         for name in listed.keys() - {each[key] for each in nodes.values() for key in keys}:
-            self._warn(f"the discovery lists {name}, which is no live node of the cluster")
+            self._warn(f"the discovery lists {name}, which is not a live node of the cluster")
         return {
-            node_id: min(offers[node_id], max(listed.get(each[key], 0) for key in keys))
+            node_id: min(capacities[node_id], max(listed.get(each[key], 0) for key in keys))
             for node_id, each in nodes.items()
         }
 
-    def _collect(self, node_id: str, state: _NodeState) -> None:
-        """Add the actors that are up. Those that start together are to see each other's GPUs."""
+    def _add_started_actors(self, node_id: str, state: _NodeState) -> None:
+        """Actors that start together are added together, so that each sees all their GPUs."""
         if any(each.is_starting() and not each.facts.done() for each in state.pending):
             return
         done = [each for each in state.pending if each.facts.done()]
@@ -187,31 +187,33 @@ class NodeTracker:
             state.host.add([(each.actor, each.facts.result()) for each in done], self._call)
             state.pending = [each for each in state.pending if each not in done]
 
-    def _start_actors(self, nodes: Mapping[str, Any], offers: Mapping[str, int]) -> None:
+    def _start_actors(self, nodes: Mapping[str, Any], capacities: Mapping[str, int]) -> None:
         now = time.monotonic()
         # The launcher disconnects from a host that it has blacklisted, and then needs another.
-        set_aside = self._job.ever_connected - self._job.connected
-        room = self._most
+        blacklisted = self._job.ever_connected - self._job.connected
+        wanted = self._max_ranks
         for node_id, state in self._states.items():
-            if state.host.name not in set_aside:
-                room -= min(state.host.slots, offers.get(node_id, 0))
+            if state.host.name not in blacklisted:
+                wanted -= min(state.host.slots, capacities.get(node_id, 0))
         for state in self._states.values():
-            while room <= 0 and state.pending:
+            while wanted <= 0 and state.pending:
                 node.kill(state.pending.pop().actor)
-        room -= sum(p.is_starting() for s in self._states.values() for p in s.pending)
-        for node_id, offer in offers.items():
-            if node_id not in self._states and offer and room > 0:
-                host = node.RayNode(nodes[node_id]["NodeManagerHostname"], self._names, self._ours)
+        wanted -= sum(p.is_starting() for s in self._states.values() for p in s.pending)
+        for node_id, capacity in capacities.items():
+            if node_id not in self._states and capacity and wanted > 0:
+                host = node.RayNode(
+                    nodes[node_id]["NodeManagerHostname"], self._names, self._driver_credentials
+                )
                 self._names.add(host.name)
                 self._states[node_id] = _NodeState(host)
-            if (own := self._states.get(node_id)) and own.host.name not in set_aside:
+            if (own := self._states.get(node_id)) and own.host.name not in blacklisted:
                 for _ in range(
-                    min(room, min(offer, self._most) - own.host.slots - len(own.pending))
+                    min(wanted, min(capacity, self._max_ranks) - own.host.slots - len(own.pending))
                 ):
                     strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
-                    actor = node.start_actor(self._resources, strategy, self._theirs)
+                    actor = node.start_actor(self._resources, strategy, self._actor_credentials)
                     own.pending.append(_Pending(actor, node.submit(actor.describe), now))
-                    room -= 1
+                    wanted -= 1
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:

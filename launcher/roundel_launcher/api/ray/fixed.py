@@ -18,8 +18,9 @@ from roundel_launcher.backends.ray.calls import PickledCall
 from roundel_launcher.backends.tls import new_credentials
 
 WORKER = [OWN_PYTHON, "-m", "roundel_launcher.api.ray.worker"]
-# For idle ranks to exit at `shutdown`, and for unfinished calls to get the job's summary.
+# How long idle ranks have to exit at `shutdown`.
 EXIT_TIMEOUT = 30.0
+# How long the actors have to fail unfinished calls with the job's summary.
 FAIL_TIMEOUT = 5.0
 
 
@@ -30,8 +31,8 @@ class FixedJob:
         self._parser = caller.OutputParser(None)
         self._job = ClusterJob(self._parser, variables, placement.resources.cpus)
         self._error: Exception = RuntimeError("the executor was shut down")
-        # Whether this process has ended the job, so that the launcher's summary is not the cause.
-        self._is_shut_down = False
+        # If so, `_error` says why, and the launcher's summary is not the cause.
+        self._is_ended_by_caller = False
         self._has_launcher_exited = False
         # Whether some call's results have not been awaited.
         self._may_be_busy = False
@@ -42,13 +43,15 @@ class FixedJob:
         # In the order of their ranks.
         self.actors: list[node.Actor] = []
         with contextlib.ExitStack() as cleanup:
-            ours, theirs = new_credentials()
+            driver_credentials, actor_credentials = new_credentials()
             by_node: dict[str, list[Any]] = {}
-            for actor, facts in start_actors(placement, theirs, cleanup):
+            for actor, facts in start_actors(placement, actor_credentials, cleanup):
                 by_node.setdefault(facts.node_id, []).append((actor, facts))
             nodes: dict[str, node.RayNode] = {}
             for own in by_node.values():
-                host = node.RayNode(own[0][1].hostname, nodes, ours, self._on_rank_exit)
+                host = node.RayNode(
+                    own[0][1].hostname, nodes, driver_credentials, self._on_rank_exit
+                )
                 host.add(own)
                 nodes[host.name] = host
                 self.actors += host.actors
@@ -70,7 +73,8 @@ class FixedJob:
         try:
             try:
                 values = list(ray.get(references))
-                self._may_be_busy &= len(values) < len(self.actors)
+                if len(values) == len(self.actors):
+                    self._may_be_busy = False
                 return values
             except ray.exceptions.RayActorError:
                 self._is_over.wait()
@@ -98,7 +102,7 @@ class FixedJob:
 
     def shutdown(self) -> None:
         """End the job now, and wait for that. Ranks that are in a call get SIGINT."""
-        self._is_shut_down = True
+        self._is_ended_by_caller = True
         if not self._is_over.is_set() and self._are_idle():
             self.finish()
             self._is_over.wait(EXIT_TIMEOUT)
@@ -106,7 +110,7 @@ class FixedJob:
         self._is_over.wait()
 
     def _end_with(self, error: Exception) -> None:
-        self._error, self._is_shut_down = error, True
+        self._error, self._is_ended_by_caller = error, True
         self._job.interrupt()
 
     def _are_idle(self) -> bool:
@@ -126,7 +130,7 @@ class FixedJob:
             with cleanup:
                 try:
                     status = self._job.run(WORKER, len(self.actors))
-                    if not self._is_shut_down:
+                    if not self._is_ended_by_caller:
                         self._error = self._error_of(status)
                 except Exception as error:
                     self._error = error

@@ -107,7 +107,7 @@ class SparkJob:
         job, is_over = self._cluster_job(), threading.Event()
         with SparkTasks(rdd, b"", self.variables) as spark:
             spark.wait_for(size, self.start_timeout)
-            threading.Thread(target=_follow, args=[spark, job, is_over], daemon=True).start()
+            threading.Thread(target=_track_tasks, args=[spark, job, is_over], daemon=True).start()
             try:
                 status = job.run(self._program(), size, elasticity, payload, self.flags)
             finally:
@@ -133,7 +133,7 @@ class SparkJob:
         return ClusterJob(self.parser, self.variables, cpus)
 
 
-def _follow(spark: SparkTasks, job: ClusterJob, is_over: threading.Event) -> None:
+def _track_tasks(spark: SparkTasks, job: ClusterJob, is_over: threading.Event) -> None:
     """Each task is a host, so that the loss of one leaves its neighbours' state alone."""
     hosts: dict[Task, SparkHost] = {}
     while not is_over.is_set() and not spark.error:
@@ -155,4 +155,4 @@ def _describe(own: Sequence[Task], everyone: Sequence[Task]) -> str:
         {"gpus": task.facts.gpus, "partition": task.facts.partition, **vars(task.ready)}
         for task in own
     ]
-    return json.dumps({"tasks": tasks, "total_rows": sum(rows), "most_rows": max(rows)})
+    return json.dumps({"tasks": tasks, "total_rows": sum(rows), "max_rows": max(rows)})

@@ -16,6 +16,7 @@ from roundel_launcher.common.interfaces import LOOPBACK
 from roundel_launcher.common.text import counted, log
 
 POLL_SECONDS = 0.05
+# Asking Spark about its stages costs more than looking at the tasks.
 STAGE_POLL_SECONDS = 0.5
 LOG_DELAY = 20.0
 # How long dismissed tasks have to return before they are cancelled.
@@ -33,15 +34,15 @@ class SparkTasks:
         self.error: Exception | None = None
         # A tag, unlike a job group, leaves the user's own group in place.
         self._tag = f"roundel-{secrets.token_hex(8)}"
-        ours, theirs = new_credentials()
+        driver_credentials, task_credentials = new_credentials()
         settings = self._context.getConf()
         host = settings.get("spark.driver.host").strip("[]")
         bound = settings.get("spark.driver.bindAddress", host).strip("[]")
         if self._context.master.startswith("local"):
             host = bound = LOOPBACK
         ports = range(*probe.allowed_ports(variables.get("ROUNDEL_PORTS")))
-        self.server = TaskServer(bound, ports, ours)
-        function = TaskFunction((host, self.server.port), theirs, schema)
+        self.server = TaskServer(bound, ports, driver_credentials)
+        function = TaskFunction((host, self.server.port), task_credentials, schema)
         self._thread = InheritableThread(target=lambda: self._run(rdd, function), daemon=True)
 
     def __enter__(self) -> "SparkTasks":
@@ -53,7 +54,7 @@ class SparkTasks:
             self.server.dismiss_tasks()
             self._thread.join(RETURN_TIMEOUT)
             deadline = time.monotonic() + CANCEL_TIMEOUT
-            # Again and again, since Spark may not have had the job yet.
+            # Repeat it, since cancelling has no effect before the job is submitted.
             while self._thread.is_alive() and time.monotonic() < deadline:
                 self._context.cancelJobsWithTag(self._tag)
                 self._thread.join(0.5)
@@ -73,23 +74,22 @@ class SparkTasks:
             if len(ready := [task for _, task in sorted(tasks.items()) if task.ready]) >= count:
                 return ready
             lack = f"{counted(count, 'task')} at the same time, and Spark runs {len(tasks)}"
-            if len(tasks) >= count:
+            waited = time.monotonic() - since
+            is_long_wait = waited > STAGE_POLL_SECONDS
+            if len(tasks) >= count or (is_long_wait and self._runs_earlier_stage()):
                 since = time.monotonic()
-            elif time.monotonic() - since > STAGE_POLL_SECONDS and self._runs_earlier_stage():
-                since = time.monotonic()
-            elif time.monotonic() - since > timeout:
+            elif waited > timeout:
                 raise TimeoutError(
                     f"the job needs {lack} after {timeout:g} s (start_timeout); "
                     "pass a smaller num_proc, add executors, or end the other jobs that use them"
                 )
-            elif time.monotonic() - since > LOG_DELAY and not has_logged:
+            elif waited > LOG_DELAY and not has_logged:
                 has_logged = True
                 log(f"waiting up to {timeout:g} s for slots, since the job needs {lack}")
-            is_long_wait = time.monotonic() - since > STAGE_POLL_SECONDS
             time.sleep(STAGE_POLL_SECONDS if is_long_wait else POLL_SECONDS)
 
     def failure(self) -> RuntimeError:
-        """Without Java's stack, which the exception's cause has."""
+        """Spark's error without the Java stack trace."""
         text = re.split(r"\n\s+at [\w.$]+\(", str(self.error))[0].strip()
         return RuntimeError(f"the Spark job has failed: {text}")
 

@@ -54,8 +54,8 @@ class RankActor:
         return ActorFacts(context.get_node_id(), socket.gethostname(), gpus)
 
     @_control
-    def listen(self, name: str, gpus: list[str], only_call: calls.PickledCall | None) -> None:
-        """In an elastic job, each worker that starts in this slot gets `only_call`."""
+    def listen(self, name: str, gpus: list[str], elastic_call: calls.PickledCall | None) -> None:
+        """In an elastic job, each worker that starts in this slot gets `elastic_call`."""
         context = ray.get_runtime_context()
         # With these, the rank's first call of a Ray function connects it to this cluster.
         variables = {
@@ -66,7 +66,7 @@ class RankActor:
         if gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         listener = local_socket.listen(name, socket.SOCK_STREAM)
-        _in_background(self._accept, listener, variables, only_call and only_call.for_rank())
+        _in_background(self._accept, listener, variables, elastic_call and elastic_call.for_rank())
 
     def call(self, call: calls.PickledCall) -> calls.PickledResult:
         self._calls.put(call.for_rank())
@@ -96,7 +96,7 @@ class RankActor:
 
     @_control
     def wait_for_exit(self) -> None:
-        """In an elastic job it ends only with the actor."""
+        """Returns when the rank exits, but never in an elastic job, where ranks are replaced."""
         self._has_rank_exited.wait()
 
     @_control

@@ -103,14 +103,14 @@ class RayNode(ClusterHost):
     def slots(self) -> int:
         return len(self.actors)
 
-    def add(self, actors: list[tuple[Actor, ActorFacts]], only_call: object = None) -> None:
+    def add(self, actors: list[tuple[Actor, ActorFacts]], elastic_call: object = None) -> None:
         """Their ranks see the GPUs of all actors so far, in the order of the slots."""
         gpus = [*self._gpus, *(gpu for _, facts in actors for gpu in facts.gpus)]
         self._gpus = list(dict.fromkeys(gpus))  # Ranks may have fractions of one GPU.
         listening = []
         for slot, (actor, _) in enumerate(actors, self.slots):
             name = f"{self.variables[SOCKET_VARIABLE]}{slot}"
-            listening.append(submit(actor.listen, name, self._gpus, only_call))
+            listening.append(submit(actor.listen, name, self._gpus, elastic_call))
         exits = [submit(actor.wait_for_exit) for actor, _ in actors]
         threading.Thread(target=self._watch, args=[exits], daemon=True).start()
         try:

@@ -103,13 +103,15 @@ class TaskFunction:
         # It has no name, so it cannot be left behind.
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(self.schema)
-            total, expected = 0, []
+            total, expected = 0, None
             for batch, rows in batches:
-                file.write(batch)
-                total += rows if batch else 0
-                expected += [] if batch else [rows]
+                if batch:
+                    file.write(batch)
+                    total += rows
+                else:  # The partition's last entry holds its number of rows.
+                    expected = rows
             # If the task fails upstream, PySpark ends its input early, and raises nothing.
-            if expected != [total]:
+            if expected != total:
                 raise EOFError(f"the partition was cut off after {total} rows")
             file.flush()
             yield TaskReady(f"/proc/{os.getpid()}/fd/{file.fileno()}", total)
@@ -125,7 +127,7 @@ def configure(stream: socket.socket) -> None:
 
 
 def _container() -> str:
-    """Equal for tasks whose ranks one agent can start without leaving their limits and devices."""
+    """Identifies this task's container. Only tasks in the same one can share an agent."""
     parts = [str(os.geteuid())]
     parts += [os.environ.get(name, "") for name in ("CONTAINER_ID", "CUDA_VISIBLE_DEVICES")]
     parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt", "pid")]
