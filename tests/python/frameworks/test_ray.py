@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import numpy as np
@@ -31,6 +32,7 @@ from cluster_programs import assert_descended, descending, summing_for_ever
 from harness import ROUNDEL
 from ray_cluster import assert_released
 from roundel.ray import ElasticRayExecutor, RayExecutor, ray_logger
+from roundel_launcher.driver.elastic.last_commit import LastCommit
 from testbed import needs_hosts
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -98,7 +100,8 @@ def test_workers_on_two_nodes_persist_until_one_is_killed():
     def gather(number):
         return rd.allgather(np.array([number])).tolist()
 
-    queued = [executor.run_remote(gather, [number]) for number in range(20)]
+    with ThreadPoolExecutor(4) as threads:
+        queued = list(threads.map(lambda number: executor.run_remote(gather, [number]), range(20)))
     assert [ray.get(each) for each in queued] == [[[number] * 4] * 4 for number in range(20)]
 
     large = np.arange(1 << 20)
@@ -164,6 +167,19 @@ def test_a_cluster_that_is_too_small_is_named():
 def test_bad_arguments_are_named(arguments, text):
     with pytest.raises(ValueError, match=text):
         RayExecutor(RayExecutor.create_settings(), **arguments)
+
+
+def test_arguments_of_the_wrong_type_and_a_missing_package_are_named(monkeypatch):
+    with pytest.raises(TypeError, match="give the number of ranks as num_workers"):
+        RayExecutor(2)
+    executor = started(min_workers=1)  # An elastic job first uses Ray in `run`.
+    for args in 5, "path", {"rate": 1}:
+        for call in executor.run, executor.run_remote:
+            with pytest.raises(TypeError, match="args must be a list or a tuple"):
+                call(print, args)
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install cryptography"):
+        executor.start()
 
 
 @slow
@@ -295,6 +311,28 @@ def test_shutdown_ends_a_call_and_a_dropped_executor_finishes_its_calls():
     assert ray.get(references) == ["done"]
 
 
+@slow
+@in_driver()
+def test_a_call_that_ray_cannot_deliver_ends_the_job():
+    from roundel_launcher.backends.ray.calls import PickledCall
+
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    executor = started(num_workers=1)
+    job = executor._job
+    with pytest.raises(RuntimeError, match=r"(?s)Ray could not deliver a call.*no number"):
+        job.results(job.submit(PickledCall(b"", [Unloadable()])))
+    assert job.has_ended()
+
+
+def test_a_call_needs_no_package_of_ray_client():
+    program = "import sys; sys.modules['grpc'] = None\n"
+    program += "from roundel_launcher.backends.ray import calls; calls.pickle_call(print)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 OTHER_DRIVER = """
 import os, sys, time, ray, roundel.numpy as rd
 from roundel.ray import RayExecutor
@@ -317,17 +355,19 @@ exec(sys.argv[2])
     [
         "executor.run_remote(time.sleep, [1000]); os.kill(os.getpid(), 9)",
         "ray.shutdown(); time.sleep(3); assert not ray.is_initialized()",
+        "ray.shutdown(); time.sleep(3); ray.init(sys.argv[1]); del executor",
         "pass",
     ],
-    ids=["killed", "ray.shutdown", "exit"],
+    ids=["killed", "ray.shutdown", "ray.init again", "exit"],
 )
 @in_driver()
 def test_a_driver_that_never_calls_shutdown_leaves_nothing(ending):
     import ray
 
     command = [sys.executable, "-c", OTHER_DRIVER, ray.get_runtime_context().gcs_address, ending]
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    assert "[2, 2] [5, 5]" in result.stdout
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "[2, 2] [5, 5]" in result.stdout, result.stderr
+    assert not re.search("Exception ignored|has crashed", result.stderr), result.stderr
     assert result.returncode == (-9 if "kill" in ending else 0)
 
 
@@ -464,3 +504,10 @@ def test_the_page():
     assert "{'step': 99}" in output.getvalue()
     assert set(names["steps"]) == {100}
     assert names["result"].error is None
+
+
+def test_a_relative_commit_folder_is_not_named_as_if_it_were_the_launchers(monkeypatch):
+    monkeypatch.chdir("/")
+    monkeypatch.setenv("ROUNDEL_COMMIT_DIR", "commits")
+    (last := LastCommit()).note_lost_host("node2")
+    assert last.lines()[0].endswith("--resume commits (relative to the workers' directory)")

@@ -7,7 +7,14 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from roundel._arguments import check_count, check_function, check_positive
+from roundel._arguments import (
+    as_args,
+    as_kwargs,
+    check_count,
+    check_function,
+    check_installed,
+    check_positive,
+)
 from roundel.ray._settings import Settings
 
 if TYPE_CHECKING:
@@ -41,6 +48,11 @@ class RayExecutor:
         elastic_timeout: float = 600,
         override_discovery: bool = True,
     ) -> None:
+        if not isinstance(settings, Settings | None):
+            raise TypeError(
+                f"settings must come from create_settings(), but is {settings!r}; "
+                "give the number of ranks as num_workers=..."
+            )
         sizes = {"num_workers": num_workers, "num_hosts": num_hosts, "min_workers": min_workers}
         if max_workers is not None and min_workers is None:
             raise ValueError("max_workers needs min_workers, which makes the job elastic")
@@ -67,6 +79,7 @@ class RayExecutor:
         # What `start` sets: a fixed job, or the function that runs an elastic one.
         self._job: FixedJob | None = None
         self._run_elastic: Callable[..., list[Any]] | None = None
+        self._finalizer: weakref.finalize[[], RayExecutor] | None = None
 
     @classmethod
     def create_settings(
@@ -94,6 +107,7 @@ class RayExecutor:
 
         It raises TimeoutError if the cluster has no room. An elastic job starts in each `run`.
         """
+        check_installed("roundel.ray", "ray", "cryptography")
         from roundel_launcher.api.cluster_job import Elasticity, checked_variables
         from roundel_launcher.api.ray import elastic, fixed, placement
         from roundel_launcher.backends.ray import calls, node
@@ -103,9 +117,9 @@ class RayExecutor:
         variables = {**self.settings.variables(), **(extra_env_vars or {})}
         checked = checked_variables(variables, self.settings.nics)
         resources = node.Resources(*self._resources)
-        build = functools.partial(
-            calls.build_executable, executable_cls, executable_args or (), executable_kwargs or {}
-        )
+        args = as_args("executable_args", executable_args)
+        kwargs = as_kwargs("executable_kwargs", executable_kwargs)
+        build = functools.partial(calls.build_executable, executable_cls, args, kwargs)
         if self._min_workers:
             limits = Elasticity(self._min_workers, *self._limits)
             options = build, resources, limits, checked, self._discovery()
@@ -117,7 +131,11 @@ class RayExecutor:
             self._size, self._hosts, resources, self._may_use_current_group, timeout
         )
         self._job = job = fixed.FixedJob(where, checked)
-        weakref.finalize(self, job.finish).atexit = False
+        # If the program drops the executor, submitted calls finish and then the job ends.
+        if self._finalizer:
+            self._finalizer.detach()
+        self._finalizer = weakref.finalize(self, job.finish)
+        self._finalizer.atexit = False
         job.results(job.submit(call))
 
     def run(
@@ -133,7 +151,7 @@ class RayExecutor:
         """
         check_function("fn", fn)
         if self._run_elastic:
-            call = functools.partial(fn, *(args or ()), **(kwargs or {}))
+            call = functools.partial(fn, *as_args("args", args), **as_kwargs("kwargs", kwargs))
             return self._run_elastic(call, callbacks or ())
         _warn_of(callbacks)
         return self._fixed_job().results(self.run_remote(fn, args, kwargs))
@@ -148,7 +166,8 @@ class RayExecutor:
         from roundel_launcher.backends.ray import calls
 
         check_function("fn", fn)
-        return self._fixed_job().submit(calls.pickle_call(fn, args or (), kwargs))
+        arguments = as_args("args", args), as_kwargs("kwargs", kwargs)
+        return self._fixed_job().submit(calls.pickle_call(fn, *arguments))
 
     def execute(self, fn: Callable[[Any], Result], callbacks: Callbacks = None) -> list[Result]:
         """Call `fn(executable)` on each rank, and return the results by rank."""
@@ -160,7 +179,7 @@ class RayExecutor:
         return self._execute(fn, slice(1))[0]
 
     def shutdown(self) -> None:
-        """End the ranks, even in a call. Release the actors, and a placement group that it made."""
+        """End the ranks, even during a call, and release the job's actors and placement group."""
         if self._job:
             self._job.shutdown()
         self._job = self._run_elastic = None

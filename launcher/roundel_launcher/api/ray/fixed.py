@@ -18,33 +18,40 @@ from roundel_launcher.backends.ray.calls import PickledCall
 from roundel_launcher.backends.tls import new_credentials
 
 WORKER = [OWN_PYTHON, "-m", "roundel_launcher.api.ray.worker"]
-# For idle ranks to exit at `shutdown`, and for unfinished calls to get the job's summary.
+# How long idle ranks have to exit at `shutdown`.
 EXIT_TIMEOUT = 30.0
+# How long the actors have to fail unfinished calls with the job's summary.
 FAIL_TIMEOUT = 5.0
 
 
 class FixedJob:
-    """However it ends, its own thread releases the actors and the placement group."""
+    """A thread runs the launcher, and releases the actors and placement group when it exits."""
 
     def __init__(self, placement: Placement, variables: Mapping[str, str]) -> None:
         self._parser = caller.OutputParser(None)
         self._job = ClusterJob(self._parser, variables, placement.resources.cpus)
         self._error: Exception = RuntimeError("the executor was shut down")
-        self._is_shut_down = False
+        # If so, `_error` says why, and the launcher's summary is not the cause.
+        self._is_ended_by_caller = False
+        self._has_launcher_exited = False
         # Whether some call's results have not been awaited.
         self._may_be_busy = False
-        self._has_rank_exited = threading.Lock()
+        # Calls from several threads must reach all ranks in the same order.
+        self._submit_lock = threading.Lock()
+        self._first_exit = threading.Lock()
         self._is_over = threading.Event()
         # In the order of their ranks.
         self.actors: list[node.Actor] = []
         with contextlib.ExitStack() as cleanup:
-            ours, theirs = new_credentials()
+            driver_credentials, actor_credentials = new_credentials()
             by_node: dict[str, list[Any]] = {}
-            for actor, facts in start_actors(placement, theirs, cleanup):
+            for actor, facts in start_actors(placement, actor_credentials, cleanup):
                 by_node.setdefault(facts.node_id, []).append((actor, facts))
             nodes: dict[str, node.RayNode] = {}
             for own in by_node.values():
-                host = node.RayNode(own[0][1].hostname, nodes, ours, self._on_rank_exit)
+                host = node.RayNode(
+                    own[0][1].hostname, nodes, driver_credentials, self._on_rank_exit
+                )
                 host.add(own)
                 nodes[host.name] = host
                 self.actors += host.actors
@@ -57,20 +64,28 @@ class FixedJob:
         """Returns an ObjectRef for each rank."""
         if self._is_over.is_set():
             raise RuntimeError(f"the job has ended, so call start() again: {self._error}")
-        shared, self._may_be_busy = ray.put(call), True
-        return [actor.call.remote(shared) for actor in self.actors[ranks]]
+        shared = ray.put(call)
+        with self._submit_lock:
+            self._may_be_busy = True
+            return [actor.call.remote(shared) for actor in self.actors[ranks]]
 
     def results(self, references: Sequence[Any]) -> list[Any]:
         try:
             try:
                 values = list(ray.get(references))
-                self._may_be_busy &= len(values) < len(self.actors)
+                if len(values) == len(self.actors):
+                    self._may_be_busy = False
                 return values
-            except (ray.exceptions.RayActorError, ray.exceptions.RayTaskError):
+            except ray.exceptions.RayActorError:
+                self._is_over.wait()
+            except ray.exceptions.RayTaskError as error:
+                # An actor fails calls once the job is over. If Ray itself has failed this one, as
+                # when its object store is full, the ranks are out of step and must be ended.
+                if not self._has_launcher_exited:
+                    self._end_with(RuntimeError(f"Ray could not deliver a call: {error}"))
                 self._is_over.wait()
         except KeyboardInterrupt:
-            self._is_shut_down = True
-            self._job.interrupt()
+            self._end_with(RuntimeError("the call was interrupted"))
             self._is_over.wait()
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(references, timeout=0)  # Ray logs each error that nobody has fetched.
@@ -87,12 +102,16 @@ class FixedJob:
 
     def shutdown(self) -> None:
         """End the job now, and wait for that. Ranks that are in a call get SIGINT."""
-        self._is_shut_down = True
+        self._is_ended_by_caller = True
         if not self._is_over.is_set() and self._are_idle():
             self.finish()
             self._is_over.wait(EXIT_TIMEOUT)
         self._job.interrupt()
         self._is_over.wait()
+
+    def _end_with(self, error: Exception) -> None:
+        self._error, self._is_ended_by_caller = error, True
+        self._job.interrupt()
 
     def _are_idle(self) -> bool:
         if not self._may_be_busy:
@@ -102,7 +121,7 @@ class FixedJob:
 
     def _on_rank_exit(self) -> None:
         """The job is over. Idle ranks would otherwise wait until the launcher ends them."""
-        if self._has_rank_exited.acquire(blocking=False):
+        if self._first_exit.acquire(blocking=False):
             for actor in self.actors:
                 node.submit(actor.finish)
 
@@ -111,10 +130,11 @@ class FixedJob:
             with cleanup:
                 try:
                     status = self._job.run(WORKER, len(self.actors))
-                    if not self._is_shut_down:
+                    if not self._is_ended_by_caller:
                         self._error = self._error_of(status)
                 except Exception as error:
                     self._error = error
+                self._has_launcher_exited = True
                 self._fail_calls()
         finally:
             atexit.unregister(self.shutdown)

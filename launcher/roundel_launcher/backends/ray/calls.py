@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,9 +41,10 @@ class PickledResult:
 def pickle_call(
     function: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
 ) -> PickledCall:
-    from ray.util.client.common import ClientActorHandle
-
-    kinds = ray.ObjectRef, ray.actor.ActorHandle, ClientActorHandle
+    kinds: tuple[type, ...] = ray.ObjectRef, ray.actor.ActorHandle
+    # Importing it needs grpcio, which Ray installs only for Ray Client.
+    if client := sys.modules.get("ray.util.client.common"):
+        kinds += (client.ClientActorHandle,)
     references: list[Any] = []
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
@@ -56,8 +58,7 @@ def pickle_call(
     return PickledCall(file.getvalue(), references)
 
 
-def run_call(for_rank: bytes) -> bytes:
-    """Returns the pickled result."""
+def run_call(for_rank: bytes) -> Any:
     data, pickled_references = pickle.loads(for_rank)
     # Connecting takes a second, so other ranks leave it to their first call of a Ray function.
     if pickled_references and not ray.is_initialized():
@@ -69,8 +70,7 @@ def run_call(for_rank: bytes) -> bytes:
             return references[index]
 
     function, args, kwargs = Unpickler(io.BytesIO(data)).load()
-    result: bytes = cloudpickle.dumps(function(*args, **kwargs))
-    return result
+    return function(*args, **kwargs)
 
 
 def build_executable(

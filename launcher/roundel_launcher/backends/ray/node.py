@@ -49,7 +49,8 @@ def submit(method: Any, *arguments: object) -> Future:
     After that, a call would start a new cluster, and a `ray.get` in progress may crash.
     """
     if ray.is_initialized():
-        with contextlib.suppress(ray.exceptions.RayError):
+        # For an actor from before the last `ray.init`, Ray raises a plain Exception.
+        with contextlib.suppress(Exception):
             future: Future = method.remote(*arguments).future()
             return future
     future = concurrent.futures.Future()
@@ -66,9 +67,8 @@ def result_of(future: Future) -> Any:
 
 def kill(actor: Actor) -> None:
     if ray.is_initialized():
-        with contextlib.suppress(
-            ray.exceptions.RayError, ValueError
-        ):  # It is of an earlier `init`.
+        # The ValueError is for an actor from before the last `ray.init`.
+        with contextlib.suppress(ray.exceptions.RayError, ValueError):
             ray.kill(actor)
 
 
@@ -76,6 +76,8 @@ def cause_of(error: BaseException) -> str:
     """Ray's messages start with a general line and the actor's ids, and end with the cause."""
     if isinstance(error, ray.exceptions.ActorUnavailableError):
         return "Ray cannot reach it; its process or node has died, or the network has failed"
+    if "its owner has died" in str(error):  # The owner is this process, which lives.
+        return "Ray was shut down"
     lines = [line for line in str(error).splitlines() if line and not line[0].isspace()]
     return lines[-1] if lines else repr(error)
 
@@ -101,14 +103,14 @@ class RayNode(ClusterHost):
     def slots(self) -> int:
         return len(self.actors)
 
-    def add(self, actors: list[tuple[Actor, ActorFacts]], only_call: object = None) -> None:
+    def add(self, actors: list[tuple[Actor, ActorFacts]], elastic_call: object = None) -> None:
         """Their ranks see the GPUs of all actors so far, in the order of the slots."""
         gpus = [*self._gpus, *(gpu for _, facts in actors for gpu in facts.gpus)]
         self._gpus = list(dict.fromkeys(gpus))  # Ranks may have fractions of one GPU.
         listening = []
         for slot, (actor, _) in enumerate(actors, self.slots):
             name = f"{self.variables[SOCKET_VARIABLE]}{slot}"
-            listening.append(submit(actor.listen, name, self._gpus, only_call))
+            listening.append(submit(actor.listen, name, self._gpus, elastic_call))
         exits = [submit(actor.wait_for_exit) for actor, _ in actors]
         threading.Thread(target=self._watch, args=[exits], daemon=True).start()
         try:
