@@ -61,6 +61,8 @@ class Fabric {
   Fabric& operator=(const Fabric&) = delete;
   virtual ~Fabric() = default;
 
+  /// Whether streams can have this tag. The answer is the same on all ranks.
+  virtual bool supports_tag(int /*tag*/) const { return true; }
   /// Both ranks open the same tag once, in any order. Streams are destroyed before their fabric.
   virtual std::unique_ptr<Stream> open(int peer, int tag) = 0;
   /// Like `open`, for a *matched* stream, which carries messages whose sizes both ranks know. The

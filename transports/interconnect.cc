@@ -107,9 +107,10 @@ const Interconnect::Entry* Interconnect::choose_negotiation_fabric() const {
 
 std::unique_ptr<Stream> Interconnect::connect(int peer, const ChannelKey& key, Flow flow) {
   const OpenFabric& chosen = fabric_for(flow).open;
-  const bool is_usable = key.reuses == 0 && (chosen.reaches.empty() || chosen.reaches[peer]);
-  const OpenFabric& used = is_usable ? chosen : tcp_.open;
   const int tag = first_stream_tag(key) + static_cast<int>(flow);
+  const bool is_usable = key.reuses == 0 && chosen.fabric->supports_tag(tag) &&
+                         (chosen.reaches.empty() || chosen.reaches[peer]);
+  const OpenFabric& used = is_usable ? chosen : tcp_.open;
   const bool is_matched = flow == Flow::inputs || flow == Flow::results;
   return is_matched ? used.fabric->open_matched(peer, tag) : used.fabric->open(peer, tag);
 }

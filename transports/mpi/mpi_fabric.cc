@@ -10,9 +10,15 @@
 namespace roundel {
 namespace {
 
-/// The closing message has tag 0, so the streams' tags are shifted up by one.
+/// MPI promises only 15 bits of tags, and Intel MPI has 19. So the closing message and the
+/// measurement at start-up take the lowest tags, and the streams' tags are shifted above them.
 constexpr int kClosedTag = 0;
-constexpr int kTagOffset = 1;
+constexpr int kMpiMeasurementTag = 1;
+constexpr int kTagOffset = 2;
+
+int mpi_tag_of(int tag) {
+  return tag == Fabric::kMeasurementTag ? kMpiMeasurementTag : tag + kTagOffset;
+}
 
 /// Over RDMA, long messages cost less for each byte. Without it MPI uses TCP, where the round trip
 /// that starts a long message queues behind the data on the one connection. So a message and its
@@ -32,15 +38,10 @@ MpiFabric::MpiFabric(MPI_Comm comm) : comm_(comm), messages_(comm, agree_on_long
   int* bound = nullptr;
   int has_bound = 0;
   MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&bound), &has_bound);
-  highest_tag_ = *bound;
+  check_mpi(MPI_Allreduce(bound, &highest_tag_, 1, MPI_INT, MPI_MIN, comm), "MPI_Allreduce");
 }
 
-int MpiFabric::mpi_tag_of(int tag) const {
-  if (tag + kTagOffset > highest_tag_) {
-    fail(ErrorCode::unsupported, "this MPI library has no tags left for another process set");
-  }
-  return tag + kTagOffset;
-}
+bool MpiFabric::supports_tag(int tag) const { return mpi_tag_of(tag) <= highest_tag_; }
 
 std::unique_ptr<Stream> MpiFabric::open(int peer, int tag) {
   return open_mpi_stream(messages_, peer, mpi_tag_of(tag));

@@ -17,6 +17,7 @@ class MpiFabric final : public Fabric {
   /// All ranks of `comm` must create theirs together.
   explicit MpiFabric(MPI_Comm comm);
 
+  bool supports_tag(int tag) const override;
   std::unique_ptr<Stream> open(int peer, int tag) override;
   std::unique_ptr<Stream> open_matched(int peer, int tag) override;
   /// MPI registers the memory with the NIC itself, on first use.
@@ -32,7 +33,6 @@ class MpiFabric final : public Fabric {
   bool drain();
 
  private:
-  int mpi_tag_of(int tag) const;
   void progress_while_busy();
 
   MPI_Comm comm_;

@@ -55,6 +55,25 @@ def test_the_launcher_chooses_the_library(mpiexec, library, hosts, transport):
         assert all(library in path for path in report["libraries"])
 
 
+@needs_intel
+@pytest.mark.parametrize("transport", ["auto", "mpi"])
+def test_a_group_whose_tags_intel_mpi_lacks(transport):
+    source = """
+import torch, torch.distributed as dist, roundel.torch as hvd, roundel.torch.distributed
+hvd.init()
+dist.init_process_group("roundel", store=dist.HashStore(), rank=hvd.rank(), world_size=2)
+group = dist.new_group([0, 1])
+for count in 4, 1 << 20:
+    tensor = torch.full((count,), hvd.rank() + 1.0)
+    dist.all_reduce(tensor, group=group)
+    assert hvd.mpi_enabled() and (tensor == 3).all()
+"""
+    command = [INTEL / "bin/mpiexec", "-n", 2, "-ppn", 1, "-hosts", "node1,node2", sys.executable]
+    assert_succeeded(
+        run_on_hosts(2, [*command, "-c", source], env={"ROUNDEL_TRANSPORT": transport})
+    )
+
+
 @needs_mpich
 @needs_mpi4py
 def test_a_communicator_of_mpi4py(tmp_path):
