@@ -36,6 +36,7 @@ class MpiSession::FabricHandle final : public Fabric {
   explicit FabricHandle(MPI_Comm comm) : fabric_(std::make_unique<MpiFabric>(comm)) {}
   ~FabricHandle() override { instance().retire(std::move(fabric_)); }
 
+  bool supports_tag(int tag) const override { return fabric_->supports_tag(tag); }
   std::unique_ptr<Stream> open(int peer, int tag) override { return fabric_->open(peer, tag); }
   std::unique_ptr<Stream> open_matched(int peer, int tag) override {
     return fabric_->open_matched(peer, tag);
