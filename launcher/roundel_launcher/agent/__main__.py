@@ -37,8 +37,9 @@ class StandaloneAgent(Agent):
         self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._has_heard = threading.Event()
         self._is_suspended = False
-        # Set once the job is ending in a way that gives the workers time to save.
-        self._may_be_saving = threading.Event()
+        # Set once the job is ending in a way that gives the workers time to save. A signal handler
+        # sets it, so it cannot be an Event, which has a lock.
+        self._may_be_saving = False
         self._failed_workers: set[int] = set()
         self._is_busy = threading.Event()
         self._wants_dumps = False
@@ -62,7 +63,7 @@ class StandaloneAgent(Agent):
             case m.Initialized() | m.Exited():
                 self._failed_workers.discard(event.worker)
             case m.Signalled(number) if number in signals.PREEMPTION:
-                self._may_be_saving.set()
+                self._may_be_saving = True
         super()._post(event)
 
     def _handle(self, message: m.Message) -> None:
@@ -74,7 +75,7 @@ class StandaloneAgent(Agent):
             case m.Suspend() | m.Resume():
                 self._is_suspended = isinstance(message, m.Suspend)
             case m.WatchActivity() | m.SendSignal(is_preemption=True):
-                self._may_be_saving.set()
+                self._may_be_saving = True
             case m.Finish(wants_dumps=True):
                 self._wants_dumps = True
         super()._handle(message)
@@ -101,7 +102,8 @@ class StandaloneAgent(Agent):
                 self._stream.send(m.InputTaken())
 
     def _on_disconnect(self) -> None:
-        if self._may_be_saving.wait(SIGNAL_DELAY_SECONDS):
+        time.sleep(SIGNAL_DELAY_SECONDS)
+        if self._may_be_saving:
             self._wait_until_idle()
         self._abandon()
 
@@ -113,7 +115,7 @@ class StandaloneAgent(Agent):
                 last_heard = clock.now()
         # A signal would end elastic workers before `abandon` has them write their last commit.
         if not isinstance(self._supervisor, ElasticSupervisor):
-            if not (self._failed_workers or self._may_be_saving.is_set()):
+            if not (self._failed_workers or self._may_be_saving):
                 # Nothing has told the workers yet that the job is over.
                 self._supervisor.submit(m.SendSignal(signal.SIGTERM, is_preemption=True))
             self._wait_until_idle()

@@ -12,7 +12,10 @@ JOB_CONTROL = frozenset({signal.SIGTSTP, signal.SIGCONT})
 
 @contextlib.contextmanager
 def caught(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[None]:
-    """Call `handler` for these signals, in place of their usual effect."""
+    """Call `handler` for these signals, in place of their usual effect.
+
+    It must take no lock, since a second signal can interrupt it and call it again.
+    """
     with contextlib.ExitStack() as cleanup:
         for number in numbers:
             if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:

@@ -260,3 +260,24 @@ def test_a_scheduler_signals_every_process_on_every_host(long_waits):
     status, out, summary = long_waits[preempt_every_process].result()
     assert (status, out) == (143, ["[1]<stdout>:saved 15 -15"]), summary
     assert re.search("rank 0: exited with status 3\nroundel: rank 1: .*with status 0", summary)
+
+
+@needs_hosts
+def test_a_signal_that_interrupts_the_agents_handler_does_not_hang_it(ways):
+    """An agent gets a scheduler's signal itself, and again from the parent of each rank."""
+    with (
+        persistent_hosts(2) as hosts,
+        started(ways[0], 2, SAVING, "-H", "node1,node2", hosts=hosts) as job,
+    ):
+        job.expect("up", 2)
+        everyone = [*job.launcher.children(recursive=True), *hosts.processes()]
+        agents = {p for p in everyone if "roundel_launcher.agent" in p.cmdline()}
+        assert len(agents) == 2
+        for _ in range(5000):
+            for agent in agents:
+                with contextlib.suppress(psutil.NoSuchProcess):  # The job may be over.
+                    agent.terminate()
+            time.sleep(0.0001)
+        status, out, summary = job.end()
+    assert (status, out) == (143, ["[1]<stdout>:saved 15 None"]), summary
+    assert re.search("rank 0: exited with status 3\nroundel: rank 1: .*with status 0", summary)
