@@ -35,10 +35,12 @@ def test_without_mpi(flags, hosts, tmp_path):
     assert [file.name for file in tmp_path.glob(".roundel*")] == kept
 
 
-def test_homes_that_are_not_shared():
-    variables = {"HOME": "/dev/shm", "ROUNDEL_START_TIMEOUT": 10}
-    result = srun("-N2 --kill-on-bad-exit", **variables)
-    assert "if the hosts do not share a home, give all ranks the same" in result.stderr
+def test_homes_that_are_not_shared(tmp_path):
+    variables = {"HOME": "/dev/shm", "ROUNDEL_START_TIMEOUT": 60}
+    # When srun kills a step, it may drop output that it has not relayed yet. Files keep all of it.
+    srun(f"-N2 --kill-on-bad-exit --error={tmp_path}/rank%t", **variables)
+    advice = "if the hosts do not share a home, give all ranks the same"
+    assert advice in (tmp_path / "rank1").read_text()
     check_job(srun("-N2", ROUNDEL_SECRET="s3cret", **variables), ["node1", "node2"])
 
 
