@@ -44,8 +44,10 @@ def server_on_node2(*command: str) -> Iterator[None]:
 
 
 def stream() -> None:
+    # CUBIC is Roundel's choice too. BBR's pacing would make this slower than an allreduce.
+    client = ["iperf3", "--client", "node2", "--port", PORT, "--congestion", "cubic"]
     with server_on_node2("iperf3", "--server", "--forceflush", "--port", str(PORT)):
-        report = json_in(run(["iperf3", "--client", "node2", "--port", PORT, "-t", 2, "--json"]))
+        report = json_in(run([*client, "--time", 2, "--json"]))
     print(report["end"]["sum_received"]["bits_per_second"] / 8)
 
 

@@ -23,6 +23,8 @@ INSTALLED = [
 ]
 # Test hosts share a kernel, so MPICH and UCX would otherwise use shared memory between them.
 MPICH_OVER_TCP = ["MPIR_CVAR_NOLOCAL=1", "UCX_TLS=tcp,self", "UCX_NET_DEVICES=eth0"]
+# The OpenBLAS in Horovod's environment ignores `torch.set_num_threads`.
+RANK_ENV = [*STEADY_MALLOC, "OMP_NUM_THREADS=1"]
 TITLES = {
     "resnet50": "ResNet-50's 161 gradients",
     "small": "1000 tensors of 1 KiB, one by one",
@@ -72,7 +74,7 @@ def _launchers(library: str, case: Case) -> list[list[object]]:
     slots = ",".join(f"node{i + 1}:{case.ranks // case.hosts}" for i in range(case.hosts))
     if library == "roundel":
         where = ["-H", slots] if is_multi_host else []
-        return [[*ROUNDEL_RUN, "-np", case.ranks, *where, *STEADY_MALLOC, sys.executable]]
+        return [[*ROUNDEL_RUN, "-np", case.ranks, *where, *RANK_ENV, sys.executable]]
     if library == "gloo":
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
@@ -80,9 +82,9 @@ def _launchers(library: str, case: Case) -> list[list[object]]:
         settings = [f"MASTER_ADDR={master}", f"MASTER_PORT={port}", f"GLOO_SOCKET_IFNAME={link}"]
         where = ["-H", slots] if is_multi_host else ["--oversubscribe"]
         mpirun = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "-np", case.ranks, *where]
-        return [[*mpirun, *STEADY_MALLOC, *settings, sys.executable]]
+        return [[*mpirun, *RANK_ENV, *settings, sys.executable]]
     where, settings = (["-hosts", slots], MPICH_OVER_TCP) if is_multi_host else ([], [])
-    mpirun = [HOROVOD / "bin/mpirun", "-np", case.ranks, *where, *STEADY_MALLOC, *settings]
+    mpirun = [HOROVOD / "bin/mpirun", "-np", case.ranks, *where, *RANK_ENV, *settings]
     cycles = [1] if case.rate else [1, 0.1]  # In ms. On a capped link it does not matter.
     return [[*mpirun, f"HOROVOD_CYCLE_TIME={cycle}", HOROVOD / "bin/python"] for cycle in cycles]
 
