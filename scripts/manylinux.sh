@@ -99,7 +99,12 @@ need_static_libraries() {
   [[ $(cat "$1/recipe" 2>/dev/null) != "$recipe" ]] || return 0
   echo "dev: building the wheel's static libraries; the log is $1.log"
   rm -rf "$1"
-  build_static_libraries "$1" >"$1.log" 2>&1
+  # Not on the left of `||`, where the function would go on after a failed step.
+  set +e
+  (set -e && build_static_libraries "$1") >"$1.log" 2>&1
+  local status=$?
+  set -e
+  ((status == 0)) || die "$(echo "that failed. The log ends with:" && tail -n 20 "$1.log")"
   echo "$recipe" >"$1/recipe"
 }
 

@@ -21,7 +21,7 @@ parse_wheel_options() {
     case "$1 ${2:-}" in
       "--cuda 12" | "--cuda 13") cuda=$2 ;;
       "--python 3.1"[012]) pythons=("$2") ;;
-      *) die "the options are --cuda 12 or 13, and --python 3.10, 3.11 or 3.12" ;;
+      *) die "the options are --cuda 12 or 13, and --python 3.10, 3.11 or 3.12 (also for later ones)" ;;
     esac
     shift 2
   done
@@ -51,6 +51,8 @@ build_wheels() (
   local cuda pythons python out=$1 work=$MANYLINUX/work
   parse_wheel_options "${@:2}"
   [[ $(uname -m) == x86_64 ]] || die "the wheels are built only for x86-64; use 'pip install .' here"
+  [[ $PWD != *[[:space:]]* ]] ||
+    die "the wheel's libraries cannot be built in a folder whose path has a space; move the checkout"
   need_wheel_python 3.12 wheel
   rm -rf "$work" "$out"/{horovod,roundel}-[0-9]*
   mkdir -p "$work/source"

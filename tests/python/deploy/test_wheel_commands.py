@@ -1,0 +1,56 @@
+"""How `./dev wheel` and `./dev test-wheels` fail. No test here fetches or compiles anything."""
+
+import shutil
+
+import pytest
+
+from harness import ROOT, assert_succeeded, run_command
+
+pytestmark = pytest.mark.skipif(
+    not (ROOT / "dev").exists(), reason="the tests were copied without the repository"
+)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "checkout/scripts")
+    return tmp_path / "checkout"
+
+
+def shell(checkout, commands):
+    """Run commands among the functions of `dev`, of which those that install do nothing."""
+    prelude = """
+    set -euo pipefail
+    for name in setup manylinux package; do source scripts/$name.sh; done
+    need_packages() { :; }
+    need_conda_packages() { :; }
+    install_group() { :; }
+    """
+    return run_command(["bash", "-c", prelude + commands], cwd=checkout)
+
+
+def write(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def test_a_path_with_a_space_is_refused_at_once(checkout):
+    checkout = checkout.rename(checkout.with_name("my checkout"))
+    result = shell(checkout, "build_wheels dist")
+    assert result.returncode != 0
+    assert "whose path has a space" in result.stderr
+    assert not (checkout / "build").exists()
+
+
+def test_a_static_library_that_does_not_build_shows_why(checkout):
+    commands = """
+    mkdir -p $MANYLINUX
+    build_static_libraries() { mkdir $1; echo "configure: error: no luck"; false; echo went on; }
+    need_static_libraries $MANYLINUX/static
+    """
+    result = shell(checkout, commands)
+    assert result.returncode != 0
+    assert "configure: error: no luck" in result.stderr
+    assert "went on" not in result.stderr
+    assert not (checkout / "build/manylinux/static/recipe").exists()
