@@ -46,7 +46,7 @@ build_one_wheel() {
 }
 
 # Takes the folder to fill, and options. The wheels are made from the sdist, which proves that it is
-# complete.
+# complete. The folder's earlier files stay until all new ones are ready, and never mix with them.
 build_wheels() (
   local cuda pythons python out=$1 work=$MANYLINUX/work
   parse_wheel_options "${@:2}"
@@ -54,15 +54,17 @@ build_wheels() (
   [[ $PWD != *[[:space:]]* ]] ||
     die "the wheel's libraries cannot be built in a folder whose path has a space; move the checkout"
   need_wheel_python 3.12 wheel
-  rm -rf "$work" "$out"/{horovod,roundel}-[0-9]*
-  mkdir -p "$work/source"
-  "$WHEEL_TOOLS/python" -m build -q --no-isolation --sdist --outdir "$out" .
-  "$WHEEL_TOOLS/pip" wheel -q --no-build-isolation --no-deps -w "$out" bindings/horovod
-  tar -C "$work/source" --strip-components 1 -xf "$out"/roundel-[0-9]*.tar.gz
+  rm -rf "$work"
+  mkdir -p "$work/source" "$out"
+  "$WHEEL_TOOLS/python" -m build -q --no-isolation --sdist --outdir "$work/ready" .
+  "$WHEEL_TOOLS/pip" wheel -q --no-build-isolation --no-deps -w "$work/ready" bindings/horovod
+  tar -C "$work/source" --strip-components 1 -xf "$work"/ready/roundel-[0-9]*.tar.gz
 
   use_manylinux "$cuda"
   collect_licenses "$work/licenses" "$cuda"
-  for python in "${pythons[@]}"; do build_one_wheel "$python" "$out"; done
+  for python in "${pythons[@]}"; do build_one_wheel "$python" "$work/ready"; done
+  rm -f "$out"/{horovod,roundel}-[0-9]*
+  mv "$work"/ready/* "$out"
   du -h "$out"/{horovod,roundel}-[0-9]*
 )
 

@@ -54,3 +54,24 @@ def test_a_static_library_that_does_not_build_shows_why(checkout):
     assert "configure: error: no luck" in result.stderr
     assert "went on" not in result.stderr
     assert not (checkout / "build/manylinux/static/recipe").exists()
+
+
+@pytest.mark.parametrize(
+    ("compiler", "expected"),
+    [("touch $2/roundel-2.whl", ["roundel-2.tar.gz", "roundel-2.whl"]), ("false", ["roundel-1.whl"])],
+    ids=["success", "failure"],
+)
+def test_only_a_whole_build_replaces_the_last(checkout, compiler, expected):
+    write(checkout / "dist/roundel-1.whl")
+    tools = checkout / "build/manylinux/python-3.12/bin"
+    sdist = 'folder=${*: -2:1}; mkdir -p "$folder"; tar -czf "$folder/roundel-2.tar.gz" scripts'
+    write(tools / "python", f"#!/bin/bash\n{sdist}").chmod(0o755)
+    write(tools / "pip", "#!/bin/bash").chmod(0o755)
+    commands = f"""
+    use_manylinux() {{ :; }}
+    collect_licenses() {{ :; }}
+    build_one_wheel() {{ {compiler}; }}
+    build_wheels dist
+    """
+    shell(checkout, commands)
+    assert sorted(path.name for path in (checkout / "dist").iterdir()) == expected
