@@ -20,6 +20,8 @@ use_manylinux() {
   need_conda_packages "$MANYLINUX/oldest-runtime" "${OLDEST_RUNTIME[@]}"
   need_conda_packages "$MANYLINUX/mpich" mpich=4.0
   need_conda_packages "$cuda" "cuda-version=${cuda_release[$1]}" cuda-nvcc-impl cuda-cudart-static nccl
+  keep_licenses "$toolchain" cli11 dlpack nlohmann_json rdma-core
+  keep_licenses "$cuda" cuda-cudart
 
   export CC=$toolchain/bin/x86_64-conda-linux-gnu-gcc CXX=$toolchain/bin/x86_64-conda-linux-gnu-g++
   # conda-forge's compiler would write its own folder into every library's search path.
@@ -108,20 +110,29 @@ need_static_libraries() {
   echo "$recipe" >"$1/recipe"
 }
 
+# Takes a conda environment, and packages in it. Their licences are only in micromamba's cache, which
+# may be cleaned before the next build, so this copies them into the environment.
+keep_licenses() {
+  local name source kept
+  mkdir -p "$1/kept-licenses"
+  for name in "${@:2}"; do
+    source=$(grep -Po '"extracted_package_dir": "\K[^"]*' "$1/conda-meta/$name"-[0-9]*.json)
+    kept=$1/kept-licenses/$(basename "${source%-*}")
+    [[ -d $kept ]] || cp -r "$source/info/licenses" "$kept" ||
+      die "micromamba's cache no longer has the licence of $name; delete $1, and build again"
+  done
+}
+
 # Takes a folder, and the major version of CUDA. Copies in the licence of everything that the
 # wheel contains.
 collect_licenses() {
-  local source name package
+  local source name
   for source in "$MANYLINUX"/static/sources/*-*/; do
     name=$(basename "$source")
     mkdir -p "$1/$name"
     find "$source" -maxdepth 1 \( -name 'LICENSE*' -o -name 'COPYING*' \) -exec cp {} "$1/$name" \;
   done
-  for package in "$MANYLINUX"/toolchain/conda-meta/{cli11,dlpack,nlohmann_json,rdma-core}-[0-9]*.json \
-    "$MANYLINUX/cuda-$2"/conda-meta/cuda-cudart-[0-9]*.json; do
-    source=$(grep -Po '"extracted_package_dir": "\K[^"]*' "$package")
-    cp -r "$source/info/licenses" "$1/$(basename "$source" | sed 's/-[^-]*$//')"
-  done
+  cp -r "$MANYLINUX"/{toolchain,"cuda-$2"}/kept-licenses/* "$1"
   local packages=$MANYLINUX/python-3.12/lib/python3.12/site-packages
   cp -r "$packages"/nanobind-*.dist-info/licenses "$1/nanobind"
   # nanobind contains this library, whose licence is the first comment of each header.

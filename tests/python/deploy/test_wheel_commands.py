@@ -75,3 +75,14 @@ def test_only_a_whole_build_replaces_the_last(checkout, compiler, expected):
     """
     shell(checkout, commands)
     assert sorted(path.name for path in (checkout / "dist").iterdir()) == expected
+
+
+def test_licences_outlast_micromambas_cache(checkout, tmp_path):
+    cached = tmp_path / "cache/dlpack-0.8-h0_3"
+    write(cached / "info/licenses/LICENSE", "Apache")
+    record = f'{{"extracted_package_dir": "{cached}"}}'
+    write(checkout / "env/conda-meta/dlpack-0.8-h0_3.json", record)
+    assert_succeeded(shell(checkout, "keep_licenses env dlpack"))
+    shutil.rmtree(cached)
+    assert_succeeded(shell(checkout, "keep_licenses env dlpack"))
+    assert (checkout / "env/kept-licenses/dlpack-0.8/LICENSE").read_text() == "Apache"
