@@ -68,22 +68,44 @@ build_wheels() (
   du -h "$out"/{horovod,roundel}-[0-9]*
 )
 
+# Takes a Python's version.
+has_wheel_for() {
+  local tag=cp${1/./}
+  ((${1#3.} < 12)) || tag=cp312
+  compgen -G "dist/roundel-*-$tag-*.whl" >/dev/null
+}
+
+# The tests themselves run on .venv's Python, or on the one that will make it.
+require_wheel_for_venv() {
+  local version python=.venv/bin/python
+  [[ -x $python ]] || python=${PYTHON:-python3}
+  version=$("$python" -c 'import sysconfig; print(sysconfig.get_python_version())')
+  has_wheel_for "$version" ||
+    die "the tests run on Python $version, and dist/ has no wheel for it; run ./dev wheel first"
+}
+
 # Tests what is in dist/. The tests run from an environment that has the wheel, and that sees the
 # packages of .venv behind it, so that PyTorch need not be installed twice.
 test_wheels() {
-  local python prefix=$MANYLINUX/test-environment
-  compgen -G 'dist/roundel-*.whl' >/dev/null || die "dist/ has no wheels; run ./dev wheel first"
+  local python pythons=() prefix=$MANYLINUX/test-environment
   need_packages bubblewrap busybox-static
   need_conda_packages "$MANYLINUX/sysroot" sysroot_linux-64=2.28
   need_conda_packages "$MANYLINUX/oldest-runtime" "${OLDEST_RUNTIME[@]}"
-  for python in "${WHEEL_PYTHONS[@]}" "$NEWEST_PYTHON"; do need_wheel_python "$python"; done
+  for python in "${WHEEL_PYTHONS[@]}" "$NEWEST_PYTHON"; do
+    if has_wheel_for "$python"; then
+      pythons+=("$python")
+      need_wheel_python "$python"
+    else
+      echo "dev: skipping Python $python, since dist/ has no wheel for it" >&2
+    fi
+  done
   need_wheel_python 3.12 wheel
 
   .venv/bin/python -m venv --clear "$prefix"
   "$prefix/bin/pip" install -q --no-index --no-deps --only-binary :all: --find-links dist roundel horovod
   realpath .venv/lib/python3*/site-packages >"$(echo "$prefix"/lib/python3*/site-packages)/venv.pth"
   (($#)) || set -- tests/wheels tests/python/bindings/test_installed_package.py
-  PATH=$prefix/bin:$PATH WHEEL_PYTHONS="${WHEEL_PYTHONS[*]} $NEWEST_PYTHON" python -m pytest "$@"
+  PATH=$prefix/bin:$PATH WHEEL_PYTHONS="${pythons[*]}" python -m pytest "$@"
 }
 
 build_gpu_bundle() {

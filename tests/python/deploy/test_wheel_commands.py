@@ -86,3 +86,21 @@ def test_licences_outlast_micromambas_cache(checkout, tmp_path):
     shutil.rmtree(cached)
     assert_succeeded(shell(checkout, "keep_licenses env dlpack"))
     assert (checkout / "env/kept-licenses/dlpack-0.8/LICENSE").read_text() == "Apache"
+
+
+@pytest.mark.parametrize(
+    ("tags", "pythons"),
+    [("cp310-cp310", "3.10"), ("cp311-cp311", "3.11"), ("cp312-abi3", "3.12 3.14")],
+)
+def test_the_pythons_that_a_wheel_serves(checkout, tags, pythons):
+    write(checkout / f"dist/roundel-0.1.0-{tags}-manylinux_2_28_x86_64.whl")
+    commands = "for v in 3.10 3.11 3.12 3.14; do ! has_wheel_for $v || echo $v; done"
+    assert shell(checkout, commands).stdout.split() == pythons.split()
+
+
+def test_the_tests_name_the_wheel_that_they_lack(checkout):
+    write(checkout / "dist/roundel-0.1.0-cp312-abi3-manylinux_2_28_x86_64.whl")
+    write(checkout / ".venv/bin/python", "#!/bin/sh\necho 3.11").chmod(0o755)
+    result = shell(checkout, "require_wheel_for_venv")
+    assert result.returncode != 0
+    assert "Python 3.11, and dist/ has no wheel for it" in result.stderr
