@@ -58,7 +58,10 @@ def test_a_static_library_that_does_not_build_shows_why(checkout):
 
 @pytest.mark.parametrize(
     ("compiler", "expected"),
-    [("touch $2/roundel-2.whl", ["roundel-2.tar.gz", "roundel-2.whl"]), ("false", ["roundel-1.whl"])],
+    [
+        ("touch $2/roundel-2.whl", ["roundel-2.tar.gz", "roundel-2.whl"]),
+        ("false", ["roundel-1.whl"]),
+    ],
     ids=["success", "failure"],
 )
 def test_only_a_whole_build_replaces_the_last(checkout, compiler, expected):
