@@ -72,15 +72,19 @@ def test_its_pods_form_one_job(objects, tmp_path):
     name, job = objects["Job"]["metadata"]["name"], objects["Job"]["spec"]
     pod = job["template"]["spec"]
     (tmp_path / "train.py").write_text(SOURCE)
+    names = [f"{name}-{index}" for index in range(job["completions"])]
+    dns = "".join(f"10.77.0.{k} {host}.{pod['subdomain']}\n" for k, host in enumerate(names, 1))
     lines = []
-    for index in range(job["completions"]):
-        host, home = f"{name}-{index}", tmp_path / f"home-{index}"
+    for index, host in enumerate(names):
+        home, hosts = tmp_path / f"home-{index}", tmp_path / f"hosts-{index}"
         home.mkdir()
+        # A pod's bare name resolves only in that pod.
+        hosts.write_text(f"127.0.0.1 localhost\n10.77.0.{index + 1} {host}\n{dns}")
         enter = f"nsenter --target $(</run/node{index + 1}.pid) --net --uts --mount"
         command = ["env", "-i", "-C", str(tmp_path), f"PATH={Path(sys.executable).parent}"]
         command += [f"HOME={home}", *pod_command(pod["containers"][0], index)]
         lines += [
-            f"echo 10.77.0.{index + 1} {host}.{pod['subdomain']} {host} >>/run/hosts",
+            f"{enter} mount --bind {hosts} /etc/hosts",
             f"{enter} hostname {host}",
             f"{enter} {shlex.join(command)} & pods+=($!)",
         ]
