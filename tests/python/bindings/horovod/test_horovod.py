@@ -117,3 +117,4 @@ def test_roundel_alone_does_not_shadow_horovod():
     assert "horovodrun" not in own.entry_points.names
     assert not [file for file in own.files if file.parts[0] == "horovod"]
     assert f"roundel=={roundel.__version__}" in importlib.metadata.requires("horovod")
+    assert importlib.metadata.version("horovod") == f"0.28.1+roundel.{roundel.__version__}"
