@@ -32,7 +32,11 @@ jobs:
       - run: ./dev wheel
       - name: Check that the tag names this version
         if: github.ref_type == 'tag'
-        run: test -f "dist/roundel-${GITHUB_REF_NAME#v}.tar.gz"
+        run: |
+          if [ ! -f "dist/roundel-${GITHUB_REF_NAME#v}.tar.gz" ]; then
+            echo "::error::The tag is $GITHUB_REF_NAME, but the build made $(ls dist/roundel-*.tar.gz)"
+            exit 1
+          fi
       - run: ./dev test-wheels
       - uses: actions/upload-artifact@v4
         with:
