@@ -4,7 +4,8 @@
 #   docker build -f deploy/docker/Dockerfile -t train .
 #   docker run --rm --gpus all --shm-size 8g train
 #
-# It needs no CUDA base image: PyTorch brings NCCL, and the container runtime brings the driver.
+# Without a GPU, leave out `--gpus all`. The image needs no CUDA base: PyTorch brings NCCL, and the
+# container runtime brings the driver.
 FROM python:3.12-slim-bookworm
 
 # For InfiniBand and RoCE. The versions are left open, so that Debian's security fixes arrive.

@@ -2,7 +2,7 @@
 #
 #   openssl rand -hex 32 | kubectl create secret generic train --from-file=secret=/dev/stdin
 #   kubectl apply -f deploy/kubernetes/job.yaml
-#   kubectl logs --follow --prefix --selector app=train
+#   kubectl logs --follow --prefix --tail=-1 --selector app=train    # once the pods have started
 #
 # A pod holds all the ranks of its node, since separate pods could not share memory.
 
@@ -39,7 +39,7 @@ metadata:
   name: train
 spec:
   completionMode: Indexed
-  # Both are the number of pods, as is --nnodes.
+  # Set both, and torchrun's --nnodes below, to the number of pods.
   completions: 2
   parallelism: 2
   # A new pod could not join the ranks that are still running, so one failure ends the job.
@@ -62,7 +62,7 @@ spec:
           command:
             - torchrun
             - --nnodes=2
-            - --nproc-per-node=2 # The pod's GPUs.
+            - --nproc-per-node=2 # The same as nvidia.com/gpu below.
             - --node-rank=$(POD_INDEX)
             - --master-addr=train-0.train
             - train.py

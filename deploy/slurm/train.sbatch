@@ -4,7 +4,7 @@
 #
 #   sbatch --gpus-per-node=4 deploy/slurm/train.sbatch python train.py --epochs 3
 #
-# Flags before the script's name override the lines below.
+# Flags before the script's name override the lines below. Ask for as many tasks as GPUs.
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
@@ -12,6 +12,7 @@
 #SBATCH --time=24:00:00
 #SBATCH --output=%x-%j.out
 # Two minutes before the time limit, should_stop() turns true on all ranks, so that they can save.
+# A program that never calls it ends at that time.
 #SBATCH --signal=TERM@120
 set -euo pipefail
 
