@@ -32,6 +32,8 @@ use_manylinux() {
   need_static_libraries "$static"
 
   export CUDACXX=$cuda/bin/nvcc CUDAHOSTCXX=$CXX NCCL_HOME=$cuda MPI_HOME=$toolchain
+  # CMake first asks nvcc where CUDA is, without naming a compiler. The system may have no g++.
+  export NVCC_CCBIN=$CXX
   # Each wheel is built afresh, and the cache spares all but the first from compiling the core.
   export CCACHE_DIR=$MANYLINUX/ccache CMAKE_{CXX,CUDA}_COMPILER_LAUNCHER=$toolchain/bin/ccache
   use_oldest_libstdcxx
@@ -95,6 +97,11 @@ build_static_libraries() {
     --disable-{cairo,cuda,gl,levelzero,libudev,libxml2,nvml,opencl,plugin-dlopen,readme,rsmi}
 }
 
+die_with_log() {
+  tail -n 60 "$1" >&2
+  die "that failed; the lines above are the end of $1"
+}
+
 need_static_libraries() {
   local recipe
   recipe=$(declare -f build_static_libraries install_with_{cmake,autotools} && echo "${TOOLCHAIN[*]}")
@@ -106,7 +113,7 @@ need_static_libraries() {
   (set -e && build_static_libraries "$1") >"$1.log" 2>&1
   local status=$?
   set -e
-  ((status == 0)) || die "$(echo "that failed. The log ends with:" && tail -n 20 "$1.log")"
+  ((status == 0)) || die_with_log "$1.log"
   echo "$recipe" >"$1/recipe"
 }
 

@@ -29,16 +29,17 @@ parse_wheel_options() {
 
 # Takes a Python's version, and the folder for its wheel.
 build_one_wheel() {
-  local work=$MANYLINUX/work
+  local work=$MANYLINUX/work log=$MANYLINUX/work/build.log
   echo "dev: building the wheel for Python $1"
   need_wheel_python "$1" build
   rm -rf "$work/cmake" "$work/raw"
-  "$MANYLINUX/python-$1/bin/pip" wheel -q --no-build-isolation --no-deps -w "$work/raw" "$work/source" \
+  "$MANYLINUX/python-$1/bin/pip" wheel -v --no-build-isolation --no-deps -w "$work/raw" "$work/source" \
     -Cbuild-dir="$work/cmake" -Ccmake.define.ROUNDEL_PORTABLE=ON \
-    -Ccmake.define.ROUNDEL_LICENSES="$work/licenses"
+    -Ccmake.define.ROUNDEL_LICENSES="$work/licenses" >"$log" 2>&1 || die_with_log "$log"
   local module
   for module in cuda mpi mpich verbs; do
-    [[ -f $work/cmake/lib/libroundel_$module.so ]] || die "the wheel lacks its $module module; see $work/cmake"
+    [[ -f $work/cmake/lib/libroundel_$module.so ]] ||
+      die "the wheel lacks its $module module; CMake says why near the start of $log"
   done
   # There is nothing to copy in, so this only checks the wheel and tags it.
   PATH=$WHEEL_TOOLS:$PATH auditwheel repair --plat manylinux_2_28_x86_64 --only-plat -w "$2" \
