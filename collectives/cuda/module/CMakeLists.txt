@@ -7,6 +7,9 @@ endif()
 
 set(architectures_given ${CMAKE_CUDA_ARCHITECTURES} $ENV{CUDAARCHS})
 enable_language(CUDA)
+# Debian 12's CMake 3.25.1 fails on a toolkit without libnvToolsExt, such as CUDA 13, but only for
+# projects that require 3.25. This variable sets no policy, and holds only in this folder.
+set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
 find_package(CUDAToolkit 12 GLOBAL)
 find_path(ROUNDEL_NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS}
           PATH_SUFFIXES include)
