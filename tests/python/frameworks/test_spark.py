@@ -116,6 +116,45 @@ def test_unequal_partitions_give_each_row_once():
     assert facts[0][:2] == (257, [127, 120, 10]) and facts[0] == facts[1] == facts[2]
 
 
+@pytest.mark.parametrize("name", ["run", pytest.param("run_elastic", marks=slow)])
+@in_driver()
+def test_shared_variables_work_as_in_sparks_own_tasks(name):
+    from pyspark import AccumulatorParam
+
+    class Union(AccumulatorParam):
+        def zero(self, value):
+            return set()
+
+        def addInPlace(self, left, right):  # noqa: N802
+            left |= right
+            return left
+
+    context = spark_cluster.session.sparkContext
+    weights = context.broadcast([3, 40])
+
+    def accumulators():
+        return context.accumulator(500), context.accumulator({"driver"}, Union())
+
+    def add(index, total, seen):
+        total += weights.value[index]
+        total.add(6000)
+        seen.add({index})
+        return index
+
+    in_tasks, in_ranks = accumulators(), accumulators()
+    context.parallelize([0, 1], 2).foreach(lambda index: add(index, *in_tasks))
+
+    def function():
+        rd.init()
+        with pytest.raises(RuntimeError, match="only the driver can read"):
+            print(in_ranks[0].value)
+        return add(rd.rank(), *in_ranks)
+
+    assert getattr(roundel.spark, name)(function, num_proc=2) == [0, 1]
+    for total, seen in in_tasks, in_ranks:
+        assert (total.value, seen.value) == (12543, {"driver", 0, 1})
+
+
 @in_driver()
 def test_an_elastic_job_replaces_a_killed_worker():
     def on_step(state):
@@ -212,10 +251,6 @@ def test_a_local_master_whose_tasks_take_two_cores():
             roundel.spark.run(print, data=frame)
         with pytest.raises(ValueError, match="needs 3 tasks"):
             roundel.spark.run_elastic(print, num_proc=3)
-
-        total = spark_cluster.session.sparkContext.accumulator(0)
-        with pytest.warns(UserWarning, match="accumulator is lost"):
-            roundel.spark.run(lambda: total.add(1), num_proc=1)
 
         def names():
             return get_partition().table.column_names

@@ -1,22 +1,21 @@
 """Runs a fixed or an elastic job in Spark tasks."""
 
-import io
 import json
 import pickle
 import re
 import threading
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pyspark import Accumulator, SparkContext, cloudpickle
+from pyspark import SparkContext
 
 from roundel.spark.task import TASKS_VARIABLE
 from roundel_launcher.api import caller
 from roundel_launcher.api.cluster_job import ClusterJob, Elasticity
 from roundel_launcher.api.messages import Call
 from roundel_launcher.api.spark.data import batches_of
+from roundel_launcher.api.spark.shared_variables import PickledCall
 from roundel_launcher.api.spark.tasks import SparkTasks
 from roundel_launcher.backends.cluster import OWN_PYTHON
 from roundel_launcher.backends.spark.server import SparkHost, Task
@@ -57,16 +56,6 @@ def _check_local_slots(context: Any, size: int) -> None:
         )
 
 
-class _CallPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Accumulator):
-            warnings.warn(
-                "what a rank adds to a Spark accumulator is lost; return the value instead",
-                stacklevel=1,
-            )
-        return super().reducer_override(value)
-
-
 @dataclass(frozen=True)
 class SparkJob:
     call: Call
@@ -77,7 +66,7 @@ class SparkJob:
     python: str | None = None
 
     def run(self, size: int | None, frame: Any) -> list[Any]:
-        context, payload = active_context(), self._payload()
+        context, call = active_context(), PickledCall(self.call)
         if frame is None:
             rdd, schema = context.parallelize([], size or default_size()), b""
         else:
@@ -97,33 +86,28 @@ class SparkJob:
                 slots[host] = len(own)
             job = self._cluster_job()
             job.list_hosts(slots)
-            status = job.run(self._program(), size, None, payload, self.flags)
+            status = job.run(self._program(), size, None, _payload(call), self.flags)
             self._note_failure(spark)
-        return caller.results(status, size, self.parser, has_summary=True)
+        return call.finish(caller.results(status, size, self.parser, has_summary=True))
 
     def run_elastic(self, size: int, elasticity: Elasticity) -> list[Any]:
-        rdd, payload = active_context().parallelize([], elasticity.max_ranks), self._payload()
+        rdd, call = active_context().parallelize([], elasticity.max_ranks), PickledCall(self.call)
         _check_local_slots(rdd.context, size)
         job, is_over = self._cluster_job(), threading.Event()
         with SparkTasks(rdd, b"", self.variables) as spark:
             spark.wait_for(size, self.start_timeout)
             threading.Thread(target=_track_tasks, args=[spark, job, is_over], daemon=True).start()
             try:
-                status = job.run(self._program(), size, elasticity, payload, self.flags)
+                status = job.run(self._program(), size, elasticity, _payload(call), self.flags)
             finally:
                 is_over.set()
             self._note_failure(spark)
-        return caller.elastic_results(status, self.parser)
+        return call.finish(caller.elastic_results(status, self.parser))
 
     def _note_failure(self, spark: SparkTasks) -> None:
         """The launcher sees only that tasks end. Spark may know why."""
         if spark.error:
             self.parser.notices.append(f"roundel: {spark.failure()}")
-
-    def _payload(self) -> bytes:
-        """The module search path is empty, since the ranks use that of their tasks."""
-        _CallPickler(file := io.BytesIO()).dump(self.call)
-        return pickle.dumps(([], file.getvalue()))
 
     def _program(self) -> list[str]:
         return [self.python or OWN_PYTHON, "-m", "roundel_launcher.api.worker"]
@@ -131,6 +115,11 @@ class SparkJob:
     def _cluster_job(self) -> ClusterJob:
         cpus = float(active_context().getConf().get("spark.task.cpus", "1"))
         return ClusterJob(self.parser, self.variables, cpus)
+
+
+def _payload(call: PickledCall) -> bytes:
+    """The module search path is empty, since the ranks use that of their tasks."""
+    return pickle.dumps(([], call.data))
 
 
 def _track_tasks(spark: SparkTasks, job: ClusterJob, is_over: threading.Event) -> None:
