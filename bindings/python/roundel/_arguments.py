@@ -3,10 +3,11 @@
 import importlib.util
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 MAX_RANKS = 1024
+MAX_COOLDOWN = 3600
 
 
 def check_count(name: str, value: object, low: int = 1, high: float = MAX_RANKS) -> None:
@@ -20,6 +21,15 @@ def check_count(name: str, value: object, low: int = 1, high: float = MAX_RANKS)
 def check_positive(name: str, value: object) -> None:
     if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
         raise ValueError(f"{name} is {value!r}, but it must be a number above 0")
+
+
+def check_cooldown_range(value: object) -> None:
+    if value is None:
+        return
+    if not isinstance(value, Sequence) or len(value) != 2 or None in value:
+        raise ValueError(f"cooldown_range is {value!r}, but it must be two numbers of seconds")
+    check_count("cooldown_range[0]", value[0], 1, MAX_COOLDOWN)
+    check_count("cooldown_range[1]", value[1], value[0], MAX_COOLDOWN)
 
 
 def check_function(name: str, value: object) -> None:

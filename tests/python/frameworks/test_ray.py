@@ -162,6 +162,8 @@ def test_a_cluster_that_is_too_small_is_named():
         ({"num_workers": 0}, "num_workers is 0, but"),
         ({"num_workers": 1, "gpus_per_worker": 1}, "needs use_gpu"),
         ({"num_workers": 1, "cpus_per_worker": -1}, "cpus_per_worker is -1, but"),
+        ({"min_workers": 1, "cooldown_range": 10}, "cooldown_range is 10, but"),
+        ({"min_workers": 1, "cooldown_range": (10, 5)}, r"cooldown_range\[1\] is 5, but"),
     ],
 )
 def test_bad_arguments_are_named(arguments, text):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from roundel._arguments import (
     as_args,
     as_kwargs,
+    check_cooldown_range,
     check_count,
     check_function,
     check_installed,
@@ -65,6 +66,7 @@ class RayExecutor:
         check_count("max_workers", max_workers, min_workers or 1, math.inf)
         check_count("reset_limit", reset_limit, 0, math.inf)
         check_positive("elastic_timeout", elastic_timeout)
+        check_cooldown_range(cooldown_range)
         check_positive("cpus_per_worker", cpus_per_worker)
         if gpus_per_worker and not use_gpu:
             raise ValueError("gpus_per_worker needs use_gpu=True")
