@@ -125,7 +125,7 @@ def test_shared_variables_work_as_in_sparks_own_tasks(name):
         def zero(self, value):
             return set()
 
-        def addInPlace(self, left, right):  # noqa: N802
+        def addInPlace(self, left, right):
             left |= right
             return left
 
