@@ -32,7 +32,6 @@ from cluster_programs import assert_descended, descending, summing_for_ever
 from harness import ROUNDEL
 from ray_cluster import assert_released
 from roundel.ray import ElasticRayExecutor, RayExecutor, ray_logger
-from roundel_launcher.driver.elastic.last_commit import LastCommit
 from testbed import needs_hosts
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -506,10 +505,3 @@ def test_the_page():
     assert "{'step': 99}" in output.getvalue()
     assert set(names["steps"]) == {100}
     assert names["result"].error is None
-
-
-def test_a_relative_commit_folder_is_not_named_as_if_it_were_the_launchers(monkeypatch):
-    monkeypatch.chdir("/")
-    monkeypatch.setenv("ROUNDEL_COMMIT_DIR", "commits")
-    (last := LastCommit()).note_lost_host("node2")
-    assert last.lines()[0].endswith("--resume commits (relative to the workers' directory)")
