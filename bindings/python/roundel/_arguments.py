@@ -6,8 +6,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-MAX_RANKS = 1024
-MAX_COOLDOWN = 3600
+from roundel._limits import MAX_COOLDOWN, MAX_RANKS
 
 
 def check_count(name: str, value: object, low: int = 1, high: float = MAX_RANKS) -> None:

@@ -16,10 +16,10 @@ from typing import IO, Any
 
 import cloudpickle
 
+from roundel._limits import MAX_RANKS
 from roundel_launcher.api.messages import Call as Call
 from roundel_launcher.api.messages import Inbox, Outcome
 from roundel_launcher.common.errors import LaunchError
-from roundel_launcher.common.hosts import MAX_RANKS
 from roundel_launcher.common.lines import read_in_background
 from roundel_launcher.driver.output import RankFiles
 

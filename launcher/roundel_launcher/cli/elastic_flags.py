@@ -4,13 +4,12 @@ import argparse
 import math
 import os
 
+from roundel._limits import MAX_COOLDOWN, MAX_RANKS
 from roundel_launcher.cli.arguments import Flags
 from roundel_launcher.common.errors import LaunchError
-from roundel_launcher.common.hosts import MAX_RANKS
 from roundel_launcher.driver.spec import ElasticSpec
 
 DEFAULT_TIMEOUT = 600.0
-MAX_COOLDOWN = 3600
 
 
 def define(group: Flags) -> None:

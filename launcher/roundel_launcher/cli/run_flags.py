@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from roundel import _core
+from roundel._limits import MAX_RANKS
 from roundel_launcher.backends.base import BackendOptions
 from roundel_launcher.cli import arguments, elastic_flags, horovod_flags
 from roundel_launcher.common import hosts
@@ -62,8 +63,8 @@ def mark_program(words: Sequence[str]) -> list[str]:
 
 
 def check_size(size: int) -> None:
-    if not 1 <= size <= hosts.MAX_RANKS:
-        raise LaunchError(f"-np is {size}, but it must be from 1 to {hosts.MAX_RANKS}")
+    if not 1 <= size <= MAX_RANKS:
+        raise LaunchError(f"-np is {size}, but it must be from 1 to {MAX_RANKS}")
 
 
 def settings_of(options: argparse.Namespace) -> dict[str, str]:

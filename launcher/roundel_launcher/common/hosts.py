@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from roundel_launcher.common.errors import LaunchError
 from roundel_launcher.common.text import counted, read_text
 
-MAX_RANKS = 1024
 # Neither can start with "-", so ssh never takes one for an option.
 NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 USER = re.compile(r"\w[\w.@-]{0,252}", re.ASCII)

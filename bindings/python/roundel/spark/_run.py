@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from roundel._arguments import (
-    MAX_RANKS,
     as_args,
     as_kwargs,
     check_count,
@@ -17,6 +16,7 @@ from roundel._arguments import (
     check_installed,
     check_positive,
 )
+from roundel._limits import MAX_RANKS
 
 if TYPE_CHECKING:
     from roundel_launcher.api.spark.run import SparkJob

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from roundel._limits import MAX_RANKS
 from roundel_launcher.api import caller
 from roundel_launcher.api.cluster_job import ClusterJob, Elasticity
 from roundel_launcher.api.ray.fixed import WORKER
 from roundel_launcher.backends.ray import node
 from roundel_launcher.backends.ray.calls import pickle_call
 from roundel_launcher.backends.tls import new_credentials
-from roundel_launcher.common.hosts import MAX_RANKS
 from roundel_launcher.common.text import log
 
 POLL_SECONDS = 0.5

@@ -10,6 +10,7 @@ from typing import Any
 
 from pyspark import SparkContext
 
+from roundel._limits import MAX_RANKS
 from roundel.spark.task import TASKS_VARIABLE
 from roundel_launcher.api import caller
 from roundel_launcher.api.cluster_job import ClusterJob, Elasticity
@@ -19,7 +20,6 @@ from roundel_launcher.api.spark.shared_variables import PickledCall
 from roundel_launcher.api.spark.tasks import SparkTasks
 from roundel_launcher.backends.cluster import OWN_PYTHON
 from roundel_launcher.backends.spark.server import SparkHost, Task
-from roundel_launcher.common.hosts import MAX_RANKS
 
 POLL_SECONDS = 0.25
 

@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable, Mapping
 
+from roundel._limits import MAX_RANKS
 from roundel_launcher import backends
 from roundel_launcher.agent import mpirun
 from roundel_launcher.agent.facts import Facts
@@ -54,8 +55,8 @@ def _slots(options: argparse.Namespace) -> hosts.Slots:
         run_flags.check_size(size)
     offered = run_flags.slots_of(options)
     places = hosts.place(size or max(1, sum(offered.values())), offered)
-    if len(places) > hosts.MAX_RANKS:
-        raise LaunchError(f"there are {len(places)} hosts, but a job has at most {hosts.MAX_RANKS}")
+    if len(places) > MAX_RANKS:
+        raise LaunchError(f"there are {len(places)} hosts, but a job has at most {MAX_RANKS}")
     return {host: len(ranks) for host, ranks in places.items()}
 
 

@@ -16,10 +16,11 @@ from dataclasses import dataclass, field
 from subprocess import PIPE, STDOUT
 
 from roundel import _core
+from roundel._limits import MAX_RANKS
 from roundel_launcher.backends.base import BackendOptions
 from roundel_launcher.commands.doctor.findings import Check, Finding, Severity, split_advice
 from roundel_launcher.commands.doctor.links import Link
-from roundel_launcher.common.hosts import MAX_RANKS, Host
+from roundel_launcher.common.hosts import Host
 from roundel_launcher.common.lines import read_in_background
 from roundel_launcher.common.text import counted
 
